@@ -23,16 +23,38 @@ macro_rules! enumeration {
         impl $crate::Enumeration for $name {
             const ALL: &'static [Self] = &[$(Self::$variant),+];
 
+            #[inline]
             fn to_int(self) -> ::std::ffi::c_int {
                 match self {
                     $(Self::$variant)|+ => self as ::std::ffi::c_int,
                 }
             }
 
+            #[inline]
             fn from_int(value: ::std::ffi::c_int) -> Option<Self> {
                 match value {
                     $(_ if value == Self::$variant as ::std::ffi::c_int => Some(Self::$variant),)+
                     _ => None,
+                }
+            }
+        }
+    };
+}
+
+/// [`enumeration!`](crate::enumeration), for an enum whose variants' names C can ask for.
+#[macro_export]
+macro_rules! named_enumeration {
+    ($name:ident: $($variant:ident)+) => {
+        $crate::enumeration!($name: $($variant)+);
+
+        impl $name {
+            pub const fn c_name(self) -> &'static ::std::ffi::CStr {
+                let name = match self {
+                    $(Self::$variant => concat!(stringify!($variant), "\0"),)+
+                };
+                match ::std::ffi::CStr::from_bytes_with_nul(name.as_bytes()) {
+                    Ok(name) => name,
+                    Err(_) => unreachable!(),
                 }
             }
         }

@@ -1,8 +1,28 @@
-//! The types that ggml's C ABI fixes, under their C names.
+//! The types that ggml's C ABI fixes, under their C names, and safe handles to tensors and graphs.
+//!
+//! Nothing here calls libggml, so the library itself, its clients and its plug-ins can all use it.
 #![allow(non_camel_case_types)]
 
+mod alloc;
+mod backend;
+mod base;
 mod c_enum;
-mod element_type;
+mod cpu;
+mod gguf;
+mod handles;
+mod internal;
+mod opaque;
+mod opt;
+mod plugin;
 
+pub use alloc::*;
+pub use backend::*;
+pub use base::*;
 pub use c_enum::{CEnum, Enumeration};
-pub use element_type::ggml_type;
+pub use cpu::*;
+pub use gguf::*;
+pub use handles::{Graph, Name, OpParam, Slot, Tensor};
+pub use internal::*;
+pub use opaque::*;
+pub use opt::*;
+pub use plugin::*;

@@ -56,6 +56,7 @@ impl ggml_type {
     pub const COUNT: usize = 44;
 
     /// Name, elements in a block, bytes in a block.
+    #[inline]
     const fn facts(self) -> (&'static CStr, usize, usize) {
         match self {
             Self::F32 => (c"f32", 1, 4),
@@ -97,27 +98,49 @@ impl ggml_type {
         }
     }
 
+    #[inline]
     pub const fn c_name(self) -> &'static CStr {
         self.facts().0
     }
 
     /// Elements in one block: 1 unless the type is quantized.
+    #[inline]
     pub const fn block_len(self) -> usize {
         self.facts().1
     }
 
     /// Bytes in one block.
+    #[inline]
     pub const fn block_bytes(self) -> usize {
         self.facts().2
     }
 
+    #[inline]
     pub const fn is_quantized(self) -> bool {
         self.block_len() > 1
     }
 
     /// Bytes in a row of `len` elements, which must be whole blocks.
+    #[inline]
     pub const fn row_bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
+    }
+
+    /// The `nb` of a contiguous tensor.
+    #[inline]
+    pub const fn strides(self, ne: [usize; 4]) -> [usize; 4] {
+        let row = self.row_bytes(ne[0]);
+        [self.block_bytes(), row, row * ne[1], row * ne[1] * ne[2]]
+    }
+
+    /// The bytes of a contiguous tensor, unless they or its elements number more than `i64::MAX`.
+    #[inline]
+    pub fn checked_bytes(self, ne: [usize; 4]) -> Option<usize> {
+        let fits = |count: &usize| i64::try_from(*count).is_ok();
+        let span = |row: usize| ne[1..].iter().try_fold(row, |size, &len| size.checked_mul(len.max(1))).filter(fits);
+        span(ne[0].max(1))?;
+        let bytes = span((ne[0] / self.block_len()).checked_mul(self.block_bytes())?)?;
+        Some(if ne.contains(&0) { 0 } else { bytes })
     }
 }
 

@@ -1,0 +1,260 @@
+//! The fields of a tensor.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::fmt;
+
+use crate::*;
+
+handle! {
+    /// A tensor. Its context owns it.
+    pub struct Tensor(ggml_tensor);
+}
+
+/// What one slot of `op_params` can hold.
+pub trait OpParam: Copy {
+    fn from_slot(slot: i32) -> Self;
+    fn to_slot(self) -> i32;
+}
+
+macro_rules! op_params {
+    ($($ty:ty: $from:expr, $to:expr;)+) => {$(
+        impl OpParam for $ty {
+            #[inline]
+            fn from_slot(slot: i32) -> Self {
+                $from(slot)
+            }
+
+            #[inline]
+            fn to_slot(self) -> i32 {
+                $to(self)
+            }
+        }
+    )+};
+}
+
+op_params! {
+    i32: i32::from, i32::from;
+    u32: i32::cast_unsigned, u32::cast_signed;
+    usize: |slot| i32::cast_unsigned(slot) as usize, |value| value as i32;
+    f32: |slot| f32::from_bits(i32::cast_unsigned(slot)), |value| f32::to_bits(value).cast_signed();
+    bool: |slot| slot != 0, i32::from;
+}
+
+impl<E: Enumeration> OpParam for CEnum<E> {
+    fn from_slot(slot: i32) -> Self {
+        Self::from_raw(slot)
+    }
+
+    fn to_slot(self) -> i32 {
+        self.raw()
+    }
+}
+
+impl Tensor {
+    /// A copy of the whole struct.
+    #[inline]
+    pub fn read(self) -> ggml_tensor {
+        // SAFETY: a handle's pointer is valid.
+        unsafe { self.0.read() }
+    }
+
+    #[inline]
+    pub fn ty(self) -> ggml_type {
+        field!(self.r#type).get().expect("a tensor has a valid type")
+    }
+
+    #[inline]
+    pub fn op(self) -> ggml_op {
+        field!(self.op).get().expect("a tensor has a valid operator")
+    }
+
+    /// Elements along each dimension.
+    #[inline]
+    pub fn ne(self) -> [usize; GGML_MAX_DIMS] {
+        field!(self.ne).map(|len| len as usize)
+    }
+
+    /// Bytes between neighbours along each dimension.
+    #[inline]
+    pub fn nb(self) -> [usize; GGML_MAX_DIMS] {
+        field!(self.nb)
+    }
+
+    /// Every source slot, the empty ones too.
+    #[inline]
+    pub fn src_slots(self) -> [Option<Tensor>; GGML_MAX_SRC] {
+        // SAFETY: what a valid tensor leads to is valid.
+        field!(self.src).map(|src| unsafe { Self::from_raw(src) })
+    }
+
+    #[inline]
+    pub fn src(self, index: usize) -> Option<Tensor> {
+        let src = field!(self.src[index]);
+        // SAFETY: what a valid tensor leads to is valid.
+        unsafe { Self::from_raw(src) }
+    }
+
+    /// The sources that are present.
+    #[inline]
+    pub fn sources(self) -> impl Iterator<Item = Tensor> + Clone {
+        (0..GGML_MAX_SRC).filter_map(move |index| self.src(index))
+    }
+
+    #[inline]
+    pub fn op_params(self) -> [i32; 16] {
+        field!(self.op_params)
+    }
+
+    /// One slot of `op_params`.
+    #[inline]
+    pub fn param<T: OpParam>(self, index: usize) -> T {
+        T::from_slot(field!(self.op_params[index]))
+    }
+
+    /// `N` slots of `op_params`, from `first` on.
+    #[inline]
+    pub fn params<T: OpParam, const N: usize>(self, first: usize) -> [T; N] {
+        std::array::from_fn(|index| self.param(first + index))
+    }
+
+    /// The enumerator in a slot of `op_params`, unless the slot holds none.
+    #[inline]
+    pub fn enum_param<E: Enumeration>(self, index: usize) -> Option<E> {
+        E::from_int(self.param(index))
+    }
+
+    /// The function of a custom operator, with its settings.
+    ///
+    /// # Safety
+    /// `F` must be the function type of this tensor's operator.
+    pub unsafe fn custom_params<F: Copy>(self) -> ggml_custom_op_params<F> {
+        // SAFETY: the builders of custom operators store this struct at the start of `op_params`.
+        unsafe { self.op_params().as_ptr().cast::<ggml_custom_op_params<F>>().read_unaligned() }
+    }
+
+    /// `None` unless the operator is `UNARY`.
+    #[inline]
+    pub fn unary_op(self) -> Option<ggml_unary_op> {
+        self.enum_param(0).filter(|_| self.op() == ggml_op::UNARY)
+    }
+
+    /// `None` unless the operator is `GLU`.
+    #[inline]
+    pub fn glu_op(self) -> Option<ggml_glu_op> {
+        self.enum_param(0).filter(|_| self.op() == ggml_op::GLU)
+    }
+
+    /// The operator's name, or that of the function for `UNARY` and `GLU`.
+    pub fn op_name(self) -> &'static CStr {
+        let function = self.unary_op().map(ggml_unary_op::c_name).or(self.glu_op().map(ggml_glu_op::c_name));
+        function.unwrap_or(self.op().c_name())
+    }
+
+    #[inline]
+    pub fn flags(self) -> i32 {
+        field!(self.flags)
+    }
+
+    #[inline]
+    pub fn has_flag(self, flag: ggml_tensor_flag) -> bool {
+        self.flags() & flag as i32 != 0
+    }
+
+    #[inline]
+    pub fn name(self) -> Name {
+        Name::new(&field!(self.name).map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    /// Null until the tensor is allocated, and a host address only in host memory.
+    #[inline]
+    pub fn data(self) -> *mut u8 {
+        field!(self.data).cast()
+    }
+
+    #[inline]
+    pub fn buffer(self) -> ggml_backend_buffer_t {
+        field!(self.buffer)
+    }
+
+    #[inline]
+    pub fn extra(self) -> *mut c_void {
+        field!(self.extra)
+    }
+
+    /// The tensor whose memory this one shares.
+    #[inline]
+    pub fn view_src(self) -> Option<Tensor> {
+        let owner = field!(self.view_src);
+        // SAFETY: what a valid tensor leads to is valid.
+        unsafe { Self::from_raw(owner) }
+    }
+
+    #[inline]
+    pub fn view_offs(self) -> usize {
+        field!(self.view_offs)
+    }
+
+    /// The tensor that owns this one's memory: its `view_src`, or itself.
+    #[inline]
+    pub fn owner(self) -> Tensor {
+        self.view_src().unwrap_or(self)
+    }
+
+    #[inline]
+    pub fn set_op(self, op: ggml_op) {
+        field!(self.op = op.into());
+    }
+
+    #[inline]
+    pub fn set_src(self, index: usize, src: Option<Tensor>) {
+        field!(self.src[index] = Self::ptr_or_null(src));
+    }
+
+    #[inline]
+    pub fn set_param(self, index: usize, value: impl OpParam) {
+        field!(self.op_params[index] = value.to_slot());
+    }
+
+    #[inline]
+    pub fn set_op_params(self, params: [i32; 16]) {
+        field!(self.op_params = params);
+    }
+
+    #[inline]
+    pub fn set_flags(self, flags: i32) {
+        field!(self.flags = flags);
+    }
+
+    #[inline]
+    pub fn add_flag(self, flag: ggml_tensor_flag) {
+        self.set_flags(self.flags() | flag as i32);
+    }
+
+    /// Keeps the first 63 bytes.
+    #[inline]
+    pub fn set_name(self, name: impl AsRef<[u8]>) {
+        field!(self.name = Name::new(name.as_ref()).bytes.map(|byte| byte as c_char));
+    }
+
+    #[inline]
+    pub fn set_extra(self, extra: *mut c_void) {
+        field!(self.extra = extra);
+    }
+
+    /// Gives the tensor memory, or takes it away with two null pointers.
+    ///
+    /// # Safety
+    /// `data` must address the tensor's bytes in `buffer`, or in host memory if that is null, while they are in use.
+    #[inline]
+    pub unsafe fn set_storage(self, buffer: ggml_backend_buffer_t, data: *mut u8) {
+        field!(self.buffer = buffer);
+        field!(self.data = data.cast());
+    }
+}
+
+/// As in `'name' f32[4096, 7]`.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?} {}{:?}", self.name(), self.ty(), &(*self).ne()[..self.n_dims()])
+    }
+}
