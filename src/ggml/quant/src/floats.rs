@@ -97,6 +97,12 @@ pub(crate) fn nearest_integer(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
+/// The greatest integer that is not above `value`.
+#[inline(always)]
+pub(crate) fn floor(value: f32) -> i32 {
+    nearest_integer(value).wrapping_sub(i32::from(round_to_even(value) > value))
+}
+
 /// The nearest integer, with ties away from zero.
 #[inline(always)]
 pub(crate) fn round_away(value: f32) -> i32 {

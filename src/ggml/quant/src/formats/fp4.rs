@@ -83,9 +83,12 @@ fn nearest_codes<const LEN: usize>(values: &[f32], scale: f32) -> [u8; LEN] {
         return [0; LEN];
     }
     let values = &values[..LEN];
-    let midpoints: [f32; 7] = array::from_fn(|i| f32::from(FP4_VALUES[i] + FP4_VALUES[i + 1]) * 0.5 * scale);
-    array::from_fn(|i| {
-        let magnitude: u32 = midpoints.iter().map(|&midpoint| u32::from(values[i].abs() > midpoint)).sum();
-        (if values[i] < 0.0 && magnitude > 0 { magnitude + 8 } else { magnitude }) as u8
-    })
+    let mut magnitudes = [0u32; LEN];
+    for pair in FP4_VALUES[..8].windows(2) {
+        let midpoint = f32::from(pair[0] + pair[1]) * 0.5 * scale;
+        for (magnitude, value) in magnitudes.iter_mut().zip(values) {
+            *magnitude += u32::from(value.abs() > midpoint);
+        }
+    }
+    array::from_fn(|i| magnitudes[i] as u8 | u8::from((values[i] < 0.0) & (magnitudes[i] > 0)) << 3)
 }

@@ -64,7 +64,7 @@ impl Block for IQ4_XS {
 
 impl Encode for IQ4_XS {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let fit = fit_block::<8>(values, importance, NonLinear, (-32, 31));
+        let fit = fit_block::<8, 16, 4>(values, importance, NonLinear, (-32, 31));
         Self {
             scale: fit.scale,
             multiples_high: Fields::<2, 1>::pack(&fit.scales, 4),

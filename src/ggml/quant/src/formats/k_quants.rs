@@ -65,7 +65,7 @@ impl Block for Q2_K {
 
 impl Encode for Q2_K {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let fit = fit_block::<16>(values, importance, Uniform::of::<Self>(), (0, 15));
+        let fit = fit_block::<16, 16, 16>(values, importance, Uniform::of::<Self>(), (0, 15));
         let multiples = array::from_fn(|group| fit.scales[group] | fit.mins[group] << 4);
         Self { multiples, pairs: Fields::<2, 32>::pack(&fit.codes, 0), scale: fit.scale, min: fit.min }
     }
@@ -92,7 +92,9 @@ impl Block for Q3_K {
 
 impl Encode for Q3_K {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let fit = fit_block::<16>(values, importance, Uniform::of::<Self>(), (-32, 31));
+        // Under even weights, eight levels leave little to find.
+        let search = if importance.is_some() { fit_block::<16, 16, 8> } else { fit_block::<16, 4, 4> };
+        let fit = search(values, importance, Uniform::of::<Self>(), (-32, 31));
         Self {
             third_bits: Fields::<1, 32>::pack(&fit.codes, 2),
             pairs: Fields::<2, 32>::pack(&fit.codes, 0),
@@ -117,7 +119,7 @@ impl SixBitScales {
     }
 
     fn fit(values: &[f32], importance: Option<&[f32]>, levels: Uniform) -> (Self, [u8; 256]) {
-        let fit = fit_block::<8>(values, importance, levels, (0, 63));
+        let fit = fit_block::<8, 16, 16>(values, importance, levels, (0, 63));
         let first = [fit.scales, fit.mins].map(|all| array::from_fn(|i| all[i] | all[i + 4] >> 4 << 6));
         let last = array::from_fn(|i| fit.scales[i + 4] & 15 | fit.mins[i + 4] << 4);
         (Self { scale: fit.scale, min: fit.min, first, last }, fit.codes)
@@ -180,7 +182,7 @@ impl Block for Q6_K {
 
 impl Encode for Q6_K {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let fit = fit_block::<16>(values, importance, Uniform::of::<Self>(), (i8::MIN, i8::MAX));
+        let fit = fit_block::<16, 16, 16>(values, importance, Uniform::of::<Self>(), (i8::MIN, i8::MAX));
         Self {
             nibbles: Fields::<4, 64>::pack(&fit.codes, 0),
             top_pairs: Fields::<2, 32>::pack(&fit.codes, 4),

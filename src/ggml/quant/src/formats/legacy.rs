@@ -1,13 +1,11 @@
 //! The first formats: 32 integers of four or five bits, with a scale and perhaps a minimum.
 
-use std::array;
-
 use ggml_abi::ggml_type;
 
 use crate::bits::Fields;
 use crate::block::{Block, Encode, layout};
-use crate::floats::{Half, inverse};
-use crate::search::{self, Uniform, extent, peak};
+use crate::floats::{Half, floor, inverse};
+use crate::search::{self, Uniform, extent, lesser, peak};
 
 type Nibbles = Fields<4, 16>;
 type FifthBits = Fields<1, 1>;
@@ -89,6 +87,9 @@ fn fit<B: Block>(values: &[f32], importance: Option<&[f32]>) -> search::GroupFit
         (peak(values) / least, 0.0)
     };
     let steps = inverse(scale);
-    let codes = array::from_fn(|i| ((values[i] - min) * steps + (0.5 - least)).min(greatest - least) as u8);
+    let mut codes = [0; 32];
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = floor(lesser((value - min) * steps + (0.5 - least), greatest - least)) as u8;
+    }
     search::GroupFit { scale: Half::new(scale), min: Half::new(min), codes }
 }

@@ -1,12 +1,12 @@
 //! The search for formats that round whole vectors to the points of a grid.
 //!
-//! Given the block's scale, it is exhaustive: every point is priced under every scale that a group can have. That is
+//! Given the block's scale, it finds the best of all points under each of the scales nearest to a group's size. That is
 //! cheap because a point's error is the sum of its two halves' errors, and a grid has few distinct halves.
 
 use std::array;
 use std::ops::Range;
 
-use super::{LANES, Lanes, best_lane, lesser, max_magnitude, weights};
+use super::{best_lane, lesser, max_magnitude, weights};
 use crate::block::MAX_LEN;
 use crate::codebooks::Grid;
 use crate::floats::{Half, inverse};
@@ -23,6 +23,9 @@ pub enum Signs {
     /// The same, for each vector.
     ShiftPerVector,
 }
+
+const LANES: usize = 8;
+type Lanes = [f32; LANES];
 
 const SHIFT: f32 = 0.125;
 /// A grid has three levels in each of eight dimensions, or eight in each of four.
@@ -52,10 +55,12 @@ pub struct Lattice<const DIM: usize> {
     unit: f32,
 }
 
-/// The error of each possible half of a vector, under `N` scales.
-type HalfErrors<const N: usize> = [[f32; N]; MAX_HALVES];
+/// The error of each possible half of a vector, first and second, under each lane's scale.
+type HalfErrors = [[Lanes; MAX_HALVES]; 2];
 
 impl<const DIM: usize> Lattice<DIM> {
+    const RADIX: usize = if DIM == 8 { 3 } else { 8 };
+
     /// A value is `scale * unit * odd multiple * coordinate`.
     pub fn new<const POINTS: usize>(grid: &'static Grid<DIM, POINTS>, signs: Signs, unit: f32) -> Self {
         let (points, levels) = (&grid.points, grid.levels);
@@ -83,23 +88,27 @@ impl<const DIM: usize> Lattice<DIM> {
             signs: [0; 32],
         };
         let targets = self.take_signs(values, &weights, &mut fit.signs);
-        let scale = self.first_scale::<GROUPS>(&targets, &weights);
+        let sizes = self.sizes::<GROUPS>(&targets, &weights);
         let (targets, weights) = (targets.as_chunks::<DIM>().0, weights.as_chunks::<DIM>().0);
 
-        // Shifted grids have eight multiples, and the upper lanes shift down.
-        let multiples = self.multiples();
-        let odd: Lanes = array::from_fn(|lane| (lane % multiples * 2 + 1) as f32);
-        let shift = if multiples < LANES { SHIFT } else { 0.0 };
-        let shifts: Lanes = array::from_fn(|lane| if lane < multiples { shift } else { -shift });
-        let scales = odd.map(|odd| odd * scale);
+        // Shifted grids have half as many multiples, and the upper lanes shift down.
+        let (window, shift) = if self.has_magnitudes() { (LANES, 0.0) } else { (LANES / 2, SHIFT) };
+        let multiples = 2 * window;
+        let shifts: Lanes = array::from_fn(|lane| if lane < window { shift } else { -shift });
+        let scale = max_magnitude(&sizes) / (2 * multiples - 1) as f32;
 
-        let (mut products, mut squares) = (0.0, 0.0);
+        let (mut products, mut squares, mut energy) = (0.0, 0.0, 0.0);
         let per_group = MAX_LEN / GROUPS / DIM;
-        for group in 0..GROUPS {
+        let mut halves = vec![[[[0.0; LANES]; MAX_HALVES]; 2]; per_group];
+        for (group, size) in sizes.into_iter().enumerate() {
+            let first_multiple =
+                (((size * inverse(scale) + 1.0 - window as f32) / 2.0) as usize).min(multiples - window);
+            let odd: Lanes = array::from_fn(|lane| (2 * (first_multiple + lane % window) + 1) as f32);
             let vectors = group * per_group..(group + 1) * per_group;
             let mut errors = [[0.0; LANES]; 8];
-            for (errors, i) in errors.iter_mut().zip(vectors.clone()) {
-                *errors = self.least_errors(&self.half_errors(&targets[i], &weights[i], &scales, &shifts));
+            for ((errors, halves), i) in errors.iter_mut().zip(&mut halves).zip(vectors.clone()) {
+                self.price_halves(&targets[i], &weights[i], &odd.map(|odd| odd * scale), &shifts, halves);
+                *errors = self.least_errors(halves);
             }
             let lane_for = |errors: &Lanes, lane: usize| {
                 let other = lane ^ (LANES / 2);
@@ -107,33 +116,38 @@ impl<const DIM: usize> Lattice<DIM> {
             };
             let totals: Lanes = array::from_fn(|lane| errors.iter().map(|all| all[lane_for(all, lane)]).sum());
             let best = best_lane(&totals);
-            fit.multiples[group] = (best % multiples) as u8;
+            fit.multiples[group] = (first_multiple + best % window) as u8;
 
-            for (errors, i) in errors.iter().zip(vectors) {
+            for ((errors, halves), i) in errors.iter().zip(&halves).zip(vectors) {
                 let lane = lane_for(errors, best);
-                let halves = self.half_errors(&targets[i], &weights[i], &[scales[lane]], &[shifts[lane]]);
-                let point = self.point_with_error(&halves, errors[lane]);
+                let point = self.point_with_error(halves, lane, errors[lane]);
                 [fit.points_low[i], fit.points_high[i]] = (point as u16).to_le_bytes();
-                fit.signs[i * DIM / 8] |= u8::from(lane >= multiples);
+                fit.signs[i * DIM / 8] |= u8::from(lane >= window);
                 for ((&coordinate, target), weight) in self.points[point].iter().zip(&targets[i]).zip(&weights[i]) {
                     let integer = odd[lane] * (f32::from(coordinate) + shifts[lane]);
                     products += weight * integer * target;
                     squares += weight * integer * integer;
+                    energy += weight * target * target;
                 }
             }
         }
-        fit.scale = Half::saturating(products * inverse(squares) / self.unit);
+        // Least squares shrinks the weights by a few percent, which adds up over a model's layers. Undoing all of that
+        // would cost the one-bit formats too much error.
+        let least_squares = products * inverse(squares);
+        let shrinkage = least_squares * products * inverse(energy);
+        let scale = least_squares * inverse(if self.has_magnitudes() { shrinkage } else { shrinkage.cbrt() });
+        fit.scale = Half::saturating(scale / self.unit);
         fit
     }
 
-    fn multiples(&self) -> usize {
-        if matches!(self.signs, Signs::Free | Signs::Even) { LANES } else { LANES / 2 }
+    fn has_magnitudes(&self) -> bool {
+        matches!(self.signs, Signs::Free | Signs::Even)
     }
 
     /// What the grid's points should come close to, once `signs` are applied.
     fn take_signs(&self, values: &[f32], weights: &[f32], signs: &mut [u8; 32]) -> [f32; MAX_LEN] {
         let mut targets: [f32; MAX_LEN] = array::from_fn(|i| values[i]);
-        if !matches!(self.signs, Signs::Free | Signs::Even) {
+        if !self.has_magnitudes() {
             return targets;
         }
         let vectors = targets.as_chunks_mut::<8>().0.iter_mut().zip(weights.as_chunks::<8>().0);
@@ -152,68 +166,89 @@ impl<const DIM: usize> Lattice<DIM> {
         targets
     }
 
-    /// A scale under which the greatest multiple suits the group that needs it.
-    fn first_scale<const GROUPS: usize>(&self, targets: &[f32], weights: &[f32]) -> f32 {
+    /// A guess at each group's scale.
+    fn sizes<const GROUPS: usize>(&self, targets: &[f32], weights: &[f32]) -> [f32; GROUPS] {
         let len = MAX_LEN / GROUPS;
         let top_level = f32::from(self.levels[self.levels.len() - 1]);
-        let needs = targets.chunks_exact(len).zip(weights.chunks_exact(len)).map(|(targets, weights)| {
+        array::from_fn(|group| {
+            let (targets, weights) = (&targets[group * len..][..len], &weights[group * len..][..len]);
             let squares: f32 = targets.iter().zip(weights).map(|(target, weight)| weight * target * target).sum();
             let by_spread = (squares / weights.iter().sum::<f32>()).sqrt() / self.spread;
             by_spread.max(0.8 * max_magnitude(targets) / top_level)
-        });
-        needs.fold(0.0, f32::max) / (2 * self.multiples() - 1) as f32
+        })
     }
 
-    #[inline(always)]
-    fn half_errors<const N: usize>(
+    fn price_halves(
         &self,
         targets: &[f32; DIM],
         weights: &[f32; DIM],
-        scales: &[f32; N],
-        shifts: &[f32; N],
-    ) -> [HalfErrors<N>; 2] {
-        let radix = if DIM == 8 { 3 } else { 8 };
-        let mut halves = [[[0.0; N]; MAX_HALVES]; 2];
-        for (i, (target, weight)) in targets.iter().zip(weights).enumerate() {
-            let mut errors = [[0.0; N]; 8];
-            for (errors, &level) in errors.iter_mut().zip(&self.levels[..radix]) {
-                *errors = array::from_fn(|n| weight * (scales[n] * (f32::from(level) + shifts[n]) - target).powi(2));
-            }
-            // Appends a digit to each number so far, last first so that none is overwritten before it is read.
-            let table = &mut halves[i / (DIM / 2)];
-            for number in (0..radix.pow((i % (DIM / 2)) as u32)).rev() {
-                let before = table[number];
-                for (sum, errors) in table[number * radix..][..radix].iter_mut().zip(&errors) {
-                    *sum = array::from_fn(|n| before[n] + errors[n]);
+        scales: &Lanes,
+        shifts: &Lanes,
+        halves: &mut HalfErrors,
+    ) {
+        for (half, table) in halves.iter_mut().enumerate() {
+            table[0] = [0.0; LANES];
+            for digit in 0..DIM / 2 {
+                let (target, weight) = (targets[half * DIM / 2 + digit], weights[half * DIM / 2 + digit]);
+                let mut errors = [[0.0; LANES]; 8];
+                for (errors, &level) in errors.iter_mut().zip(&self.levels[..Self::RADIX]) {
+                    *errors =
+                        array::from_fn(|n| weight * (scales[n] * (f32::from(level) + shifts[n]) - target).powi(2));
+                }
+                // Appends the digit to each number so far, last first so that none is overwritten before it is read.
+                for number in (0..Self::RADIX.pow(digit as u32)).rev() {
+                    let before = table[number];
+                    for (sum, errors) in table[number * Self::RADIX..][..Self::RADIX].iter_mut().zip(&errors) {
+                        *sum = add(&before, errors);
+                    }
                 }
             }
         }
-        halves
     }
 
-    /// The error of the best point, under each scale.
-    fn least_errors(&self, [first, second]: &[HalfErrors<LANES>; 2]) -> Lanes {
-        let least = |least: Lanes, errors: &Lanes| array::from_fn(|lane| lesser(least[lane], errors[lane]));
-        let floor = first[..self.levels.len().pow(DIM as u32 / 2)].iter().fold([f32::INFINITY; LANES], least);
-        let mut best = [f32::INFINITY; LANES];
-        for (half, points) in &self.runs {
-            let second = &second[usize::from(*half)];
-            if (0..LANES).fold(false, |promising, lane| promising | (floor[lane] + second[lane] < best[lane])) {
-                let firsts = self.first_halves[points.clone()].iter().map(|&half| &first[usize::from(half)]);
-                let first = firsts.fold([f32::INFINITY; LANES], least);
-                best = least(best, &array::from_fn(|lane| first[lane] + second[lane]));
+    /// The error of the best point, under each lane's scale.
+    #[inline(never)]
+    fn least_errors(&self, [first, second]: &HalfErrors) -> Lanes {
+        let best_of_run = |(half, points): &(u8, Range<usize>)| {
+            let mut best = [f32::INFINITY; LANES];
+            for &half in &self.first_halves[points.clone()] {
+                best = least(&best, &first[usize::from(half)]);
+            }
+            add(&best, &second[usize::from(*half)])
+        };
+        let mut floor = first[0];
+        for errors in &first[..Self::RADIX.pow(DIM as u32 / 2)] {
+            floor = least(&floor, errors);
+        }
+        // A good first answer rules out most runs by their second half alone.
+        let likeliest = self.runs.iter().min_by_key(|run| second[usize::from(run.0)][LANES / 2 - 1].to_bits());
+        let mut best = likeliest.map_or([f32::INFINITY; LANES], best_of_run);
+        for run in &self.runs {
+            let bound = add(&floor, &second[usize::from(run.0)]);
+            if (0..LANES).fold(false, |promising, lane| promising | (bound[lane] < best[lane])) {
+                best = least(&best, &best_of_run(run));
             }
         }
         best
     }
 
-    /// Finds the point behind one of [`Self::least_errors`], by repeating the same arithmetic.
-    fn point_with_error(&self, [first, second]: &[HalfErrors<1>; 2], error: f32) -> usize {
-        let runs = self.runs.iter().map(|(half, points)| (second[usize::from(*half)][0], points.clone()));
+    /// Finds the point behind one of [`Self::least_errors`].
+    fn point_with_error(&self, [first, second]: &HalfErrors, lane: usize, error: f32) -> usize {
+        let runs = self.runs.iter().map(|(half, points)| (second[usize::from(*half)][lane], points.clone()));
         runs.filter(|(second, _)| *second <= error)
             .find_map(|(second, mut points)| {
-                points.find(|&point| first[usize::from(self.first_halves[point])][0] + second <= error)
+                points.find(|&point| first[usize::from(self.first_halves[point])][lane] + second <= error)
             })
             .unwrap_or(0)
     }
+}
+
+#[inline(always)]
+fn add(a: &Lanes, b: &Lanes) -> Lanes {
+    array::from_fn(|lane| a[lane] + b[lane])
+}
+
+#[inline(always)]
+fn least(a: &Lanes, b: &Lanes) -> Lanes {
+    array::from_fn(|lane| lesser(a[lane], b[lane]))
 }

@@ -1,8 +1,6 @@
 //! The sets of integers that a value is rounded to.
 
-use std::array;
-
-use super::{Lanes, greater, lesser};
+use super::{greater, lesser};
 use crate::block::Block;
 use crate::codebooks::IQ4_VALUES;
 use crate::floats::{nearest_integer, round_to_even};
@@ -11,8 +9,8 @@ pub trait Levels: Copy {
     /// The greatest integer, if the integers start at zero and an offset moves them.
     fn span(self) -> Option<f32>;
 
-    /// Where on the integers' axis a group's largest value is worth trying to put.
-    fn landings(self) -> Lanes;
+    /// Where on the integers' axis a group's largest value is put in one of `lanes` trials.
+    fn landing(self, lane: usize, lanes: usize) -> f32;
 
     /// The integer nearest to `position`.
     fn nearest(self, position: f32) -> f32;
@@ -43,10 +41,9 @@ impl Levels for Uniform {
         (self.least == 0.0).then_some(self.greatest)
     }
 
-    fn landings(self) -> Lanes {
+    fn landing(self, lane: usize, lanes: usize) -> f32 {
         // From clipping the largest value by a step, to leaving a few steps unused.
-        let step = 0.11 - 0.006 * self.least;
-        array::from_fn(|lane| self.least - 0.9 + step * lane as f32)
+        self.least - 0.9 + (1.65 - 0.09 * self.least) * lane as f32 / (lanes - 1) as f32
     }
 
     #[inline(always)]
@@ -90,9 +87,10 @@ impl Levels for NonLinear {
         None
     }
 
-    fn landings(self) -> Lanes {
+    fn landing(self, lane: usize, lanes: usize) -> f32 {
         // The integers are lopsided, so the largest value is tried at both ends.
-        array::from_fn(|lane| if lane < 10 { -140.0 + 4.5 * lane as f32 } else { 60.0 + 4.5 * lane as f32 })
+        let progress = lane as f32 / lanes as f32;
+        72.0 * progress + if progress < 0.6 { -140.0 } else { 60.0 }
     }
 
     #[inline(always)]

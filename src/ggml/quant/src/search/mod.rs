@@ -1,6 +1,6 @@
 //! Choosing the scales and integers that lose least.
 //!
-//! Both searches minimize a weighted squared error, and try 16 scales at once, one in each lane of a vector.
+//! Both searches minimize a weighted squared error, and try several scales at once, one in each lane of a vector.
 
 mod lattice;
 mod levels;
@@ -9,9 +9,6 @@ mod scale;
 pub use lattice::{Lattice, Signs};
 pub use levels::{NonLinear, Uniform};
 pub use scale::{GroupFit, fit_block, fit_group};
-
-const LANES: usize = 16;
-type Lanes = [f32; LANES];
 
 /// What an error costs in each value. Errors in large values harm a model more than their share of the squared error.
 fn weights<const LEN: usize>(values: &[f32], importance: Option<&[f32]>) -> [f32; LEN] {
@@ -33,7 +30,7 @@ fn weights<const LEN: usize>(values: &[f32], importance: Option<&[f32]>) -> [f32
 
 // Unlike `f32::min` and `max`, these are one instruction on x86. Both give `b` if `a` is NaN.
 #[inline(always)]
-fn lesser(a: f32, b: f32) -> f32 {
+pub fn lesser(a: f32, b: f32) -> f32 {
     if a < b { a } else { b }
 }
 

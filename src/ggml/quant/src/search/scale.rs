@@ -3,7 +3,7 @@
 use std::array;
 
 use super::levels::{Levels, Uniform};
-use super::{LANES, Lanes, best_lane, extent, peak, weights};
+use super::{best_lane, extent, lesser, peak, weights};
 use crate::block::MAX_LEN;
 use crate::floats::{Half, inverse};
 
@@ -28,14 +28,15 @@ pub struct BlockFit<const GROUPS: usize> {
 pub fn fit_group(values: &[f32], importance: Option<&[f32]>, levels: impl Levels) -> GroupFit {
     let weights = weights::<32>(values, importance);
     let group = Group::new(values, &weights, levels);
-    let (scale, offset) = group.best_line();
+    let (scale, offset) = group.best_line::<16>();
     let mut fit = GroupFit { scale: Half::saturating(scale), min: Half::saturating(offset), codes: [0; 32] };
     group.round(fit.scale.get(), fit.min.get(), &mut fit.codes);
     fit
 }
 
-/// Finds each group's best line, and then the best of the lines near it that `multiples` (a range) can express.
-pub fn fit_block<const GROUPS: usize>(
+/// Finds each group's best line in `FREE` trials, and then the best of the `NEAR` lines around it that `multiples`
+/// (a range) can express.
+pub fn fit_block<const GROUPS: usize, const FREE: usize, const NEAR: usize>(
     values: &[f32],
     importance: Option<&[f32]>,
     levels: impl Levels,
@@ -44,7 +45,7 @@ pub fn fit_block<const GROUPS: usize>(
     let len = MAX_LEN / GROUPS;
     let weights = weights::<MAX_LEN>(values, importance);
     let groups: [_; GROUPS] = array::from_fn(|i| Group::new(&values[i * len..][..len], &weights[i * len..], levels));
-    let lines = groups.each_ref().map(Group::best_line);
+    let lines = groups.each_ref().map(Group::best_line::<FREE>);
 
     let widest = if multiples.0 < 0 { multiples.0 } else { multiples.1 };
     let mut fit = BlockFit {
@@ -56,18 +57,21 @@ pub fn fit_block<const GROUPS: usize>(
     };
     let (scale_unit, offset_unit) = (fit.scale.get(), -fit.min.get());
     let multiples = Uniform::new(multiples);
-    // With offsets, the lanes are four scales by four offsets.
-    let scale_count = if levels.span().is_some() { 4 } else { LANES };
-    let around = |ideal: f32, index: usize, count: usize| ideal + index as f32 - (count - 1) as f32 / 2.0;
+    // With offsets, the lanes are a square of scales by offsets.
+    let across = if levels.span().is_some() { NEAR.isqrt() } else { NEAR };
+    let centred = |index: usize, count: usize| index as f32 - (count - 1) as f32 / 2.0;
+    let scale_moves: [f32; NEAR] = array::from_fn(|lane| centred(lane % across, across));
+    let min_moves: [f32; NEAR] = array::from_fn(|lane| centred(lane / across, NEAR / across));
 
     for (i, (group, (scale, offset))) in groups.iter().zip(lines).enumerate() {
-        let (scale, offset) = (scale * inverse(scale_unit), offset * inverse(offset_unit));
-        let scales: Lanes = array::from_fn(|lane| multiples.nearest(around(scale, lane % scale_count, scale_count)));
-        let mins: Lanes =
-            array::from_fn(|lane| multiples.nearest(around(offset, lane / scale_count, LANES / scale_count)));
-        let lines = Lines { scales: scales.map(|n| n * scale_unit), offsets: mins.map(|n| n * offset_unit) };
+        let (scale, min) = (scale * inverse(scale_unit), offset * inverse(offset_unit));
+        let lines = Lines {
+            scales: scale_moves.map(|step| multiples.nearest(scale + step) * scale_unit),
+            offsets: min_moves.map(|step| multiples.nearest(min + step) * offset_unit),
+        };
         let best = best_lane(&group.errors(&lines, &group.sums(&lines)));
-        (fit.scales[i], fit.mins[i]) = (multiples.code(scales[best]), mins[best] as u8);
+        (fit.scales[i], fit.mins[i]) =
+            (multiples.code(scale + scale_moves[best]), multiples.code(min + min_moves[best]));
         group.round(lines.scales[best], lines.offsets[best], &mut fit.codes[i * len..][..len]);
     }
     fit
@@ -82,101 +86,102 @@ fn unit_for(largest: f32, multiple: i8) -> Half {
 }
 
 /// In each lane, `value = scale * integer + offset`.
-struct Lines {
-    scales: Lanes,
-    offsets: Lanes,
+struct Lines<const N: usize> {
+    scales: [f32; N],
+    offsets: [f32; N],
 }
 
 /// Weighted sums over the integers that each lane's line rounds a group to.
-#[derive(Default)]
-struct Sums {
-    integers: Lanes,
-    squares: Lanes,
+struct Sums<const N: usize> {
+    integers: [f32; N],
+    squares: [f32; N],
     /// Of integer times value.
-    products: Lanes,
+    products: [f32; N],
 }
 
 struct Group<'a, L> {
     values: &'a [f32],
     weights: &'a [f32],
     levels: L,
+    // Only lines with offsets need these.
     total_weight: f32,
     weighted_total: f32,
 }
 
 impl<'a, L: Levels> Group<'a, L> {
+    #[inline(always)]
     fn new(values: &'a [f32], weights: &'a [f32], levels: L) -> Self {
-        let pairs = values.iter().zip(weights);
-        let (total_weight, weighted_total) =
-            pairs.fold((0.0, 0.0), |(weights, total), (value, weight)| (weights + weight, total + weight * value));
-        Self { values, weights, levels, total_weight, weighted_total }
+        let mut group = Self { values, weights, levels, total_weight: 0.0, weighted_total: 0.0 };
+        if levels.span().is_some() {
+            for (value, weight) in values.iter().zip(weights) {
+                group.total_weight += weight;
+                group.weighted_total += weight * value;
+            }
+        }
+        group
     }
 
-    /// Starts from lines through the group's extremes, and alternates between rounding and least squares.
-    fn best_line(&self) -> (f32, f32) {
-        let mut lines = match self.levels.span() {
+    /// Starts from `N` lines through the group's extremes, and alternates between rounding and least squares.
+    #[inline(always)]
+    fn best_line<const N: usize>(&self) -> (f32, f32) {
+        let lines: Lines<N> = match self.levels.span() {
             None => {
                 let peak = peak(self.values);
-                Lines { scales: self.levels.landings().map(|landing| peak / landing), offsets: [0.0; LANES] }
+                Lines { scales: array::from_fn(|lane| peak / self.levels.landing(lane, N)), offsets: [0.0; N] }
             }
             Some(span) => {
                 // How many steps each extreme lies beyond the last integer on its side.
                 const OVERHANGS: [f32; 4] = [-0.4, -0.1, 0.2, 0.5];
                 let (least, greatest) = extent(self.values);
                 let least = least.min(0.0);
-                let scales: Lanes =
+                let scales: [f32; N] =
                     array::from_fn(|lane| (greatest - least) / (span + OVERHANGS[lane / 4] + OVERHANGS[lane % 4]));
                 let offsets = array::from_fn(|lane| least + OVERHANGS[lane / 4] * scales[lane]);
                 self.least_squares(&self.sums(&Lines { scales, offsets }))
             }
         };
         let sums = self.sums(&lines);
-        lines = self.least_squares(&sums);
+        let lines = self.least_squares(&sums);
         let best = best_lane(&self.errors(&lines, &sums));
         (lines.scales[best], lines.offsets[best])
     }
 
-    fn sums(&self, lines: &Lines) -> Sums {
+    // Inlined, its lanes would not be vectorized.
+    #[inline(never)]
+    fn sums<const N: usize>(&self, lines: &Lines<N>) -> Sums<N> {
         let steps = lines.scales.map(inverse);
-        let mut sums = Sums::default();
-        // Eight lanes at a time fit in the registers of every instruction set.
-        for first in [0, LANES / 2] {
-            let [mut integers, mut squares, mut products] = [[0.0; LANES / 2]; 3];
-            for (value, weight) in self.values.iter().zip(self.weights) {
-                for lane in 0..LANES / 2 {
-                    let integer = self.levels.nearest((value - lines.offsets[first + lane]) * steps[first + lane]);
-                    let weighted = weight * integer;
-                    integers[lane] += weighted;
-                    squares[lane] += weighted * integer;
-                    products[lane] += weighted * value;
-                }
+        let mut sums = Sums { integers: [0.0; N], squares: [0.0; N], products: [0.0; N] };
+        for (value, weight) in self.values.iter().zip(self.weights) {
+            for (lane, step) in steps.iter().enumerate() {
+                let integer = self.levels.nearest((value - lines.offsets[lane]) * step);
+                let weighted = weight * integer;
+                sums.integers[lane] += weighted;
+                sums.squares[lane] += weighted * integer;
+                sums.products[lane] += weighted * value;
             }
-            sums.integers[first..][..LANES / 2].copy_from_slice(&integers);
-            sums.squares[first..][..LANES / 2].copy_from_slice(&squares);
-            sums.products[first..][..LANES / 2].copy_from_slice(&products);
         }
         sums
     }
 
     /// The best lines through the integers behind `sums`. The K formats cannot hold an offset above zero.
-    fn least_squares(&self, sums: &Sums) -> Lines {
-        let offsets: Lanes = array::from_fn(|lane| {
+    #[inline(always)]
+    fn least_squares<const N: usize>(&self, sums: &Sums<N>) -> Lines<N> {
+        let offset = |lane: usize| {
             let (integers, squares) = (sums.integers[lane], sums.squares[lane]);
             let determinant = self.total_weight * squares - integers * integers;
-            let offset = if determinant > 1e-5 * self.total_weight * squares {
-                (squares * self.weighted_total - integers * sums.products[lane]) / determinant
-            } else {
-                self.weighted_total / self.total_weight
-            };
-            if self.levels.span().is_some() && offset < 0.0 { offset } else { 0.0 }
-        });
+            let sloped = (squares * self.weighted_total - integers * sums.products[lane]) / determinant;
+            let flat = self.weighted_total / self.total_weight;
+            lesser(if determinant > 1e-5 * self.total_weight * squares { sloped } else { flat }, 0.0)
+        };
+        let offsets = if self.levels.span().is_some() { array::from_fn(offset) } else { [0.0; N] };
         let scale =
             |lane: usize| (sums.products[lane] - offsets[lane] * sums.integers[lane]) * inverse(sums.squares[lane]);
         Lines { scales: array::from_fn(scale), offsets }
     }
 
     /// Each line's weighted squared error, less that of the line that is zero everywhere.
-    fn errors(&self, lines: &Lines, sums: &Sums) -> Lanes {
+    #[inline(always)]
+    fn errors<const N: usize>(&self, lines: &Lines<N>, sums: &Sums<N>) -> [f32; N] {
         array::from_fn(|lane| {
             let (scale, offset) = (lines.scales[lane], lines.offsets[lane]);
             scale * (scale * sums.squares[lane] + 2.0 * (offset * sums.integers[lane] - sums.products[lane]))
