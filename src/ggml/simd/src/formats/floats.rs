@@ -1,0 +1,69 @@
+//! Formats that store each weight by itself. A block is one step of 32 weights.
+#![allow(non_camel_case_types)]
+
+use crate::panel::Layout;
+use crate::product::STEP;
+use crate::vectors::Vectors;
+
+pub trait Floats: 'static {
+    const PER_WORD: usize;
+    const LAYOUT: Layout = Layout::new(STEP, 0, STEP / Self::PER_WORD, 0);
+
+    /// The weight at `index` of each lane's word.
+    fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float;
+}
+
+pub struct F32;
+
+impl Floats for F32 {
+    const PER_WORD: usize = 1;
+
+    #[inline(always)]
+    fn weight<S: Vectors>(s: S, word: S::Int, _index: usize) -> S::Float {
+        s.as_float(word)
+    }
+}
+
+pub struct F16;
+
+impl Floats for F16 {
+    const PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float {
+        s.split_halves(word)[index]
+    }
+}
+
+pub struct BF16;
+
+impl Floats for BF16 {
+    const PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float {
+        s.as_float(s.bits(word, 16 * index, 16, 0xFFFF_0000))
+    }
+}
+
+pub struct F8_E4M3;
+
+impl Floats for F8_E4M3 {
+    const PER_WORD: usize = 4;
+
+    #[inline(always)]
+    fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float {
+        // An `f16` with the same bits is 256 times smaller, subnormals included. Two bytes are converted at a time.
+        let magnitudes = s.bits(word, 8 * (index % 2), 7, 0x3F80_3F80);
+        // The code of NaN carries into the exponent's top bit, which makes it the `f16` code of NaN.
+        let nans = s.and(s.add(magnitudes, s.splat(0x0080_0080)), s.splat(0x4000_4000));
+        let signs = s.bits(word, 8 * (index % 2), 8, 0x8000_8000);
+        s.mul_float(s.split_halves(s.or(s.or(magnitudes, nans), signs))[index / 2], s.splat_float(256.0))
+    }
+}
+
+/// The value of an E4M3 code without its sign, as if no code were NaN.
+#[inline(always)]
+pub(super) fn e4m3_magnitude<S: Vectors>(s: S, code: S::Int) -> S::Float {
+    s.mul_float(s.split_halves(s.shift_left(code, 7))[0], s.splat_float(256.0))
+}

@@ -1,0 +1,104 @@
+//! How each weight format is read from a panel, for all of a vector's rows at once.
+//!
+//! A quantized format says where its integers and scales lie, and nothing else: the products in
+//! [`crate::product`] are built from that. Formats keep four neighbouring weights in the four bytes of a word, or
+//! nearly so, which is the operand that every CPU's dot-product instruction wants.
+
+pub mod floats;
+pub mod k;
+pub mod lattice;
+pub mod legacy;
+pub mod low_bit;
+pub mod mapped_nibbles;
+
+use crate::panel::{Block, Layout};
+use crate::vectors::Vectors;
+
+pub use lattice::Codebook;
+
+/// The formats that can be the first operand of a product.
+#[allow(non_camel_case_types)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[rustfmt::skip]
+pub enum WeightFormat {
+    F32, F16, BF16, F8_E4M3,
+    Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
+    IQ4_NL, IQ4_XS, MXFP4, NVFP4,
+    Q1_0, Q2_0, TQ1_0, TQ2_0,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
+}
+
+/// What the arithmetic needs to know of a format. Formats that agree on it share one tile kernel.
+pub trait Arithmetic: 'static {
+    /// No integer is larger; or [`crate::vectors::SIGNED`].
+    const BOUND: u8;
+    /// Weights that share a scale: 16 or 32.
+    const GROUP: usize;
+    /// Whether a group has a minimum, which is subtracted from each of its weights.
+    const HAS_MINIMUM: bool;
+}
+
+pub struct Scaled<const BOUND: u8, const GROUP: usize>;
+pub struct Shifted<const BOUND: u8, const GROUP: usize>;
+
+impl<const BOUND: u8, const GROUP: usize> Arithmetic for Scaled<BOUND, GROUP> {
+    const BOUND: u8 = BOUND;
+    const GROUP: usize = GROUP;
+    const HAS_MINIMUM: bool = false;
+}
+
+impl<const BOUND: u8, const GROUP: usize> Arithmetic for Shifted<BOUND, GROUP> {
+    const BOUND: u8 = BOUND;
+    const GROUP: usize = GROUP;
+    const HAS_MINIMUM: bool = true;
+}
+
+/// A format whose weights are `scale * (integer - BIAS) - minimum`.
+pub trait Quantized: 'static {
+    const LAYOUT: Layout;
+    type Arithmetic: Arithmetic;
+    /// Zero for signed integers and for formats with a minimum.
+    const BIAS: i32 = 0;
+
+    /// The integers of weights `32 * step..32 * step + 32` of a block, four to a lane.
+    fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8];
+
+    /// The scale of a block's `group`th group.
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float;
+
+    #[inline(always)]
+    fn minimum<S: Vectors>(s: S, _block: Block<S>, _group: usize) -> S::Float {
+        s.splat_float(0.0)
+    }
+}
+
+/// Builds the result of [`Quantized::integers`] from an expression for one quad.
+macro_rules! quads {
+    ($s:ident, $quad:ident => $value:expr) => {{
+        let mut all = [$s.splat(0); 8];
+        for $quad in 0..8 {
+            all[$quad] = $value;
+        }
+        all
+    }};
+}
+use quads;
+
+/// `factor * (integer + addend)`: a group's scale from the block's.
+#[inline(always)]
+fn rescale<S: Vectors>(s: S, factor: S::Float, integer: S::Int, addend: i32) -> S::Float {
+    s.mul_float(factor, s.to_float(s.add(integer, s.splat(addend as u32))))
+}
+
+/// Quad `quad` of 16 bytes at `offset` whose low nibbles are the first 16 weights.
+#[inline(always)]
+fn split_nibbles<S: Vectors>(s: S, block: Block<S>, offset: usize, quad: usize) -> S::Int {
+    s.nibbles(block.word(offset + quad % 4 * 4), quad / 4)
+}
+
+/// Quad `quad` of step `step`, where each 32 bytes from `offset` hold four steps of two bits.
+#[inline(always)]
+fn two_bit_planes<S: Vectors>(s: S, block: Block<S>, offset: usize, step: usize, quad: usize) -> S::Int {
+    s.bits(block.word(offset + step / 4 * 32 + 4 * quad), step % 4 * 2, 0, 0x0303_0303)
+}

@@ -1,0 +1,132 @@
+//! Panels: sixteen rows of a matrix, interleaved so that one vector load reads the same field of every row.
+//!
+//! A panel holds exactly the bytes of its rows. Block by block, each field of the format (a 32-bit word, or a
+//! shorter scale) is stored for row 0 to row 15 before the next one, so the field at byte `n` of a block starts at
+//! byte `16 * n` of the panel's block. Weights are packed this way once when they are repacked, and a few
+//! kilobytes at a time when they are multiplied straight from a mapped file.
+
+use crate::prefetch::Prefetch;
+use crate::product::STEP;
+use crate::vectors::Vectors;
+
+pub const PANEL_ROWS: usize = 16;
+
+/// How a format's block divides into fields: `head` bytes, then 32-bit words, then `tail` bytes. The head and the
+/// tail are 16-bit fields, or a single byte.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// Weights in a block: a multiple of [`STEP`].
+    pub block_len: usize,
+    pub block_bytes: usize,
+    head: usize,
+    tail: usize,
+}
+
+impl Layout {
+    pub(crate) const fn new(block_len: usize, head: usize, words: usize, tail: usize) -> Self {
+        assert!(block_len.is_multiple_of(STEP) && words >= 4);
+        Self { block_len, block_bytes: head + 4 * words + tail, head, tail }
+    }
+
+    /// Copies row `row` of a panel back out.
+    pub fn extract_row(&self, panel: &[u8], row: usize, out: &mut [u8]) {
+        let words = self.head..self.block_bytes - self.tail;
+        for (block, out) in panel.chunks_exact(PANEL_ROWS * self.block_bytes).zip(out.chunks_mut(self.block_bytes)) {
+            let mut offset = 0;
+            while offset < self.block_bytes {
+                let size = if words.contains(&offset) { 4 } else { self.short_field() };
+                out[offset..][..size].copy_from_slice(&block[PANEL_ROWS * offset + row * size..][..size]);
+                offset += size;
+            }
+        }
+    }
+
+    const fn short_field(&self) -> usize {
+        if self.head == 1 { 1 } else { 2 }
+    }
+}
+
+/// Fills `panel` from sixteen rows that lie `stride` bytes apart.
+#[inline(always)]
+pub(crate) fn pack<S: Vectors>(
+    s: S,
+    layout: Layout,
+    rows: &[u8],
+    stride: usize,
+    panel: &mut [u8],
+    ahead: &mut Prefetch,
+) {
+    let Layout { block_len, block_bytes, head, tail } = layout;
+    let (words_end, short) = (block_bytes - tail, layout.short_field());
+    let mut cursor = *ahead;
+    for (index, block) in panel.chunks_exact_mut(PANEL_ROWS * block_bytes).enumerate() {
+        let rows = &rows[index * block_bytes..];
+        for _ in 0..block_len / STEP {
+            cursor.step();
+        }
+        for group in 0..(words_end - head).div_ceil(16) {
+            // The last four words may overlap the four before them.
+            let offset = (head + 16 * group).min(words_end - 16);
+            for v in 0..PANEL_ROWS / S::LANES {
+                let columns = s.load_columns(&rows[v * S::LANES * stride + offset..], stride);
+                for word in 0..4 {
+                    s.store(columns[word], &mut block[PANEL_ROWS * (offset + 4 * word) + v * S::BYTES..]);
+                }
+            }
+        }
+        for field in 0..(head + tail) / short {
+            let offset = field * short + if head == 0 { words_end } else { 0 };
+            for row in 0..PANEL_ROWS {
+                block[PANEL_ROWS * offset + row * short..][..short]
+                    .copy_from_slice(&rows[row * stride + offset..][..short]);
+            }
+        }
+    }
+    *ahead = cursor;
+}
+
+/// One block of as many of a panel's rows as fill a vector. Offsets are bytes of the format's own block.
+#[derive(Clone, Copy)]
+pub(crate) struct Block<'a, S> {
+    s: S,
+    bytes: &'a [u8],
+    first_row: usize,
+}
+
+impl<'a, S: Vectors> Block<'a, S> {
+    #[inline(always)]
+    pub fn new(s: S, bytes: &'a [u8], vector: usize) -> Self {
+        Self { s, bytes, first_row: vector * S::LANES % PANEL_ROWS }
+    }
+
+    #[inline(always)]
+    fn field(self, offset: usize, size: usize) -> &'a [u8] {
+        &self.bytes[PANEL_ROWS * offset + self.first_row * size..]
+    }
+
+    #[inline(always)]
+    pub fn word(self, offset: usize) -> S::Int {
+        self.s.load(self.field(offset, 4))
+    }
+
+    /// `width` bits of the array of words at `offset`, from bit `from`. They must not straddle two words.
+    #[inline(always)]
+    pub fn bits(self, offset: usize, from: usize, width: usize) -> S::Int {
+        self.s.field(self.word(offset + from / 32 * 4), from % 32, width)
+    }
+
+    #[inline(always)]
+    pub fn half(self, offset: usize) -> S::Float {
+        self.s.load_halves(self.field(offset, 2))
+    }
+
+    #[inline(always)]
+    pub fn short(self, offset: usize) -> S::Int {
+        self.s.load_shorts(self.field(offset, 2))
+    }
+
+    #[inline(always)]
+    pub fn byte(self, offset: usize) -> S::Int {
+        self.s.load_bytes(self.field(offset, 1))
+    }
+}

@@ -1,0 +1,132 @@
+//! Products of float weights with `f32` tokens. A tile is one line of [`TILE_ROWS`] `f32` for each position.
+
+use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use crate::formats::Codebook;
+use crate::formats::floats::Floats;
+use crate::panel::{self, Block, PANEL_ROWS};
+use crate::prefetch::Prefetch;
+use crate::vectors::{Vectors, word_at};
+
+const LINE: usize = 4 * TILE_ROWS;
+
+pub const fn product<S: Vectors, F: Floats>() -> Product {
+    Product {
+        layout: F::LAYOUT,
+        token_step_bytes: 4 * STEP,
+        tile_step_bytes: LINE * STEP,
+        token_form: 0,
+        prepare: |token, prepared| prepared[..4 * token.len()].copy_from_slice(bytemuck::cast_slice(token)),
+        pack: |rows, panel, ahead| {
+            S::enter(
+                #[inline(always)]
+                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
+            )
+        },
+        multiply_panel: multiply_panel::<S, F>,
+        unpack: unpack::<S, F>,
+        multiply_tile: multiply_tile::<S>,
+        tokens_per_pass: S::FLOAT_TOKENS,
+        passes_per_tile: TILE_ROWS / (2 * S::LANES),
+    }
+}
+
+fn multiply_panel<S: Vectors, F: Floats>(
+    panel: &[u8],
+    _: &Codebook,
+    token: &[u8],
+    sums: &mut [f32; PANEL_ROWS],
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let mut cursor = *ahead;
+            let sums = bytemuck::bytes_of_mut(sums);
+            let mut totals = [s.splat_float(0.0); 4];
+            for v in 0..PANEL_ROWS / S::LANES {
+                totals[v] = s.load_float(&sums[v * S::BYTES..]);
+            }
+            for (bytes, token) in
+                panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes).zip(token.chunks_exact(4 * STEP))
+            {
+                cursor.step();
+                for word in 0..STEP / F::PER_WORD {
+                    for v in 0..PANEL_ROWS / S::LANES {
+                        let weights = Block::new(s, bytes, v).word(4 * word);
+                        for index in 0..F::PER_WORD {
+                            let value = s.as_float(s.splat(word_at(token, 4 * (word * F::PER_WORD + index))));
+                            totals[v] = s.mul_add(F::weight(s, weights, index), value, totals[v]);
+                        }
+                    }
+                }
+            }
+            for v in 0..PANEL_ROWS / S::LANES {
+                s.store_float(totals[v], &mut sums[v * S::BYTES..]);
+            }
+            *ahead = cursor;
+        },
+    )
+}
+
+fn unpack<S: Vectors, F: Floats>(panel: &[u8], _: &Codebook, tile: &mut [u8], half: usize) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            for (bytes, lines) in panel.chunks_exact(4 * PANEL_ROWS).zip(tile.chunks_exact_mut(F::PER_WORD * LINE)) {
+                for v in 0..PANEL_ROWS / S::LANES {
+                    let weights = Block::new(s, bytes, v).word(0);
+                    for index in 0..F::PER_WORD {
+                        let at = index * LINE + half % 2 * LINE / 2 + v * S::BYTES;
+                        s.store_float(F::weight(s, weights, index), &mut lines[at..]);
+                    }
+                }
+            }
+        },
+    )
+}
+
+/// Unlike an integer tile, this one may end in the middle of a step.
+fn multiply_tile<S: Vectors>(tile: &[u8], tokens: Strided, count: usize, sums: StridedMut, ahead: &mut Prefetch) {
+    for_each_run!(first, T in count, S::FLOAT_TOKENS => {
+        let tokens = rows::<T>(tokens, first, tile.len() / LINE * 4);
+        multiply_run::<S, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
+    });
+}
+
+#[inline(always)]
+fn multiply_run<S: Vectors, const T: usize>(
+    tile: &[u8],
+    tokens: [&[u8]; T],
+    sums: &mut [u8],
+    stride: usize,
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let mut cursor = *ahead;
+            let lines = tile.as_chunks::<LINE>().0;
+            assert!(tokens.iter().all(|token| token.len() == 4 * lines.len()));
+            for column in (0..LINE).step_by(2 * S::BYTES) {
+                let mut totals = Sums::<S, T>::load(s, &sums[column..], stride);
+                for (step, lines) in lines.chunks(STEP).enumerate() {
+                    cursor.step();
+                    for (in_step, line) in lines.iter().enumerate() {
+                        let line = &line[column % LINE..];
+                        let weights = [s.load_float(line), s.load_float(&line[S::BYTES..])];
+                        for t in 0..T {
+                            // SAFETY: each token has a value for every line, as asserted above.
+                            let value =
+                                unsafe { tokens[t].as_ptr().cast::<f32>().add(step * STEP + in_step).read_unaligned() };
+                            for v in 0..2 {
+                                totals.0[t][v] = s.mul_add(weights[v], s.splat_float(value), totals.0[t][v]);
+                            }
+                        }
+                    }
+                }
+                totals.store(s, &mut sums[column..], stride);
+            }
+            *ahead = cursor;
+        },
+    )
+}

@@ -1,0 +1,278 @@
+//! Products of quantized weights with tokens quantized to 8 bits, with one scale for each step.
+
+use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use crate::formats::{Arithmetic, Codebook, Quantized};
+use crate::panel::{self, Block, PANEL_ROWS};
+use crate::prefetch::Prefetch;
+use crate::vectors::{SIGNED, Vectors, word_at};
+
+// A step of a token: 32 values, their `f32` scale, and a correction for each group of weights. For weights with a
+// minimum that is minus the sum of the group's scaled values, as `f32`. For the others it is the integer that a dot
+// product starts from to cancel the weights' bias, which makes the bias free.
+const TOKEN_SCALE: usize = STEP;
+const TOKEN_CORRECTIONS: usize = TOKEN_SCALE + 4;
+
+const fn token_step_bytes<A: Arithmetic>() -> usize {
+    TOKEN_CORRECTIONS + 4 * groups::<A>()
+}
+
+// A step of a tile: lines of one word for each row. Eight lines of integers, then the groups' scales, then minimums.
+const LINE: usize = 4 * TILE_ROWS;
+const TILE_SCALES: usize = 8 * LINE;
+
+const fn tile_step_bytes<A: Arithmetic>() -> usize {
+    TILE_SCALES + LINE * groups::<A>() * (1 + A::HAS_MINIMUM as usize)
+}
+
+const fn groups<A: Arithmetic>() -> usize {
+    STEP / A::GROUP
+}
+
+const fn bias<S: Vectors, F: Quantized>() -> i32 {
+    if F::Arithmetic::BOUND == SIGNED { S::SIGNED_BIAS } else { F::BIAS }
+}
+
+pub const fn product<S: Vectors, F: Quantized>() -> Product {
+    Product {
+        layout: F::LAYOUT,
+        token_step_bytes: token_step_bytes::<F::Arithmetic>(),
+        tile_step_bytes: tile_step_bytes::<F::Arithmetic>(),
+        token_form: u32::from_le_bytes([
+            bias::<S, F>() as u8,
+            F::Arithmetic::GROUP as u8,
+            F::Arithmetic::HAS_MINIMUM as u8,
+            1,
+        ]),
+        prepare: |token, prepared| quantize::<S, F::Arithmetic>(token, prepared, bias::<S, F>()),
+        pack: |rows, panel, ahead| {
+            S::enter(
+                #[inline(always)]
+                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
+            )
+        },
+        multiply_panel: multiply_panel::<S, F>,
+        unpack: unpack::<S, F>,
+        multiply_tile: multiply_tile::<S, F::Arithmetic>,
+        tokens_per_pass: S::INTEGER_TOKENS,
+        passes_per_tile: TILE_ROWS / (2 * S::LANES),
+    }
+}
+
+#[inline(never)]
+fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias: i32) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let token: &[u8] = bytemuck::cast_slice(token);
+            for (values, step) in token.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(token_step_bytes::<A>())) {
+                // Compared as integers, NaN is the largest magnitude, so it reaches the scale and is not lost.
+                let mut largest = s.splat(0);
+                for vector in values.chunks_exact(S::BYTES) {
+                    largest = s.max(largest, s.and(s.load(vector), s.splat(0x7FFF_FFFF)));
+                }
+                let largest = f32::from_bits(s.max_lane(largest) as u32);
+                let (scale, inverse) = (largest / 127.0, 127.0 / largest);
+                let inverse = s.splat_float(if inverse.is_finite() { inverse } else { 0.0 });
+                step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+                for group in 0..groups::<A>() {
+                    let mut sum = s.splat(0);
+                    for vector in 0..A::GROUP / S::LANES {
+                        let first = group * A::GROUP + vector * S::LANES;
+                        let integers = s.round(s.mul_float(s.load_float(&values[4 * first..]), inverse));
+                        s.store_bytes(integers, &mut step[first..]);
+                        sum = s.add(sum, integers);
+                    }
+                    let sum = s.sum_lanes(sum);
+                    let correction = match A::HAS_MINIMUM {
+                        true => (-scale * sum as f32).to_ne_bytes(),
+                        false => sum.wrapping_mul(-bias).to_ne_bytes(),
+                    };
+                    step[TOKEN_CORRECTIONS + 4 * group..][..4].copy_from_slice(&correction);
+                }
+            }
+        },
+    )
+}
+
+/// Adds one group of weights to the sums of `T` tokens with `V` vectors of rows. This is all of a product's float
+/// arithmetic.
+#[inline(always)]
+fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
+    s: S,
+    sums: &mut [[S::Float; V]; T],
+    group: usize,
+    tokens: [&[u8]; T],
+    integers: impl Fn(usize, usize) -> S::Int,
+    scale: impl Fn(usize) -> S::Float,
+    minimum: impl Fn(usize) -> S::Float,
+) {
+    let (mut values, mut start) = (tokens, [0; T]);
+    for t in 0..T {
+        values[t] = &tokens[t][group * A::GROUP..];
+        if !A::HAS_MINIMUM && (A::BOUND != SIGNED || S::SIGNED_BIAS != 0) {
+            start[t] = word_at(tokens[t], TOKEN_CORRECTIONS + 4 * group);
+        }
+    }
+    let quads = A::GROUP / 4;
+    let dots: [[S::Int; V]; T] = s.dot(
+        A::BOUND,
+        quads,
+        #[inline(always)]
+        |quad, v| integers(group * quads + quad, v),
+        values,
+        start,
+    );
+    for t in 0..T {
+        let token_scale = s.as_float(s.splat(word_at(tokens[t], TOKEN_SCALE)));
+        for v in 0..V {
+            sums[t][v] = s.mul_add(s.mul_float(s.to_float(dots[t][v]), scale(v)), token_scale, sums[t][v]);
+            if A::HAS_MINIMUM {
+                let correction = s.as_float(s.splat(word_at(tokens[t], TOKEN_CORRECTIONS + 4 * group)));
+                sums[t][v] = s.mul_add(minimum(v), correction, sums[t][v]);
+            }
+        }
+    }
+}
+
+/// A step's integers, as this instruction set's dot product wants them.
+#[inline(always)]
+fn operands<S: Vectors, F: Quantized>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
+    let mut integers = F::integers(s, block, step, codebook);
+    if const { F::Arithmetic::BOUND == SIGNED && S::SIGNED_BIAS != 0 } {
+        for quad in &mut integers {
+            *quad = s.xor(*quad, s.splat(0x8080_8080));
+        }
+    }
+    integers
+}
+
+fn multiply_panel<S: Vectors, F: Quantized>(
+    panel: &[u8],
+    codebook: &Codebook,
+    token: &[u8],
+    sums: &mut [f32; PANEL_ROWS],
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, token_step_bytes::<F::Arithmetic>());
+            let (mut cursor, mut totals) = (*ahead, *sums);
+            let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
+            for (bytes, token) in blocks.zip(token.chunks_exact(steps * step_bytes)) {
+                for step in 0..steps {
+                    cursor.step();
+                    let token = [&token[step * step_bytes..][..step_bytes]];
+                    for (v, total) in bytemuck::bytes_of_mut(&mut totals).chunks_exact_mut(S::BYTES).enumerate() {
+                        let block = Block::new(s, bytes, v);
+                        let integers = operands::<S, F>(s, block, step, codebook);
+                        let mut sum = [[s.load_float(total)]];
+                        for group in 0..groups::<F::Arithmetic>() {
+                            let in_block = step * groups::<F::Arithmetic>() + group;
+                            accumulate::<S, F::Arithmetic, 1, 1>(
+                                s,
+                                &mut sum,
+                                group,
+                                token,
+                                #[inline(always)]
+                                |quad, _| integers[quad],
+                                #[inline(always)]
+                                |_| F::scale(s, block, in_block),
+                                #[inline(always)]
+                                |_| F::minimum(s, block, in_block),
+                            );
+                        }
+                        s.store_float(sum[0][0], total);
+                    }
+                }
+            }
+            (*ahead, *sums) = (cursor, totals);
+        },
+    )
+}
+
+fn unpack<S: Vectors, F: Quantized>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, tile_step_bytes::<F::Arithmetic>());
+            let groups = groups::<F::Arithmetic>();
+            let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
+            for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(steps * step_bytes)) {
+                for step in 0..steps {
+                    for v in 0..PANEL_ROWS / S::LANES {
+                        let block = Block::new(s, bytes, v);
+                        let lines = &mut tile[step * step_bytes..][..step_bytes][half % 2 * LINE / 2 + v * S::BYTES..];
+                        let integers = operands::<S, F>(s, block, step, codebook);
+                        for quad in 0..8 {
+                            s.store(integers[quad], &mut lines[quad * LINE..]);
+                        }
+                        for group in 0..groups {
+                            let factors = &mut lines[TILE_SCALES + group * LINE..];
+                            s.store_float(F::scale(s, block, step * groups + group), factors);
+                            if F::Arithmetic::HAS_MINIMUM {
+                                s.store_float(
+                                    F::minimum(s, block, step * groups + group),
+                                    &mut factors[groups * LINE..],
+                                );
+                            }
+                        }
+                    }
+                }
+            }
+        },
+    )
+}
+
+fn multiply_tile<S: Vectors, A: Arithmetic>(
+    tile: &[u8],
+    tokens: Strided,
+    count: usize,
+    sums: StridedMut,
+    ahead: &mut Prefetch,
+) {
+    for_each_run!(first, T in count, S::INTEGER_TOKENS => {
+        let tokens = rows::<T>(tokens, first, tile.len() / tile_step_bytes::<A>() * token_step_bytes::<A>());
+        multiply_run::<S, A, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
+    });
+}
+
+#[inline(always)]
+fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
+    tile: &[u8],
+    tokens: [&[u8]; T],
+    sums: &mut [u8],
+    stride: usize,
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let mut cursor = *ahead;
+            let steps = tile.len() / tile_step_bytes::<A>();
+            assert!(tokens.iter().all(|token| token.len() == steps * token_step_bytes::<A>()));
+            for column in (0..LINE).step_by(2 * S::BYTES) {
+                let mut totals = Sums::<S, T>::load(s, &sums[column..], stride);
+                for (step, lines) in tile.chunks_exact(tile_step_bytes::<A>()).enumerate() {
+                    cursor.step();
+                    let mut values = tokens;
+                    for t in 0..T {
+                        let start = step * token_step_bytes::<A>();
+                        // SAFETY: `step` is below `steps`, and each token holds that many, as asserted above.
+                        values[t] = unsafe { tokens[t].get_unchecked(start..start + token_step_bytes::<A>()) };
+                    }
+                    let lines = &lines[column % LINE..];
+                    unroll!(group < groups::<A>() => {
+                        let factors = &lines[TILE_SCALES + group * LINE..];
+                        accumulate::<S, A, 2, T>(s, &mut totals.0, group, values,
+                            #[inline(always)] |quad, v| s.load(&lines[quad * LINE + v * S::BYTES..]),
+                            #[inline(always)] |v| s.load_float(&factors[v * S::BYTES..]),
+                            #[inline(always)] |v| s.load_float(&factors[groups::<A>() * LINE + v * S::BYTES..]));
+                    });
+                }
+                totals.store(s, &mut sums[column..], stride);
+            }
+            *ahead = cursor;
+        },
+    )
+}

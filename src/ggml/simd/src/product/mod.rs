@@ -1,0 +1,115 @@
+//! Products of a weight matrix with tokens.
+//!
+//! One token is multiplied straight from a panel, since that is bound by memory. For several, two panels are
+//! unpacked into a *tile*, which fits the first-level cache and no longer depends on the format, and the tile is
+//! multiplied by every token. Both ways do the same arithmetic for each output.
+
+pub mod float;
+pub mod integer;
+
+use crate::formats::Codebook;
+use crate::panel::{Layout, PANEL_ROWS};
+use crate::prefetch::Prefetch;
+use crate::vectors::Vectors;
+
+/// Kernels walk a row this many weights at a time.
+pub const STEP: usize = 32;
+pub const TILE_ROWS: usize = 2 * PANEL_ROWS;
+
+/// Rows that start `stride` bytes apart.
+#[derive(Clone, Copy)]
+pub struct Strided<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+}
+
+pub struct StridedMut<'a> {
+    pub bytes: &'a mut [u8],
+    pub stride: usize,
+}
+
+/// The kernels of one weight format on one instruction set. Sums are `f32`, and every kernel adds to them, so a row
+/// may be multiplied in pieces with no change to the result.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub layout: Layout,
+    /// Bytes that one step of a prepared token takes.
+    pub token_step_bytes: usize,
+    /// Bytes that one step of a tile takes.
+    pub tile_step_bytes: usize,
+    /// Formats with the same number can share prepared tokens.
+    pub token_form: u32,
+    /// Converts whole steps of a token to what the other kernels read.
+    pub prepare: fn(token: &[f32], prepared: &mut [u8]),
+    /// Fills a panel, or a run of its blocks, from sixteen rows.
+    pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
+    pub multiply_panel: fn(panel: &[u8], &Codebook, token: &[u8], sums: &mut [f32; PANEL_ROWS], &mut Prefetch),
+    /// Fills the first (0) or second (1) half of a tile's rows.
+    pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize),
+    /// Adds to [`TILE_ROWS`] sums for each of `count` tokens. The prefetch advances [`Self::prefetch_steps`] times.
+    pub multiply_tile: fn(tile: &[u8], tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch),
+    tokens_per_pass: usize,
+    passes_per_tile: usize,
+}
+
+impl Product {
+    /// How often multiplying `steps` steps of a tile by `count` tokens advances the prefetch.
+    pub fn prefetch_steps(&self, steps: usize, count: usize) -> usize {
+        steps * count.div_ceil(self.tokens_per_pass) * self.passes_per_tile
+    }
+}
+
+/// Splits `$count` tokens into the fewest runs of at most `$most` (up to 8), of even length so that none is left
+/// with too few accumulators to hide latency, and runs `$body` for each with its length as a constant.
+macro_rules! for_each_run {
+    ($first:ident, $length:ident in $count:expr, $most:expr => $body:expr) => {
+        for_each_run!(@lengths $first, $length, $count, $most, $body, 1 2 3 4 5 6 7 8)
+    };
+    (@lengths $first:ident, $length:ident, $count:expr, $most:expr, $body:expr, $($value:literal)+) => {{
+        let mut $first = 0;
+        while $first < $count {
+            let left = $count - $first;
+            let length = if left >= 2 * $most { $most } else if left > $most { left.div_ceil(2) } else { left };
+            $(if const { $value <= $most } && length == $value {
+                const $length: usize = $value;
+                $body;
+            })+
+            $first += length;
+        }
+    }};
+}
+use for_each_run;
+
+/// The first `len` bytes of `T` rows.
+#[inline(always)]
+fn rows<'a, const T: usize>(rows: Strided<'a>, first: usize, len: usize) -> [&'a [u8]; T] {
+    let mut all = [&rows.bytes[..0]; T];
+    for t in 0..T {
+        all[t] = &rows.bytes[(first + t) * rows.stride..][..len];
+    }
+    all
+}
+
+/// The sums of `T` tokens with two vectors of rows, held in registers while a kernel runs.
+struct Sums<S: Vectors, const T: usize>([[S::Float; 2]; T]);
+
+impl<S: Vectors, const T: usize> Sums<S, T> {
+    #[inline(always)]
+    fn load(s: S, bytes: &[u8], stride: usize) -> Self {
+        let mut sums = [[s.splat_float(0.0); 2]; T];
+        for t in 0..T {
+            let row = &bytes[t * stride..][..2 * S::BYTES];
+            sums[t] = [s.load_float(row), s.load_float(&row[S::BYTES..])];
+        }
+        Self(sums)
+    }
+
+    #[inline(always)]
+    fn store(self, s: S, bytes: &mut [u8], stride: usize) {
+        for t in 0..T {
+            let row = &mut bytes[t * stride..][..2 * S::BYTES];
+            s.store_float(self.0[t][0], row);
+            s.store_float(self.0[t][1], &mut row[S::BYTES..]);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The table of kernels for an instruction set.
+
+use crate::formats::{WeightFormat, floats, k, lattice, legacy, low_bit, mapped_nibbles};
+use crate::product::{Product, Strided, float, integer};
+use crate::rows::{self, Weighed};
+use crate::vectors::Vectors;
+
+/// The instruction sets that this target has kernels for, from the plainest to the fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum InstructionSet {
+    Portable,
+    /// With FMA and F16C.
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    /// With all of `Avx2`.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
+    /// F, BW, DQ, VL and VNNI, with all of `Avx2`.
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    #[cfg(target_arch = "aarch64")]
+    NeonDotprod,
+    /// With dotprod.
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm,
+}
+
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    pub product: fn(WeightFormat) -> &'static Product,
+    /// Converts as many `f16` as `floats` holds.
+    pub widen_halves: fn(halves: &[u8], floats: &mut [f32]),
+    pub narrow_to_halves: fn(floats: &[f32], halves: &mut [u8]),
+    /// Fills each line of a float tile from the first 32 `f16` of a row.
+    pub halves_to_tile: fn(rows: Strided, tile: &mut [u8]),
+    /// The softmax of a run of attention scores, before its division.
+    pub weigh: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> Weighed,
+}
+
+impl Kernels {
+    /// # Safety
+    /// The CPU must have `set`.
+    pub unsafe fn new(set: InstructionSet) -> Self {
+        match set {
+            InstructionSet::Portable => Self::built_on::<crate::portable::Portable>(),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => Self::built_on::<crate::x86::Avx2>(),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::AvxVnni => Self::built_on::<crate::x86::AvxVnni>(),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => Self::built_on::<crate::x86::Avx512>(),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => Self::built_on::<crate::arm::Neon>(),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonDotprod => Self::built_on::<crate::arm::NeonDotprod>(),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonI8mm => Self::built_on::<crate::arm::NeonI8mm>(),
+        }
+    }
+
+    fn built_on<S: Vectors>() -> Self {
+        Self {
+            product: product::<S>,
+            widen_halves: rows::widen_halves::<S>,
+            narrow_to_halves: rows::narrow_to_halves::<S>,
+            halves_to_tile: rows::halves_to_tile::<S>,
+            weigh: rows::weigh::<S>,
+        }
+    }
+}
+
+fn product<S: Vectors>(format: WeightFormat) -> &'static Product {
+    macro_rules! by_name {
+        ($($kind:ident $module:ident: $($name:ident)+;)+) => {
+            match format {
+                $($(WeightFormat::$name => &const { $kind::product::<S, $module::$name>() },)+)+
+            }
+        };
+    }
+    by_name! {
+        float floats: F32 F16 BF16 F8_E4M3;
+        integer legacy: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0;
+        integer k: Q2_K Q3_K Q4_K Q5_K Q6_K;
+        integer mapped_nibbles: IQ4_NL IQ4_XS MXFP4 NVFP4;
+        integer low_bit: Q1_0 Q2_0 TQ1_0 TQ2_0;
+        integer lattice: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
+    }
+}

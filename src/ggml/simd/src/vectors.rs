@@ -1,0 +1,155 @@
+//! What an instruction set must offer for the kernels to be built on it.
+
+/// Runs a body for 0 to 7 (those below `$count`), each with its own constant, whatever the optimizer's limits.
+macro_rules! unroll {
+    ($index:ident < $count:expr => $body:block) => {
+        unroll!(@each $index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@each $index:ident, $count:expr, $body:block, $($value:literal)+) => {{
+        $(if $value < $count {
+            let $index: usize = $value;
+            $body
+        })+
+    }};
+}
+
+/// Defines methods of [`Vectors`] whose bodies are intrinsics that touch no memory.
+macro_rules! register_operations {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` proves that the CPU has these instructions, and they work on registers alone.
+            unsafe { $body }
+        }
+    )+};
+}
+
+/// The [`Vectors::dot`] bound of weights that use all of `i8`. Any other bound is that of unsigned weights.
+pub const SIGNED: u8 = u8::MAX;
+
+/// A proof that the CPU has an instruction set, and the vectors of that set. Lanes are 32 bits wide.
+///
+/// Methods that take a slice use its first bytes, and panic if it is too short.
+pub trait Vectors: Copy + 'static {
+    type Int: Copy;
+    type Float: Copy;
+
+    const LANES: usize;
+    const BYTES: usize = 4 * Self::LANES;
+    /// Tokens that an integer product holds in registers, beside two vectors of weight rows.
+    const INTEGER_TOKENS: usize;
+    /// The same for a float product.
+    const FLOAT_TOKENS: usize;
+    /// What must be added to signed weights before [`Self::dot`]: 128 where it takes only unsigned ones, else 0.
+    const SIGNED_BIAS: i32;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this set. The only way to reach this is
+    /// through [`crate::Kernels::new`], whose caller vouches for the CPU.
+    fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R;
+
+    fn load(self, bytes: &[u8]) -> Self::Int;
+    fn store(self, value: Self::Int, bytes: &mut [u8]);
+    /// One `u8` per lane.
+    fn load_bytes(self, bytes: &[u8]) -> Self::Int;
+    /// One `u16` per lane.
+    fn load_shorts(self, bytes: &[u8]) -> Self::Int;
+    /// One `f16` per lane.
+    fn load_halves(self, bytes: &[u8]) -> Self::Float;
+    /// Stores each lane, which must fit, as an `i8`.
+    fn store_bytes(self, value: Self::Int, bytes: &mut [u8]);
+    fn store_halves(self, value: Self::Float, bytes: &mut [u8]);
+    /// The first four words of `LANES` rows that lie `stride` bytes apart, with one row in each lane.
+    fn load_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 4];
+    /// `table[index % 2048]` in each lane.
+    fn gather(self, table: &[u32; 2048], index: Self::Int) -> Self::Int;
+    /// `table[index]` in each byte, for indices below 16.
+    fn look_up(self, table: [u8; 16], index: Self::Int) -> Self::Int;
+
+    fn splat(self, value: u32) -> Self::Int;
+    fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn add(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn mul(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn max(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn shift_left(self, a: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right(self, a: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right_signed(self, a: Self::Int, bits: usize) -> Self::Int;
+    fn sum_lanes(self, a: Self::Int) -> i32;
+    fn max_lane(self, a: Self::Int) -> i32;
+
+    fn to_float(self, a: Self::Int) -> Self::Float;
+    /// Rounds to the nearest integer, and ties to the even one.
+    fn round(self, a: Self::Float) -> Self::Int;
+    fn to_bits(self, a: Self::Float) -> Self::Int;
+    fn as_float(self, bits: Self::Int) -> Self::Float;
+    /// The two `f16` of each lane, the low one first.
+    fn split_halves(self, a: Self::Int) -> [Self::Float; 2];
+    fn add_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn mul_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn max_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+    /// `if a < b { then } else { otherwise }` in each lane.
+    fn select_less(self, a: Self::Float, b: Self::Float, then: Self::Float, otherwise: Self::Float) -> Self::Float;
+
+    /// For each of `T` tokens and `V` vectors of rows: the token's `start` plus the exact dot product of `quads` (4
+    /// or 8) groups of four weights with the token's `i8` values, which are never -128.
+    ///
+    /// `weights(quad, vector)` gives four weights in each lane: unsigned and at most `bound`, or [`SIGNED`].
+    fn dot<const V: usize, const T: usize>(
+        self,
+        bound: u8,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> Self::Int,
+        tokens: [&[u8]; T],
+        start: [u32; T],
+    ) -> [[Self::Int; V]; T];
+
+    #[inline(always)]
+    fn splat_float(self, value: f32) -> Self::Float {
+        self.as_float(self.splat(value.to_bits()))
+    }
+
+    #[inline(always)]
+    fn load_float(self, bytes: &[u8]) -> Self::Float {
+        self.as_float(self.load(bytes))
+    }
+
+    #[inline(always)]
+    fn store_float(self, value: Self::Float, bytes: &mut [u8]) {
+        self.store(self.to_bits(value), bytes);
+    }
+
+    /// Moves bit `from` of each lane to bit `to`, and the others with it, then keeps the bits of `mask`.
+    #[inline(always)]
+    fn bits(self, a: Self::Int, from: usize, to: usize, mask: u32) -> Self::Int {
+        let moved = if from >= to { self.shift_right(a, from - to) } else { self.shift_left(a, to - from) };
+        self.and(moved, self.splat(mask))
+    }
+
+    /// The `width` bits of each lane that start at bit `from`.
+    #[inline(always)]
+    fn field(self, a: Self::Int, from: usize, width: usize) -> Self::Int {
+        self.bits(a, from, 0, (1 << width) - 1)
+    }
+
+    /// The low (0) or high (1) nibble of each byte.
+    #[inline(always)]
+    fn nibbles(self, a: Self::Int, which: usize) -> Self::Int {
+        self.bits(a, 4 * which, 0, 0x0F0F_0F0F)
+    }
+
+    /// Deals the four bits that start at `from` to bit `to` (0 to 4) of the lane's four bytes.
+    #[inline(always)]
+    fn deal_bits(self, a: Self::Int, from: usize, to: usize) -> Self::Int {
+        let copies = self.mul(self.field(a, from, 4), self.splat(0x0020_4081 << to));
+        self.and(copies, self.splat(0x0101_0101 << to))
+    }
+}
+
+/// The 32-bit word that starts at `offset`.
+#[inline(always)]
+pub fn word_at(bytes: &[u8], offset: usize) -> u32 {
+    bytemuck::pod_read_unaligned(&bytes[offset..offset + 4])
+}

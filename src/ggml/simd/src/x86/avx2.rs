@@ -1,0 +1,188 @@
+//! AVX2 with FMA and F16C (Haswell, Zen and later), without and with AVX-VNNI (Alder Lake and later).
+
+use core::arch::asm;
+use core::arch::x86_64::*;
+
+use crate::vectors::{SIGNED, Vectors, word_at};
+
+#[derive(Clone, Copy)]
+pub struct Ymm<const VNNI: bool>(());
+
+pub type Avx2 = Ymm<false>;
+pub type AvxVnni = Ymm<true>;
+
+/// Makes the compiler have `value` in a register at this point. Left free, it turns the sums of a product into
+/// trees, and spills their leaves.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
+impl<const VNNI: bool> Vectors for Ymm<VNNI> {
+    type Int = __m256i;
+    type Float = __m256;
+
+    const LANES: usize = 8;
+    const INTEGER_TOKENS: usize = if VNNI { 6 } else { 4 };
+    const FLOAT_TOKENS: usize = 6;
+    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+
+    #[inline(always)]
+    fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn plain<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
+            kernel(proof)
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
+            kernel(proof)
+        }
+        // SAFETY: whoever made the table of kernels has checked the CPU.
+        unsafe { if VNNI { with_vnni(Self(()), kernel) } else { plain(Self(()), kernel) } }
+    }
+
+    #[inline(always)]
+    fn load(self, bytes: &[u8]) -> __m256i {
+        // SAFETY: `self` proves the instruction, and the slice holds the bytes read.
+        unsafe { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn store(self, value: __m256i, bytes: &mut [u8]) {
+        // SAFETY: `self` proves the instruction, and the slice holds the bytes written.
+        unsafe { _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), value) }
+    }
+
+    #[inline(always)]
+    fn load_columns(self, rows: &[u8], stride: usize) -> [__m256i; 4] {
+        assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 16);
+        // SAFETY: `self` proves the instructions, and the assertion covers 16 bytes of each of the 8 rows.
+        unsafe {
+            let mut halves = [_mm256_setzero_si256(); 4];
+            for first in 0..4 {
+                let row = rows.as_ptr().add(first * stride);
+                halves[first] = _mm256_loadu2_m128i(row.add(4 * stride).cast(), row.cast());
+            }
+            let [a, b, c, d] = halves;
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(ab_low, cd_low),
+                _mm256_unpackhi_epi64(ab_low, cd_low),
+                _mm256_unpacklo_epi64(ab_high, cd_high),
+                _mm256_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32; 2048], index: __m256i) -> __m256i {
+        // SAFETY: `self` proves the instruction, and the mask keeps each index inside the table.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.and(index, self.splat(2047))) }
+    }
+
+    register_operations! {
+        fn load_bytes(bytes: &[u8]) -> __m256i =
+            _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytemuck::pod_read_unaligned(&bytes[..8])));
+        fn load_shorts(bytes: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..16]));
+        fn load_halves(bytes: &[u8]) -> __m256 = _mm256_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..16]));
+        fn store_bytes(value: __m256i, bytes: &mut [u8]) -> () = {
+            let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
+            bytes[..8].copy_from_slice(&_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)).to_ne_bytes());
+        };
+        fn store_halves(value: __m256, bytes: &mut [u8]) -> () =
+            bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
+        fn look_up(table: [u8; 16], index: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), index);
+
+        fn splat(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn add(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn mul(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn max(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
+        fn shift_left(a: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(a: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right_signed(a: __m256i, bits: usize) -> __m256i = _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits as i32));
+        fn sum_lanes(a: __m256i) -> i32 = {
+            let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32::<1>(two)))
+        };
+        fn max_lane(a: __m256i) -> i32 = {
+            let four = _mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two)))
+        };
+
+        fn to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn round(a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
+        fn to_bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn as_float(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
+        fn split_halves(a: __m256i) -> [__m256; 2] = {
+            let within_halves = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(within_halves));
+            let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(sorted);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(sorted))]
+        };
+        fn add_float(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn mul_float(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn max_float(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn select_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 =
+            _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
+    }
+
+    /// Without VNNI, `maddubs` gives sums of two products in 16 bits. As many of those as cannot overflow are added
+    /// up before the one multiplication that widens them: all eight for 4-bit weights.
+    #[inline(always)]
+    fn dot<const V: usize, const T: usize>(
+        self,
+        bound: u8,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> __m256i,
+        tokens: [&[u8]; T],
+        start: [u32; T],
+    ) -> [[__m256i; V]; T] {
+        let run = (128 / usize::from(bound).next_power_of_two()).clamp(1, quads);
+        let zero = self.splat(0);
+        let (mut sums, mut narrow) = ([[zero; V]; T], [[zero; V]; T]);
+        if VNNI {
+            for t in 0..T {
+                sums[t] = [self.splat(start[t]); V];
+            }
+        }
+        unroll!(quad < quads => {
+            let mut rows = [zero; V];
+            for v in 0..V {
+                rows[v] = weights(quad, v);
+            }
+            for t in 0..T {
+                let values = self.splat(word_at(tokens[t], 4 * quad));
+                for v in 0..V {
+                    // SAFETY: `self` proves the instructions.
+                    unsafe {
+                        if VNNI {
+                            sums[t][v] = settle(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values));
+                            continue;
+                        }
+                        let pairs = match bound {
+                            SIGNED => _mm256_maddubs_epi16(_mm256_abs_epi8(rows[v]), _mm256_sign_epi8(values, rows[v])),
+                            _ => _mm256_maddubs_epi16(rows[v], values),
+                        };
+                        narrow[t][v] = settle(if quad % run == 0 { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
+                        if quad % run == run - 1 {
+                            let earlier = if quad < run { self.splat(start[t]) } else { sums[t][v] };
+                            sums[t][v] = settle(self.add(earlier, _mm256_madd_epi16(narrow[t][v], _mm256_set1_epi16(1))));
+                        }
+                    }
+                }
+            }
+        });
+        sums
+    }
+}
