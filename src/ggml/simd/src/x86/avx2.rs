@@ -174,7 +174,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                             SIGNED => _mm256_maddubs_epi16(_mm256_abs_epi8(rows[v]), _mm256_sign_epi8(values, rows[v])),
                             _ => _mm256_maddubs_epi16(rows[v], values),
                         };
-                        narrow[t][v] = settle(if quad % run == 0 { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
+                        narrow[t][v] = settle(if quad.is_multiple_of(run) { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
                         if quad % run == run - 1 {
                             let earlier = if quad < run { self.splat(start[t]) } else { sums[t][v] };
                             sums[t][v] = settle(self.add(earlier, _mm256_madd_epi16(narrow[t][v], _mm256_set1_epi16(1))));

@@ -1,0 +1,1 @@
+//! Every operator but the matrix products and attention.

@@ -1,0 +1,140 @@
+//! The thread pool.
+//!
+//! A graph runs on the calling thread as ordinary sequential code, which hands the loops that are worth it to
+//! [`Workers::for_each`]. There are no barriers: a loop is over when its items are done, whoever did them, so a worker
+//! that is asleep or has lost its CPU holds nobody up, and a small operator costs no synchronization at all.
+
+mod crew;
+mod placement;
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crew::Crew;
+pub use placement::{Placement, spread_over_nodes, usable_cpus};
+
+use crate::scratch::Scratch;
+
+/// Below this many nanoseconds of work for each, more threads only cost time.
+const WORTH_A_THREAD: usize = 2000;
+/// The least work that a thread takes at a time.
+const WORTH_A_CLAIM: usize = 1000;
+
+/// Threads that start when they are first needed. One caller computes on them at a time.
+pub struct Pool {
+    placement: Placement,
+    state: Mutex<State>,
+}
+
+struct State {
+    crew: Crew,
+    own_scratch: Scratch,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self::new(Placement::default())
+    }
+}
+
+impl Pool {
+    pub fn new(placement: Placement) -> Self {
+        let state = State { crew: Crew::new(placement.clone()), own_scratch: Scratch::default() };
+        Self { placement, state: Mutex::new(state) }
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// Lets the threads sleep at once, until there is work again.
+    pub fn pause(&self) {
+        self.lock().crew.rest();
+    }
+
+    /// Takes the pool for at most `threads` threads, the caller's included. `shared` is what
+    /// [`Workers::with_shared`] lends.
+    pub fn workers<'a>(&'a self, threads: usize, shared: &'a mut Scratch) -> Workers<'a> {
+        let mut state = self.lock();
+        state.crew.replace_after_fork();
+        let threads = threads.clamp(1, self.placement.threads());
+        Workers { state: RefCell::new(state), shared: RefCell::new(shared), threads }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        // A loop that unwinds has already waited for its workers.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A pool while one caller has it.
+pub struct Workers<'a> {
+    state: RefCell<MutexGuard<'a, State>>,
+    shared: RefCell<&'a mut Scratch>,
+    threads: usize,
+}
+
+impl Workers<'_> {
+    /// The most threads that a loop runs on.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Calls `task` with ranges that cover `0..count` once, and the scratch memory of the thread that it runs on.
+    /// `nanos_per_item` is a rough cost, which decides how many threads take part. A panic in any of them resumes here.
+    pub fn for_each(&self, count: usize, nanos_per_item: usize, task: impl Fn(Range<usize>, &mut Scratch) + Sync) {
+        self.run(count, nanos_per_item.max(1), &task);
+    }
+
+    fn run(&self, count: usize, nanos_per_item: usize, task: crew::Task) {
+        let State { crew, own_scratch } = &mut **self.state.borrow_mut();
+        let threads = self.threads.min(count).min(count.saturating_mul(nanos_per_item) / WORTH_A_THREAD);
+        if threads > 1 {
+            crew.run(threads, count, WORTH_A_CLAIM.div_ceil(nanos_per_item), task, own_scratch);
+        } else if count > 0 {
+            task(0..count, own_scratch);
+        }
+    }
+
+    /// Lends memory for what one loop leaves to the next. Calls do not nest.
+    pub fn with_shared<R>(&self, body: impl FnOnce(&mut Scratch) -> R) -> R {
+        body(&mut self.shared.borrow_mut())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn every_item_is_done_once() {
+        let (pool, mut shared) = (Pool::new(Placement::exactly(5)), Scratch::default());
+        for (threads, count) in (1..=5).flat_map(|threads| [0, 1, 2, 7, 1000].map(|count| (threads, count))) {
+            let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+            let workers = pool.workers(threads, &mut shared);
+            for _ in 0..20 {
+                workers.for_each(count, 100_000, |items, _| {
+                    visits[items].iter().for_each(|visits| _ = visits.fetch_add(1, Ordering::Relaxed));
+                });
+            }
+            assert!(visits.into_iter().all(|visits| visits.into_inner() == 20), "{count} items, {threads} threads");
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_lives() {
+        let (pool, mut shared) = (Pool::new(Placement::exactly(3)), Scratch::default());
+        let workers = pool.workers(3, &mut shared);
+        for bad in [0, 50, 99] {
+            let failing = || workers.for_each(100, 100_000, |items, _| assert!(!items.contains(&bad)));
+            assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
+        }
+        let done = AtomicUsize::new(0);
+        workers.for_each(100, 100_000, |items, _| _ = done.fetch_add(items.len(), Ordering::Relaxed));
+        assert_eq!(done.into_inner(), 100);
+    }
+}
