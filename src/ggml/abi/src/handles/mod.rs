@@ -55,13 +55,15 @@ macro_rules! handle {
 /// Reads, or with `= value` writes, a field of the struct behind a [`handle!`].
 #[macro_export]
 macro_rules! field {
-    ($handle:ident . $($name:ident).+ $([$index:expr])?) => {{
+    ($handle:ident . $($name:ident).+ $([$index:ident])?) => {{
         let raw = $handle.as_ptr();
+        $(let _: usize = $index;)?
         // SAFETY: a handle's pointer is valid, and nobody writes through it meanwhile.
         unsafe { (*raw).$($name).+ $([$index])? }
     }};
-    ($handle:ident . $($name:ident).+ $([$index:expr])? = $value:expr) => {{
+    ($handle:ident . $($name:ident).+ $([$index:ident])? = $value:expr) => {{
         let (raw, value) = ($handle.as_ptr(), $value);
+        $(let _: usize = $index;)?
         // SAFETY: a handle's pointer is valid, and nobody else uses it meanwhile.
         unsafe { (*raw).$($name).+ $([$index])? = value }
     }};

@@ -128,8 +128,9 @@ impl Tensor {
     /// # Safety
     /// `F` must be the function type of this tensor's operator.
     pub unsafe fn custom_params<F: Copy>(self) -> ggml_custom_op_params<F> {
+        let params = self.op_params();
         // SAFETY: the builders of custom operators store this struct at the start of `op_params`.
-        unsafe { self.op_params().as_ptr().cast::<ggml_custom_op_params<F>>().read_unaligned() }
+        unsafe { params.as_ptr().cast::<ggml_custom_op_params<F>>().read_unaligned() }
     }
 
     /// `None` unless the operator is `UNARY`.
