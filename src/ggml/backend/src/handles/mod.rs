@@ -1,0 +1,105 @@
+//! Calling a back end. Each handle fills in for the optional functions that its back end lacks.
+
+use std::ffi::{CStr, c_char};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+
+use ggml_abi::{CEnum, ggml_status};
+
+/// Calls an optional function of a handle's table with the handle and these arguments. `None` if it is absent.
+///
+/// A valid handle's functions accept valid handles; whoever passes anything else vouches for it in a comment.
+macro_rules! try_call {
+    ($handle:ident . $function:ident ($($argument:expr),*)) => {
+        ggml_abi::field!($handle.iface.$function).map(|function| {
+            // SAFETY: see the macro's description.
+            unsafe { function($handle.as_ptr(), $($argument),*) }
+        })
+    };
+}
+
+/// [`try_call!`] for a function that every back end must have.
+macro_rules! call {
+    ($handle:ident . $function:ident ($($argument:expr),*)) => {
+        $crate::handles::try_call!($handle.$function($($argument),*))
+            .unwrap_or_else(|| $crate::abort!("the back end has no function {}", stringify!($function)))
+    };
+}
+
+/// The handle for a pointer that a back end gave out.
+macro_rules! adopt {
+    ($handle:ident, $pointer:expr) => {{
+        let pointer = $pointer;
+        // SAFETY: what a valid back end gives out is valid or null.
+        unsafe { $handle::from_raw(pointer) }
+    }};
+}
+
+pub(crate) use {call, try_call};
+
+mod backend;
+mod buffer;
+mod device;
+
+pub use backend::{Backend, Event};
+pub use buffer::{Buffer, BufferType};
+pub use device::{Device, Registration};
+
+/// How a call into a back end ended. The error is never `SUCCESS`.
+pub type Status = Result<(), ggml_status>;
+
+pub(crate) fn status(raw: CEnum<ggml_status>) -> Status {
+    match raw.get().unwrap_or(ggml_status::FAILED) {
+        ggml_status::SUCCESS => Ok(()),
+        failure => Err(failure),
+    }
+}
+
+/// A string that a back end gave out, which lives as long as the object that it describes.
+fn text<H>(_owner: &H, text: *const c_char) -> &CStr {
+    // SAFETY: a valid back end's names are C strings that last.
+    if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } }
+}
+
+/// A handle to something that must be freed.
+pub trait Free: Copy {
+    /// # Safety
+    /// Nothing may use the object afterwards.
+    unsafe fn free(self);
+}
+
+/// Frees its object when dropped. Copies of the handle, and tensors in a buffer, must not be used after that.
+pub struct Owned<H: Free>(H);
+
+impl<H: Free> Owned<H> {
+    /// # Safety
+    /// Nobody else may free the object.
+    pub unsafe fn new(handle: H) -> Self {
+        Self(handle)
+    }
+
+    /// Gives the object up, to C as a rule.
+    pub fn release(self) -> H {
+        ManuallyDrop::new(self).0
+    }
+}
+
+impl<H: Free> Deref for Owned<H> {
+    type Target = H;
+
+    fn deref(&self) -> &H {
+        &self.0
+    }
+}
+
+impl<H: Free> Drop for Owned<H> {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner.
+        unsafe { self.0.free() }
+    }
+}
+
+/// Takes over an object that a back end has just made.
+fn own<H: Free>(new: Option<H>) -> Option<Owned<H>> {
+    new.map(Owned)
+}
