@@ -1,0 +1,89 @@
+//! The final link of the shared libraries.
+//!
+//! A cdylib would hide the symbols of the C++ shims, and could not depend on another cdylib. So cargo builds static
+//! libraries, and the C++ compiler links them.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::Result;
+use crate::tools::{cxx, files, make, root, target};
+
+/// What Rust's standard library needs of the system.
+const SYSTEM_LIBRARIES: [&str; 4] = ["-lpthread", "-ldl", "-lm", "-lrt"];
+
+fn path(name: &str) -> PathBuf {
+    target(format!("dist/lib/lib{name}.so.1"))
+}
+
+fn linker(name: &str) -> Command {
+    let mut linker = cxx();
+    linker.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]).arg(format!("-Wl,-soname,lib{name}.so.1"));
+    linker
+}
+
+fn depend_on_ggml(linker: &mut Command) {
+    linker.arg("-Wl,--no-as-needed").arg(path("ggml"));
+}
+
+/// Compiles the C++ files in a crate's `shim` folder.
+fn compile_shim(name: &str, shim: &Path) -> Result<Vec<PathBuf>> {
+    let include = root().join("include");
+    let headers = [files(&include, &["h"])?, files(shim, &["h"])?].concat();
+    let compile = |source: PathBuf| {
+        let object = target(format!("shim/{name}-{}.o", source.file_stem().unwrap_or_default().display()));
+        let mut compiler = cxx();
+        compiler.args(["-c", "-std=c++17", "-O2", "-fPIC", "-Wall", "-I"]).arg(&include).arg(&source);
+        make(&object, &[headers.as_slice(), &[source]].concat(), &mut compiler).map(|()| object)
+    };
+    files(shim, &["cpp"])?.into_iter().map(compile).collect()
+}
+
+/// Links `libNAME.so.1` from the crate in `src/NAME/capi` and its shim. `src/xtask/NAME.map` lists the exports.
+pub fn library(name: &str) -> Result {
+    let archive = target(format!("release/lib{name}_capi.a"));
+    let exports = root().join(format!("src/xtask/{name}.map"));
+    let shim = compile_shim(name, &root().join(format!("src/{name}/capi/shim")))?;
+
+    let mut linker = linker(name);
+    linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
+    // Threads and thread-local destructors outlive `dlclose`, so the code must stay mapped.
+    linker.arg("-Wl,--gc-sections,--strip-debug,-Bsymbolic-functions,-z,nodelete,-z,noexecstack");
+    linker.args(&shim).arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive");
+    if name == "ggml" {
+        linker.arg("-Wl,--no-undefined");
+    } else {
+        depend_on_ggml(&mut linker);
+    }
+    linker.arg("-Wl,--as-needed").args(SYSTEM_LIBRARIES);
+    make(&path(name), &[shim, vec![archive, exports]].concat(), &mut linker)?;
+    development_link(name, name)
+}
+
+fn empty_library(name: &str, mut linker: Command) -> Result {
+    make(&path(name), &[], linker.args(["-nostdlib", "-x", "c", "/dev/null"]))
+}
+
+/// Another name for libggml. It is an empty library that depends on it, as `ldconfig` would not index a link.
+pub fn ggml_alias(name: &str) -> Result {
+    let mut linker = linker(name);
+    depend_on_ggml(&mut linker);
+    empty_library(name, linker)?;
+    development_link(name, "ggml")
+}
+
+/// Lets libllama be linked without building libggml, for use with another libggml.
+pub fn ggml_placeholder() -> Result {
+    if path("ggml").exists() { Ok(()) } else { empty_library("ggml", linker("ggml")) }
+}
+
+/// The name that `-lNAME` finds.
+fn development_link(name: &str, library: &str) -> Result {
+    let link = target(format!("dist/lib/lib{name}.so"));
+    if fs::symlink_metadata(&link).is_err() {
+        symlink(format!("lib{library}.so.1"), link)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! The project's tasks: `cargo xtask TASK`.
+#![forbid(unsafe_code)]
+
+mod dist;
+mod link;
+mod tools;
+
+use std::process::ExitCode;
+
+use dist::Part;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: cargo xtask TASK
+
+  dist [--only ggml|llama]    build the libraries, headers and programs into target/dist";
+
+fn run(arguments: &[&str]) -> Result {
+    match arguments {
+        ["dist"] => dist::build(&Part::ALL),
+        ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
+        ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
