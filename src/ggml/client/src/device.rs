@@ -1,0 +1,233 @@
+//! Devices, their kinds of memory, and the back ends that offer them. All three last as long as the process.
+
+use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
+use std::{fmt, iter, ptr};
+
+use ggml_abi::*;
+
+use crate::{Stored, owned_text, sys};
+
+handle! {
+    /// A back end's entry in ggml's registry.
+    pub struct Registry(ggml_backend_reg);
+}
+
+handle! {
+    pub struct Device(ggml_backend_device);
+}
+
+handle! {
+    /// A kind of memory that tensors can be put in.
+    pub struct BufferType(ggml_backend_buffer_type);
+}
+
+/// Calls a function of ggml that only asks something of a handle.
+macro_rules! ask {
+    ($function:ident($handle:expr $(, $argument:expr)*)) => {{
+        let raw = $handle.as_ptr();
+        // SAFETY: the handle is valid for the life of the process, and any index was counted by ggml.
+        unsafe { sys::$function(raw $(, $argument)*) }
+    }};
+}
+
+/// Turns what such a function returned into a handle or a string.
+macro_rules! answer {
+    ($convert:path, $raw:expr) => {{
+        let raw = $raw;
+        // SAFETY: ggml returns null, or a pointer that stays valid while its back end is loaded.
+        unsafe { $convert(raw) }
+    }};
+}
+
+impl Registry {
+    pub fn all() -> impl Iterator<Item = Self> {
+        // SAFETY: the index is below ggml's count, and registries are never freed.
+        (0..sys::ggml_backend_reg_count())
+            .filter_map(|index| unsafe { Self::from_raw(sys::ggml_backend_reg_get(index)) })
+    }
+
+    /// Loads the back ends that ggml can find, unless the program has registered some.
+    pub fn load_if_empty() {
+        if sys::ggml_backend_reg_count() == 0 {
+            sys::ggml_backend_load_all();
+        }
+    }
+
+    pub fn name(self) -> String {
+        answer!(owned_text, ask!(ggml_backend_reg_name(self))).unwrap_or_default()
+    }
+
+    /// A function that the back end offers beside the common ones.
+    ///
+    /// # Safety
+    /// `F` must be the type of that function's pointer.
+    pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
+        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+        let address = ask!(ggml_backend_reg_get_proc_address(self, name.as_ptr()));
+        // SAFETY: the caller's promise.
+        (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    /// Names and values that describe the build and the hardware.
+    pub fn features(self) -> Option<Vec<(String, String)>> {
+        type Features = unsafe extern "C" fn(ggml_backend_reg_t) -> *const ggml_backend_feature;
+        // SAFETY: that is the function's type, and its list ends with a null name.
+        unsafe {
+            let list = self.function::<Features>(c"ggml_backend_get_features")?(self.as_ptr());
+            let entry = |index| Some((owned_text((*list.add(index)).name)?, owned_text((*list.add(index)).value)?));
+            (!list.is_null()).then(|| (0..).map_while(entry).collect())
+        }
+    }
+}
+
+/// What a device says about itself.
+pub struct Properties {
+    pub description: String,
+    /// The hardware's address, which two back ends for one card agree on.
+    pub id: Option<String>,
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+    pub can: ggml_backend_dev_caps,
+}
+
+impl Device {
+    pub fn all() -> impl Iterator<Item = Self> {
+        // SAFETY: the index is below ggml's count, and devices are never freed.
+        (0..sys::ggml_backend_dev_count())
+            .filter_map(|index| unsafe { Self::from_raw(sys::ggml_backend_dev_get(index)) })
+    }
+
+    pub fn of_kind(kind: ggml_backend_dev_type) -> impl Iterator<Item = Self> {
+        Self::all().filter(move |device| device.kind() == Some(kind))
+    }
+
+    pub fn cpu() -> Option<Self> {
+        Self::of_kind(ggml_backend_dev_type::CPU).next()
+    }
+
+    pub fn kind(self) -> Option<ggml_backend_dev_type> {
+        ask!(ggml_backend_dev_type(self)).get()
+    }
+
+    pub fn registry(self) -> Option<Registry> {
+        answer!(Registry::from_raw, ask!(ggml_backend_dev_backend_reg(self)))
+    }
+
+    pub fn properties(self) -> Properties {
+        let mut props = MaybeUninit::<ggml_backend_dev_props>::zeroed();
+        ask!(ggml_backend_dev_get_props(self, props.as_mut_ptr()));
+        // SAFETY: zero is a valid value of every field.
+        let props = unsafe { props.assume_init() };
+        Properties {
+            description: answer!(owned_text, props.description).unwrap_or_default(),
+            id: answer!(owned_text, props.device_id),
+            free_bytes: props.memory_free,
+            total_bytes: props.memory_total,
+            can: props.caps,
+        }
+    }
+
+    /// The device's own memory.
+    pub fn buffer_type(self) -> BufferType {
+        answer!(BufferType::from_raw, ask!(ggml_backend_dev_buffer_type(self))).unwrap_or_else(BufferType::cpu)
+    }
+
+    /// Host memory that the device reaches quickly.
+    pub fn host_buffer_type(self) -> Option<BufferType> {
+        answer!(BufferType::from_raw, ask!(ggml_backend_dev_host_buffer_type(self)))
+    }
+
+    /// Memory that holds weights in a layout of its own, which only some operators can read.
+    pub fn extra_buffer_types(self) -> Vec<BufferType> {
+        type List = unsafe extern "C" fn(ggml_backend_dev_t) -> *const ggml_backend_buffer_type_t;
+        // SAFETY: that is the function's type, and its list, if there is one, ends with null.
+        unsafe {
+            let function = self.registry().and_then(|it| it.function::<List>(c"ggml_backend_dev_get_extra_bufts"));
+            let list = function.map_or(ptr::null(), |function| function(self.as_ptr()));
+            (0..).take_while(|_| !list.is_null()).map_while(|index| BufferType::from_raw(*list.add(index))).collect()
+        }
+    }
+
+    /// If the extra buffer types can fill a weight piece by piece: the rows that a piece must be a multiple of.
+    pub fn repack_row_chunk(self) -> Option<usize> {
+        // SAFETY: that is the function's type.
+        let rows = unsafe { self.registry()?.function::<extern "C" fn() -> usize>(c"guanaco_repack_row_chunk") };
+        rows.map(|rows| rows()).filter(|&rows| rows > 0)
+    }
+
+    /// Memory that spreads each matrix's rows over the back end's devices, in these proportions.
+    pub fn split_buffer_type(self, shares: &[f32]) -> Option<BufferType> {
+        type Split = unsafe extern "C" fn(i32, *const f32) -> ggml_backend_buffer_type_t;
+        let registry = self.registry()?;
+        let count = ask!(ggml_backend_reg_dev_count(registry));
+        let index = (0..count).find(|&index| ask!(ggml_backend_reg_dev_get(registry, index)) == self.as_ptr())?;
+        let most = count.max(GGML_BACKEND_META_MAX_DEVICES);
+        let shares: Vec<f32> = shares.iter().copied().chain(iter::repeat(0.0)).take(most).collect();
+        // SAFETY: that is the function's type, and it gets a share for every device that it may read.
+        unsafe {
+            let split = registry.function::<Split>(c"ggml_backend_split_buffer_type")?;
+            BufferType::from_raw(split(index as i32, shares.as_ptr()))
+        }
+    }
+
+    /// Sets up the CPU's threads for a machine with several memory nodes.
+    pub fn init_numa(self, strategy: ggml_numa_strategy) {
+        type Init = extern "C" fn(ggml_numa_strategy);
+        // SAFETY: that is the function's type.
+        if let Some(init) = self.registry().and_then(|it| unsafe { it.function::<Init>(c"ggml_backend_cpu_numa_init") })
+        {
+            init(strategy);
+        }
+    }
+
+    pub fn supports(self, node: crate::Tensor<'_>) -> bool {
+        ask!(ggml_backend_dev_supports_op(self, node.raw))
+    }
+
+    /// Whether the device could compute all of `nodes` if `weight`, which has no memory yet, lay in `buffer_type`.
+    pub fn supports_with(self, nodes: &[crate::Tensor<'_>], weight: &Stored, buffer_type: BufferType) -> bool {
+        let weight = weight.raw;
+        assert!(weight.buffer().is_null(), "the weight has memory already");
+        let buffer = ask!(ggml_backend_buft_alloc_buffer(buffer_type, 0));
+        // SAFETY: the weight has no data throughout, and lets go of the empty buffer before that is freed.
+        unsafe {
+            weight.set_storage(buffer, ptr::null_mut());
+            let supported = !buffer.is_null() && nodes.iter().all(|&node| self.supports(node));
+            weight.set_storage(ptr::null_mut(), ptr::null_mut());
+            sys::ggml_backend_buffer_free(buffer);
+            supported
+        }
+    }
+}
+
+impl BufferType {
+    /// Plain host memory.
+    pub fn cpu() -> Self {
+        answer!(Self::from_raw, sys::ggml_backend_cpu_buffer_type()).expect("ggml always has host memory")
+    }
+
+    pub fn device(self) -> Option<Device> {
+        answer!(Device::from_raw, ask!(ggml_backend_buft_get_device(self))).or_else(Device::cpu)
+    }
+
+    pub fn is_host(self) -> bool {
+        ask!(ggml_backend_buft_is_host(self))
+    }
+
+    pub fn alignment(self) -> usize {
+        ask!(ggml_backend_buft_get_alignment(self))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&answer!(owned_text, ask!(ggml_backend_dev_name(self))).unwrap_or_default())
+    }
+}
+
+impl fmt::Display for BufferType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&answer!(owned_text, ask!(ggml_backend_buft_name(self))).unwrap_or_default())
+    }
+}

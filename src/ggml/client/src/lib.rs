@@ -1,0 +1,66 @@
+//! A safe way to use libggml, ours or llama.cpp's, through its public C functions alone.
+//!
+//! - [`Device`] and [`BufferType`] say where memory and work can go.
+//! - [`Storage`] holds tensors that outlive a graph, such as weights and caches.
+//! - [`Graph`] and [`Tensor`] describe a computation. Every operator checks its operands first, so a wrong shape is
+//!   an [`Error`] from [`Graph::build`] and never reaches ggml, which would abort.
+//! - [`Scheduler`] runs a graph.
+
+mod device;
+mod graph;
+mod ops;
+mod optimizer;
+mod region;
+mod scheduler;
+mod storage;
+pub mod sys;
+mod tensor;
+
+use std::ffi::{CStr, c_char};
+
+pub use device::{BufferType, Device, Registry};
+pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
+pub use graph::{Graph, Port};
+pub use half::f16;
+pub use ops::{AttentionParams, RopeParams};
+pub use optimizer::{Dataset, Optimizer, OptimizerParams};
+pub use region::Region;
+pub use scheduler::{Backends, Callback, Reallocations, Scheduler, SchedulerParams, Threads};
+pub use storage::{Backing, Storage, Stored, TensorSpec};
+pub use tensor::{Element, Tensor};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// An operator cannot take the operands that it was given.
+    #[error("{0}")]
+    Operands(String),
+    #[error("cannot allocate {:.2} MiB of {place} memory", *bytes as f64 / 1048576.0)]
+    OutOfMemory { place: String, bytes: usize },
+    #[error("cannot allocate the compute buffers")]
+    NoComputeBuffers,
+    #[error("a graph may have at most {0} tensors")]
+    GraphTooLarge(usize),
+    #[error("no device can compute {0}")]
+    Unsupported(String),
+    #[error("the back end of {0} did not start")]
+    NoBackend(String),
+    #[error("the abort callback stopped the computation")]
+    Aborted,
+    #[error("the computation failed")]
+    ComputeFailed,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Microseconds on ggml's clock.
+pub fn time_us() -> i64 {
+    sys::ggml_time_init();
+    sys::ggml_time_us()
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+unsafe fn owned_text(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}

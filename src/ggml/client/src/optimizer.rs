@@ -1,0 +1,132 @@
+//! Training a graph's parameters to predict a class for each row of its output.
+
+use std::ffi::c_void;
+
+use ggml_abi::*;
+
+use crate::graph::Arena;
+use crate::{Callback, Error, Graph, Port, Result, Scheduler, Type, sys};
+
+handle! {
+    /// Training examples that C code has made.
+    pub struct Dataset(ggml_opt_dataset);
+}
+
+impl Dataset {
+    pub fn n_examples(self) -> usize {
+        // SAFETY: the handle is valid.
+        unsafe { sys::ggml_opt_dataset_ndata(self.as_ptr()) as usize }
+    }
+
+    /// An example's values and labels, provided that both are `len` integers.
+    pub fn integers(self, index: usize, len: usize) -> Option<[Vec<i32>; 2]> {
+        let dataset = self.as_ptr();
+        // SAFETY: the handle is valid.
+        let tensors = unsafe { [sys::ggml_opt_dataset_data(dataset)?, sys::ggml_opt_dataset_labels(dataset)?] };
+        if index >= self.n_examples() || tensors.into_iter().any(|it| it.ty() != Type::I32 || it.ne()[0] != len) {
+            return None;
+        }
+        let [mut values, mut labels] = [vec![0; len], vec![0; len]];
+        let (to_values, to_labels) = (values.as_mut_ptr().cast(), labels.as_mut_ptr().cast());
+        // SAFETY: the example exists, and each vector holds one.
+        unsafe { sys::ggml_opt_dataset_get_batch_host(dataset, to_values, 4 * len, to_labels, index as i64) };
+        Some([values, labels])
+    }
+}
+
+pub struct OptimizerParams {
+    pub kind: ggml_opt_optimizer_type,
+    /// The batches whose gradients are summed for one step.
+    pub period: i32,
+    /// Gives the learning rate and the like before each step. With none, ggml's defaults apply.
+    pub schedule: Callback<unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params>,
+    /// Room for the forward graph's tensors. Each graph must be built with [`Optimizer::graph_capacity`].
+    pub n_tensors: usize,
+}
+
+/// Minimises cross-entropy. Every graph that it is given must have the same nodes.
+pub struct Optimizer {
+    raw: ggml_opt_context_t,
+    capacity: usize,
+    /// The backward pass of the loaded graph.
+    backward: Option<Arena>,
+    scheduler: Scheduler,
+}
+
+// SAFETY: ggml ties an optimizer to no thread.
+unsafe impl Send for Optimizer {}
+
+impl Optimizer {
+    pub fn new(mut scheduler: Scheduler, params: &OptimizerParams) -> Self {
+        // ggml adds the backward pass to a copy of the graph, which is no larger than the original.
+        let capacity = 8 * params.n_tensors;
+        scheduler.make_room(capacity);
+        // SAFETY: the scheduler is kept, and never replaced, since no graph is larger than `capacity`.
+        let raw = unsafe {
+            let mut settings = sys::ggml_opt_default_params(scheduler.raw, ggml_opt_loss_type::CROSS_ENTROPY);
+            (settings.opt_period, settings.optimizer) = (params.period.max(1), params.kind.into());
+            if let (schedule @ Some(_), data) = params.schedule.parts() {
+                (settings.get_opt_pars, settings.get_opt_pars_ud) = (schedule, data);
+            }
+            sys::ggml_opt_init(settings)
+        };
+        Self { raw, capacity, backward: None, scheduler }
+    }
+
+    pub fn graph_capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn as_ptr(&self) -> ggml_opt_context_t {
+        self.raw
+    }
+
+    /// Measures the loss of a graph whose `logits` should predict `labels`, and learns from it if `train` is set.
+    /// `fill` sets the graph's inputs.
+    ///
+    /// # Safety
+    /// `result` must be null or valid. Every node between a trained tensor and `logits` must have a gradient.
+    pub unsafe fn step(
+        &mut self,
+        graph: Graph,
+        logits: Port,
+        labels: &[i32],
+        train: bool,
+        result: ggml_opt_result_t,
+        fill: impl FnOnce(&mut Scheduler),
+    ) -> Result<()> {
+        let [classes, rows, ..] = logits.shape;
+        if labels.len() != rows || labels.iter().any(|&label| usize::try_from(label).map_or(true, |it| it >= classes)) {
+            return Err(Error::Operands(format!("{rows} labels below {classes} are needed")));
+        }
+        let arena = Arena::new(2 * self.capacity, 2 * sys::ggml_graph_overhead_custom(self.capacity, true))?;
+        let output = graph.tensor(logits).raw;
+        let input = graph.nodes().flat_map(|node| node.raw.sources()).find(|it| it.has_flag(ggml_tensor_flag::INPUT));
+        // SAFETY: the graph and the arena are kept until the next step.
+        let targets = unsafe {
+            sys::ggml_opt_prepare_alloc(self.raw, arena.raw.as_ptr(), graph.raw, input.unwrap_or(output), output);
+            sys::ggml_opt_alloc(self.raw, train);
+            sys::ggml_opt_labels(self.raw)
+        };
+        (self.backward, self.scheduler.graph) = (Some(arena), Some(graph));
+        let targets = targets.filter(|it| !it.data().is_null()).ok_or(Error::NoComputeBuffers)?;
+        fill(&mut self.scheduler);
+        let mut row = vec![0.0f32; classes];
+        for (index, &label) in labels.iter().enumerate() {
+            row[label as usize] = 1.0;
+            // SAFETY: the targets are F32 in the shape of the logits.
+            unsafe { sys::ggml_backend_tensor_set(targets, row.as_ptr().cast(), 4 * classes * index, 4 * classes) };
+            row[label as usize] = 0.0;
+        }
+        // SAFETY: the graph is allocated and filled, and `result` is as promised.
+        unsafe { sys::ggml_opt_eval(self.raw, result) };
+        Ok(())
+    }
+}
+
+impl Drop for Optimizer {
+    fn drop(&mut self) {
+        // SAFETY: the optimizer is ours.
+        unsafe { sys::ggml_opt_free(self.raw) };
+    }
+}

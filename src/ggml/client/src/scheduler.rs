@@ -1,0 +1,399 @@
+//! Running graphs.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use ggml_abi::*;
+
+use crate::{BufferType, Device, Element, Error, Graph, Port, Result, Storage, Stored, sys};
+
+/// The most back ends that one of ggml's schedulers takes.
+const MAX_BACKENDS: usize = 16;
+
+/// A C function with the pointer to pass it.
+#[derive(Clone, Copy)]
+pub struct Callback<F> {
+    function: Option<F>,
+    data: *mut c_void,
+}
+
+// SAFETY: the promise made to `new`.
+unsafe impl<F> Send for Callback<F> {}
+// SAFETY: as above.
+unsafe impl<F> Sync for Callback<F> {}
+
+impl<F: Copy> Callback<F> {
+    pub const NONE: Self = Self { function: None, data: ptr::null_mut() };
+
+    /// # Safety
+    /// While this value or a copy is in use, any thread must be able to call `function` with `data`.
+    pub unsafe fn new(function: Option<F>, data: *mut c_void) -> Self {
+        Self { function, data }
+    }
+
+    pub fn parts(self) -> (Option<F>, *mut c_void) {
+        (self.function, self.data)
+    }
+}
+
+/// The threads that the CPU computes a graph with.
+#[derive(Clone, Copy)]
+pub struct Threads {
+    pub count: c_int,
+    pool: ggml_threadpool_t,
+}
+
+// SAFETY: a pool is tied to no thread.
+unsafe impl Send for Threads {}
+
+impl Threads {
+    pub fn new(count: c_int) -> Self {
+        Self { count, pool: ptr::null_mut() }
+    }
+
+    /// # Safety
+    /// `pool` must be null, or valid while graphs are computed with it.
+    pub unsafe fn use_pool(&mut self, pool: ggml_threadpool_t) {
+        self.pool = pool;
+    }
+}
+
+type SetThreads = unsafe extern "C" fn(ggml_backend_t, c_int);
+type SetPool = unsafe extern "C" fn(ggml_backend_t, ggml_threadpool_t);
+type SetAbort = unsafe extern "C" fn(ggml_backend_t, ggml_abort_callback, *mut c_void);
+
+struct Backend {
+    raw: ggml_backend_t,
+    device: Device,
+    compute_memory: BufferType,
+    set_threads: Option<SetThreads>,
+    set_pool: Option<SetPool>,
+    set_abort: Option<SetAbort>,
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        // SAFETY: the back end is ours, and every scheduler that uses it holds it.
+        unsafe { sys::ggml_backend_free(self.raw) };
+    }
+}
+
+/// One stream of work on each of some devices, in order of preference. The CPU comes last.
+///
+/// Schedulers that share them must not run at the same time.
+#[derive(Clone)]
+pub struct Backends(Arc<Streams>);
+
+struct Streams(Vec<Backend>);
+
+// SAFETY: a back end is tied to no thread, and only a scheduler, which is not `Sync`, gives it work.
+unsafe impl Send for Streams {}
+// SAFETY: as above.
+unsafe impl Sync for Streams {}
+
+impl Backends {
+    /// Starts each device, which will keep a graph's tensors in the buffer type beside it.
+    pub fn new(devices: &[(Device, BufferType)]) -> Result<Self> {
+        let cpu_last = devices.last().is_some_and(|(last, _)| last.kind() == Some(ggml_backend_dev_type::CPU));
+        if !cpu_last || devices.len() > MAX_BACKENDS {
+            return Err(Error::NoBackend(format!("a set of {} devices", devices.len())));
+        }
+        let start = |&(device, compute_memory): &(Device, BufferType)| {
+            let registry = device.registry();
+            // SAFETY: the device is valid, and those are the types of the three functions.
+            unsafe {
+                let raw = sys::ggml_backend_dev_init(device.as_ptr(), ptr::null());
+                if raw.is_null() {
+                    return Err(Error::NoBackend(device.to_string()));
+                }
+                Ok(Backend {
+                    raw,
+                    device,
+                    compute_memory,
+                    set_threads: registry.and_then(|it| it.function(c"ggml_backend_set_n_threads")),
+                    set_pool: registry.and_then(|it| it.function(c"ggml_backend_cpu_set_threadpool")),
+                    set_abort: registry.and_then(|it| it.function(c"ggml_backend_set_abort_callback")),
+                })
+            }
+        };
+        Ok(Self(Arc::new(Streams(devices.iter().map(start).collect::<Result<_>>()?))))
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Backend> {
+        self.0.0.iter()
+    }
+
+    /// Whether any of the devices can compute a node.
+    pub fn supports(&self, node: crate::Tensor<'_>) -> bool {
+        node.op().is_empty() || self.iter().any(|backend| backend.device.supports(node))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SchedulerParams {
+    /// Lets one graph start on the first device while the one before still runs on later ones.
+    pub pipeline: bool,
+    /// Lets a device fetch weights from host memory when a node is large enough to repay it.
+    pub op_offload: bool,
+    /// Is shown each node.
+    pub observer: Callback<unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool>,
+}
+
+/// How often a graph's memory had to be planned anew.
+#[derive(Default)]
+pub struct Reallocations {
+    pub same_size: AtomicI32,
+    pub other_size: AtomicI32,
+}
+
+unsafe extern "C" fn count_reallocation(
+    _: ggml_backend_sched_t,
+    _: *mut ggml_cgraph,
+    moved: bool,
+    resized: bool,
+    counts: *mut c_void,
+) {
+    // SAFETY: the scheduler that registered this function holds the counts.
+    let counts = unsafe { &*counts.cast::<Reallocations>() };
+    if !moved {
+        if resized { &counts.other_size } else { &counts.same_size }.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// Gives a graph memory, spreads it over back ends and runs it.
+pub struct Scheduler {
+    /// Null until the first graph shows how large it must be.
+    pub(crate) raw: ggml_backend_sched_t,
+    capacity: usize,
+    params: SchedulerParams,
+    reallocations: Arc<Reallocations>,
+    pub(crate) graph: Option<Graph>,
+    /// What transfers that have not ended write to.
+    receiving: Vec<Storage>,
+    backends: Backends,
+}
+
+// SAFETY: ggml ties a scheduler to no thread.
+unsafe impl Send for Scheduler {}
+
+impl Scheduler {
+    pub fn new(backends: Backends, params: SchedulerParams) -> Self {
+        let reallocations = Arc::default();
+        Self { raw: ptr::null_mut(), capacity: 0, params, reallocations, graph: None, receiving: Vec::new(), backends }
+    }
+
+    pub fn backends(&self) -> &Backends {
+        &self.backends
+    }
+
+    pub fn reallocations(&self) -> &Reallocations {
+        &self.reallocations
+    }
+
+    pub fn graph(&self) -> Option<&Graph> {
+        self.graph.as_ref()
+    }
+
+    /// Makes sure that ggml's scheduler can take a graph of so many tensors.
+    pub(crate) fn make_room(&mut self, n_tensors: usize) {
+        if n_tensors < self.capacity {
+            return;
+        }
+        self.synchronize();
+        self.capacity = (n_tensors + n_tensors / 2).max(GGML_DEFAULT_GRAPH_SIZE);
+        let (backends, memory): (Vec<_>, Vec<_>) =
+            self.backends.iter().map(|it| (it.raw, it.compute_memory.as_ptr())).unzip();
+        let SchedulerParams { pipeline, op_offload, observer } = self.params;
+        // SAFETY: the old scheduler is idle. The back ends, the observer and the counts outlast the new one.
+        unsafe {
+            sys::ggml_backend_sched_free(self.raw);
+            let count = backends.len() as c_int;
+            self.raw = sys::ggml_backend_sched_new(
+                backends.as_ptr(),
+                memory.as_ptr(),
+                count,
+                self.capacity,
+                pipeline,
+                op_offload,
+            );
+            sys::ggml_backend_sched_set_eval_callback(self.raw, observer.function, observer.data);
+            let counts = Arc::as_ptr(&self.reallocations).cast_mut().cast();
+            sys::ggml_backend_sched_set_realloc_callback(self.raw, Some(count_reallocation), counts);
+        }
+    }
+
+    /// Forgets the graph before, and applies the pins of this one.
+    fn begin(&mut self, graph: &Graph) {
+        if !self.params.pipeline {
+            self.synchronize();
+        }
+        self.make_room(graph.n_tensors());
+        // SAFETY: the scheduler is live.
+        unsafe { sys::ggml_backend_sched_reset(self.raw) };
+        self.graph = None;
+        for &(node, device) in graph.pins.borrow().iter() {
+            if let Some(backend) = self.backends.iter().find(|backend| backend.device == device) {
+                // SAFETY: the node is live, and the back end is one of the scheduler's.
+                unsafe { sys::ggml_backend_sched_set_tensor_backend(self.raw, node, backend.raw) };
+            }
+        }
+    }
+
+    /// ggml aborts on a node that no back end takes.
+    fn check(&self, graph: &Graph) -> Result<()> {
+        let Some(node) = graph.nodes().find(|&node| !self.backends.supports(node)) else { return Ok(()) };
+        Err(Error::Unsupported(format!("{:?} of {:?}", node.op(), node.sources().collect::<Vec<_>>())))
+    }
+
+    /// Allocates enough for graphs as large as this one.
+    pub fn reserve(&mut self, graph: &Graph) -> Result<()> {
+        self.check(graph)?;
+        self.begin(graph);
+        // SAFETY: both are live, and the scheduler keeps nothing of the graph once it is reset.
+        let reserved = unsafe {
+            let reserved = sys::ggml_backend_sched_reserve(self.raw, graph.raw);
+            sys::ggml_backend_sched_reset(self.raw);
+            reserved
+        };
+        reserved.then_some(()).ok_or(Error::NoComputeBuffers)
+    }
+
+    /// The bytes of each kind of memory that [`reserve`](Self::reserve) would allocate.
+    pub fn measure(&mut self, graph: &Graph) -> Result<Vec<(BufferType, usize)>> {
+        self.check(graph)?;
+        self.begin(graph);
+        let mut sizes = [0; MAX_BACKENDS];
+        // SAFETY: as in `reserve`, and there is a size for each back end.
+        unsafe {
+            sys::ggml_backend_sched_reserve_size(self.raw, graph.raw, sizes.as_mut_ptr());
+            sys::ggml_backend_sched_reset(self.raw);
+        }
+        Ok(self.backends.iter().map(|backend| backend.compute_memory).zip(sizes).collect())
+    }
+
+    /// The bytes of each kind of memory that are allocated.
+    pub fn buffer_sizes(&self) -> Vec<(BufferType, usize)> {
+        // SAFETY: the scheduler is live, and the back end is one of its own.
+        let size = |backend: &Backend| unsafe { sys::ggml_backend_sched_get_buffer_size(self.raw, backend.raw) };
+        self.backends.iter().filter(|_| !self.raw.is_null()).map(|it| (it.compute_memory, size(it))).collect()
+    }
+
+    /// Into how many runs, each on one device, the last graph was cut.
+    pub fn n_splits(&self) -> c_int {
+        // SAFETY: the scheduler is live.
+        if self.raw.is_null() { 0 } else { unsafe { sys::ggml_backend_sched_get_n_splits(self.raw) } }
+    }
+
+    /// Gives a graph memory. It can then be filled and computed any number of times, until another takes its place.
+    pub fn load(&mut self, graph: Graph) -> Result<()> {
+        self.begin(&graph);
+        // SAFETY: both are live, and the graph is kept.
+        if !unsafe { sys::ggml_backend_sched_alloc_graph(self.raw, graph.raw) } {
+            return Err(Error::NoComputeBuffers);
+        }
+        self.graph = Some(graph);
+        Ok(())
+    }
+
+    /// The tensor behind a port of the loaded graph, unless the graph never uses it.
+    fn allocated(&self, port: Port) -> Option<Tensor> {
+        let tensor = self.graph.as_ref().expect("a graph is loaded").tensor(port).raw;
+        (!tensor.data().is_null() && !tensor.is_empty()).then_some(tensor)
+    }
+
+    /// Lets `write` set every element of an input.
+    pub fn fill<T: Element>(&mut self, input: Port, write: impl FnOnce(&mut [T])) {
+        let Some(tensor) = self.allocated(input) else { return };
+        assert!(input.ty == T::TYPE && tensor.has_flag(ggml_tensor_flag::INPUT));
+        if self.params.pipeline {
+            self.synchronize();
+        }
+        // SAFETY: an input is contiguous, and nothing else uses its memory between runs. Any bits make a `T`.
+        unsafe {
+            if sys::ggml_backend_buffer_is_host(tensor.buffer()) {
+                return write(std::slice::from_raw_parts_mut(tensor.data().cast(), tensor.n_elements()));
+            }
+            let mut staging = vec![T::default(); tensor.n_elements()];
+            write(&mut staging);
+            sys::ggml_backend_tensor_set(tensor, staging.as_ptr().cast(), 0, tensor.n_bytes());
+        }
+    }
+
+    pub fn use_threads(&mut self, threads: Threads) {
+        for backend in self.backends.iter() {
+            // SAFETY: the back end is live, the count is in ggml's range, and the pool is as `use_pool` was promised.
+            unsafe {
+                backend.set_pool.inspect(|set| set(backend.raw, threads.pool));
+                let count = if threads.count > 0 { threads.count } else { GGML_DEFAULT_N_THREADS };
+                backend.set_threads.inspect(|set| set(backend.raw, count.min(GGML_MAX_N_THREADS as c_int)));
+            }
+        }
+    }
+
+    /// Back ends call it between nodes, and stop if it returns true.
+    pub fn set_abort_callback(&mut self, callback: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {
+        for backend in self.backends.iter() {
+            // SAFETY: the back end is live, and the callback is as `Callback::new` was promised.
+            backend.set_abort.inspect(|set| unsafe { set(backend.raw, callback.function, callback.data) });
+        }
+    }
+
+    /// Starts the loaded graph. A device may still be at work when this returns.
+    pub fn compute(&mut self) -> Result<()> {
+        let graph = self.graph.as_ref().expect("a graph is loaded");
+        // SAFETY: the graph has its memory, and keeps alive all that it reads.
+        match unsafe { sys::ggml_backend_sched_graph_compute_async(self.raw, graph.raw) }.get() {
+            Some(ggml_status::SUCCESS) => Ok(()),
+            Some(ggml_status::ABORTED) => Err(Error::Aborted),
+            Some(ggml_status::ALLOC_FAILED) => Err(Error::NoComputeBuffers),
+            _ => Err(Error::ComputeFailed),
+        }
+    }
+
+    /// Starts to copy `bytes` of an output, from byte `from`, to byte `to` of a tensor in host memory.
+    /// They are there after [`synchronize`](Self::synchronize).
+    pub fn download(&mut self, output: Port, from: usize, target: &Stored, to: usize, bytes: usize) {
+        let Some(tensor) = self.allocated(output) else { return };
+        target.check_range(to, bytes);
+        assert!(target.is_writable() && from.saturating_add(bytes) <= tensor.n_bytes());
+        let address = target.host_address().expect("the target lies in host memory");
+        if !self.receiving.contains(&target.storage) {
+            self.receiving.push(target.storage.clone());
+        }
+        // SAFETY: both ranges were checked, and the target is kept until the transfer ends.
+        unsafe {
+            let backend = sys::ggml_backend_sched_get_tensor_backend(self.raw, tensor);
+            sys::ggml_backend_tensor_get_async(backend, tensor, address.add(to).cast(), from, bytes);
+        }
+    }
+
+    /// Waits for an output and copies it.
+    pub fn read<T: Element>(&mut self, output: Port) -> Vec<T> {
+        assert!(output.ty == T::TYPE);
+        let Some(tensor) = self.allocated(output) else { return Vec::new() };
+        self.synchronize();
+        let mut values = vec![T::default(); tensor.n_elements()];
+        // SAFETY: the vector is no larger than the tensor, and any bits make a `T`.
+        unsafe { sys::ggml_backend_tensor_get(tensor, values.as_mut_ptr().cast(), 0, size_of_val(&values[..])) };
+        values
+    }
+
+    /// Waits until all work has ended.
+    pub fn synchronize(&mut self) {
+        if !self.raw.is_null() {
+            // SAFETY: the scheduler is live.
+            unsafe { sys::ggml_backend_sched_synchronize(self.raw) };
+        }
+        self.receiving.clear();
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        self.synchronize();
+        // SAFETY: the scheduler is ours and idle, or null.
+        unsafe { sys::ggml_backend_sched_free(self.raw) };
+    }
+}

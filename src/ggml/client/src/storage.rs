@@ -1,0 +1,342 @@
+//! Tensors that outlive a graph.
+
+use std::fmt;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use ggml_abi::{Tensor as Raw, ggml_backend_buffer_t, ggml_backend_buffer_usage, ggml_tensor, ggml_tensor_flag};
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::graph::Arena;
+use crate::tensor::padded;
+use crate::{BufferType, Device, Element, Error, Result, Type, owned_text, sys};
+
+/// Mapped tensors further apart than this get separate buffers, since some devices pin all that a buffer spans.
+const MAX_GAP: usize = 1 << 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorSpec {
+    pub name: String,
+    pub ty: Type,
+    pub shape: [usize; 4],
+}
+
+impl TensorSpec {
+    pub fn new<const N: usize>(name: impl Into<String>, ty: Type, shape: [usize; N]) -> Self {
+        Self { name: name.into(), ty, shape: padded(shape) }
+    }
+
+    /// `None` if there can be no such tensor.
+    pub fn bytes(&self) -> Option<usize> {
+        let whole_blocks = self.shape[0].is_multiple_of(self.ty.block_len());
+        self.ty.checked_bytes(self.shape).filter(|bytes| whole_blocks && bytes >> 52 == 0)
+    }
+}
+
+/// The memory behind a [`Storage`].
+pub enum Backing {
+    /// None. Graphs can be built on the tensors, and not scheduled.
+    Nowhere,
+    /// None, but graphs can be scheduled as if there were, to learn what they would need.
+    Imaginary(BufferType),
+    /// Memory to be filled before it is read.
+    Unfilled(BufferType),
+    /// Zeros. In plain host memory, a page costs nothing until it is written.
+    Zeroed(BufferType),
+    /// Read-only memory, with each tensor at its offset, which the device can use in place.
+    Mapped { device: Device, map: Arc<MmapRaw>, offsets: Vec<usize> },
+}
+
+struct Shared {
+    tensors: Vec<Raw>,
+    buffers: Vec<ggml_backend_buffer_t>,
+    buffer_type: BufferType,
+    bytes: usize,
+    writable: bool,
+    /// Declared last, so that they outlast the buffers.
+    pages: Option<Arc<MmapRaw>>,
+    arena: Arena,
+}
+
+// SAFETY: the descriptions do not change once built, but for the flag of `mark_trained`. The elements are plain bytes
+// that Rust reaches only by copying.
+unsafe impl Send for Shared {}
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        for &buffer in &self.buffers {
+            // SAFETY: the buffer is ours, and every graph that reads it holds this value.
+            unsafe { sys::ggml_backend_buffer_free(buffer) };
+        }
+    }
+}
+
+impl Shared {
+    fn keep(&mut self, buffer: ggml_backend_buffer_t) -> Result<ggml_backend_buffer_t> {
+        if buffer.is_null() {
+            return Err(self.out_of_memory());
+        }
+        self.buffers.push(buffer);
+        Ok(buffer)
+    }
+
+    fn out_of_memory(&self) -> Error {
+        Error::OutOfMemory { place: self.buffer_type.to_string(), bytes: self.bytes }
+    }
+
+    fn pretend(&mut self) -> Result<()> {
+        // SAFETY: the buffer type is valid.
+        let buffer = self.keep(unsafe { sys::ggml_backend_buft_alloc_buffer(self.buffer_type.as_ptr(), 0) })?;
+        // SAFETY: the tensors get no data, which every access checks for.
+        self.tensors.iter().for_each(|tensor| unsafe { tensor.set_storage(buffer, ptr::null_mut()) });
+        Ok(())
+    }
+
+    fn allocate(&mut self) -> Result<()> {
+        let (context, buffer_type) = (self.arena.raw.as_ptr(), self.buffer_type.as_ptr());
+        // SAFETY: the context holds our tensors and nothing else.
+        self.keep(unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type) }).map(drop)
+    }
+
+    fn allocate_pages(&mut self) -> Result<()> {
+        let alignment = self.buffer_type.alignment().max(64);
+        let sizes: Vec<usize> = self.tensors.iter().map(|it| it.n_bytes().next_multiple_of(alignment)).collect();
+        let total = sizes.iter().fold(0, |sum, &size| usize::saturating_add(sum, size));
+        let pages = MmapRaw::from(MmapMut::map_anon(total).map_err(|_| self.out_of_memory())?);
+        let mut address = self.pages.insert(Arc::new(pages)).as_mut_ptr();
+        // SAFETY: the pages are aligned and outlast the buffer, and the tensors lie in them one after another.
+        unsafe {
+            let buffer = self.keep(sys::ggml_backend_cpu_buffer_from_ptr(address.cast(), total))?;
+            for (&tensor, size) in self.tensors.iter().zip(sizes) {
+                sys::ggml_backend_tensor_alloc(buffer, tensor, address.cast());
+                address = address.add(size);
+            }
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, device: Device, map: Arc<MmapRaw>, offsets: &[usize]) -> Result<()> {
+        assert_eq!(offsets.len(), self.tensors.len());
+        let mut placed: Vec<(Range<usize>, Raw)> =
+            offsets.iter().zip(&self.tensors).map(|(&at, &it)| (at..at.saturating_add(it.n_bytes()), it)).collect();
+        placed.sort_by_key(|(range, _)| range.start);
+        let (base, len) = (map.as_mut_ptr(), map.len());
+        (self.pages, self.bytes) = (Some(map), 0);
+        for cluster in placed.chunk_by(|(a, _), (b, _)| b.start <= a.end.saturating_add(MAX_GAP)) {
+            let start = cluster[0].0.start;
+            let (end, largest) = cluster.iter().fold((0, 0), |(e, l), (it, _)| (it.end.max(e), it.len().max(l)));
+            assert!(end <= len, "a tensor lies past the end of the mapping");
+            self.bytes += end - start;
+            // SAFETY: the cluster lies in the mapping, which outlasts the buffer.
+            unsafe {
+                let data = base.add(start).cast();
+                let buffer =
+                    self.keep(sys::ggml_backend_dev_buffer_from_host_ptr(device.as_ptr(), data, end - start, largest))?;
+                for (range, tensor) in cluster {
+                    sys::ggml_backend_tensor_alloc(buffer, *tensor, base.add(range.start).cast());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tensors that were given memory together. Clones share them, and the last one frees them.
+#[derive(Clone)]
+pub struct Storage(Arc<Shared>);
+
+impl Storage {
+    pub fn new(specs: &[TensorSpec], backing: Backing) -> Result<Self> {
+        let arena = Arena::new(specs.len(), 0)?;
+        let describe = |spec: &TensorSpec| {
+            let TensorSpec { name, ty, shape } = spec;
+            spec.bytes().ok_or_else(|| Error::Operands(format!("there can be no tensor '{name}' {ty}{shape:?}")))?;
+            let ne = shape.map(|len| len as i64);
+            // SAFETY: the arena has room, and `ne` has four entries.
+            let tensor = unsafe { sys::ggml_new_tensor(arena.raw.as_ptr(), *ty, 4, ne.as_ptr()) };
+            tensor.set_name(name);
+            Ok(tensor)
+        };
+        let tensors = specs.iter().map(describe).collect::<Result<Vec<Raw>>>()?;
+        let buffer_type = match backing {
+            Backing::Nowhere => BufferType::cpu(),
+            Backing::Imaginary(it) | Backing::Unfilled(it) | Backing::Zeroed(it) => it,
+            Backing::Mapped { device, .. } => device.buffer_type(),
+        };
+        // SAFETY: both pointers are valid.
+        let bytes =
+            unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft_size(arena.raw.as_ptr(), buffer_type.as_ptr()) };
+        let writable = matches!(backing, Backing::Unfilled(_) | Backing::Zeroed(_));
+        let needs_clearing = matches!(backing, Backing::Zeroed(it) if it != BufferType::cpu());
+        let mut shared = Shared { tensors, buffers: Vec::new(), buffer_type, bytes, writable, pages: None, arena };
+        match backing {
+            Backing::Nowhere => {}
+            Backing::Imaginary(_) => shared.pretend()?,
+            _ if bytes == 0 => shared.pretend()?,
+            Backing::Zeroed(_) if !needs_clearing => shared.allocate_pages()?,
+            Backing::Unfilled(_) | Backing::Zeroed(_) => shared.allocate()?,
+            Backing::Mapped { device, map, offsets } => shared.map(device, map, &offsets)?,
+        }
+        let storage = Self(Arc::new(shared));
+        if needs_clearing {
+            storage.clear();
+        }
+        Ok(storage)
+    }
+
+    /// One tensor in a storage of its own.
+    pub fn single(spec: TensorSpec, backing: Backing) -> Result<Stored> {
+        let storage = Self::new(&[spec], backing)?;
+        Ok(Stored { raw: storage.0.tensors[0], storage })
+    }
+
+    /// In the order of their specs.
+    pub fn tensors(&self) -> impl Iterator<Item = Stored> + '_ {
+        self.0.tensors.iter().map(|&raw| Stored { raw, storage: self.clone() })
+    }
+
+    pub fn buffer_type(&self) -> BufferType {
+        self.0.buffer_type
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// The name of the memory, as logs give it.
+    pub fn place(&self) -> String {
+        // SAFETY: the buffer is live, and its name is a C string.
+        let mapped = |&buffer| unsafe { owned_text(sys::ggml_backend_buffer_name(buffer)) };
+        let name = self.0.buffers.first().filter(|_| !self.0.writable).and_then(mapped);
+        name.unwrap_or_else(|| self.0.buffer_type.to_string())
+    }
+
+    /// Tells schedulers to compute where these tensors lie.
+    pub fn mark_as_weights(&self) {
+        for &buffer in &self.0.buffers {
+            // SAFETY: the buffer is live.
+            unsafe { sys::ggml_backend_buffer_set_usage(buffer, ggml_backend_buffer_usage::WEIGHTS) };
+        }
+    }
+
+    /// Fills writable tensors with zeros. Where it can, it does so by giving their pages back.
+    pub fn clear(&self) {
+        if !self.0.writable {
+            return;
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(pages) = &self.0.pages {
+            // SAFETY: the pages are private and anonymous, so they read as zeros afterwards. No reference leads there.
+            if unsafe { pages.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.is_ok() {
+                return;
+            }
+        }
+        for &buffer in &self.0.buffers {
+            // SAFETY: the buffer is live and writable.
+            unsafe {
+                if sys::ggml_backend_buffer_get_size(buffer) > 0 {
+                    sys::ggml_backend_buffer_clear(buffer, 0);
+                }
+            }
+        }
+    }
+}
+
+impl PartialEq for Storage {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// One tensor of a [`Storage`], which it keeps alive.
+#[derive(Clone, PartialEq)]
+pub struct Stored {
+    pub(crate) raw: Raw,
+    pub(crate) storage: Storage,
+}
+
+impl Stored {
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn name(&self) -> ggml_abi::Name {
+        self.raw.name()
+    }
+
+    pub fn ty(&self) -> Type {
+        self.raw.ty()
+    }
+
+    pub fn shape(&self) -> [usize; 4] {
+        self.raw.ne()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.raw.n_bytes()
+    }
+
+    pub fn has_data(&self) -> bool {
+        !self.raw.data().is_null()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.storage.0.writable && self.has_data()
+    }
+
+    pub fn as_ptr(&self) -> *mut ggml_tensor {
+        self.raw.as_ptr()
+    }
+
+    pub fn buffer(&self) -> ggml_backend_buffer_t {
+        self.raw.buffer()
+    }
+
+    /// Where the elements lie, if that is in host memory.
+    pub fn host_address(&self) -> Option<*mut u8> {
+        // SAFETY: a tensor with data has a live buffer.
+        (self.has_data() && unsafe { sys::ggml_backend_buffer_is_host(self.raw.buffer()) }).then(|| self.raw.data())
+    }
+
+    /// Lets an optimizer change the tensor.
+    ///
+    /// # Safety
+    /// No other thread may be using the tensor.
+    pub unsafe fn mark_trained(&self) {
+        assert!(self.is_writable());
+        self.raw.add_flag(ggml_tensor_flag::PARAM);
+    }
+
+    pub(crate) fn check_range(&self, offset: usize, bytes: usize) {
+        let inside = offset.checked_add(bytes).is_some_and(|end| end <= self.bytes());
+        assert!(inside && self.has_data(), "{self:?} has no {bytes} bytes at {offset}");
+    }
+
+    /// Copies `data` to the tensor, from byte `offset` on.
+    pub fn write<T: Element>(&self, offset: usize, data: &[T]) {
+        if !data.is_empty() {
+            self.check_range(offset, size_of_val(data));
+            assert!(self.is_writable());
+            // SAFETY: both ranges are valid.
+            unsafe { sys::ggml_backend_tensor_set(self.raw, data.as_ptr().cast(), offset, size_of_val(data)) };
+        }
+    }
+
+    /// Fills `data` from byte `offset` on. The tensor must not lie in an extra buffer type.
+    pub fn read<T: Element>(&self, offset: usize, data: &mut [T]) {
+        if !data.is_empty() {
+            self.check_range(offset, size_of_val(data));
+            // SAFETY: both ranges are valid, and any bits make a `T`.
+            unsafe { sys::ggml_backend_tensor_get(self.raw, data.as_mut_ptr().cast(), offset, size_of_val(data)) };
+        }
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(formatter)
+    }
+}
