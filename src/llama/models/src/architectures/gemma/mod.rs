@@ -1,0 +1,3 @@
+//! Google's Gemma.
+
+pub mod gemma3;

@@ -1,0 +1,139 @@
+//! The tokens of one run of a graph.
+
+use std::ops::Range;
+
+pub const MAX_SEQUENCES: usize = 256;
+
+/// A set of sequence ids, each below [`MAX_SEQUENCES`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sequences([u64; MAX_SEQUENCES / 64]);
+
+impl Sequences {
+    pub const ALL: Self = Self([u64::MAX; MAX_SEQUENCES / 64]);
+
+    pub fn only(id: usize) -> Self {
+        Self::from_iter([id])
+    }
+
+    pub fn insert(&mut self, id: usize) {
+        self.0[id / 64] |= 1 << (id % 64);
+    }
+
+    pub fn remove(&mut self, id: usize) {
+        self.0[id / 64] &= !(1 << (id % 64));
+    }
+
+    pub fn contains(self, id: usize) -> bool {
+        self.0[id / 64] >> (id % 64) & 1 != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
+    pub fn len(self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn intersection(self, other: Self) -> Self {
+        Self(std::array::from_fn(|word| self.0[word] & other.0[word]))
+    }
+
+    /// The ids, lowest first.
+    pub fn iter(mut self) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(move || {
+            let word = self.0.iter().position(|&word| word != 0)?;
+            let id = 64 * word + self.0[word].trailing_zeros() as usize;
+            self.remove(id);
+            Some(id)
+        })
+    }
+}
+
+impl FromIterator<usize> for Sequences {
+    fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
+        let mut set = Self::default();
+        ids.into_iter().for_each(|id| set.insert(id));
+        set
+    }
+}
+
+/// Where a token stands in its sequence. The patches of an image share a position, and differ in `y` and `x`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub position: i32,
+    pub y: i32,
+    pub x: i32,
+}
+
+/// One token or input vector.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Entry {
+    /// Its index in the caller's batch.
+    pub index: usize,
+    /// `None` for a vector.
+    pub token: Option<i32>,
+    /// Only the first counts, unless the model has M-RoPE.
+    pub positions: [i32; 4],
+    pub sequences: Sequences,
+    pub output: bool,
+    /// For decision heads: the entry's role, and its question.
+    pub decision_order: i32,
+    pub decision_group: i32,
+}
+
+impl Entry {
+    pub fn place(&self) -> Place {
+        let [position, y, x, _] = self.positions;
+        Place { position, y, x }
+    }
+
+    /// The sequence whose past it attends to.
+    pub fn sequence(&self) -> usize {
+        self.sequences.iter().next().unwrap_or(0)
+    }
+}
+
+/// Sequences that have equally many entries in a micro-batch, so that one node can serve them all.
+/// Each one's entries lie together, as a slice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub first: usize,
+    pub slices: usize,
+    pub slice_len: usize,
+}
+
+impl Group {
+    pub fn n_entries(self) -> usize {
+        self.slices * self.slice_len
+    }
+
+    pub fn slices(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.slices).map(move |slice| self.first + slice * self.slice_len).map(move |at| at..at + self.slice_len)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct MicroBatch {
+    pub entries: Vec<Entry>,
+    /// They cover the entries, in order.
+    pub groups: Vec<Group>,
+    /// A row for each entry, of zeros for a token. Empty if all are tokens.
+    pub vectors: Vec<f32>,
+    /// The entries that are outputs, in the caller's order.
+    pub outputs: Vec<usize>,
+}
+
+impl MicroBatch {
+    /// The entries of each sequence.
+    pub fn slices(&self) -> impl Iterator<Item = Range<usize>> {
+        self.groups.iter().flat_map(|group| group.slices())
+    }
+}
+
+/// What an encoder made of its batch: a row for each entry, and the sequences that it belongs to.
+#[derive(Default)]
+pub struct Encoded {
+    pub rows: Vec<f32>,
+    pub sequences: Vec<Sequences>,
+}

@@ -1,0 +1,74 @@
+//! From a micro-batch to the first layer's input.
+
+use anyhow::Result;
+use ggml_client::Tensor;
+
+use super::{Block, Norm};
+use crate::{Feed, LowRank, Pass, Scope, Site, Weight};
+
+pub struct Embedding {
+    pub tokens: Weight,
+    /// A factor for tokens, which leaves vectors from the caller as they are.
+    pub token_scale: f32,
+    /// A factor for both.
+    pub scale: f32,
+    pub token_types: Option<Weight>,
+    pub positions: Option<Weight>,
+    pub norm: Option<Norm>,
+}
+
+impl Embedding {
+    pub fn load(model: &Scope<'_>) -> Result<Self> {
+        let tokens = model.at(Site::Input).weight("token_embd.weight", [model.dims.width, model.dims.vocab])?;
+        model.declare(|traits| traits.token_table = Some(tokens));
+        Ok(Self { tokens, token_scale: 1.0, scale: 1.0, token_types: None, positions: None, norm: None })
+    }
+
+    /// Adds a learned row for each position.
+    pub fn with_positions(self, model: &Scope<'_>) -> Result<Self> {
+        let table = model.at(Site::Input).weight("position_embd.weight", [model.dims.width, model.dims.context])?;
+        model.declare(|traits| traits.position_limit = Some(model.dims.context));
+        Ok(Self { positions: Some(table), ..self })
+    }
+
+    /// Adds the row of the first type of token, which the C API gives no way to change.
+    pub fn with_token_types(self, model: &Scope<'_>) -> Result<Self> {
+        let shape = [model.dims.width, model.keys.get("tokenizer.ggml.token_type_count")?];
+        Ok(Self { token_types: model.at(Site::Input).optional("token_types.weight", shape)?, ..self })
+    }
+
+    /// The caller's vectors, with rows of zeros for tokens. They may be wider than the model.
+    pub fn vectors<'g>(pass: &Pass<'g>) -> Tensor<'g> {
+        let shape = [pass.traits.input_width, pass.n_entries()];
+        pass.input("inp_embd", shape, |step, out| out.copy_from_slice(&step.batch.vectors))
+    }
+
+    fn look_up<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
+        let ids = pass.per_entry("inp_tokens", |entry| entry.token.unwrap_or(0));
+        let mut rows = pass.weight(self.tokens).rows(ids);
+        for LowRank { a, b, scale } in pass.host.adapters(self.tokens) {
+            rows = rows + pass.graph.import(b).matmul(pass.graph.import(a).rows(ids)) * scale;
+        }
+        rows * self.token_scale
+    }
+
+    pub fn forward<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
+        let vectors = || Self::vectors(pass).narrow(0, 0, pass.host.weight(self.tokens).shape()[0]);
+        let mut x = match pass.outline.feed {
+            Feed::Tokens => self.look_up(pass),
+            Feed::Vectors => vectors().copy(),
+            Feed::Mixed => {
+                let is_token = pass.per_entry("inp_is_token", |entry| f32::from(entry.token.is_some()));
+                self.look_up(pass) * is_token.reshape([1, pass.n_entries()]) + vectors()
+            }
+        } * self.scale;
+        if let Some(types) = self.token_types {
+            x = x + pass.weight(types).rows(pass.input("inp_token_type", [1], |_, out| out.fill(0i32)));
+        }
+        if let Some(positions) = self.positions {
+            x = x + pass.weight(positions).rows(pass.positions());
+        }
+        // Emitted first, the look-ups form one run on the CPU, where their tables lie.
+        self.norm.forward(pass, x.named("embd").emit())
+    }
+}

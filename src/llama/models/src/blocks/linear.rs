@@ -1,0 +1,135 @@
+//! A weight matrix with all that may come with it: a factor, a bias and the adapters in use.
+
+use anyhow::Result;
+use ggml_client::Tensor;
+
+use super::Block;
+use crate::{LowRank, Pass, Scope, Weight};
+
+/// The matrices that get a factor in a model that is made without a file. A file may give any matrix one.
+const SCALED: &[&str] = &[
+    "attn_q",
+    "attn_k",
+    "attn_v",
+    "attn_qkv",
+    "attn_gate",
+    "attn_output",
+    "ffn_gate",
+    "ffn_up",
+    "ffn_down",
+    "ffn_gate_shexp",
+    "ffn_up_shexp",
+    "ffn_down_shexp",
+    "ffn_gate_exps",
+    "ffn_up_exps",
+    "ffn_down_exps",
+    "ffn_gate_up_exps",
+    "ssm_in",
+    "ssm_out",
+    "ssm_alpha",
+    "ssm_beta",
+];
+
+/// Whether an architecture has a bias in some place. One that a file has is used in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bias {
+    Unusual,
+    Optional,
+    Required,
+}
+
+impl Bias {
+    pub fn load<const N: usize>(self, scope: &Scope<'_>, name: &str, shape: [usize; N]) -> Result<Option<Weight>> {
+        let name = format!("{name}.bias");
+        match self {
+            Self::Unusual => scope.if_present(&name, shape),
+            Self::Optional => scope.optional(&name, shape),
+            Self::Required => scope.weight(&name, shape).map(Some),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Linear {
+    pub weight: Weight,
+    pub scale: Option<Weight>,
+    pub bias: Option<Weight>,
+}
+
+impl Linear {
+    /// `shape` is `[inputs, outputs]`, or for experts `[inputs, outputs, experts]`.
+    pub fn load<const N: usize>(scope: &Scope<'_>, name: &str, shape: [usize; N], bias: Bias) -> Result<Self> {
+        let (experts, scale) = (shape.get(2).copied().unwrap_or(1), format!("{name}.scale"));
+        Ok(Self {
+            weight: scope.weight(&format!("{name}.weight"), shape)?,
+            scale: if SCALED.contains(&name) {
+                scope.optional(&scale, [experts])?
+            } else {
+                scope.if_present(&scale, [experts])?
+            },
+            bias: bias.load(scope, name, [shape[1], experts])?,
+        })
+    }
+
+    /// A matrix that files may lack.
+    pub fn optional(scope: &Scope<'_>, name: &str, shape: [usize; 2], bias: Bias) -> Result<Option<Self>> {
+        scope.offers(&format!("{name}.weight")).then(|| Self::load(scope, name, shape, bias)).transpose()
+    }
+
+    /// The matrix that gives logits. Where a file has none, the token table serves.
+    pub fn head(model: &Scope<'_>) -> Result<Self> {
+        let shape = [model.dims.width, model.dims.vocab];
+        match Self::optional(model, "output", shape, Bias::Unusual)? {
+            Some(own) => Ok(own),
+            None => Ok(Self {
+                weight: model.weight("token_embd.weight", shape)?,
+                scale: None,
+                bias: Bias::Unusual.load(model, "output", [shape[1]])?,
+            }),
+        }
+    }
+
+    /// Applies several matrices to one input. Their products are adjacent in the graph, where back ends fuse them.
+    /// With `ids`, each entry of `x`, `[inputs, 1 or used, entries]`, goes to the experts that they name.
+    pub fn apply_all<'g, const N: usize>(
+        linears: [&Self; N],
+        pass: &Pass<'g>,
+        x: Tensor<'g>,
+        ids: Option<Tensor<'g>>,
+    ) -> [Tensor<'g>; N] {
+        let products = linears.map(|linear| product(pass.weight(linear.weight), x, ids));
+        if N > 1 {
+            products.iter().for_each(|product| _ = product.emit());
+        }
+        std::array::from_fn(|at| linears[at].adjust(pass, x, ids, products[at]))
+    }
+
+    fn adjust<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>, mut y: Tensor<'g>) -> Tensor<'g> {
+        if let Some(scale) = self.scale.map(|scale| pass.weight(scale)) {
+            let of_chosen =
+                |ids: Tensor<'g>| scale.reshape([1, scale.dim(0)]).repeat([1, scale.dim(0), ids.dim(1)]).rows(ids);
+            y = y * ids.map_or(scale, of_chosen);
+        }
+        for LowRank { a, b, scale } in pass.host.adapters(self.weight) {
+            y = y + product(pass.graph.import(b), product(pass.graph.import(a), x, ids), ids) * scale;
+        }
+        match (self.bias.map(|bias| pass.weight(bias)), ids) {
+            (None, _) => y,
+            (Some(bias), None) => y + bias,
+            (Some(biases), Some(ids)) => y.add_rows(biases, ids),
+        }
+    }
+}
+
+fn product<'g>(matrix: Tensor<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
+    match ids {
+        None => matrix.matmul(x),
+        Some(ids) => matrix.matmul_experts(x, ids),
+    }
+}
+
+impl Block for Linear {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        Self::apply_all([self], pass, x, None)[0]
+    }
+}

@@ -1,0 +1,158 @@
+//! The inputs that tell an attention node which keys each query sees, and from how far.
+
+use std::fmt;
+use std::ops::Range;
+
+use ggml_client::{Element, Tensor, f16};
+
+use crate::{Columns, Entry, Pass, Place, Span, Step, Window};
+
+/// The queries of one attention node, and where their keys come from.
+#[derive(Clone, Copy)]
+pub(super) struct Sight {
+    pub span: Span,
+    /// `None` if the keys are the micro-batch's own.
+    pub cache: Option<usize>,
+    pub window: Option<Window>,
+}
+
+/// A part of inputs' names, which differs between sights that cannot share them.
+impl fmt::Display for Sight {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kept = if self.cache.is_some() { "" } else { "_uncached" };
+        let windowed = if self.window.is_some() { "_swa" } else { "" };
+        write!(formatter, "{kept}{windowed}_{}", self.span.queries.first)
+    }
+}
+
+/// The keys that one query sees, in order.
+struct Seen<'a> {
+    places: &'a [Place],
+    columns: SeenColumns<'a>,
+}
+
+enum SeenColumns<'a> {
+    From(usize),
+    Scattered(&'a [u32]),
+}
+
+impl Seen<'_> {
+    fn iter(&self) -> impl Iterator<Item = (usize, Place)> {
+        self.places.iter().enumerate().map(|(at, &place)| match self.columns {
+            SeenColumns::From(first) => (first + at, place),
+            SeenColumns::Scattered(cells) => (cells[at] as usize, place),
+        })
+    }
+}
+
+impl Sight {
+    fn shape(&self) -> [usize; 4] {
+        [self.span.n_columns, self.span.queries.slice_len, 1, self.span.queries.slices]
+    }
+
+    fn visible(&self, places: &[Place], query: &Entry, causal: bool) -> Range<usize> {
+        let place = query.place();
+        let Range { start, end } = self.window.map_or(0..places.len(), |it| it.reach(places, place.position.into()));
+        let past = if causal { places.partition_point(|&key| key <= place) } else { end };
+        start..end.min(past).max(start)
+    }
+
+    /// Visits each query with its row of an input in the mask's shape.
+    fn each_row<T>(&self, step: &Step<'_>, out: &mut [T], mut visit: impl FnMut(&[Entry], &Entry, Seen<'_>, &mut [T])) {
+        let mut rows = out.chunks_exact_mut(self.span.n_columns);
+        for slice in self.span.queries.slices() {
+            let entries = &step.batch.entries[slice];
+            let own: Vec<Place> = entries.iter().filter(|_| self.cache.is_none()).map(Entry::place).collect();
+            for (query, row) in entries.iter().zip(&mut rows) {
+                let history = self.cache.map(|cache| step.memory.history(cache, query.sequence()));
+                let places = history.map_or(&own[..], |history| history.places);
+                let seen = self.visible(places, query, step.causal);
+                let columns = match (history, self.span.columns) {
+                    (Some(history), Columns::Listed) => {
+                        let (skipped, lead) = history.listing(self.window, entries[0].positions[0]);
+                        SeenColumns::From(lead + seen.start - skipped)
+                    }
+                    (Some(history), _) if !history.straight => SeenColumns::Scattered(&history.cells[seen.clone()]),
+                    _ => SeenColumns::From(seen.start),
+                };
+                visit(entries, query, Seen { places: &places[seen], columns }, row);
+            }
+        }
+    }
+
+    /// 0 for a key that is seen, or under ALiBi minus its distance, and minus infinity for any other.
+    pub fn mask<'g>(self, pass: &Pass<'g>, half: bool, alibi: bool) -> Tensor<'g> {
+        if half { self.typed_mask(pass, alibi, f16::from_f32) } else { self.typed_mask(pass, alibi, f32::from) }
+    }
+
+    fn typed_mask<'g, T: Element>(self, pass: &Pass<'g>, alibi: bool, convert: fn(f32) -> T) -> Tensor<'g> {
+        let name = format_args!("attn_inp_kq_mask{self}_{}{}", T::TYPE, if alibi { "_alibi" } else { "" });
+        pass.input(name, self.shape(), move |step, out| {
+            let (open, closed) = (convert(0.0), convert(f32::NEG_INFINITY));
+            self.each_row(step, out, |entries, query, seen, row| {
+                row.fill(closed);
+                match seen.columns {
+                    _ if alibi => {
+                        let penalty = |key: Place| convert(-(key.position.abs_diff(query.positions[0]) as f32));
+                        seen.iter().for_each(|(column, key)| row[column] = penalty(key));
+                    }
+                    SeenColumns::From(first) => row[first..][..seen.places.len()].fill(open),
+                    SeenColumns::Scattered(cells) => cells.iter().for_each(|&cell| row[cell as usize] = open),
+                }
+                // Questions that are packed after one shared state do not see each other.
+                if query.decision_group != 0 && self.cache.is_none() && self.window.is_none() {
+                    let rivals = row
+                        .iter_mut()
+                        .zip(entries)
+                        .filter(|(_, key)| ![0, query.decision_group].contains(&key.decision_group));
+                    rivals.for_each(|(column, _)| *column = closed);
+                }
+            });
+        })
+    }
+
+    /// An input in the mask's shape: for each key that is seen, a function of its position less the query's.
+    pub fn by_distance<'g>(
+        self,
+        pass: &Pass<'g>,
+        name: &str,
+        value: impl Fn(i32) -> i32 + Send + 'static,
+    ) -> Tensor<'g> {
+        pass.input(format_args!("{name}{self}"), self.shape(), move |step, out| {
+            self.each_row(step, out, |_, query, seen, row| {
+                row.fill(0);
+                seen.iter().for_each(|(column, key)| row[column] = value(key.position - query.positions[0]));
+            });
+        })
+    }
+
+    /// For [`Columns::Listed`]: the cell behind each column of each slice, or -1.
+    pub fn rows<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
+        let (Span { queries, columns, n_columns }, cache) = (self.span, self.cache?);
+        let fill = move |step: &Step<'_>, out: &mut [i32]| {
+            for (slice, list) in queries.slices().zip(out.chunks_exact_mut(n_columns)) {
+                let first = &step.batch.entries[slice.start];
+                let history = step.memory.history(cache, first.sequence());
+                let (skipped, lead) = history.listing(self.window, first.positions[0]);
+                list.fill(-1);
+                for (row, &cell) in list[lead..].iter_mut().zip(&history.cells[skipped..]) {
+                    *row = (history.stream_start + cell as usize) as i32;
+                }
+            }
+        };
+        (columns == Columns::Listed)
+            .then(|| pass.input(format_args!("attn_inp_kv_rows{self}"), [n_columns, queries.slices], fill))
+    }
+}
+
+/// A mask that shows each entry the encoder's rows for its own sequences.
+pub(super) fn cross_mask<'g>(pass: &Pass<'g>) -> Tensor<'g> {
+    let n_encoded = pass.outline.n_encoded;
+    pass.input("attn_inp_cross_mask", [n_encoded, pass.n_entries()], move |step, out| {
+        for (query, row) in step.batch.entries.iter().zip(out.chunks_exact_mut(n_encoded)) {
+            for (column, &owners) in row.iter_mut().zip(&step.encoded.sequences) {
+                *column = if owners.intersection(query.sequences).is_empty() { f16::NEG_INFINITY } else { f16::ZERO };
+            }
+        }
+    })
+}

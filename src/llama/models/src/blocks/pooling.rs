@@ -1,0 +1,124 @@
+//! From hidden rows to the embeddings that a caller gets.
+
+use anyhow::{Result, bail};
+use ggml_client::{Tensor, Unary};
+
+use super::{Bias, Block, Linear, Norm};
+use crate::{Group, Keys, Pass, Scope};
+
+/// How a sequence's rows become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    /// They do not: each output keeps its row.
+    None,
+    Mean,
+    First,
+    Last,
+    /// One row goes through the classifier.
+    Rank,
+}
+
+impl Pooling {
+    /// In the order of their numbers in files and in C.
+    pub const ALL: [Self; 5] = [Self::None, Self::Mean, Self::First, Self::Last, Self::Rank];
+
+    pub fn read(keys: Keys<'_>, key: &str) -> Result<Option<Self>> {
+        let Some(number) = keys.optional::<i32>(key)?.filter(|&number| number != -1) else { return Ok(None) };
+        match Self::ALL.get(number as usize) {
+            Some(&pooling) => Ok(Some(pooling)),
+            None => bail!("the pooling type {number} is unknown"),
+        }
+    }
+}
+
+/// The head of a reranker.
+pub struct Classifier {
+    /// Whether it reads the mean of the rows, and not the one row that has seen them all.
+    pub averages: bool,
+    pub dense: Option<Linear>,
+    pub activation: Unary,
+    pub norm: Option<Norm>,
+    pub output: Option<Linear>,
+    pub softmax: bool,
+}
+
+impl Classifier {
+    pub fn load(model: &Scope<'_>) -> Result<Option<Self>> {
+        let width = model.dims.width;
+        let dense = Linear::optional(model, "cls", [width, width], Bias::Optional)?;
+        let output = Linear::optional(model, "cls.output", [width, model.dims.classes()], Bias::Optional)?;
+        let activation = match model.keys.optional::<String>("classifier.activation")?.as_deref() {
+            None | Some("tanh") => Unary::TANH,
+            Some("gelu") => Unary::GELU_ERF,
+            Some("silu") => Unary::SILU,
+            Some(other) => bail!("the classifier activation '{other}' is unknown"),
+        };
+        let averages = Pooling::read(model.keys, "classifier.pooling_type")? == Some(Pooling::Mean);
+        let classifier = Self { averages, dense, activation, norm: None, output, softmax: false };
+        Ok((averages || dense.is_some() || output.is_some()).then_some(classifier))
+    }
+}
+
+impl Block for Classifier {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let x = self.dense.map_or(x, |dense| self.norm.forward(pass, dense.forward(pass, x).unary(self.activation)));
+        let scores = self.output.forward(pass, x);
+        if self.softmax { scores.softmax() } else { scores }
+    }
+}
+
+#[derive(Default)]
+pub struct Pooler {
+    pub classifier: Option<Classifier>,
+    /// Applied last, as in sentence-transformers.
+    pub projections: Vec<Linear>,
+}
+
+impl Pooler {
+    pub const PLAIN: &'static Self = &Self { classifier: None, projections: Vec::new() };
+
+    /// `hidden` has a row for every entry, in the caller's order. With pooling, the result has one for each slice.
+    pub(crate) fn apply<'g>(&self, pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+        let pooling = pass.options.pooling;
+        let pooled = match pooling {
+            Pooling::None => hidden,
+            Pooling::Mean => means(pass, hidden),
+            Pooling::First | Pooling::Last => ends(pass, hidden, pooling),
+            Pooling::Rank if self.classifier.as_ref().is_some_and(|it| it.averages) => {
+                self.classifier.forward(pass, means(pass, hidden))
+            }
+            Pooling::Rank => self.classifier.forward(pass, ends(pass, hidden, pooling)),
+        };
+        self.projections.iter().fold(pooled, |x, projection| projection.forward(pass, x)).named("result_embd_pooled")
+    }
+}
+
+/// Each entry's row among the outputs.
+fn output_rows(outputs: &[usize]) -> Vec<i32> {
+    let mut rows = vec![0; outputs.len()];
+    outputs.iter().zip(0..).for_each(|(&entry, row)| rows[entry] = row);
+    rows
+}
+
+/// Each slice is summed by itself, so that its mean does not depend on its neighbours.
+fn means<'g>(pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+    let order =
+        pass.input("inp_mean", [pass.n_entries()], |step, out| out.copy_from_slice(&output_rows(&step.batch.outputs)));
+    let by_slice = hidden.rows(order);
+    let mean = |group: &Group| {
+        let slices = by_slice.narrow(1, group.first, group.n_entries()).unflatten(1, group.slice_len);
+        slices.transpose().copy().sum_rows().reshape([hidden.dim(0), group.slices]) * (group.slice_len as f32).recip()
+    };
+    pass.outline.groups.iter().map(mean).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden)
+}
+
+fn ends<'g>(pass: &Pass<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {
+    let n_slices = pass.outline.groups.iter().map(|group| group.slices).sum();
+    hidden.rows(pass.input("inp_cls", [n_slices], move |step, out| {
+        let (rows, last) =
+            (output_rows(&step.batch.outputs), pooling == Pooling::Last || pooling == Pooling::Rank && step.causal);
+        out.iter_mut()
+            .zip(step.batch.slices())
+            .for_each(|(out, slice)| *out = rows[if last { slice.end - 1 } else { slice.start }]);
+    }))
+}

@@ -1,0 +1,199 @@
+//! Attention proper: from queries, keys and values to the mixed values, through the cache if there is one.
+
+use anyhow::{Result, ensure};
+use ggml_abi::ggml_prec;
+use ggml_client::{AttentionParams, Stored, Tensor, Type};
+
+use super::masks::{Sight, cross_mask};
+use crate::{CacheSlot, CacheView, Columns, Group, Pass, Scope, Span, Weight, Window};
+
+/// T5's positions: a learned score for each head and each bucket of distances.
+#[derive(Clone, Copy)]
+pub struct RelativeBias {
+    table: Weight,
+    buckets: usize,
+    bidirectional: bool,
+}
+
+impl RelativeBias {
+    /// Distances from here on share the last bucket.
+    const FAR: f64 = 128.0;
+
+    pub fn load(layer: &Scope<'_>, bidirectional: bool) -> Result<Option<Self>> {
+        let buckets = layer.keys.get("attention.relative_buckets_count")?;
+        ensure!(buckets >= 4, "relative attention needs 4 buckets or more, not {buckets}");
+        layer.declare(|traits| traits.explicit_scores = true);
+        let table = layer.optional("attn_rel_b.weight", [layer.of(&layer.dims.heads), buckets])?;
+        Ok(table.map(|table| Self { table, buckets, bidirectional }))
+    }
+
+    /// Half of a direction's buckets hold one distance each, and the others ever wider ranges.
+    fn bucket(self, offset: i32) -> i32 {
+        let count = (self.buckets / if self.bidirectional { 2 } else { 1 }) as i32;
+        let (first, distance) = match self.bidirectional {
+            true => (if offset > 0 { count } else { 0 }, offset.abs()),
+            false => (0, (-offset).max(0)),
+        };
+        let exact = count / 2;
+        let share = f64::from((distance as f32 / exact as f32).ln() * (count - exact) as f32)
+            / (Self::FAR / f64::from(exact)).ln();
+        let ranged = ((f64::from(exact) + share) as f32 as i32).clamp(0, count - 1);
+        first + if distance < exact { distance } else { ranged }
+    }
+
+    /// `[columns, queries, heads, slices]`.
+    fn scores<'g>(self, pass: &Pass<'g>, sight: Sight) -> Tensor<'g> {
+        pass.shared(format_args!("pos_bias{sight}_{}", self.table.0), || {
+            let buckets = sight.by_distance(pass, "pos_bucket", move |offset| self.bucket(offset));
+            let ([columns, queries, _, slices], table) = (buckets.shape(), pass.weight(self.table));
+            let by_head = table.rows(buckets.reshape([buckets.n_elements()]));
+            by_head.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).copy()
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Scores {
+    pub cache: Option<CacheSlot>,
+    pub window: Option<Window>,
+    pub scale: f32,
+    /// The limit of the scores, or 0.
+    pub soft_cap: f32,
+    /// ALiBi's largest bias, or 0.
+    pub max_bias: f32,
+    pub sinks: Option<Weight>,
+    pub position_bias: Option<RelativeBias>,
+    /// What keys and values are divided by to fit a cache of 8-bit floats.
+    pub cache_scales: [Option<Weight>; 2],
+}
+
+/// What one node attends to.
+struct Operands<'g> {
+    /// `[key size, columns, heads, slices]`.
+    keys: Tensor<'g>,
+    /// Like the keys, or with the first two dimensions swapped.
+    values: Tensor<'g>,
+    transposed: bool,
+    mask: Tensor<'g>,
+    rows: Option<Tensor<'g>>,
+    bias: Option<Tensor<'g>>,
+}
+
+/// From `[size, heads, entries]` to the group's `[size, slice length, heads, slices]`.
+fn slices_of(x: Tensor<'_>, group: Group) -> Tensor<'_> {
+    x.narrow(2, group.first, group.n_entries()).unflatten(2, group.slice_len).permute([0, 2, 1, 3])
+}
+
+impl Scores {
+    fn fused(&self, pass: &Pass<'_>) -> bool {
+        pass.options.flash_attention && self.position_bias.is_none()
+    }
+
+    /// All three are `[head size, heads, entries]`. The result is `[value size * heads, entries]`.
+    /// If the cache keeps no values, they must be the first elements of the keys.
+    pub fn attend<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+        let mixed = match self.cache.and_then(|slot| pass.host.cache(slot)) {
+            Some(cache) => self.through_cache(pass, &cache, [q, k, v]),
+            None => {
+                let [k, v] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x });
+                let span = |&queries: &Group| Span { queries, columns: Columns::Entries, n_columns: queries.slice_len };
+                self.each_span(pass, q, None, pass.outline.groups.iter().map(span), |span| {
+                    (slices_of(k, span.queries), slices_of(v, span.queries), false)
+                })
+            }
+        };
+        pass.name(mixed, "kqv_out")
+    }
+
+    /// Attends to the encoder's keys and values, `[head size, heads, encoded rows]`.
+    pub fn attend_to_encoder<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+        let [keys, values] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x }.permute([0, 2, 1, 3]));
+        let operands = Operands { keys, values, transposed: false, mask: cross_mask(pass), rows: None, bias: None };
+        pass.name(self.mix(pass, q.permute([0, 2, 1, 3]), operands), "kqv_out")
+    }
+
+    fn through_cache<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+        // A rotation is its own inverse, and turning both the queries and the keys leaves the scores as they were.
+        let rotate = |x: Tensor<'g>, matrix: Option<&Stored>| matrix.map_or(x, |it| x.hadamard(pass.graph.import(it)));
+        let value_rotation = if cache.values.is_some() { cache.value_rotation } else { None };
+        let (mut q, mut k, mut v) =
+            (rotate(q, cache.key_rotation), rotate(k, cache.key_rotation), rotate(v, value_rotation));
+        let scale = |target: Option<&Stored>, scale: Option<Weight>| {
+            scale.filter(|_| target.is_some_and(|it| it.ty() == Type::F8_E4M3)).map(|scale| pass.weight(scale))
+        };
+        let value_scale = scale(cache.values, self.cache_scales[1]);
+        if let Some(key_scale) = scale(Some(cache.keys), self.cache_scales[0]) {
+            (q, k) = (q * key_scale, k / key_scale);
+        }
+        v = value_scale.map_or(v, |scale| v / scale);
+
+        // Emitted together, the three stay in one run of nodes on their device.
+        [q, v, k].iter().for_each(|x| _ = x.emit());
+        cache.store(pass, k, v);
+        let spans = pass.outline.spans[cache.cache].iter().copied();
+        let mixed = self.each_span(pass, q, Some(cache.cache), spans, |span| {
+            let keys = cache.read(pass, cache.keys, k.dim(0), span);
+            match cache.values {
+                Some(values) if cache.transposed => (keys, cache.read_transposed(pass, values, v.dim(0), span), true),
+                Some(values) => (keys, cache.read(pass, values, v.dim(0), span), false),
+                None => (keys, keys.narrow(0, 0, v.dim(0)), false),
+            }
+        });
+        rotate(value_scale.map_or(mixed, |scale| mixed * scale), value_rotation)
+    }
+
+    fn each_span<'g>(
+        &self,
+        pass: &Pass<'g>,
+        q: Tensor<'g>,
+        cache: Option<usize>,
+        spans: impl Iterator<Item = Span>,
+        read: impl Fn(Span) -> (Tensor<'g>, Tensor<'g>, bool),
+    ) -> Tensor<'g> {
+        let mixed = spans.map(|span| {
+            let (sight, (keys, values, transposed)) = (Sight { span, cache, window: self.window }, read(span));
+            let mask = sight.mask(pass, self.fused(pass), self.max_bias > 0.0);
+            let bias = self.position_bias.map(|bias| bias.scores(pass, sight));
+            let operands = Operands { keys, values, transposed, mask, rows: sight.rows(pass), bias };
+            self.mix(pass, slices_of(q, span.queries), operands).emit()
+        });
+        mixed.reduce(|all, next| all.concat(next, 1)).unwrap_or_else(|| pass.graph.fail("the micro-batch is empty"))
+    }
+
+    /// From queries `[size, slice length, heads, slices]` to `[value size * heads, entries]`.
+    fn mix<'g>(&self, pass: &Pass<'g>, q: Tensor<'g>, operands: Operands<'g>) -> Tensor<'g> {
+        let Operands { keys, values, transposed, mask, rows, bias } = operands;
+        let Self { scale, soft_cap, max_bias, .. } = *self;
+        let mut params = AttentionParams { scale, soft_cap, max_bias, sinks: self.sinks.map(|it| pass.weight(it)) };
+        let by_entry = if self.fused(pass) {
+            q.flash_attention([keys, values, mask], rows, &params)
+        } else {
+            let mut scores = pass.name(keys.matmul(q).accumulate_in(ggml_prec::BF16), "kq");
+            if soft_cap != 0.0 {
+                (scores, params.scale) = ((scores * scale).soft_cap(soft_cap), 1.0);
+            }
+            let weights = bias.map_or(scores, |bias| scores + bias).masked_softmax(mask, &params);
+            let values = match (transposed, values.ty().is_quantized()) {
+                (true, _) => values,
+                (false, true) => values.cast(Type::F32).transpose().copy(),
+                (false, false) => values.transpose().copy(),
+            };
+            pass.name(values.matmul(pass.name(weights, "kq_soft_max")), "kqv").permute([0, 2, 1, 3]).copy()
+        };
+        let [size, heads, slice_len, slices] = by_entry.shape();
+        by_entry.reshape([size * heads, slice_len * slices])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_are_exact_nearby_and_logarithmic_further_off() {
+        let bias = |bidirectional| RelativeBias { table: Weight(0), buckets: 32, bidirectional };
+        let offsets = [0, -1, 1, -7, -8, -12, 20, -127, 5000];
+        assert_eq!(offsets.map(|offset| bias(true).bucket(offset)), [0, 1, 17, 7, 8, 9, 26, 15, 31]);
+        assert_eq!([3, -15, -16, -50, -5000].map(|offset| bias(false).bucket(offset)), [0, 15, 16, 24, 31]);
+    }
+}

@@ -1,0 +1,109 @@
+//! Which key each column of an attention mask stands for.
+//!
+//! The CPU's attention gives the same bits whatever the batch, provided that a key's column depends on its sequence
+//! alone. So a query's columns list its own sequence in order, and nothing else.
+
+use std::ops::Range;
+
+use crate::{Group, Place};
+
+/// A window drops leading columns in multiples of this, which keeps each key at its place in the kernel's tiles.
+const COLUMN_ALIGNMENT: usize = 256;
+
+/// The keys near its own position that a query is limited to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    /// The last so many.
+    Sliding(usize),
+    /// Those in the same chunk of so many.
+    Chunked(usize),
+    /// Half so many on either side.
+    Symmetric(usize),
+}
+
+impl Window {
+    pub fn size(self) -> usize {
+        let (Self::Sliding(size) | Self::Chunked(size) | Self::Symmetric(size)) = self;
+        size
+    }
+
+    /// The part of `places`, which are in order, that a query at `position` may see.
+    pub fn reach(self, places: &[Place], position: i64) -> Range<usize> {
+        let size = self.size().max(1) as i64;
+        let (first, last) = match self {
+            Self::Sliding(_) => (position - size + 1, i64::MAX),
+            Self::Chunked(_) => (position / size * size, i64::MAX),
+            Self::Symmetric(_) => (position - size / 2, position + size / 2),
+        };
+        let start = places.partition_point(|key| i64::from(key.position) < first);
+        start..places.partition_point(|key| i64::from(key.position) <= last)
+    }
+}
+
+/// What a cache holds of one sequence, in order of place.
+#[derive(Clone, Copy)]
+pub struct History<'a> {
+    pub places: &'a [Place],
+    /// Each one's cell in the sequence's stream.
+    pub cells: &'a [u32],
+    /// Whether the cells are 0, 1, 2 and so on.
+    pub straight: bool,
+    /// The cells in the streams before this one.
+    pub stream_start: usize,
+}
+
+impl History<'_> {
+    /// For a list of rows that serves queries from `position` on: the keys left out, and the empty columns before
+    /// the first one that is kept.
+    pub fn listing(&self, window: Option<Window>, position: i32) -> (usize, usize) {
+        let Some(window) = window else { return (0, 0) };
+        let skipped = window.reach(self.places, position.into()).start;
+        (skipped, self.places.get(skipped).map_or(0, |first| first.position as usize % COLUMN_ALIGNMENT))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Columns {
+    /// The entries of the query's own slice. There is no cache.
+    Entries,
+    /// The cells of a stream as they lie. The first slice has this stream, and the others those that follow.
+    Cells { stream: usize },
+    /// The cells that a list for each slice names.
+    Listed,
+}
+
+/// The queries and keys of one attention node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub queries: Group,
+    pub columns: Columns,
+    pub n_columns: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn places(positions: Range<i32>) -> Vec<Place> {
+        positions.map(|position| Place { position, ..Place::default() }).collect()
+    }
+
+    #[test]
+    fn each_kind_of_window_reaches_its_own_keys() {
+        let keys = places(0..20);
+        assert_eq!(Window::Sliding(4).reach(&keys, 10), 7..20);
+        assert_eq!(Window::Chunked(4).reach(&keys, 10), 8..20);
+        assert_eq!(Window::Symmetric(4).reach(&keys, 10), 8..13);
+        assert_eq!(Window::Sliding(4).reach(&keys, 1), 0..20);
+    }
+
+    #[test]
+    fn a_key_keeps_its_column_within_a_tile_however_much_was_forgotten() {
+        for (oldest, query) in [(0, 900), (700, 900), (700, 930), (801, 900)] {
+            let keys = places(oldest..931);
+            let history = History { places: &keys, cells: &[], straight: false, stream_start: 0 };
+            let (skipped, lead) = history.listing(Some(Window::Sliding(100)), query);
+            assert_eq!((lead + (880 - oldest) as usize - skipped) % COLUMN_ALIGNMENT, 880 % COLUMN_ALIGNMENT);
+        }
+    }
+}

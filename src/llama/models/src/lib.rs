@@ -1,0 +1,26 @@
+//! Model architectures.
+//!
+//! An architecture is a function from a [`Scope`] to a [`Network`]. It assembles [`blocks`], each of which asks the
+//! scope for its own settings, weights and memory, and later adds its own nodes to a [`Pass`]. The runtime gives the
+//! weights and the memory a place, and knows nothing of any one architecture.
+//!
+//! Model code never checks a shape. The scope checks weights, and `ggml_client` checks every operator.
+#![forbid(unsafe_code)]
+
+mod architectures;
+mod batch;
+pub mod blocks;
+mod dimensions;
+mod keys;
+mod layout;
+mod pass;
+mod registry;
+mod scope;
+
+pub use batch::{Encoded, Entry, Group, MAX_SEQUENCES, MicroBatch, Place, Sequences};
+pub use dimensions::{Dimensions, RopeScaling};
+pub use keys::{FromValue, Keys};
+pub use layout::{Columns, History, Span, Window};
+pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, RopeOptions, Stage, Step};
+pub use registry::{Architecture, Definition, Network, Output, Ports};
+pub use scope::{CacheLayer, CacheSlot, Scope, Site, Source, Traits, Weight, WeightSpec};

@@ -1,0 +1,232 @@
+//! Building one graph: what blocks may ask of the runtime, and how they declare inputs.
+
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+
+use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
+
+use crate::blocks::Pooling;
+use crate::{CacheSlot, Encoded, Group, History, MicroBatch, Span, Traits, Weight};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Encode,
+    Decode,
+}
+
+/// What a micro-batch's entries are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feed {
+    Tokens,
+    Vectors,
+    Mixed,
+}
+
+/// All that a graph depends on, of a micro-batch and the memory. Runs with equal outlines share one graph.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outline {
+    pub stage: Stage,
+    pub feed: Feed,
+    pub n_entries: usize,
+    pub n_outputs: usize,
+    pub groups: Vec<Group>,
+    /// For each cache.
+    pub spans: Vec<Vec<Span>>,
+    /// The rows that the encoder left.
+    pub n_encoded: usize,
+}
+
+/// RoPE as a context has set it up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RopeOptions {
+    pub base: f32,
+    pub scale: f32,
+    pub original_context: u32,
+    pub extrapolation: f32,
+    pub magnitude: f32,
+    pub beta_fast: f32,
+    pub beta_slow: f32,
+}
+
+/// All that a graph depends on, of its context's settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Options {
+    pub flash_attention: bool,
+    pub embeddings: bool,
+    pub pooling: Pooling,
+    /// The positions that one sequence has room for.
+    pub sequence_room: usize,
+    pub rope: RopeOptions,
+    /// The layers whose inputs the caller wants. One past the last stands for the last one's output.
+    pub tapped_layers: Vec<usize>,
+}
+
+/// One adapter's change to a weight: `scale * b * a`.
+pub struct LowRank<'a> {
+    pub a: &'a Stored,
+    pub b: &'a Stored,
+    pub scale: f32,
+}
+
+/// One layer's part of a cache.
+pub struct CacheView<'a> {
+    /// Which cache: an index into [`Outline::spans`].
+    pub cache: usize,
+    /// Both are `[heads * size, cells, streams]`.
+    pub keys: &'a Stored,
+    pub values: Option<&'a Stored>,
+    /// In each stream of values, the cells are the innermost dimension.
+    pub transposed: bool,
+    /// Hadamard matrices that spread outliers before keys and values are quantized.
+    pub key_rotation: Option<&'a Stored>,
+    pub value_rotation: Option<&'a Stored>,
+}
+
+/// What the runtime offers while a graph is built.
+pub trait Host {
+    fn weight(&self, weight: Weight) -> &Stored;
+
+    fn adapters(&self, weight: Weight) -> Vec<LowRank<'_>>;
+
+    /// The control vector to add after a layer.
+    fn steering(&self, layer: usize) -> Option<&Stored>;
+
+    /// `None` if this graph keeps nothing.
+    fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>>;
+
+    /// The device that a layer's nodes should stay on, where the scheduler might choose a neighbour's.
+    fn home(&self, layer: usize) -> Option<Device>;
+}
+
+/// What the memory knows once a micro-batch has its cells.
+pub trait Recall {
+    /// Each entry's cell, counting through all streams.
+    fn cells(&self, cache: usize) -> &[usize];
+
+    fn history(&self, cache: usize, sequence: usize) -> History<'_>;
+}
+
+/// What inputs are filled from, before each run.
+pub struct Step<'a> {
+    pub batch: &'a MicroBatch,
+    pub causal: bool,
+    pub memory: &'a dyn Recall,
+    pub encoded: &'a Encoded,
+}
+
+/// Fills one input of the loaded graph.
+pub type Input = Box<dyn Fn(&mut Scheduler, &Step<'_>) + Send>;
+
+/// A graph under construction.
+pub struct Pass<'g> {
+    pub graph: &'g Graph,
+    pub host: &'g dyn Host,
+    pub outline: &'g Outline,
+    pub options: &'g Options,
+    pub traits: &'g Traits,
+    layer: Cell<Option<usize>>,
+    /// Set from the start of the last layer until the rows that are no outputs have been dropped.
+    may_crop: Cell<bool>,
+    shared: RefCell<Vec<(String, Tensor<'g>)>>,
+    pub(crate) inputs: RefCell<Vec<Input>>,
+    pub(crate) taps: RefCell<Vec<(usize, Port)>>,
+}
+
+impl<'g> Pass<'g> {
+    pub fn new(
+        graph: &'g Graph,
+        host: &'g dyn Host,
+        outline: &'g Outline,
+        options: &'g Options,
+        traits: &'g Traits,
+    ) -> Self {
+        let (layer, may_crop, shared, inputs, taps) = Default::default();
+        Self { graph, host, outline, options, traits, layer, may_crop, shared, inputs, taps }
+    }
+
+    pub fn n_entries(&self) -> usize {
+        self.outline.n_entries
+    }
+
+    pub fn weight(&self, weight: Weight) -> Tensor<'g> {
+        self.graph.import(self.host.weight(weight))
+    }
+
+    /// The layer that is being built.
+    pub fn layer(&self) -> Option<usize> {
+        self.layer.get()
+    }
+
+    pub(crate) fn enter(&self, layer: Option<usize>, may_crop: bool) {
+        self.layer.set(layer);
+        self.may_crop.set(may_crop);
+    }
+
+    /// Names a node as tools expect: `attn_norm-3` in layer 3.
+    pub fn name(&self, tensor: Tensor<'g>, name: &str) -> Tensor<'g> {
+        match self.layer() {
+            Some(layer) => tensor.named(format_args!("{name}-{layer}")),
+            None => tensor.named(name),
+        }
+    }
+
+    /// A tensor that is made once, however many layers ask for it by this name.
+    pub fn shared(&self, name: impl Display, make: impl FnOnce() -> Tensor<'g>) -> Tensor<'g> {
+        let name = name.to_string();
+        if let Some(&(_, tensor)) = self.shared.borrow().iter().find(|(known, _)| *known == name) {
+            return tensor;
+        }
+        let tensor = make().named(&name);
+        self.shared.borrow_mut().push((name, tensor));
+        tensor
+    }
+
+    /// A [`shared`](Self::shared) input, every element of which `fill` sets before each run.
+    pub fn input<T: Element, const N: usize>(
+        &self,
+        name: impl Display,
+        shape: [usize; N],
+        fill: impl Fn(&Step<'_>, &mut [T]) + Send + 'static,
+    ) -> Tensor<'g> {
+        self.shared(name, || {
+            let input = self.graph.input(T::TYPE, shape);
+            let port = input.port();
+            self.inputs.borrow_mut().push(Box::new(move |scheduler, step| scheduler.fill(port, |out| fill(step, out))));
+            input
+        })
+    }
+
+    /// An input with one value for each entry.
+    pub fn per_entry<T: Element>(&self, name: &str, value: impl Fn(&crate::Entry) -> T + Send + 'static) -> Tensor<'g> {
+        self.input(name, [self.n_entries()], move |step, out| {
+            out.iter_mut().zip(&step.batch.entries).for_each(|(out, entry)| *out = value(entry));
+        })
+    }
+
+    /// Every entry's first position, and then under M-RoPE their second, third and fourth.
+    pub fn positions(&self) -> Tensor<'g> {
+        let n = self.n_entries();
+        self.input("inp_pos", [n * self.traits.n_positions()], move |step, out| {
+            out.iter_mut().enumerate().for_each(|(at, out)| *out = step.batch.entries[at % n].positions[at / n]);
+        })
+    }
+
+    /// In the last layer, drops the rows of entries that are no outputs. A layer calls it once, on all that it still
+    /// needs, as soon as no entry depends on another.
+    pub fn crop<const N: usize>(&self, tensors: [Tensor<'g>; N]) -> [Tensor<'g>; N] {
+        if !self.may_crop.replace(false) {
+            return tensors;
+        }
+        let outputs = self.input("inp_out_ids", [self.outline.n_outputs], |step, out| {
+            out.iter_mut().zip(&step.batch.outputs).for_each(|(out, &entry)| *out = entry as i32);
+        });
+        tensors.map(|tensor| tensor.rows(outputs))
+    }
+
+    /// Keeps a layer's input for the caller, if that is wanted.
+    pub(crate) fn tap(&self, layer: usize, x: Tensor<'g>) {
+        if self.options.tapped_layers.contains(&layer) {
+            self.taps.borrow_mut().push((layer, x.output()));
+        }
+    }
+}
