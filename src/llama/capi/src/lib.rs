@@ -7,4 +7,6 @@
 
 pub mod boundary;
 pub mod logging;
+pub mod tokenize;
 pub mod types;
+pub mod vocab;

@@ -1,0 +1,251 @@
+//! A model's vocabulary.
+
+use std::ffi::c_char;
+use std::ptr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ggml_abi::CEnum;
+use ggml_gguf::Header;
+use llama_tokenizer::{Attributes, Error, Kind, Roles, Vocab};
+
+use crate::boundary::{guard, required};
+use crate::types::{LLAMA_TOKEN_NULL, llama_token};
+
+/// The tokens of a model, and its tokenizer. Any number of threads may use it at once.
+#[derive(Default)]
+pub struct llama_vocab(pub(crate) Arc<Vocab>);
+
+impl llama_vocab {
+    pub fn load(header: &Header) -> Result<Self> {
+        let vocab = Vocab::load(&|key| header.get(key)).context("cannot load the vocabulary")?;
+        log::info!("vocabulary: {} tokens, {:?}", vocab.len(), vocab.kind());
+        Ok(Self(Arc::new(vocab)))
+    }
+
+    pub fn n_tokens(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// How a vocabulary turns text into tokens.
+/// cbindgen:prefix-with-name
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum llama_vocab_type {
+    /// The model takes no text.
+    NONE,
+    /// SentencePiece's byte-pair model.
+    SPM,
+    /// Byte-pair encoding with a list of merges.
+    BPE,
+    /// WordPiece.
+    WPM,
+    /// SentencePiece's unigram model.
+    UGM,
+    /// The longest token that fits.
+    RWKV,
+    /// A unigram model with byte fallback.
+    PLAMO2,
+    /// A hash of every five bytes, for models of random weights.
+    TEST,
+    /// As `PLAMO2`, with tags and runs of one character kept apart.
+    PLAMO3,
+}
+
+/// Flags that say what sort of token it is.
+/// cbindgen:prefix-with-name
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum llama_token_attr {
+    UNDEFINED = 0,
+    UNKNOWN = 1,
+    UNUSED = 2,
+    NORMAL = 4,
+    CONTROL = 8,
+    USER_DEFINED = 16,
+    BYTE = 32,
+    NORMALIZED = 64,
+    /// It swallows the white space before it.
+    LSTRIP = 128,
+    /// It swallows the white space after it.
+    RSTRIP = 256,
+    SINGLE_WORD = 512,
+}
+
+ggml_abi::enumeration!(llama_token_attr:
+    UNDEFINED UNKNOWN UNUSED NORMAL CONTROL USER_DEFINED BYTE NORMALIZED LSTRIP RSTRIP SINGLE_WORD);
+
+pub(crate) fn open(vocab: Option<&llama_vocab>) -> Result<&Arc<Vocab>> {
+    Ok(&required(vocab, "the vocabulary")?.0)
+}
+
+/// The vocabulary, if it has this token.
+fn open_at(vocab: Option<&llama_vocab>, token: llama_token) -> Result<&Arc<Vocab>> {
+    Ok(Some(open(vocab)?).filter(|vocab| vocab.contains(token)).ok_or(Error::NoSuchToken(token))?)
+}
+
+fn role(vocab: Option<&llama_vocab>, pick: fn(&Roles) -> Option<llama_token>) -> llama_token {
+    vocab.and_then(|vocab| pick(&vocab.0.roles)).unwrap_or(LLAMA_TOKEN_NULL)
+}
+
+/// The vocabulary's family.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_type(vocab: Option<&llama_vocab>) -> llama_vocab_type {
+    match vocab.map_or(Kind::None, |vocab| vocab.0.kind()) {
+        Kind::None => llama_vocab_type::NONE,
+        Kind::SentencePiece => llama_vocab_type::SPM,
+        Kind::BytePair => llama_vocab_type::BPE,
+        Kind::WordPiece => llama_vocab_type::WPM,
+        Kind::Unigram => llama_vocab_type::UGM,
+        Kind::Rwkv => llama_vocab_type::RWKV,
+        Kind::Plamo2 => llama_vocab_type::PLAMO2,
+        Kind::Test => llama_vocab_type::TEST,
+        Kind::Plamo3 => llama_vocab_type::PLAMO3,
+    }
+}
+
+/// How many tokens there are, which is also the length of a row of logits.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_n_tokens(vocab: Option<&llama_vocab>) -> i32 {
+    guard(0, || Ok(open(vocab)?.len().try_into()?))
+}
+
+/// The token as the file writes it, or "" if there is no such token. `llama_token_to_piece` gives its real text.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_text(vocab: Option<&llama_vocab>, token: llama_token) -> *const c_char {
+    guard(c"", || Ok(open_at(vocab, token)?.text(token).unwrap_or_default())).as_ptr()
+}
+
+/// The token's score in a SentencePiece vocabulary, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_score(vocab: Option<&llama_vocab>, token: llama_token) -> f32 {
+    guard(0.0, || Ok(open_at(vocab, token)?.score(token)))
+}
+
+/// The token's flags, or none if there is no such token.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_attr(vocab: Option<&llama_vocab>, token: llama_token) -> CEnum<llama_token_attr> {
+    CEnum::from_raw(guard(0, || Ok(open_at(vocab, token)?.attributes(token).bits().into())))
+}
+
+/// Whether generation should stop at this token. A model may have several such.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_is_eog(vocab: Option<&llama_vocab>, token: llama_token) -> bool {
+    vocab.is_some_and(|vocab| vocab.0.is_ending(token))
+}
+
+/// Whether the token is a marker rather than text.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_is_control(vocab: Option<&llama_vocab>, token: llama_token) -> bool {
+    vocab.is_some_and(|vocab| vocab.0.attributes(token).contains(Attributes::CONTROL))
+}
+
+/// The tokens that the model must never generate. Their number goes to `n_suppress_tokens`, unless that is NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_suppress_tokens(
+    vocab: Option<&llama_vocab>,
+    n_suppress_tokens: Option<&mut i32>,
+) -> *const llama_token {
+    let tokens = vocab.map_or(&[][..], |vocab| &vocab.0.suppressed);
+    if let Some(count) = n_suppress_tokens {
+        *count = tokens.len() as i32;
+    }
+    tokens.first().map_or(ptr::null(), |_| tokens.as_ptr())
+}
+
+/// Whether the model expects a text to start with `llama_vocab_bos`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_add_bos(vocab: Option<&llama_vocab>) -> bool {
+    vocab.is_some_and(|vocab| vocab.0.add_bos)
+}
+
+/// Whether the model expects a text to end with `llama_vocab_eos`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_add_eos(vocab: Option<&llama_vocab>) -> bool {
+    vocab.is_some_and(|vocab| vocab.0.add_eos)
+}
+
+/// Whether the model expects `llama_vocab_sep` between the texts of a pair.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_get_add_sep(vocab: Option<&llama_vocab>) -> bool {
+    vocab.is_some_and(|vocab| vocab.0.add_separator)
+}
+
+/// The token that begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_bos(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.bos)
+}
+
+/// The token that ends a text.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_eos(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.eos)
+}
+
+/// The token that ends a turn of a conversation.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_eot(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.eot)
+}
+
+/// The token between the two texts of a pair.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_sep(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.separator)
+}
+
+/// The token for a line feed.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_nl(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.newline)
+}
+
+/// The token that fills up a sequence.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_pad(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.padding)
+}
+
+/// The token that a masked language model fills in.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_mask(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.mask)
+}
+
+/// For filling in the middle: introduces the text before the gap.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_pre(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_prefix)
+}
+
+/// For filling in the middle: introduces the text after the gap.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_suf(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_suffix)
+}
+
+/// For filling in the middle: introduces the gap's text.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_mid(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_middle)
+}
+
+/// For filling in the middle: padding.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_pad(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_padding)
+}
+
+/// For filling in the middle: introduces the name of the repository.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_rep(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_repository)
+}
+
+/// For filling in the middle: separates files.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_vocab_fim_sep(vocab: Option<&llama_vocab>) -> llama_token {
+    role(vocab, |roles| roles.fim_separator)
+}

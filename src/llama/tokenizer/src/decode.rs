@@ -1,0 +1,120 @@
+//! From tokens to text.
+
+use ggml_gguf::Strings;
+
+use crate::spelling::{named_byte, unescape_python, unmark_spaces, unspell_bytes};
+use crate::unicode::decode_lossy;
+use crate::{Attributes, Error, Kind, Specials, Token, Trie, Vocab};
+
+/// How the file writes an ordinary token.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Spelling {
+    #[default]
+    Literal,
+    MarkedSpaces,
+    Gpt2,
+    Python,
+    /// It is shown as its id.
+    Number,
+}
+
+#[derive(Default)]
+pub struct Style {
+    pub spelling: Spelling,
+    /// A space is put before each stretch of text.
+    pub space_prefix: bool,
+    /// A space mark is put before the whole text, unless it has one.
+    pub marks_start: bool,
+    /// Spaces before punctuation are removed from decoded text.
+    pub tidy: bool,
+}
+
+impl Vocab {
+    /// The bytes that a token stands for. A control token has none unless `show_control`.
+    pub fn piece(&self, token: Token, show_control: bool) -> Option<&[u8]> {
+        let piece = self.pieces().get(token as usize)?;
+        Some(if show_control || !self.attributes(token).intersects(Attributes::HIDDEN) { piece } else { &[] })
+    }
+
+    /// Every token's bytes, control tokens' too.
+    pub fn pieces(&self) -> &Strings {
+        self.lazy.pieces.get_or_init(|| {
+            let (mut pieces, mut piece) = (Strings::default(), Vec::new());
+            for (token, text) in (0..).zip(self.texts().iter()) {
+                piece.clear();
+                self.write_piece(token, text, &mut piece);
+                pieces.push(&piece);
+            }
+            pieces
+        })
+    }
+
+    /// All tokens, by their [`pieces`](Self::pieces).
+    pub fn piece_trie(&self) -> &Trie {
+        self.lazy.piece_trie.get_or_init(|| Trie::new((0..).zip(self.pieces().iter())))
+    }
+
+    fn write_piece(&self, token: Token, text: &[u8], out: &mut Vec<u8>) {
+        let is = |attributes| self.attributes(token).intersects(attributes);
+        match self.style.spelling {
+            Spelling::Number => out.extend(format!("{token:x}").bytes()),
+            Spelling::Python => unescape_python(text, out),
+            _ if is(Attributes::SPECIAL) => out.extend(text),
+            _ if is(Attributes::BYTE) => out.extend(named_byte(text)),
+            Spelling::Literal => out.extend(text),
+            _ if !is(Attributes::NORMAL) => {}
+            Spelling::MarkedSpaces => unmark_spaces(text, out),
+            Spelling::Gpt2 => unspell_bytes(&decode_lossy(text), out),
+        }
+    }
+
+    pub fn detokenize(&self, mut tokens: &[Token], specials: Specials) -> Result<Vec<u8>, Error> {
+        let mut text = Vec::new();
+        if self.kind == Kind::None {
+            return Ok(text);
+        }
+        let (mut strip_space, mut strip_mark) = (self.style.space_prefix, self.style.marks_start);
+        if specials.frame && self.add_bos && !tokens.is_empty() && tokens.first().copied() == self.roles.bos {
+            (tokens, strip_space) = (&tokens[1..], false);
+        }
+        if specials.frame && self.add_eos && !tokens.is_empty() && tokens.last().copied() == self.roles.eos {
+            tokens = &tokens[..tokens.len() - 1];
+        }
+        for &token in tokens {
+            let mut piece = self.piece(token, specials.in_text).ok_or(Error::NoSuchToken(token))?;
+            if strip_space || strip_mark {
+                piece = piece.strip_prefix(b" ").unwrap_or(piece);
+            }
+            (strip_space, strip_mark) = (false, strip_mark && self.piece(token, specials.in_text) == Some(&[]));
+            text.try_reserve(piece.len())?;
+            text.extend_from_slice(piece);
+        }
+        if self.style.tidy {
+            tidy_spaces(&mut text);
+        }
+        Ok(text)
+    }
+}
+
+/// Undoes the spaces that splitting at punctuation leaves, as Transformers' `clean_up_tokenization_spaces` does.
+fn tidy_spaces(text: &mut Vec<u8>) {
+    // A rule sees what follows a space. If that space goes, it says whether the second byte after it goes too.
+    type Rule = fn(&[u8]) -> Option<bool>;
+    let rules: [Rule; _] = [
+        |after| matches!(after, [b'?' | b'!' | b'.' | b',', ..]).then_some(false),
+        |after| after.starts_with(b"' ").then_some(true),
+        |after| matches!(after, [b'\'', b's' | b'm', ..] | [b'\'', b'r' | b'v', b'e', ..]).then_some(false),
+    ];
+    for rule in rules {
+        let (mut read, mut written) = (0, 0);
+        while read < text.len() {
+            let (kept, step) = match (text[read] == b' ').then(|| rule(&text[read + 1..])).flatten() {
+                Some(and_next) => (read + 1, 2 + usize::from(and_next)),
+                None => (read, 1),
+            };
+            text[written] = text[kept];
+            (read, written) = (read + step, written + 1);
+        }
+        text.truncate(written);
+    }
+}

@@ -1,0 +1,150 @@
+//! Byte-pair encoding: a pre-tokenizer makes words, and a ranked list of merges joins their characters.
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
+use super::merge::{Joints, Merger};
+use super::{Encoder, Job};
+use crate::index::{Index, Prefer};
+use crate::metadata::{Metadata, missing};
+use crate::pre::{Alphabet, PreTokenizer, Trait};
+use crate::spelling::{SPACE_MARK, spell_bytes};
+use crate::tokens::Tokens;
+use crate::unicode::{decode_lossy, lowercase, space};
+use crate::{Error, Token};
+
+pub struct BytePair {
+    pre: &'static PreTokenizer,
+    /// The two halves of each merge, with a space between them.
+    merges: Index,
+    marks_start: bool,
+    /// Set if white space only separates words: whether they are made lowercase.
+    bare_words: Option<bool>,
+    joints: OnceLock<Joints>,
+}
+
+#[derive(Default)]
+struct Scratch {
+    merger: Merger,
+    spelled: String,
+    merge: Vec<u8>,
+}
+
+impl BytePair {
+    pub fn load(metadata: Metadata, model: &str, pre: &'static PreTokenizer, marks_start: bool) -> Result<Self, Error> {
+        let merges = match metadata.strings("merges")? {
+            Some(merges) => Index::new(merges.clone(), Prefer::First),
+            None if metadata.string("pre")? == Some("kimi-k2") => Index::default(),
+            None => return Err(missing("merges")),
+        };
+        let lowercase = metadata.flag("normalizer.lowercase", !pre.traits.contains(Trait::KEEPS_CASE))?;
+        let bare_words = (model == "whitespace").then_some(lowercase);
+        Ok(Self { pre, merges, marks_start, bare_words, joints: OnceLock::new() })
+    }
+
+    fn normalize<'a>(&self, mut text: Cow<'a, str>, starts_text: bool) -> Cow<'a, str> {
+        if self.pre.alphabet == Alphabet::MarkedSpaces {
+            text = text.replace(' ', SPACE_MARK).into();
+        }
+        if self.marks_start && starts_text && !text.starts_with(SPACE_MARK) {
+            text.to_mut().insert_str(0, SPACE_MARK);
+        }
+        if self.pre.traits.contains(Trait::ESCAPED_BRACKETS) {
+            text = text.replace("[\u{200C}", "[").replace("<\u{200C}", "<").into();
+        }
+        if self.pre.alphabet == Alphabet::Folded {
+            let mut folded = String::new();
+            for c in text.chars() {
+                match space(c) {
+                    true if folded.ends_with(' ') => {}
+                    true => folded.push(' '),
+                    false => folded.extend(c.to_lowercase()),
+                }
+            }
+            text = folded.into();
+        }
+        text
+    }
+
+    pub(super) fn encode_text(&self, text: &[u8], job: &mut Job) {
+        let text = self.normalize(decode_lossy(text), job.starts_text);
+        let mut scratch = Scratch::default();
+        let Job { tokens, unknown, cache, out, .. } = job;
+        let mut encode_word = |word: &[u8]| {
+            cache.encode(word, out, |out| self.merge_word(word, tokens, *unknown, &mut scratch, out));
+        };
+        let mut split = |text: &str| match self.pre.alphabet {
+            // These vocabularies' words are whole lines.
+            Alphabet::MarkedSpaces => self.pre.split(text, &mut |line| match line.starts_with('\n') {
+                true => encode_word(line.as_bytes()),
+                false => self.joints().split(line.as_bytes(), &mut encode_word),
+            }),
+            _ => self.pre.split(text, &mut |word| encode_word(word.as_bytes())),
+        };
+        match self.bare_words {
+            None => split(&text),
+            Some(false) => text.split_whitespace().for_each(split),
+            Some(true) => {
+                text.split_whitespace().for_each(|word| split(&String::from_iter(word.chars().map(lowercase))))
+            }
+        }
+    }
+
+    fn joints(&self) -> &Joints {
+        self.joints.get_or_init(|| {
+            let mut joined = ggml_gguf::Strings::default();
+            let mut token = Vec::new();
+            for merge in self.merges.strings().iter() {
+                token.clear();
+                token.extend(merge.iter().filter(|&&byte| byte != b' '));
+                joined.push(&token);
+            }
+            Joints::within(joined.iter())
+        })
+    }
+
+    fn merge_word(
+        &self,
+        word: &[u8],
+        tokens: &Tokens,
+        unknown: Option<Token>,
+        scratch: &mut Scratch,
+        out: &mut Vec<Token>,
+    ) {
+        let Scratch { merger, spelled, merge } = scratch;
+        let word = if self.pre.alphabet == Alphabet::Bytes {
+            spelled.clear();
+            spelled.extend(spell_bytes(word));
+            spelled.as_bytes()
+        } else {
+            word
+        };
+        let traits = self.pre.traits;
+        let may_be_whole =
+            traits.contains(Trait::WHOLE_WORDS) || traits.contains(Trait::WHOLE_NEWLINES) && word[0] == b'\n';
+        if let Some(token) = may_be_whole.then(|| tokens.find(word)).flatten() {
+            return out.push(token);
+        }
+        let rank = |pair: &[u8], middle: usize| {
+            merge.clear();
+            merge.extend_from_slice(&pair[..middle]);
+            merge.push(b' ');
+            merge.extend_from_slice(&pair[middle..]);
+            self.merges.find(merge)
+        };
+        for part in merger.merge(word, rank) {
+            match (tokens.find(part), self.pre.alphabet) {
+                (Some(token), _) => out.push(token),
+                (None, Alphabet::Folded) => out.extend(unknown),
+                (None, Alphabet::Bytes) => out.extend(part.iter().filter_map(|&byte| tokens.find([byte]))),
+                (None, _) => out.extend(part.iter().filter_map(|&byte| tokens.find_byte(byte))),
+            }
+        }
+    }
+}
+
+impl Encoder for BytePair {
+    fn encode(&self, text: &[u8], mut job: Job) {
+        self.encode_text(text, &mut job);
+    }
+}

@@ -1,0 +1,77 @@
+//! BERT's WordPiece: words are cut at spaces and punctuation, and spelled with the longest tokens that fit.
+
+use unicode_normalization::char::decompose_canonical;
+
+use super::{Encoder, Job};
+use crate::metadata::Metadata;
+use crate::spelling::SPACE_MARK;
+use crate::tokens::Tokens;
+use crate::unicode::{control, decode_lossy, han, lowercase, mark, punctuation, space};
+use crate::{Error, Token, Trie};
+
+pub struct WordPiece {
+    trie: Trie,
+    lowercase: bool,
+    strip_accents: bool,
+}
+
+impl WordPiece {
+    pub fn load(metadata: Metadata, tokens: &Tokens) -> Result<Self, Error> {
+        let lowercase = metadata.flag("normalizer.lowercase", true)?;
+        let strip_accents = metadata.flag("normalizer.strip_accents", lowercase)?;
+        Ok(Self { trie: Trie::new((0..).zip(tokens.texts().iter())), lowercase, strip_accents })
+    }
+
+    fn normalize(&self, c: char) -> Option<char> {
+        let mut base = None;
+        if self.strip_accents && !c.is_ascii() {
+            decompose_canonical(c, |part| base = base.or(Some(part)));
+        }
+        let c = base.unwrap_or(c);
+        let is_dropped = c == '\u{FFFD}' || control(c) && !space(c) || self.strip_accents && mark(c);
+        (!is_dropped).then(|| if self.lowercase { lowercase(c) } else { c })
+    }
+
+    /// A word that cannot be spelled to its end is unknown as a whole.
+    fn spell(&self, mut word: &[u8], unknown: Option<Token>, out: &mut Vec<Token>) {
+        let start = out.len();
+        while let Some((len, token)) = self.trie.prefixes(word).last() {
+            out.push(token);
+            word = &word[len..];
+        }
+        if !word.is_empty() {
+            out.truncate(start);
+            out.extend(unknown);
+        }
+    }
+}
+
+fn stands_alone(c: char) -> bool {
+    // Hugging Face's list of ideographs stops at extension E, and lacks the start of it.
+    let is_ideograph = han(c) && !matches!(u32::from(c), 0x2B820..0x2B920 | 0x2CEB0..=0x2EBEF);
+    c.is_ascii_punctuation() || punctuation(c) || is_ideograph
+}
+
+impl Encoder for WordPiece {
+    fn encode(&self, text: &[u8], Job { unknown, cache, out, .. }: Job) {
+        let mut word = String::from(SPACE_MARK);
+        let mut finish = |word: &mut String| {
+            if word.len() > SPACE_MARK.len() {
+                cache.encode(word.as_bytes(), out, |out| self.spell(word.as_bytes(), unknown, out));
+                word.truncate(SPACE_MARK.len());
+            }
+        };
+        for c in decode_lossy(text).chars().filter_map(|c| self.normalize(c)) {
+            if space(c) {
+                finish(&mut word);
+            } else if stands_alone(c) {
+                finish(&mut word);
+                word.push(c);
+                finish(&mut word);
+            } else {
+                word.push(c);
+            }
+        }
+        finish(&mut word);
+    }
+}

@@ -1,0 +1,145 @@
+//! Builds a vocabulary from a model's metadata.
+
+use ggml_gguf::Value;
+
+use crate::cache::WordCache;
+use crate::decode::{Spelling, Style};
+use crate::encoders::{BytePair, Dna, Encoder, Greedy, Hashing, Plamo, SentencePiece, Unigram, WordPiece};
+use crate::metadata::{Metadata, missing};
+use crate::pre::{Alphabet, PreTokenizer, Trait};
+use crate::tokens::Tokens;
+use crate::{Error, Kind, Roles, Token, Vocab};
+
+impl Vocab {
+    /// `lookup` gives the value of a key.
+    pub fn load<'a>(lookup: &'a dyn Fn(&str) -> Option<&'a Value>) -> Result<Self, Error> {
+        let metadata = Metadata(lookup);
+        let model = metadata.string("model")?.ok_or_else(|| missing("model"))?;
+        let n_token_types = metadata.read("token_type_count", "a count", Value::to_integer)?.unwrap_or(0);
+        let (kind, roles) = defaults(model)?;
+        if kind == Kind::None {
+            let size = lookup(&format!("{}.vocab_size", metadata.general("architecture")));
+            let len = size.and_then(Value::to_integer::<Token>).map_or(0, |len| len.max(0) as usize);
+            return Ok(Self { len, n_token_types, ..Self::default() });
+        }
+
+        let tokens = Tokens::load(metadata)?;
+        let mut vocab = Self { kind, roles, len: tokens.len(), tokens, n_token_types, ..Self::default() };
+        let pre = (kind == Kind::BytePair).then(|| find_pre_tokenizer(metadata, model)).transpose()?;
+        vocab.read_settings(metadata, pre)?;
+        vocab.encoder = Some(vocab.build_encoder(metadata, model, pre)?);
+        if model == "hybriddna" {
+            vocab.shown_texts = Some(Dna::shown_texts(&vocab.tokens));
+        }
+        vocab.roles.newline = vocab.find_newline().or(vocab.roles.padding);
+        Ok(vocab)
+    }
+
+    fn read_settings(&mut self, metadata: Metadata, pre: Option<&PreTokenizer>) -> Result<(), Error> {
+        let has = |wanted| pre.is_some_and(|pre| pre.traits.contains(wanted));
+        let (is_spm, is_wpm) = (self.kind == Kind::SentencePiece, self.kind == Kind::WordPiece);
+        if has(Trait::NO_DEFAULT_BOS) {
+            self.roles.bos = None;
+        }
+        let more_endings = if has(Trait::SPEAKERS_END_TURNS) { "<|user|> <|observation|>" } else { "" };
+        self.roles.load(metadata, &mut self.tokens, more_endings)?;
+
+        self.add_bos = metadata.flag("add_bos_token", is_spm || is_wpm || has(Trait::BOS))? || has(Trait::ALWAYS_BOS);
+        self.add_eos = metadata.flag("add_eos_token", self.kind == Kind::Unigram)?;
+        self.add_separator = metadata.flag("add_sep_token", is_wpm || has(Trait::SEPARATOR))?;
+        let suppressed = metadata.read("suppress_tokens", "an array of i32", Value::as_slice::<Token>)?;
+        self.suppressed = suppressed.unwrap_or_default().iter().copied().filter(|&id| self.contains(id)).collect();
+
+        let marks_start =
+            metadata.read("metaspace.prepend_scheme", "'never' or 'first'", |value| match value.as_str()? {
+                "first" => Some(pre.is_some()),
+                "never" => Some(false),
+                "always" if pre.is_none() => Some(false),
+                _ => None,
+            })?;
+        self.style = Style {
+            spelling: match (self.kind, pre.map(|pre| pre.alphabet)) {
+                (Kind::Rwkv, _) => Spelling::Python,
+                (Kind::Test, _) => Spelling::Number,
+                (Kind::Plamo2 | Kind::Plamo3, _) => Spelling::Literal,
+                (_, Some(Alphabet::Bytes | Alphabet::Characters)) => Spelling::Gpt2,
+                (_, Some(Alphabet::Folded)) => Spelling::Literal,
+                _ => Spelling::MarkedSpaces,
+            },
+            space_prefix: metadata.flag("add_space_prefix", is_spm)?,
+            marks_start: marks_start.unwrap_or(false),
+            tidy: metadata.flag("clean_spaces", is_wpm || has(Trait::TIDY))?,
+        };
+        Ok(())
+    }
+
+    fn build_encoder(
+        &self,
+        metadata: Metadata,
+        model: &str,
+        pre: Option<&'static PreTokenizer>,
+    ) -> Result<Box<dyn Encoder>, Error> {
+        let tokens = &self.tokens;
+        if let Some(pre) = pre {
+            let byte_pair = BytePair::load(metadata, model, pre, self.style.marks_start)?;
+            return Ok(match Dna::tags(tokens).filter(|_| model == "hybriddna") {
+                Some(tags) => Box::new(Dna::new(byte_pair, tags, tokens, metadata.flag("dna_auto_tags", false)?)),
+                None => Box::new(byte_pair),
+            });
+        }
+        Ok(match self.kind {
+            Kind::SentencePiece => Box::new(SentencePiece::new(tokens, self.style.space_prefix)),
+            Kind::WordPiece => Box::new(WordPiece::load(metadata, tokens)?),
+            Kind::Unigram => Box::new(Unigram::load(metadata, tokens, self.style.space_prefix)?),
+            Kind::Rwkv => Box::new(Greedy::new(self.pieces())),
+            Kind::Plamo2 | Kind::Plamo3 => Box::new(Plamo::new(tokens, self.kind == Kind::Plamo3)?),
+            Kind::Test => Box::new(Hashing),
+            Kind::None | Kind::BytePair => return Err(Error::NoTokenizer),
+        })
+    }
+
+    fn find_newline(&self) -> Option<Token> {
+        match self.kind {
+            Kind::SentencePiece => self.tokens.find_byte(b'\n').or_else(|| self.find("\n")),
+            _ => {
+                let mut tokens = Vec::new();
+                self.encoder.as_ref()?.encode(b"\n", self.job(false, &mut WordCache::default(), &mut tokens));
+                tokens.first().copied()
+            }
+        }
+    }
+}
+
+/// The family that a name stands for, and the roles that hold unless the file says otherwise.
+fn defaults(model: &str) -> Result<(Kind, Roles), Error> {
+    let none = Roles::default();
+    let sentence_piece = Roles { unknown: Some(0), bos: Some(1), eos: Some(2), ..Roles::default() };
+    Ok(match model {
+        "none" | "no_vocab" => (Kind::None, none),
+        "llama" => (Kind::SentencePiece, sentence_piece),
+        "gpt2" | "hybriddna" | "whitespace" => (Kind::BytePair, Roles { bos: Some(11), eos: Some(11), ..none }),
+        "gemma4" => (Kind::BytePair, none),
+        "bert" => {
+            let [padding, unknown, bos, separator, mask] = [0, 100, 101, 102, 103].map(Some);
+            (Kind::WordPiece, Roles { padding, unknown, bos, separator, mask, ..none })
+        }
+        "t5" => (Kind::Unigram, Roles { padding: Some(0), eos: Some(1), unknown: Some(2), ..none }),
+        "rwkv" => (Kind::Rwkv, none),
+        "plamo2" => (Kind::Plamo2, Roles { padding: Some(3), ..sentence_piece }),
+        "plamo3" => (Kind::Plamo3, Roles { padding: Some(3), ..sentence_piece }),
+        "test" => (Kind::Test, none),
+        _ => return Err(Error::UnknownTokenizer(model.into())),
+    })
+}
+
+fn find_pre_tokenizer(metadata: Metadata, model: &str) -> Result<&'static PreTokenizer, Error> {
+    let name = match metadata.string("pre")? {
+        _ if model == "gemma4" => model,
+        None | Some("") => {
+            log::warn!("the model names no pre-tokenizer, so text may be split wrongly; convert it again");
+            "default"
+        }
+        Some(name) => name,
+    };
+    PreTokenizer::named(name).ok_or_else(|| Error::UnknownPreTokenizer(name.into()))
+}

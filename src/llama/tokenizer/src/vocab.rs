@@ -1,0 +1,184 @@
+//! The vocabulary, and the way from text to tokens.
+
+use std::ffi::CStr;
+use std::sync::{Mutex, OnceLock};
+
+use ggml_gguf::Strings;
+
+use crate::cache::WordCache;
+use crate::decode::Style;
+use crate::encoders::{Encoder, Job};
+use crate::fragments::{Finder, Fragment};
+use crate::tokens::Tokens;
+use crate::{Attributes, Error, Roles, Token, Trie};
+
+/// The longest text that is tokenized in one call. Positions still fit in 32 bits after spaces are marked.
+pub const MAX_TEXT_LEN: usize = 1 << 30;
+
+/// No encoder works in more bytes than this for each byte of ordinary text.
+const MEMORY_PER_BYTE: usize = 32;
+
+/// The family of a vocabulary. The values are those of `llama_vocab_type`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    None,
+    SentencePiece,
+    BytePair,
+    WordPiece,
+    Unigram,
+    Rwkv,
+    Plamo2,
+    Test,
+    Plamo3,
+}
+
+/// What to do about special tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Specials {
+    /// Add the tokens that the model wants around a text. When detokenizing, remove them.
+    pub frame: bool,
+    /// Recognise control tokens in the text. When detokenizing, write them.
+    pub in_text: bool,
+}
+
+impl Specials {
+    pub const NONE: Self = Self { frame: false, in_text: false };
+    pub const ALL: Self = Self { frame: true, in_text: true };
+}
+
+/// A model's tokens and its tokenizer. The default has neither.
+#[derive(Default)]
+pub struct Vocab {
+    pub roles: Roles,
+    pub add_bos: bool,
+    pub add_eos: bool,
+    pub add_separator: bool,
+    /// Tokens that the model must never generate.
+    pub suppressed: Vec<Token>,
+    /// How many segment embeddings a BERT has.
+    pub n_token_types: usize,
+    pub(crate) kind: Kind,
+    /// A model without a tokenizer has a size all the same.
+    pub(crate) len: usize,
+    pub(crate) tokens: Tokens,
+    /// The tokens' texts for users, where they differ from those that are looked up.
+    pub(crate) shown_texts: Option<Strings>,
+    pub(crate) encoder: Option<Box<dyn Encoder>>,
+    pub(crate) style: Style,
+    pub(crate) lazy: Lazy,
+}
+
+/// What is built on first use, to keep loading quick.
+#[derive(Default)]
+pub struct Lazy {
+    /// Without and with control tokens.
+    finders: [OnceLock<Finder>; 2],
+    words: Mutex<WordCache>,
+    pub pieces: OnceLock<Strings>,
+    pub piece_trie: OnceLock<Trie>,
+}
+
+impl Vocab {
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn contains(&self, token: Token) -> bool {
+        usize::try_from(token).is_ok_and(|index| index < self.len)
+    }
+
+    /// The token as the file writes it.
+    pub fn text(&self, token: Token) -> Option<&CStr> {
+        self.texts().get_c_str(token as usize)
+    }
+
+    pub(crate) fn texts(&self) -> &Strings {
+        self.shown_texts.as_ref().unwrap_or(self.tokens.texts())
+    }
+
+    /// The token that the file writes so.
+    pub fn find(&self, text: impl AsRef<[u8]>) -> Option<Token> {
+        self.tokens.find(text)
+    }
+
+    /// 0 for a token that is not in the vocabulary.
+    pub fn score(&self, token: Token) -> f32 {
+        self.tokens.score(token)
+    }
+
+    /// Empty for a token that is not in the vocabulary.
+    pub fn attributes(&self, token: Token) -> Attributes {
+        self.tokens.attributes(token)
+    }
+
+    /// Whether generation stops at this token.
+    pub fn is_ending(&self, token: Token) -> bool {
+        self.roles.endings.binary_search(&token).is_ok()
+    }
+
+    /// The text need not be UTF-8.
+    pub fn tokenize(&self, text: &[u8], specials: Specials) -> Result<Vec<Token>, Error> {
+        let encoder = self.encoder.as_deref().ok_or(Error::NoTokenizer)?;
+        check_room(text.len())?;
+        let (opening, closing) = if specials.frame { self.frame() } else { (None, None) };
+        let mut out = Vec::with_capacity(text.len() / 3 + 16);
+        out.extend(opening);
+
+        // A thread that finds the cache in use does without, and never waits.
+        let (mut shared, mut no_cache) = (self.lazy.words.try_lock(), WordCache::default());
+        let cache = shared.as_deref_mut().map_or(&mut no_cache, |cache| {
+            cache.allocate();
+            cache
+        });
+        let excluded = if specials.in_text { Attributes::empty() } else { Attributes::HIDDEN };
+        let finder =
+            self.lazy.finders[usize::from(specials.in_text)].get_or_init(|| Finder::new(&self.tokens, excluded));
+        for (index, fragment) in finder.split(&self.tokens, text).into_iter().enumerate() {
+            match fragment {
+                Fragment::Special(token) => out.push(token),
+                Fragment::Text(text) => encoder.encode(text, self.job(index == 0, cache, &mut out)),
+            }
+        }
+
+        if opening.is_some() && out.get(1).copied() == opening {
+            log::warn!("the text starts with a beginning-of-text token, and a second one was added");
+        }
+        out.extend(closing);
+        Ok(out)
+    }
+
+    pub(crate) fn job<'a>(&'a self, starts_text: bool, cache: &'a mut WordCache, out: &'a mut Vec<Token>) -> Job<'a> {
+        Job { tokens: &self.tokens, unknown: self.roles.unknown, starts_text, cache, out }
+    }
+
+    /// The tokens before and after a text.
+    fn frame(&self) -> (Option<Token>, Option<Token>) {
+        match self.kind {
+            Kind::WordPiece => (self.roles.bos, self.roles.separator),
+            Kind::Rwkv | Kind::Test => (None, None),
+            _ => (self.roles.bos.filter(|_| self.add_bos), self.roles.eos.filter(|_| self.add_eos)),
+        }
+    }
+}
+
+/// Refuses a text whose working memory cannot be had, since a failed allocation later on would end the process.
+fn check_room(len: usize) -> Result<(), Error> {
+    if len > MAX_TEXT_LEN {
+        return Err(Error::TooLong(len));
+    }
+    if len > 1 << 20 {
+        let mut trial = Vec::<u8>::new();
+        trial.try_reserve_exact(len.saturating_mul(MEMORY_PER_BYTE))?;
+        std::hint::black_box(trial);
+    }
+    Ok(())
+}
