@@ -54,14 +54,14 @@ impl Machine {
         static CURRENT: LazyLock<Machine> = LazyLock::new(|| {
             let wanted = std::env::var(CAP_VARIABLE).unwrap_or_default();
             let cap = known().into_iter().find(|(_, name, _)| name.eq_ignore_ascii_case(&wanted));
+            if cap.is_none() && !wanted.is_empty() {
+                let names: Vec<_> = known().into_iter().map(|(_, name, _)| name).collect();
+                ggml_backend::warn!("{CAP_VARIABLE}={wanted:?} is ignored: it is none of {}", names.join(", "));
+            }
             let allowed = Machine::all().filter(|machine| cap.is_none_or(|(cap, ..)| machine.set <= cap));
             allowed.last().expect("the portable kernels run anywhere")
         });
         &CURRENT
-    }
-
-    pub fn set(&self) -> InstructionSet {
-        self.set
     }
 }
 
@@ -75,7 +75,6 @@ pub fn kernels() -> &'static Kernels {
 /// Only what is inlined into it gains, so the functions it calls must be `#[inline(always)]`.
 ///
 /// The compiler neither reorders nor fuses float operations, so every version gives the same bits.
-#[macro_export]
 macro_rules! vectorized {
     ($($body:tt)*) => {
         $crate::machine::run_vectorized(#[inline(always)] || { $($body)* })

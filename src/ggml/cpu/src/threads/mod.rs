@@ -9,10 +9,13 @@ mod placement;
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::slice;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crew::Crew;
-pub use placement::{Placement, spread_over_nodes, usable_cpus};
+pub use placement::{Placement, spread_over_nodes};
 
 use crate::scratch::Scratch;
 
@@ -28,8 +31,9 @@ pub struct Pool {
 }
 
 struct State {
-    crew: Crew,
-    own_scratch: Scratch,
+    /// The workers, and the calling thread's working memory.
+    crew: RefCell<(Crew, Scratch)>,
+    shared: RefCell<Scratch>,
 }
 
 impl Default for Pool {
@@ -40,7 +44,10 @@ impl Default for Pool {
 
 impl Pool {
     pub fn new(placement: Placement) -> Self {
-        let state = State { crew: Crew::new(placement.clone()), own_scratch: Scratch::default() };
+        let state = State {
+            crew: RefCell::new((Crew::new(placement.clone()), Scratch::default())),
+            shared: RefCell::default(),
+        };
         Self { placement, state: Mutex::new(state) }
     }
 
@@ -50,16 +57,15 @@ impl Pool {
 
     /// Lets the threads sleep at once, until there is work again.
     pub fn pause(&self) {
-        self.lock().crew.rest();
+        self.lock().crew.get_mut().0.rest();
     }
 
-    /// Takes the pool for at most `threads` threads, the caller's included. `shared` is what
-    /// [`Workers::with_shared`] lends.
-    pub fn workers<'a>(&'a self, threads: usize, shared: &'a mut Scratch) -> Workers<'a> {
+    /// Takes the pool for at most `threads` threads, the caller's included.
+    pub fn workers(&self, threads: usize) -> Workers<'_> {
         let mut state = self.lock();
-        state.crew.replace_after_fork();
+        state.crew.get_mut().0.replace_after_fork();
         let threads = threads.clamp(1, self.placement.threads());
-        Workers { state: RefCell::new(state), shared: RefCell::new(shared), threads }
+        Workers { state, threads }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -70,8 +76,7 @@ impl Pool {
 
 /// A pool while one caller has it.
 pub struct Workers<'a> {
-    state: RefCell<MutexGuard<'a, State>>,
-    shared: RefCell<&'a mut Scratch>,
+    state: MutexGuard<'a, State>,
     threads: usize,
 }
 
@@ -87,8 +92,26 @@ impl Workers<'_> {
         self.run(count, nanos_per_item.max(1), &task);
     }
 
+    /// Calls `task` with each whole chunk of `len` values, and its index.
+    pub fn for_each_chunk<T: Send>(
+        &self,
+        values: &mut [T],
+        len: usize,
+        nanos_per_chunk: usize,
+        task: impl Fn(usize, &mut [T], &mut Scratch) + Sync,
+    ) {
+        let start = AtomicPtr::new(values.as_mut_ptr());
+        self.for_each(values.len().checked_div(len).unwrap_or(0), nanos_per_chunk, |chunks, scratch| {
+            for index in chunks {
+                // SAFETY: the chunk lies within `values`, which is borrowed until the loop ends, and each index is
+                // handed out once.
+                task(index, unsafe { slice::from_raw_parts_mut(start.load(Relaxed).add(index * len), len) }, scratch);
+            }
+        });
+    }
+
     fn run(&self, count: usize, nanos_per_item: usize, task: crew::Task) {
-        let State { crew, own_scratch } = &mut **self.state.borrow_mut();
+        let (crew, own_scratch) = &mut *self.state.crew.borrow_mut();
         let threads = self.threads.min(count).min(count.saturating_mul(nanos_per_item) / WORTH_A_THREAD);
         if threads > 1 {
             crew.run(threads, count, WORTH_A_CLAIM.div_ceil(nanos_per_item), task, own_scratch);
@@ -99,7 +122,7 @@ impl Workers<'_> {
 
     /// Lends memory for what one loop leaves to the next. Calls do not nest.
     pub fn with_shared<R>(&self, body: impl FnOnce(&mut Scratch) -> R) -> R {
-        body(&mut self.shared.borrow_mut())
+        body(&mut self.state.shared.borrow_mut())
     }
 }
 
@@ -112,10 +135,10 @@ mod tests {
 
     #[test]
     fn every_item_is_done_once() {
-        let (pool, mut shared) = (Pool::new(Placement::exactly(5)), Scratch::default());
+        let pool = Pool::new(Placement::exactly(5));
         for (threads, count) in (1..=5).flat_map(|threads| [0, 1, 2, 7, 1000].map(|count| (threads, count))) {
             let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-            let workers = pool.workers(threads, &mut shared);
+            let workers = pool.workers(threads);
             for _ in 0..20 {
                 workers.for_each(count, 100_000, |items, _| {
                     visits[items].iter().for_each(|visits| _ = visits.fetch_add(1, Ordering::Relaxed));
@@ -127,8 +150,8 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives() {
-        let (pool, mut shared) = (Pool::new(Placement::exactly(3)), Scratch::default());
-        let workers = pool.workers(3, &mut shared);
+        let pool = Pool::new(Placement::exactly(3));
+        let workers = pool.workers(3);
         for bad in [0, 50, 99] {
             let failing = || workers.for_each(100, 100_000, |items, _| assert!(!items.contains(&bad)));
             assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());

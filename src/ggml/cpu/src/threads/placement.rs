@@ -14,7 +14,7 @@ static NODES: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
 
 /// CPUs that the process may use, by its affinity and its cgroup's quota. Asked once, since a pool may later pin the
 /// asking thread.
-pub fn usable_cpus() -> usize {
+fn usable_cpus() -> usize {
     static CPUS: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
     (*CPUS).min(GGML_MAX_N_THREADS)
 }

@@ -1,0 +1,133 @@
+//! The CPU as a back end: its settings, and the C functions that change them.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ggml_abi::{
+    GGML_DEFAULT_N_THREADS, Graph, ggml_abort_callback, ggml_cplan, ggml_guid, ggml_threadpool, ggml_threadpool_params,
+};
+use ggml_backend::implement::BackendImpl;
+use ggml_backend::{Backend, Device, Owned, Status, abort};
+
+use crate::executor::{Executor, Settings};
+use crate::threads::{Placement, Pool};
+
+static GUID: ggml_guid =
+    [0xaa, 0x67, 0xc7, 0x43, 0x96, 0xe6, 0xa3, 0x8a, 0xe3, 0xaf, 0xea, 0x92, 0x36, 0xbc, 0xfc, 0x89];
+
+/// The settings for a graph. Working memory is the executor's own, so the caller need bring none.
+pub fn default_plan(n_threads: c_int, threadpool: *mut ggml_threadpool) -> ggml_cplan {
+    let (work_data, abort_callback_data) = (ptr::null_mut(), ptr::null_mut());
+    ggml_cplan {
+        work_size: 0,
+        work_data,
+        n_threads,
+        threadpool,
+        abort_callback: None,
+        abort_callback_data,
+        use_ref: false,
+    }
+}
+
+/// # Safety
+/// The plan's pool and callback must be valid, and what [`Executor::run`] demands must hold.
+pub unsafe fn compute(executor: &mut Executor, graph: Graph, plan: &ggml_cplan) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let should_stop = &|| plan.abort_callback.is_some_and(|callback| callback(plan.abort_callback_data));
+        let (pool, threads) = (pool(plan.threadpool), plan.n_threads.max(1) as usize);
+        executor.run(graph, &Settings { threads, pool, is_plain: plan.use_ref, should_stop })
+    }
+}
+
+struct Cpu {
+    plan: Mutex<ggml_cplan>,
+    executor: Mutex<Executor>,
+}
+
+// SAFETY: whoever sets the plan's pool and callback promises that the thread that computes may use them.
+unsafe impl Send for Cpu {}
+// SAFETY: as for `Send`, and both fields are locked.
+unsafe impl Sync for Cpu {}
+
+impl Cpu {
+    fn plan(&self) -> MutexGuard<'_, ggml_cplan> {
+        self.plan.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl BackendImpl for Cpu {
+    fn name(&self) -> &CStr {
+        c"CPU"
+    }
+
+    fn compute(&self, graph: Graph) -> Status {
+        let plan = *self.plan();
+        // SAFETY: a back end is given graphs in memory that its device can use, and the setters have the promises
+        // for the plan.
+        unsafe { compute(&mut self.executor.lock().unwrap_or_else(PoisonError::into_inner), graph, &plan) }
+    }
+}
+
+pub fn new(device: Device) -> Owned<Backend> {
+    let plan = Mutex::new(default_plan(GGML_DEFAULT_N_THREADS, ptr::null_mut()));
+    Backend::new(device, &GUID, Cpu { plan, executor: Mutex::default() })
+}
+
+pub fn is_cpu(backend: Backend) -> bool {
+    backend.downcast::<Cpu>().is_some()
+}
+
+fn change(backend: Backend, change: impl FnOnce(&mut ggml_cplan)) {
+    change(
+        &mut backend.downcast::<Cpu>().unwrap_or_else(|| abort!("{:?} is not a CPU back end", backend.name())).plan(),
+    );
+}
+
+pub extern "C" fn set_threads(backend: Backend, threads: c_int) {
+    change(backend, |plan| plan.n_threads = threads);
+}
+
+pub extern "C" fn set_plain(backend: Backend, is_plain: bool) {
+    change(backend, |plan| plan.use_ref = is_plain);
+}
+
+/// The pool before is not touched, since programs free theirs while it is still set. Its threads soon sleep.
+///
+/// # Safety
+/// The pool must be null, or live whenever the back end computes.
+pub unsafe extern "C" fn set_pool(backend: Backend, pool: *mut ggml_threadpool) {
+    change(backend, |plan| plan.threadpool = pool);
+}
+
+/// # Safety
+/// It must be sound to call `callback` with `data` whenever the back end computes.
+pub unsafe extern "C" fn set_abort_callback(backend: Backend, callback: ggml_abort_callback, data: *mut c_void) {
+    change(backend, |plan| (plan.abort_callback, plan.abort_callback_data) = (callback, data));
+}
+
+/// Unless the pool starts paused, the calling thread is placed as its first.
+pub extern "C" fn new_pool(params: &ggml_threadpool_params) -> *mut ggml_threadpool {
+    let placement = Placement::from(params);
+    if !params.paused {
+        placement.apply(0);
+    }
+    Box::into_raw(Box::new(Pool::new(placement))).cast()
+}
+
+/// # Safety
+/// The pointer must be null or from [`new_pool`], and not be freed during `'a`.
+pub unsafe fn pool<'a>(pool: *mut ggml_threadpool) -> Option<&'a Pool> {
+    // SAFETY: the caller's promise.
+    unsafe { pool.cast::<Pool>().as_ref() }
+}
+
+/// # Safety
+/// The pointer must be null or from [`new_pool`], and not be used again.
+pub unsafe extern "C" fn free_pool(pool: *mut ggml_threadpool) {
+    if !pool.is_null() {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(pool.cast::<Pool>()) });
+    }
+}

@@ -1,0 +1,240 @@
+//! A matrix of weights, and its product with tokens, one tile of rows at a time.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use ggml_abi::ggml_type;
+use ggml_quant::codebooks;
+use ggml_simd::{Codebook, Kernels, PANEL_ROWS, Prefetch, Product, STEP, Strided, StridedMut, TILE_ROWS, WeightFormat};
+
+use crate::convert;
+
+/// About how much of the first-level cache a tile takes.
+const TILE_BYTES: usize = 20 << 10;
+/// How far one token's pass over packed weights reads ahead: enough to cover the latency of memory.
+const READ_AHEAD: usize = 4 << 10;
+
+/// The kernels for one type of weights.
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub ty: ggml_type,
+    pub product: &'static Product,
+    codebook: &'static Codebook,
+}
+
+impl Format {
+    /// `None` for the types that cannot be weights.
+    pub fn new(ty: ggml_type, kernels: &Kernels) -> Option<Self> {
+        macro_rules! same_name {
+            ($($name:ident)+) => {
+                match ty {
+                    $(ggml_type::$name => WeightFormat::$name,)+
+                    _ => return None,
+                }
+            };
+        }
+        let format = same_name!(F32 F16 BF16 F8_E4M3 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
+            MXFP4 NVFP4 Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
+        Some(Self { ty, product: (kernels.product)(format), codebook: codebook(ty) })
+    }
+
+    /// Bytes of a prepared token of `len` values: an odd number of cache lines, so that neighbouring tokens do not
+    /// compete for the same sets of the cache.
+    pub fn token_bytes(self, len: usize) -> usize {
+        ((len.div_ceil(STEP) * self.product.token_step_bytes).div_ceil(64) | 1) * 64
+    }
+
+    /// Converts a token for [`Weights::multiply_tile`], with zeros up to a whole step.
+    pub fn prepare(self, token: &[f32], prepared: &mut [u8]) {
+        let (steps, rest) = token.as_chunks::<STEP>();
+        (self.product.prepare)(steps.as_flattened(), prepared);
+        if !rest.is_empty() {
+            let mut last = [0.0; STEP];
+            last[..rest.len()].copy_from_slice(rest);
+            (self.product.prepare)(&last, &mut prepared[steps.len() * self.product.token_step_bytes..]);
+        }
+    }
+
+    fn steps_per_block(self) -> usize {
+        self.product.layout.block_len / STEP
+    }
+}
+
+fn codebook(ty: ggml_type) -> &'static Codebook {
+    macro_rules! from_grid {
+        ($grid:ident) => {{
+            static CODEBOOK: LazyLock<Codebook> = LazyLock::new(|| Codebook::new(&codebooks::$grid.points));
+            &CODEBOOK
+        }};
+    }
+    match ty {
+        ggml_type::IQ1_S | ggml_type::IQ1_M => from_grid!(IQ1_GRID),
+        ggml_type::IQ2_XXS => from_grid!(IQ2_XXS_GRID),
+        ggml_type::IQ2_XS => from_grid!(IQ2_XS_GRID),
+        ggml_type::IQ2_S => from_grid!(IQ2_S_GRID),
+        ggml_type::IQ3_XXS => from_grid!(IQ3_XXS_GRID),
+        ggml_type::IQ3_S => from_grid!(IQ3_S_GRID),
+        _ => &Codebook::EMPTY,
+    }
+}
+
+/// One thread's memory for [`Weights::multiply_tile`].
+pub struct Staging<'a> {
+    tile: &'a mut [u8],
+    panel: &'a mut [u8],
+    padded_rows: &'a mut [u8],
+}
+
+impl<'a> Staging<'a> {
+    pub const BYTES: usize = 3 * TILE_BYTES;
+
+    pub fn new(memory: &'a mut [u8]) -> Self {
+        let (tile, rest) = memory.split_at_mut(TILE_BYTES);
+        let (panel, padded_rows) = rest.split_at_mut(TILE_BYTES);
+        Self { tile, panel, padded_rows }
+    }
+}
+
+/// Memory that should arrive in the cache while a tile is multiplied.
+#[derive(Clone, Copy)]
+pub struct Upcoming {
+    pub start: *const u8,
+    pub len: usize,
+}
+
+impl Upcoming {
+    pub const NOTHING: Self = Self { start: std::ptr::null(), len: 0 };
+
+    pub fn spread_over(self, steps: usize) -> Prefetch {
+        Prefetch::new(self.start, self.len.div_ceil(steps.max(1)))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub format: Format,
+    pub bytes: &'a [u8],
+    /// Bytes from one row to the next.
+    pub stride: usize,
+    pub rows: usize,
+    /// Weights in a row.
+    pub len: usize,
+    /// Whether `bytes` are whole panels and not rows.
+    pub is_packed: bool,
+}
+
+impl<'a> Weights<'a> {
+    pub fn row_bytes(&self) -> usize {
+        self.format.ty.row_bytes(self.len)
+    }
+
+    /// A row in its own format, from `spare` if it has to be put together.
+    pub fn row<'b>(&'b self, row: usize, spare: &'b mut [u8]) -> &'b [u8] {
+        let len = self.row_bytes();
+        if !self.is_packed {
+            return &self.bytes[row * self.stride..][..len];
+        }
+        let panel = &self.bytes[row / PANEL_ROWS * PANEL_ROWS * len..][..PANEL_ROWS * len];
+        self.format.product.layout.extract_row(panel, row % PANEL_ROWS, &mut spare[..len]);
+        &spare[..len]
+    }
+
+    /// The tile at `first_row` as rows of `f32`, in `memory`, which has room for one row more.
+    pub fn decode_tile<'b>(&self, first_row: usize, floats: Format, memory: &'b mut [u8]) -> Weights<'b> {
+        let (rows, stride) = (TILE_ROWS.min(self.rows - first_row), 4 * self.len);
+        let (spare, bytes) = memory.split_at_mut(stride);
+        for (row, values) in (first_row..first_row + rows).zip(bytes.chunks_exact_mut(stride)) {
+            convert::to_floats(self.format.ty, self.row(row, spare), bytemuck::cast_slice_mut(values));
+        }
+        Weights { format: floats, bytes, stride, rows, len: self.len, is_packed: false }
+    }
+
+    /// What to read ahead while the tile at `first_row` is multiplied by `count` tokens, if the next tile follows.
+    pub fn after(&self, first_row: usize, count: usize) -> Upcoming {
+        let len = TILE_ROWS * self.stride;
+        let distance = match (count, self.is_packed) {
+            _ if self.stride > 2 * self.row_bytes() => return Upcoming::NOTHING,
+            (1, true) => READ_AHEAD,
+            (1, false) => len / 2,
+            _ => len,
+        };
+        Upcoming { start: self.bytes.as_ptr().wrapping_add(first_row * self.stride + distance), len }
+    }
+
+    /// Sets [`TILE_ROWS`] sums for each of `count` prepared tokens: its products with the rows from `first_row` on,
+    /// which must start a tile. The sums of rows past the last are unspecified.
+    pub fn multiply_tile(
+        &self,
+        first_row: usize,
+        tokens: Strided,
+        count: usize,
+        sums: StridedMut,
+        staging: &mut Staging,
+        upcoming: Upcoming,
+    ) {
+        for token in 0..count {
+            sums.bytes[token * sums.stride..][..4 * TILE_ROWS].fill(0);
+        }
+        let Format { product, codebook, .. } = self.format;
+        let panels = (first_row..self.rows.min(first_row + TILE_ROWS)).step_by(PANEL_ROWS);
+        let (blocks, steps_per_block) = (self.len.div_ceil(product.layout.block_len), self.format.steps_per_block());
+        let (steps, tile_block_bytes) = (blocks * steps_per_block, steps_per_block * product.tile_step_bytes);
+        let packing_steps = if self.is_packed { 0 } else { 2 * steps };
+        let token_from = |block: usize| &tokens.bytes[block * steps_per_block * product.token_step_bytes..];
+        let runs = |run: usize| (0..blocks).step_by(run.max(1)).map(move |first| first..blocks.min(first + run));
+
+        if count == 1 {
+            let mut ahead = upcoming.spread_over(packing_steps + 2 * steps);
+            let run = if self.is_packed { blocks } else { TILE_BYTES / tile_block_bytes };
+            for (row, sums) in panels.zip(sums.bytes.chunks_exact_mut(4 * PANEL_ROWS)) {
+                for run in runs(run) {
+                    let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
+                    let sums = bytemuck::from_bytes_mut(sums);
+                    (product.multiply_panel)(panel, codebook, token_from(run.start), sums, &mut ahead);
+                }
+            }
+            return;
+        }
+        let mut ahead = upcoming.spread_over(packing_steps + product.prefetch_steps(steps, count));
+        for run in runs(TILE_BYTES / tile_block_bytes) {
+            let tile = &mut staging.tile[..run.len() * tile_block_bytes];
+            for (half, row) in panels.clone().enumerate() {
+                let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
+                (product.unpack)(panel, codebook, tile, half);
+            }
+            let tokens = Strided { bytes: token_from(run.start), ..tokens };
+            (product.multiply_tile)(tile, tokens, count, StridedMut { bytes: sums.bytes, ..sums }, &mut ahead);
+        }
+    }
+
+    /// Some blocks of the panel that starts at `first_row`, packed into `packed` unless they are already.
+    pub fn panel<'b>(
+        &'b self,
+        first_row: usize,
+        blocks: Range<usize>,
+        packed: &'b mut [u8],
+        padded_rows: &mut [u8],
+        ahead: &mut Prefetch,
+    ) -> &'b [u8] {
+        let block_bytes = self.format.product.layout.block_bytes;
+        let (skipped, width) = (blocks.start * block_bytes, blocks.len() * block_bytes);
+        let start = first_row * self.stride;
+        if self.is_packed {
+            return &self.bytes[start + PANEL_ROWS * skipped..][..PANEL_ROWS * width];
+        }
+        let mut rows = Strided { bytes: &self.bytes[start + skipped..], stride: self.stride };
+        let (present_rows, present_width) =
+            ((self.rows - first_row).min(PANEL_ROWS), width.min(self.row_bytes() - skipped));
+        if present_rows < PANEL_ROWS || present_width < width {
+            let padded_rows = &mut padded_rows[..PANEL_ROWS * width];
+            padded_rows.fill(0);
+            for (row, padded) in padded_rows.chunks_exact_mut(width).take(present_rows).enumerate() {
+                padded[..present_width].copy_from_slice(&rows.bytes[row * self.stride..][..present_width]);
+            }
+            rows = Strided { bytes: padded_rows, stride: width };
+        }
+        let packed = &mut packed[..PANEL_ROWS * width];
+        (self.format.product.pack)(rows, packed, ahead);
+        packed
+    }
+}
