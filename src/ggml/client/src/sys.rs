@@ -75,6 +75,10 @@ unsafe extern "C" {
     pub fn ggml_sum_rows(context: Context, a: Tensor) -> Tensor;
     pub fn ggml_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
     pub fn ggml_rms_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
+    pub fn ggml_argmax(context: Context, a: Tensor) -> Tensor;
+    pub fn ggml_top_k(context: Context, a: Tensor, k: c_int) -> Tensor;
+    pub fn ggml_cumsum(context: Context, a: Tensor) -> Tensor;
+    pub fn ggml_fill(context: Context, a: Tensor, value: f32) -> Tensor;
     pub fn ggml_argsort_top_k(context: Context, a: Tensor, k: c_int) -> Tensor;
 
     pub fn ggml_mul_mat(context: Context, a: Tensor, b: Tensor) -> Tensor;

@@ -6,7 +6,9 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 pub mod boundary;
+pub mod chat;
 pub mod logging;
+pub mod sampler;
 pub mod tokenize;
 pub mod types;
 pub mod vocab;

@@ -40,7 +40,7 @@ impl Mul<f32> for Tensor<'_> {
 
 impl<'g> Tensor<'g> {
     /// This tensor in the form that the operators below need.
-    fn real_rows(self, operator: &str) -> Self {
+    pub(super) fn real_rows(self, operator: &str) -> Self {
         self.require(self.is_float(), operator, &[]);
         self.cast(Type::F32).with_contiguous_rows()
     }

@@ -12,6 +12,7 @@ mod arithmetic;
 mod attention;
 mod layout;
 mod products;
+mod selection;
 
 pub use attention::{AttentionParams, RopeParams};
 

@@ -1,0 +1,140 @@
+//! A grammar as a graph: one small automaton for each rule, and calls between them.
+
+use std::ops::RangeInclusive;
+
+pub type NodeId = u32;
+pub type RuleId = u32;
+
+/// Code points, or tokens.
+#[derive(Clone)]
+pub struct Set {
+    /// They ascend and do not overlap.
+    pub ranges: Vec<RangeInclusive<u32>>,
+    pub is_negated: bool,
+}
+
+impl Set {
+    pub fn new(mut ranges: Vec<RangeInclusive<u32>>, is_negated: bool) -> Self {
+        ranges.retain(|range| !range.is_empty());
+        ranges.sort_unstable_by_key(|range| *range.start());
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.start() <= kept.end();
+            if overlaps {
+                *kept = *kept.start()..=*kept.end().max(next.end());
+            }
+            overlaps
+        });
+        Self { ranges, is_negated }
+    }
+
+    pub fn contains(&self, value: u32) -> bool {
+        self.admits(value, value)
+    }
+
+    /// Whether a plain set lists any value from `low` to `high`, or a negated set none.
+    pub fn admits(&self, low: u32, high: u32) -> bool {
+        let next = self.ranges.get(self.ranges.partition_point(|range| *range.end() < low));
+        next.is_some_and(|range| *range.start() <= high) != self.is_negated
+    }
+}
+
+/// All but the last three go on to the node after them.
+pub enum Node {
+    Character(Set),
+    Token(Set),
+    Call(RuleId),
+    /// Calls a rule several times. The count lives on the stack, so that any bound costs the same.
+    Repeat {
+        rule: RuleId,
+        min: u32,
+        max: Option<u32>,
+    },
+    Fork(Vec<NodeId>),
+    Return(RuleId),
+    /// The root rule has returned.
+    Accept,
+}
+
+#[derive(Default)]
+pub struct Rule {
+    /// Empty for the body of a repetition.
+    pub name: String,
+    pub entry: Option<NodeId>,
+    pub may_be_empty: bool,
+    /// Lower than that of any rule that it can call before it has matched anything.
+    pub order: u32,
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub nodes: Vec<Node>,
+    pub rules: Vec<Rule>,
+}
+
+impl Program {
+    /// Finds which rules may be empty, and returns the rules that each can call before it has matched anything.
+    fn explore_starts(&mut self) -> Vec<Vec<RuleId>> {
+        let mut first_calls = vec![Vec::new(); self.rules.len()];
+        // For each rule, the places that are reached if it turns out to be empty.
+        let mut waiting = vec![Vec::new(); self.rules.len()];
+        let mut seen = vec![false; self.nodes.len()];
+        let mut open: Vec<_> = self.rules.iter().enumerate().filter_map(|(id, rule)| Some((id, rule.entry?))).collect();
+        while let Some((owner, node)) = open.pop() {
+            if std::mem::replace(&mut seen[node as usize], true) {
+                continue;
+            }
+            match self.nodes[node as usize] {
+                Node::Fork(ref targets) => open.extend(targets.iter().map(|&target| (owner, target))),
+                ref call @ (Node::Call(rule) | Node::Repeat { rule, .. }) => {
+                    first_calls[owner].push(rule);
+                    let is_passable =
+                        self.rules[rule as usize].may_be_empty || matches!(call, Node::Repeat { min: 0, .. });
+                    if is_passable { &mut open } else { &mut waiting[rule as usize] }.push((owner, node + 1));
+                }
+                Node::Return(rule) => {
+                    self.rules[rule as usize].may_be_empty = true;
+                    open.append(&mut waiting[rule as usize]);
+                }
+                Node::Character(_) | Node::Token(_) | Node::Accept => {}
+            }
+        }
+        first_calls
+    }
+
+    /// Fills in `may_be_empty` and `order`. Fails with the name of a rule that can start with itself.
+    pub fn analyze(&mut self) -> Result<(), String> {
+        let first_calls = self.explore_starts();
+        let mut callers = vec![Vec::new(); self.rules.len()];
+        for (caller, called) in first_calls.iter().enumerate() {
+            called.iter().for_each(|&rule| callers[rule as usize].push(caller));
+        }
+        let mut n_unordered: Vec<usize> = first_calls.iter().map(Vec::len).collect();
+        let mut ready: Vec<usize> = (0..self.rules.len()).filter(|&rule| n_unordered[rule] == 0).collect();
+        let mut order = self.rules.len() as u32;
+        while let Some(rule) = ready.pop() {
+            order -= 1;
+            self.rules[rule].order = order;
+            for &caller in &callers[rule] {
+                n_unordered[caller] -= 1;
+                ready.extend((n_unordered[caller] == 0).then_some(caller));
+            }
+        }
+        // A rule without an order calls another such, so enough steps from any of them end on a cycle.
+        let is_stuck = |rule: &usize| n_unordered[*rule] > 0;
+        let next: Vec<_> =
+            first_calls.iter().map(|called| called.iter().map(|&rule| rule as usize).find(is_stuck)).collect();
+        let walk = std::iter::successors((0..self.rules.len()).find(is_stuck), |&rule| next[rule]);
+        let mut names = walk.skip(self.rules.len()).map(|rule| &self.rules[rule].name);
+        names.find(|name| !name.is_empty()).map_or(Ok(()), |name| Err(name.clone()))
+    }
+
+    /// The first node from this one on that offers a choice or does something.
+    pub fn skip_jumps(&self, mut node: NodeId) -> NodeId {
+        while let Node::Fork(targets) = &self.nodes[node as usize]
+            && let [only] = **targets
+        {
+            node = only;
+        }
+        node
+    }
+}

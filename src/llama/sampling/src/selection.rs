@@ -1,0 +1,77 @@
+//! The two plain ways to select a token.
+
+use crate::graph::Form;
+use crate::{Candidates, Random, Sampler, Token};
+
+/// Selects the likeliest.
+#[derive(Clone)]
+pub struct Greedy;
+
+impl Sampler for Greedy {
+    fn apply(&mut self, candidates: &mut Candidates) {
+        candidates.selected =
+            Some(candidates.best()).filter(|&best| candidates.get(best).is_some_and(|it| !it.logit.is_nan()));
+    }
+
+    fn form(&mut self) -> Option<Form<'_>> {
+        Some(Form::Greedy)
+    }
+}
+
+/// Selects at random, in proportion to the probabilities.
+#[derive(Clone)]
+pub struct Draw {
+    random: Random,
+    /// A graph with several outputs draws from this copy, since only the outputs that get accepted may count.
+    ahead: Random,
+    n_unaccepted: usize,
+}
+
+impl Draw {
+    pub fn new(random: Random) -> Self {
+        Self { ahead: random.clone(), random, n_unaccepted: 0 }
+    }
+
+    /// Takes back the numbers of the outputs that were not accepted.
+    pub fn roll_back(&mut self) {
+        (self.ahead, self.n_unaccepted) = (self.random.clone(), 0);
+    }
+
+    pub(crate) fn number_for_graph(&mut self, is_tentative: bool) -> f32 {
+        self.n_unaccepted += usize::from(is_tentative);
+        let random = if is_tentative { &mut self.ahead } else { &mut self.random };
+        random.double() as f32
+    }
+}
+
+impl Sampler for Draw {
+    fn apply(&mut self, candidates: &mut Candidates) {
+        candidates.selected = None;
+        if !candidates.is_empty() {
+            candidates.weigh();
+            let (index, sum) = self.random.pick(candidates);
+            candidates.iter_mut().for_each(|candidate| candidate.p = (f64::from(candidate.p) / sum) as f32);
+            candidates.selected = (sum > 0.0).then_some(index);
+        }
+    }
+
+    fn accept(&mut self, _: Token) {
+        if self.n_unaccepted > 0 {
+            self.n_unaccepted -= 1;
+            self.random.double();
+        }
+    }
+
+    fn reset(&mut self) {
+        self.random.reset();
+        self.roll_back();
+    }
+
+    fn seed(&self) -> Option<u32> {
+        Some(self.random.seed)
+    }
+
+    fn form(&mut self) -> Option<Form<'_>> {
+        Some(Form::Draw(self))
+    }
+}

@@ -1,0 +1,60 @@
+//! Flattening or sharpening the distribution.
+
+use crate::graph::Form;
+use crate::{Candidates, Sampler};
+
+/// Divides the logits. At 0 or below, only the likeliest stays possible.
+///
+/// With a `spread`, the divisor moves that far down for a certain model and up for a clueless one (arXiv 2309.02772).
+#[derive(Clone, Copy)]
+pub struct Temperature {
+    pub value: f32,
+    pub spread: f32,
+    /// Applied to the entropy, as a share of the highest possible.
+    pub exponent: f32,
+}
+
+impl Temperature {
+    pub fn fixed(value: f32) -> Self {
+        Self { value, spread: 0.0, exponent: 1.0 }
+    }
+
+    /// The lowest divisor, and how far above it the highest is.
+    pub(crate) fn range(self) -> (f32, f32) {
+        let lowest = (self.value - self.spread).max(0.0);
+        (lowest, self.value + self.spread - lowest)
+    }
+}
+
+fn divide(candidates: &mut Candidates, divisor: f32) {
+    if divisor > 0.0 {
+        return candidates.iter_mut().for_each(|candidate| candidate.logit /= divisor);
+    }
+    let best = candidates.best();
+    for (_, candidate) in candidates.iter_mut().enumerate().filter(|&(index, _)| index != best) {
+        candidate.logit = f32::NEG_INFINITY;
+    }
+}
+
+impl Sampler for Temperature {
+    fn apply(&mut self, candidates: &mut Candidates) {
+        if self.spread <= 0.0 {
+            divide(candidates, self.value);
+        } else if candidates.len() > 1 {
+            candidates.sort();
+            candidates.softmax();
+            let uncertainty = candidates.entropy() / -(1.0 / candidates.len() as f32).ln();
+            let (lowest, width) = self.range();
+            divide(candidates, lowest + width * uncertainty.powf(self.exponent));
+            candidates.softmax();
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.value == 1.0 && self.spread <= 0.0
+    }
+
+    fn form(&mut self) -> Option<Form<'_>> {
+        Some(Form::Temperature(*self))
+    }
+}
