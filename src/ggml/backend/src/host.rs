@@ -3,7 +3,6 @@
 //! Their `context` is the memory's address: plug-ins wrap pinned memory with [`wrap`], replace `free_buffer`, and
 //! expect to find it there.
 
-use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
@@ -16,18 +15,31 @@ use crate::{Buffer, BufferType, Owned, error, require};
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Uninitialised memory, aligned to 64 bytes. `None` for no bytes, or more than there are.
+///
+/// Large blocks ask for transparent huge pages. No page is touched.
 pub fn allocate(size: usize) -> Option<NonNull<u8>> {
-    let layout = Layout::from_size_align(size, ALIGNMENT).ok().filter(|_| size > 0)?;
-    // SAFETY: the size is not 0.
-    NonNull::new(unsafe { alloc::alloc(layout) })
+    let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
+    let mut memory = ptr::null_mut();
+    // SAFETY: the alignment is a power of two, and a multiple of a pointer's size.
+    if size == 0 || unsafe { libc::posix_memalign(&mut memory, alignment, size) } != 0 {
+        return None;
+    }
+    #[cfg(target_os = "linux")]
+    if size >= HUGE_PAGE {
+        // SAFETY: the range is ours, and this advice does not change its contents.
+        unsafe { libc::madvise(memory, size - size % HUGE_PAGE, libc::MADV_HUGEPAGE) };
+    }
+    NonNull::new(memory.cast())
 }
 
 /// # Safety
-/// The memory must come from [`allocate`] with this size, and not be used again.
-pub unsafe fn deallocate(memory: *mut u8, size: usize) {
-    // SAFETY: `allocate` checked this layout.
-    unsafe { alloc::dealloc(memory, Layout::from_size_align_unchecked(size, ALIGNMENT)) }
+/// The memory must come from [`allocate`], or be null, and not be used again.
+pub unsafe fn deallocate(memory: *mut u8, _size: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::free(memory.cast()) }
 }
 
 struct HostMemory(&'static CStr);
@@ -42,7 +54,7 @@ impl BufferTypeImpl for HostMemory {
             error!("not enough memory for a buffer of {size} bytes");
             return None;
         };
-        let iface = ggml_backend_buffer_i { free_buffer: Some(free), ..functions() };
+        let iface = ggml_backend_buffer_i { free_buffer: Some(free), clear: Some(clear_lazily), ..functions() };
         // SAFETY: the context is `size` bytes from `allocate`.
         Some(unsafe { Buffer::from_parts(this, iface, memory.as_ptr().cast(), size) })
     }
@@ -101,6 +113,17 @@ unsafe extern "C" fn base(buffer: ggml_backend_buffer_t) -> *mut c_void {
 unsafe extern "C" fn clear(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: the context is the buffer's memory.
     unsafe { (*buffer).context.write_bytes(value, (*buffer).size) }
+}
+
+/// Zeroes whole pages by giving them back, so that a cache takes memory only as it fills.
+unsafe extern "C" fn clear_lazily(buffer: ggml_backend_buffer_t, value: u8) {
+    // SAFETY: the context is the buffer's memory, which `allocate` made private, anonymous and aligned to its pages.
+    unsafe {
+        let (memory, size) = ((*buffer).context, (*buffer).size);
+        let pages = if cfg!(target_os = "linux") && value == 0 { size - size % HUGE_PAGE } else { 0 };
+        let done = if pages > 0 && libc::madvise(memory, pages, libc::MADV_DONTNEED) == 0 { pages } else { 0 };
+        memory.add(done).write_bytes(value, size - done);
+    }
 }
 
 unsafe extern "C" fn fill(_: ggml_backend_buffer_t, tensor: *mut ggml_tensor, value: u8, offset: usize, size: usize) {

@@ -1,7 +1,25 @@
-//! The functions that libggml exports.
+//! The functions that libggml exports, in one module for each header.
+//!
+//! Their doc comments become the headers' comments, so they speak to a C programmer. What C must promise about a
+//! pointer is in the type that receives it (see [`boundary`]); a function is `unsafe` only if it also takes a raw one.
 
-/// The release of ggml whose interface this library has.
-#[unsafe(no_mangle)]
-pub extern "C" fn ggml_version() -> *const std::ffi::c_char {
-    c"1.0.0".as_ptr()
+mod alloc;
+mod backend;
+mod base;
+mod boundary;
+mod gguf;
+mod internal;
+mod shim;
+
+/// What nearly every exported function's signature needs.
+mod prelude {
+    pub use std::ffi::{c_char, c_int, c_void};
+    pub use std::ptr;
+
+    pub use ::ggml_backend::implement::raw_status;
+    pub use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, abort, error, require};
+    pub use ggml_abi::*;
+    pub use ggml_core::Context;
+
+    pub use crate::boundary::*;
 }

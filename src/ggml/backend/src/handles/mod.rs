@@ -69,6 +69,7 @@ pub trait Free: Copy {
 }
 
 /// Frees its object when dropped. Copies of the handle, and tensors in a buffer, must not be used after that.
+#[repr(transparent)]
 pub struct Owned<H: Free>(H);
 
 impl<H: Free> Owned<H> {

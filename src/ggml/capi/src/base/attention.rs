@@ -1,0 +1,354 @@
+//! Softmax, rotary position embedding and attention.
+
+use ggml_core::build::Target::{InPlace, New};
+use ggml_core::build::{self, Attention, Rope, amend};
+
+use crate::prelude::*;
+
+/// The softmax of each row.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_soft_max(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+    ctx.soft_max(*a, None, 1.0, 0.0, New)
+}
+
+/// `ggml_soft_max` in the memory of `a`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_soft_max_inplace(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+    ctx.soft_max(*a, None, 1.0, 0.0, InPlace)
+}
+
+/// The softmax of each row of `scale * a + slope * mask`. The mask may be NULL. Each head's ALiBi slope follows from
+/// `max_bias`, and is 1 if that is 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_soft_max_ext(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    mask: Option<Tensor>,
+    scale: f32,
+    max_bias: f32,
+) -> Tensor {
+    ctx.soft_max(*a, mask, scale, max_bias, New)
+}
+
+/// `ggml_soft_max_ext` in the memory of `a`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_soft_max_ext_inplace(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    mask: Option<Tensor>,
+    scale: f32,
+    max_bias: f32,
+) -> Tensor {
+    ctx.soft_max(*a, mask, scale, max_bias, InPlace)
+}
+
+/// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_soft_max_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
+    amend::set_soft_max_sinks(*a, sinks);
+}
+
+/// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
+/// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, n_dims: c_int, mode: c_int) -> Tensor {
+    ctx.rope(*a, *b, None, Rope::plain(n_dims, mode), New)
+}
+
+/// `ggml_rope` in the memory of `a`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_inplace(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    n_dims: c_int,
+    mode: c_int,
+) -> Tensor {
+    ctx.rope(*a, *b, None, Rope::plain(n_dims, mode), InPlace)
+}
+
+/// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
+/// pair.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_ext(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        None,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope(*a, *b, c, rope, New)
+}
+
+/// `ggml_rope_ext` in the memory of `a`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_ext_inplace(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        None,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope(*a, *b, c, rope, InPlace)
+}
+
+/// `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
+/// four `sections` say how many pairs each turns.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_multi(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    sections: Option<&mut [c_int; 4]>,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        sections,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope(*a, *b, c, rope, New)
+}
+
+/// `ggml_rope_multi` in the memory of `a`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_multi_inplace(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    sections: Option<&mut [c_int; 4]>,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        sections,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope(*a, *b, c, rope, InPlace)
+}
+
+/// The inverse rotation of `ggml_rope_ext`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_ext_back(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        None,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope_back(*a, *b, c, rope)
+}
+
+/// The inverse rotation of `ggml_rope_multi`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_multi_back(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Option<Tensor>,
+    n_dims: c_int,
+    sections: Option<&mut [c_int; 4]>,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    freq_base: f32,
+    freq_scale: f32,
+    ext_factor: f32,
+    attn_factor: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+) -> Tensor {
+    let rope = settings(
+        n_dims,
+        sections,
+        mode,
+        n_ctx_orig,
+        [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow],
+    );
+    ctx.rope_back(*a, *b, c, rope)
+}
+
+fn settings(
+    n_dims: c_int,
+    sections: Option<&mut [c_int; 4]>,
+    mode: c_int,
+    n_ctx_orig: c_int,
+    scaling: [f32; 6],
+) -> Rope {
+    let [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow] = scaling;
+    let sections = sections.map_or([0; 4], |sections| *sections);
+    Rope { n_dims, mode, sections, freq_base, freq_scale, n_ctx_orig, ext_factor, attn_factor, beta_fast, beta_slow }
+}
+
+/// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_set_offset(a: Arg<Tensor>, n_offs: c_int) -> Tensor {
+    amend::set_rope_offset(*a, n_offs);
+    *a
+}
+
+/// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rope_set_truncate(a: Arg<Tensor>, truncate: bool) -> Tensor {
+    amend::set_rope_truncation(*a, truncate);
+    *a
+}
+
+/// Attention in one node. `q` is `[len, queries, heads, sequences]`, `k` and `v` are `[len, cells, shared heads,
+/// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
+/// sequences]`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_ext(
+    ctx: Arg<Context>,
+    q: Arg<Tensor>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    mask: Option<Tensor>,
+    scale: f32,
+    max_bias: f32,
+    logit_softcap: f32,
+) -> Tensor {
+    ctx.attention(*q, *k, *v, Attention { mask, kv_rows: None, scale, max_bias, logit_softcap })
+}
+
+/// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
+/// that each column of the mask stands for. A negative row is padding, and must be masked.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_ext_rows(
+    ctx: Arg<Context>,
+    q: Arg<Tensor>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    mask: Option<Tensor>,
+    kv_rows: Option<Tensor>,
+    scale: f32,
+    max_bias: f32,
+    logit_softcap: f32,
+) -> Tensor {
+    ctx.attention(*q, *k, *v, Attention { mask, kv_rows, scale, max_bias, logit_softcap })
+}
+
+/// The same as `ggml_prec_get_acc`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_ext_get_prec(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
+    build::accumulator_precision(*a)
+}
+
+/// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_ext_set_n_kv_max(a: Arg<Tensor>, n_kv_max: i32) {
+    amend::set_max_visible_cells(*a, n_kv_max);
+}
+
+/// Gives the attention `a` one more score for each head, which has no value.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_ext_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
+    amend::set_attention_sinks(*a, sinks);
+}
+
+/// Always aborts: ggml defines no gradient for fused attention.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_flash_attn_back(
+    _ctx: Arg<Context>,
+    _q: Arg<Tensor>,
+    _k: Arg<Tensor>,
+    _v: Arg<Tensor>,
+    _d: Arg<Tensor>,
+    _masked: bool,
+) -> Tensor {
+    abort!("fused attention has no gradient: build attention from products and a softmax to train it")
+}
+
+/// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
+/// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_lightning_indexer(
+    ctx: Arg<Context>,
+    q: Arg<Tensor>,
+    k: Arg<Tensor>,
+    weights: Arg<Tensor>,
+    mask: Arg<Tensor>,
+) -> Tensor {
+    ctx.lightning_indexer(*q, *k, *weights, *mask)
+}
+
+/// The mask, with minus infinity in every column that a row's `top_k` does not pick. Each of the rest may be NULL: a
+/// pick with a `score` of minus infinity does not count, `blocks` lists the columns that each pick stands for, and
+/// `extra` lists columns that stay in any case.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_top_k_mask(
+    ctx: Arg<Context>,
+    mask: Arg<Tensor>,
+    top_k: Arg<Tensor>,
+    score: Option<Tensor>,
+    blocks: Option<Tensor>,
+    extra: Option<Tensor>,
+) -> Tensor {
+    ctx.top_k_mask(*mask, *top_k, score, blocks, extra)
+}

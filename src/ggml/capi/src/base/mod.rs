@@ -1,0 +1,17 @@
+//! `ggml.h`.
+
+mod attention;
+mod context;
+mod convolution;
+mod custom;
+mod elementwise;
+mod graph;
+mod images;
+mod layout;
+mod products;
+mod recurrent;
+mod reductions;
+mod system;
+mod tensor;
+mod training;
+pub mod types;

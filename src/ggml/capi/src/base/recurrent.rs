@@ -1,0 +1,125 @@
+//! Layers with a state, and hyper-connections.
+
+use crate::prelude::*;
+
+/// A causal convolution of each channel: `[width - 1 + tokens, channels, sequences]` and `[width, channels]` give
+/// `[channels, tokens, sequences]`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_ssm_conv(ctx: Arg<Context>, sx: Arg<Tensor>, c: Arg<Tensor>) -> Tensor {
+    ctx.ssm_conv(*sx, *c)
+}
+
+/// Mamba's selective scan, from the states `s` that `ids` choose. The result holds the outputs, and then the states
+/// after each of the last `k` tokens.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_ssm_scan(
+    ctx: Arg<Context>,
+    s: Arg<Tensor>,
+    x: Arg<Tensor>,
+    dt: Arg<Tensor>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    c: Arg<Tensor>,
+    ids: Arg<Tensor>,
+    k: i64,
+) -> Tensor {
+    ctx.ssm_scan([*s, *x, *dt, *a, *b, *c, *ids], size(k))
+}
+
+/// RWKV-6's recurrence. The result holds the outputs, and then the final states.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rwkv_wkv6(
+    ctx: Arg<Context>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    r: Arg<Tensor>,
+    tf: Arg<Tensor>,
+    td: Arg<Tensor>,
+    state: Arg<Tensor>,
+) -> Tensor {
+    ctx.rwkv6([*k, *v, *r, *tf, *td, *state])
+}
+
+/// RWKV-7's recurrence. The result holds the outputs, and then the final states.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_rwkv_wkv7(
+    ctx: Arg<Context>,
+    r: Arg<Tensor>,
+    w: Arg<Tensor>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    state: Arg<Tensor>,
+) -> Tensor {
+    ctx.rwkv7([*r, *w, *k, *v, *a, *b, *state])
+}
+
+/// Gated linear attention. The result holds the outputs, and then the final states.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_gated_linear_attn(
+    ctx: Arg<Context>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    q: Arg<Tensor>,
+    g: Arg<Tensor>,
+    state: Arg<Tensor>,
+    scale: f32,
+) -> Tensor {
+    ctx.gated_linear_attention([*k, *v, *q, *g, *state], scale)
+}
+
+/// The gated delta rule, on rows of `[len, heads, tokens, sequences]`. The gate `g` is one number a head or one an
+/// element. The result holds the outputs, and then the states after the last `n_snapshots` tokens, latest first.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_gated_delta_net(
+    ctx: Arg<Context>,
+    q: Arg<Tensor>,
+    k: Arg<Tensor>,
+    v: Arg<Tensor>,
+    g: Arg<Tensor>,
+    beta: Arg<Tensor>,
+    state: Arg<Tensor>,
+    n_snapshots: i64,
+) -> Tensor {
+    ctx.gated_delta_net([*q, *k, *v, *g, *beta, *state], size(n_snapshots))
+}
+
+/// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter` of
+/// Sinkhorn's steps.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_dsv4_hc_comb(
+    ctx: Arg<Context>,
+    mixes: Arg<Tensor>,
+    scale: Arg<Tensor>,
+    base: Arg<Tensor>,
+    eps: f32,
+    n_iter: i32,
+) -> Tensor {
+    ctx.stream_mixer(*mixes, *scale, *base, eps, n_iter)
+}
+
+/// The weighted sum of residual streams: `[len, streams, tokens]` and `[streams, tokens]` give `[len, tokens]`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_dsv4_hc_pre(ctx: Arg<Context>, x: Arg<Tensor>, weights: Arg<Tensor>) -> Tensor {
+    ctx.read_streams(*x, *weights, None)
+}
+
+/// The sum over the streams of `scale * x * sigmoid(gate)`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_dsv4_hc_pre_gated(ctx: Arg<Context>, x: Arg<Tensor>, gate: Arg<Tensor>, scale: f32) -> Tensor {
+    ctx.read_streams(*x, *gate, Some(scale))
+}
+
+/// The `residual` streams, mixed by `comb` unless that is NULL, each plus a layer's output `x` times its weight in
+/// `post`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_dsv4_hc_post(
+    ctx: Arg<Context>,
+    x: Arg<Tensor>,
+    residual: Arg<Tensor>,
+    post: Arg<Tensor>,
+    comb: Option<Tensor>,
+) -> Tensor {
+    ctx.write_streams(*x, *residual, *post, comb)
+}
