@@ -5,7 +5,7 @@ mod quants;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use ::ggml_backend::{host, log, transfer};
-use ggml_core::build::{Rope, amend};
+use ggml_core::build::amend;
 use ggml_core::{alloc, graph};
 
 use crate::prelude::*;
@@ -70,7 +70,7 @@ pub extern "C" fn ggml_rope_yarn_corr_dims(
     truncate: bool,
     dims: Out<[f32; 2]>,
 ) {
-    store(dims, Rope { n_ctx_orig, freq_base, beta_fast, beta_slow, ..Rope::plain(n_dims, 0) }.blend_range(truncate));
+    store(dims, yarn_ramp(n_dims, n_ctx_orig, freq_base, [beta_fast, beta_slow], truncate));
 }
 
 /// What `ggml_rope_set_truncate` has set.
@@ -133,12 +133,9 @@ pub extern "C" fn ggml_hash_size(min_size: usize) -> usize {
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_hash_set_new(size: usize) -> ggml_hash_set {
     let size = graph::hash_size(size);
-    let (used, keys) = (vec![0; size.div_ceil(32)].into_boxed_slice(), vec![ptr::null_mut::<ggml_tensor>(); size].into_boxed_slice());
-    ggml_hash_set {
-        size,
-        used: Box::into_raw(used).cast::<u32>(),
-        keys: Box::into_raw(keys).cast(),
-    }
+    let (used, keys) =
+        (vec![0; size.div_ceil(32)].into_boxed_slice(), vec![ptr::null_mut::<ggml_tensor>(); size].into_boxed_slice());
+    ggml_hash_set { size, used: Box::into_raw(used).cast::<u32>(), keys: Box::into_raw(keys).cast() }
 }
 
 /// Empties a set.

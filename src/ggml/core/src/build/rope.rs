@@ -1,7 +1,5 @@
 //! Rotary position embedding.
 
-use std::f32::consts::TAU;
-
 use ggml_abi::ggml_type::*;
 use ggml_abi::*;
 
@@ -41,15 +39,6 @@ impl Rope {
             beta_fast: 0.0,
             beta_slow: 0.0,
         }
-    }
-
-    /// The dimensions between which YaRN blends from extrapolation to interpolation.
-    pub fn blend_range(self, truncate: bool) -> [f32; 2] {
-        let n_dims = self.n_dims as f32;
-        let turning = |turns: f32| n_dims * (self.n_ctx_orig as f32 / (turns * TAU)).ln() / (2.0 * self.freq_base.ln());
-        let (start, end) = (turning(self.beta_fast), turning(self.beta_slow));
-        let (start, end) = if truncate { (start.floor(), end.ceil()) } else { (start, end) };
-        [start.max(0.0), end.min(n_dims - 1.0)]
     }
 }
 
@@ -94,7 +83,7 @@ pub fn set_rope_offset(node: Tensor, offset: i32) {
     node.set_param(OFFSET, offset);
 }
 
-/// Says whether [`Rope::blend_range`] is widened to whole dimensions, as it is at first.
+/// Says whether [`yarn_ramp`] is widened to whole dimensions, as it is at first.
 pub fn set_rope_truncation(node: Tensor, truncate: bool) {
     check_is_rope(node);
     node.set_param(KEEPS_FRACTIONS, !truncate);
