@@ -7,6 +7,7 @@ mod alloc;
 mod backend;
 mod base;
 mod boundary;
+mod cpu;
 mod gguf;
 mod internal;
 mod shim;

@@ -4,6 +4,7 @@ use ggml_abi::ggml_type;
 use ggml_quant::{Block, formats};
 
 use crate::machine::kernels;
+use crate::ops::math;
 
 /// Evaluates `$body` with `$number` naming the Rust type of an integer type or of F64.
 macro_rules! with_number {
@@ -40,10 +41,28 @@ pub fn from_floats(ty: ggml_type, values: &[f32], bytes: &mut [u8]) {
     match ty {
         ggml_type::F32 => bytes.copy_from_slice(bytemuck::cast_slice(values)),
         ggml_type::F16 => (kernels().narrow_to_halves)(values, bytes),
+        ggml_type::Q8_0 => to_eight_bits(values, bytes),
         _ => with_number!(ty, Number => {
             for (&value, bytes) in values.iter().zip(bytes.as_chunks_mut().0) {
                 *bytes = (value as Number).to_ne_bytes();
             }
         }, _ => ggml_quant::encode(ty, values, bytes, None)),
+    }
+}
+
+/// Q8_0, the usual type of a quantized cache. Ties go to the even integer, as in llama.cpp's caches, where the encoder
+/// for files sends them away from zero.
+fn to_eight_bits(values: &[f32], bytes: &mut [u8]) {
+    vectorized! {
+        for (values, block) in values.as_chunks::<32>().0.iter().zip(bytes.as_chunks_mut::<34>().0) {
+            let mut magnitudes = *values;
+            magnitudes.iter_mut().for_each(#[inline(always)] |value| *value = value.abs());
+            let largest = math::highest(&magnitudes);
+            let inverse = if (127.0 / largest).is_finite() { 127.0 / largest } else { 0.0 };
+            block[..2].copy_from_slice(&half::f16::from_f32(largest / 127.0).to_le_bytes());
+            for (byte, value) in block[2..].iter_mut().zip(values) {
+                *byte = (value * inverse + math::ROUNDER).to_bits() as u8;
+            }
+        }
     }
 }

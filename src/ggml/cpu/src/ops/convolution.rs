@@ -116,6 +116,9 @@ pub fn dense(node: &Node) {
     let ([kernel, image], result) = (node.operands(), node.result);
     let patches = Patches::new(node, image, kernel, if node.tensor.op() == ggml_op::CONV_3D { 3 } else { 2 });
     let len = patches.taps() * patches.channels;
+    if len == 0 {
+        return node.fill_rows(Cost::LIGHT, [], |_, out, []| out.fill(0.0));
+    }
     let (filters, [width, height, ..]) = (kernel.len() / len, result.ne);
     let depth = if patches.sides == 3 { result.ne[2] } else { 1 };
     let place = |patch: usize| {

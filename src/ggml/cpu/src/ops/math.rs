@@ -6,6 +6,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 /// Sums keep this many partial sums, by position, so zeros after the last value change nothing.
 const LANES: usize = 32;
+/// Adding this leaves the nearest integer in the low bits.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
@@ -19,8 +21,6 @@ fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
 /// Within 3e-7 of itself. What would be subnormal or nearly so is zero, since some CPUs are slow with those.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     let bounded = x.clamp(-86.0, 89.0);
     let shifted = bounded * LOG2_E + ROUNDER;
     let power = shifted - ROUNDER;
