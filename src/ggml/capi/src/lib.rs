@@ -10,6 +10,7 @@ mod boundary;
 mod cpu;
 mod gguf;
 mod internal;
+mod opt;
 mod shim;
 
 /// What nearly every exported function's signature needs.

@@ -12,6 +12,7 @@ pub mod build;
 mod context;
 pub mod gguf;
 pub mod graph;
+pub mod opt;
 mod plugins;
 mod registry;
 pub mod sched;

@@ -11,7 +11,7 @@ mod layout;
 mod products;
 mod recurrent;
 mod reductions;
-mod system;
+pub mod system;
 mod tensor;
 mod training;
 pub mod types;

@@ -20,6 +20,7 @@ use ggml_abi::*;
 pub use gradients::{accumulator, add_gradients, gradient, reset_gradients};
 pub use print::{describe, symbol, to_dot};
 pub use replica::Replica;
+pub(crate) use replica::{clone_linked, reachable};
 
 use crate::{Context, Object};
 

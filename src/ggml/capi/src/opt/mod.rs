@@ -1,0 +1,6 @@
+//! `ggml-opt.h`.
+
+mod dataset;
+mod epochs;
+mod outcome;
+mod trainer;
