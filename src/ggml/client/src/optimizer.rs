@@ -1,11 +1,12 @@
 //! Training a graph's parameters to predict a class for each row of its output.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
 
 use ggml_abi::*;
 
 use crate::graph::Arena;
-use crate::{Callback, Error, Graph, Port, Result, Scheduler, Type, sys};
+use crate::{Callback, Error, Glu, Graph, Op, Port, Result, Scheduler, Tensor, Type, Unary, sys};
 
 handle! {
     /// Training examples that C code has made.
@@ -42,6 +43,37 @@ pub struct OptimizerParams {
     pub schedule: Callback<unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params>,
     /// Room for the forward graph's tensors. Each graph must be built with [`Optimizer::graph_capacity`].
     pub n_tensors: usize,
+}
+
+/// Whether ggml can take a gradient back through a node.
+fn has_gradient(node: Tensor<'_>) -> bool {
+    let param = |index| node.raw.param::<i32>(index);
+    match node.op() {
+        Op::MUL_MAT => node.sources().all(|source| source.ty() == Type::F32),
+        Op::UNARY => {
+            [Unary::RELU, Unary::SILU, Unary::SIGMOID, Unary::EXP, Unary::NEG].iter().any(|&it| it as i32 == param(0))
+        }
+        Op::GLU => param(0) == Glu::SWIGLU as i32,
+        Op::NONE | Op::ADD | Op::SUB | Op::MUL | Op::DIV | Op::SQR | Op::SQRT | Op::LOG | Op::SCALE => true,
+        Op::SUM_ROWS | Op::REPEAT | Op::RMS_NORM | Op::SOFT_MAX | Op::ROPE | Op::GET_ROWS | Op::SET_ROWS => true,
+        Op::CPY | Op::CONT | Op::RESHAPE | Op::VIEW | Op::PERMUTE | Op::TRANSPOSE => true,
+        _ => false,
+    }
+}
+
+/// ggml aborts on a graph with nothing to train, or with a node that it cannot differentiate.
+fn check_gradients(graph: &Graph) -> Result<()> {
+    let mut reached = HashSet::new();
+    for node in graph.nodes().filter(|node| node.ty() != Type::I32) {
+        if node.is_trained() || node.sources().any(|source| reached.contains(&source.as_ptr())) {
+            if !has_gradient(node) {
+                let sources: Vec<_> = node.sources().collect();
+                return Err(Error::Unsupported(format!("the gradient of {:?} of {sources:?}", node.op())));
+            }
+            reached.insert(node.as_ptr());
+        }
+    }
+    if reached.is_empty() { Err(Error::Operands("no trained weight affects the logits".into())) } else { Ok(()) }
 }
 
 /// Minimises cross-entropy. Every graph that it is given must have the same nodes.
@@ -85,7 +117,7 @@ impl Optimizer {
     /// `fill` sets the graph's inputs.
     ///
     /// # Safety
-    /// `result` must be null or valid. Every node between a trained tensor and `logits` must have a gradient.
+    /// `result` must be null or valid.
     pub unsafe fn step(
         &mut self,
         graph: Graph,
@@ -99,6 +131,7 @@ impl Optimizer {
         if labels.len() != rows || labels.iter().any(|&label| usize::try_from(label).map_or(true, |it| it >= classes)) {
             return Err(Error::Operands(format!("{rows} labels below {classes} are needed")));
         }
+        check_gradients(&graph)?;
         let arena = Arena::new(2 * self.capacity, 2 * sys::ggml_graph_overhead_custom(self.capacity, true))?;
         let output = graph.tensor(logits).raw;
         let input = graph.nodes().flat_map(|node| node.raw.sources()).find(|it| it.has_flag(ggml_tensor_flag::INPUT));

@@ -133,8 +133,6 @@ impl Backends {
 
 #[derive(Clone, Copy)]
 pub struct SchedulerParams {
-    /// Lets one graph start on the first device while the one before still runs on later ones.
-    pub pipeline: bool,
     /// Lets a device fetch weights from host memory when a node is large enough to repay it.
     pub op_offload: bool,
     /// Is shown each node.
@@ -205,7 +203,7 @@ impl Scheduler {
         self.capacity = (n_tensors + n_tensors / 2).max(GGML_DEFAULT_GRAPH_SIZE);
         let (backends, memory): (Vec<_>, Vec<_>) =
             self.backends.iter().map(|it| (it.raw, it.compute_memory.as_ptr())).unzip();
-        let SchedulerParams { pipeline, op_offload, observer } = self.params;
+        let SchedulerParams { op_offload, observer } = self.params;
         // SAFETY: the old scheduler is idle. The back ends, the observer and the counts outlast the new one.
         unsafe {
             sys::ggml_backend_sched_free(self.raw);
@@ -215,7 +213,7 @@ impl Scheduler {
                 memory.as_ptr(),
                 count,
                 self.capacity,
-                pipeline,
+                false,
                 op_offload,
             );
             sys::ggml_backend_sched_set_eval_callback(self.raw, observer.function, observer.data);
@@ -226,9 +224,7 @@ impl Scheduler {
 
     /// Forgets the graph before, and applies the pins of this one.
     fn begin(&mut self, graph: &Graph) {
-        if !self.params.pipeline {
-            self.synchronize();
-        }
+        self.synchronize();
         self.make_room(graph.n_tensors());
         // SAFETY: the scheduler is live.
         unsafe { sys::ggml_backend_sched_reset(self.raw) };
@@ -288,6 +284,7 @@ impl Scheduler {
 
     /// Gives a graph memory. It can then be filled and computed any number of times, until another takes its place.
     pub fn load(&mut self, graph: Graph) -> Result<()> {
+        self.check(&graph)?;
         self.begin(&graph);
         // SAFETY: both are live, and the graph is kept.
         if !unsafe { sys::ggml_backend_sched_alloc_graph(self.raw, graph.raw) } {
@@ -307,9 +304,6 @@ impl Scheduler {
     pub fn fill<T: Element>(&mut self, input: Port, write: impl FnOnce(&mut [T])) {
         let Some(tensor) = self.allocated(input) else { return };
         assert!(input.ty == T::TYPE && tensor.has_flag(ggml_tensor_flag::INPUT));
-        if self.params.pipeline {
-            self.synchronize();
-        }
         // SAFETY: an input is contiguous, and nothing else uses its memory between runs. Any bits make a `T`.
         unsafe {
             if sys::ggml_backend_buffer_is_host(tensor.buffer()) {

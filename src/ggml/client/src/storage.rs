@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ggml_abi::{Tensor as Raw, ggml_backend_buffer_t, ggml_backend_buffer_usage, ggml_tensor, ggml_tensor_flag};
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::graph::Arena;
 use crate::tensor::padded;
@@ -105,7 +105,9 @@ impl Shared {
         let alignment = self.buffer_type.alignment().max(64);
         let sizes: Vec<usize> = self.tensors.iter().map(|it| it.n_bytes().next_multiple_of(alignment)).collect();
         let total = sizes.iter().fold(0, |sum, &size| usize::saturating_add(sum, size));
-        let pages = MmapRaw::from(MmapMut::map_anon(total).map_err(|_| self.out_of_memory())?);
+        let pages = MmapRaw::from(
+            MmapOptions::new().len(total).no_reserve_swap().map_anon().map_err(|_| self.out_of_memory())?,
+        );
         let mut address = self.pages.insert(Arc::new(pages)).as_mut_ptr();
         // SAFETY: the pages are aligned and outlast the buffer, and the tensors lie in them one after another.
         unsafe {
@@ -299,6 +301,14 @@ impl Stored {
     pub fn host_address(&self) -> Option<*mut u8> {
         // SAFETY: a tensor with data has a live buffer.
         (self.has_data() && unsafe { sys::ggml_backend_buffer_is_host(self.raw.buffer()) }).then(|| self.raw.data())
+    }
+
+    /// Keeps the elements from being paged out, if they lie in the CPU's memory.
+    pub fn lock(&self) -> std::io::Result<()> {
+        let on_host = self.host_address().is_some() || self.storage.buffer_type().device() == Device::cpu();
+        // SAFETY: the range is mapped, and locking it changes none of its bytes.
+        let failed = on_host && self.has_data() && unsafe { libc::mlock(self.raw.data().cast(), self.bytes()) } != 0;
+        if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Lets an optimizer change the tensor.

@@ -15,12 +15,14 @@ mod keys;
 mod layout;
 mod pass;
 mod registry;
+mod rope_options;
 mod scope;
 
 pub use batch::{Encoded, Entry, Group, MAX_SEQUENCES, MicroBatch, Place, Sequences};
 pub use dimensions::{Dimensions, RopeScaling};
 pub use keys::{FromValue, Keys};
 pub use layout::{Columns, History, Span, Window};
-pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, RopeOptions, Stage, Step};
+pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, Stage, Step};
 pub use registry::{Architecture, Definition, Network, Output, Ports};
+pub use rope_options::{RopeOptions, RopeRequest};
 pub use scope::{CacheLayer, CacheSlot, Scope, Site, Source, Traits, Weight, WeightSpec};

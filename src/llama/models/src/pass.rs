@@ -6,7 +6,7 @@ use std::fmt::Display;
 use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
 use crate::blocks::Pooling;
-use crate::{CacheSlot, Encoded, Group, History, MicroBatch, Span, Traits, Weight};
+use crate::{CacheSlot, Encoded, Group, History, MicroBatch, RopeOptions, Span, Traits, Weight};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -36,16 +36,12 @@ pub struct Outline {
     pub n_encoded: usize,
 }
 
-/// RoPE as a context has set it up.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RopeOptions {
-    pub base: f32,
-    pub scale: f32,
-    pub original_context: u32,
-    pub extrapolation: f32,
-    pub magnitude: f32,
-    pub beta_fast: f32,
-    pub beta_slow: f32,
+impl Outline {
+    /// So many tokens of one sequence, with no cache, and as many rows from an encoder.
+    pub fn of_prompt(stage: Stage, n_entries: usize, n_outputs: usize) -> Self {
+        let groups = vec![Group { first: 0, slices: 1, slice_len: n_entries }];
+        Self { stage, feed: Feed::Tokens, n_entries, n_outputs, groups, spans: Vec::new(), n_encoded: n_entries }
+    }
 }
 
 /// All that a graph depends on, of its context's settings.

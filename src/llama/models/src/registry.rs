@@ -66,6 +66,10 @@ impl Architecture {
         self.c_name().to_str().expect("the names are ASCII")
     }
 
+    pub fn is_implemented(self) -> bool {
+        IMPLEMENTED.iter().any(|(known, _)| *known == self.name())
+    }
+
     /// Whether one batch may hold both tokens and vectors.
     pub fn takes_mixed_batches(self) -> bool {
         !UNMIXED.contains(&self.name())
@@ -118,6 +122,11 @@ pub struct Ports {
 }
 
 impl Definition {
+    /// The tensors that a graph will most likely fit in.
+    pub fn graph_size(&self) -> usize {
+        1024 + 12 * self.weights.len()
+    }
+
     pub fn build(&self, pass: Pass<'_>) -> Ports {
         let Output { hidden, logits } = self.network.forward(&pass);
         let options = pass.options;

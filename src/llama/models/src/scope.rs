@@ -73,6 +73,8 @@ pub struct Traits {
     pub window: Option<Window>,
     /// Some attention has to see its scores, so it cannot be one fused node.
     pub explicit_scores: bool,
+    /// No attention may be one fused node, so values are cached as separate products want them.
+    pub lacks_flash_attention: bool,
     /// The decoder attends to what the encoder gave.
     pub cross_attention: bool,
     pub token_table: Option<Weight>,

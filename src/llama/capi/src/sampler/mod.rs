@@ -3,6 +3,7 @@
 mod builtin;
 mod chain;
 mod constructors;
+mod sample;
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
@@ -11,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 pub use chain::*;
 pub use constructors::*;
 use ggml_abi::{ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
+pub use sample::*;
 
 use crate::boundary::{guard, required};
 use crate::types::llama_token;

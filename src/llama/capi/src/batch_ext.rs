@@ -1,0 +1,191 @@
+//! Batches that are built entry by entry, and running them.
+
+use anyhow::Result;
+use ggml_abi::{CEnum, enumeration};
+use llama_models::Stage;
+use llama_runtime::{AddError, Batch, ProcessError};
+
+use crate::boundary::{Handle, array, guard, known, required};
+use crate::context::{llama_context, lock};
+use crate::types::{llama_pos, llama_seq_id, llama_token};
+
+/// Tokens and embeddings, each with its sequences and position. It is for one thread at a time.
+pub struct llama_batch_ext(pub(crate) Batch);
+
+/// An embedding. Its rows together must be as long as `llama_model_n_embd_inp`.
+#[repr(C)]
+pub struct llama_embd {
+    pub data: *const f32,
+    pub n_rows: usize,
+    /// The length of a row.
+    pub n_embd: usize,
+}
+
+impl llama_embd {
+    unsafe fn values(&self) -> Result<&[f32]> {
+        // SAFETY: the caller's promise.
+        unsafe { array(self.data, self.n_rows.saturating_mul(self.n_embd), "the embedding") }
+    }
+}
+
+/// What to do with a batch.
+/// cbindgen:prefix-with-name
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum llama_process_type {
+    /// Read it all at once, with every entry seeing its whole sequence. Only a decoder's cross-attention remembers it.
+    ENCODE,
+    /// Continue its sequences in the context's memory.
+    DECODE,
+}
+
+enumeration!(llama_process_type: ENCODE DECODE);
+
+/// An empty batch with the limits of a context.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_init(ctx: Handle<llama_context>) -> Handle<llama_batch_ext> {
+    guard(Handle::NULL, || Ok(Handle::new(llama_batch_ext(Batch::new(required(ctx.get(), "the context")?.limits)))))
+}
+
+/// Frees a batch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_batch_ext_free(batch: Handle<llama_batch_ext>) {
+    // SAFETY: the caller gives the batch up.
+    drop(unsafe { batch.take() });
+}
+
+/// Removes every entry.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_clear(batch: Option<&mut llama_batch_ext>) {
+    batch.into_iter().for_each(|batch| batch.0.truncate(0));
+}
+
+/// Adds an entry and lets `fill` give it a content. If either fails, the batch stays as it was.
+pub(crate) fn add(
+    batch: Option<&mut llama_batch_ext>,
+    sequence: llama_seq_id,
+    fill: impl FnOnce(&mut Batch, usize) -> Result<()>,
+) -> Result<i32> {
+    let batch = &mut required(batch, "the batch")?.0;
+    Ok(match batch.add(sequence) {
+        Ok(index) => fill(batch, index).map(|()| index as i32).inspect_err(|_| batch.truncate(index))?,
+        Err(AddError::Full(_)) => -1,
+        Err(AddError::Sequence(_)) => -3,
+    })
+}
+
+/// Applies a change to the entry at `index`.
+pub(crate) fn change(
+    batch: Option<&mut llama_batch_ext>,
+    index: i32,
+    apply: impl FnOnce(&mut Batch, usize) -> Result<()>,
+) -> Result<bool> {
+    apply(&mut required(batch, "the batch")?.0, index as usize).map(|()| true)
+}
+
+/// Adds an entry at position 0 that has no token or embedding yet. Returns its index, or -1 if the batch is full,
+/// -2 if the content is invalid, and -3 if the sequence is.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_add(batch: Option<&mut llama_batch_ext>, seq_id: llama_seq_id) -> i32 {
+    guard(-2, || add(batch, seq_id, |_, _| Ok(())))
+}
+
+/// Adds a token, as `llama_batch_ext_add` does an entry.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_add_token(
+    batch: Option<&mut llama_batch_ext>,
+    seq_id: llama_seq_id,
+    id: llama_token,
+) -> i32 {
+    guard(-2, || add(batch, seq_id, |batch, index| batch.set_token(index, id)))
+}
+
+/// Adds a copy of an embedding, as `llama_batch_ext_add` does an entry.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_batch_ext_add_embd(
+    batch: Option<&mut llama_batch_ext>,
+    seq_id: llama_seq_id,
+    embd: llama_embd,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    guard(-2, || add(batch, seq_id, |batch, index| batch.set_vector(index, unsafe { embd.values() }?)))
+}
+
+/// Puts an entry in one more sequence, which needs `kv_unified`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_add_seq(batch: Option<&mut llama_batch_ext>, idx: i32, seq_id: llama_seq_id) -> bool {
+    guard(false, || change(batch, idx, |batch, index| batch.add_sequence(index, seq_id)))
+}
+
+/// Gives an entry an embedding, if it has none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_batch_ext_set_embd_token(
+    batch: Option<&mut llama_batch_ext>,
+    idx: i32,
+    embd: llama_embd,
+) -> bool {
+    // SAFETY: the caller's promise.
+    guard(false, || change(batch, idx, |batch, index| batch.set_vector(index, unsafe { embd.values() }?)))
+}
+
+/// Whether an entry is an output, with logits and, if the context gives them, an embedding.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_set_output_logits(
+    batch: Option<&mut llama_batch_ext>,
+    idx: i32,
+    value: bool,
+) -> bool {
+    guard(false, || change(batch, idx, |batch, index| batch.set_output(index, value)))
+}
+
+/// The same as `llama_batch_ext_set_output_logits`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_batch_ext_set_output_embd(batch: Option<&mut llama_batch_ext>, idx: i32, value: bool) -> bool {
+    llama_batch_ext_set_output_logits(batch, idx, value)
+}
+
+/// Sets an entry's position. An embedding under M-RoPE has four: time, height, width and one more.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_batch_ext_set_pos(
+    batch: Option<&mut llama_batch_ext>,
+    idx: i32,
+    pos: *const llama_pos,
+) -> bool {
+    guard(false, || {
+        // SAFETY: the caller's promise.
+        change(batch, idx, |batch, at| batch.set_positions(at, unsafe { array(pos, batch.n_positions(at), "pos") }?))
+    })
+}
+
+/// The number that C gets for the outcome of a batch. An invalid one is left to the guard.
+pub(crate) fn status(function: &str, outcome: Result<(), ProcessError>) -> Result<i32> {
+    let Err(error) = outcome else { return Ok(0) };
+    let (status, level) = match error {
+        ProcessError::Invalid(cause) => return Err(cause),
+        ProcessError::NoRoom(_) => (1, log::Level::Warn),
+        ProcessError::Aborted => (2, log::Level::Info),
+        ProcessError::OutOfMemory(_) => (-2, log::Level::Error),
+        ProcessError::Failed(_) => (-3, log::Level::Error),
+    };
+    log::log!(level, "{function}: {error}");
+    Ok(status)
+}
+
+/// Runs a batch, and returns:
+///
+/// - 0 on success;
+/// - 1 if the memory has no room, and -1 if the batch is invalid, with the context as it was;
+/// - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The micro-batches that were
+///   finished stay in the memory: see `llama_memory_seq_pos_max`.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_process(
+    ctx: Handle<llama_context>,
+    kind: CEnum<llama_process_type>,
+    batch: Handle<llama_batch_ext>,
+) -> i32 {
+    guard(-1, || {
+        let stage = if known(kind, "the type")? == llama_process_type::ENCODE { Stage::Encode } else { Stage::Decode };
+        let outcome = lock(ctx.get())?.process(stage, &required(batch.get(), "the batch")?.0);
+        status("llama_process", outcome)
+    })
+}

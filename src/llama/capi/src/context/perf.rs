@@ -1,0 +1,70 @@
+//! A context's timings.
+
+use super::{llama_context, lock};
+use crate::boundary::{Handle, guard};
+
+/// Times are in milliseconds. Those of batches are 0 if the context has `no_perf`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct llama_perf_context_data {
+    /// When counting began, on the clock of `llama_time_us`.
+    pub t_start_ms: f64,
+    /// From the start of the model's load to the first results.
+    pub t_load_ms: f64,
+    /// In batches of several entries.
+    pub t_p_eval_ms: f64,
+    /// In batches of one.
+    pub t_eval_ms: f64,
+    /// The entries in those two kinds of batch. Each is at least 1, so that it can be divided by.
+    pub n_p_eval: i32,
+    pub n_eval: i32,
+    /// Micro-batches that needed no new graph.
+    pub n_reused: i32,
+    /// Graphs whose memory had to be planned anew: of the size of the one before, and of another.
+    pub n_reallocs_same: i32,
+    pub n_reallocs_diff: i32,
+}
+
+/// What a context has counted since it was made or reset.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_perf_context(ctx: Option<&llama_context>) -> llama_perf_context_data {
+    let Some(timings) = guard(None, || ctx.map(|_| Ok(lock(ctx)?.timings())).transpose()) else {
+        return Default::default();
+    };
+    let (milliseconds, count) =
+        (|time: i64| time as f64 / 1e3, |count: usize| i32::try_from(count).unwrap_or(i32::MAX));
+    llama_perf_context_data {
+        t_start_ms: milliseconds(timings.start),
+        t_load_ms: milliseconds(timings.load),
+        t_p_eval_ms: milliseconds(timings.prompt),
+        t_eval_ms: milliseconds(timings.generation),
+        n_p_eval: count(timings.n_prompt.max(1)),
+        n_eval: count(timings.n_generated.max(1)),
+        n_reused: count(timings.n_reused),
+        n_reallocs_same: timings.n_reallocations[0],
+        n_reallocs_diff: timings.n_reallocations[1],
+    }
+}
+
+/// Logs the timings.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_perf_context_print(ctx: Option<&llama_context>) {
+    let data = llama_perf_context(ctx);
+    let line = |what: &str, text: String| log::info!("llama_perf_context_print: {what:>16} = {text}");
+    let rate = |time: f64, count: i32, unit: &str| {
+        let each = time / f64::from(count);
+        format!("{time:10.2} ms / {count:5} {unit:6} ({each:8.2} ms per token, {:8.2} tokens per second)", 1e3 / each)
+    };
+    let total = ggml_client::time_us() as f64 / 1e3 - data.t_start_ms;
+    line("load time", format!("{:10.2} ms", data.t_load_ms));
+    line("prompt eval time", rate(data.t_p_eval_ms, data.n_p_eval, "tokens"));
+    line("eval time", rate(data.t_eval_ms, data.n_eval, "runs"));
+    line("total time", format!("{total:10.2} ms / {:5} tokens", data.n_p_eval.saturating_add(data.n_eval)));
+    line("graphs reused", format!("{:10}", data.n_reused));
+}
+
+/// Starts counting anew.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_perf_context_reset(ctx: Handle<llama_context>) {
+    guard((), || lock(ctx.get()).map(|mut context| context.reset_timings()));
+}

@@ -1,0 +1,106 @@
+//! Fine-tuning.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use ggml_abi::{
+    CEnum, ggml_opt_dataset_t, ggml_opt_epoch_callback, ggml_opt_get_optimizer_params, ggml_opt_optimizer_type,
+    ggml_opt_result_t, ggml_tensor,
+};
+use ggml_client::{Callback, Dataset, Stored, time_us};
+use llama_runtime::TrainingParams;
+
+use crate::boundary::{Handle, guard, known, required};
+use crate::context::{llama_context, lock};
+use crate::model::llama_model;
+
+/// Says whether to train a weight.
+pub type llama_opt_param_filter =
+    Option<unsafe extern "C" fn(tensor: *const ggml_tensor, userdata: *mut c_void) -> bool>;
+
+/// How to train.
+#[repr(C)]
+pub struct llama_opt_params {
+    /// The tokens of an example. 0 stands for the context's size.
+    pub n_ctx_train: u32,
+    /// NULL stands for every weight that can be trained.
+    pub param_filter: llama_opt_param_filter,
+    pub param_filter_ud: *mut c_void,
+    /// Gives the learning rate and the like before each step. NULL stands for ggml's defaults.
+    pub get_opt_pars: ggml_opt_get_optimizer_params,
+    pub get_opt_pars_ud: *mut c_void,
+    pub optimizer_type: CEnum<ggml_opt_optimizer_type>,
+}
+
+/// The filter that trains every weight.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_opt_param_filter_all(_tensor: *const ggml_tensor, _userdata: *mut c_void) -> bool {
+    true
+}
+
+/// Sets a context up to train its model's F32 weights, the token table aside. The model must have been loaded with
+/// `LLAMA_LOAD_MODE_NONE`, and no other thread may use it. If this fails, so does `llama_opt_epoch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_opt_init(
+    lctx: Handle<llama_context>,
+    model: Handle<llama_model>,
+    lopt_params: llama_opt_params,
+) {
+    let llama_opt_params { n_ctx_train, param_filter, param_filter_ud, get_opt_pars, get_opt_pars_ud, optimizer_type } =
+        lopt_params;
+    guard((), || {
+        ensure!(
+            Arc::as_ptr(&required(lctx.get(), "the context")?.model) == model.as_ptr(),
+            "the model is not the context's"
+        );
+        let (example_len, kind) = (n_ctx_train as usize, known(optimizer_type, "optimizer_type")?);
+        // SAFETY: the caller gave each function with its pointer, and promises to leave the model to this thread.
+        unsafe {
+            let filter = &|weight: &Stored| param_filter.is_none_or(|filter| filter(weight.as_ptr(), param_filter_ud));
+            let schedule = Callback::new(get_opt_pars, get_opt_pars_ud);
+            lock(lctx.get())?.start_training(&TrainingParams { example_len, filter, kind, schedule })
+        }
+    });
+}
+
+/// Trains on the examples before `idata_split`, and measures the loss on the others. An example is a row of tokens,
+/// and its labels are the tokens that follow each. The callbacks, which may be NULL, are called after each step.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_opt_epoch(
+    lctx: Handle<llama_context>,
+    dataset: ggml_opt_dataset_t,
+    result_train: ggml_opt_result_t,
+    result_eval: ggml_opt_result_t,
+    idata_split: i64,
+    callback_train: ggml_opt_epoch_callback,
+    callback_eval: ggml_opt_epoch_callback,
+) {
+    guard((), || {
+        // SAFETY: the caller's promise.
+        let examples = required(unsafe { Dataset::from_raw(dataset) }, "the dataset")?;
+        let (mut context, count) = (lock(lctx.get())?, examples.n_examples());
+        let [example_len, n_steps] = context.training_sizes()?;
+        let split = usize::try_from(idata_split).ok().filter(|&split| split <= count);
+        let split = split.with_context(|| format!("{count} examples cannot be split at {idata_split}"))?;
+        for (train, indices, result, callback) in
+            [(true, 0..split, result_train, callback_train), (false, split..count, result_eval, callback_eval)]
+        {
+            let (started, total, mut done) = (time_us(), (indices.len() * n_steps) as i64, 0);
+            let mut report = |optimizer| {
+                done += 1;
+                // SAFETY: the caller's function gets the caller's own objects, and the live optimizer.
+                callback
+                    .inspect(|callback| unsafe { callback(train, optimizer, dataset, result, done, total, started) });
+            };
+            for index in indices {
+                let example = examples.integers(index, example_len);
+                let example =
+                    example.with_context(|| format!("an example and its labels must each be {example_len} tokens"))?;
+                // SAFETY: the caller's promise.
+                unsafe { context.train(&example, train, result, &mut report) }?;
+            }
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,134 @@
+//! Changes to a model that a context applies as it goes: LoRA adapters and control vectors.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use ggml_client::{Backing, BufferType, Stored, TensorSpec, Type};
+use ggml_gguf::Header;
+use llama_models::{Keys, LowRank, Site, Weight};
+
+use crate::storage::{allocate, log_size, storages, zeroed};
+use crate::{Model, ModelFile};
+
+/// A low-rank change to some of a model's matrices.
+pub struct Lora {
+    pub header: Header,
+    /// For an activated adapter: the tokens from which on it should apply.
+    pub invocation: Vec<i32>,
+    alpha: f32,
+    /// By the index of the model's weight.
+    factors: HashMap<usize, [Stored; 2]>,
+}
+
+/// Whether two factors multiply to a weight's shape. A table's are laid out to be looked up.
+fn fits(weight: [usize; 4], a: [usize; 4], b: [usize; 4], is_table: bool) -> bool {
+    let ([inputs, outputs, experts, _], rank) = (weight, b[0]);
+    match is_table {
+        true => rank > 0 && a == [rank, outputs, 1, 1] && b == [rank, inputs, 1, 1],
+        false => rank > 0 && a == [inputs, rank, experts, 1] && b == [rank, outputs, experts, 1],
+    }
+}
+
+impl Lora {
+    pub fn load(model: &Model, file: ModelFile) -> Result<Self> {
+        let (body, keys) = (model.real_body()?, Keys { header: &file.header, architecture: "" });
+        let expected =
+            [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", &model.architecture_name)];
+        for (key, wanted) in expected {
+            let found = keys.or(key, String::new())?;
+            ensure!(found == wanted, "this is no LoRA adapter for the model: '{key}' is '{found}', not '{wanted}'");
+        }
+        let mut uses: HashMap<&str, Vec<usize>> = HashMap::new();
+        for (index, weight) in body.definition.weights.iter().enumerate() {
+            uses.entry(&weight.tensor.name).or_default().push(index);
+        }
+
+        let (mut specs, mut targets) = (Vec::new(), Vec::new());
+        for a in file.tensors().iter().map(|tensor| &tensor.spec) {
+            let name = match a.name.rsplit_once(".lora_") {
+                Some((name, "a")) => name,
+                Some((name, "b")) => file.tensor(&format!("{name}.lora_a")).map(|_| "")?,
+                _ if a.name.ends_with("_norm.weight") => "",
+                _ => bail!("the tensor '{}' is no factor of an adapter", a.name),
+            };
+            if name.is_empty() {
+                continue;
+            }
+            let b = &file.tensor(&format!("{name}.lora_b"))?.spec;
+            let mut indices =
+                uses.get(name).with_context(|| format!("the model has no tensor '{name}' to adapt"))?.clone();
+            // A change to the token table does not reach an output matrix that is tied to it.
+            let is_table = name == "token_embd.weight";
+            indices.retain(|&index| !is_table || body.definition.weights[index].site == Site::Input);
+            let weight = &body.weights[*indices.first().with_context(|| format!("'{name}' cannot be adapted"))?];
+            ensure!(fits(weight.shape(), a.shape, b.shape, is_table), "the factors of '{name}' are for another model");
+            let home = weight.storage().buffer_type().device().map_or_else(BufferType::cpu, |it| it.buffer_type());
+            specs.extend([(home, a.clone()), (home, b.clone())]);
+            targets.push(indices);
+        }
+
+        let tensors = allocate(&specs, Backing::Unfilled)?;
+        for ((_, spec), tensor) in specs.iter().zip(&tensors) {
+            let mut data = zeroed(tensor.bytes())?;
+            file.read(file.tensor(&spec.name)?, 0, &mut data)?;
+            tensor.write(0, &data);
+        }
+        storages(&tensors).iter().for_each(|storage| log_size(storage.place(), "LoRA", storage.bytes()));
+        let pairs = targets.into_iter().zip(tensors.as_chunks::<2>().0);
+        Ok(Self {
+            factors: pairs.flat_map(|(indices, pair)| indices.into_iter().map(|index| (index, pair.clone()))).collect(),
+            alpha: keys.or("adapter.lora.alpha", 0.0)?,
+            invocation: keys.list("adapter.alora.invocation_tokens")?.unwrap_or_default(),
+            header: file.header,
+        })
+    }
+}
+
+/// What one context applies.
+#[derive(Default)]
+pub(crate) struct Adapters {
+    loras: Vec<(Arc<Lora>, f32)>,
+    /// The vector to add after a layer.
+    steering: HashMap<usize, Stored>,
+}
+
+impl Adapters {
+    /// Returns whether anything changed.
+    pub fn set_loras(&mut self, mut loras: Vec<(Arc<Lora>, f32)>) -> bool {
+        loras.retain(|&(_, scale)| scale != 0.0);
+        let identity = |(lora, scale): &(Arc<Lora>, f32)| (Arc::as_ptr(lora), *scale);
+        let changed = !self.loras.iter().map(identity).eq(loras.iter().map(identity));
+        self.loras = loras;
+        changed
+    }
+
+    /// `vectors` has one for each layer from the second on.
+    pub fn set_steering(&mut self, model: &Model, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
+        let (body, width) = (model.real_body()?, model.dims.width);
+        let listed = (1..model.dims.layers).zip(vectors.chunks_exact(width));
+        let chosen: Vec<_> = listed.filter(|&(layer, _)| layers.contains(&(layer as i32))).collect();
+        let spec = |&(layer, _): &(usize, &[f32])| {
+            let home = body.devices.home(Site::Layer(layer)).buffer_type();
+            (home, TensorSpec::new(format!("direction.{layer}"), Type::F32, [width]))
+        };
+        let tensors = allocate(&chosen.iter().map(spec).collect::<Vec<_>>(), Backing::Unfilled)?;
+        chosen.iter().zip(&tensors).for_each(|((_, vector), tensor)| tensor.write(0, vector));
+        self.steering = chosen.iter().map(|&(layer, _)| layer).zip(tensors).collect();
+        Ok(())
+    }
+
+    pub fn low_rank(&self, weight: Weight) -> Vec<LowRank<'_>> {
+        let changes = self.loras.iter().filter_map(|(lora, scale)| {
+            let [a, b] = lora.factors.get(&weight.0)?;
+            let scale = if lora.alpha == 0.0 { *scale } else { scale * lora.alpha / b.shape()[0] as f32 };
+            Some(LowRank { a, b, scale })
+        });
+        changes.collect()
+    }
+
+    pub fn steering(&self, layer: usize) -> Option<&Stored> {
+        self.steering.get(&layer)
+    }
+}

@@ -1,0 +1,63 @@
+//! Cutting a batch into micro-batches.
+
+use llama_models::{Entry, Group, MicroBatch};
+
+use super::Batch;
+
+impl Batch {
+    /// Each micro-batch is a run of the caller's entries, so outputs come out in the caller's order.
+    pub(crate) fn split(&self, size: usize, all_outputs: bool) -> Vec<MicroBatch> {
+        self.entries.chunks(size).map(|run| self.arrange(run, all_outputs)).collect()
+    }
+
+    /// Puts each sequence's entries together, and sequences of one length side by side.
+    fn arrange(&self, run: &[Entry], all_outputs: bool) -> MicroBatch {
+        let mut lengths = vec![0; self.limits.n_sequences];
+        run.iter().for_each(|entry| lengths[entry.sequence()] += 1);
+        let length = |entry: &Entry| lengths[entry.sequence()];
+        let mut entries: Vec<Entry> =
+            run.iter().map(|&entry| Entry { output: entry.output || all_outputs, ..entry }).collect();
+        entries.sort_by_key(|entry| (length(entry), entry.sequence()));
+
+        let mut groups: Vec<Group> = Vec::new();
+        for alike in entries.chunk_by(|a, b| length(a) == length(b)) {
+            let (first, slice_len) = (groups.last().map_or(0, |last| last.first + last.n_entries()), length(&alike[0]));
+            groups.push(Group { first, slices: alike.len() / slice_len, slice_len });
+        }
+        let mut outputs: Vec<usize> = (0..entries.len()).filter(|&at| entries[at].output).collect();
+        outputs.sort_by_key(|&at| entries[at].index);
+        MicroBatch { vectors: self.gather_vectors(&entries), entries, groups, outputs }
+    }
+
+    fn gather_vectors(&self, entries: &[Entry]) -> Vec<f32> {
+        if entries.iter().all(|entry| entry.token.is_some()) {
+            return Vec::new();
+        }
+        let width = self.limits.width;
+        let mut vectors = vec![0.0; entries.len() * width];
+        for (entry, row) in entries.iter().zip(vectors.chunks_exact_mut(width)) {
+            if let (None, Some(start)) = (entry.token, self.vector_starts[entry.index]) {
+                row.copy_from_slice(&self.vectors[start..][..width]);
+            }
+        }
+        vectors
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::batch_of;
+    use super::*;
+
+    #[test]
+    fn sequences_are_gathered_and_outputs_keep_their_order() {
+        let batch = batch_of(&[(&[2], 0), (&[1], 0), (&[2], 1), (&[0], 0), (&[1], 1)]);
+        let [first, second] = &batch.split(4, true)[..] else { panic!("not two micro-batches") };
+        assert_eq!(first.entries.iter().map(|entry| entry.index).collect::<Vec<_>>(), [3, 1, 0, 2]);
+        assert_eq!(
+            first.groups,
+            [Group { first: 0, slices: 2, slice_len: 1 }, Group { first: 2, slices: 1, slice_len: 2 }]
+        );
+        assert_eq!((&first.outputs, second.entries[0].index), (&vec![2, 1, 3, 0], 4));
+    }
+}

@@ -1,0 +1,142 @@
+//! Building a context's graphs, and keeping the last one for as long as it serves.
+
+use anyhow::Result;
+use ggml_client::{Callback, Device, Graph, Stored};
+use llama_models::{
+    CacheSlot, CacheView, Feed, History, Host, LowRank, MicroBatch, Outline, Pass, Ports, Recall, Site, Span, Stage,
+    Weight,
+};
+
+use super::Context;
+use super::sampling::SampledPorts;
+use crate::Memory;
+use crate::adapters::Adapters;
+use crate::model::Body;
+
+/// From so many entries on, the scheduler may move a host layer's work to a device, so nodes are not pinned.
+const OFFLOAD_ENTRIES: usize = 32;
+
+pub(super) struct Loaded {
+    outline: Outline,
+    /// For each output, the sequence whose sampler reads it. Empty if there are no samplers.
+    pub sampled_by: Vec<Option<usize>>,
+    pub ports: Ports,
+    pub sampled: Vec<SampledPorts>,
+}
+
+pub(super) struct Resources<'a> {
+    body: &'a Body,
+    adapters: &'a Adapters,
+    memory: Option<&'a Memory>,
+    pin: bool,
+}
+
+impl Host for Resources<'_> {
+    fn weight(&self, weight: Weight) -> &Stored {
+        &self.body.weights[weight.0]
+    }
+
+    fn adapters(&self, weight: Weight) -> Vec<LowRank<'_>> {
+        self.adapters.low_rank(weight)
+    }
+
+    fn steering(&self, layer: usize) -> Option<&Stored> {
+        self.adapters.steering(layer)
+    }
+
+    fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>> {
+        self.memory.map(|memory| memory.view(slot))
+    }
+
+    fn home(&self, layer: usize) -> Option<Device> {
+        self.pin.then(|| self.body.devices.home(Site::Layer(layer)))
+    }
+}
+
+/// Stands in for the memory of a context that has none, where no input asks for it.
+pub(super) struct NoMemory;
+
+impl Recall for NoMemory {
+    fn cells(&self, _: usize) -> &[usize] {
+        &[]
+    }
+
+    fn history(&self, _: usize, _: usize) -> History<'_> {
+        History { places: &[], cells: &[], straight: true, stream_start: 0 }
+    }
+}
+
+impl Context {
+    pub(super) fn resources(&self, outline: &Outline, cached: bool) -> Result<Resources<'_>> {
+        let body = self.model.body()?;
+        let pin = !body.devices.accelerators.is_empty()
+            && (outline.n_entries < OFFLOAD_ENTRIES || body.devices.all_offloaded());
+        let memory = self.memory.as_ref().filter(|_| cached && outline.stage == Stage::Decode);
+        Ok(Resources { body, adapters: &self.adapters, memory, pin })
+    }
+
+    /// The model's graph for an outline, with whatever `extend` adds to it.
+    pub(super) fn build<T>(
+        &self,
+        outline: &Outline,
+        cached: bool,
+        extend: impl Fn(&Graph, &Ports) -> T,
+    ) -> Result<(Graph, (Ports, T))> {
+        let resources = self.resources(outline, cached)?;
+        let definition = &resources.body.definition;
+        Ok(Graph::build(definition.graph_size(), |graph| {
+            let ports = definition.build(Pass::new(graph, &resources, outline, &self.options, &definition.traits));
+            let added = extend(graph, &ports);
+            (ports, added)
+        })?)
+    }
+
+    pub(super) fn outline(&self, stage: Stage, batch: &MicroBatch, spans: Vec<Vec<Span>>) -> Outline {
+        let feed = match batch.vectors.is_empty() {
+            true => Feed::Tokens,
+            false if batch.entries.iter().all(|entry| entry.token.is_none()) => Feed::Vectors,
+            false => Feed::Mixed,
+        };
+        let n_encoded = if stage == Stage::Decode { self.encoded.sequences.len() } else { 0 };
+        let (n_entries, n_outputs, groups) = (batch.entries.len(), batch.outputs.len(), batch.groups.clone());
+        Outline { stage, feed, n_entries, n_outputs, groups, spans, n_encoded }
+    }
+
+    /// Makes sure that the scheduler holds the graph for a micro-batch.
+    pub(super) fn load(&mut self, outline: Outline, batch: &MicroBatch) -> Result<()> {
+        let sampled_by = self.samplers_of(batch);
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by) {
+            self.stopwatch.timings.n_reused += 1;
+            return Ok(());
+        }
+        self.loaded = None;
+        let (graph, (ports, sampled)) =
+            self.build(&outline, true, |graph, ports| self.add_sampling(graph, ports, &sampled_by))?;
+        self.scheduler.load(graph)?;
+        self.loaded = Some(Loaded { outline, sampled_by, ports, sampled });
+        Ok(())
+    }
+
+    /// Turns the keys of the tokens that were moved.
+    pub(super) fn apply_shifts(&mut self) -> Result<()> {
+        for shift in self.memory.as_mut().map(Memory::pending_shifts).unwrap_or_default() {
+            let outline = Outline::of_prompt(Stage::Decode, 1, 0);
+            let resources = self.resources(&outline, true)?;
+            let (graph, ports) = Graph::build(resources.body.definition.graph_size(), |graph| {
+                let pass = Pass::new(graph, &resources, &outline, &self.options, &self.model.traits);
+                resources.memory.map(|memory| memory.build_shift(&pass, &shift))
+            })?;
+            self.loaded = None;
+            self.scheduler.load(graph)?;
+            for (port, values) in ports.into_iter().flatten().zip(shift.inputs()) {
+                self.scheduler.fill(port, |input| input.copy_from_slice(&values));
+            }
+            // Stopping halfway would leave some layers turned and others not.
+            self.scheduler.set_abort_callback(Callback::NONE);
+            self.scheduler.use_threads(self.threads[1]);
+            self.scheduler.compute()?;
+            self.memory.iter_mut().for_each(|memory| memory.settle(&shift));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! A context: one model at work, with its own memory, devices and results.
+
+mod graphs;
+mod outputs;
+mod params;
+mod process;
+mod sampling;
+mod setup;
+mod state;
+mod timings;
+mod training;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use ggml_client::{BufferType, Callback, Graph, Scheduler, SchedulerParams, Threads};
+use graphs::Loaded;
+use llama_models::blocks::Pooling;
+use llama_models::{Encoded, Options, Site};
+pub use outputs::Outputs;
+pub use params::{ContextParams, FlashAttention, Sizes};
+pub use process::ProcessError;
+pub use sampling::{GraphSampler, Sampled, SampledRow};
+pub use setup::Usage;
+pub use state::{StateFile, StateOptions};
+use timings::Stopwatch;
+pub use timings::Timings;
+use training::Trainer;
+pub use training::TrainingParams;
+
+use crate::adapters::Adapters;
+use crate::memory::Snapshot;
+use crate::{BatchLimits, Lora, Memory, Model};
+
+pub struct Context {
+    model: Arc<Model>,
+    sizes: Sizes,
+    /// Whether a token sees only those before it. It changes the masks, and not the graph.
+    pub causal: bool,
+    /// For one token, and for several.
+    pub threads: [Threads; 2],
+    abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,
+    /// Declared before all that its work may still be using.
+    scheduler: Scheduler,
+    scheduler_params: SchedulerParams,
+    /// The graph that the scheduler holds. Whoever changes the options, adapters or samplers drops it.
+    loaded: Option<Loaded>,
+    options: Options,
+    adapters: Adapters,
+    samplers: HashMap<usize, Box<dyn GraphSampler>>,
+    memory: Option<Memory>,
+    encoded: Encoded,
+    outputs: Outputs,
+    /// The data of the states that were saved on the devices, by the id that each was saved under.
+    snapshots: HashMap<i32, Snapshot>,
+    /// What the compute buffers would take, if the model has no weights.
+    imagined_compute: Vec<(BufferType, usize)>,
+    /// The last graph that a caller asked to see.
+    shown: Option<Graph>,
+    stopwatch: Stopwatch,
+    trainer: Option<Trainer>,
+}
+
+impl Context {
+    pub fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    pub fn pooling(&self) -> Pooling {
+        self.options.pooling
+    }
+
+    pub fn batch_limits(&self) -> BatchLimits {
+        let Model { dims, traits, .. } = &*self.model;
+        let Sizes { batch: capacity, sequences: n_sequences, .. } = self.sizes;
+        BatchLimits {
+            capacity,
+            n_sequences,
+            n_tokens: dims.vocab,
+            width: traits.input_width,
+            n_positions: traits.n_positions(),
+        }
+    }
+
+    pub fn memory(&self) -> Option<&Memory> {
+        self.memory.as_ref()
+    }
+
+    /// The memory, for changes to its books.
+    pub fn memory_mut(&mut self) -> Option<&mut Memory> {
+        self.memory.as_mut()
+    }
+
+    /// Waits until the devices are idle.
+    pub fn synchronize(&mut self) {
+        self.scheduler.synchronize();
+        self.stopwatch.stop();
+    }
+
+    /// The results of the last batch, once they are there.
+    pub fn outputs(&mut self) -> &mut Outputs {
+        self.synchronize();
+        &mut self.outputs
+    }
+
+    pub fn set_abort_callback(&mut self, abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {
+        self.abort = abort;
+    }
+
+    pub fn set_embeddings(&mut self, wanted: bool) {
+        if std::mem::replace(&mut self.options.embeddings, wanted) != wanted {
+            self.loaded = None;
+        }
+    }
+
+    /// Whether to keep each entry's input to a layer. One past the last layer stands for that one's output.
+    pub fn set_tap(&mut self, layer: usize, wanted: bool) -> Result<()> {
+        ensure!(layer <= self.model.dims.layers, "the model has no layer {layer}");
+        self.options.tapped_layers.retain(|&tapped| tapped != layer);
+        self.options.tapped_layers.extend(wanted.then_some(layer));
+        self.loaded = None;
+        Ok(())
+    }
+
+    /// The adapters must be this model's.
+    pub fn set_loras(&mut self, loras: Vec<(Arc<Lora>, f32)>) {
+        if self.adapters.set_loras(loras) {
+            self.loaded = None;
+        }
+    }
+
+    /// Adds a vector after each of `layers`. `vectors` has one for each layer from the second on.
+    pub fn set_steering(&mut self, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
+        self.adapters.set_steering(&self.model, vectors, layers)?;
+        self.loaded = None;
+        Ok(())
+    }
+
+    /// The memory that the logits lie in, which decides what a sampler can do in the graph.
+    pub fn logits_home(&self) -> Result<BufferType> {
+        Ok(self.model.body()?.devices.home(Site::Output).buffer_type())
+    }
+
+    pub fn set_sampler(&mut self, sequence: usize, sampler: Option<Box<dyn GraphSampler>>) {
+        if sampler.is_some() || self.samplers.contains_key(&sequence) {
+            self.loaded = None;
+        }
+        self.samplers.remove(&sequence);
+        self.samplers.extend(sampler.map(|sampler| (sequence, sampler)));
+        self.outputs.has_samplers = !self.samplers.is_empty();
+    }
+}

@@ -1,0 +1,215 @@
+//! The results of the last batch, where the caller can point at them.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorSpec, Type};
+use llama_models::blocks::Pooling;
+use llama_models::{MicroBatch, Options};
+
+use super::graphs::Loaded;
+use super::sampling::SampledRow;
+use crate::storage::log_size;
+
+/// Rows of floats in host memory.
+#[derive(Default)]
+struct Table {
+    width: usize,
+    /// The last is in use. Those that it outgrew stay mapped, since a caller may still hold a pointer into one.
+    buffers: Vec<Stored>,
+    /// Whether the last batch gave such rows.
+    present: bool,
+}
+
+impl Table {
+    fn reserve(&mut self, width: usize, rows: usize, pinned: Option<BufferType>) -> Result<&Stored> {
+        let (needed, room) = (width * rows.max(1), self.buffers.last().map_or(0, |buffer| buffer.shape()[0]));
+        if needed > room || room == 0 {
+            let backing = pinned.map_or(Backing::Zeroed(BufferType::cpu()), Backing::Unfilled);
+            let buffer =
+                Storage::single(TensorSpec::new("outputs", Type::F32, [needed.max(2 * room).max(1)]), backing)?;
+            self.buffers.last().inspect(|outgrown| outgrown.storage().clear());
+            self.buffers.push(buffer);
+        }
+        (self.width, self.present) = (width, true);
+        Ok(&self.buffers[self.buffers.len() - 1])
+    }
+
+    fn row(&self, row: usize) -> Option<*mut f32> {
+        let start = self.buffers.last().filter(|_| self.present)?.host_address()?;
+        Some(start.cast::<f32>().wrapping_add(row * self.width))
+    }
+}
+
+/// A sequence's pooled embedding, and the entries that have gone into it.
+struct Pooled {
+    values: Vec<f32>,
+    n_entries: usize,
+}
+
+impl Pooled {
+    /// Takes in what a later micro-batch made of more of the sequence.
+    fn extend(&mut self, pooling: Pooling, later: &[f32], n_entries: usize) {
+        self.n_entries += n_entries;
+        let share = n_entries as f32 / self.n_entries as f32;
+        match pooling {
+            Pooling::Mean => {
+                self.values.iter_mut().zip(later).for_each(|(mean, later)| *mean += share * (later - *mean))
+            }
+            Pooling::First => {}
+            _ => self.values.copy_from_slice(later),
+        }
+    }
+}
+
+pub struct Outputs {
+    pinned: Option<BufferType>,
+    n_tokens: usize,
+    logits: Table,
+    embeddings: Table,
+    /// For each entry of the batch, its row if it is an output that has been computed.
+    rows: Vec<Option<usize>>,
+    /// The rows that have been computed, and that the batch has in all.
+    n_rows: usize,
+    n_expected: usize,
+    pooled: HashMap<usize, Pooled>,
+    /// By layer, a row for each entry.
+    taps: HashMap<usize, Vec<f32>>,
+    sampled: Vec<SampledRow>,
+    pub(super) has_samplers: bool,
+    /// 0, 1, 2 and so on, made when first asked for.
+    every_token: Vec<i32>,
+}
+
+impl Outputs {
+    pub(super) fn new(pinned: Option<BufferType>, n_tokens: usize) -> Self {
+        let (logits, embeddings, rows, pooled, taps, sampled, every_token) = Default::default();
+        Self {
+            pinned,
+            n_tokens,
+            logits,
+            embeddings,
+            rows,
+            n_rows: 0,
+            n_expected: 0,
+            pooled,
+            taps,
+            sampled,
+            has_samplers: false,
+            every_token,
+        }
+    }
+
+    pub(super) fn reserve_logits(&mut self, rows: usize) -> Result<()> {
+        let storage = self.logits.reserve(self.n_tokens, rows, self.pinned)?.storage();
+        log_size(storage.buffer_type(), "output", storage.bytes());
+        Ok(())
+    }
+
+    pub(super) fn begin(&mut self, parts: &[MicroBatch]) {
+        self.rows.clear();
+        self.rows.resize(parts.iter().map(|part| part.entries.len()).sum(), None);
+        (self.n_rows, self.n_expected) = (0, parts.iter().map(|part| part.outputs.len()).sum());
+        self.pooled.clear();
+        self.sampled.clear();
+    }
+
+    /// Fetches the results of a micro-batch. Logits and embeddings may still be on their way afterwards.
+    pub(super) fn collect(
+        &mut self,
+        scheduler: &mut Scheduler,
+        loaded: &Loaded,
+        batch: &MicroBatch,
+        options: &Options,
+    ) -> Result<()> {
+        let pooled = options.embeddings && options.pooling != Pooling::None;
+        let all_sampled = !loaded.sampled.is_empty() && loaded.sampled.iter().all(|ports| ports.logits.is_some());
+        let embeddings = loaded.ports.embeddings.filter(|_| !pooled);
+        for (table, port, needed) in
+            [(&mut self.logits, loaded.ports.logits, !all_sampled), (&mut self.embeddings, embeddings, true)]
+        {
+            table.present = false;
+            let Some(port) = port else { continue };
+            let (buffer, row_bytes) = (table.reserve(port.shape[0], self.n_expected, self.pinned)?, 4 * port.shape[0]);
+            if needed {
+                scheduler.download(port, 0, buffer, self.n_rows * row_bytes, batch.outputs.len() * row_bytes);
+            }
+        }
+        if let Some(port) = loaded.ports.embeddings.filter(|_| pooled) {
+            self.pool(&scheduler.read(port), port, batch, options.pooling);
+        }
+        for &(layer, port) in &loaded.ports.taps {
+            let (width, all) = (port.shape[0], self.taps.entry(layer).or_default());
+            all.resize(all.len().max(width * self.rows.len()), 0.0);
+            for (entry, row) in batch.entries.iter().zip(scheduler.read::<f32>(port).chunks_exact(width)) {
+                all[entry.index * width..][..width].copy_from_slice(row);
+            }
+        }
+        if !loaded.sampled.is_empty() {
+            self.sampled.resize_with(self.n_rows, SampledRow::default);
+            self.sampled.extend(loaded.sampled.iter().map(|ports| ports.read(scheduler)));
+        }
+        for &entry in &batch.outputs {
+            self.rows[batch.entries[entry].index] = Some(self.n_rows);
+            self.n_rows += 1;
+        }
+        Ok(())
+    }
+
+    fn pool(&mut self, values: &[f32], port: Port, batch: &MicroBatch, pooling: Pooling) {
+        for (slice, values) in batch.slices().zip(values.chunks_exact(port.shape[0])) {
+            for sequence in batch.entries[slice.end - 1].sequences.iter() {
+                let known =
+                    self.pooled.entry(sequence).and_modify(|pooled| pooled.extend(pooling, values, slice.len()));
+                known.or_insert_with(|| Pooled { values: values.to_vec(), n_entries: slice.len() });
+            }
+        }
+    }
+
+    /// The row of an entry of the batch. A negative index counts back from the last output.
+    pub fn row(&self, index: i32) -> Result<usize> {
+        match usize::try_from(index) {
+            Ok(entry) => self
+                .rows
+                .get(entry)
+                .copied()
+                .flatten()
+                .with_context(|| format!("entry {entry} of the last batch is no output")),
+            Err(_) => self
+                .n_rows
+                .checked_add_signed(index as isize)
+                .with_context(|| format!("the last batch has {} outputs, so none is at {index}", self.n_rows)),
+        }
+    }
+
+    pub fn logits(&self, row: usize) -> Option<*mut f32> {
+        self.logits.row(row)
+    }
+
+    pub fn embedding(&self, row: usize) -> Option<*mut f32> {
+        self.embeddings.row(row)
+    }
+
+    pub fn pooled(&mut self, sequence: usize) -> Option<&mut [f32]> {
+        self.pooled.get_mut(&sequence).map(|pooled| &mut pooled.values[..])
+    }
+
+    pub fn tap(&mut self, layer: usize) -> Option<&mut [f32]> {
+        self.taps.get_mut(&layer).map(Vec::as_mut_slice)
+    }
+
+    /// What a sampler in the graph made of an entry. `None` if the context has no such samplers.
+    pub fn sampled(&mut self, index: i32) -> Result<Option<&mut SampledRow>> {
+        if !self.has_samplers && self.sampled.is_empty() {
+            return Ok(None);
+        }
+        let row = self.row(index)?;
+        self.sampled.resize_with(self.n_rows, SampledRow::default);
+        Ok(self.sampled.get_mut(row))
+    }
+
+    pub fn every_token(&mut self) -> &mut [i32] {
+        self.every_token.extend(self.every_token.len() as i32..self.n_tokens as i32);
+        &mut self.every_token
+    }
+}

@@ -1,0 +1,102 @@
+//! What a caller asks of a context, and what that comes to for a model.
+
+use std::ffi::c_void;
+
+use anyhow::{Result, ensure};
+use ggml_client::{Callback, SchedulerParams, Type};
+use llama_models::blocks::Pooling;
+use llama_models::{MAX_SEQUENCES, RopeRequest};
+
+use crate::Model;
+use crate::memory::PADDING;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlashAttention {
+    /// If every device that has a layer supports it.
+    Auto,
+    Off,
+    On,
+}
+
+/// A context's limits. When they are asked for, 0 stands for the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    /// The tokens that the memory holds, of all sequences and of one.
+    pub context: usize,
+    pub sequence: usize,
+    pub batch: usize,
+    pub micro_batch: usize,
+    pub sequences: usize,
+    /// The outputs of a micro-batch that memory is set aside for.
+    pub outputs: usize,
+    /// The outputs of one sequence that a sampler in the graph serves.
+    pub sampled_outputs: usize,
+}
+
+/// Where there is an option, `None` leaves the choice to the model.
+pub struct ContextParams {
+    pub sizes: Sizes,
+    /// For one token, and for several.
+    pub threads: [i32; 2],
+    pub rope: RopeRequest,
+    pub pooling: Option<Pooling>,
+    pub causal: Option<bool>,
+    pub embeddings: bool,
+    pub flash_attention: FlashAttention,
+    pub key_type: Type,
+    pub value_type: Type,
+    pub offload_cache: bool,
+    /// Whether layers with a window keep as many tokens as the others.
+    pub full_window_cache: bool,
+    /// Whether all sequences share one stream of cells.
+    pub unified: bool,
+    pub timed: bool,
+    pub scheduler: SchedulerParams,
+    pub abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,
+}
+
+impl Sizes {
+    pub(super) fn resolve(self, trained_context: usize, causal: bool, unified: bool) -> Result<Self> {
+        let or = |asked: usize, default: usize| if asked == 0 { default } else { asked };
+        let (asked, sequences) = (or(self.context, trained_context), self.sequences.max(1));
+        ensure!(asked > 0, "n_ctx is 0, and the model does not say what it was trained on");
+        ensure!(self.batch > 0 || self.micro_batch > 0, "n_batch and n_ubatch are both 0");
+        ensure!(sequences <= MAX_SEQUENCES, "n_seq_max is {sequences}, and at most {MAX_SEQUENCES} are possible");
+
+        let streams = if unified { 1 } else { sequences };
+        let sequence = (asked.next_multiple_of(PADDING) / streams).next_multiple_of(PADDING);
+        ensure!(i32::try_from(sequence * streams).is_ok(), "n_ctx is {asked}, which is more than positions can count");
+        let batch = or(self.batch, self.micro_batch).min(if causal { asked } else { usize::MAX });
+        let (micro_batch, outputs) = (or(self.micro_batch, batch).min(batch), or(self.outputs, batch));
+        let sampled_outputs = or(self.sampled_outputs, outputs).min(outputs);
+        Ok(Self { context: sequence * streams, sequence, batch, micro_batch, sequences, outputs, sampled_outputs })
+    }
+}
+
+impl ContextParams {
+    /// Quantized values can be read only by flash attention, and some attention cannot be flash.
+    pub(super) fn flash_attention_for(&self, model: &Model) -> Result<FlashAttention> {
+        if !self.value_type.is_quantized() {
+            return Ok(self.flash_attention);
+        }
+        let possible = self.flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention;
+        ensure!(possible, "a cache of {} values needs flash attention", self.value_type);
+        Ok(FlashAttention::On)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_padded_for_each_stream_and_bound_one_another() {
+        let asked = Sizes { context: 1000, batch: 2048, micro_batch: 512, sequences: 3, ..Sizes::default() };
+        let split = asked.resolve(4096, true, false).unwrap();
+        assert_eq!([split.context, split.sequence, split.batch, split.outputs], [1536, 512, 1000, 1000]);
+        let unified = asked.resolve(4096, false, true).unwrap();
+        assert_eq!([unified.context, unified.sequence, unified.batch], [1024, 1024, 2048]);
+        assert_eq!(Sizes { context: 0, ..asked }.resolve(4096, true, true).unwrap().context, 4096);
+        assert!(Sizes { context: u32::MAX as usize, ..asked }.resolve(4096, true, true).is_err());
+    }
+}

@@ -1,0 +1,125 @@
+//! Running a batch.
+
+use anyhow::{Result, ensure};
+use llama_models::{Encoded, MicroBatch, Recall, Stage, Step};
+
+use super::Context;
+use super::graphs::NoMemory;
+use crate::batch::Rules;
+use crate::{Batch, Memory};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProcessError {
+    /// Nothing was changed.
+    #[error("{0:#}")]
+    Invalid(anyhow::Error),
+    /// Nothing was changed.
+    #[error("the memory has no room for {0} more tokens")]
+    NoRoom(usize),
+    /// After this and the next two, the micro-batches that were finished stay in the memory.
+    #[error("the abort callback stopped the batch")]
+    Aborted,
+    #[error("{0:#}")]
+    OutOfMemory(anyhow::Error),
+    #[error("{0:#}")]
+    Failed(anyhow::Error),
+}
+
+impl From<anyhow::Error> for ProcessError {
+    fn from(error: anyhow::Error) -> Self {
+        use ggml_client::Error::{Aborted, NoComputeBuffers, OutOfMemory};
+        match error.downcast_ref() {
+            Some(Aborted) => Self::Aborted,
+            Some(NoComputeBuffers | OutOfMemory { .. }) => Self::OutOfMemory(error),
+            _ => Self::Failed(error),
+        }
+    }
+}
+
+impl Context {
+    /// Gives a batch's entries the positions that follow their sequences.
+    pub fn continue_sequences(&self, stage: Stage, batch: &mut Batch) -> Result<()> {
+        let memory = self.memory.as_ref().filter(|_| stage == Stage::Decode);
+        batch.continue_sequences(|sequence| memory?.positions(sequence).map(|held| *held.end()))
+    }
+
+    pub(super) fn wants_all_outputs(&self, stage: Stage) -> bool {
+        self.options.embeddings || stage == Stage::Encode && self.memory.is_some()
+    }
+
+    /// Encoding reads a batch all at once and keeps nothing of it. A model without a memory can only do that.
+    pub fn process(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
+        let stage = if self.memory.is_some() { stage } else { Stage::Encode };
+        self.check(stage, batch).map_err(ProcessError::Invalid)?;
+        let parts = batch.split(self.sizes.micro_batch, self.wants_all_outputs(stage));
+        if stage == Stage::Decode && !self.memory.as_ref().is_some_and(|memory| memory.has_room(&parts)) {
+            return Err(ProcessError::NoRoom(batch.entries().len()));
+        }
+        self.stopwatch.start(batch.entries().len());
+        self.apply_shifts()?;
+        self.samplers.values().for_each(|sampler| sampler.begin_batch());
+        self.outputs.begin(&parts);
+        self.scheduler.set_abort_callback(self.abort);
+        for part in &parts {
+            if let Err(error) = self.run(stage, part) {
+                self.memory.iter_mut().filter(|_| stage == Stage::Decode).for_each(|memory| memory.retract(part));
+                return Err(error.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, stage: Stage, batch: &Batch) -> Result<()> {
+        let body = self.model.real_body()?;
+        let (limits, own, n_entries) = (batch.limits(), self.batch_limits(), batch.entries().len());
+        let fits =
+            limits.n_sequences <= own.n_sequences && n_entries <= own.capacity && limits.n_tokens <= own.n_tokens;
+        ensure!(
+            fits && (limits.width, limits.n_positions) == (own.width, own.n_positions),
+            "the batch was made for another context"
+        );
+        let at_once = stage == Stage::Encode || !self.causal;
+        let most = self.sizes.micro_batch;
+        ensure!(
+            !at_once || n_entries <= most,
+            "without causal attention a batch is read at once, and {n_entries} entries exceed n_ubatch = {most}"
+        );
+
+        let memory = self.memory.as_ref().filter(|_| stage == Stage::Decode);
+        batch.check(&Rules {
+            mixed: body.architecture.takes_mixed_batches(),
+            sharing: memory.is_none_or(Memory::is_unified),
+            branching: memory.is_some(),
+            position_limit: self.model.traits.position_limit,
+            held: &|sequence| memory?.positions(sequence),
+        })?;
+        if stage == Stage::Decode && self.model.traits.cross_attention {
+            let encoded = |sequence| self.encoded.sequences.iter().any(|owners| owners.contains(sequence));
+            let mut slices = batch.entries().chunk_by(|a, b| a.sequences == b.sequences);
+            ensure!(
+                slices.all(|run| run[0].sequences.iter().any(encoded)),
+                "a sequence must be encoded before it is decoded"
+            );
+        }
+        self.check_sampling(batch, self.wants_all_outputs(stage))
+    }
+
+    fn run(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+        let spans = self.memory.as_mut().filter(|_| stage == Stage::Decode).map(|memory| memory.admit(batch));
+        self.load(self.outline(stage, batch, spans.unwrap_or_default()), batch)?;
+        let loaded = self.loaded.as_ref().expect("it was just loaded");
+
+        let memory = self.memory.as_ref().map_or(&NoMemory as &dyn Recall, |memory| memory);
+        let step = Step { batch, causal: self.causal && stage == Stage::Decode, memory, encoded: &self.encoded };
+        loaded.ports.inputs.iter().for_each(|fill| fill(&mut self.scheduler, &step));
+        self.feed_samplers(&loaded.sampled_by);
+        self.scheduler.use_threads(self.threads[usize::from(batch.entries.len() > 1)]);
+        self.scheduler.compute()?;
+
+        if let Some(port) = loaded.ports.encoded {
+            let sequences = batch.outputs.iter().map(|&entry| batch.entries[entry].sequences).collect();
+            self.encoded = Encoded { rows: self.scheduler.read(port), sequences };
+        }
+        self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)
+    }
+}

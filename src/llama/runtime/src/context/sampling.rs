@@ -1,0 +1,113 @@
+//! Samplers that run inside the graph, so that only their results leave the device.
+
+use anyhow::{Result, ensure};
+use ggml_client::{Element, Graph, Port, Scheduler, Tensor, Type};
+use llama_models::{MicroBatch, Ports};
+
+use super::Context;
+use crate::Batch;
+use crate::storage::distinct;
+
+/// What a sampler has made of a row of logits: tensors in a graph, or their ports.
+#[derive(Clone, Copy)]
+pub struct Sampled<T> {
+    pub token: Option<T>,
+    pub logits: Option<T>,
+    pub probabilities: Option<T>,
+    /// The token of each logit and probability, unless they are still the whole vocabulary's.
+    pub candidates: Option<T>,
+}
+
+pub(super) type SampledPorts = Sampled<Port>;
+
+/// The values of a [`Sampled`]. What it lacks is empty.
+#[derive(Default)]
+pub struct SampledRow {
+    pub token: Option<i32>,
+    pub logits: Vec<f32>,
+    pub probabilities: Vec<f32>,
+    pub candidates: Vec<i32>,
+}
+
+pub trait GraphSampler: Send {
+    /// A batch begins. What was drawn for the one before and not accepted is taken back.
+    fn begin_batch(&self);
+
+    /// A graph begins, so the tensors of the one before must be forgotten.
+    fn begin_graph(&self);
+
+    /// Adds the nodes for one output of its sequence.
+    fn build<'g>(&self, logits: Tensor<'g>) -> Sampled<Tensor<'g>>;
+
+    /// Fills the inputs that it added, before each run.
+    fn fill_inputs(&self);
+}
+
+impl SampledPorts {
+    pub(super) fn read(&self, scheduler: &mut Scheduler) -> SampledRow {
+        fn values<T: Element>(scheduler: &mut Scheduler, port: Option<Port>) -> Vec<T> {
+            port.map(|port| scheduler.read(port)).unwrap_or_default()
+        }
+        SampledRow {
+            token: values(scheduler, self.token).first().copied(),
+            logits: values(scheduler, self.logits),
+            probabilities: values(scheduler, self.probabilities),
+            candidates: values(scheduler, self.candidates),
+        }
+    }
+}
+
+impl Context {
+    pub(super) fn check_sampling(&self, batch: &Batch, all_outputs: bool) -> Result<()> {
+        for &sequence in self.samplers.keys() {
+            let outputs = batch
+                .entries()
+                .iter()
+                .filter(|entry| (entry.output || all_outputs) && entry.sequences.contains(sequence));
+            let (count, most) = (outputs.count(), self.sizes.sampled_outputs);
+            ensure!(
+                count <= most,
+                "sequence {sequence} has a sampler and {count} outputs, more than n_outputs_max_per_seq = {most}"
+            );
+        }
+        Ok(())
+    }
+
+    /// For each output, the sequence whose sampler reads it.
+    pub(super) fn samplers_of(&self, batch: &MicroBatch) -> Vec<Option<usize>> {
+        let outputs = batch.outputs.iter().filter(|_| !self.samplers.is_empty());
+        outputs
+            .map(|&entry| Some(batch.entries[entry].sequence()).filter(|it| self.samplers.contains_key(it)))
+            .collect()
+    }
+
+    pub(super) fn add_sampling(&self, graph: &Graph, ports: &Ports, sampled_by: &[Option<usize>]) -> Vec<SampledPorts> {
+        let Some(logits) = ports.logits.map(|port| graph.tensor(port)) else { return Vec::new() };
+        self.samplers.values().for_each(|sampler| sampler.begin_graph());
+        let output = |tensor: Option<Tensor<'_>>, ty: Type| {
+            tensor.map(|it| {
+                if it.ty() == ty { it.output() } else { graph.fail(format!("a sampler gave {it:?} for {ty} values")) }
+            })
+        };
+        let sample = |(row, sequence): (usize, &Option<usize>)| {
+            let [_, stride, all, _] = logits.strides();
+            let own =
+                || logits.view([logits.dim(0), 1, 1, 1], [stride, all, all], row * stride).reshape([logits.dim(0)]);
+            let made = sequence.map(|sequence| self.samplers[&sequence].build(own()));
+            Sampled {
+                token: output(made.and_then(|it| it.token), Type::I32),
+                logits: output(made.and_then(|it| it.logits), Type::F32),
+                probabilities: output(made.and_then(|it| it.probabilities), Type::F32),
+                candidates: output(made.and_then(|it| it.candidates), Type::I32),
+            }
+        };
+        sampled_by.iter().enumerate().map(sample).collect()
+    }
+
+    pub(super) fn feed_samplers(&self, sampled_by: &[Option<usize>]) {
+        let built = self.loaded.as_ref().is_some_and(|loaded| !loaded.sampled.is_empty());
+        for sequence in distinct(sampled_by.iter().flatten().filter(|_| built)) {
+            self.samplers[sequence].fill_inputs();
+        }
+    }
+}

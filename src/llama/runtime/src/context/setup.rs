@@ -1,0 +1,204 @@
+//! Making a context: its back ends, its kind of attention, its memory, and room for its largest graph.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context as _, Result};
+use ggml_abi::{ggml_backend_dev_type, ggml_cgraph};
+use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, Threads};
+use llama_models::blocks::Pooling;
+use llama_models::{Columns, Group, Options, Outline, RopeOptions, RopeScaling, Site, Stage};
+
+use super::{Context, ContextParams, FlashAttention, Outputs, Sizes, Stopwatch};
+use crate::memory::{MemoryParams, PADDING};
+use crate::storage::{distinct, log_size};
+use crate::{Memory, Model};
+
+/// The bytes that a context has in one kind of memory.
+pub struct Usage {
+    pub buffer_type: BufferType,
+    pub model: usize,
+    pub memory: usize,
+    pub compute: usize,
+}
+
+fn start_backends(model: &Model) -> Result<Backends> {
+    let cpu = Device::cpu().context("no CPU back end is loaded: call ggml_backend_load_all first")?;
+    let others = model.devices().iter().copied().filter(|&device| device != cpu);
+    let others = distinct(others.chain(Device::of_kind(ggml_backend_dev_type::ACCEL)));
+    let staging = model.body().ok().and_then(|body| body.devices.pinned()).unwrap_or_else(|| cpu.buffer_type());
+    let devices: Vec<_> =
+        others.into_iter().map(|device| (device, device.buffer_type())).chain([(cpu, staging)]).collect();
+    Ok(Backends::new(&devices)?)
+}
+
+impl Context {
+    pub fn new(model: Arc<Model>, params: &ContextParams) -> Result<Self> {
+        let causal = params.causal.unwrap_or(model.dims.causal);
+        let sizes = params.sizes.resolve(model.trained_context(), causal, params.unified)?;
+        let flash_attention = params.flash_attention_for(&model)?;
+        let options = Options {
+            flash_attention: flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention,
+            embeddings: params.embeddings,
+            pooling: params.pooling.or(model.dims.pooling).unwrap_or(Pooling::None),
+            sequence_room: sizes.sequence,
+            rope: RopeOptions::new(&model.dims, &params.rope),
+            tapped_layers: Vec::new(),
+        };
+        let pinned = model.body().ok().and_then(|body| body.devices.home(Site::Output).host_buffer_type());
+        let mut context = Self {
+            sizes,
+            causal,
+            threads: params.threads.map(Threads::new),
+            abort: params.abort,
+            scheduler: Scheduler::new(start_backends(&model)?, params.scheduler),
+            scheduler_params: params.scheduler,
+            loaded: None,
+            options,
+            adapters: Default::default(),
+            samplers: Default::default(),
+            memory: None,
+            encoded: Default::default(),
+            outputs: Outputs::new(pinned, model.dims.vocab),
+            snapshots: Default::default(),
+            imagined_compute: Vec::new(),
+            shown: None,
+            stopwatch: Stopwatch::new(params.timed, model.load_times_us),
+            trainer: None,
+            model,
+        };
+        if context.model.body().is_ok() {
+            context.outputs.reserve_logits(sizes.sequences)?;
+            context.make_memory(params, flash_attention)?;
+            context.log_settings(params);
+            context.reserve()?;
+        }
+        let RopeOptions { scale, original_context, .. } = context.options.rope;
+        let dims = &context.model.dims;
+        if params.rope.scaling.unwrap_or(dims.rope_scaling) == RopeScaling::Yarn && scale != dims.rope_scale {
+            context.model.set_trained_context((original_context as f32 / scale) as usize);
+        }
+        Ok(context)
+    }
+
+    fn log_settings(&self, params: &ContextParams) {
+        let Sizes { context, sequence, batch, micro_batch, sequences, .. } = self.sizes;
+        log::info!(
+            "llama: n_ctx = {context}, n_ctx_seq = {sequence}, n_batch = {batch}, n_ubatch = {micro_batch}, \
+             n_seq_max = {sequences}, kv_unified = {}, flash_attn = {}",
+            params.unified,
+            if self.options.flash_attention { "enabled" } else { "disabled" },
+        );
+        if sequence > self.model.trained_context().next_multiple_of(PADDING) {
+            log::warn!(
+                "llama: a sequence may reach {sequence} positions, and the model was trained on {}",
+                self.model.trained_context()
+            );
+        }
+    }
+
+    /// Settles the kind of attention, on which the layout of the memory depends, by trying it on an imaginary one.
+    fn make_memory(&mut self, params: &ContextParams, asked: FlashAttention) -> Result<()> {
+        let (model, sizes) = (self.model.clone(), self.sizes);
+        let body = model.body()?;
+        let window = model.traits.window.filter(|_| !params.full_window_cache);
+        let sharers = if params.unified { sizes.sequences } else { 1 };
+        let window_capacity =
+            window.map_or(sizes.sequence, |it| sizes.sequence.min(it.size() * sharers + sizes.micro_batch));
+        let mut layout = MemoryParams {
+            capacity: sizes.sequence,
+            window_capacity: window_capacity.next_multiple_of(PADDING),
+            n_streams: sizes.context / sizes.sequence,
+            key_type: params.key_type,
+            value_type: params.value_type,
+            transposed: false,
+            listable: self.options.flash_attention && !model.traits.explicit_scores,
+            rotate: model.rotates_cache.load(Ordering::Relaxed),
+            offload: params.offload_cache,
+            imaginary: true,
+        };
+        if self.options.flash_attention && !body.devices.accelerators.is_empty() {
+            self.memory = Memory::new(body, &layout)?;
+            self.options.flash_attention =
+                asked == FlashAttention::On || self.devices_attend(Columns::Cells { stream: 0 })?;
+            layout.listable =
+                layout.listable && self.options.flash_attention && self.devices_attend(Columns::Listed)?;
+        }
+        (layout.transposed, layout.imaginary) = (!self.options.flash_attention, body.imaginary);
+        self.memory = Memory::new(body, &layout)?;
+        for storage in self.memory.iter().flat_map(|memory| crate::storage::storages(memory.tensors())) {
+            log_size(storage.buffer_type(), "KV", storage.bytes());
+        }
+        Ok(())
+    }
+
+    /// Whether every device that has a layer can compute flash attention over such columns.
+    fn devices_attend(&self, columns: Columns) -> Result<bool> {
+        let devices = &self.model.body()?.devices;
+        let homes = distinct((0..self.model.dims.layers).map(|layer| devices.home(Site::Layer(layer))));
+        let (graph, _) = self.build(&self.widest_outline(self.main_stage(), 1, 1, columns), true, |_, _| ())?;
+        let mut attention = graph.nodes().filter(|node| node.op() == Op::FLASH_ATTN_EXT);
+        Ok(attention.all(|node| homes.iter().all(|home| home.supports(node))))
+    }
+
+    fn main_stage(&self) -> Stage {
+        if self.memory.is_some() { Stage::Decode } else { Stage::Encode }
+    }
+
+    /// A prompt at the end of a full memory.
+    fn widest_outline(&self, stage: Stage, n_entries: usize, n_outputs: usize, columns: Columns) -> Outline {
+        let n_outputs = if self.wants_all_outputs(stage) { n_entries } else { n_outputs.min(n_entries) };
+        let queries = Group { first: 0, slices: 1, slice_len: n_entries };
+        let spans = self.memory.as_ref().map(|memory| memory.widest_spans(queries, columns)).unwrap_or_default();
+        Outline { spans, ..Outline::of_prompt(stage, n_entries, n_outputs) }
+    }
+
+    fn widest_graph(&self, stage: Stage, n_entries: usize, n_outputs: usize) -> Result<Graph> {
+        let outline = self.widest_outline(stage, n_entries, n_outputs, Columns::Cells { stream: 0 });
+        Ok(self.build(&outline, true, |_, _| ())?.0)
+    }
+
+    /// Sizes the compute buffers, so that a lack of memory shows now and not in the middle of a prompt.
+    fn reserve(&mut self) -> Result<()> {
+        let Sizes { sequence, micro_batch, outputs, .. } = self.sizes;
+        let encoder = (self.model.traits.has_encoder && self.memory.is_some()).then_some(Stage::Encode);
+        let mut n_nodes = 0;
+        for stage in encoder.into_iter().chain([self.main_stage()]) {
+            let graph = self.widest_graph(stage, micro_batch.min(sequence), outputs)?;
+            n_nodes = graph.nodes().len();
+            match self.model.body()?.imaginary {
+                true => self.imagined_compute = self.scheduler.measure(&graph)?,
+                false => self.scheduler.reserve(&graph)?,
+            }
+        }
+        for (buffer_type, bytes) in self.compute_sizes().into_iter().filter(|&(_, bytes)| bytes > 0) {
+            log_size(buffer_type, "compute", bytes);
+        }
+        log::info!("llama: graph: nodes = {n_nodes}, splits = {}", self.scheduler.n_splits());
+        Ok(())
+    }
+
+    fn compute_sizes(&self) -> Vec<(BufferType, usize)> {
+        if self.imagined_compute.is_empty() { self.scheduler.buffer_sizes() } else { self.imagined_compute.clone() }
+    }
+
+    /// The graph of a prompt, for a tool to look at. It lasts until the next call.
+    pub fn show_graph(&mut self, n_entries: usize, n_outputs: usize) -> Result<*mut ggml_cgraph> {
+        let graph = self.widest_graph(self.main_stage(), n_entries, n_outputs)?;
+        Ok(self.shown.insert(graph).as_ptr())
+    }
+
+    pub fn usage(&self) -> Vec<Usage> {
+        let sizes =
+            |storages: Vec<&ggml_client::Storage>| storages.iter().map(|it| (it.buffer_type(), it.bytes())).collect();
+        let memory = self.memory.as_ref().map(Memory::storages).unwrap_or_default();
+        let parts: [Vec<(BufferType, usize)>; 3] = [sizes(self.model.storages()), sizes(memory), self.compute_sizes()];
+        let usage = |buffer_type| {
+            let total =
+                |part: &Vec<(BufferType, usize)>| part.iter().filter(|it| it.0 == buffer_type).map(|it| it.1).sum();
+            let [model, memory, compute] = parts.each_ref().map(total);
+            Usage { buffer_type, model, memory, compute }
+        };
+        distinct(parts.iter().flatten().map(|&(buffer_type, _)| buffer_type)).into_iter().map(usage).collect()
+    }
+}

@@ -1,0 +1,147 @@
+//! Saving and restoring what a context remembers, in llama.cpp's formats.
+//!
+//! A whole state is the architecture's name and the memory. A sequence's is the memory alone, in a buffer after a
+//! marker and the sequence's id. A file starts with a magic number, a version and the tokens of the prompt.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use memmap2::Mmap;
+
+use super::Context;
+use crate::memory::{Reader, Sink, Writer};
+use crate::replace_file;
+
+const SEQUENCE_MARKER: u32 = 0xaf14_3cd8;
+/// The magic number and version of a file with a whole state, and of one with a sequence's.
+const WHOLE_FILE: [u32; 2] = [u32::from_be_bytes(*b"ggsn"), 11];
+const SEQUENCE_FILE: [u32; 2] = [u32::from_be_bytes(*b"ggsq"), 4];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StateOptions {
+    /// `None` for the whole context. The id -1 stands for every sequence, in the format for one.
+    pub sequence: Option<i32>,
+    /// Only what cannot be had again by removing later tokens.
+    pub partial: bool,
+    /// The tensor data stays on the devices, until the same sequence is next saved that way.
+    pub on_device: bool,
+}
+
+/// An open state file.
+pub struct StateFile {
+    map: Mmap,
+    sequence: Option<i32>,
+    pub tokens: Vec<i32>,
+    /// Where the tokens end.
+    pub header_len: usize,
+}
+
+impl StateFile {
+    /// `sequence` is the one to restore the file to, or `None` for a file with a whole state.
+    pub fn open(path: &Path, sequence: Option<i32>) -> Result<Self> {
+        let open = || {
+            // SAFETY: state files are replaced and never rewritten by us, and the mapping lasts for one call.
+            let map = unsafe { Mmap::map(&File::open(path)?) }?;
+            let (mut input, [magic, version]) = (Reader::new(&map), sequence.map_or(WHOLE_FILE, |_| SEQUENCE_FILE));
+            let kind = sequence.map_or("a whole state", |_| "a sequence's state");
+            ensure!(input.get::<u32>()? == magic, "it is not {kind}");
+            input.expect(version, "the version")?;
+            let count = input.get::<u32>()? as usize;
+            let tokens = input.bytes(4 * count)?.chunks_exact(4).map(bytemuck::pod_read_unaligned).collect();
+            let header_len = map.len() - input.rest.len();
+            Ok(Self { map, sequence, tokens, header_len })
+        };
+        open().with_context(|| path.display().to_string())
+    }
+}
+
+impl Context {
+    /// The memory's sequence for an id, or `None` for all.
+    fn selection(&self, id: Option<i32>) -> Result<Option<usize>> {
+        self.memory.as_ref().zip(id.filter(|&id| id != -1)).map(|(memory, id)| memory.sequence(id)).transpose()
+    }
+
+    fn write_state(&self, out: &mut Writer<'_>, options: StateOptions) -> Result<()> {
+        if options.sequence.is_none() {
+            out.put(&[self.model.architecture_name.len() as u32])?;
+            out.put(self.model.architecture_name.as_bytes())?;
+        }
+        let sequence = self.selection(options.sequence)?;
+        self.memory.iter().try_for_each(|memory| memory.save(out, sequence, options.partial))
+    }
+
+    fn write_buffer<'a>(&self, sink: Sink<'a>, options: StateOptions) -> Result<Writer<'a>> {
+        let mut out = Writer::new(sink, options.on_device);
+        options.sequence.map(|id| out.put(&[SEQUENCE_MARKER, id.cast_unsigned()])).transpose()?;
+        self.write_state(&mut out, options).map(|()| out)
+    }
+
+    /// A state has no way to say that keys are still to be turned.
+    fn settle(&mut self) -> Result<()> {
+        self.apply_shifts()?;
+        self.synchronize();
+        Ok(())
+    }
+
+    pub fn state_size(&self, options: StateOptions) -> Result<usize> {
+        Ok(self.write_buffer(Sink::Count, options)?.len)
+    }
+
+    /// Returns the bytes written.
+    pub fn save_state(&mut self, buffer: &mut [u8], options: StateOptions) -> Result<usize> {
+        self.settle()?;
+        let Writer { len, snapshot, .. } = self.write_buffer(Sink::Buffer(buffer), options)?;
+        self.snapshots.extend(options.sequence.zip(snapshot));
+        Ok(len)
+    }
+
+    /// Returns the size of the file.
+    pub fn save_state_file(&mut self, path: &Path, sequence: Option<i32>, tokens: &[i32]) -> Result<usize> {
+        self.settle()?;
+        replace_file(path, |file| {
+            let mut out = Writer::new(Sink::File(file), false);
+            out.put(&sequence.map_or(WHOLE_FILE, |_| SEQUENCE_FILE))?;
+            out.put(&[u32::try_from(tokens.len())?])?;
+            out.put(tokens)?;
+            self.write_state(&mut out, StateOptions { sequence, ..StateOptions::default() }).map(|()| out.len)
+        })
+    }
+
+    /// Returns the bytes that are left over. If `exact`, there must be none.
+    fn read_state(&mut self, bytes: &[u8], options: StateOptions, saved_as: Option<i32>, exact: bool) -> Result<usize> {
+        self.synchronize();
+        let mut input = Reader::new(bytes);
+        if options.on_device {
+            let kept = saved_as.and_then(|id| self.snapshots.get(&id));
+            input.snapshot = Some(kept.context("this context has kept no data for the state")?);
+        }
+        if options.sequence.is_none() {
+            let len = input.get::<u32>()? as usize;
+            let name = &self.model.architecture_name;
+            ensure!(input.bytes(len)? == name.as_bytes(), "the state is not from a {name} model");
+        }
+        let sequence = self.selection(options.sequence)?;
+        let restoration =
+            self.memory.as_ref().map(|memory| memory.read_state(&mut input, sequence, options.partial)).transpose()?;
+        ensure!(!exact || input.rest.is_empty(), "{} bytes follow the state", input.rest.len());
+        self.memory.as_mut().zip(restoration).map(|(memory, restoration)| memory.restore(restoration)).transpose()?;
+        Ok(input.rest.len())
+    }
+
+    /// Returns the bytes read.
+    pub fn restore_state(&mut self, buffer: &[u8], options: StateOptions) -> Result<usize> {
+        let (mut input, mut saved_as) = (Reader::new(buffer), None);
+        if options.sequence.is_some() {
+            ensure!(input.get::<u32>()? == SEQUENCE_MARKER, "this is not a sequence's state");
+            saved_as = Some(input.get()?);
+        }
+        Ok(buffer.len() - self.read_state(input.rest, options, saved_as, false)?)
+    }
+
+    /// Returns the bytes read. Anything may follow a sequence's state.
+    pub fn restore_state_file(&mut self, file: &StateFile) -> Result<usize> {
+        let options = StateOptions { sequence: file.sequence, ..StateOptions::default() };
+        Ok(file.map.len() - self.read_state(&file.map[file.header_len..], options, None, file.sequence.is_none())?)
+    }
+}

@@ -1,0 +1,68 @@
+//! How long a context has spent on prompts and on single tokens.
+
+use std::sync::atomic::Ordering;
+
+use ggml_client::time_us;
+
+use super::Context;
+
+/// Times are in microseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timings {
+    /// When counting began, on ggml's clock.
+    pub start: i64,
+    /// From the start of the model's load to the first results.
+    pub load: i64,
+    pub prompt: i64,
+    pub generation: i64,
+    pub n_prompt: usize,
+    pub n_generated: usize,
+    /// Runs that needed no new graph.
+    pub n_reused: usize,
+    /// Graphs whose memory had to be planned anew: of the size of the one before, and of another.
+    pub n_reallocations: [i32; 2],
+}
+
+pub(super) struct Stopwatch {
+    pub timings: Timings,
+    timed: bool,
+    /// When the work that nobody has waited for began, and its entries.
+    pending: Option<(i64, usize)>,
+    has_run: bool,
+}
+
+impl Stopwatch {
+    pub fn new(timed: bool, [start, load]: [i64; 2]) -> Self {
+        Self { timings: Timings { start, load, ..Timings::default() }, timed, pending: None, has_run: false }
+    }
+
+    pub fn start(&mut self, n_entries: usize) {
+        self.pending.get_or_insert_with(|| (time_us(), 0)).1 += n_entries;
+    }
+
+    pub fn stop(&mut self) {
+        let Some((since, n_entries)) = self.pending.take() else { return };
+        let (now, timings) = (time_us(), &mut self.timings);
+        let (time, count) = match n_entries {
+            1 => (&mut timings.generation, &mut timings.n_generated),
+            _ => (&mut timings.prompt, &mut timings.n_prompt),
+        };
+        *time += if self.timed { now - since } else { 0 };
+        *count += n_entries;
+        if !std::mem::replace(&mut self.has_run, true) {
+            timings.load = now - timings.start;
+        }
+    }
+}
+
+impl Context {
+    pub fn timings(&self) -> Timings {
+        let counts = self.scheduler.reallocations();
+        let n_reallocations = [&counts.same_size, &counts.other_size].map(|count| count.load(Ordering::Relaxed));
+        Timings { n_reallocations, ..self.stopwatch.timings }
+    }
+
+    pub fn reset_timings(&mut self) {
+        self.stopwatch.timings = Timings { start: time_us(), load: self.stopwatch.timings.load, ..Timings::default() };
+    }
+}

@@ -1,0 +1,22 @@
+//! Loads models and runs batches through them.
+//!
+//! A [`ModelFile`] becomes a [`Model`], which gives each weight a place on some device. A [`Context`] on that model
+//! cuts each [`Batch`] into micro-batches, finds them cells in its [`Memory`], and runs one graph for each.
+
+mod adapters;
+mod batch;
+mod context;
+mod file;
+mod memory;
+mod model;
+mod storage;
+
+pub use adapters::Lora;
+pub use batch::{AddError, Batch, BatchLimits};
+pub use context::{
+    Context, ContextParams, FlashAttention, GraphSampler, Outputs, ProcessError, Sampled, SampledRow, Sizes, StateFile,
+    StateOptions, Timings, TrainingParams, Usage,
+};
+pub use file::{FileTensor, ModelFile, replace_file, split_suffix};
+pub use memory::{Memory, Positions};
+pub use model::{Cancelled, DeviceParams, LoadParams, Mapping, Model, SplitMode};

@@ -1,0 +1,321 @@
+//! Which token each cell of a cache holds. No tensor is touched here.
+//!
+//! A cache has one stream of cells for all sequences, or one for each. Each sequence also keeps its own cells in order
+//! of position, so nothing ever scans a stream, and the books grow with the cells in use and not with the capacity.
+
+use std::collections::BTreeSet;
+use std::ops::{Range, RangeInclusive};
+
+use llama_models::{Entry, History, MAX_SEQUENCES, Place, Sequences, Window};
+
+/// From the first position up to, and not including, the second.
+pub type Positions = Range<i64>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cell {
+    pub place: Place,
+    pub token: Option<i32>,
+    pub owners: Sequences,
+    /// How far the token has moved since its keys were turned.
+    pub shift: i32,
+}
+
+impl From<&Entry> for Cell {
+    fn from(entry: &Entry) -> Self {
+        Self { place: entry.place(), token: entry.token, owners: entry.sequences, shift: 0 }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Stream {
+    /// Up to the last that is in use.
+    cells: Vec<Cell>,
+    holes: BTreeSet<u32>,
+}
+
+impl Stream {
+    /// The lowest cell is taken, which keeps a lone sequence in order and leaves the later pages uncommitted.
+    fn take(&mut self, cell: Cell) -> u32 {
+        let index = self.holes.pop_first().unwrap_or(self.cells.len() as u32);
+        match self.cells.get_mut(index as usize) {
+            Some(hole) => *hole = cell,
+            None => self.cells.push(cell),
+        }
+        index
+    }
+
+    fn disown(&mut self, index: u32, sequence: usize) {
+        let owners = &mut self.cells[index as usize].owners;
+        owners.remove(sequence);
+        if owners.is_empty() {
+            self.holes.insert(index);
+            while self.holes.last().is_some_and(|&last| last as usize + 1 == self.cells.len()) {
+                self.holes.pop_last();
+                self.cells.pop();
+            }
+        }
+    }
+}
+
+/// One sequence's cells, in order of place.
+#[derive(Clone, Default)]
+struct Track {
+    places: Vec<Place>,
+    cells: Vec<u32>,
+    /// How many of the first cells are 0, 1, 2 and so on.
+    n_straight: usize,
+}
+
+impl Track {
+    fn insert(&mut self, place: Place, cell: u32) {
+        let at = self.places.partition_point(|&other| other <= place);
+        self.places.insert(at, place);
+        self.cells.insert(at, cell);
+        self.changed_from(at);
+    }
+
+    fn changed_from(&mut self, at: usize) {
+        let known = self.n_straight.min(at);
+        self.n_straight = known + (known..self.cells.len()).take_while(|&at| self.cells[at] as usize == at).count();
+    }
+
+    fn within(&self, positions: &Positions) -> Range<usize> {
+        let before = |limit| self.places.partition_point(|place| i64::from(place.position) < limit);
+        before(positions.start)..before(positions.end.max(positions.start))
+    }
+}
+
+#[derive(Clone)]
+pub struct Cells {
+    /// The cells of one stream.
+    pub capacity: usize,
+    /// Tokens that have left it may be forgotten.
+    pub window: Option<Window>,
+    streams: Vec<Stream>,
+    tracks: Vec<Track>,
+    /// Whether any cell may have a shift.
+    moved: bool,
+}
+
+impl Cells {
+    pub fn new(capacity: usize, n_streams: usize, window: Option<Window>) -> Self {
+        let tracks = vec![Track::default(); if n_streams == 1 { MAX_SEQUENCES } else { n_streams }];
+        Self { capacity, window, streams: vec![Stream::default(); n_streams], tracks, moved: false }
+    }
+
+    pub fn emptied(&self) -> Self {
+        Self::new(self.capacity, self.n_streams(), self.window)
+    }
+
+    pub fn n_streams(&self) -> usize {
+        self.streams.len()
+    }
+
+    pub fn n_sequences(&self) -> usize {
+        self.tracks.len()
+    }
+
+    pub fn stream_of(&self, sequence: usize) -> usize {
+        sequence % self.n_streams()
+    }
+
+    /// A stream's cells up to the last in use. Those without owners are free.
+    pub fn stream(&self, stream: usize) -> &[Cell] {
+        &self.streams[stream].cells
+    }
+
+    pub fn n_free(&self, stream: usize) -> usize {
+        self.capacity - self.streams[stream].cells.len() + self.streams[stream].holes.len()
+    }
+
+    pub fn history(&self, sequence: usize) -> History<'_> {
+        let Track { places, cells, n_straight } = &self.tracks[sequence];
+        History {
+            places,
+            cells,
+            straight: *n_straight == cells.len(),
+            stream_start: self.stream_of(sequence) * self.capacity,
+        }
+    }
+
+    pub fn positions(&self, sequence: usize) -> Option<RangeInclusive<i32>> {
+        let places = &self.tracks[sequence].places;
+        Some(places.first()?.position..=places.last()?.position)
+    }
+
+    pub fn cells_within(&self, sequence: usize, positions: &Positions) -> &[u32] {
+        let track = &self.tracks[sequence];
+        &track.cells[track.within(positions)]
+    }
+
+    /// How many of a sequence's first cells no token from its last on can see.
+    pub fn n_expired(&self, sequence: usize) -> usize {
+        let places = &self.tracks[sequence].places;
+        self.window.zip(places.last()).map_or(0, |(window, last)| window.reach(places, last.position.into()).start)
+    }
+
+    /// Frees cells until a stream has `needed`, by forgetting as few expired tokens as it can.
+    pub fn make_room(&mut self, stream: usize, needed: usize) -> bool {
+        while let Some(lacking @ 1..) = needed.checked_sub(self.n_free(stream)) {
+            let sequences = (stream..self.n_sequences()).step_by(self.n_streams());
+            match sequences.map(|sequence| (self.n_expired(sequence), sequence)).max() {
+                Some((expired @ 1.., sequence)) => self.remove_at(sequence, 0..expired.min(lacking)),
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Fills a free cell, which there must be, and returns its index in the owners' stream.
+    pub fn insert(&mut self, cell: Cell) -> u32 {
+        let stream = self.stream_of(cell.owners.iter().next().expect("a cell has an owner"));
+        assert!(self.n_free(stream) > 0, "the stream is full");
+        let index = self.streams[stream].take(cell);
+        cell.owners.iter().for_each(|sequence| self.tracks[sequence].insert(cell.place, index));
+        self.moved |= cell.shift != 0;
+        index
+    }
+
+    /// Inserts cells of one stream that may come in any order. They are laid out by place, and the result says where.
+    pub fn insert_all(&mut self, cells: &[Cell]) -> Vec<u32> {
+        let mut order: Vec<usize> = (0..cells.len()).collect();
+        order.sort_by_key(|&at| cells[at].place);
+        let mut indices = vec![0; cells.len()];
+        order.into_iter().for_each(|at| indices[at] = self.insert(cells[at]));
+        indices
+    }
+
+    /// Undoes [`insert`](Self::insert).
+    pub fn retract(&mut self, owners: Sequences, index: u32) {
+        for sequence in owners.iter() {
+            if let Some(at) = self.tracks[sequence].cells.iter().rposition(|&cell| cell == index) {
+                self.remove_at(sequence, at..at + 1);
+            }
+        }
+    }
+
+    fn remove_at(&mut self, sequence: usize, range: Range<usize>) {
+        let stream = self.stream_of(sequence);
+        let (track, stream) = (&mut self.tracks[sequence], &mut self.streams[stream]);
+        track.places.drain(range.clone());
+        track.cells.drain(range.clone()).rev().for_each(|cell| stream.disown(cell, sequence));
+        track.changed_from(range.start);
+    }
+
+    pub fn remove(&mut self, sequence: usize, positions: &Positions) {
+        self.remove_at(sequence, self.tracks[sequence].within(positions));
+    }
+
+    /// Lets `target` own some of the cells of `source`, which is in the same stream.
+    pub fn share(&mut self, source: usize, target: usize, positions: &Positions) {
+        let stream = self.stream_of(source);
+        for index in self.cells_within(source, positions).to_vec() {
+            let owners = &mut self.streams[stream].cells[index as usize].owners;
+            if !owners.contains(target) {
+                owners.insert(target);
+                self.tracks[target].cells.push(index);
+            }
+        }
+        self.reorder(target);
+    }
+
+    /// Gives tokens other positions, in every sequence that shares them. Those that fall below 0 are removed.
+    pub fn move_tokens(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) {
+        let (stream, mut affected) = (self.stream_of(sequence), Sequences::default());
+        for index in self.cells_within(sequence, positions).to_vec() {
+            let cell = &mut self.streams[stream].cells[index as usize];
+            let position = to(cell.place.position);
+            cell.shift = cell.shift.wrapping_add(position.wrapping_sub(cell.place.position));
+            cell.place.position = position;
+            cell.owners.iter().for_each(|owner| affected.insert(owner));
+            self.moved = true;
+        }
+        affected.iter().for_each(|owner| self.reorder(owner));
+        affected.iter().for_each(|owner| self.remove(owner, &(i64::MIN..0)));
+    }
+
+    fn reorder(&mut self, sequence: usize) {
+        let (cells, track) = (&self.streams[self.stream_of(sequence)].cells, &mut self.tracks[sequence]);
+        track.cells.sort_by_key(|&index| cells[index as usize].place);
+        track.places = track.cells.iter().map(|&index| cells[index as usize].place).collect();
+        track.changed_from(0);
+    }
+
+    /// The cells whose keys are still to be turned, counting through all streams, and by how much.
+    pub fn shifts(&self) -> Vec<(usize, i32)> {
+        let streams = self.streams.iter().enumerate().filter(|_| self.moved);
+        let cells = streams.flat_map(|(at, stream)| (at * self.capacity..).zip(&stream.cells));
+        cells
+            .filter(|(_, cell)| cell.shift != 0 && !cell.owners.is_empty())
+            .map(|(index, cell)| (index, cell.shift))
+            .collect()
+    }
+
+    /// Records that these of [`shifts`](Self::shifts) have been done, and whether they were the last.
+    pub fn settle(&mut self, done: &[(usize, i32)], all: bool) {
+        done.iter().for_each(|&(index, _)| self.streams[index / self.capacity].cells[index % self.capacity].shift = 0);
+        self.moved &= !all;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn append(cells: &mut Cells, sequence: usize, position: i32) -> Option<u32> {
+        let cell = Cell {
+            place: Place { position, ..Place::default() },
+            owners: Sequences::only(sequence),
+            ..Cell::default()
+        };
+        cells.make_room(cells.stream_of(sequence), 1).then(|| cells.insert(cell))
+    }
+
+    #[test]
+    fn a_window_forgets_only_what_it_must() {
+        let mut cells = Cells::new(8, 1, Some(Window::Sliding(3)));
+        let taken: Vec<_> = (0..11).filter_map(|position| append(&mut cells, 0, position)).collect();
+        assert_eq!((taken, cells.positions(0)), (vec![0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2], Some(3..=10)));
+        assert!(cells.make_room(0, 5) && !cells.make_room(0, 6));
+        assert_eq!(cells.positions(0), Some(8..=10));
+    }
+
+    #[test]
+    fn moved_tokens_remember_how_far_their_keys_must_turn() {
+        let mut cells = Cells::new(8, 2, None);
+        (0..6).for_each(|position| _ = append(&mut cells, 1, position));
+        cells.move_tokens(1, &(0..9), |position| position - 2);
+        cells.move_tokens(1, &(2..9), |position| position / 2);
+        assert_eq!(cells.shifts(), [(10, -2), (11, -2), (12, -3), (13, -4)]);
+        assert_eq!((cells.positions(1), cells.history(1).straight), (Some(0..=1), false));
+    }
+
+    #[test]
+    fn the_books_agree_after_any_operations() {
+        let mut seed = 1u64;
+        let mut random = |limit: usize| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (seed >> 33) as usize % limit
+        };
+        let mut cells = Cells::new(64, 1, None);
+        for _ in 0..5000 {
+            let (sequence, start) = (random(4), random(30) as i64);
+            let (positions, delta) = (start..start + random(12) as i64, random(9) as i32 - 5);
+            match random(8) {
+                0 | 1 => cells.remove(sequence, &positions),
+                2 => cells.share(sequence, random(4), &positions),
+                3 => cells.move_tokens(sequence, &positions, |position| position + delta),
+                _ => _ = append(&mut cells, sequence, start as i32),
+            }
+            let stream = cells.stream(0);
+            assert_eq!(cells.n_free(0), 64 - stream.iter().filter(|cell| !cell.owners.is_empty()).count());
+            for sequence in 0..4 {
+                let history = cells.history(sequence);
+                assert_eq!(history.cells.len(), stream.iter().filter(|cell| cell.owners.contains(sequence)).count());
+                assert!(history.cells.iter().map(|&index| &stream[index as usize].place).eq(history.places));
+                assert!(history.places.is_sorted() && history.places.iter().all(|place| place.position >= 0));
+                assert_eq!(history.straight, history.cells.iter().copied().eq(0..history.cells.len() as u32));
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Deciding which cells each attention node of a micro-batch reads.
+
+use llama_models::{Columns, Entry, Group, MicroBatch, Span};
+
+use super::cells::Cells;
+
+/// Columns come in multiples of this, so that one graph serves so many tokens in a row.
+pub const PADDING: usize = 256;
+
+impl Cells {
+    /// The micro-batch must have its cells already. `listable` says whether attention can take a list of rows.
+    pub fn spans(&self, batch: &MicroBatch, listable: bool) -> Vec<Span> {
+        if !listable && self.n_streams() == 1 {
+            let queries = Group { first: 0, slices: 1, slice_len: batch.entries.len() };
+            let n_columns = self.stream(0).len().next_multiple_of(PADDING);
+            return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_columns }];
+        }
+        let mut spans = Vec::new();
+        for &group in &batch.groups {
+            let leaders: Vec<&Entry> = group.slices().map(|slice| &batch.entries[slice.start]).collect();
+            let adjacent = |a: &&Entry, b: &&Entry| self.stream_of(a.sequence()) + 1 == self.stream_of(b.sequence());
+            let in_place = leaders.is_sorted_by(adjacent) && leaders.iter().all(|leader| self.lies_as_listed(leader));
+            if listable && !in_place {
+                let longest = leaders.iter().map(|leader| self.list_len(leader)).max().unwrap_or(0);
+                spans.push(Span {
+                    queries: group,
+                    columns: Columns::Listed,
+                    n_columns: longest.next_multiple_of(PADDING),
+                });
+                continue;
+            }
+            let mut first = group.first;
+            for run in leaders.chunk_by(adjacent) {
+                let queries = Group { first, slices: run.len(), ..group };
+                let longest = run.iter().map(|leader| self.extent(leader.sequence())).max().unwrap_or(0);
+                let columns = Columns::Cells { stream: self.stream_of(run[0].sequence()) };
+                spans.push(Span { queries, columns, n_columns: longest.next_multiple_of(PADDING) });
+                first += queries.n_entries();
+            }
+        }
+        spans
+    }
+
+    /// Whether each key that a slice sees lies in the column that a list would give it.
+    fn lies_as_listed(&self, leader: &Entry) -> bool {
+        let history = self.history(leader.sequence());
+        let (skipped, lead) = history.listing(self.window, leader.positions[0]);
+        history.straight && skipped == lead
+    }
+
+    fn list_len(&self, leader: &Entry) -> usize {
+        let history = self.history(leader.sequence());
+        let (skipped, lead) = history.listing(self.window, leader.positions[0]);
+        lead + history.cells.len() - skipped
+    }
+
+    /// The first cells of its stream, which hold all of a sequence.
+    fn extent(&self, sequence: usize) -> usize {
+        let history = self.history(sequence);
+        if history.straight { history.cells.len() } else { self.stream(self.stream_of(sequence)).len() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::tests::batch_of;
+
+    fn columns(n_streams: usize, sequences: &[i32], listable: bool) -> Vec<(Columns, usize)> {
+        let entries: Vec<_> = sequences.chunks(1).map(|sequence| (sequence, 0)).collect();
+        let (batch, mut cells) = (batch_of(&entries).split(8, false).remove(0), Cells::new(256, n_streams, None));
+        batch.entries.iter().for_each(|entry| _ = cells.insert(entry.into()));
+        cells.spans(&batch, listable).iter().map(|span| (span.columns, span.queries.slices)).collect()
+    }
+
+    #[test]
+    fn cells_are_listed_only_when_they_do_not_lie_in_order() {
+        let stream = |stream| Columns::Cells { stream };
+        assert_eq!(columns(1, &[2], true), [(stream(0), 1)]);
+        assert_eq!(columns(1, &[0, 1], true), [(Columns::Listed, 2)]);
+        assert_eq!(columns(1, &[0, 1], false), [(stream(0), 1)]);
+        assert_eq!(columns(4, &[2, 1], true), [(stream(1), 2)]);
+        assert_eq!(columns(4, &[0, 2, 3], true), [(Columns::Listed, 3)]);
+        assert_eq!(columns(4, &[0, 2, 3], false), [(stream(0), 1), (stream(2), 2)]);
+    }
+}

@@ -1,0 +1,119 @@
+//! Writing and reading the bytes of a saved state.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+
+use super::plane::Plane;
+use crate::storage::zeroed;
+
+/// The tensor data of a state that stays on its devices, in the order in which it would have been written.
+pub(crate) type Snapshot = Vec<Plane>;
+
+pub(crate) enum Sink<'a> {
+    /// Nowhere: the bytes are only counted.
+    Count,
+    Buffer(&'a mut [u8]),
+    File(&'a mut dyn Write),
+}
+
+pub(crate) struct Writer<'a> {
+    sink: Sink<'a>,
+    pub len: usize,
+    /// If there is one, tensor data goes here and not to the sink.
+    pub snapshot: Option<Snapshot>,
+}
+
+fn room(buffer: &mut [u8], start: usize, len: usize) -> Result<&mut [u8]> {
+    let size = buffer.len();
+    buffer.get_mut(start..start + len).with_context(|| format!("the state does not fit in {size} bytes"))
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(sink: Sink<'a>, on_device: bool) -> Self {
+        Self { sink, len: 0, snapshot: on_device.then(Vec::new) }
+    }
+
+    pub fn put<T: Pod>(&mut self, values: &[T]) -> Result<()> {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        match &mut self.sink {
+            Sink::Count => {}
+            Sink::Buffer(buffer) => room(buffer, self.len, bytes.len())?.copy_from_slice(bytes),
+            Sink::File(file) => file.write_all(bytes)?,
+        }
+        self.len += bytes.len();
+        Ok(())
+    }
+
+    pub(super) fn put_cells(&mut self, plane: &Plane, stream: usize, cells: &[u32]) -> Result<()> {
+        let len = if self.snapshot.is_some() { 0 } else { cells.len() * plane.cell_bytes() };
+        match (&mut self.sink, &mut self.snapshot) {
+            (Sink::Count, _) => {}
+            (_, Some(snapshot)) => snapshot.push(plane.snapshot(stream, cells)?),
+            (Sink::Buffer(buffer), None) => plane.read(stream, cells, room(buffer, self.len, len)?),
+            (Sink::File(file), None) => {
+                let mut staging = zeroed(len)?;
+                plane.read(stream, cells, &mut staging);
+                file.write_all(&staging)?;
+            }
+        }
+        self.len += len;
+        Ok(())
+    }
+}
+
+/// The data of some cells of one plane.
+pub(super) enum Payload<'a> {
+    Bytes(&'a [u8]),
+    Kept(&'a Plane),
+}
+
+impl Payload<'_> {
+    pub fn write(&self, plane: &Plane, stream: usize, cells: &[u32]) -> Result<()> {
+        match *self {
+            Self::Bytes(bytes) => plane.write(stream, cells, bytes),
+            Self::Kept(kept) => {
+                kept.copy_to((0, &(0..cells.len() as u32).collect::<Vec<_>>()), plane, (stream, cells))?
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Reader<'a> {
+    pub rest: &'a [u8],
+    /// If there is one, tensor data comes from here.
+    pub snapshot: Option<&'a [Plane]>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes, snapshot: None }
+    }
+
+    pub fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
+        self.rest.split_off(..len).context("the state is cut off")
+    }
+
+    pub fn get<T: Pod>(&mut self) -> Result<T> {
+        self.bytes(size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    }
+
+    /// Reads a value that can be only one thing.
+    pub fn expect<T: Pod + PartialEq + std::fmt::Display>(&mut self, expected: T, what: &str) -> Result<()> {
+        let found: T = self.get()?;
+        ensure!(found == expected, "{what} is {found} in the state, and {expected} in this context");
+        Ok(())
+    }
+
+    pub(super) fn cells(&mut self, plane: &Plane, count: usize) -> Result<Payload<'a>> {
+        let Some(snapshot) = &mut self.snapshot else {
+            return self.bytes(count * plane.cell_bytes()).map(Payload::Bytes);
+        };
+        let layout = |plane: &Plane| (plane.tensor.ty(), plane.width(), plane.transposed);
+        let kept =
+            snapshot.split_off_first().filter(|kept| layout(kept) == layout(plane) && kept.tensor.shape()[1] == count);
+        kept.map(Payload::Kept).context("the state's data on the device has been replaced by a later one")
+    }
+}

@@ -1,0 +1,199 @@
+//! A model: its settings, its network, and its weights in their places.
+
+mod devices;
+mod export;
+mod placement;
+mod transfer;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, ensure};
+pub(crate) use devices::Devices;
+pub use devices::{DeviceParams, SplitMode};
+use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
+use llama_models::{Architecture, Definition, Dimensions, Keys, Source, Traits};
+
+use crate::ModelFile;
+use crate::storage::{distinct, log_size, mebibytes, storages};
+
+/// Whether weights are used where they lie in the file's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mapping {
+    /// If the file and every device allow it.
+    Auto,
+    Always,
+    Never,
+    /// Never, and the file is not left in the page cache either.
+    Uncached,
+}
+
+pub struct LoadParams {
+    pub devices: DeviceParams,
+    /// A regular expression over tensor names, and where those that match go. The first that matches counts.
+    pub overrides: Vec<(String, BufferType)>,
+    pub mapping: Mapping,
+    /// Keeps the weights in host memory from being paged out.
+    pub lock: bool,
+    /// Tables that the architecture marks are left on disk from this size on.
+    pub lazy_from: usize,
+    pub vocab_only: bool,
+    pub check_tensors: bool,
+    /// Works out where everything would go, and allocates nothing.
+    pub imaginary: bool,
+}
+
+/// The progress callback asked to stop.
+#[derive(Debug, thiserror::Error)]
+#[error("the load was cancelled")]
+pub struct Cancelled;
+
+/// What a model has unless only its vocabulary was loaded.
+pub(crate) struct Body {
+    pub architecture: Architecture,
+    pub definition: Definition,
+    /// One for each of the definition's weights.
+    pub weights: Vec<Stored>,
+    pub devices: Devices,
+    pub imaginary: bool,
+}
+
+pub struct Model {
+    pub file: ModelFile,
+    pub architecture_name: String,
+    pub dims: Dimensions,
+    pub traits: Traits,
+    /// Whether contexts rotate what they put in a quantized cache.
+    pub rotates_cache: AtomicBool,
+    /// When the load began, and how long it took.
+    pub(crate) load_times_us: [i64; 2],
+    trained_context: AtomicUsize,
+    body: Option<Body>,
+}
+
+impl Model {
+    /// `progress` is told the share that is done, and may return false to stop with [`Cancelled`].
+    pub fn load(
+        file: ModelFile,
+        n_vocab: usize,
+        params: &LoadParams,
+        progress: &mut dyn FnMut(f32) -> bool,
+    ) -> Result<Self> {
+        let started = time_us();
+        let architecture_name: String = Keys { header: &file.header, architecture: "" }.get("general.architecture")?;
+        let mut model = Self {
+            file,
+            architecture_name,
+            dims: Dimensions { vocab: n_vocab, causal: true, rope_scale: 1.0, ..Dimensions::default() },
+            traits: Traits::default(),
+            rotates_cache: AtomicBool::new(true),
+            load_times_us: [started, 0],
+            trained_context: AtomicUsize::new(0),
+            body: None,
+        };
+        if !params.vocab_only {
+            model.load_body(params, progress)?;
+        }
+        model.load_times_us[1] = time_us() - started;
+        Ok(model)
+    }
+
+    fn load_body(&mut self, params: &LoadParams, progress: &mut dyn FnMut(f32) -> bool) -> Result<()> {
+        let name = &self.architecture_name;
+        ensure!(name != "clip", "this is a multimodal projector, which goes with a model and cannot be loaded as one");
+        let architecture =
+            Architecture::from_name(name).with_context(|| format!("the architecture '{name}' is unknown"))?;
+        let folded = self.file.header.entries().any(|(key, _)| key.as_bytes().starts_with(b"prism.hadamard."));
+        ensure!(!folded, "weights with a Hadamard transform folded in are not supported");
+        self.dims = Dimensions::read(self.keys(), self.dims.vocab)?;
+
+        let synthetic = self.file.shards.is_empty();
+        let listed = self.file.header.tensors().iter().filter(|_| synthetic);
+        let specs = listed.map(|info| TensorSpec::new(info.name.to_string(), info.ty, info.ne));
+        let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
+        let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
+        let definition =
+            architecture.define(&Source { keys: self.keys(), tensors: &tensors, synthetic }, &self.dims)?;
+
+        let devices = Devices::choose(&params.devices, self.dims.blocks())?;
+        let mapped = transfer::uses_mapping(&self.file, &devices, params)?;
+        let places = placement::choose(&definition, &self.dims, &devices, params, mapped)?;
+        let weights = transfer::load(&self.file, &definition.weights, &places, params, mapped, progress)?;
+        for storage in storages(&weights) {
+            log_size(storage.place(), "model", storage.bytes());
+        }
+        self.traits = definition.traits.clone();
+        self.set_trained_context(self.dims.context);
+
+        self.body = Some(Body { architecture, definition, weights, devices, imaginary: params.imaginary });
+        self.log_summary();
+        Ok(())
+    }
+
+    fn log_summary(&self) {
+        let (Dimensions { layers, width, vocab, context, .. }, (parameters, bytes)) = (&self.dims, self.size());
+        log::info!(
+            "llama: loaded a {} model: {:.1} M parameters in {:.1} MiB, {layers} layers of width {width}, \
+             {vocab} tokens, trained on {context} positions",
+            self.architecture_name,
+            parameters as f64 / 1e6,
+            mebibytes(bytes),
+        );
+    }
+
+    pub fn keys(&self) -> Keys<'_> {
+        Keys { header: &self.file.header, architecture: &self.architecture_name }
+    }
+
+    pub(crate) fn body(&self) -> Result<&Body> {
+        self.body.as_ref().context("only the model's vocabulary was loaded")
+    }
+
+    /// The body, provided that its weights have values.
+    pub(crate) fn real_body(&self) -> Result<&Body> {
+        let body = self.body()?;
+        ensure!(!body.imaginary, "the model was loaded with no_alloc, so it has no weights");
+        Ok(body)
+    }
+
+    /// The positions that the model was trained on, or has since been stretched or tuned to.
+    pub fn trained_context(&self) -> usize {
+        self.trained_context.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_trained_context(&self, positions: usize) {
+        self.trained_context.store(positions, Ordering::Relaxed);
+    }
+
+    /// Each tensor that holds weights, once. A tied one may have a copy on another device.
+    pub fn weights(&self) -> Vec<&Stored> {
+        let mut seen = std::collections::HashSet::new();
+        self.body.iter().flat_map(|body| &body.weights).filter(|weight| seen.insert(weight.as_ptr())).collect()
+    }
+
+    /// Every tensor of the file, or without a file every weight.
+    pub fn tensor_specs(&self) -> Vec<&TensorSpec> {
+        if !self.file.shards.is_empty() {
+            return self.file.tensors().iter().map(|tensor| &tensor.spec).collect();
+        }
+        let mut seen = std::collections::HashSet::new();
+        let specs = self.body.iter().flat_map(|body| &body.definition.weights).map(|weight| &weight.tensor);
+        specs.filter(|spec| seen.insert(&spec.name)).collect()
+    }
+
+    /// The parameters, and their bytes.
+    pub fn size(&self) -> (usize, usize) {
+        self.tensor_specs().iter().fold((0, 0), |(parameters, bytes), spec| {
+            (parameters + spec.shape.iter().product::<usize>(), bytes + spec.bytes().unwrap_or(0))
+        })
+    }
+
+    /// The devices other than the CPU that the model may use.
+    pub fn devices(&self) -> &[ggml_client::Device] {
+        self.body.as_ref().map_or(&[], |body| &body.devices.accelerators)
+    }
+
+    pub(crate) fn storages(&self) -> Vec<&Storage> {
+        distinct(self.weights().into_iter().map(Stored::storage))
+    }
+}

@@ -1,0 +1,50 @@
+//! Giving memory to tensors that belong on several devices.
+
+use anyhow::Result;
+use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec};
+
+/// Makes one storage for each buffer type, and returns the tensors in the order of their specs.
+pub fn allocate(specs: &[(BufferType, TensorSpec)], backing: fn(BufferType) -> Backing) -> Result<Vec<Stored>> {
+    let mut tensors = vec![None; specs.len()];
+    for buffer_type in distinct(specs.iter().map(|&(buffer_type, _)| buffer_type)) {
+        let members = specs.iter().enumerate().filter(|(_, (place, _))| *place == buffer_type);
+        let (indices, own): (Vec<_>, Vec<_>) = members.map(|(index, (_, spec))| (index, spec.clone())).unzip();
+        for (index, tensor) in indices.into_iter().zip(Storage::new(&own, backing(buffer_type))?.tensors()) {
+            tensors[index] = Some(tensor);
+        }
+    }
+    Ok(tensors.into_iter().flatten().collect())
+}
+
+/// The storages that some tensors lie in.
+pub fn storages<'a>(tensors: impl IntoIterator<Item = &'a Stored>) -> Vec<&'a Storage> {
+    distinct(tensors.into_iter().map(Stored::storage))
+}
+
+/// The first of each value, where there are few different ones.
+pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut found = Vec::new();
+    for value in values {
+        if !found.contains(&value) {
+            found.push(value);
+        }
+    }
+    found
+}
+
+pub fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / 1048576.0
+}
+
+/// Other programs parse this line.
+pub fn log_size(place: impl std::fmt::Display, purpose: &str, bytes: usize) {
+    log::info!("llama: {place:>12} {purpose} buffer size = {:8.2} MiB", mebibytes(bytes));
+}
+
+/// Zeroed bytes, or an error if there is no room for them.
+pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
