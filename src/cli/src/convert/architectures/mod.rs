@@ -1,0 +1,91 @@
+//! The architectures that can be converted: for each, its settings and the names of its tensors.
+
+mod decoders;
+mod encoders;
+mod rope;
+
+use anyhow::{Context, Result, ensure};
+use ggml_gguf::{Header, Value};
+
+use super::config::Config;
+use super::folder::Folder;
+use super::layout::Rule;
+
+pub struct Architecture {
+    /// GGUF's name.
+    pub name: &'static str,
+    /// Transformers' classes.
+    classes: &'static [&'static str],
+    settings: fn(&mut Settings) -> Result<()>,
+    pub tensors: &'static [&'static [Rule]],
+}
+
+static ALL: &[Architecture] = &[
+    decoders::LLAMA,
+    decoders::GRANITE,
+    decoders::GRANITE_MOE,
+    decoders::QWEN2,
+    decoders::QWEN3,
+    decoders::QWEN3_MOE,
+    decoders::GPT2,
+    encoders::BERT,
+    encoders::T5,
+];
+
+/// A vector that is computed from the settings, with its name.
+pub type Derived = (&'static str, Vec<f32>);
+
+/// Carries an architecture's settings from config.json to GGUF's keys.
+struct Settings<'a> {
+    prefix: &'static str,
+    config: &'a Config,
+    folder: &'a Folder,
+    header: &'a mut Header,
+    derived: Vec<Derived>,
+}
+
+impl Settings<'_> {
+    fn set(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        Ok(self.header.set(format!("{}.{key}", self.prefix), value)?)
+    }
+
+    fn set_if_given(&mut self, key: &str, value: Option<impl Into<Value>>) -> Result<()> {
+        value.map_or(Ok(()), |value| self.set(key, value))
+    }
+
+    /// Copies counts that must be there. Each pair has GGUF's key first.
+    fn counts(&mut self, pairs: &[(&str, &str)]) -> Result<()> {
+        pairs.iter().try_for_each(|(key, from)| self.set(key, self.config.required(Config::count, from)?))
+    }
+
+    /// Refuses a setting that the architecture has no way to express.
+    fn only(&self, key: &str, allowed: &[&str]) -> Result<()> {
+        let refused = self.config.text(key)?.filter(|value| !allowed.contains(value));
+        refused
+            .map_or(Ok(()), |value| anyhow::bail!("config.json: {} with {key} '{value}' is not supported", self.prefix))
+    }
+}
+
+impl Architecture {
+    pub fn of(config: &Config) -> Result<&'static Self> {
+        let class = config.text("architectures/0")?.context("config.json has no 'architectures'")?;
+        let found = ALL.iter().find(|architecture| architecture.classes.contains(&class)).with_context(|| {
+            let classes: Vec<_> = ALL.iter().flat_map(|architecture| architecture.classes).copied().collect();
+            format!("the architecture {class} cannot be converted; these can: {}", classes.join(", "))
+        })?;
+        let method = config.text("quantization_config/quant_method")?;
+        ensure!(
+            method.is_none(),
+            "the weights are quantized with {}; convert the original model",
+            method.unwrap_or("")
+        );
+        Ok(found)
+    }
+
+    /// Sets the architecture's keys, and returns the tensors that follow from them.
+    pub fn describe(&self, config: &Config, folder: &Folder, header: &mut Header) -> Result<Vec<Derived>> {
+        let mut settings = Settings { prefix: self.name, config, folder, header, derived: Vec::new() };
+        (self.settings)(&mut settings)?;
+        Ok(settings.derived)
+    }
+}

@@ -1,0 +1,101 @@
+//! `guanaco convert`: from a Hugging Face model to GGUF.
+
+mod architectures;
+mod config;
+mod folder;
+mod layout;
+mod vocabulary;
+mod weights;
+
+use std::io::BufWriter;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use architectures::Architecture;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use config::Config;
+use folder::Folder;
+use ggml_abi::ggml_type;
+use ggml_gguf::Header;
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use llama_quantize::{Mix, Options, Plan, Recipe, Source};
+use weights::Weights;
+
+/// Turn a Hugging Face model into a GGUF file
+#[derive(clap::Args)]
+pub struct Convert {
+    /// A folder with config.json and safetensors, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct
+    source: PathBuf,
+
+    /// The file to write [default: NAME-TYPE.gguf]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// How to store the matrices [default: BF16 if the model has that, else F16]
+    #[arg(short = 't', long = "type", value_name = "TYPE", ignore_case = true, value_parser = mix_parser())]
+    mix: Option<Mix>,
+
+    /// The value of tokenizer.ggml.pre, for a tokenizer that is not recognised
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
+    #[arg(value_parser = PossibleValuesParser::new(llama_tokenizer::pre_tokenizer_names()))]
+    pre_tokenizer: Option<String>,
+}
+
+/// Offers the mixes that need no importance matrix, since that takes running the model.
+fn mix_parser() -> impl TypedValueParser<Value = Mix> {
+    let offered = || Mix::ALL.iter().copied().filter(|mix| !mix.needs_importance());
+    PossibleValuesParser::new(offered().map(Mix::name))
+        .try_map(move |name| offered().find(|mix| mix.name().eq_ignore_ascii_case(&name)).context("unknown type"))
+}
+
+fn native_mix(tensors: &[Source]) -> Mix {
+    let largest = tensors.iter().max_by_key(|tensor| tensor.shape.ne.iter().product::<usize>());
+    if largest.is_some_and(|tensor| tensor.stored_as == ggml_type::BF16) { Mix::BF16 } else { Mix::F16 }
+}
+
+impl Convert {
+    pub fn run(self) -> Result<()> {
+        let folder = Folder::open(&self.source)?;
+        let config = Config::new(folder.required_json("config.json")?);
+        let architecture = Architecture::of(&config)?;
+
+        // All that can fail without the weights comes first, since they take long to fetch.
+        let mut header = Header::default();
+        header.set("general.architecture", architecture.name)?;
+        header.set("general.type", "model")?;
+        header.set("general.name", folder.name.as_str())?;
+        let derived = architecture.describe(&config, &folder, &mut header)?;
+        vocabulary::describe(&folder, &config, self.pre_tokenizer.as_deref(), &mut header)?;
+        let destination = self.output.as_deref().and_then(Path::parent).filter(|parent| !parent.as_os_str().is_empty());
+        let destination = destination.unwrap_or(Path::new("."));
+        ensure!(destination.is_dir(), "there is no folder {}", destination.display());
+        ensure!(!self.output.as_deref().is_some_and(Path::is_dir), "the output must be a file, not a folder");
+
+        let weights = Weights::open(&folder)?;
+        let mut tensors = layout::arrange(architecture, &header, weights.tensors()?)?;
+        tensors.extend(derived.into_iter().map(layout::vector));
+        let mix = self.mix.unwrap_or_else(|| native_mix(&tensors));
+        let plan = Plan::new(&header, tensors, &Recipe::new(Some(mix)), &Options::default())?;
+        let output = self.output.clone().unwrap_or_else(|| format!("{}-{}.gguf", folder.name, mix.name()).into());
+        write(&plan, destination, &output).with_context(|| format!("cannot write {}", output.display()))?;
+        eprintln!("{} in {}, {}", architecture.name, mix.name(), HumanBytes(plan.sizes().1));
+        println!("{}", output.display());
+        Ok(())
+    }
+}
+
+/// The file appears only when it is whole.
+fn write(plan: &Plan, folder: &Path, output: &Path) -> Result<()> {
+    let style = ProgressStyle::with_template("converting [{bar:30}] {percent:>3}% {eta:>3} {wide_msg}")?;
+    let bar =
+        ProgressBar::new(plan.sizes().0).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
+    let readable = std::fs::Permissions::from_mode(0o666);
+    let draft =
+        tempfile::Builder::new().prefix(".guanaco-").suffix(".part").permissions(readable).tempfile_in(folder)?;
+    plan.write(0, BufWriter::new(draft.as_file()), (0, 0), |name, n_bytes| {
+        bar.set_message(name.to_owned());
+        bar.inc(n_bytes as u64);
+    })?;
+    Ok(draft.persist(output).map(drop).map_err(|error| error.error)?)
+}

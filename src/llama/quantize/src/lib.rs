@@ -1,0 +1,16 @@
+//! Quantizing a model: a [`Recipe`] chooses each tensor's type, and a [`Plan`] writes the files.
+//!
+//! Everything that can be checked without the tensors' data is checked before a byte is written.
+#![forbid(unsafe_code)]
+
+mod encode;
+mod exempt;
+mod mix;
+mod plan;
+mod recipe;
+mod rules;
+
+pub use mix::{Mix, describe_file_type};
+pub use plan::{Importance, Options, Plan, Source};
+pub use recipe::{Override, Recipe, Shape};
+pub use rules::Model;

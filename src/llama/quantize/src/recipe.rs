@@ -1,0 +1,133 @@
+//! From a mix and the user's wishes to a type for each tensor.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use ggml_abi::ggml_type as T;
+use regress::Regex;
+
+use crate::exempt::is_exempt;
+use crate::rules::{Place, Role, Rules};
+use crate::{Mix, Model};
+
+/// A tensor, as far as the choice of its type goes.
+#[derive(Clone)]
+pub struct Shape {
+    pub name: String,
+    /// The type that it keeps if it is not quantized.
+    pub ty: T,
+    pub ne: [usize; 4],
+}
+
+/// A type for the tensors whose names contain a match.
+#[derive(Clone)]
+pub struct Override(Regex, T);
+
+impl Override {
+    pub fn new(pattern: &str, ty: T) -> Result<Self> {
+        Ok(Self(Regex::new(pattern).with_context(|| format!("'{pattern}' is no regular expression"))?, ty))
+    }
+}
+
+#[derive(Clone)]
+pub struct Recipe {
+    /// `None` leaves every tensor as it is.
+    pub mix: Option<Mix>,
+    /// Give every matrix the mix's main type.
+    pub is_pure: bool,
+    pub keeps_output: bool,
+    pub output_type: Option<T>,
+    pub embedding_type: Option<T>,
+    /// The first that matches counts.
+    pub overrides: Vec<Override>,
+}
+
+/// The number in `blk.N.`, and where it is written.
+pub fn layer_in(name: &str) -> Option<(usize, Range<usize>)> {
+    let start = name.find("blk.")? + "blk.".len();
+    let (digits, _) = name[start..].split_once('.')?;
+    Some((digits.parse().ok()?, start..start + digits.len()))
+}
+
+/// The nearest type whose blocks divide the row.
+fn fitted(ty: T, row_len: usize) -> T {
+    let smaller_blocks = match ty {
+        T::IQ1_S | T::IQ1_M | T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS | T::IQ3_S | T::IQ4_XS => T::IQ4_NL,
+        T::Q1_0 | T::Q2_0 | T::Q2_K | T::Q3_K | T::TQ1_0 | T::TQ2_0 | T::NVFP4 => T::Q4_0,
+        T::Q4_K => T::Q5_0,
+        T::Q5_K => T::Q5_1,
+        T::Q6_K => T::Q8_0,
+        _ => T::F16,
+    };
+    [ty, smaller_blocks].into_iter().find(|ty| row_len.is_multiple_of(ty.block_len())).unwrap_or(T::F16)
+}
+
+impl Recipe {
+    pub fn new(mix: Option<Mix>) -> Self {
+        Self {
+            mix,
+            is_pure: false,
+            keeps_output: false,
+            output_type: None,
+            embedding_type: None,
+            overrides: Vec::new(),
+        }
+    }
+
+    pub fn may_quantize(&self, model: &Model, tensor: &Shape) -> bool {
+        let is_kept = self.mix.is_none() || self.keeps_output && Role::of(&tensor.name) == Role::Output;
+        !is_kept && tensor.ne[1..] != [1; 3] && !is_exempt(&model.architecture, &tensor.name)
+    }
+
+    /// The type that the user asked for.
+    fn wish(&self, mix: Mix, name: &str, role: Role) -> Option<T> {
+        let by_pattern = self.overrides.iter().find(|it| it.0.find(name).is_some()).map(|it| it.1);
+        let by_pattern = by_pattern.filter(|_| mix.main_type().is_quantized());
+        match role {
+            Role::Output => self.output_type.or(by_pattern),
+            Role::Embedding if name == "token_embd.weight" => self.embedding_type.or(by_pattern),
+            Role::Embedding => by_pattern.or(self.embedding_type),
+            _ => by_pattern,
+        }
+    }
+
+    /// A type for each tensor. The tensors of one role must come in the order of their layers.
+    pub fn choose(&self, model: &Model, tensors: &[Shape], has_importance: bool) -> Vec<T> {
+        let count = |role| tensors.iter().filter(|tensor| Role::of(&tensor.name) == role).count();
+        let (n_values, is_tied) = (count(Role::Value), count(Role::Output) == 0);
+        let mut n_seen = HashMap::new();
+        let mut n_misfits = 0;
+        let choose = |tensor: &Shape| {
+            let Some(mix) = self.mix.filter(|_| self.may_quantize(model, tensor)) else { return tensor.ty };
+            let (name, role, rules) = (&tensor.name, Role::of(&tensor.name), Rules { mix, model, has_importance });
+            let wanted = self.wish(mix, name, role).unwrap_or_else(|| {
+                if self.is_pure || !mix.main_type().is_quantized() {
+                    return mix.main_type();
+                }
+                let seen: &mut usize = n_seen.entry(role).or_default();
+                let mut place = Place { index: std::mem::replace(seen, *seen + 1), count: model.n_layers };
+                if role == Role::Value {
+                    place.count = n_values;
+                } else if model.n_experts > 1 && !rules.is_under_three_bits() {
+                    // A layer with experts may have several matrices of one role.
+                    place.index = layer_in(name).map_or(place.index, |(layer, _)| layer);
+                }
+                match role {
+                    Role::Embedding if is_tied => {
+                        self.output_type.unwrap_or_else(|| rules.choose(name, Role::Output, tensor.ne[0], place))
+                    }
+                    _ => rules.choose(name, role, tensor.ne[0], place),
+                }
+            });
+            let ty = fitted(wanted, tensor.ne[0]);
+            n_misfits += usize::from(ty != wanted);
+            ty
+        };
+        let types = tensors.iter().map(choose).collect();
+        if n_misfits > 0 {
+            log::warn!("{n_misfits} tensors have rows that do not fit their type's blocks, and get a larger type");
+        }
+        types
+    }
+}
