@@ -20,6 +20,7 @@ pub mod logging;
 pub mod memory;
 pub mod model;
 pub mod outputs;
+pub mod quantize;
 pub mod sampler;
 pub mod state;
 pub mod tokenize;

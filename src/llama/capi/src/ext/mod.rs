@@ -2,6 +2,8 @@
 //!
 //! Its tools call these. None is in our headers, and the names here stay hidden.
 
+mod quantize;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering;

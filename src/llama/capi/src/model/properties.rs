@@ -183,7 +183,7 @@ pub unsafe extern "C" fn llama_model_desc(model: Option<&llama_model>, buf: *mut
     let text = model.map(|model| {
         let millions = model.inner.size().0 as f64 / 1e6;
         let size = if millions < 999.5 { format!("{millions:.0}M") } else { format!("{:.1}B", millions / 1e3) };
-        let file_type = format!("{:?}", llama_model_ftype(Some(model))).replace("MOSTLY_", "");
+        let file_type = crate::quantize::ftype_name(llama_model_ftype(Some(model)).raw()).to_string_lossy();
         format!("{} {size} {file_type}", model.inner.architecture_name)
     });
     // SAFETY: the caller's promise.
