@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::Rope;
-use llama_models::{CacheLayer, MicroBatch};
+use llama_models::{CacheLayer, Entry, MicroBatch, Sequences};
 
 use super::MemoryParams;
 use super::cells::{Cell, Cells, Positions};
@@ -138,12 +138,10 @@ impl Cache {
             return Ok(());
         }
         self.cells.remove(target, positions);
-        let (from, owners) =
-            (self.cells.cells_within(source, positions).to_vec(), llama_models::Sequences::only(target));
-        let to: Vec<u32> = from
-            .iter()
-            .map(|&at| self.cells.insert(Cell { owners, ..self.cells.stream(source)[at as usize] }))
-            .collect();
+        let (from, owners) = (self.cells.cells_within(source, positions).to_vec(), Sequences::only(target));
+        let copies: Vec<Cell> =
+            from.iter().map(|&at| Cell { owners, ..self.cells.stream(source)[at as usize] }).collect();
+        let to = self.cells.insert_all(target, &copies);
         self.planes().try_for_each(|plane| plane.copy_to((source, &from), plane, (target, &to)))
     }
 }
@@ -158,8 +156,6 @@ fn demand(cells: &Cells, batches: &[MicroBatch]) -> Vec<usize> {
 fn admit(cells: &mut Cells, batch: &MicroBatch) -> Option<Vec<usize>> {
     let needed = demand(cells, std::slice::from_ref(batch));
     let fits = needed.into_iter().enumerate().all(|(stream, needed)| cells.make_room(stream, needed));
-    let take = |entry: &llama_models::Entry| {
-        cells.history(entry.sequence()).stream_start + cells.insert(entry.into()) as usize
-    };
+    let take = |entry: &Entry| cells.history(entry.sequence()).stream_start + cells.insert(entry.into()) as usize;
     fits.then(|| batch.entries.iter().map(take).collect())
 }

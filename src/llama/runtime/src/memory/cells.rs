@@ -172,16 +172,19 @@ impl Cells {
         assert!(self.n_free(stream) > 0, "the stream is full");
         let index = self.streams[stream].take(cell);
         cell.owners.iter().for_each(|sequence| self.tracks[sequence].insert(cell.place, index));
-        self.moved |= cell.shift != 0;
         index
     }
 
-    /// Inserts cells of one stream that may come in any order. They are laid out by place, and the result says where.
-    pub fn insert_all(&mut self, cells: &[Cell]) -> Vec<u32> {
-        let mut order: Vec<usize> = (0..cells.len()).collect();
-        order.sort_by_key(|&at| cells[at].place);
-        let mut indices = vec![0; cells.len()];
-        order.into_iter().for_each(|at| indices[at] = self.insert(cells[at]));
+    /// Fills free cells of a stream, which there must be, with tokens that may come in any order.
+    pub fn insert_all(&mut self, stream: usize, cells: &[Cell]) -> Vec<u32> {
+        assert!(self.n_free(stream) >= cells.len(), "the stream is full");
+        let indices: Vec<u32> = cells.iter().map(|&cell| self.streams[stream].take(cell)).collect();
+        for (cell, &index) in cells.iter().zip(&indices) {
+            cell.owners.iter().for_each(|sequence| self.tracks[sequence].cells.push(index));
+            self.moved |= cell.shift != 0;
+        }
+        let owners: Sequences = cells.iter().flat_map(|cell| cell.owners.iter()).collect();
+        owners.iter().for_each(|sequence| self.reorder(sequence));
         indices
     }
 

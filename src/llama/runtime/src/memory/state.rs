@@ -125,7 +125,7 @@ impl Cache {
             ensure!(cells.make_room(stream, count), "the state has {count} tokens, and there is no room for so many");
             let read =
                 (0..count).map(|_| read_cell(input, &cells, stream, sequence, spatial)).collect::<Result<Vec<_>>>()?;
-            let indices = cells.insert_all(&read);
+            let indices = cells.insert_all(stream, &read);
             self.layout().into_iter().try_for_each(|(value, what)| input.expect(value, what))?;
             let payloads = self.planes().map(|plane| {
                 input.expect(plane.tensor.ty() as i32, "the cache's type")?;
