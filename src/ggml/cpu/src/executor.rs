@@ -1,15 +1,15 @@
 //! Running a graph.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ggml_abi::{GGML_MAX_SRC, Graph, Tensor, ggml_status, ggml_tensor};
 use ggml_backend::{Status, error, transfer};
 
+use crate::failure::report;
 use crate::matmul::nodes::{self as products, Products};
 use crate::ops::{self, Node};
 use crate::plan::{self, Step};
-use crate::scratch::{OutOfMemory, Scratch};
+use crate::scratch::Scratch;
 use crate::threads::{Pool, Workers};
 use crate::{attention, repack};
 
@@ -63,17 +63,6 @@ impl Executor {
         }
         Ok(())
     }
-}
-
-#[cold]
-fn report(node: Tensor, cause: &(dyn Any + Send)) -> ggml_status {
-    if let Some(OutOfMemory(bytes)) = cause.downcast_ref() {
-        error!("cannot allocate {bytes} bytes to compute {node:?}");
-        return ggml_status::ALLOC_FAILED;
-    }
-    let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
-    error!("cannot compute {node:?}: {}", cause.unwrap_or("unknown cause"));
-    ggml_status::FAILED
 }
 
 /// # Safety

@@ -12,6 +12,7 @@ pub mod backend;
 pub mod convert;
 mod device;
 mod executor;
+mod failure;
 pub mod features;
 mod matmul;
 mod ops;

@@ -57,7 +57,7 @@ pub fn pack(rows: &Weights, panels: &mut [u8], workers: &Workers) {
     workers.for_each_chunk(panels, size, size / 4, |index, panel, scratch| {
         let first_row = index * PANEL_ROWS;
         let next = rows.bytes.as_ptr().wrapping_add((first_row + PANEL_ROWS) * rows.stride);
-        let mut ahead = Prefetch::new(next, size.div_ceil(rows.len / STEP));
+        let mut ahead = Prefetch::over(next, size, rows.len / STEP);
         rows.panel(first_row, 0..blocks, panel, scratch.slices([size])[0], &mut ahead);
     });
 }

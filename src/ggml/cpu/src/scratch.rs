@@ -5,11 +5,10 @@ use std::io;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
+use crate::failure::Failure;
+
 const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
-
-/// The payload with which an operator unwinds when it cannot get working memory.
-pub struct OutOfMemory(pub usize);
 
 /// Zeroed memory that is committed as it is touched, on huge pages if it is large enough to fill some.
 pub fn map_anonymous(len: usize) -> io::Result<MmapMut> {
@@ -29,7 +28,7 @@ pub struct Scratch(Option<MmapMut>);
 impl Scratch {
     /// Separate slices of these lengths, each starting a cache line. They hold whatever was left in them.
     ///
-    /// Unwinds with [`OutOfMemory`] if they cannot be had, which fails the graph.
+    /// Fails the graph if they cannot be had.
     pub fn slices<T: Pod, const N: usize>(&mut self, lens: [usize; N]) -> [&mut [T]; N] {
         let padded = |len: usize| len.saturating_mul(size_of::<T>()).saturating_add(CACHE_LINE - 1) & !(CACHE_LINE - 1);
         let mut rest = self.bytes(lens.iter().fold(0, |total, &len| padded(len).saturating_add(total)));
@@ -47,7 +46,7 @@ impl Scratch {
         }
         match &mut self.0 {
             Some(memory) => &mut memory[..len],
-            None => std::panic::resume_unwind(Box::new(OutOfMemory(len))),
+            None => Failure::OutOfMemory(len).raise(),
         }
     }
 }

@@ -25,7 +25,7 @@ mod x86;
 
 pub use formats::{Codebook, WeightFormat};
 pub use panel::{Layout, PANEL_ROWS};
-pub use prefetch::Prefetch;
+pub use prefetch::{Prefetch, STREAMS};
 pub use product::{Product, STEP, Strided, StridedMut, TILE_ROWS};
 pub use rows::Weighed;
 pub use table::{InstructionSet, Kernels};

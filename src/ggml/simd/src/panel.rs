@@ -64,10 +64,11 @@ pub(crate) fn pack<S: Vectors>(
         for _ in 0..block_len / STEP {
             cursor.step();
         }
-        for group in 0..(words_end - head).div_ceil(16) {
-            // The last four words may overlap the four before them.
-            let offset = (head + 16 * group).min(words_end - 16);
-            for v in 0..PANEL_ROWS / S::LANES {
+        // A vector's rows are finished first: at some strides, all sixteen do not fit one set of the cache.
+        for v in 0..PANEL_ROWS / S::LANES {
+            for group in 0..(words_end - head).div_ceil(16) {
+                // The last four words may overlap the four before them.
+                let offset = (head + 16 * group).min(words_end - 16);
                 let columns = s.load_columns(&rows[v * S::LANES * stride + offset..], stride);
                 for word in 0..4 {
                     s.store(columns[word], &mut block[PANEL_ROWS * (offset + 4 * word) + v * S::BYTES..]);
@@ -101,7 +102,7 @@ impl<'a, S: Vectors> Block<'a, S> {
 
     #[inline(always)]
     fn field(self, offset: usize, size: usize) -> &'a [u8] {
-        &self.bytes[PANEL_ROWS * offset + self.first_row * size..]
+        &self.bytes[PANEL_ROWS * offset..][..PANEL_ROWS * size][self.first_row * size..]
     }
 
     #[inline(always)]

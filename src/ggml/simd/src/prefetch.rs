@@ -1,33 +1,65 @@
 //! Reading ahead while a kernel computes.
 
 const LINE: usize = 64;
+/// A core reads several runs of memory side by side a quarter faster than it reads one.
+pub const STREAMS: usize = 4;
+/// Rates are in fractions of a line.
+const WHOLE_LINE: usize = 1 << 12;
 
-/// A cursor over memory that will be needed soon. A kernel advances it once per [`crate::STEP`] of its loop, which
-/// spreads the requests evenly: a burst would fill the core's miss queue and stall it.
+/// A cursor over [`STREAMS`] runs of memory that will be needed soon. A kernel advances it once per [`crate::STEP`] of
+/// its loop, which spreads the requests evenly: a burst would fill the core's miss queue and stall it.
 ///
 /// It never reads, so it may point anywhere.
 #[derive(Clone, Copy)]
 pub struct Prefetch {
     next: *const u8,
-    bytes_per_step: usize,
+    /// From one stream to the next.
+    gap: usize,
+    rate: usize,
+    owed: usize,
 }
 
 impl Prefetch {
-    pub const NOTHING: Self = Self { next: core::ptr::null(), bytes_per_step: 0 };
+    pub const NOTHING: Self = Self { next: core::ptr::null(), gap: 0, rate: 0, owed: 0 };
 
-    pub fn new(start: *const u8, bytes_per_step: usize) -> Self {
-        Self { next: start, bytes_per_step }
+    /// Requests `len` bytes in `steps` steps.
+    pub fn over(start: *const u8, len: usize, steps: usize) -> Self {
+        let share = len.div_ceil(STREAMS * LINE) * LINE;
+        Self::streams(start, share, share, steps)
+    }
+
+    /// Requests `len` bytes of each stream in `steps` steps.
+    pub fn streams(start: *const u8, gap: usize, len: usize, steps: usize) -> Self {
+        Self { next: start, gap, rate: (len * (WHOLE_LINE / LINE)).div_ceil(steps.max(1)), owed: 0 }
     }
 
     #[inline(always)]
     pub fn step(&mut self) {
-        let end = self.next.wrapping_add(self.bytes_per_step);
-        while self.next < end {
-            request(self.next);
-            self.next = self.next.wrapping_add(LINE);
-        }
-        self.next = end;
+        self.advance(1);
     }
+
+    /// Takes several steps at once.
+    #[inline(always)]
+    pub fn advance(&mut self, steps: usize) {
+        self.owed += self.rate * steps;
+        while self.owed >= WHOLE_LINE {
+            for stream in 0..STREAMS {
+                request(self.next.wrapping_add(stream * self.gap));
+            }
+            (self.next, self.owed) = (self.next.wrapping_add(LINE), opaque(self.owed - WHOLE_LINE));
+        }
+    }
+}
+
+/// Hides a loop's count from the compiler, which would unroll the loop in every kernel.
+#[inline(always)]
+fn opaque(mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! The table of kernels for an instruction set.
 
 use crate::formats::{WeightFormat, floats, k, lattice, legacy, low_bit, mapped_nibbles};
-use crate::product::{Product, Strided, float, integer};
+use crate::product::{Product, Strided, float, integer, nested};
 use crate::rows::{self, Weighed};
 use crate::vectors::Vectors;
 
@@ -42,6 +42,8 @@ pub struct Kernels {
 impl Kernels {
     /// # Safety
     /// The CPU must have `set`.
+    // Inlined, it would have every crate that calls it compile the kernels.
+    #[inline(never)]
     pub unsafe fn new(set: InstructionSet) -> Self {
         match set {
             InstructionSet::Portable => Self::built_on::<crate::portable::Portable>(),
@@ -82,9 +84,11 @@ fn product<S: Vectors>(format: WeightFormat) -> &'static Product {
     by_name! {
         float floats: F32 F16 BF16 F8_E4M3;
         integer legacy: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0;
-        integer k: Q2_K Q3_K Q4_K Q5_K Q6_K;
-        integer mapped_nibbles: IQ4_NL IQ4_XS MXFP4 NVFP4;
-        integer low_bit: Q1_0 Q2_0 TQ1_0 TQ2_0;
-        integer lattice: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
+        nested k: Q2_K Q3_K Q4_K Q5_K Q6_K;
+        integer mapped_nibbles: IQ4_NL MXFP4 NVFP4;
+        nested mapped_nibbles: IQ4_XS;
+        integer low_bit: Q1_0 Q2_0;
+        nested low_bit: TQ1_0 TQ2_0;
+        nested lattice: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
     }
 }

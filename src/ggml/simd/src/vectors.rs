@@ -42,6 +42,8 @@ pub trait Vectors: Copy + 'static {
     const FLOAT_TOKENS: usize;
     /// What must be added to signed weights before [`Self::dot`]: 128 where it takes only unsigned ones, else 0.
     const SIGNED_BIAS: i32;
+    /// Whether [`Self::dot`] is as fast with signed weights as with small unsigned ones.
+    const PREFERS_SIGNED: bool;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this set. The only way to reach this is
     /// through [`crate::Kernels::new`], whose caller vouches for the CPU.
@@ -64,6 +66,8 @@ pub trait Vectors: Copy + 'static {
     fn gather(self, table: &[u32; 2048], index: Self::Int) -> Self::Int;
     /// `table[index]` in each byte, for indices below 16.
     fn look_up(self, table: [u8; 16], index: Self::Int) -> Self::Int;
+    /// Byte number `which` of each lane in all four of its bytes.
+    fn repeat_byte(self, a: Self::Int, which: usize) -> Self::Int;
 
     fn splat(self, value: u32) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
@@ -71,6 +75,8 @@ pub trait Vectors: Copy + 'static {
     fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// The dot product of the two `i16` in each lane.
+    fn dot_shorts(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn max(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, a: Self::Int, bits: usize) -> Self::Int;
@@ -105,6 +111,26 @@ pub trait Vectors: Copy + 'static {
         tokens: [&[u8]; T],
         start: [u32; T],
     ) -> [[Self::Int; V]; T];
+
+    /// A scale that fits 16 bits, as [`Self::add_scaled_dot`] takes it.
+    #[inline(always)]
+    fn scale_operand(self, scale: Self::Int) -> Self::Int {
+        scale
+    }
+
+    /// Adds to `sums` what [`Self::dot`] gives from a start of zero, times `scales(vector)`.
+    #[inline(always)]
+    fn add_scaled_dot<const V: usize, const T: usize>(
+        self,
+        bound: u8,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> Self::Int,
+        scales: impl Fn(usize) -> Self::Int,
+        tokens: [&[u8]; T],
+        sums: &mut [[Self::Int; V]; T],
+    ) {
+        add_scaled(self, self.dot(bound, quads, weights, tokens, [0; T]), scales, sums);
+    }
 
     #[inline(always)]
     fn splat_float(self, value: f32) -> Self::Float {
@@ -146,6 +172,27 @@ pub trait Vectors: Copy + 'static {
         let copies = self.mul(self.field(a, from, 4), self.splat(0x0020_4081 << to));
         self.and(copies, self.splat(0x0101_0101 << to))
     }
+}
+
+#[inline(always)]
+pub fn add_scaled<S: Vectors, const V: usize, const T: usize>(
+    s: S,
+    dots: [[S::Int; V]; T],
+    scales: impl Fn(usize) -> S::Int,
+    sums: &mut [[S::Int; V]; T],
+) {
+    for t in 0..T {
+        for v in 0..V {
+            sums[t][v] = s.add(sums[t][v], s.mul(dots[t][v], scales(v)));
+        }
+    }
+}
+
+/// The indices for a shuffle of 16 bytes that does [`Vectors::repeat_byte`].
+#[inline(always)]
+pub fn repeating(which: usize) -> [u32; 4] {
+    let first = which as u32 * 0x0101_0101;
+    [first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0C0C_0C0C]
 }
 
 /// The 32-bit word that starts at `offset`.

@@ -1,11 +1,12 @@
 //! The plain twin of attention: for each query, all scores, a softmax, and a weighted sum.
 
-use ggml_simd::STEP;
 use half::f16;
 
 use super::Attention;
 use crate::array::{Array, Results};
-use crate::matmul::plain::{dot, round_to_eight_bits};
+use crate::machine::kernels;
+use crate::matmul::Format;
+use crate::matmul::plain::{dot, round_as_token};
 use crate::threads::Workers;
 
 pub(super) fn attend(attention: &Attention, results: Results, workers: &Workers) {
@@ -19,9 +20,7 @@ pub(super) fn attend(attention: &Attention, results: Results, workers: &Workers)
             let [keys, values] = [attention.keys, attention.values]
                 .map(|all| Array { bytes: attention.rows_for(&all, head, slice), ..all });
             query.copy_from_slice(attention.queries.floats(at, spare));
-            if keys.ty.is_quantized() {
-                query.chunks_mut(STEP).for_each(round_to_eight_bits);
-            }
+            round_as_token(query, Format::new(keys.ty, kernels()).map_or(1, |format| format.product.token_block_len));
 
             let (mask, slope) = (attention.mask_for(at), attention.slope(head));
             for (cell, score) in scores.iter_mut().enumerate() {

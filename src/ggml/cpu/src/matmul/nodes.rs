@@ -7,6 +7,7 @@ use ggml_simd::PANEL_ROWS;
 
 use super::{Format, Operands, Part, Weights, multiply, plain};
 use crate::array::{Array, Results};
+use crate::failure::checked_index;
 use crate::machine::kernels;
 use crate::threads::Workers;
 use crate::{ops, repack};
@@ -127,8 +128,7 @@ pub unsafe fn compute(products: Products, is_plain: bool, workers: &Workers) {
         let ids = unsafe { Array::new(source(nodes[0], 2)) };
         Routing::new(per_slice, count, |row| match ids.integer(row % shape[0], [row / shape[0], 0, 0]) {
             -1 => None,
-            id if (0..per_slice as i32).contains(&id) => Some(id as usize),
-            id => panic!("expert {id} is not one of {per_slice}"),
+            id => Some(checked_index(id.into(), per_slice)),
         })
     } else if per_slice * slices == 1 {
         Routing { rows: (0..count).collect(), starts: vec![0, count] }

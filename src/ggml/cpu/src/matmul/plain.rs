@@ -1,8 +1,6 @@
 //! The plain twin of [`super::multiply`]: one row and one token at a time, through the decoders of `ggml-quant`.
 //! It quantizes tokens as the kernels do, so the two differ by the rounding of float sums alone.
 
-use ggml_simd::STEP;
-
 use super::{Operands, Part, Weights};
 use crate::threads::Workers;
 
@@ -10,21 +8,26 @@ pub fn multiply(parts: &[Part], operands: &impl Operands, workers: &Workers) {
     let Some(count) = parts.iter().map(|part| part.tokens.end).max() else { return };
     let len = parts[0].weights.len;
     workers.with_shared(|shared| {
-        // Each token as it is, and then as it is after quantization.
-        let [tokens] = shared.slices::<f32, 1>([count.saturating_mul(2 * len)]);
-        workers.for_each_chunk(tokens, 2 * len, len, |token, both, scratch| {
-            let (exact, rounded) = both.split_at_mut(len);
-            exact.copy_from_slice(operands.read(token, scratch.slices([len])[0]));
-            rounded.copy_from_slice(exact);
-            rounded.chunks_mut(STEP).for_each(round_to_eight_bits);
+        let mut forms: Vec<_> =
+            parts.iter().flat_map(Part::formats).map(|format| format.product.token_block_len).collect();
+        forms.sort_unstable();
+        forms.dedup();
+        let [tokens] = shared.slices::<f32, 1>([count.saturating_mul(forms.len() * len)]);
+        workers.for_each_chunk(tokens, forms.len() * len, len, |token, copies, scratch| {
+            let values = operands.read(token, scratch.slices([len])[0]);
+            for (copy, &block_len) in copies.chunks_exact_mut(len).zip(&forms) {
+                copy.copy_from_slice(values);
+                round_as_token(copy, block_len);
+            }
         });
         for (index, part) in parts.iter().enumerate() {
             workers.for_each(part.weights.rows, len * part.tokens.len(), |rows, scratch| {
                 let [spare, weights, gates] = scratch.slices::<f32, 3>([len; 3]);
                 let spare = bytemuck::cast_slice_mut(spare);
                 let times = |matrix: &Weights, row: &[f32], token: usize| {
-                    let is_rounded = usize::from(matrix.format.ty.is_quantized() && !part.is_exact);
-                    dot(row, &tokens[(2 * token + is_rounded) * len..][..len])
+                    let form =
+                        forms.partition_point(|&block_len| block_len < part.format(matrix).product.token_block_len);
+                    dot(row, &tokens[(forms.len() * token + form) * len..][..len])
                 };
                 for row in rows {
                     decode(&part.weights, row, spare, weights);
@@ -47,8 +50,15 @@ fn decode(matrix: &Weights, row: usize, spare: &mut [u8], values: &mut [f32]) {
     ggml_quant::decode(matrix.format.ty, matrix.row(row, spare), values);
 }
 
+/// What a token becomes in kernels whose `token_block_len` is `block_len`.
+pub fn round_as_token(values: &mut [f32], block_len: usize) {
+    if block_len > 1 {
+        values.chunks_mut(block_len).for_each(round_to_eight_bits);
+    }
+}
+
 /// Moves each value to the nearest of 255 levels that reach the largest of them.
-pub fn round_to_eight_bits(values: &mut [f32]) {
+fn round_to_eight_bits(values: &mut [f32]) {
     let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
     let (scale, inverse) = (largest / 127.0, 127.0 / largest);
     let inverse = if inverse.is_finite() { inverse } else { 0.0 };

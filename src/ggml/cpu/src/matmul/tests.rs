@@ -71,7 +71,7 @@ fn kernels_agree_with_the_plain_twin_and_with_each_other() {
     let mut random = Random::new(1);
     each_format(|format, name| {
         let block_len = format.ty.block_len();
-        for (rows, least_len, count) in [(1, 1, 2), (47, 70, 13), (32, 800, 7), (19, 256, 1)] {
+        for (rows, least_len, count) in [(1, 1, 2), (47, 70, 13), (32, 800, 7), (19, 256, 1), (133, 32, 2)] {
             let len = usize::next_multiple_of(least_len, block_len);
             let (bytes, tokens) = (random_rows(&mut random, format.ty, rows * len), random.floats(count * len));
             let stride = format.ty.row_bytes(len);

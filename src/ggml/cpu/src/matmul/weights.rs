@@ -10,9 +10,9 @@ use ggml_simd::{Codebook, Kernels, PANEL_ROWS, Prefetch, Product, STEP, Strided,
 use crate::convert;
 
 /// About how much of the first-level cache a tile takes.
-const TILE_BYTES: usize = 20 << 10;
-/// How far one token's pass over packed weights reads ahead: enough to cover the latency of memory.
-const READ_AHEAD: usize = 4 << 10;
+const TILE_BYTES: usize = 24 << 10;
+/// How far past the block in hand one token's pass over packed weights reads ahead: enough to cover the latency of memory.
+const READ_AHEAD: usize = 1024;
 
 /// The kernels for one type of weights.
 #[derive(Clone, Copy)]
@@ -106,7 +106,7 @@ impl Upcoming {
     pub const NOTHING: Self = Self { start: std::ptr::null(), len: 0 };
 
     pub fn spread_over(self, steps: usize) -> Prefetch {
-        Prefetch::new(self.start, self.len.div_ceil(steps.max(1)))
+        Prefetch::over(self.start, self.len, steps)
     }
 }
 
@@ -149,16 +149,25 @@ impl<'a> Weights<'a> {
         Weights { format: floats, bytes, stride, rows, len: self.len, is_packed: false }
     }
 
-    /// What to read ahead while the tile at `first_row` is multiplied by `count` tokens, if the next tile follows.
-    pub fn after(&self, first_row: usize, count: usize) -> Upcoming {
-        let len = TILE_ROWS * self.stride;
-        let distance = match (count, self.is_packed) {
-            _ if self.stride > 2 * self.row_bytes() => return Upcoming::NOTHING,
-            (1, true) => READ_AHEAD,
-            (1, false) => len / 2,
-            _ => len,
-        };
-        Upcoming { start: self.bytes.as_ptr().wrapping_add(first_row * self.stride + distance), len }
+    /// The tile after the one at `first_row`, unless the rows lie far apart.
+    pub fn after(&self, first_row: usize) -> Upcoming {
+        let start = self.bytes.as_ptr().wrapping_add((first_row + TILE_ROWS) * self.stride);
+        if self.stride > 2 * self.row_bytes() {
+            Upcoming::NOTHING
+        } else {
+            Upcoming { start, len: TILE_ROWS * self.stride }
+        }
+    }
+
+    /// Sets the sums of one prepared token with packed panels: number `first`, and every `gap`th after it.
+    pub fn multiply_panels(&self, first: usize, gap: usize, token: &[u8], sums: &mut [[f32; PANEL_ROWS]]) {
+        let Format { product, codebook, .. } = self.format;
+        let (size, steps) = (PANEL_ROWS * self.stride, self.len / STEP);
+        let panels = Strided { bytes: &self.bytes[first * size..], stride: gap * size };
+        let start = panels.bytes.as_ptr().wrapping_add(PANEL_ROWS * product.layout.block_bytes + READ_AHEAD);
+        let mut ahead = Prefetch::streams(start, panels.stride, size, steps * sums.len());
+        sums.fill([0.0; PANEL_ROWS]);
+        (product.multiply_panels)(panels, codebook, &token[..steps * product.token_step_bytes], sums, &mut ahead);
     }
 
     /// Sets [`TILE_ROWS`] sums for each of `count` prepared tokens: its products with the rows from `first_row` on,
@@ -189,8 +198,14 @@ impl<'a> Weights<'a> {
             for (row, sums) in panels.zip(sums.bytes.chunks_exact_mut(4 * PANEL_ROWS)) {
                 for run in runs(run) {
                     let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
-                    let sums = bytemuck::from_bytes_mut(sums);
-                    (product.multiply_panel)(panel, codebook, token_from(run.start), sums, &mut ahead);
+                    let token = &token_from(run.start)[..run.len() * steps_per_block * product.token_step_bytes];
+                    (product.multiply_panels)(
+                        Strided { bytes: panel, stride: 0 },
+                        codebook,
+                        token,
+                        bytemuck::cast_slice_mut(sums),
+                        &mut ahead,
+                    );
                 }
             }
             return;

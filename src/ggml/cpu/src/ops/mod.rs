@@ -1,8 +1,8 @@
 //! Every operator but the matrix products and attention.
 //!
 //! An operator is a function of a [`Node`], which runs one of the node's loops. Those read and write rows of any type
-//! and stride as `f32`, so an operator is written once. A wrong operand, such as an index out of range, panics, and
-//! that fails the graph.
+//! and stride as `f32`, so an operator is written once. A wrong operand, such as an index out of range,
+//! fails the graph.
 
 mod convolution;
 mod copy;

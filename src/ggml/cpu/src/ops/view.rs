@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use ggml_abi::{Tensor, ggml_type};
 
 use crate::convert;
+use crate::failure::checked_index;
 
 /// The coordinates of a row: those of dimensions 1 to 3.
 pub type At = [usize; 3];
@@ -265,9 +266,7 @@ impl Row {
     /// An integer that must be below `limit`.
     #[inline]
     pub fn index(self, index: usize, limit: usize) -> usize {
-        let value = self.integer(index);
-        assert!((0..limit as i64).contains(&value), "index {value} is not below {limit}");
-        value as usize
+        checked_index(self.integer(index), limit)
     }
 
     /// Like [`Self::try_floats`], to write.

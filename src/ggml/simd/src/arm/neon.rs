@@ -4,7 +4,7 @@ use core::arch::aarch64::*;
 use core::arch::asm;
 
 use super::dot;
-use crate::vectors::{Vectors, word_at};
+use crate::vectors::{Vectors, repeating, word_at};
 
 #[derive(Clone, Copy)]
 pub struct Generation<const DOTPROD: bool, const I8MM: bool>(());
@@ -41,6 +41,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
     const INTEGER_TOKENS: usize = 4;
     const FLOAT_TOKENS: usize = 8;
     const SIGNED_BIAS: i32 = 0;
+    const PREFERS_SIGNED: bool = true;
 
     #[inline(always)]
     fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R {
@@ -103,6 +104,8 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
             bytes[..8].copy_from_slice(&vget_lane_u64::<0>(vreinterpret_u64_s16(narrow_to_halves(value))).to_ne_bytes());
         fn look_up(table: [u8; 16], index: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_u8(vqtbl1q_u8(bytemuck::cast(table), vreinterpretq_u8_s32(index)));
+        fn repeat_byte(a: int32x4_t, which: usize) -> int32x4_t =
+            vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(a), bytemuck::cast(repeating(which))));
 
         fn splat(value: u32) -> int32x4_t = vdupq_n_s32(value as i32);
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
@@ -110,6 +113,10 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
         fn add(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
         fn mul(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
+        fn dot_shorts(a: int32x4_t, b: int32x4_t) -> int32x4_t = {
+            let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+            vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b))
+        };
         fn max(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmaxq_s32(a, b);
         fn shift_left(a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(bits as i32));
         fn shift_right(a: int32x4_t, bits: usize) -> int32x4_t =

@@ -1,7 +1,7 @@
 //! Blocks of 256 weights whose groups have small integer scales.
 #![allow(non_camel_case_types)]
 
-use super::{Codebook, Quantized, Scaled, Shifted, quads, rescale, two_bit_planes};
+use super::{Codebook, IntegerScales, Quantized, Scaled, Shifted, centred, quads, two_bit_planes};
 use crate::panel::{Block, Layout};
 use crate::vectors::Vectors;
 
@@ -15,15 +15,27 @@ impl Quantized for Q2_K {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => two_bit_planes(s, block, 16, step, quad))
     }
+}
 
+impl IntegerScales for Q2_K {
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        rescale(s, block.half(80), block.bits(0, 8 * group, 4), 0)
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(80)
     }
 
     #[inline(always)]
-    fn minimum<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        rescale(s, block.half(82), block.bits(0, 8 * group + 4, 4), 0)
+    fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(82)
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(_s: S, block: Block<S>, group: usize) -> S::Int {
+        block.bits(0, 8 * group, 4)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Vectors>(_s: S, block: Block<S>, group: usize) -> S::Int {
+        block.bits(0, 8 * group + 4, 4)
     }
 }
 
@@ -38,25 +50,32 @@ impl Quantized for Q3_K {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.or(two_bit_planes(s, block, 32, step, quad), s.bits(block.word(4 * quad), step, 2, 0x0404_0404)))
     }
+}
+
+impl IntegerScales for Q3_K {
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(108)
+    }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
         // Four groups at a time, a byte each.
         let low = s.nibbles(block.word(96 + group / 4 % 2 * 4), group / 8);
         let high = s.bits(block.word(104), group / 4 * 2, 4, 0x3030_3030);
-        rescale(s, block.half(108), s.field(s.or(low, high), group % 4 * 8, 8), -32)
+        centred(s, s.field(s.or(low, high), group % 4 * 8, 8))
     }
 }
 
-/// The 6-bit scale (`which` 0) or minimum (1) of a group of Q4_K or Q5_K, times its `f16` factor.
+/// The 6-bit scale (`which` 0) or minimum (1) of a group of Q4_K or Q5_K.
 #[inline(always)]
-fn six_bit_factor<S: Vectors>(s: S, block: Block<S>, group: usize, which: usize) -> S::Float {
+fn six_bits<S: Vectors>(s: S, block: Block<S>, group: usize, which: usize) -> S::Int {
     let first_four = block.word(4 + 4 * which);
     let bytes = match group {
         0..4 => first_four,
         _ => s.or(s.nibbles(block.word(12), which), s.bits(first_four, 6, 4, 0x3030_3030)),
     };
-    rescale(s, block.half(2 * which), s.field(bytes, group % 4 * 8, 6), 0)
+    s.field(bytes, group % 4 * 8, 6)
 }
 
 pub struct Q4_K;
@@ -69,15 +88,27 @@ impl Quantized for Q4_K {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.nibbles(block.word(16 + step / 2 * 32 + 4 * quad), step % 2))
     }
+}
 
+impl IntegerScales for Q4_K {
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        six_bit_factor(s, block, group, 0)
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(0)
     }
 
     #[inline(always)]
-    fn minimum<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        six_bit_factor(s, block, group, 1)
+    fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(2)
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        six_bits(s, block, group, 0)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        six_bits(s, block, group, 1)
     }
 }
 
@@ -94,15 +125,27 @@ impl Quantized for Q5_K {
             s.or(low, s.bits(block.word(16 + 4 * quad), step, 4, 0x1010_1010))
         })
     }
+}
 
+impl IntegerScales for Q5_K {
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        six_bit_factor(s, block, group, 0)
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(0)
     }
 
     #[inline(always)]
-    fn minimum<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        six_bit_factor(s, block, group, 1)
+    fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(2)
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        six_bits(s, block, group, 0)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        six_bits(s, block, group, 1)
     }
 }
 
@@ -121,10 +164,17 @@ impl Quantized for Q6_K {
             s.or(low, s.bits(block.word(128 + 32 * half + 4 * quad), 2 * quarter, 4, 0x3030_3030))
         })
     }
+}
+
+impl IntegerScales for Q6_K {
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(208)
+    }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
         let on_top = s.shift_left(block.word(192 + group / 4 * 4), 24 - group % 4 * 8);
-        rescale(s, block.half(208), s.shift_right_signed(on_top, 24), 0)
+        s.shift_right_signed(on_top, 24)
     }
 }

@@ -1,7 +1,7 @@
 //! Formats that store indices into a codebook of points with 4 or 8 coordinates, and signs apart.
 #![allow(non_camel_case_types)]
 
-use super::{Quantized, Scaled, quads};
+use super::{IntegerScales, Quantized, Scaled, quads};
 use crate::panel::{Block, Layout};
 use crate::vectors::Vectors;
 
@@ -29,6 +29,16 @@ impl Codebook {
         }
         codebook
     }
+}
+
+macro_rules! points {
+    ($s:ident, $point:ident => $value:expr) => {{
+        let mut all = [$s.splat(0); 4];
+        for $point in 0..4 {
+            all[$point] = $value;
+        }
+        all
+    }};
 }
 
 /// The lookup table for ascending magnitudes: `bias + magnitude`, and from index 8 on `bias - magnitude`.
@@ -65,27 +75,42 @@ fn packed_signs<S: Vectors>(s: S, packed: S::Int) -> S::Int {
     with_parity(s, sevens)
 }
 
+/// Deals the bits of byte `which` to the top bits of the nibbles: the low four to the low nibbles.
+#[inline(always)]
+fn sign_nibbles<S: Vectors>(s: S, signs: S::Int, which: usize) -> S::Int {
+    // Each nibble keeps its own bit, and the addition carries that to the top.
+    let own = s.and(s.repeat_byte(signs, which), s.splat(0x8844_2211));
+    s.and(s.add(own, s.splat(0x0044_6677)), s.splat(0x8888_8888))
+}
+
+/// The 32 weights of four entries with 8 coordinates each.
+#[inline(always)]
+fn with_signs<S: Vectors>(s: S, levels: [u8; 16], mut entries: [S::Int; 4], signs: S::Int) -> [S::Int; 8] {
+    for point in 0..4 {
+        entries[point] = s.or(entries[point], sign_nibbles(s, signs, point));
+    }
+    quads!(s, quad => s.look_up(levels, s.nibbles(entries[quad / 2], quad % 2)))
+}
+
 /// The 32 weights of four points of 8 coordinates.
 #[inline(always)]
 fn from_eights<S: Vectors>(s: S, codebook: &Codebook, indices: [S::Int; 4], signs: S::Int) -> [S::Int; 8] {
-    let mut points = indices;
-    for point in 0..4 {
-        points[point] = s.gather(&codebook.0, indices[point]);
-    }
-    quads!(s, quad => s.look_up(TWO_BIT_LEVELS, s.or(s.nibbles(points[quad / 2], quad % 2), s.deal_bits(signs, 4 * quad, 3))))
+    with_signs(s, TWO_BIT_LEVELS, points!(s, point => s.gather(&codebook.0, indices[point])), signs)
 }
 
-/// Four weights of a point of 4 coordinates.
+/// The 32 weights of eight points of 4 coordinates.
 #[inline(always)]
-fn from_four<S: Vectors>(
+fn from_fours<S: Vectors>(
     s: S,
     codebook: &Codebook,
     levels: [u8; 16],
-    index: S::Int,
+    indices: [S::Int; 8],
     signs: S::Int,
-    quad: usize,
-) -> S::Int {
-    s.look_up(levels, s.or(s.gather(&codebook.0, index), s.deal_bits(signs, 4 * quad, 3)))
+) -> [S::Int; 8] {
+    let entries = points!(s, pair => {
+        s.or(s.gather(&codebook.0, indices[2 * pair]), s.shift_left(s.gather(&codebook.0, indices[2 * pair + 1]), 4))
+    });
+    with_signs(s, levels, entries, signs)
 }
 
 /// The 32 weights of four ternary points, each shifted down where its lane of `is_down` is all ones, and else up.
@@ -104,20 +129,15 @@ fn bit_mask<S: Vectors>(s: S, word: S::Int, bit: usize) -> S::Int {
     s.shift_right_signed(s.shift_left(word, 31 - bit), 31)
 }
 
-/// `factor * (2 * level + 1) * unit`.
+/// `2 * level + 1`.
 #[inline(always)]
-fn odd_scale<S: Vectors>(s: S, factor: S::Float, level: S::Int, unit: f32) -> S::Float {
-    s.mul_float(factor, s.mul_add(s.to_float(level), s.splat_float(2.0 * unit), s.splat_float(unit)))
+fn odd<S: Vectors>(s: S, level: S::Int) -> S::Int {
+    s.or(s.shift_left(level, 1), s.splat(1))
 }
 
-macro_rules! points {
-    ($s:ident, $point:ident => $value:expr) => {{
-        let mut all = [$s.splat(0); 4];
-        for $point in 0..4 {
-            all[$point] = $value;
-        }
-        all
-    }};
+#[inline(always)]
+fn eighth<S: Vectors>(s: S, factor: S::Float) -> S::Float {
+    s.mul_float(factor, s.splat_float(0.125))
 }
 
 pub struct IQ2_XXS;
@@ -132,10 +152,19 @@ impl Quantized for IQ2_XXS {
         let indices = points!(s, point => block.bits(2 + 8 * step, 8 * point, 8));
         from_eights(s, codebook, indices, packed_signs(s, block.word(6 + 8 * step)))
     }
+}
+
+impl IntegerScales for IQ2_XXS {
+    const IS_UNROLLED: bool = false;
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(6 + 8 * group, 28, 4), 0.125)
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        eighth(s, block.half(0))
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(6 + 8 * group, 28, 4))
     }
 }
 
@@ -155,10 +184,19 @@ impl Quantized for IQ2_XS {
         let indices = points!(s, point => block.bits(2 + 8 * step, 16 * point, 9));
         from_eights(s, codebook, indices, with_parity(s, sevens))
     }
+}
+
+impl IntegerScales for IQ2_XS {
+    const IS_UNROLLED: bool = false;
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(66, 4 * group, 4), 0.125)
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        eighth(s, block.half(0))
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(66, 4 * group, 4))
     }
 }
 
@@ -171,15 +209,24 @@ impl Quantized for IQ2_S {
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
-        let indices = points!(s, point => {
-            s.or(block.bits(2 + 4 * step, 8 * point, 8), s.shift_left(block.bits(66, 8 * step + 2 * point, 2), 8))
-        });
+        let high_bits = block.bits(66, 8 * step, 8);
+        let indices =
+            points!(s, point => s.or(block.bits(2 + 4 * step, 8 * point, 8), s.bits(high_bits, 2 * point, 8, 0x300)));
         from_eights(s, codebook, indices, block.word(34 + 4 * step))
+    }
+}
+
+impl IntegerScales for IQ2_S {
+    const IS_UNROLLED: bool = false;
+
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        eighth(s, block.half(0))
     }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(74, 4 * group, 4), 0.125)
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(74, 4 * group, 4))
     }
 }
 
@@ -194,12 +241,21 @@ impl Quantized for IQ3_XXS {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
         let levels = const { signed_levels(&[4, 12, 20, 28, 36, 44, 52, 62], Self::BIAS) };
         let signs = packed_signs(s, block.word(66 + 4 * step));
-        quads!(s, quad => from_four(s, codebook, levels, block.bits(2 + 8 * step, 8 * quad, 8), signs, quad))
+        from_fours(s, codebook, levels, quads!(s, quad => block.bits(2 + 8 * step, 8 * quad, 8)), signs)
+    }
+}
+
+impl IntegerScales for IQ3_XXS {
+    const IS_UNROLLED: bool = false;
+
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        s.mul_float(block.half(0), s.splat_float(0.25))
     }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(66 + 4 * group, 28, 4), 0.25)
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(66 + 4 * group, 28, 4))
     }
 }
 
@@ -213,15 +269,24 @@ impl Quantized for IQ3_S {
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
         let levels = const { signed_levels(&[1, 3, 5, 7, 9, 11, 13, 15], Self::BIAS) };
-        quads!(s, quad => {
-            let index = s.or(block.bits(2 + 8 * step, 8 * quad, 8), s.shift_left(block.bits(66, 8 * step + quad, 1), 8));
-            from_four(s, codebook, levels, index, block.word(74 + 4 * step), quad)
-        })
+        let ninth_bits = block.bits(66, 8 * step, 8);
+        let indices =
+            quads!(s, quad => s.or(block.bits(2 + 8 * step, 8 * quad, 8), s.bits(ninth_bits, quad, 8, 0x100)));
+        from_fours(s, codebook, levels, indices, block.word(74 + 4 * step))
+    }
+}
+
+impl IntegerScales for IQ3_S {
+    const IS_UNROLLED: bool = false;
+
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(0)
     }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(106, 4 * group, 4), 1.0)
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(106, 4 * group, 4))
     }
 }
 
@@ -239,10 +304,19 @@ impl Quantized for IQ1_S {
             points!(s, point => s.or(block.bits(2 + 4 * step, 8 * point, 8), s.bits(extra, 3 * point, 8, 0x700)));
         from_ternary(s, codebook, indices, [bit_mask(s, extra, 15); 4])
     }
+}
+
+impl IntegerScales for IQ1_S {
+    const IS_UNROLLED: bool = false;
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        odd_scale(s, block.half(0), block.bits(34, 16 * group + 12, 3), 0.125)
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        eighth(s, block.half(0))
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(34, 16 * group + 12, 3))
     }
 }
 
@@ -259,14 +333,23 @@ impl Quantized for IQ1_M {
         let indices = points!(s, point => s.or(block.bits(4 * step, 8 * point, 8), s.bits(extra, 4 * point, 8, 0x700)));
         from_ternary(s, codebook, indices, points!(s, point => bit_mask(s, extra, 4 * point + 3)))
     }
+}
+
+impl IntegerScales for IQ1_M {
+    const IS_UNROLLED: bool = false;
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
-        // The block's `f16` factor is the top nibbles of the four 16-bit words of scales.
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
+        // It is the top nibbles of the four 16-bit words of scales.
         let mut factor = s.splat(0);
         for nibble in 0..4 {
             factor = s.or(factor, s.shift_left(block.bits(48, 16 * nibble + 12, 4), 4 * nibble));
         }
-        odd_scale(s, s.split_halves(factor)[0], block.bits(48, group / 4 * 16 + group % 4 * 3, 3), 0.125)
+        eighth(s, s.split_halves(factor)[0])
+    }
+
+    #[inline(always)]
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
+        odd(s, block.bits(48, group / 4 * 16 + group % 4 * 3, 3))
     }
 }

@@ -1,7 +1,7 @@
 //! Blocks of 32 weights with one `f16` scale.
 #![allow(non_camel_case_types)]
 
-use super::{Codebook, Quantized, Scaled, Shifted, quads, split_nibbles};
+use super::{Codebook, FloatScales, Quantized, Scaled, Shifted, quads, split_nibbles};
 use crate::panel::{Block, Layout};
 use crate::vectors::{SIGNED, Vectors};
 
@@ -16,7 +16,9 @@ impl Quantized for Q4_0 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => split_nibbles(s, block, 2, quad))
     }
+}
 
+impl FloatScales for Q4_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -33,7 +35,9 @@ impl Quantized for Q4_1 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => split_nibbles(s, block, 4, quad))
     }
+}
 
+impl FloatScales for Q4_1 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -63,7 +67,9 @@ impl Quantized for Q5_0 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         five_bits(s, block, 2)
     }
+}
 
+impl FloatScales for Q5_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -80,7 +86,9 @@ impl Quantized for Q5_1 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         five_bits(s, block, 4)
     }
+}
 
+impl FloatScales for Q5_1 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -102,7 +110,9 @@ impl Quantized for Q8_0 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => block.word(2 + 4 * quad))
     }
+}
 
+impl FloatScales for Q8_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)

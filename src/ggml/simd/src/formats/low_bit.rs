@@ -1,7 +1,7 @@
 //! Binary, ternary and two-bit weights with one scale for a long block.
 #![allow(non_camel_case_types)]
 
-use super::{Codebook, Quantized, Scaled, quads, two_bit_planes};
+use super::{Codebook, FloatScales, IntegerScales, Quantized, Scaled, quads, two_bit_planes};
 use crate::panel::{Block, Layout};
 use crate::vectors::Vectors;
 
@@ -16,7 +16,9 @@ impl Quantized for Q1_0 {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.deal_bits(block.word(2 + 4 * step), 4 * quad, 1))
     }
+}
 
+impl FloatScales for Q1_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -40,7 +42,9 @@ impl Quantized for Q2_0 {
             s.or(s.and(even, s.splat(0x0003_0003)), s.and(odd, s.splat(0x0300_0300)))
         })
     }
+}
 
+impl FloatScales for Q2_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -73,10 +77,17 @@ impl Quantized for TQ1_0 {
             s.or(digits[0], digits[1])
         })
     }
+}
+
+impl IntegerScales for TQ1_0 {
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(52)
+    }
 
     #[inline(always)]
-    fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
-        block.half(52)
+    fn scale<S: Vectors>(s: S, _block: Block<S>, _group: usize) -> S::Int {
+        s.splat(1)
     }
 }
 
@@ -91,9 +102,16 @@ impl Quantized for TQ2_0 {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => two_bit_planes(s, block, 0, step, quad))
     }
+}
+
+impl IntegerScales for TQ2_0 {
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(64)
+    }
 
     #[inline(always)]
-    fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
-        block.half(64)
+    fn scale<S: Vectors>(s: S, _block: Block<S>, _group: usize) -> S::Int {
+        s.splat(1)
     }
 }

@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types)]
 
 use super::floats::e4m3_magnitude;
-use super::{Codebook, Quantized, Scaled, quads, rescale, split_nibbles};
+use super::{Codebook, FloatScales, IntegerScales, Quantized, Scaled, centred, quads, split_nibbles};
 use crate::panel::{Block, Layout};
 use crate::vectors::{SIGNED, Vectors};
 
@@ -21,7 +21,9 @@ impl Quantized for IQ4_NL {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.look_up(bytemuck::cast(NON_LINEAR), split_nibbles(s, block, 2, quad)))
     }
+}
 
+impl FloatScales for IQ4_NL {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
         block.half(0)
@@ -38,11 +40,18 @@ impl Quantized for IQ4_XS {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.look_up(bytemuck::cast(NON_LINEAR), split_nibbles(s, block, 8 + 16 * step, quad)))
     }
+}
+
+impl IntegerScales for IQ4_XS {
+    #[inline(always)]
+    fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
+        block.half(0)
+    }
 
     #[inline(always)]
-    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
         let six_bits = s.or(block.bits(4, 4 * group, 4), s.bits(block.short(2), 2 * group, 4, 0x30));
-        rescale(s, block.half(0), six_bits, -32)
+        centred(s, six_bits)
     }
 }
 
@@ -57,7 +66,9 @@ impl Quantized for MXFP4 {
     fn integers<S: Vectors>(s: S, block: Block<S>, _step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.look_up(FP4, split_nibbles(s, block, 1, quad)))
     }
+}
 
+impl FloatScales for MXFP4 {
     #[inline(always)]
     fn scale<S: Vectors>(s: S, block: Block<S>, _group: usize) -> S::Float {
         // 2^(exponent - 128), as a product of two normal numbers: the lowest two are subnormal.
@@ -79,7 +90,9 @@ impl Quantized for NVFP4 {
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
         quads!(s, quad => s.look_up(FP4, s.nibbles(block.word(4 + 16 * step + quad / 4 * 8 + quad % 2 * 4), quad / 2 % 2)))
     }
+}
 
+impl FloatScales for NVFP4 {
     #[inline(always)]
     fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float {
         let code = block.bits(0, 8 * group, 8);

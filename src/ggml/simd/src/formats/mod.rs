@@ -16,18 +16,23 @@ use crate::vectors::Vectors;
 
 pub use lattice::Codebook;
 
-/// The formats that can be the first operand of a product.
-#[allow(non_camel_case_types)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[rustfmt::skip]
-pub enum WeightFormat {
-    F32, F16, BF16, F8_E4M3,
-    Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
-    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
-    IQ4_NL, IQ4_XS, MXFP4, NVFP4,
-    Q1_0, Q2_0, TQ1_0, TQ2_0,
-    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
+macro_rules! formats {
+    ($($name:ident)+) => {
+        /// The formats that can be the first operand of a product.
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum WeightFormat {
+            $($name),+
+        }
+
+        impl WeightFormat {
+            pub const ALL: &[Self] = &[$(Self::$name),+];
+        }
+    };
 }
+
+formats!(F32 F16 BF16 F8_E4M3 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4
+    Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
 
 /// What the arithmetic needs to know of a format. Formats that agree on it share one tile kernel.
 pub trait Arithmetic: 'static {
@@ -63,13 +68,38 @@ pub trait Quantized: 'static {
 
     /// The integers of weights `32 * step..32 * step + 32` of a block, four to a lane.
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8];
+}
 
+/// A format whose groups each have a float scale, and perhaps a float minimum.
+pub trait FloatScales: Quantized {
     /// The scale of a block's `group`th group.
     fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Float;
 
     #[inline(always)]
     fn minimum<S: Vectors>(s: S, _block: Block<S>, _group: usize) -> S::Float {
         s.splat_float(0.0)
+    }
+}
+
+/// A format whose blocks have 256 weights, and whose groups' scales and minimums are small integers times a float that
+/// the block shares. A whole block is then summed in integers.
+pub trait IntegerScales: Quantized {
+    /// Whether reading the integers takes few enough instructions to have a copy of them for each step.
+    const IS_UNROLLED: bool = true;
+
+    fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float;
+
+    /// The scale of a block's `group`th group. Times [`Quantized::BIAS`] or 128, it must fit 16 bits.
+    fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int;
+
+    #[inline(always)]
+    fn minimum_factor<S: Vectors>(s: S, _block: Block<S>) -> S::Float {
+        s.splat_float(0.0)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Vectors>(s: S, _block: Block<S>, _group: usize) -> S::Int {
+        s.splat(0)
     }
 }
 
@@ -85,10 +115,10 @@ macro_rules! quads {
 }
 use quads;
 
-/// `factor * (integer + addend)`: a group's scale from the block's.
+/// A scale that is stored with 32 added.
 #[inline(always)]
-fn rescale<S: Vectors>(s: S, factor: S::Float, integer: S::Int, addend: i32) -> S::Float {
-    s.mul_float(factor, s.to_float(s.add(integer, s.splat(addend as u32))))
+fn centred<S: Vectors>(s: S, six_bits: S::Int) -> S::Int {
+    s.add(six_bits, s.splat(32u32.wrapping_neg()))
 }
 
 /// Quad `quad` of 16 bytes at `offset` whose low nibbles are the first 16 weights.

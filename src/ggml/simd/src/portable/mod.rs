@@ -47,6 +47,7 @@ impl Vectors for Portable {
     const INTEGER_TOKENS: usize = 1;
     const FLOAT_TOKENS: usize = 4;
     const SIGNED_BIAS: i32 = 0;
+    const PREFERS_SIGNED: bool = true;
 
     #[inline(always)]
     fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R {
@@ -59,12 +60,15 @@ impl Vectors for Portable {
         fn load_halves(bytes: &[u8]) -> Float = f16::from_bits(short_at(bytes, i)).to_f32();
         fn load_columns(rows: &[u8], stride: usize) -> [Int; 4] = from_fn(|row| word_at(rows, row * stride + 4 * i));
         fn gather(table: &[u32; 2048], index: Int) -> Int = table[index[i] as usize % 2048];
+        fn repeat_byte(a: Int, which: usize) -> Int = (a[i] >> (8 * which) & 0xFF) * 0x0101_0101;
 
         fn and(a: Int, b: Int) -> Int = a[i] & b[i];
         fn or(a: Int, b: Int) -> Int = a[i] | b[i];
         fn xor(a: Int, b: Int) -> Int = a[i] ^ b[i];
         fn add(a: Int, b: Int) -> Int = a[i].wrapping_add(b[i]);
         fn mul(a: Int, b: Int) -> Int = a[i].wrapping_mul(b[i]);
+        fn dot_shorts(a: Int, b: Int) -> Int =
+            (i32::from(a[i] as i16) * i32::from(b[i] as i16) + (a[i] as i32 >> 16) * (b[i] as i32 >> 16)) as u32;
         fn max(a: Int, b: Int) -> Int = (a[i] as i32).max(b[i] as i32) as u32;
         fn shift_left(a: Int, bits: usize) -> Int = a[i] << bits;
         fn shift_right(a: Int, bits: usize) -> Int = a[i] >> bits;

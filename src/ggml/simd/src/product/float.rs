@@ -4,7 +4,7 @@ use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, r
 use crate::formats::Codebook;
 use crate::formats::floats::Floats;
 use crate::panel::{self, Block, PANEL_ROWS};
-use crate::prefetch::Prefetch;
+use crate::prefetch::{Prefetch, STREAMS};
 use crate::vectors::{Vectors, word_at};
 
 const LINE: usize = 4 * TILE_ROWS;
@@ -14,6 +14,7 @@ pub const fn product<S: Vectors, F: Floats>() -> Product {
         layout: F::LAYOUT,
         token_step_bytes: 4 * STEP,
         tile_step_bytes: LINE * STEP,
+        token_block_len: 1,
         token_form: 0,
         prepare: |token, prepared| prepared[..4 * token.len()].copy_from_slice(bytemuck::cast_slice(token)),
         pack: |rows, panel, ahead| {
@@ -22,7 +23,7 @@ pub const fn product<S: Vectors, F: Floats>() -> Product {
                 move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
             )
         },
-        multiply_panel: multiply_panel::<S, F>,
+        multiply_panels: multiply_panels::<S, F>,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S>,
         tokens_per_pass: S::FLOAT_TOKENS,
@@ -30,38 +31,61 @@ pub const fn product<S: Vectors, F: Floats>() -> Product {
     }
 }
 
-fn multiply_panel<S: Vectors, F: Floats>(
-    panel: &[u8],
+fn multiply_panels<S: Vectors, F: Floats>(
+    panels: Strided,
     _: &Codebook,
     token: &[u8],
-    sums: &mut [f32; PANEL_ROWS],
+    sums: &mut [[f32; PANEL_ROWS]],
+    ahead: &mut Prefetch,
+) {
+    // A sum is one chain of additions, so it takes several panels at once to hide their latency.
+    if let Ok(sums) = <&mut [_; STREAMS]>::try_from(&mut *sums) {
+        return multiply_side_by_side::<S, F, STREAMS>(panels, token, sums, ahead);
+    }
+    for (index, sums) in sums.iter_mut().enumerate() {
+        let panel = Strided { bytes: &panels.bytes[index * panels.stride..], ..panels };
+        multiply_side_by_side::<S, F, 1>(panel, token, core::array::from_mut(sums), ahead);
+    }
+}
+
+#[inline(always)]
+fn multiply_side_by_side<S: Vectors, F: Floats, const P: usize>(
+    panels: Strided,
+    token: &[u8],
+    sums: &mut [[f32; PANEL_ROWS]; P],
     ahead: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut cursor = *ahead;
-            let sums = bytemuck::bytes_of_mut(sums);
-            let mut totals = [s.splat_float(0.0); 4];
-            for v in 0..PANEL_ROWS / S::LANES {
-                totals[v] = s.load_float(&sums[v * S::BYTES..]);
+            const WORD: usize = 4 * PANEL_ROWS;
+            let (mut cursor, values) = (*ahead, token.chunks_exact(4 * F::PER_WORD));
+            let panels = rows::<P>(panels, 0, values.len() * WORD);
+            let mut totals = [[s.splat_float(0.0); 4]; P];
+            for p in 0..P {
+                for v in 0..PANEL_ROWS / S::LANES {
+                    totals[p][v] = s.load_float(&bytemuck::bytes_of(&sums[p])[v * S::BYTES..]);
+                }
             }
-            for (bytes, token) in
-                panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes).zip(token.chunks_exact(4 * STEP))
-            {
-                cursor.step();
-                for word in 0..STEP / F::PER_WORD {
+            for (word, values) in values.enumerate() {
+                if word.is_multiple_of(STEP / F::PER_WORD / P) {
+                    cursor.step();
+                }
+                for p in 0..P {
+                    let words = &panels[p].as_chunks::<WORD>().0[word];
                     for v in 0..PANEL_ROWS / S::LANES {
-                        let weights = Block::new(s, bytes, v).word(4 * word);
+                        let weights = Block::new(s, words, v).word(0);
                         for index in 0..F::PER_WORD {
-                            let value = s.as_float(s.splat(word_at(token, 4 * (word * F::PER_WORD + index))));
-                            totals[v] = s.mul_add(F::weight(s, weights, index), value, totals[v]);
+                            let value = s.as_float(s.splat(word_at(values, 4 * index)));
+                            totals[p][v] = s.mul_add(F::weight(s, weights, index), value, totals[p][v]);
                         }
                     }
                 }
             }
-            for v in 0..PANEL_ROWS / S::LANES {
-                s.store_float(totals[v], &mut sums[v * S::BYTES..]);
+            for p in 0..P {
+                for v in 0..PANEL_ROWS / S::LANES {
+                    s.store_float(totals[p][v], &mut bytemuck::bytes_of_mut(&mut sums[p])[v * S::BYTES..]);
+                }
             }
             *ahead = cursor;
         },

@@ -1,7 +1,7 @@
-//! Products of quantized weights with tokens quantized to 8 bits, with one scale for each step.
+//! Products of weights whose groups have float scales, with tokens quantized to 8 bits a step at a time.
 
 use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
-use crate::formats::{Arithmetic, Codebook, Quantized};
+use crate::formats::{Arithmetic, Codebook, FloatScales, Quantized};
 use crate::panel::{self, Block, PANEL_ROWS};
 use crate::prefetch::Prefetch;
 use crate::vectors::{SIGNED, Vectors, word_at};
@@ -24,19 +24,20 @@ const fn tile_step_bytes<A: Arithmetic>() -> usize {
     TILE_SCALES + LINE * groups::<A>() * (1 + A::HAS_MINIMUM as usize)
 }
 
-const fn groups<A: Arithmetic>() -> usize {
+pub(super) const fn groups<A: Arithmetic>() -> usize {
     STEP / A::GROUP
 }
 
-const fn bias<S: Vectors, F: Quantized>() -> i32 {
+pub(super) const fn bias<S: Vectors, F: Quantized>() -> i32 {
     if F::Arithmetic::BOUND == SIGNED { S::SIGNED_BIAS } else { F::BIAS }
 }
 
-pub const fn product<S: Vectors, F: Quantized>() -> Product {
+pub const fn product<S: Vectors, F: FloatScales>() -> Product {
     Product {
         layout: F::LAYOUT,
         token_step_bytes: token_step_bytes::<F::Arithmetic>(),
         tile_step_bytes: tile_step_bytes::<F::Arithmetic>(),
+        token_block_len: STEP,
         token_form: u32::from_le_bytes([
             bias::<S, F>() as u8,
             F::Arithmetic::GROUP as u8,
@@ -50,12 +51,37 @@ pub const fn product<S: Vectors, F: Quantized>() -> Product {
                 move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
             )
         },
-        multiply_panel: multiply_panel::<S, F>,
+        multiply_panels: multiply_panels::<S, F>,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
         tokens_per_pass: S::INTEGER_TOKENS,
         passes_per_tile: TILE_ROWS / (2 * S::LANES),
     }
+}
+
+/// The scale that takes the largest of some `f32` to 127, and its inverse.
+#[inline(always)]
+pub(super) fn scale_of<S: Vectors>(s: S, values: &[u8]) -> (f32, S::Float) {
+    // Compared as integers, NaN is the largest magnitude, so it reaches the scale and is not lost.
+    let mut largest = s.splat(0);
+    for vector in values.chunks_exact(S::BYTES) {
+        largest = s.max(largest, s.and(s.load(vector), s.splat(0x7FFF_FFFF)));
+    }
+    let largest = f32::from_bits(s.max_lane(largest) as u32);
+    let inverse = 127.0 / largest;
+    (largest / 127.0, s.splat_float(if inverse.is_finite() { inverse } else { 0.0 }))
+}
+
+/// Fills `integers` from as many `f32`, and gives their sum.
+#[inline(always)]
+pub(super) fn round<S: Vectors>(s: S, values: &[u8], inverse: S::Float, integers: &mut [u8]) -> i32 {
+    let mut sum = s.splat(0);
+    for vector in 0..integers.len() / S::LANES {
+        let rounded = s.round(s.mul_float(s.load_float(&values[vector * S::BYTES..]), inverse));
+        s.store_bytes(rounded, &mut integers[vector * S::LANES..]);
+        sum = s.add(sum, rounded);
+    }
+    s.sum_lanes(sum)
 }
 
 #[inline(never)]
@@ -65,24 +91,11 @@ fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias:
         move |s| {
             let token: &[u8] = bytemuck::cast_slice(token);
             for (values, step) in token.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(token_step_bytes::<A>())) {
-                // Compared as integers, NaN is the largest magnitude, so it reaches the scale and is not lost.
-                let mut largest = s.splat(0);
-                for vector in values.chunks_exact(S::BYTES) {
-                    largest = s.max(largest, s.and(s.load(vector), s.splat(0x7FFF_FFFF)));
-                }
-                let largest = f32::from_bits(s.max_lane(largest) as u32);
-                let (scale, inverse) = (largest / 127.0, 127.0 / largest);
-                let inverse = s.splat_float(if inverse.is_finite() { inverse } else { 0.0 });
+                let (scale, inverse) = scale_of(s, values);
                 step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
                 for group in 0..groups::<A>() {
-                    let mut sum = s.splat(0);
-                    for vector in 0..A::GROUP / S::LANES {
-                        let first = group * A::GROUP + vector * S::LANES;
-                        let integers = s.round(s.mul_float(s.load_float(&values[4 * first..]), inverse));
-                        s.store_bytes(integers, &mut step[first..]);
-                        sum = s.add(sum, integers);
-                    }
-                    let sum = s.sum_lanes(sum);
+                    let sum =
+                        round(s, &values[4 * group * A::GROUP..], inverse, &mut step[group * A::GROUP..][..A::GROUP]);
                     let correction = match A::HAS_MINIMUM {
                         true => (-scale * sum as f32).to_ne_bytes(),
                         false => sum.wrapping_mul(-bias).to_ne_bytes(),
@@ -136,7 +149,12 @@ fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
 
 /// A step's integers, as this instruction set's dot product wants them.
 #[inline(always)]
-fn operands<S: Vectors, F: Quantized>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
+pub(super) fn operands<S: Vectors, F: Quantized>(
+    s: S,
+    block: Block<S>,
+    step: usize,
+    codebook: &Codebook,
+) -> [S::Int; 8] {
     let mut integers = F::integers(s, block, step, codebook);
     if const { F::Arithmetic::BOUND == SIGNED && S::SIGNED_BIAS != 0 } {
         for quad in &mut integers {
@@ -146,52 +164,54 @@ fn operands<S: Vectors, F: Quantized>(s: S, block: Block<S>, step: usize, codebo
     integers
 }
 
-fn multiply_panel<S: Vectors, F: Quantized>(
-    panel: &[u8],
+fn multiply_panels<S: Vectors, F: FloatScales>(
+    panels: Strided,
     codebook: &Codebook,
     token: &[u8],
-    sums: &mut [f32; PANEL_ROWS],
+    sums: &mut [[f32; PANEL_ROWS]],
     ahead: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
             let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, token_step_bytes::<F::Arithmetic>());
-            let (mut cursor, mut totals) = (*ahead, *sums);
-            let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
-            for (bytes, token) in blocks.zip(token.chunks_exact(steps * step_bytes)) {
-                for step in 0..steps {
-                    cursor.step();
-                    let token = [&token[step * step_bytes..][..step_bytes]];
-                    for (v, total) in bytemuck::bytes_of_mut(&mut totals).chunks_exact_mut(S::BYTES).enumerate() {
-                        let block = Block::new(s, bytes, v);
-                        let integers = operands::<S, F>(s, block, step, codebook);
-                        let mut sum = [[s.load_float(total)]];
-                        for group in 0..groups::<F::Arithmetic>() {
-                            let in_block = step * groups::<F::Arithmetic>() + group;
-                            accumulate::<S, F::Arithmetic, 1, 1>(
-                                s,
-                                &mut sum,
-                                group,
-                                token,
-                                #[inline(always)]
-                                |quad, _| integers[quad],
-                                #[inline(always)]
-                                |_| F::scale(s, block, in_block),
-                                #[inline(always)]
-                                |_| F::minimum(s, block, in_block),
-                            );
+            let (mut cursor, block_bytes) = (*ahead, PANEL_ROWS * F::LAYOUT.block_bytes);
+            for (index, token) in token.chunks_exact(steps * step_bytes).enumerate() {
+                for (panel, totals) in sums.iter_mut().enumerate() {
+                    let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
+                    for step in 0..steps {
+                        cursor.step();
+                        let token = [&token[step * step_bytes..][..step_bytes]];
+                        for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
+                            let block = Block::new(s, bytes, v);
+                            let integers = operands::<S, F>(s, block, step, codebook);
+                            let mut sum = [[s.load_float(total)]];
+                            for group in 0..groups::<F::Arithmetic>() {
+                                let in_block = step * groups::<F::Arithmetic>() + group;
+                                accumulate::<S, F::Arithmetic, 1, 1>(
+                                    s,
+                                    &mut sum,
+                                    group,
+                                    token,
+                                    #[inline(always)]
+                                    |quad, _| integers[quad],
+                                    #[inline(always)]
+                                    |_| F::scale(s, block, in_block),
+                                    #[inline(always)]
+                                    |_| F::minimum(s, block, in_block),
+                                );
+                            }
+                            s.store_float(sum[0][0], total);
                         }
-                        s.store_float(sum[0][0], total);
                     }
                 }
             }
-            (*ahead, *sums) = (cursor, totals);
+            *ahead = cursor;
         },
     )
 }
 
-fn unpack<S: Vectors, F: Quantized>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
+fn unpack<S: Vectors, F: FloatScales>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
     S::enter(
         #[inline(always)]
         move |s| {

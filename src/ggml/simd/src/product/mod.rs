@@ -6,6 +6,7 @@
 
 pub mod float;
 pub mod integer;
+pub mod nested;
 
 use crate::formats::Codebook;
 use crate::panel::{Layout, PANEL_ROWS};
@@ -37,18 +38,22 @@ pub struct Product {
     pub token_step_bytes: usize,
     /// Bytes that one step of a tile takes.
     pub tile_step_bytes: usize,
+    /// Values of a token that share a scale, or 1 if they stay floats.
+    pub token_block_len: usize,
     /// Formats with the same number can share prepared tokens.
     pub token_form: u32,
-    /// Converts whole steps of a token to what the other kernels read.
+    /// Converts whole steps and blocks of a token to what the other kernels read.
     pub prepare: fn(token: &[f32], prepared: &mut [u8]),
     /// Fills a panel, or a run of its blocks, from sixteen rows.
     pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
-    pub multiply_panel: fn(panel: &[u8], &Codebook, token: &[u8], sums: &mut [f32; PANEL_ROWS], &mut Prefetch),
+    /// Multiplies a panel for each entry of `sums` by all of `token`. The prefetch advances once for each step of each.
+    pub multiply_panels: fn(panels: Strided, &Codebook, token: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch),
     /// Fills the first (0) or second (1) half of a tile's rows.
     pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize),
     /// Adds to [`TILE_ROWS`] sums for each of `count` tokens. The prefetch advances [`Self::prefetch_steps`] times.
     pub multiply_tile: fn(tile: &[u8], tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch),
-    tokens_per_pass: usize,
+    /// Tokens that `multiply_tile` holds in registers.
+    pub tokens_per_pass: usize,
     passes_per_tile: usize,
 }
 

@@ -1,9 +1,11 @@
 //! AVX2 with FMA and F16C (Haswell, Zen and later), without and with AVX-VNNI (Alder Lake and later).
 
 use core::arch::asm;
+#[cfg(feature = "vnni-by-evex")]
+use core::arch::x86_64::_mm256_dpbusd_epi32 as _mm256_dpbusd_avx_epi32;
 use core::arch::x86_64::*;
 
-use crate::vectors::{SIGNED, Vectors, word_at};
+use crate::vectors::{SIGNED, Vectors, add_scaled, repeating, word_at};
 
 #[derive(Clone, Copy)]
 pub struct Ymm<const VNNI: bool>(());
@@ -29,6 +31,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     const INTEGER_TOKENS: usize = if VNNI { 6 } else { 4 };
     const FLOAT_TOKENS: usize = 6;
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+    const PREFERS_SIGNED: bool = false;
 
     #[inline(always)]
     fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R {
@@ -36,7 +39,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn plain<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
             kernel(proof)
         }
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[cfg_attr(not(feature = "vnni-by-evex"), target_feature(enable = "avx2,fma,f16c,avxvnni"))]
+        #[cfg_attr(feature = "vnni-by-evex", target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni"))]
         fn with_vnni<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
             kernel(proof)
         }
@@ -97,6 +101,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
             bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), index);
+        fn repeat_byte(a: __m256i, which: usize) -> __m256i =
+            _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(bytemuck::cast(repeating(which))));
 
         fn splat(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
@@ -104,6 +110,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         fn add(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn mul(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn dot_shorts(a: __m256i, b: __m256i) -> __m256i = _mm256_madd_epi16(a, b);
         fn max(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
         fn shift_left(a: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(a: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
@@ -137,8 +144,6 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
             _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
     }
 
-    /// Without VNNI, `maddubs` gives sums of two products in 16 bits. As many of those as cannot overflow are added
-    /// up before the one multiplication that widens them: all eight for 4-bit weights.
     #[inline(always)]
     fn dot<const V: usize, const T: usize>(
         self,
@@ -148,16 +153,88 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         tokens: [&[u8]; T],
         start: [u32; T],
     ) -> [[__m256i; V]; T] {
-        let run = (128 / usize::from(bound).next_power_of_two()).clamp(1, quads);
-        let zero = self.splat(0);
-        let (mut sums, mut narrow) = ([[zero; V]; T], [[zero; V]; T]);
-        if VNNI {
+        let mut sums = [[self.splat(0); V]; T];
+        if const { !VNNI } {
+            self.add_narrow_dot(
+                bound,
+                quads,
+                weights,
+                #[inline(always)]
+                |_| self.splat(0x0001_0001),
+                tokens,
+                &mut sums,
+            );
             for t in 0..T {
-                sums[t] = [self.splat(start[t]); V];
+                for v in 0..V {
+                    sums[t][v] = self.add(sums[t][v], self.splat(start[t]));
+                }
             }
+            return sums;
+        }
+        for t in 0..T {
+            sums[t] = [self.splat(start[t]); V];
         }
         unroll!(quad < quads => {
-            let mut rows = [zero; V];
+            let mut rows = [self.splat(0); V];
+            for v in 0..V {
+                rows[v] = weights(quad, v);
+            }
+            for t in 0..T {
+                let values = self.splat(word_at(tokens[t], 4 * quad));
+                for v in 0..V {
+                    // SAFETY: `self` proves the instructions.
+                    sums[t][v] = unsafe { settle(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values)) };
+                }
+            }
+        });
+        sums
+    }
+
+    #[inline(always)]
+    fn scale_operand(self, scale: __m256i) -> __m256i {
+        if VNNI { scale } else { self.or(self.field(scale, 0, 16), self.shift_left(scale, 16)) }
+    }
+
+    #[inline(always)]
+    fn add_scaled_dot<const V: usize, const T: usize>(
+        self,
+        bound: u8,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> __m256i,
+        scales: impl Fn(usize) -> __m256i,
+        tokens: [&[u8]; T],
+        sums: &mut [[__m256i; V]; T],
+    ) {
+        if const { VNNI } {
+            add_scaled(self, self.dot(bound, quads, weights, tokens, [0; T]), scales, sums);
+        } else {
+            self.add_narrow_dot(bound, quads, weights, scales, tokens, sums);
+        }
+    }
+}
+
+impl<const VNNI: bool> Ymm<VNNI> {
+    /// `maddubs` gives sums of two products in 16 bits. As many of those as cannot overflow are added up before the one
+    /// multiplication that widens and scales them: all eight for 4-bit weights.
+    #[inline(always)]
+    fn add_narrow_dot<const V: usize, const T: usize>(
+        self,
+        bound: u8,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> __m256i,
+        scales: impl Fn(usize) -> __m256i,
+        tokens: [&[u8]; T],
+        sums: &mut [[__m256i; V]; T],
+    ) {
+        let run = match bound {
+            ..=15 => quads,
+            16..=31 => 4,
+            32..=63 => return self.add_dot_in_pairs(quads, weights, scales, tokens, sums),
+            _ => 1,
+        };
+        let mut narrow = [[self.splat(0); V]; T];
+        unroll!(quad < quads => {
+            let mut rows = [self.splat(0); V];
             for v in 0..V {
                 rows[v] = weights(quad, v);
             }
@@ -166,23 +243,45 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
-                        if VNNI {
-                            sums[t][v] = settle(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values));
-                            continue;
-                        }
                         let pairs = match bound {
                             SIGNED => _mm256_maddubs_epi16(_mm256_abs_epi8(rows[v]), _mm256_sign_epi8(values, rows[v])),
                             _ => _mm256_maddubs_epi16(rows[v], values),
                         };
                         narrow[t][v] = settle(if quad.is_multiple_of(run) { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
                         if quad % run == run - 1 {
-                            let earlier = if quad < run { self.splat(start[t]) } else { sums[t][v] };
-                            sums[t][v] = settle(self.add(earlier, _mm256_madd_epi16(narrow[t][v], _mm256_set1_epi16(1))));
+                            sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow[t][v], scales(v))));
                         }
                     }
                 }
             }
         });
-        sums
+    }
+
+    /// For weights of 6 bits. Finishing each pair of quads at once leaves the registers to the sums.
+    #[inline(always)]
+    fn add_dot_in_pairs<const V: usize, const T: usize>(
+        self,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> __m256i,
+        scales: impl Fn(usize) -> __m256i,
+        tokens: [&[u8]; T],
+        sums: &mut [[__m256i; V]; T],
+    ) {
+        unroll!(pair < quads / 2 => {
+            let mut rows = [[self.splat(0); 2]; V];
+            for v in 0..V {
+                rows[v] = [weights(2 * pair, v), weights(2 * pair + 1, v)];
+            }
+            for t in 0..T {
+                let values = [self.splat(word_at(tokens[t], 8 * pair)), self.splat(word_at(tokens[t], 8 * pair + 4))];
+                for v in 0..V {
+                    // SAFETY: `self` proves the instructions.
+                    unsafe {
+                        let narrow = _mm256_add_epi16(_mm256_maddubs_epi16(rows[v][0], values[0]), _mm256_maddubs_epi16(rows[v][1], values[1]));
+                        sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow, scales(v))));
+                    }
+                }
+            }
+        });
     }
 }

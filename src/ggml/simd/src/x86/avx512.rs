@@ -3,7 +3,7 @@
 use core::arch::asm;
 use core::arch::x86_64::*;
 
-use crate::vectors::{Vectors, word_at};
+use crate::vectors::{Vectors, repeating, word_at};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -29,6 +29,7 @@ impl Vectors for Avx512 {
     const INTEGER_TOKENS: usize = 6;
     const FLOAT_TOKENS: usize = 8;
     const SIGNED_BIAS: i32 = 128;
+    const PREFERS_SIGNED: bool = false;
 
     #[inline(always)]
     fn enter<R>(kernel: impl FnOnce(Self) -> R) -> R {
@@ -93,6 +94,8 @@ impl Vectors for Avx512 {
             bytes[..32].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), index);
+        fn repeat_byte(a: __m512i, which: usize) -> __m512i =
+            _mm512_shuffle_epi8(a, _mm512_broadcast_i32x4(bytemuck::cast(repeating(which))));
 
         fn splat(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
@@ -100,6 +103,7 @@ impl Vectors for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn add(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn mul(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn dot_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
         fn max(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
         fn shift_left(a: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));

@@ -1,0 +1,317 @@
+//! Products of weights whose groups have integer scales, with tokens quantized to 8 bits a block at a time. A block
+//! is summed exactly in integers, so float arithmetic comes once in 256 weights.
+
+use super::integer::{self, groups, round, scale_of};
+use super::{Product, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
+use crate::formats::{Arithmetic, Codebook, IntegerScales};
+use crate::panel::{self, Block, PANEL_ROWS};
+use crate::prefetch::Prefetch;
+use crate::vectors::{SIGNED, Vectors, word_at};
+
+const BLOCK: usize = 256;
+const STEPS: usize = BLOCK / STEP;
+
+// A block of a token: its values, the `i16` sums of each 16 of them and of each 32, and their `f32` scale.
+const TOKEN_SUMS_OF_16: usize = BLOCK;
+const TOKEN_SUMS_OF_32: usize = TOKEN_SUMS_OF_16 + BLOCK / 8;
+const TOKEN_SCALE: usize = TOKEN_SUMS_OF_32 + BLOCK / 16;
+const TOKEN_BLOCK: usize = 320;
+
+// A block of a tile: lines of one word for each row. Each step has eight lines of integers and a line for each group's
+// scale. Then come the *offsets*, and the factors of the scales and of the minimums.
+//
+// An offset is what the sum of a group's values is multiplied by, two to a word: the group's minimum, or else what
+// cancels its weights' bias.
+const LINE: usize = 4 * TILE_ROWS;
+
+const fn step_bytes<A: Arithmetic>() -> usize {
+    LINE * (8 + groups::<A>())
+}
+
+const fn offset_words<A: Arithmetic>() -> usize {
+    BLOCK / A::GROUP / 2
+}
+
+const fn tile_block_bytes<A: Arithmetic>() -> usize {
+    STEPS * step_bytes::<A>() + LINE * (offset_words::<A>() + 2)
+}
+
+const fn has_offsets<S: Vectors, A: Arithmetic>() -> bool {
+    A::HAS_MINIMUM || if A::BOUND == SIGNED { S::SIGNED_BIAS != 0 } else { !S::PREFERS_SIGNED }
+}
+
+pub const fn product<S: Vectors, F: IntegerScales>() -> Product {
+    assert!(F::LAYOUT.block_len == BLOCK);
+    Product {
+        layout: F::LAYOUT,
+        token_step_bytes: TOKEN_BLOCK / STEPS,
+        tile_step_bytes: tile_block_bytes::<F::Arithmetic>() / STEPS,
+        token_block_len: BLOCK,
+        token_form: 1,
+        prepare: quantize::<S>,
+        pack: |rows, panel, ahead| {
+            S::enter(
+                #[inline(always)]
+                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
+            )
+        },
+        multiply_panels: multiply_panels::<S, F>,
+        unpack: unpack::<S, F>,
+        multiply_tile: multiply_tile::<S, F::Arithmetic>,
+        tokens_per_pass: S::INTEGER_TOKENS,
+        passes_per_tile: TILE_ROWS / (2 * S::LANES),
+    }
+}
+
+fn quantize<S: Vectors>(token: &[f32], prepared: &mut [u8]) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let token: &[u8] = bytemuck::cast_slice(token);
+            for (values, block) in token.chunks_exact(4 * BLOCK).zip(prepared.chunks_exact_mut(TOKEN_BLOCK)) {
+                let (scale, inverse) = scale_of(s, values);
+                block[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+                for step in 0..STEPS {
+                    let mut sums = [0; 2];
+                    for half in 0..2 {
+                        let first = step * STEP + half * 16;
+                        sums[half] = round(s, &values[4 * first..], inverse, &mut block[first..][..16]) as i16;
+                    }
+                    block[TOKEN_SUMS_OF_16 + 4 * step..][..4].copy_from_slice(bytemuck::bytes_of(&sums));
+                    block[TOKEN_SUMS_OF_32 + 2 * step..][..2].copy_from_slice(&(sums[0] + sums[1]).to_ne_bytes());
+                }
+            }
+        },
+    )
+}
+
+/// A step's integers, as this instruction set's dot product wants them.
+#[inline(always)]
+fn operands<S: Vectors, F: IntegerScales>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
+    let mut integers = integer::operands::<S, F>(s, block, step, codebook);
+    if const { S::PREFERS_SIGNED && F::BIAS != 0 } {
+        for quad in &mut integers {
+            *quad = s.xor(s.add(*quad, s.splat((128 - F::BIAS as u32) * 0x0101_0101)), s.splat(0x8080_8080));
+        }
+    }
+    integers
+}
+
+#[inline(always)]
+fn offsets<S: Vectors, F: IntegerScales>(s: S, block: Block<S>, word: usize) -> S::Int {
+    let mut pair = [s.splat(0); 2];
+    for half in 0..2 {
+        pair[half] = match F::Arithmetic::HAS_MINIMUM {
+            true => F::minimum(s, block, 2 * word + half),
+            false => s.mul(F::scale(s, block, 2 * word + half), s.splat(integer::bias::<S, F>().wrapping_neg() as u32)),
+        };
+    }
+    s.or(s.field(pair[0], 0, 16), s.shift_left(pair[1], 16))
+}
+
+/// The factors of a block's scales and of its minimums.
+#[inline(always)]
+fn factors<S: Vectors, F: IntegerScales>(s: S, block: Block<S>) -> [S::Float; 2] {
+    [F::scale_factor(s, block), s.mul_float(F::minimum_factor(s, block), s.splat_float(-1.0))]
+}
+
+/// Adds a block, whose scaled dot products sum to `dots`, to `total`. This is all of a product's float arithmetic.
+#[inline(always)]
+fn finish<S: Vectors, A: Arithmetic>(
+    s: S,
+    dots: S::Int,
+    offsets: impl Fn(usize) -> S::Int,
+    [scale_factor, minimum_factor]: [S::Float; 2],
+    token: &[u8],
+    total: &mut [u8],
+) {
+    let mut shift = s.splat(0);
+    if const { has_offsets::<S, A>() } {
+        let sums = &token[if A::GROUP == 16 { TOKEN_SUMS_OF_16 } else { TOKEN_SUMS_OF_32 }..];
+        for word in 0..offset_words::<A>() {
+            shift = s.add(shift, s.dot_shorts(offsets(word), s.splat(word_at(sums, 4 * word))));
+        }
+    }
+    let block = match A::HAS_MINIMUM {
+        true => s.mul_add(s.to_float(shift), minimum_factor, s.mul_float(s.to_float(dots), scale_factor)),
+        false => s.mul_float(s.to_float(s.add(dots, shift)), scale_factor),
+    };
+    s.store_float(s.mul_add(block, s.as_float(s.splat(word_at(token, TOKEN_SCALE))), s.load_float(total)), total);
+}
+
+/// Runs `body` for each step of a block: in a loop, or with a copy of it for each.
+#[inline(always)]
+fn for_each_step<F: IntegerScales>(mut body: impl FnMut(usize)) {
+    if const { F::IS_UNROLLED } {
+        unroll!(step < STEPS => { body(step) });
+    } else {
+        for step in 0..STEPS {
+            body(step);
+        }
+    }
+}
+
+fn multiply_panels<S: Vectors, F: IntegerScales>(
+    panels: Strided,
+    codebook: &Codebook,
+    token: &[u8],
+    sums: &mut [[f32; PANEL_ROWS]],
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let (mut cursor, block_bytes) = (*ahead, PANEL_ROWS * F::LAYOUT.block_bytes);
+            let (groups, quads) = (groups::<F::Arithmetic>(), F::Arithmetic::GROUP / 4);
+            for (index, token) in token.chunks_exact(TOKEN_BLOCK).enumerate() {
+                for (panel, totals) in sums.iter_mut().enumerate() {
+                    let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
+                    for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
+                        cursor.advance(STEPS * S::LANES / PANEL_ROWS);
+                        let (block, mut dots) = (Block::new(s, bytes, v), [[s.splat(0)]]);
+                        for_each_step::<F>(
+                            #[inline(always)]
+                            |step| {
+                                let integers = operands::<S, F>(s, block, step, codebook);
+                                for group in 0..groups {
+                                    let scale = s.scale_operand(F::scale(s, block, step * groups + group));
+                                    s.add_scaled_dot(
+                                        F::Arithmetic::BOUND,
+                                        quads,
+                                        #[inline(always)]
+                                        |quad, _| integers[group * quads + quad],
+                                        #[inline(always)]
+                                        |_| scale,
+                                        [&token[step * STEP + 4 * group * quads..]],
+                                        &mut dots,
+                                    );
+                                }
+                            },
+                        );
+                        finish::<S, F::Arithmetic>(
+                            s,
+                            dots[0][0],
+                            #[inline(always)]
+                            |word| offsets::<S, F>(s, block, word),
+                            factors::<S, F>(s, block),
+                            token,
+                            total,
+                        );
+                    }
+                }
+            }
+            *ahead = cursor;
+        },
+    )
+}
+
+fn unpack<S: Vectors, F: IntegerScales>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let (groups, step_bytes) = (groups::<F::Arithmetic>(), step_bytes::<F::Arithmetic>());
+            let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
+            for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(tile_block_bytes::<F::Arithmetic>())) {
+                for v in 0..PANEL_ROWS / S::LANES {
+                    let (block, tile) = (Block::new(s, bytes, v), &mut tile[half % 2 * LINE / 2 + v * S::BYTES..]);
+                    for_each_step::<F>(
+                        #[inline(always)]
+                        |step| {
+                            let (integers, lines) =
+                                (operands::<S, F>(s, block, step, codebook), &mut tile[step * step_bytes..]);
+                            for quad in 0..8 {
+                                s.store(integers[quad], &mut lines[quad * LINE..]);
+                            }
+                            for group in 0..groups {
+                                s.store(
+                                    s.scale_operand(F::scale(s, block, step * groups + group)),
+                                    &mut lines[(8 + group) * LINE..],
+                                );
+                            }
+                        },
+                    );
+                    let (rest, words) = (&mut tile[STEPS * step_bytes..], offset_words::<F::Arithmetic>());
+                    if const { has_offsets::<S, F::Arithmetic>() } {
+                        for word in 0..words {
+                            s.store(offsets::<S, F>(s, block, word), &mut rest[word * LINE..]);
+                        }
+                    }
+                    let factors = factors::<S, F>(s, block);
+                    for which in 0..2 {
+                        s.store_float(factors[which], &mut rest[(words + which) * LINE..]);
+                    }
+                }
+            }
+        },
+    )
+}
+
+fn multiply_tile<S: Vectors, A: Arithmetic>(
+    tile: &[u8],
+    tokens: Strided,
+    count: usize,
+    sums: StridedMut,
+    ahead: &mut Prefetch,
+) {
+    for_each_run!(first, T in count, S::INTEGER_TOKENS => {
+        let tokens = rows::<T>(tokens, first, tile.len() / tile_block_bytes::<A>() * TOKEN_BLOCK);
+        multiply_run::<S, A, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
+    });
+}
+
+#[inline(always)]
+fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
+    tile: &[u8],
+    tokens: [&[u8]; T],
+    sums: &mut [u8],
+    stride: usize,
+    ahead: &mut Prefetch,
+) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            let (mut cursor, quads) = (*ahead, A::GROUP / 4);
+            for (index, lines) in tile.chunks_exact(tile_block_bytes::<A>()).enumerate() {
+                let mut blocks = [&[0; TOKEN_BLOCK]; T];
+                for t in 0..T {
+                    blocks[t] = &tokens[t].as_chunks().0[index];
+                }
+                for pair in 0..LINE / (2 * S::BYTES) {
+                    let (column, mut dots) = (2 * pair * S::BYTES, [[s.splat(0); 2]; T]);
+                    let mut rest = &lines[column..];
+                    for step in 0..STEPS {
+                        cursor.step();
+                        let lines;
+                        (lines, rest) = rest.split_at(step_bytes::<A>());
+                        for group in 0..groups::<A>() {
+                            let mut values = [&lines[..0]; T];
+                            for t in 0..T {
+                                values[t] = &blocks[t][step * STEP..][..STEP][4 * group * quads..];
+                            }
+                            s.add_scaled_dot(
+                                A::BOUND,
+                                quads,
+                                #[inline(always)]
+                                |quad, v| s.load(&lines[(group * quads + quad) * LINE + v * S::BYTES..]),
+                                #[inline(always)]
+                                |v| s.load(&lines[(8 + group) * LINE + v * S::BYTES..]),
+                                values,
+                                &mut dots,
+                            );
+                        }
+                    }
+                    let rest = &rest[..(offset_words::<A>() + 1) * LINE + 2 * S::BYTES];
+                    unroll!(t < T => {
+                        let totals = &mut sums[t * stride + column..][..2 * S::BYTES];
+                        for v in 0..2 {
+                            let factors = &rest[offset_words::<A>() * LINE + v * S::BYTES..];
+                            finish::<S, A>(s, dots[t][v], #[inline(always)] |word| s.load(&rest[word * LINE + v * S::BYTES..]),
+                                [s.load_float(factors), s.load_float(&factors[LINE..])], blocks[t], &mut totals[v * S::BYTES..]);
+                        }
+                    });
+                }
+            }
+            *ahead = cursor;
+        },
+    )
+}
