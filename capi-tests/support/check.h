@@ -77,7 +77,7 @@ inline Fingerprint fingerprint(const Floats & values) {
 }
 
 // With RECORD set, prints the line for the file in recorded/ instead. See README.md.
-inline void expect_recorded(const Recorded & recorded, const std::string & name, const Floats & values) {
+inline void expect_recorded(const Recorded & recorded, const std::string & name, const Floats & values, double error = 0.01) {
     const Fingerprint found = fingerprint(values);
     if (getenv("RECORD")) {
         printf("{\"%s\", {%.5g, %.5g, %.5g, %.5g, %.5g, %.5g}},\n", name.c_str(), found[0], found[1], found[2], found[3],
@@ -86,7 +86,7 @@ inline void expect_recorded(const Recorded & recorded, const std::string & name,
         return;
     }
     if (!recorded.count(name)) throw Failure{"nothing is recorded for " + name};
-    const double tolerance = 0.01 * root_mean_square(values);
+    const double tolerance = error * root_mean_square(values);
     for (size_t at = 0; at < found.size(); at++) {
         if (!(std::abs(found[at] - recorded.at(name)[at]) <= tolerance)) throw Failure{name + " differs from its record"};
     }

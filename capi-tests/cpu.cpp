@@ -1,0 +1,156 @@
+// The CPU back end as a whole: fusion, repacked weights, precision, and graphs that fail.
+#include "support/check.h"
+
+#include <ggml-cpp.h>
+#include <ggml-cpu.h>
+
+// Tensors that hold their values in one kind of memory, and a graph on them whose other tensors share memory.
+struct Bench {
+    ggml_backend_ptr cpu{ggml_backend_cpu_init()};
+    ggml_context_ptr context{ggml_init({1 << 20, nullptr, true})};
+    ggml_context * c = context.get();
+    std::vector<ggml_backend_buffer_ptr> buffers;
+    Random random{"cpu"};
+
+    ggml_backend_buffer_type_t repacking() const {
+        ggml_backend_dev_t device = ggml_backend_get_device(cpu.get());
+        void * list = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), "ggml_backend_dev_get_extra_bufts");
+        return reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(list)(device)[0];
+    }
+
+    ggml_tensor * place(ggml_tensor * tensor, const void * bytes, bool is_repacked = false) {
+        ggml_backend_buffer_type_t memory = is_repacked ? repacking() : ggml_backend_cpu_buffer_type();
+        buffers.emplace_back(ggml_backend_buft_alloc_buffer(memory, ggml_backend_buft_get_alloc_size(memory, tensor)));
+        ggml_backend_tensor_alloc(buffers.back().get(), tensor, ggml_backend_buffer_get_base(buffers.back().get()));
+        ggml_backend_tensor_set(tensor, bytes, 0, ggml_nbytes(tensor));
+        return tensor;
+    }
+
+    ggml_tensor * matrix(ggml_type type, int length, int rows, bool is_repacked = false) {
+        Floats values(length * rows), bytes(values.size());
+        std::generate(values.begin(), values.end(), std::ref(random));
+        ggml_quantize_chunk(type, values.data(), bytes.data(), 0, rows, length, nullptr);
+        return place(ggml_new_tensor_2d(c, type, length, rows), bytes.data(), is_repacked);
+    }
+
+    ggml_tensor * ids(const std::vector<int> & ids) { return place(ggml_new_tensor_1d(c, GGML_TYPE_I32, ids.size()), ids.data()); }
+
+    // Nothing if the graph fails. A node that is an output is never fused with the next.
+    Floats compute(ggml_tensor * result, bool keeps_every_node = false) {
+        ggml_cgraph * graph = ggml_new_graph(c);
+        ggml_build_forward_expand(graph, result);
+        for (int at = 0; keeps_every_node && at < ggml_graph_n_nodes(graph); at++) ggml_set_output(ggml_graph_node(graph, at));
+        const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
+        CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
+        if (ggml_backend_graph_compute(cpu.get(), graph) != GGML_STATUS_SUCCESS) return {};
+        Floats values(ggml_nelements(result));
+        ggml_backend_tensor_get(result, values.data(), 0, ggml_nbytes(result));
+        return values;
+    }
+};
+
+static Floats layer(int tokens, bool is_repacked, bool keeps_every_node) {
+    Bench bench;
+    ggml_context * c = bench.c;
+    ggml_tensor * input = ggml_scale(c, bench.matrix(GGML_TYPE_F32, 256, tokens), 2);
+    input = ggml_mul(c, ggml_rms_norm(c, input, 1e-5f), bench.matrix(GGML_TYPE_F32, 256, 1));
+    ggml_tensor * sum = input;
+    for (ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, GGML_TYPE_F16}) {
+        sum = ggml_add(c, sum, ggml_tanh(c, ggml_mul_mat(c, bench.matrix(type, 256, 256, is_repacked), input)));
+    }
+    ggml_tensor * gates = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q4_0, 256, 150, is_repacked), sum);
+    ggml_tensor * products = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q6_K, 256, 150, is_repacked), sum);
+    return bench.compute(ggml_swiglu_split(c, gates, products), keeps_every_node);
+}
+
+static void fusing_and_repacking_change_no_bit() {
+    for (int tokens : {1, 2, 9, 300}) {
+        const Floats expected = layer(tokens, false, true);
+        CHECK(!expected.empty() && layer(tokens, false, false) == expected && layer(tokens, true, false) == expected);
+    }
+}
+
+static void repacked_weights_are_set_and_read_in_any_pieces() {
+    Bench bench;
+    ggml_tensor * weights = bench.matrix(GGML_TYPE_Q5_0, 96, 53, true);
+    std::vector<char> expected(ggml_nbytes(weights)), found(expected.size());
+    std::generate(expected.begin(), expected.end(), [&] { return 100 * bench.random(); });
+    for (size_t start = 0, length = 1; start < expected.size(); start += length, length *= 3) {
+        ggml_backend_tensor_set(weights, &expected[start], start, std::min(length, expected.size() - start));
+    }
+    ggml_backend_tensor_get(weights, &found[0], 0, 1000);
+    ggml_backend_tensor_get(weights, &found[1000], 1000, found.size() - 1000);
+    CHECK(found == expected);
+}
+
+static void repacked_weights_serve_any_operator() {
+    const auto use = [](bool is_repacked) {
+        Bench bench;
+        ggml_context * c = bench.c;
+        ggml_tensor * weights = bench.matrix(GGML_TYPE_F16, 64, 64, is_repacked);
+        ggml_tensor * values = ggml_get_rows(c, weights, bench.ids({63, 0, 17}));
+        values = ggml_mul_mat(c, ggml_view_2d(c, weights, 64, 32, weights->nb[1], 16 * weights->nb[1]), values);
+        values = ggml_mul_mat(c, ggml_view_2d(c, weights, 32, 64, weights->nb[1], 2), values);
+        return bench.compute(ggml_mul_mat(c, ggml_cont(c, ggml_transpose(c, weights)), values));
+    };
+    CHECK(!use(false).empty() && use(true) == use(false));
+}
+
+static void precise_tokens_are_not_quantized() {
+    Bench bench;
+    ggml_tensor * weights = bench.matrix(GGML_TYPE_Q4_K, 256, 40), * tokens = bench.matrix(GGML_TYPE_F32, 256, 3);
+    const Floats exact = bench.compute(ggml_mul_mat(bench.c, ggml_cast(bench.c, weights, GGML_TYPE_F32), tokens));
+    ggml_tensor * precise = ggml_mul_mat(bench.c, weights, tokens);
+    CHECK(ggml_prec_set_src(precise, GGML_PREC_F32, 1));
+    CHECK(bench.compute(precise) == exact && bench.compute(ggml_mul_mat(bench.c, weights, tokens)) != exact);
+}
+
+static void the_hadamard_hint_gives_the_product() {
+    Bench bench;
+    for (int length : {2, 64, 128}) {
+        Floats entries(length * length);
+        for (int at = 0; at < length * length; at++) entries[at] = (__builtin_parity(at / length & at % length) ? -1 : 1) / std::sqrt(length);
+        ggml_tensor * matrix = bench.place(ggml_new_tensor_2d(bench.c, GGML_TYPE_F32, length, length), entries.data());
+        ggml_tensor * tokens = bench.matrix(GGML_TYPE_F32, length, 5), * hinted = ggml_mul_mat(bench.c, matrix, tokens);
+        ggml_mul_mat_set_hint(hinted, GGML_HINT_SRC0_IS_HADAMARD);
+        CHECK(near(bench.compute(hinted), bench.compute(ggml_mul_mat(bench.c, matrix, tokens)), 1e-6));
+    }
+}
+
+static void an_index_out_of_range_fails_the_graph_alone() {
+    Bench bench;
+    ggml_tensor * table = bench.matrix(GGML_TYPE_F32, 8, 4);
+    CHECK(bench.compute(ggml_get_rows(bench.c, table, bench.ids({1, 4}))).empty() && logged("index 4 is not below 4"));
+    CHECK(bench.compute(ggml_get_rows(bench.c, table, bench.ids({1, 3}))).size() == 16);
+}
+
+static void the_abort_callback_stops_a_graph() {
+    Bench bench;
+    int calls = 0;
+    ggml_backend_cpu_set_abort_callback(bench.cpu.get(), [](void * calls) { return ++*static_cast<int *>(calls) == 2; }, &calls);
+    ggml_tensor * values = bench.matrix(GGML_TYPE_F32, 8, 4);
+    for (int step = 0; step < 5; step++) values = ggml_tanh(bench.c, values);
+    CHECK(bench.compute(values).empty() && calls == 2);
+}
+
+static void a_custom_operator_gets_each_task_once() {
+    Bench bench;
+    const ggml_custom1_op_t count = [](ggml_tensor * result, const ggml_tensor *, int task, int tasks, void *) {
+        for (int at = task; at < ggml_nelements(result); at += tasks) static_cast<float *>(result->data)[at] += 1;
+    };
+    ggml_tensor * zeros = ggml_fill(bench.c, bench.matrix(GGML_TYPE_F32, 9, 1), 0);
+    CHECK(bench.compute(ggml_map_custom1_inplace(bench.c, zeros, count, GGML_N_TASKS_MAX, nullptr)) == Floats(9, 1));
+}
+
+int main(int argc, char ** argv) {
+    return run_tests({
+        {"fusing and repacking change no bit", fusing_and_repacking_change_no_bit},
+        {"repacked weights are set and read in any pieces", repacked_weights_are_set_and_read_in_any_pieces},
+        {"repacked weights serve any operator", repacked_weights_serve_any_operator},
+        {"precise tokens are not quantized", precise_tokens_are_not_quantized},
+        {"the hadamard hint gives the product", the_hadamard_hint_gives_the_product},
+        {"an index out of range fails the graph alone", an_index_out_of_range_fails_the_graph_alone},
+        {"the abort callback stops a graph", the_abort_callback_stops_a_graph},
+        {"a custom operator gets each task once", a_custom_operator_gets_each_task_once},
+    }, argc, argv);
+}
