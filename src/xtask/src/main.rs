@@ -1,6 +1,7 @@
 //! The project's tasks: `cargo xtask TASK`.
 #![forbid(unsafe_code)]
 
+mod bench;
 mod dist;
 mod link;
 mod tools;
@@ -13,13 +14,15 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask TASK
 
-  dist [--only ggml|llama]    build the libraries, headers and programs into target/dist";
+  dist [--only ggml|llama]    build the libraries, headers and programs into target/dist
+  bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours";
 
 fn run(arguments: &[&str]) -> Result {
     match arguments {
         ["dist"] => dist::build(&Part::ALL),
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
+        ["bench", "--against", build, rest @ ..] => bench::run(build.as_ref(), rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
