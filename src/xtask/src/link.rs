@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Result;
-use crate::tools::{cxx, files, make, root, target};
+use crate::tools::{cc, cxx, files, make, root, target};
 
 /// What Rust's standard library needs of the system.
 const SYSTEM_LIBRARIES: [&str; 4] = ["-lpthread", "-ldl", "-lm", "-lrt"];
@@ -86,4 +86,21 @@ fn development_link(name: &str, library: &str) -> Result {
         symlink(format!("lib{library}.so.1"), link)?;
     }
     Ok(())
+}
+
+/// Builds a C or C++ program against what is in `target/dist`, as a user would, and returns its path.
+pub fn program(source: &Path) -> Result<PathBuf> {
+    let (include, lib) = (target("dist/include"), target("dist/lib"));
+    let name = source.file_name().ok_or("a program has no name")?.to_string_lossy().replace('.', "-");
+    let (mut compiler, standard) = if source.extension().is_some_and(|extension| extension == "c") {
+        (cc(), "-std=gnu11")
+    } else {
+        (cxx(), "-std=c++17")
+    };
+    compiler.args([standard, "-O1", "-Wall", "-pthread", "-I"]).arg(&include).arg(source).arg("-L").arg(&lib);
+    compiler.args(["-lllama", "-lggml", "-lm", "-ldl", "-Xlinker", "-rpath", "-Xlinker"]).arg(&lib);
+    let beside = files(source.parent().unwrap_or(root()), &["h"])?;
+    let output = target("programs").join(name);
+    make(&output, &[files(&include, &["h"])?, beside, vec![source.to_owned()]].concat(), &mut compiler)?;
+    Ok(output)
 }

@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod demo;
 mod dist;
 mod link;
+mod test;
 mod tools;
 
 use std::process::ExitCode;
@@ -15,7 +17,14 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 const USAGE: &str = "usage: cargo xtask TASK
 
   dist [--only ggml|llama]    build the libraries, headers and programs into target/dist
-  bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours";
+  bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours
+  demo [MODEL.gguf [PROMPT]]  answer a prompt with the C example, by default on a small model that it fetches
+  test                        run the Rust tests and the programs in capi-tests/, and check the headers
+  headers [--check]           generate include/ from the Rust sources, or check that it is up to date";
+
+fn headers(flags: &[&str]) -> Result {
+    tools::run(tools::cargo().args(["run", "--quiet", "--package", "headers", "--"]).args(flags))
+}
 
 fn run(arguments: &[&str]) -> Result {
     match arguments {
@@ -23,6 +32,9 @@ fn run(arguments: &[&str]) -> Result {
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
         ["bench", "--against", build, rest @ ..] => bench::run(build.as_ref(), rest),
+        ["demo", rest @ ..] if rest.len() <= 2 => demo::run(rest.first().copied(), rest.get(1).copied()),
+        ["test"] => test::run(),
+        ["headers", flags @ ..] if matches!(flags, [] | ["--check"]) => headers(flags),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())

@@ -28,6 +28,10 @@ pub fn cargo() -> Command {
     cargo
 }
 
+pub fn cc() -> Command {
+    tool("CC", "cc")
+}
+
 pub fn cxx() -> Command {
     tool("CXX", "c++")
 }
@@ -38,9 +42,12 @@ fn tool(variable: &str, default: &str) -> Command {
 
 pub fn run(command: &mut Command) -> Result {
     let program = command.get_program().to_owned();
+    let words: Vec<_> =
+        [program.as_os_str()].into_iter().chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
+    let line = words.join(" ");
     match command.status() {
         Ok(status) if status.success() => Ok(()),
-        Ok(status) => Err(format!("{command:?} failed ({status})").into()),
+        Ok(status) => Err(format!("`{line}` failed ({status})").into()),
         Err(error) => Err(format!("cannot run {}: {error}", program.display()).into()),
     }
 }
@@ -88,4 +95,16 @@ pub fn install(from: &Path, folder: &Path) -> Result {
     fs::create_dir_all(folder)?;
     fs::copy(from, to)?;
     Ok(())
+}
+
+/// Makes a command link and load the libraries in `target/dist`, whatever else is installed.
+pub fn with_dist(command: &mut Command) -> &mut Command {
+    for variable in ["LIBRARY_PATH", "LD_LIBRARY_PATH"] {
+        let mut folders = target("dist/lib").into_os_string();
+        if let Some(others) = env::var_os(variable).filter(|others| !others.is_empty()) {
+            folders.extend([":".into(), others]);
+        }
+        command.env(variable, folders);
+    }
+    command
 }

@@ -14,6 +14,7 @@ mod internal;
 mod opaque;
 mod opt;
 mod plugin;
+mod rpc;
 
 pub use alloc::*;
 pub use backend::*;
@@ -26,3 +27,4 @@ pub use internal::*;
 pub use opaque::*;
 pub use opt::*;
 pub use plugin::*;
+pub use rpc::*;

@@ -50,14 +50,14 @@ pub unsafe extern "C" fn ggml_tallocr_alloc(
 /// A graph allocator for one type of memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_gallocr_new(buft: Arg<BufferType>) -> Box<Allocator> {
-    Box::new(Allocator { allocator: GraphAllocator::new(&[*buft]), lifetimes: Lifetimes::default() })
+    Box::new(Allocator { allocator: GraphAllocator::new(&[*buft], false), lifetimes: Lifetimes::default() })
 }
 
 /// A graph allocator for several types of memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_gallocr_new_n(bufts: *mut ggml_backend_buffer_type_t, n_bufs: c_int) -> Box<Allocator> {
     // SAFETY: the array holds that many types.
-    let allocator = GraphAllocator::new(&unsafe { handles(bufts, size(n_bufs)) });
+    let allocator = GraphAllocator::new(&unsafe { handles(bufts, size(n_bufs)) }, false);
     Box::new(Allocator { allocator, lifetimes: Lifetimes::default() })
 }
 

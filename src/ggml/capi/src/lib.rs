@@ -11,6 +11,7 @@ mod cpu;
 mod gguf;
 mod internal;
 mod opt;
+mod rpc;
 mod shim;
 
 /// What nearly every exported function's signature needs.

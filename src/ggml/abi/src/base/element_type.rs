@@ -5,7 +5,7 @@ use std::fmt;
 
 /// How a tensor's elements are stored. GGUF files hold these numbers; the gaps are retired formats.
 /// cbindgen:prefix-with-name
-/// cbindgen:enum-trailing-values=[COUNT = 44]
+/// cbindgen:enum-trailing-values=[COUNT]
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ggml_type {

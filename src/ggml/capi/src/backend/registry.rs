@@ -12,7 +12,7 @@ use crate::prelude::*;
 
 /// The back ends in this library, the CPU last.
 fn built_in() -> Vec<Registration> {
-    vec![ggml_cpu::registration()]
+    vec![crate::rpc::ggml_backend_rpc_reg(), ggml_cpu::registration()]
 }
 
 /// On first use, it also loads the plug-ins that lie beside this library: bindings never ask for them.

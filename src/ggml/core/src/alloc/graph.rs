@@ -77,10 +77,12 @@ pub struct GraphAllocator {
     pool_of: Vec<usize>,
     /// For each tensor of the planned computation, unless it needed no memory.
     layout: Vec<Option<Place>>,
+    /// Otherwise a tensor's buffer type is only a wish: it may overwrite a source in any, or take any reserved place.
+    is_strict: bool,
 }
 
 impl GraphAllocator {
-    pub fn new(types: &[BufferType]) -> Self {
+    pub fn new(types: &[BufferType], is_strict: bool) -> Self {
         let mut pools: Vec<Pool> = Vec::new();
         let mut pool_for = |ty: BufferType| {
             pools.iter().position(|pool| pool.ty == ty).unwrap_or_else(|| {
@@ -89,7 +91,7 @@ impl GraphAllocator {
             })
         };
         let pool_of = types.iter().copied().map(&mut pool_for).collect();
-        Self { pools, pool_of, layout: Vec::new() }
+        Self { pools, pool_of, layout: Vec::new(), is_strict }
     }
 
     pub fn n_types(&self) -> usize {
@@ -129,22 +131,20 @@ impl GraphAllocator {
                 address.offset += passed_on[ended];
                 spaces[pool].give_back(address, size - passed_on[ended]);
             }
-            let pool = self.pool_of[life.memory];
-            let size = self.pools[pool].room(&life);
-            let spent = lifetimes.spent_sources(index).find_map(|source| {
-                self.layout[source]
-                    .filter(|place| place.pool == pool && place.size >= size)
-                    .map(|place| (source, place.address))
-            });
-            let address = match spent {
-                Some((source, address)) => {
-                    passed_on[source] = size;
-                    address
-                }
-                None => spaces[pool].take(size),
+            let wished = self.pool_of[life.memory];
+            let take_over = |source: usize| {
+                let old = self.layout[source].filter(|old| old.pool == wished || !self.is_strict)?;
+                let size = Some(self.pools[old.pool].room(&life)).filter(|&size| size <= old.size)?;
+                Some(Place { size, first, last, overwrites: Some(source), ..old })
             };
-            self.layout[index] =
-                Some(Place { pool, address, size, first, last, overwrites: spent.map(|(source, _)| source) });
+            let place = lifetimes.spent_sources(index).find_map(take_over).unwrap_or_else(|| {
+                let size = self.pools[wished].room(&life);
+                Place { pool: wished, address: spaces[wished].take(size), size, first, last, overwrites: None }
+            });
+            if let Some(source) = place.overwrites {
+                passed_on[source] = place.size;
+            }
+            self.layout[index] = Some(place);
         }
         self.pools.iter_mut().zip(spaces).for_each(|(pool, space)| pool.planned = space.chunk_sizes().collect());
     }
@@ -155,10 +155,9 @@ impl GraphAllocator {
         self.pools.iter_mut().try_for_each(Pool::grow)
     }
 
-    /// Unless `check_memory`, the tensors may lie in whatever memory the layout has for them.
-    pub fn fit(&self, lifetimes: &Lifetimes, check_memory: bool) -> Fit {
+    pub fn fit(&self, lifetimes: &Lifetimes) -> Fit {
         let pairs = || lifetimes.lives.iter().zip(&self.layout).enumerate().filter(|(_, (life, _))| life.needs_memory);
-        if check_memory
+        if self.is_strict
             && pairs().any(|(_, (life, place))| place.is_some_and(|place| place.pool != self.pool_of[life.memory]))
         {
             return Fit::OtherMemory;
@@ -197,7 +196,7 @@ impl GraphAllocator {
 
     /// [`place`](Self::place), after a new reservation if one is needed and there is only one type of memory.
     pub fn allocate(&mut self, lifetimes: &Lifetimes) -> Status {
-        if self.fit(lifetimes, false) != Fit::Fits {
+        if self.fit(lifetimes) != Fit::Fits {
             if self.n_types() > 1 {
                 error!("the graph does not fit what was reserved, and only its caller knows which tensor goes where");
                 return Err(ggml_status::ALLOC_FAILED);

@@ -189,6 +189,14 @@ pub fn push_node(graph: Graph, node: Tensor) {
     field!(graph.n_nodes = push(graph, field!(graph.nodes), field!(graph.n_nodes), node));
 }
 
+/// [`push_node`] for a part of a graph, with the node's uses in the whole.
+pub fn push_counted_node(graph: Graph, node: Tensor, use_count: usize) {
+    push_node(graph, node);
+    if let (slot, true) = insert(graph, node) {
+        add_uses(graph, slot, use_count);
+    }
+}
+
 #[inline]
 fn push_leaf(graph: Graph, leaf: Tensor) {
     field!(graph.n_leafs = push(graph, field!(graph.leafs), field!(graph.n_leafs), leaf));

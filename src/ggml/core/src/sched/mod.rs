@@ -116,7 +116,7 @@ impl Scheduler {
             stage: Stage::Fresh,
             assignment: Assignment::default(),
             plan: Plan::default(),
-            allocator: GraphAllocator::new(&memories),
+            allocator: GraphAllocator::new(&memories, true),
             next_copy: 0,
         };
         Self {
@@ -226,7 +226,7 @@ impl Scheduler {
         self.split(graph)?;
         let (fit, size) = {
             let State { allocator, plan, .. } = &*self.state.borrow();
-            (allocator.fit(&plan.lifetimes, true), plan.size)
+            (allocator.fit(&plan.lifetimes), plan.size)
         };
         if fit != Fit::Fits {
             if let Some(callback) = &self.callbacks.borrow().misfit {

@@ -1,0 +1,48 @@
+//! `cargo xtask test`: every test of the project.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::dist::{self, Part};
+use crate::tools::{self, cargo, files, root, target, with_dist};
+use crate::{Result, link};
+
+/// Builds a program and runs it in an empty folder of its own.
+fn run_program(source: &Path) -> Result {
+    let program = link::program(source)?;
+    let folder = target("scratch").join(program.file_name().unwrap_or_default());
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    tools::run(with_dist(Command::new(program).current_dir(&folder)))?;
+    Ok(fs::remove_dir_all(folder)?)
+}
+
+pub fn run() -> Result {
+    dist::build(&Part::ALL)?;
+    // In release, so that the kernels are built once. The generator of the headers is tested by running it.
+    let rust_tests =
+        ["test", "--release", "--workspace", "--exclude", "headers", "--exclude", "xtask", "--no-fail-fast"];
+    let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];
+
+    let programs = |folder| files(&root().join(folder), &["c", "cpp"]);
+    for source in programs("capi-tests")? {
+        let result = run_program(&source);
+        println!(
+            "test {} ... {}",
+            source.strip_prefix(root())?.display(),
+            if result.is_ok() { "ok" } else { "FAILED" }
+        );
+        results.push(result);
+    }
+    results.extend(programs("examples")?.iter().map(|source| link::program(source).map(drop)));
+    results.push(crate::headers(&["--check"]));
+
+    let failures: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    if failures.is_empty() {
+        println!("all tests passed");
+    }
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n").into()) }
+}
