@@ -14,80 +14,80 @@ struct ggml_backend;
 struct ggml_backend_buffer_type;
 struct ggml_gallocr;
 
-/// A block of memory that holds tensors.
+// A block of memory that holds tensors.
 typedef struct ggml_backend_buffer *ggml_backend_buffer_t;
 
-/// Places tensors one after another in a buffer.
+// Places tensors one after another in a buffer.
 struct ggml_tallocr {
     ggml_backend_buffer_t buffer;
     void *base;
     size_t alignment;
-    /// Where the next tensor goes, in bytes from `base`.
+    // Where the next tensor goes, in bytes from `base`.
     size_t offset;
 };
 
-/// Places the tensors of a graph in buffers, reusing memory whose contents are no longer needed.
+// Places the tensors of a graph in buffers, reusing memory whose contents are no longer needed.
 typedef struct ggml_gallocr *ggml_gallocr_t;
 
-/// A kind of memory, from which buffers are allocated.
+// A kind of memory, from which buffers are allocated.
 typedef struct ggml_backend_buffer_type *ggml_backend_buffer_type_t;
 
-/// A queue of work on a device.
+// A queue of work on a device.
 typedef struct ggml_backend *ggml_backend_t;
 
 //
 // `ggml-alloc.h`.
 //
 
-/// Starts placing tensors at the beginning of a buffer.
+// Starts placing tensors at the beginning of a buffer.
 struct ggml_tallocr ggml_tallocr_new(ggml_backend_buffer_t buffer);
 
-/// Gives a tensor the buffer's next bytes. It aborts if there are too few.
+// Gives a tensor the buffer's next bytes. It aborts if there are too few.
 enum ggml_status ggml_tallocr_alloc(struct ggml_tallocr *talloc, struct ggml_tensor *tensor);
 
-/// A graph allocator for one type of memory.
+// A graph allocator for one type of memory.
 ggml_gallocr_t ggml_gallocr_new(ggml_backend_buffer_type_t buft);
 
-/// A graph allocator for several types of memory.
+// A graph allocator for several types of memory.
 ggml_gallocr_t ggml_gallocr_new_n(ggml_backend_buffer_type_t *bufts, int n_bufs);
 
-/// Frees an allocator and its buffers.
+// Frees an allocator and its buffers.
 void ggml_gallocr_free(ggml_gallocr_t galloc);
 
-/// Allocates buffers for the largest graph, so that later graphs need no more. The graph is not changed. False if there
-/// is not enough memory.
+// Allocates buffers for the largest graph, so that later graphs need no more. The graph is not changed. False if there
+// is not enough memory.
 bool ggml_gallocr_reserve(ggml_gallocr_t galloc, struct ggml_cgraph *graph);
 
-/// `ggml_gallocr_reserve` with the index of a buffer type for each node and each leaf. NULL means the first type for
-/// all.
+// `ggml_gallocr_reserve` with the index of a buffer type for each node and each leaf. NULL means the first type for
+// all.
 bool ggml_gallocr_reserve_n(ggml_gallocr_t galloc,
                             struct ggml_cgraph *graph,
                             const int *node_buffer_ids,
                             const int *leaf_buffer_ids);
 
-/// Stores in `sizes` the bytes of each buffer type that `ggml_gallocr_reserve_n` would allocate.
+// Stores in `sizes` the bytes of each buffer type that `ggml_gallocr_reserve_n` would allocate.
 void ggml_gallocr_reserve_n_size(ggml_gallocr_t galloc,
                                  struct ggml_cgraph *graph,
                                  const int *node_buffer_ids,
                                  const int *leaf_buffer_ids,
                                  size_t *sizes);
 
-/// Gives memory to the graph's tensors that have none, until the next call. With one buffer type it reserves as needed;
-/// with several it fails if the graph does not fit what was reserved.
+// Gives memory to the graph's tensors that have none, until the next call. With one buffer type it reserves as needed;
+// with several it fails if the graph does not fit what was reserved.
 bool ggml_gallocr_alloc_graph(ggml_gallocr_t galloc, struct ggml_cgraph *graph);
 
-/// The bytes allocated for a buffer type. Memory that equal types share is counted for the first.
+// The bytes allocated for a buffer type. Memory that equal types share is counted for the first.
 size_t ggml_gallocr_get_buffer_size(ggml_gallocr_t galloc, int buffer_id);
 
-/// Allocates a buffer for the tensors of a `no_alloc` context that have no memory. NULL if there are none, or on
-/// failure.
+// Allocates a buffer for the tensors of a `no_alloc` context that have no memory. NULL if there are none, or on
+// failure.
 ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_context *ctx,
                                                                ggml_backend_buffer_type_t buft);
 
-/// The bytes that `ggml_backend_alloc_ctx_tensors_from_buft` would allocate.
+// The bytes that `ggml_backend_alloc_ctx_tensors_from_buft` would allocate.
 size_t ggml_backend_alloc_ctx_tensors_from_buft_size(struct ggml_context *ctx, ggml_backend_buffer_type_t buft);
 
-/// `ggml_backend_alloc_ctx_tensors_from_buft` in the memory that a back end computes in.
+// `ggml_backend_alloc_ctx_tensors_from_buft` in the memory that a back end computes in.
 ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors(struct ggml_context *ctx, ggml_backend_t backend);
 
 #ifdef __cplusplus

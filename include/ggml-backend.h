@@ -18,174 +18,174 @@ struct ggml_backend_event;
 struct ggml_backend_reg;
 struct ggml_backend_sched;
 
-/// The most devices in a meta device.
+// The most devices in a meta device.
 #define GGML_BACKEND_META_MAX_DEVICES 16
 
-/// What a buffer holds.
+// What a buffer holds.
 enum ggml_backend_buffer_usage {
     GGML_BACKEND_BUFFER_USAGE_ANY,
-    /// The scheduler runs an operator where its weights are, if it can.
+    // The scheduler runs an operator where its weights are, if it can.
     GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
-    /// The intermediate results of a graph.
+    // The intermediate results of a graph.
     GGML_BACKEND_BUFFER_USAGE_COMPUTE,
 };
 
-/// The kinds of device.
+// The kinds of device.
 enum ggml_backend_dev_type {
     GGML_BACKEND_DEVICE_TYPE_CPU,
-    /// With memory of its own.
+    // With memory of its own.
     GGML_BACKEND_DEVICE_TYPE_GPU,
-    /// A GPU that shares the host's memory.
+    // A GPU that shares the host's memory.
     GGML_BACKEND_DEVICE_TYPE_IGPU,
-    /// Takes over some of the CPU's operators, in the CPU's memory.
+    // Takes over some of the CPU's operators, in the CPU's memory.
     GGML_BACKEND_DEVICE_TYPE_ACCEL,
-    /// Several devices that each hold a slice of every tensor.
+    // Several devices that each hold a slice of every tensor.
     GGML_BACKEND_DEVICE_TYPE_META,
 };
 
-/// How a meta device divides a tensor: along a dimension, or otherwise.
+// How a meta device divides a tensor: along a dimension, or otherwise.
 enum ggml_backend_meta_split_axis {
     GGML_BACKEND_SPLIT_AXIS_0 = 0,
     GGML_BACKEND_SPLIT_AXIS_1 = 1,
     GGML_BACKEND_SPLIT_AXIS_2 = 2,
     GGML_BACKEND_SPLIT_AXIS_3 = 3,
-    /// Each device holds all of it.
+    // Each device holds all of it.
     GGML_BACKEND_SPLIT_AXIS_MIRRORED = 10,
-    /// It is the sum of what the devices hold.
+    // It is the sum of what the devices hold.
     GGML_BACKEND_SPLIT_AXIS_PARTIAL = 11,
     GGML_BACKEND_SPLIT_AXIS_NONE = 98,
     GGML_BACKEND_SPLIT_AXIS_UNKNOWN = 99,
 };
 
-/// One processor and its memory.
+// One processor and its memory.
 typedef struct ggml_backend_device *ggml_backend_dev_t;
 
-/// The optional abilities of a device.
+// The optional abilities of a device.
 struct ggml_backend_dev_caps {
-    /// Calls may return before their work is done.
+    // Calls may return before their work is done.
     bool async;
-    /// It offers host memory that it copies from faster.
+    // It offers host memory that it copies from faster.
     bool host_buffer;
-    /// It can wrap the caller's memory in a buffer.
+    // It can wrap the caller's memory in a buffer.
     bool buffer_from_host_ptr;
     bool events;
-    /// Weights may be loaded into it from a mapped file.
+    // Weights may be loaded into it from a mapped file.
     bool mmap_support;
 };
 
-/// Everything about a device. The strings live as long as it does.
+// Everything about a device. The strings live as long as it does.
 struct ggml_backend_dev_props {
     const char *name;
     const char *description;
-    /// In bytes.
+    // In bytes.
     size_t memory_free;
-    /// In bytes.
+    // In bytes.
     size_t memory_total;
     enum ggml_backend_dev_type type;
-    /// A PCI address such as `0000:01:00.0`, or NULL.
+    // A PCI address such as `0000:01:00.0`, or NULL.
     const char *device_id;
     struct ggml_backend_dev_caps caps;
 };
 
-/// A family of devices, such as all CUDA devices.
+// A family of devices, such as all CUDA devices.
 typedef struct ggml_backend_reg *ggml_backend_reg_t;
 
-/// A back end's own preparation of a graph.
+// A back end's own preparation of a graph.
 typedef void *ggml_backend_graph_plan_t;
 
-/// A point in a back end's queue that others can wait for.
+// A point in a back end's queue that others can wait for.
 typedef struct ggml_backend_event *ggml_backend_event_t;
 
-/// A graph copied to another back end, with all that must be freed with it.
+// A graph copied to another back end, with all that must be freed with it.
 struct ggml_backend_graph_copy {
-    /// NULL if the copy failed.
+    // NULL if the copy failed.
     ggml_backend_buffer_t buffer;
     struct ggml_context *ctx_allocated;
     struct ggml_context *ctx_unallocated;
     struct ggml_cgraph *graph;
 };
 
-/// Sees a node as each of two back ends computed it. False ends the comparison.
+// Sees a node as each of two back ends computed it. False ends the comparison.
 typedef bool (*ggml_backend_eval_callback)(int node_index,
                                            struct ggml_tensor *t1,
                                            struct ggml_tensor *t2,
                                            void *user_data);
 
-/// Spreads a graph over several back ends, allocates it and copies tensors between them.
+// Spreads a graph over several back ends, allocates it and copies tensors between them.
 typedef struct ggml_backend_sched *ggml_backend_sched_t;
 
-/// Called with `ask` before a node is computed: true means that it wants to see the result.
-/// It is then called without `ask` once that is ready, and false skips the rest of the node's split.
+// Called with `ask` before a node is computed: true means that it wants to see the result.
+// It is then called without `ask` once that is ready, and false skips the rest of the node's split.
 typedef bool (*ggml_backend_sched_eval_callback)(struct ggml_tensor *t, bool ask, void *user_data);
 
-/// Offered each weight in host memory that the split `graph` needs on `backend`, once its other inputs are there.
-/// True means that it copied what is needed of `src` to `dst`; false leaves the scheduler to copy all.
+// Offered each weight in host memory that the split `graph` needs on `backend`, once its other inputs are there.
+// True means that it copied what is needed of `src` to `dst`; false leaves the scheduler to copy all.
 typedef bool (*ggml_backend_sched_copy_callback)(ggml_backend_t backend,
                                                  const struct ggml_tensor *src,
                                                  struct ggml_tensor *dst,
                                                  struct ggml_cgraph *graph,
                                                  void *user_data);
 
-/// Told when `graph` does not fit the reserved layout, which costs a wait for every back end.
+// Told when `graph` does not fit the reserved layout, which costs a wait for every back end.
 typedef void (*ggml_backend_sched_realloc_callback)(ggml_backend_sched_t sched,
                                                     struct ggml_cgraph *graph,
                                                     bool backend_ids_changed,
                                                     bool graph_size_changed,
                                                     void *user_data);
 
-/// A fact about how a back end was built or what it found. A list of them ends with a NULL name.
+// A fact about how a back end was built or what it found. A list of them ends with a NULL name.
 struct ggml_backend_feature {
     const char *name;
     const char *value;
 };
 
-/// The procedure `ggml_backend_comm_init`: joins back ends of this process in a group that can add up tensors.
+// The procedure `ggml_backend_comm_init`: joins back ends of this process in a group that can add up tensors.
 typedef void *(*ggml_backend_comm_init_t)(ggml_backend_t *backends, size_t n_backends);
 
-/// Sends `size` bytes to every process of a group, and receives those of all, in order of rank.
+// Sends `size` bytes to every process of a group, and receives those of all, in order of rank.
 typedef bool (*ggml_backend_comm_bootstrap_callback)(void *user_data, const void *send_buf, void *recv_buf, size_t size);
 
-/// The procedure `ggml_backend_comm_init_rank`: joins a group with one back end a process, and waits for the others.
+// The procedure `ggml_backend_comm_init_rank`: joins a group with one back end a process, and waits for the others.
 typedef void *(*ggml_backend_comm_init_rank_t)(ggml_backend_t backend,
                                                int rank,
                                                int world_size,
                                                ggml_backend_comm_bootstrap_callback bootstrap_callback,
                                                void *bootstrap_callback_data);
 
-/// The procedure `ggml_backend_comm_free`.
+// The procedure `ggml_backend_comm_free`.
 typedef void (*ggml_backend_comm_free_t)(void *comm_ctx);
 
-/// The procedure `ggml_backend_comm_allreduce_tensor`: replaces each member's tensor by the sum of all.
+// The procedure `ggml_backend_comm_allreduce_tensor`: replaces each member's tensor by the sum of all.
 typedef bool (*ggml_backend_comm_allreduce_tensor_t)(void *comm_ctx, struct ggml_tensor **tensors);
 
-/// The procedure `ggml_backend_split_buffer_type`: memory that divides a matrix's rows among devices.
+// The procedure `ggml_backend_split_buffer_type`: memory that divides a matrix's rows among devices.
 typedef ggml_backend_buffer_type_t (*ggml_backend_split_buffer_type_t)(int main_device, const float *tensor_split);
 
-/// The procedure `ggml_backend_set_n_threads`.
+// The procedure `ggml_backend_set_n_threads`.
 typedef void (*ggml_backend_set_n_threads_t)(ggml_backend_t backend, int n_threads);
 
-/// The procedure `ggml_backend_dev_get_extra_bufts`: further buffer types for weights, in a list that ends with NULL.
+// The procedure `ggml_backend_dev_get_extra_bufts`: further buffer types for weights, in a list that ends with NULL.
 typedef ggml_backend_buffer_type_t *(*ggml_backend_dev_get_extra_bufts_t)(ggml_backend_dev_t device);
 
-/// The procedure `ggml_backend_set_abort_callback`.
+// The procedure `ggml_backend_set_abort_callback`.
 typedef void (*ggml_backend_set_abort_callback_t)(ggml_backend_t backend,
                                                   ggml_abort_callback abort_callback,
                                                   void *abort_callback_data);
 
-/// The procedure `ggml_backend_get_features`.
+// The procedure `ggml_backend_get_features`.
 typedef struct ggml_backend_feature *(*ggml_backend_get_features_t)(ggml_backend_reg_t reg);
 
-/// The slices of a tensor on a meta device. A fused tensor has several segments, each divided on its own.
+// The slices of a tensor on a meta device. A fused tensor has several segments, each divided on its own.
 struct ggml_backend_meta_split_state {
     enum ggml_backend_meta_split_axis axis;
-    /// The length of each device's slice, segment after segment.
+    // The length of each device's slice, segment after segment.
     int64_t ne[256];
-    /// How often each segment occurs in a row.
+    // How often each segment occurs in a row.
     uint32_t nr[16];
     uint32_t n_segments;
 };
 
-/// Says how to divide a weight.
+// Says how to divide a weight.
 typedef struct ggml_backend_meta_split_state (*ggml_backend_meta_get_split_state_t)(const struct ggml_tensor *tensor,
                                                                                     void *userdata);
 
@@ -193,225 +193,225 @@ typedef struct ggml_backend_meta_split_state (*ggml_backend_meta_get_split_state
 // Kinds of memory, and buffers.
 //
 
-/// The name of a kind of memory, such as `CPU`.
+// The name of a kind of memory, such as `CPU`.
 const char *ggml_backend_buft_name(ggml_backend_buffer_type_t buft);
 
-/// A new buffer with undefined contents, or NULL if there is not enough memory.
+// A new buffer with undefined contents, or NULL if there is not enough memory.
 ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t buft, size_t size);
 
-/// Allocates a buffer for those of the tensors that have no memory. NULL if there are none, or on failure.
+// Allocates a buffer for those of the tensors that have no memory. NULL if there are none, or on failure.
 ggml_backend_buffer_t ggml_backend_buft_alloc_buffer_n(ggml_backend_buffer_type_t buft,
                                                        struct ggml_tensor **tensors,
                                                        int n_tensors);
 
-/// The alignment of tensors.
+// The alignment of tensors.
 size_t ggml_backend_buft_get_alignment(ggml_backend_buffer_type_t buft);
 
-/// The size of the largest buffer.
+// The size of the largest buffer.
 size_t ggml_backend_buft_get_max_size(ggml_backend_buffer_type_t buft);
 
-/// The room that a tensor takes: at least `ggml_nbytes`.
+// The room that a tensor takes: at least `ggml_nbytes`.
 size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type_t buft, const struct ggml_tensor *tensor);
 
-/// The bytes that `ggml_backend_buft_alloc_buffer_n` would allocate.
+// The bytes that `ggml_backend_buft_alloc_buffer_n` would allocate.
 size_t ggml_backend_buft_get_alloc_size_n(ggml_backend_buffer_type_t buft, struct ggml_tensor **tensors, int n_tensors);
 
-/// Whether a tensor's `data` points to its ordinary layout in host memory.
+// Whether a tensor's `data` points to its ordinary layout in host memory.
 bool ggml_backend_buft_is_host(ggml_backend_buffer_type_t buft);
 
-/// The device that the memory belongs to. NULL for plain host memory.
+// The device that the memory belongs to. NULL for plain host memory.
 ggml_backend_dev_t ggml_backend_buft_get_device(ggml_backend_buffer_type_t buft);
 
-/// Plain host memory.
+// Plain host memory.
 ggml_backend_buffer_type_t ggml_backend_cpu_buffer_type(void);
 
-/// A buffer over the caller's memory, which must be aligned to 32 bytes and outlive it.
+// A buffer over the caller's memory, which must be aligned to 32 bytes and outlive it.
 ggml_backend_buffer_t ggml_backend_cpu_buffer_from_ptr(void *memory, size_t size);
 
-/// The name of the buffer's type.
+// The name of the buffer's type.
 const char *ggml_backend_buffer_name(ggml_backend_buffer_t buffer);
 
-/// Frees a buffer. Its tensors must not be used again.
+// Frees a buffer. Its tensors must not be used again.
 void ggml_backend_buffer_free(ggml_backend_buffer_t buffer);
 
-/// The address that tensors are placed from. NULL if the buffer is empty or has several parts.
+// The address that tensors are placed from. NULL if the buffer is empty or has several parts.
 void *ggml_backend_buffer_get_base(ggml_backend_buffer_t buffer);
 
-/// The buffer's size in bytes.
+// The buffer's size in bytes.
 size_t ggml_backend_buffer_get_size(ggml_backend_buffer_t buffer);
 
-/// Tells the buffer of a tensor that lies in it.
+// Tells the buffer of a tensor that lies in it.
 enum ggml_status ggml_backend_buffer_init_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor);
 
-/// `ggml_backend_buft_get_alignment` for the buffer's type.
+// `ggml_backend_buft_get_alignment` for the buffer's type.
 size_t ggml_backend_buffer_get_alignment(ggml_backend_buffer_t buffer);
 
-/// `ggml_backend_buft_get_max_size` for the buffer's type.
+// `ggml_backend_buft_get_max_size` for the buffer's type.
 size_t ggml_backend_buffer_get_max_size(ggml_backend_buffer_t buffer);
 
-/// `ggml_backend_buft_get_alloc_size` for the buffer's type.
+// `ggml_backend_buft_get_alloc_size` for the buffer's type.
 size_t ggml_backend_buffer_get_alloc_size(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor);
 
-/// Sets every byte of the buffer.
+// Sets every byte of the buffer.
 void ggml_backend_buffer_clear(ggml_backend_buffer_t buffer, uint8_t value);
 
-/// `ggml_backend_buft_is_host` for the buffer's type.
+// `ggml_backend_buft_is_host` for the buffer's type.
 bool ggml_backend_buffer_is_host(ggml_backend_buffer_t buffer);
 
-/// Says what the buffer holds.
+// Says what the buffer holds.
 void ggml_backend_buffer_set_usage(ggml_backend_buffer_t buffer, enum ggml_backend_buffer_usage usage);
 
-/// What the buffer holds.
+// What the buffer holds.
 enum ggml_backend_buffer_usage ggml_backend_buffer_get_usage(ggml_backend_buffer_t buffer);
 
-/// The buffer's kind of memory.
+// The buffer's kind of memory.
 ggml_backend_buffer_type_t ggml_backend_buffer_get_type(ggml_backend_buffer_t buffer);
 
-/// Makes the buffer forget its tensors, before others take their places.
+// Makes the buffer forget its tensors, before others take their places.
 void ggml_backend_buffer_reset(ggml_backend_buffer_t buffer);
 
-/// Gives a tensor the memory at `addr` in a buffer.
+// Gives a tensor the memory at `addr` in a buffer.
 enum ggml_status ggml_backend_tensor_alloc(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, void *addr);
 
-/// Points a view at the memory of its `view_src`, once that is in a buffer.
+// Points a view at the memory of its `view_src`, once that is in a buffer.
 enum ggml_status ggml_backend_view_init(struct ggml_tensor *tensor);
 
 //
 // Devices and their families.
 //
 
-/// A short name that no other device has, such as `CUDA0`.
+// A short name that no other device has, such as `CUDA0`.
 const char *ggml_backend_dev_name(ggml_backend_dev_t device);
 
-/// What the hardware calls itself.
+// What the hardware calls itself.
 const char *ggml_backend_dev_description(ggml_backend_dev_t device);
 
-/// The device's memory, in bytes.
+// The device's memory, in bytes.
 void ggml_backend_dev_memory(ggml_backend_dev_t device, size_t *free, size_t *total);
 
-/// The kind of device.
+// The kind of device.
 enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t device);
 
-/// Everything about the device.
+// Everything about the device.
 void ggml_backend_dev_get_props(ggml_backend_dev_t device, struct ggml_backend_dev_props *props);
 
-/// The device's family.
+// The device's family.
 ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device);
 
-/// A new back end on the device, or NULL. `params` is NULL or the device's own settings.
+// A new back end on the device, or NULL. `params` is NULL or the device's own settings.
 ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t device, const char *params);
 
-/// The memory that the device computes in.
+// The memory that the device computes in.
 ggml_backend_buffer_type_t ggml_backend_dev_buffer_type(ggml_backend_dev_t device);
 
-/// Host memory that the device copies from faster, or NULL.
+// Host memory that the device copies from faster, or NULL.
 ggml_backend_buffer_type_t ggml_backend_dev_host_buffer_type(ggml_backend_dev_t device);
 
-/// A buffer of the device over the caller's memory, which must outlive it. NULL if the device cannot do that.
+// A buffer of the device over the caller's memory, which must outlive it. NULL if the device cannot do that.
 ggml_backend_buffer_t ggml_backend_dev_buffer_from_host_ptr(ggml_backend_dev_t device,
                                                             void *memory,
                                                             size_t size,
                                                             size_t max_tensor_size);
 
-/// Whether the device can compute this node.
+// Whether the device can compute this node.
 bool ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *op);
 
-/// Whether the device can compute on tensors in this memory.
+// Whether the device can compute on tensors in this memory.
 bool ggml_backend_dev_supports_buft(ggml_backend_dev_t device, ggml_backend_buffer_type_t buft);
 
-/// Whether the node is so much work that copying its weights to the device pays.
+// Whether the node is so much work that copying its weights to the device pays.
 bool ggml_backend_dev_offload_op(ggml_backend_dev_t device, const struct ggml_tensor *op);
 
-/// The family's name, such as `CUDA`.
+// The family's name, such as `CUDA`.
 const char *ggml_backend_reg_name(ggml_backend_reg_t reg);
 
-/// How many devices the family has.
+// How many devices the family has.
 size_t ggml_backend_reg_dev_count(ggml_backend_reg_t reg);
 
-/// One of them, or NULL.
+// One of them, or NULL.
 ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t reg, size_t index);
 
-/// A function of the family beyond the common interface, or NULL.
+// A function of the family beyond the common interface, or NULL.
 void *ggml_backend_reg_get_proc_address(ggml_backend_reg_t reg, const char *name);
 
 //
 // Back ends and events.
 //
 
-/// What tells this kind of back end from others.
+// What tells this kind of back end from others.
 ggml_guid_t ggml_backend_guid(ggml_backend_t backend);
 
-/// The back end's name, such as `CPU`.
+// The back end's name, such as `CPU`.
 const char *ggml_backend_name(ggml_backend_t backend);
 
-/// Frees a back end. Buffers do not depend on it.
+// Frees a back end. Buffers do not depend on it.
 void ggml_backend_free(ggml_backend_t backend);
 
-/// The device that it works on.
+// The device that it works on.
 ggml_backend_dev_t ggml_backend_get_device(ggml_backend_t backend);
 
-/// The memory that it computes in.
+// The memory that it computes in.
 ggml_backend_buffer_type_t ggml_backend_get_default_buffer_type(ggml_backend_t backend);
 
-/// A new buffer in that memory, or NULL.
+// A new buffer in that memory, or NULL.
 ggml_backend_buffer_t ggml_backend_alloc_buffer(ggml_backend_t backend, size_t size);
 
-/// The alignment of tensors in that memory.
+// The alignment of tensors in that memory.
 size_t ggml_backend_get_alignment(ggml_backend_t backend);
 
-/// The size of the largest buffer in that memory.
+// The size of the largest buffer in that memory.
 size_t ggml_backend_get_max_size(ggml_backend_t backend);
 
-/// `ggml_backend_dev_supports_op` for its device.
+// `ggml_backend_dev_supports_op` for its device.
 bool ggml_backend_supports_op(ggml_backend_t backend, const struct ggml_tensor *op);
 
-/// `ggml_backend_dev_supports_buft` for its device.
+// `ggml_backend_dev_supports_buft` for its device.
 bool ggml_backend_supports_buft(ggml_backend_t backend, ggml_backend_buffer_type_t buft);
 
-/// `ggml_backend_dev_offload_op` for its device.
+// `ggml_backend_dev_offload_op` for its device.
 bool ggml_backend_offload_op(ggml_backend_t backend, const struct ggml_tensor *op);
 
-/// Waits for all queued work.
+// Waits for all queued work.
 void ggml_backend_synchronize(ggml_backend_t backend);
 
-/// Computes an allocated graph, and waits for it.
+// Computes an allocated graph, and waits for it.
 enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend, struct ggml_cgraph *cgraph);
 
-/// Queues an allocated graph.
+// Queues an allocated graph.
 enum ggml_status ggml_backend_graph_compute_async(ggml_backend_t backend, struct ggml_cgraph *cgraph);
 
-/// Prepares a graph to be computed many times. Not every back end can.
+// Prepares a graph to be computed many times. Not every back end can.
 ggml_backend_graph_plan_t ggml_backend_graph_plan_create(ggml_backend_t backend, struct ggml_cgraph *cgraph);
 
-/// Frees a plan.
+// Frees a plan.
 void ggml_backend_graph_plan_free(ggml_backend_t backend, ggml_backend_graph_plan_t plan);
 
-/// Computes a plan, whose graph must still exist.
+// Computes a plan, whose graph must still exist.
 enum ggml_status ggml_backend_graph_plan_compute(ggml_backend_t backend, ggml_backend_graph_plan_t plan);
 
-/// A new event, or NULL if the device has none.
+// A new event, or NULL if the device has none.
 ggml_backend_event_t ggml_backend_event_new(ggml_backend_dev_t device);
 
-/// Frees an event.
+// Frees an event.
 void ggml_backend_event_free(ggml_backend_event_t event);
 
-/// Makes the event stand for the work that the back end has queued so far.
+// Makes the event stand for the work that the back end has queued so far.
 void ggml_backend_event_record(ggml_backend_event_t event, ggml_backend_t backend);
 
-/// Waits until the event has passed.
+// Waits until the event has passed.
 void ggml_backend_event_synchronize(ggml_backend_event_t event);
 
-/// Holds back the back end's later work until the event has passed.
+// Holds back the back end's later work until the event has passed.
 void ggml_backend_event_wait(ggml_backend_t backend, ggml_backend_event_t event);
 
-/// Copies an allocated graph, with its data, to a back end.
+// Copies an allocated graph, with its data, to a back end.
 struct ggml_backend_graph_copy ggml_backend_graph_copy(ggml_backend_t backend, struct ggml_cgraph *graph);
 
-/// Frees such a copy.
+// Frees such a copy.
 void ggml_backend_graph_copy_free(struct ggml_backend_graph_copy copy);
 
-/// Computes a graph on `backend1` and a copy of it on `backend2`, and shows `callback` both results: of the
-/// `test_nodes` at the end or, if there are none, of each node in turn. False if copying or computing fails.
+// Computes a graph on `backend1` and a copy of it on `backend2`, and shows `callback` both results: of the
+// `test_nodes` at the end or, if there are none, of each node in turn. False if copying or computing fails.
 bool ggml_backend_compare_graph_backend(ggml_backend_t backend1,
                                         ggml_backend_t backend2,
                                         struct ggml_cgraph *graph,
@@ -424,62 +424,62 @@ bool ggml_backend_compare_graph_backend(ggml_backend_t backend1,
 // The process's back ends and devices.
 //
 
-/// Adds a family and its devices.
+// Adds a family and its devices.
 void ggml_backend_register(ggml_backend_reg_t reg);
 
-/// Adds one device.
+// Adds one device.
 void ggml_backend_device_register(ggml_backend_dev_t device);
 
-/// How many families there are.
+// How many families there are.
 size_t ggml_backend_reg_count(void);
 
-/// One of them, or NULL.
+// One of them, or NULL.
 ggml_backend_reg_t ggml_backend_reg_get(size_t index);
 
-/// The family of this name, in either case, or NULL.
+// The family of this name, in either case, or NULL.
 ggml_backend_reg_t ggml_backend_reg_by_name(const char *name);
 
-/// How many devices there are.
+// How many devices there are.
 size_t ggml_backend_dev_count(void);
 
-/// One of them, or NULL.
+// One of them, or NULL.
 ggml_backend_dev_t ggml_backend_dev_get(size_t index);
 
-/// The device of this name, in either case, or NULL.
+// The device of this name, in either case, or NULL.
 ggml_backend_dev_t ggml_backend_dev_by_name(const char *name);
 
-/// The first device of this kind, or NULL.
+// The first device of this kind, or NULL.
 ggml_backend_dev_t ggml_backend_dev_by_type(enum ggml_backend_dev_type type);
 
-/// A new back end on the device of this name, or NULL.
+// A new back end on the device of this name, or NULL.
 ggml_backend_t ggml_backend_init_by_name(const char *name, const char *params);
 
-/// A new back end on the first device of this kind, or NULL.
+// A new back end on the first device of this kind, or NULL.
 ggml_backend_t ggml_backend_init_by_type(enum ggml_backend_dev_type type, const char *params);
 
-/// A new back end on a discrete GPU, else an integrated one, else the CPU.
+// A new back end on a discrete GPU, else an integrated one, else the CPU.
 ggml_backend_t ggml_backend_init_best(void);
 
-/// Loads and registers a plug-in. On failure it logs why, and returns NULL.
+// Loads and registers a plug-in. On failure it logs why, and returns NULL.
 ggml_backend_reg_t ggml_backend_load(const char *path);
 
-/// Forgets a family and its devices. A plug-in's code stays loaded.
+// Forgets a family and its devices. A plug-in's code stays loaded.
 void ggml_backend_unload(ggml_backend_reg_t reg);
 
-/// `ggml_backend_load_all_from_path` for the folder of the program. The current directory is not searched.
+// `ggml_backend_load_all_from_path` for the folder of the program. The current directory is not searched.
 void ggml_backend_load_all(void);
 
-/// Loads from a folder one `libggml-NAME.so` for each family that is not registered yet, and then the file that
-/// `GGML_BACKEND_PATH` names. Plug-ins beside libggml are loaded without any call.
+// Loads from a folder one `libggml-NAME.so` for each family that is not registered yet, and then the file that
+// `GGML_BACKEND_PATH` names. Plug-ins beside libggml are loaded without any call.
 void ggml_backend_load_all_from_path(const char *dir_path);
 
 //
 // The scheduler.
 //
 
-/// A scheduler for back ends in order of preference, a CPU last. `bufts` is NULL, or the memory for each to compute in.
-/// With `parallel`, a computation can start before the last has ended. With `op_offload`, a device may take large nodes
-/// whose weights are in host memory. `graph_size` is no limit.
+// A scheduler for back ends in order of preference, a CPU last. `bufts` is NULL, or the memory for each to compute in.
+// With `parallel`, a computation can start before the last has ended. With `op_offload`, a device may take large nodes
+// whose weights are in host memory. `graph_size` is no limit.
 ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *backends,
                                             ggml_backend_buffer_type_t *bufts,
                                             int n_backends,
@@ -487,72 +487,72 @@ ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *backends,
                                             bool parallel,
                                             bool op_offload);
 
-/// Frees a scheduler and its buffers, but not its back ends.
+// Frees a scheduler and its buffers, but not its back ends.
 void ggml_backend_sched_free(ggml_backend_sched_t sched);
 
-/// Allocates buffers for the largest graph, so that later graphs need no more, and resets the scheduler. False on
-/// failure.
+// Allocates buffers for the largest graph, so that later graphs need no more, and resets the scheduler. False on
+// failure.
 bool ggml_backend_sched_reserve(ggml_backend_sched_t sched, struct ggml_cgraph *measure_graph);
 
-/// Stores in `sizes` the bytes that `ggml_backend_sched_reserve` would allocate for each back end.
+// Stores in `sizes` the bytes that `ggml_backend_sched_reserve` would allocate for each back end.
 void ggml_backend_sched_reserve_size(ggml_backend_sched_t sched, struct ggml_cgraph *measure_graph, size_t *sizes);
 
-/// How many back ends it has.
+// How many back ends it has.
 int ggml_backend_sched_get_n_backends(ggml_backend_sched_t sched);
 
-/// One of them, or NULL.
+// One of them, or NULL.
 ggml_backend_t ggml_backend_sched_get_backend(ggml_backend_sched_t sched, int i);
 
-/// How many runs of nodes on one back end the last graph has.
+// How many runs of nodes on one back end the last graph has.
 int ggml_backend_sched_get_n_splits(ggml_backend_sched_t sched);
 
-/// How many computations can be under way at once.
+// How many computations can be under way at once.
 int ggml_backend_sched_get_n_copies(ggml_backend_sched_t sched);
 
-/// The memory that a back end computes in.
+// The memory that a back end computes in.
 ggml_backend_buffer_type_t ggml_backend_sched_get_buffer_type(ggml_backend_sched_t sched, ggml_backend_t backend);
 
-/// The bytes allocated in that memory.
+// The bytes allocated in that memory.
 size_t ggml_backend_sched_get_buffer_size(ggml_backend_sched_t sched, ggml_backend_t backend);
 
-/// Chooses the back end for a tensor of the next graph, until the scheduler is reset.
+// Chooses the back end for a tensor of the next graph, until the scheduler is reset.
 void ggml_backend_sched_set_tensor_backend(ggml_backend_sched_t sched,
                                            struct ggml_tensor *node,
                                            ggml_backend_t backend);
 
-/// The back end that a tensor has been given, or NULL.
+// The back end that a tensor has been given, or NULL.
 ggml_backend_t ggml_backend_sched_get_tensor_backend(ggml_backend_sched_t sched, struct ggml_tensor *node);
 
-/// Gives each tensor a back end and splits the graph, without allocating. Nodes that need the copy of a source get it
-/// as their source.
+// Gives each tensor a back end and splits the graph, without allocating. Nodes that need the copy of a source get it
+// as their source.
 void ggml_backend_sched_split_graph(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
-/// Splits a graph and gives its tensors memory, so that its inputs can be set. False on failure.
+// Splits a graph and gives its tensors memory, so that its inputs can be set. False on failure.
 bool ggml_backend_sched_alloc_graph(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
-/// Computes the allocated graph, and waits for it. If none is allocated, `graph` is allocated first.
+// Computes the allocated graph, and waits for it. If none is allocated, `graph` is allocated first.
 enum ggml_status ggml_backend_sched_graph_compute(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
-/// `ggml_backend_sched_graph_compute` without the wait.
+// `ggml_backend_sched_graph_compute` without the wait.
 enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
-/// Waits for every back end.
+// Waits for every back end.
 void ggml_backend_sched_synchronize(ggml_backend_sched_t sched);
 
-/// Forgets the graph and the choices of back ends, to make way for another graph.
+// Forgets the graph and the choices of back ends, to make way for another graph.
 void ggml_backend_sched_reset(ggml_backend_sched_t sched);
 
-/// Lets `callback` watch nodes being computed. NULL ends that.
+// Lets `callback` watch nodes being computed. NULL ends that.
 void ggml_backend_sched_set_eval_callback(ggml_backend_sched_t sched,
                                           ggml_backend_sched_eval_callback callback,
                                           void *user_data);
 
-/// Lets `callback` copy only what is needed of weights in host memory. NULL ends that.
+// Lets `callback` copy only what is needed of weights in host memory. NULL ends that.
 void ggml_backend_sched_set_copy_callback(ggml_backend_sched_t sched,
                                           ggml_backend_sched_copy_callback callback,
                                           void *user_data);
 
-/// Tells `callback` of each graph that does not fit what was reserved. NULL ends that.
+// Tells `callback` of each graph that does not fit what was reserved. NULL ends that.
 void ggml_backend_sched_set_realloc_callback(ggml_backend_sched_t sched,
                                              ggml_backend_sched_realloc_callback callback,
                                              void *user_data);
@@ -561,16 +561,16 @@ void ggml_backend_sched_set_realloc_callback(ggml_backend_sched_t sched,
 // Moving a tensor's bytes.
 //
 
-/// Writes `size` bytes of a tensor, from its byte `offset` on. Here and below, a range outside the tensor aborts.
+// Writes `size` bytes of a tensor, from its byte `offset` on. Here and below, a range outside the tensor aborts.
 void ggml_backend_tensor_set(struct ggml_tensor *tensor, const void *data, size_t offset, size_t size);
 
-/// Reads `size` bytes of a tensor, from its byte `offset` on.
+// Reads `size` bytes of a tensor, from its byte `offset` on.
 void ggml_backend_tensor_get(const struct ggml_tensor *tensor, void *data, size_t offset, size_t size);
 
-/// Sets `size` bytes of a tensor to `value`.
+// Sets `size` bytes of a tensor to `value`.
 void ggml_backend_tensor_memset(struct ggml_tensor *tensor, uint8_t value, size_t offset, size_t size);
 
-/// Writes `n_copies` ranges of `size` bytes, evenly spaced in the tensor and in `data`.
+// Writes `n_copies` ranges of `size` bytes, evenly spaced in the tensor and in `data`.
 void ggml_backend_tensor_set_2d(struct ggml_tensor *tensor,
                                 const void *data,
                                 size_t offset,
@@ -579,7 +579,7 @@ void ggml_backend_tensor_set_2d(struct ggml_tensor *tensor,
                                 size_t stride_tensor,
                                 size_t stride_data);
 
-/// Reads such ranges.
+// Reads such ranges.
 void ggml_backend_tensor_get_2d(const struct ggml_tensor *tensor,
                                 void *data,
                                 size_t offset,
@@ -588,21 +588,21 @@ void ggml_backend_tensor_get_2d(const struct ggml_tensor *tensor,
                                 size_t stride_tensor,
                                 size_t stride_data);
 
-/// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the back end has been waited for.
+// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the back end has been waited for.
 void ggml_backend_tensor_set_async(ggml_backend_t backend,
                                    struct ggml_tensor *tensor,
                                    const void *data,
                                    size_t offset,
                                    size_t size);
 
-/// Queues `ggml_backend_tensor_get`. `data` is complete once the back end has been waited for.
+// Queues `ggml_backend_tensor_get`. `data` is complete once the back end has been waited for.
 void ggml_backend_tensor_get_async(ggml_backend_t backend,
                                    const struct ggml_tensor *tensor,
                                    void *data,
                                    size_t offset,
                                    size_t size);
 
-/// Queues `ggml_backend_tensor_set_2d`.
+// Queues `ggml_backend_tensor_set_2d`.
 void ggml_backend_tensor_set_2d_async(ggml_backend_t backend,
                                       struct ggml_tensor *tensor,
                                       const void *data,
@@ -612,7 +612,7 @@ void ggml_backend_tensor_set_2d_async(ggml_backend_t backend,
                                       size_t stride_tensor,
                                       size_t stride_data);
 
-/// Queues `ggml_backend_tensor_get_2d`.
+// Queues `ggml_backend_tensor_get_2d`.
 void ggml_backend_tensor_get_2d_async(ggml_backend_t backend,
                                       const struct ggml_tensor *tensor,
                                       void *data,
@@ -622,8 +622,8 @@ void ggml_backend_tensor_get_2d_async(ggml_backend_t backend,
                                       size_t stride_tensor,
                                       size_t stride_data);
 
-/// Writes one range of each tensor, from `data` plus its entry in `data_offsets`, in as few transfers as the buffers
-/// allow.
+// Writes one range of each tensor, from `data` plus its entry in `data_offsets`, in as few transfers as the buffers
+// allow.
 void ggml_backend_tensor_set_n(struct ggml_tensor *const *tensors,
                                const void *data,
                                const size_t *offsets,
@@ -631,7 +631,7 @@ void ggml_backend_tensor_set_n(struct ggml_tensor *const *tensors,
                                const size_t *data_offsets,
                                size_t n_tensors);
 
-/// Reads such ranges.
+// Reads such ranges.
 void ggml_backend_tensor_get_n(const struct ggml_tensor *const *tensors,
                                void *data,
                                const size_t *offsets,
@@ -639,15 +639,15 @@ void ggml_backend_tensor_get_n(const struct ggml_tensor *const *tensors,
                                const size_t *data_offsets,
                                size_t n_tensors);
 
-/// Copies between two tensors of the same layout, in any buffers.
+// Copies between two tensors of the same layout, in any buffers.
 void ggml_backend_tensor_copy(const struct ggml_tensor *src, struct ggml_tensor *dst);
 
-/// `ggml_backend_tensor_copy` for several pairs, in as few transfers as the buffers allow.
+// `ggml_backend_tensor_copy` for several pairs, in as few transfers as the buffers allow.
 void ggml_backend_tensor_copy_n(const struct ggml_tensor *const *srcs,
                                 struct ggml_tensor *const *dsts,
                                 size_t n_tensors);
 
-/// Copies after the work queued on both back ends, and before whatever `backend_dst` is given next.
+// Copies after the work queued on both back ends, and before whatever `backend_dst` is given next.
 void ggml_backend_tensor_copy_async(ggml_backend_t backend_src,
                                     ggml_backend_t backend_dst,
                                     const struct ggml_tensor *src,

@@ -11,46 +11,46 @@
 extern "C" {
 #endif
 
-/// Where threads run on a machine with several memory nodes.
+// Where threads run on a machine with several memory nodes.
 enum ggml_numa_strategy {
-    /// Anywhere.
+    // Anywhere.
     GGML_NUMA_STRATEGY_DISABLED,
-    /// Spread evenly over the nodes.
+    // Spread evenly over the nodes.
     GGML_NUMA_STRATEGY_DISTRIBUTE,
-    /// On the node where the process started.
+    // On the node where the process started.
     GGML_NUMA_STRATEGY_ISOLATE,
-    /// On the CPUs that the process was given.
+    // On the CPUs that the process was given.
     GGML_NUMA_STRATEGY_NUMACTL,
-    /// Reserved.
+    // Reserved.
     GGML_NUMA_STRATEGY_MIRROR,
     GGML_NUMA_STRATEGY_COUNT,
 };
 
-/// How to compute a graph on the CPU. Start from `ggml_graph_plan`.
+// How to compute a graph on the CPU. Start from `ggml_graph_plan`.
 struct ggml_cplan {
-    /// Bytes of scratch memory that the caller must provide.
+    // Bytes of scratch memory that the caller must provide.
     size_t work_size;
-    /// That memory.
+    // That memory.
     uint8_t *work_data;
     int n_threads;
-    /// The threads to compute on, or NULL.
+    // The threads to compute on, or NULL.
     struct ggml_threadpool *threadpool;
     ggml_abort_callback abort_callback;
     void *abort_callback_data;
-    /// Compute each node on its own with the plain kernels.
+    // Compute each node on its own with the plain kernels.
     bool use_ref;
 };
 
-/// Stores in `s` the dot product of `n` elements of `x` and `y`. With `nrc` rows at once, `bs`, `bx` and `by` are strides.
+// Stores in `s` the dot product of `n` elements of `x` and `y`. With `nrc` rows at once, `bs`, `bx` and `by` are strides.
 typedef void (*ggml_vec_dot_t)(int n, float *s, size_t bs, const void *x, size_t bx, const void *y, size_t by, int nrc);
 
-/// How the CPU multiplies a `ggml_type`.
+// How the CPU multiplies a `ggml_type`.
 struct ggml_type_traits_cpu {
     ggml_from_float_t from_float;
     ggml_vec_dot_t vec_dot;
-    /// The type of `vec_dot`'s second operand.
-    struct ggml_type vec_dot_type;
-    /// Rows that `vec_dot` takes at once.
+    // The type of `vec_dot`'s second operand.
+    enum ggml_type vec_dot_type;
+    // Rows that `vec_dot` takes at once.
     int64_t nrows;
 };
 
@@ -58,219 +58,219 @@ struct ggml_type_traits_cpu {
 // The CPU as a back end.
 //
 
-/// Chooses the kernels for this CPU. Whatever needs them does so too, so the call is optional.
+// Chooses the kernels for this CPU. Whatever needs them does so too, so the call is optional.
 void ggml_cpu_init(void);
 
-/// The family that has the CPU as its one device.
+// The family that has the CPU as its one device.
 ggml_backend_reg_t ggml_backend_cpu_reg(void);
 
-/// A new CPU back end, with `GGML_DEFAULT_N_THREADS` threads.
+// A new CPU back end, with `GGML_DEFAULT_N_THREADS` threads.
 ggml_backend_t ggml_backend_cpu_init(void);
 
-/// False for NULL.
+// False for NULL.
 bool ggml_backend_is_cpu(ggml_backend_t backend);
 
-/// Sets the most threads that a graph runs on. No more are used than the process has CPUs.
+// Sets the most threads that a graph runs on. No more are used than the process has CPUs.
 void ggml_backend_cpu_set_n_threads(ggml_backend_t backend_cpu, int n_threads);
 
-/// Computes on this pool from now on, or on the back end's own threads for NULL.
+// Computes on this pool from now on, or on the back end's own threads for NULL.
 void ggml_backend_cpu_set_threadpool(ggml_backend_t backend_cpu, ggml_threadpool_t threadpool);
 
-/// The callback is asked between operators, on the thread that computes. If it returns true, the graph ends with
-/// `GGML_STATUS_ABORTED`.
+// The callback is asked between operators, on the thread that computes. If it returns true, the graph ends with
+// `GGML_STATUS_ABORTED`.
 void ggml_backend_cpu_set_abort_callback(ggml_backend_t backend_cpu,
                                          ggml_abort_callback abort_callback,
                                          void *abort_callback_data);
 
-/// Computes each node by itself with the plain kernels, which are slow and serve to test the others.
+// Computes each node by itself with the plain kernels, which are slow and serve to test the others.
 void ggml_backend_cpu_set_use_ref(ggml_backend_t backend_cpu, bool use_ref);
 
-/// Decides where threads run on a machine with several memory nodes. Call it once, before anything is computed.
+// Decides where threads run on a machine with several memory nodes. Call it once, before anything is computed.
 void ggml_numa_init(enum ggml_numa_strategy numa);
 
-/// Whether `ggml_numa_init` has found several memory nodes.
+// Whether `ggml_numa_init` has found several memory nodes.
 bool ggml_is_numa(void);
 
 //
 // Thread pools, and computing a graph without a back end.
 //
 
-/// A pool whose threads start when they are first needed. Free it with `ggml_threadpool_free`.
+// A pool whose threads start when they are first needed. Free it with `ggml_threadpool_free`.
 struct ggml_threadpool *ggml_threadpool_new(struct ggml_threadpool_params *params);
 
-/// Ends the pool's threads. NULL is ignored.
+// Ends the pool's threads. NULL is ignored.
 void ggml_threadpool_free(struct ggml_threadpool *threadpool);
 
-/// The number of threads that the pool was asked for.
+// The number of threads that the pool was asked for.
 int ggml_threadpool_get_n_threads(struct ggml_threadpool *threadpool);
 
-/// Lets the pool's idle threads sleep at once. The next graph wakes them.
+// Lets the pool's idle threads sleep at once. The next graph wakes them.
 void ggml_threadpool_pause(struct ggml_threadpool *threadpool);
 
-/// Gives the calling thread the pool's priority and its place among the pool's CPUs.
+// Gives the calling thread the pool's priority and its place among the pool's CPUs.
 void ggml_threadpool_resume(struct ggml_threadpool *threadpool);
 
-/// The settings for `ggml_graph_compute`. `n_threads` of 0 or less stands for the pool's number, or the default.
-/// `work_size` is always 0: the library keeps its own working memory.
+// The settings for `ggml_graph_compute`. `n_threads` of 0 or less stands for the pool's number, or the default.
+// `work_size` is always 0: the library keeps its own working memory.
 struct ggml_cplan ggml_graph_plan(const struct ggml_cgraph *cgraph, int n_threads, struct ggml_threadpool *threadpool);
 
-/// Computes a graph whose tensors are in host memory.
+// Computes a graph whose tensors are in host memory.
 enum ggml_status ggml_graph_compute(struct ggml_cgraph *cgraph, struct ggml_cplan *cplan);
 
-/// `ggml_graph_compute` with a default plan. It takes no memory from the context.
+// `ggml_graph_compute` with a default plan. It takes no memory from the context.
 enum ggml_status ggml_graph_compute_with_ctx(struct ggml_context *ctx, struct ggml_cgraph *cgraph, int n_threads);
 
 //
 // Single values of a tensor in host memory. Integers and floats convert to each other as in C.
 //
 
-/// A new `I32` scalar, in a context that allocates.
+// A new `I32` scalar, in a context that allocates.
 struct ggml_tensor *ggml_new_i32(struct ggml_context *ctx, int32_t value);
 
-/// Sets every value, and returns the tensor.
+// Sets every value, and returns the tensor.
 struct ggml_tensor *ggml_set_i32(struct ggml_tensor *tensor, int32_t value);
 
-/// Value number `i`, counting along the first dimension first.
+// Value number `i`, counting along the first dimension first.
 int32_t ggml_get_i32_1d(const struct ggml_tensor *tensor, int i);
 
-/// Sets value number `i`, counting along the first dimension first.
+// Sets value number `i`, counting along the first dimension first.
 void ggml_set_i32_1d(const struct ggml_tensor *tensor, int i, int32_t value);
 
-/// The value at these coordinates.
+// The value at these coordinates.
 int32_t ggml_get_i32_nd(const struct ggml_tensor *tensor, int i0, int i1, int i2, int i3);
 
-/// Sets the value at these coordinates.
+// Sets the value at these coordinates.
 void ggml_set_i32_nd(const struct ggml_tensor *tensor, int i0, int i1, int i2, int i3, int32_t value);
 
-/// A new `F32` scalar, in a context that allocates.
+// A new `F32` scalar, in a context that allocates.
 struct ggml_tensor *ggml_new_f32(struct ggml_context *ctx, float value);
 
-/// Sets every value, and returns the tensor.
+// Sets every value, and returns the tensor.
 struct ggml_tensor *ggml_set_f32(struct ggml_tensor *tensor, float value);
 
-/// Value number `i`, counting along the first dimension first.
+// Value number `i`, counting along the first dimension first.
 float ggml_get_f32_1d(const struct ggml_tensor *tensor, int i);
 
-/// Sets value number `i`, counting along the first dimension first.
+// Sets value number `i`, counting along the first dimension first.
 void ggml_set_f32_1d(const struct ggml_tensor *tensor, int i, float value);
 
-/// The value at these coordinates.
+// The value at these coordinates.
 float ggml_get_f32_nd(const struct ggml_tensor *tensor, int i0, int i1, int i2, int i3);
 
-/// Sets the value at these coordinates.
+// Sets the value at these coordinates.
 void ggml_set_f32_nd(const struct ggml_tensor *tensor, int i0, int i1, int i2, int i3, float value);
 
 //
 // The CPU features that the kernels in use are built on. One that the CPU has and no kernel needs reads as 0.
 //
 
-/// Whether the kernels use SSE3.
+// Whether the kernels use SSE3.
 int ggml_cpu_has_sse3(void);
 
-/// Whether the kernels use SSSE3.
+// Whether the kernels use SSSE3.
 int ggml_cpu_has_ssse3(void);
 
-/// Whether the kernels use AVX.
+// Whether the kernels use AVX.
 int ggml_cpu_has_avx(void);
 
-/// Whether the kernels use AVX-VNNI.
+// Whether the kernels use AVX-VNNI.
 int ggml_cpu_has_avx_vnni(void);
 
-/// Whether the kernels use AVX2.
+// Whether the kernels use AVX2.
 int ggml_cpu_has_avx2(void);
 
-/// Whether the kernels use BMI2.
+// Whether the kernels use BMI2.
 int ggml_cpu_has_bmi2(void);
 
-/// Whether the kernels use F16C.
+// Whether the kernels use F16C.
 int ggml_cpu_has_f16c(void);
 
-/// Whether the kernels use FMA3.
+// Whether the kernels use FMA3.
 int ggml_cpu_has_fma(void);
 
-/// Whether the kernels use AVX-512.
+// Whether the kernels use AVX-512.
 int ggml_cpu_has_avx512(void);
 
-/// Whether the kernels use AVX-512 VBMI.
+// Whether the kernels use AVX-512 VBMI.
 int ggml_cpu_has_avx512_vbmi(void);
 
-/// Whether the kernels use AVX-512 VNNI.
+// Whether the kernels use AVX-512 VNNI.
 int ggml_cpu_has_avx512_vnni(void);
 
-/// Whether the kernels use AVX-512 BF16.
+// Whether the kernels use AVX-512 BF16.
 int ggml_cpu_has_avx512_bf16(void);
 
-/// Whether the kernels use AMX.
+// Whether the kernels use AMX.
 int ggml_cpu_has_amx_int8(void);
 
-/// Whether the kernels use NEON.
+// Whether the kernels use NEON.
 int ggml_cpu_has_neon(void);
 
-/// Whether the kernels use Arm's fused multiply-add.
+// Whether the kernels use Arm's fused multiply-add.
 int ggml_cpu_has_arm_fma(void);
 
-/// Whether the kernels use Arm's arithmetic on halves.
+// Whether the kernels use Arm's arithmetic on halves.
 int ggml_cpu_has_fp16_va(void);
 
-/// Whether the kernels use Arm's dot products.
+// Whether the kernels use Arm's dot products.
 int ggml_cpu_has_dotprod(void);
 
-/// Whether the kernels use Arm's i8mm.
+// Whether the kernels use Arm's i8mm.
 int ggml_cpu_has_matmul_int8(void);
 
-/// Whether the kernels use SVE.
+// Whether the kernels use SVE.
 int ggml_cpu_has_sve(void);
 
-/// Whether the kernels use SME.
+// Whether the kernels use SME.
 int ggml_cpu_has_sme(void);
 
-/// Whether the kernels use SME2.
+// Whether the kernels use SME2.
 int ggml_cpu_has_sme2(void);
 
-/// Whether the kernels use RISC-V's vectors.
+// Whether the kernels use RISC-V's vectors.
 int ggml_cpu_has_riscv_v(void);
 
-/// Whether the kernels use VSX.
+// Whether the kernels use VSX.
 int ggml_cpu_has_vsx(void);
 
-/// Whether the kernels use VXE.
+// Whether the kernels use VXE.
 int ggml_cpu_has_vxe(void);
 
-/// Whether the kernels use WebAssembly's vectors.
+// Whether the kernels use WebAssembly's vectors.
 int ggml_cpu_has_wasm_simd(void);
 
-/// Whether the kernels use llamafile's products.
+// Whether the kernels use llamafile's products.
 int ggml_cpu_has_llamafile(void);
 
-/// The bytes in the SVE vectors that the kernels use: 0, since none is built on them.
+// The bytes in the SVE vectors that the kernels use: 0, since none is built on them.
 int ggml_cpu_get_sve_cnt(void);
 
-/// The bytes in the RISC-V vectors that the kernels use: 0, since none is built on them.
+// The bytes in the RISC-V vectors that the kernels use: 0, since none is built on them.
 int ggml_cpu_get_rvv_vlen(void);
 
 //
 // Converting rows and multiplying them, one at a time.
 //
 
-/// Functions for single rows of a type. They are for callers that have no graph: a `MUL_MAT` is much faster.
-const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(struct ggml_type type);
+// Functions for single rows of a type. They are for callers that have no graph: a `MUL_MAT` is much faster.
+const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(enum ggml_type type);
 
-/// Copies `n` floats.
+// Copies `n` floats.
 void ggml_cpu_fp32_to_fp32(const float *x, float *y, int64_t n);
 
-/// Rounds `n` floats towards zero.
+// Rounds `n` floats towards zero.
 void ggml_cpu_fp32_to_i32(const float *x, int32_t *y, int64_t n);
 
-/// Rounds `n` floats to the nearest halves.
+// Rounds `n` floats to the nearest halves.
 void ggml_cpu_fp32_to_fp16(const float *x, ggml_fp16_t *y, int64_t n);
 
-/// Widens `n` halves.
+// Widens `n` halves.
 void ggml_cpu_fp16_to_fp32(const ggml_fp16_t *x, float *y, int64_t n);
 
-/// Rounds `n` floats to the nearest bfloat16.
+// Rounds `n` floats to the nearest bfloat16.
 void ggml_cpu_fp32_to_bf16(const float *x, struct ggml_bf16_t *y, int64_t n);
 
-/// Widens `n` bfloat16.
+// Widens `n` bfloat16.
 void ggml_cpu_bf16_to_fp32(const struct ggml_bf16_t *x, float *y, int64_t n);
 
 #ifdef __cplusplus

@@ -15,7 +15,7 @@ struct ggml_opt_context;
 struct ggml_opt_dataset;
 struct ggml_opt_result;
 
-/// What training lowers. `MEAN` and `SUM` reduce the outputs of a model that computes its own loss.
+// What training lowers. `MEAN` and `SUM` reduce the outputs of a model that computes its own loss.
 enum ggml_opt_loss_type {
     GGML_OPT_LOSS_TYPE_MEAN,
     GGML_OPT_LOSS_TYPE_SUM,
@@ -23,33 +23,33 @@ enum ggml_opt_loss_type {
     GGML_OPT_LOSS_TYPE_MEAN_SQUARED_ERROR,
 };
 
-/// The rule that turns gradients into changes.
+// The rule that turns gradients into changes.
 enum ggml_opt_optimizer_type {
     GGML_OPT_OPTIMIZER_TYPE_ADAMW,
     GGML_OPT_OPTIMIZER_TYPE_SGD,
     GGML_OPT_OPTIMIZER_TYPE_COUNT,
 };
 
-/// How much of a training step a graph does.
+// How much of a training step a graph does.
 enum ggml_opt_build_type {
-    /// The loss.
+    // The loss.
     GGML_OPT_BUILD_TYPE_FORWARD = 10,
-    /// The gradients too.
+    // The gradients too.
     GGML_OPT_BUILD_TYPE_GRAD = 20,
-    /// The optimizer's step too.
+    // The optimizer's step too.
     GGML_OPT_BUILD_TYPE_OPT = 30,
 };
 
-/// Examples and their labels, in shards that can be shuffled.
+// Examples and their labels, in shards that can be shuffled.
 typedef struct ggml_opt_dataset *ggml_opt_dataset_t;
 
-/// The graphs and the optimizer's state for training one model.
+// The graphs and the optimizer's state for training one model.
 typedef struct ggml_opt_context *ggml_opt_context_t;
 
-/// The losses and predictions of the batches seen so far.
+// The losses and predictions of the batches seen so far.
 typedef struct ggml_opt_result *ggml_opt_result_t;
 
-/// Called after batch `ibatch` of `ibatch_max`, in the training or the validation part of an epoch.
+// Called after batch `ibatch` of `ibatch_max`, in the training or the validation part of an epoch.
 typedef void (*ggml_opt_epoch_callback)(bool train,
                                         ggml_opt_context_t opt_ctx,
                                         ggml_opt_dataset_t dataset,
@@ -58,47 +58,47 @@ typedef void (*ggml_opt_epoch_callback)(bool train,
                                         int64_t ibatch_max,
                                         int64_t t_start_us);
 
-/// The settings of AdamW.
+// The settings of AdamW.
 struct ggml_opt_adamw_params {
-    /// The learning rate.
+    // The learning rate.
     float alpha;
-    /// The decay of the gradient's running mean.
+    // The decay of the gradient's running mean.
     float beta1;
-    /// The decay of the running mean of its square.
+    // The decay of the running mean of its square.
     float beta2;
-    /// Keeps the divisor from 0.
+    // Keeps the divisor from 0.
     float eps;
-    /// Weight decay, or 0.
+    // Weight decay, or 0.
     float wd;
 };
 
-/// The settings of plain gradient descent.
+// The settings of plain gradient descent.
 struct ggml_opt_sgd_params {
-    /// The learning rate.
+    // The learning rate.
     float alpha;
-    /// Weight decay, or 0.
+    // Weight decay, or 0.
     float wd;
 };
 
-/// The settings of each optimizer. Only those of the one in use are read.
+// The settings of each optimizer. Only those of the one in use are read.
 struct ggml_opt_optimizer_params {
     struct ggml_opt_adamw_params adamw;
     struct ggml_opt_sgd_params sgd;
 };
 
-/// Asked for the settings before each step, so that they can follow a schedule.
+// Asked for the settings before each step, so that they can follow a schedule.
 typedef struct ggml_opt_optimizer_params (*ggml_opt_get_optimizer_params)(void *userdata);
 
-/// The settings of a training context. Start from `ggml_opt_default_params`.
+// The settings of a training context. Start from `ggml_opt_default_params`.
 struct ggml_opt_params {
     ggml_backend_sched_t backend_sched;
-    /// With `inputs` and `outputs`, a model whose graph never changes. If all three are NULL, each batch brings its graph.
+    // With `inputs` and `outputs`, a model whose graph never changes. If all three are NULL, each batch brings its graph.
     struct ggml_context *ctx_compute;
     struct ggml_tensor *inputs;
     struct ggml_tensor *outputs;
     enum ggml_opt_loss_type loss_type;
     enum ggml_opt_build_type build_type;
-    /// Batches whose gradients are added up for one step.
+    // Batches whose gradients are added up for one step.
     int32_t opt_period;
     ggml_opt_get_optimizer_params get_opt_pars;
     void *get_opt_pars_ud;
@@ -109,38 +109,38 @@ struct ggml_opt_params {
 // Datasets.
 //
 
-/// Room for `ndata` examples of `ne_datapoint` elements, each with `ne_label` (which may be 0) of label. They are
-/// shuffled in shards of `ndata_shard`. NULL if there is not enough memory.
-ggml_opt_dataset_t ggml_opt_dataset_init(struct ggml_type type_data,
-                                         struct ggml_type type_label,
+// Room for `ndata` examples of `ne_datapoint` elements, each with `ne_label` (which may be 0) of label. They are
+// shuffled in shards of `ndata_shard`. NULL if there is not enough memory.
+ggml_opt_dataset_t ggml_opt_dataset_init(enum ggml_type type_data,
+                                         enum ggml_type type_label,
                                          int64_t ne_datapoint,
                                          int64_t ne_label,
                                          int64_t ndata,
                                          int64_t ndata_shard);
 
-/// Frees a dataset and its tensors.
+// Frees a dataset and its tensors.
 void ggml_opt_dataset_free(ggml_opt_dataset_t dataset);
 
-/// How many examples it has.
+// How many examples it has.
 int64_t ggml_opt_dataset_ndata(ggml_opt_dataset_t dataset);
 
-/// The examples, one a row, in host memory for the caller to fill.
+// The examples, one a row, in host memory for the caller to fill.
 struct ggml_tensor *ggml_opt_dataset_data(ggml_opt_dataset_t dataset);
 
-/// Their labels, or NULL.
+// Their labels, or NULL.
 struct ggml_tensor *ggml_opt_dataset_labels(ggml_opt_dataset_t dataset);
 
-/// Shuffles the first `idata` examples, or all if that is negative.
+// Shuffles the first `idata` examples, or all if that is negative.
 void ggml_opt_dataset_shuffle(ggml_opt_context_t opt_ctx, ggml_opt_dataset_t dataset, int64_t idata);
 
-/// Copies batch number `ibatch` into tensors, whose size is that of a batch. `labels_batch` is NULL if there are no
-/// labels.
+// Copies batch number `ibatch` into tensors, whose size is that of a batch. `labels_batch` is NULL if there are no
+// labels.
 void ggml_opt_dataset_get_batch(ggml_opt_dataset_t dataset,
                                 struct ggml_tensor *data_batch,
                                 struct ggml_tensor *labels_batch,
                                 int64_t ibatch);
 
-/// Copies batch number `ibatch` into host memory, where a batch of examples has `nb_data_batch` bytes.
+// Copies batch number `ibatch` into host memory, where a batch of examples has `nb_data_batch` bytes.
 void ggml_opt_dataset_get_batch_host(ggml_opt_dataset_t dataset,
                                      void *data_batch,
                                      size_t nb_data_batch,
@@ -151,8 +151,8 @@ void ggml_opt_dataset_get_batch_host(ggml_opt_dataset_t dataset,
 // Whole passes over a dataset.
 //
 
-/// Trains a static model on the first `idata_split` examples (all, if that is negative), and evaluates it on the rest.
-/// The results and callbacks may be NULL.
+// Trains a static model on the first `idata_split` examples (all, if that is negative), and evaluates it on the rest.
+// The results and callbacks may be NULL.
 void ggml_opt_epoch(ggml_opt_context_t opt_ctx,
                     ggml_opt_dataset_t dataset,
                     ggml_opt_result_t result_train,
@@ -161,7 +161,7 @@ void ggml_opt_epoch(ggml_opt_context_t opt_ctx,
                     ggml_opt_epoch_callback callback_train,
                     ggml_opt_epoch_callback callback_eval);
 
-/// A callback for `ggml_opt_epoch` that shows the progress on stderr.
+// A callback for `ggml_opt_epoch` that shows the progress on stderr.
 void ggml_opt_epoch_callback_progress_bar(bool train,
                                           ggml_opt_context_t opt_ctx,
                                           ggml_opt_dataset_t dataset,
@@ -170,9 +170,9 @@ void ggml_opt_epoch_callback_progress_bar(bool train,
                                           int64_t ibatch_max,
                                           int64_t t_start_us);
 
-/// Trains a model for `nepoch` epochs, with a step after each `nbatch_logical` examples, and keeps the share
-/// `val_split` of them for evaluation. `inputs` must have memory, and its rows are one batch. `get_opt_pars` gets a
-/// pointer to the epoch's number, an `int64_t` from 1.
+// Trains a model for `nepoch` epochs, with a step after each `nbatch_logical` examples, and keeps the share
+// `val_split` of them for evaluation. `inputs` must have memory, and its rows are one batch. `get_opt_pars` gets a
+// pointer to the epoch's number, an `int64_t` from 1.
 void ggml_opt_fit(ggml_backend_sched_t backend_sched,
                   struct ggml_context *ctx_compute,
                   struct ggml_tensor *inputs,
@@ -190,93 +190,93 @@ void ggml_opt_fit(ggml_backend_sched_t backend_sched,
 // Results.
 //
 
-/// A result without any batches.
+// A result without any batches.
 ggml_opt_result_t ggml_opt_result_init(void);
 
-/// Frees a result.
+// Frees a result.
 void ggml_opt_result_free(ggml_opt_result_t result);
 
-/// Forgets all batches.
+// Forgets all batches.
 void ggml_opt_result_reset(ggml_opt_result_t result);
 
-/// How many examples it has seen.
+// How many examples it has seen.
 void ggml_opt_result_ndata(ggml_opt_result_t result, int64_t *ndata);
 
-/// The loss over all batches and, unless `unc` is NULL, its uncertainty.
+// The loss over all batches and, unless `unc` is NULL, its uncertainty.
 void ggml_opt_result_loss(ggml_opt_result_t result, double *loss, double *unc);
 
-/// The share of correct predictions and, unless `unc` is NULL, its uncertainty. NaN unless the loss is the cross
-/// entropy.
+// The share of correct predictions and, unless `unc` is NULL, its uncertainty. NaN unless the loss is the cross
+// entropy.
 void ggml_opt_result_accuracy(ggml_opt_result_t result, double *accuracy, double *unc);
 
-/// Stores each example's predicted class, if the loss is the cross entropy.
+// Stores each example's predicted class, if the loss is the cross entropy.
 void ggml_opt_result_pred(ggml_opt_result_t result, int32_t *pred);
 
 //
 // Training contexts.
 //
 
-/// A learning rate of 0.001 and no weight decay; for AdamW, betas of 0.9 and 0.999 and an epsilon of 1e-8.
+// A learning rate of 0.001 and no weight decay; for AdamW, betas of 0.9 and 0.999 and an epsilon of 1e-8.
 struct ggml_opt_optimizer_params ggml_opt_get_default_optimizer_params(void *userdata);
 
-/// The settings that `userdata` points to.
+// The settings that `userdata` points to.
 struct ggml_opt_optimizer_params ggml_opt_get_constant_optimizer_params(void *userdata);
 
-/// Settings for a step of AdamW after each batch, with a new graph for each.
+// Settings for a step of AdamW after each batch, with a new graph for each.
 struct ggml_opt_params ggml_opt_default_params(ggml_backend_sched_t backend_sched, enum ggml_opt_loss_type loss_type);
 
-/// A training context. All that the settings point to must outlive it. Examples lie along dimension 1 of the model's
-/// inputs and outputs.
+// A training context. All that the settings point to must outlive it. Examples lie along dimension 1 of the model's
+// inputs and outputs.
 ggml_opt_context_t ggml_opt_init(struct ggml_opt_params params);
 
-/// Frees a training context.
+// Frees a training context.
 void ggml_opt_free(ggml_opt_context_t opt_ctx);
 
-/// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
+// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
 void ggml_opt_reset(ggml_opt_context_t opt_ctx, bool optimizer);
 
-/// Whether the model was given once, and not for each batch.
+// Whether the model was given once, and not for each batch.
 bool ggml_opt_static_graphs(ggml_opt_context_t opt_ctx);
 
-/// The model's inputs. Unless the graphs are static, this and the next five last only for one batch.
+// The model's inputs. Unless the graphs are static, this and the next five last only for one batch.
 struct ggml_tensor *ggml_opt_inputs(ggml_opt_context_t opt_ctx);
 
-/// The model's outputs.
+// The model's outputs.
 struct ggml_tensor *ggml_opt_outputs(ggml_opt_context_t opt_ctx);
 
-/// What the outputs should be, for the caller to set. NULL if the loss needs none.
+// What the outputs should be, for the caller to set. NULL if the loss needs none.
 struct ggml_tensor *ggml_opt_labels(ggml_opt_context_t opt_ctx);
 
-/// The loss.
+// The loss.
 struct ggml_tensor *ggml_opt_loss(ggml_opt_context_t opt_ctx);
 
-/// Each example's likeliest class. NULL unless the loss is the cross entropy.
+// Each example's likeliest class. NULL unless the loss is the cross entropy.
 struct ggml_tensor *ggml_opt_pred(ggml_opt_context_t opt_ctx);
 
-/// How many of those are right. NULL unless the loss is the cross entropy.
+// How many of those are right. NULL unless the loss is the cross entropy.
 struct ggml_tensor *ggml_opt_ncorrect(ggml_opt_context_t opt_ctx);
 
-/// The tensor in which a parameter's gradient adds up until the next step, or NULL.
+// The tensor in which a parameter's gradient adds up until the next step, or NULL.
 struct ggml_tensor *ggml_opt_grad_acc(ggml_opt_context_t opt_ctx, struct ggml_tensor *node);
 
-/// The context's optimizer.
+// The context's optimizer.
 enum ggml_opt_optimizer_type ggml_opt_context_optimizer_type(ggml_opt_context_t opt_ctx);
 
-/// `adamw` or `sgd`.
+// `adamw` or `sgd`.
 const char *ggml_opt_optimizer_name(enum ggml_opt_optimizer_type optimizer);
 
-/// Gives the model for the next batch, unless the graphs are static. `ctx_compute` needs room for the backward pass and
-/// two copies of the graph.
+// Gives the model for the next batch, unless the graphs are static. `ctx_compute` needs room for the backward pass and
+// two copies of the graph.
 void ggml_opt_prepare_alloc(ggml_opt_context_t opt_ctx,
                             struct ggml_context *ctx_compute,
                             struct ggml_cgraph *gf,
                             struct ggml_tensor *inputs,
                             struct ggml_tensor *outputs);
 
-/// Allocates the next batch, with gradients if `backward`. Set its inputs and labels after this.
+// Allocates the next batch, with gradients if `backward`. Set its inputs and labels after this.
 void ggml_opt_alloc(ggml_opt_context_t opt_ctx, bool backward);
 
-/// Computes the allocated batch, takes a step if one is due, and adds the batch to `result` unless that is NULL.
+// Computes the allocated batch, takes a step if one is due, and adds the batch to `result` unless that is NULL.
 void ggml_opt_eval(ggml_opt_context_t opt_ctx, ggml_opt_result_t result);
 
 #ifdef __cplusplus

@@ -10,42 +10,42 @@
 extern "C" {
 #endif
 
-/// A client and a server must agree on this.
+// A client and a server must agree on this.
 #define RPC_PROTO_MAJOR_VERSION 10
 
-/// A client refuses a server that is ahead of it in this.
+// A client refuses a server that is ahead of it in this.
 #define RPC_PROTO_MINOR_VERSION 0
 
-/// Changes with the list of operators.
+// Changes with the list of operators.
 #define RPC_PROTO_PATCH_VERSION 2
 
-/// A bound on servers that programs size arrays by. The library has none.
+// A bound on servers that programs size arrays by. The library has none.
 #define GGML_RPC_MAX_SERVERS 16
 
 //
 // Clients and servers. An endpoint is `HOST:PORT`.
 //
 
-/// The family that all servers' devices belong to.
+// The family that all servers' devices belong to.
 ggml_backend_reg_t ggml_backend_rpc_reg(void);
 
-/// The devices of a server, for `ggml_backend_register`. If it cannot be reached, this logs why and returns NULL.
+// The devices of a server, for `ggml_backend_register`. If it cannot be reached, this logs why and returns NULL.
 ggml_backend_reg_t ggml_backend_rpc_add_server(const char *endpoint);
 
-/// A new back end on one of a server's devices, or NULL.
+// A new back end on one of a server's devices, or NULL.
 ggml_backend_t ggml_backend_rpc_init(const char *endpoint, uint32_t device);
 
-/// Whether a back end works on a server's device.
+// Whether a back end works on a server's device.
 bool ggml_backend_is_rpc(ggml_backend_t backend);
 
-/// The memory of one of a server's devices, or NULL.
+// The memory of one of a server's devices, or NULL.
 ggml_backend_buffer_type_t ggml_backend_rpc_buffer_type(const char *endpoint, uint32_t device);
 
-/// How many bytes that memory has. Both are 0 if the server cannot be reached.
+// How many bytes that memory has. Both are 0 if the server cannot be reached.
 void ggml_backend_rpc_get_device_memory(const char *endpoint, uint32_t device, size_t *free, size_t *total);
 
-/// Serves these devices, and returns only if it cannot listen. Unless `cache_dir` is NULL, large weights are kept in
-/// that folder, so that clients need not send them again.
+// Serves these devices, and returns only if it cannot listen. Unless `cache_dir` is NULL, large weights are kept in
+// that folder, so that clients need not send them again.
 void ggml_backend_rpc_start_server(const char *endpoint,
                                    const char *cache_dir,
                                    size_t n_threads,

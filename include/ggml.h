@@ -76,73 +76,114 @@ struct ggml_backend_buffer;
 // A pool of compute threads.
 struct ggml_threadpool;
 
-/// The first four bytes of a model file from before GGUF.
+// The first four bytes of a model file from before GGUF.
 #define GGML_FILE_MAGIC 0x67676d6cu
 
-/// The last version of that format.
+// The last version of that format.
 #define GGML_FILE_VERSION 2
 
-/// The version of the quantized block formats.
+// The version of the quantized block formats.
 #define GGML_QNT_VERSION 2
 
-/// Old files store `GGML_QNT_VERSION` times this, plus the `ggml_ftype`.
+// Old files store `GGML_QNT_VERSION` times this, plus the `ggml_ftype`.
 #define GGML_QNT_VERSION_FACTOR 1000
 
-/// RoPE turns neighbouring elements as a pair.
+// RoPE turns neighbouring elements as a pair.
 #define GGML_ROPE_TYPE_NORMAL 0
 
-/// RoPE pairs each element with the one half the rotated width further on.
+// RoPE pairs each element with the one half the rotated width further on.
 #define GGML_ROPE_TYPE_NEOX 2
 
-/// RoPE with up to four positions a token, each turning its own section of the pairs.
+// RoPE with up to four positions a token, each turning its own section of the pairs.
 #define GGML_ROPE_TYPE_MROPE 8
 
-/// Like `MROPE` for images: the frequencies start again in each section.
+// Like `MROPE` for images: the frequencies start again in each section.
 #define GGML_ROPE_TYPE_VISION 24
 
-/// Like `MROPE`, with the sections' pairs interleaved.
+// Like `MROPE`, with the sections' pairs interleaved.
 #define GGML_ROPE_TYPE_IMROPE 40
 
-/// Positions a token in the RoPE types that have several.
+// Positions a token in the RoPE types that have several.
 #define GGML_MROPE_SECTIONS 4
 
-/// As a custom operator's `n_tasks`: run on every thread.
+// As a custom operator's `n_tasks`: run on every thread.
 #define GGML_N_TASKS_MAX -1
 
-/// The exit code of a program that ran to its end.
+// The exit code of a program that ran to its end.
 #define GGML_EXIT_SUCCESS 0
 
-/// The exit code of a program that an abort callback stopped.
+// The exit code of a program that an abort callback stopped.
 #define GGML_EXIT_ABORTED 1
 
-/// Dimensions of a tensor.
+// Dimensions of a tensor.
 #define GGML_MAX_DIMS 4
 
-/// A bound on trainable tensors that old programs size arrays by.
+// A bound on trainable tensors that old programs size arrays by.
 #define GGML_MAX_PARAMS 2048
 
-/// Sources of a tensor.
+// Sources of a tensor.
 #define GGML_MAX_SRC 10
 
-/// Bytes of an operator's options.
+// Bytes of an operator's options.
 #define GGML_MAX_OP_PARAMS 64
 
-/// Bytes of a tensor's name, with the final NUL.
+// Bytes of a tensor's name, with the final NUL.
 #define GGML_MAX_NAME 64
 
-/// Nodes in a graph from `ggml_new_graph`.
+// Nodes in a graph from `ggml_new_graph`.
 #define GGML_DEFAULT_GRAPH_SIZE 2048
 
-/// The alignment of everything in a context.
+// The alignment of everything in a context.
 #define GGML_MEM_ALIGN 16
 
-/// The most threads in a pool.
+// The most threads in a pool.
 #define GGML_MAX_N_THREADS 512
 
-/// The number of threads when the caller names none.
+// The number of threads when the caller names none.
 #define GGML_DEFAULT_N_THREADS 4
 
-/// The operator that computes a tensor from its sources. `NONE` marks a weight or an input.
+// How a tensor's elements are stored. GGUF files hold these numbers; the gaps are retired formats.
+enum ggml_type {
+    GGML_TYPE_F32 = 0,
+    GGML_TYPE_F16 = 1,
+    GGML_TYPE_Q4_0 = 2,
+    GGML_TYPE_Q4_1 = 3,
+    GGML_TYPE_Q5_0 = 6,
+    GGML_TYPE_Q5_1 = 7,
+    GGML_TYPE_Q8_0 = 8,
+    GGML_TYPE_Q8_1 = 9,
+    GGML_TYPE_Q2_K = 10,
+    GGML_TYPE_Q3_K = 11,
+    GGML_TYPE_Q4_K = 12,
+    GGML_TYPE_Q5_K = 13,
+    GGML_TYPE_Q6_K = 14,
+    GGML_TYPE_Q8_K = 15,
+    GGML_TYPE_IQ2_XXS = 16,
+    GGML_TYPE_IQ2_XS = 17,
+    GGML_TYPE_IQ3_XXS = 18,
+    GGML_TYPE_IQ1_S = 19,
+    GGML_TYPE_IQ4_NL = 20,
+    GGML_TYPE_IQ3_S = 21,
+    GGML_TYPE_IQ2_S = 22,
+    GGML_TYPE_IQ4_XS = 23,
+    GGML_TYPE_I8 = 24,
+    GGML_TYPE_I16 = 25,
+    GGML_TYPE_I32 = 26,
+    GGML_TYPE_I64 = 27,
+    GGML_TYPE_F64 = 28,
+    GGML_TYPE_IQ1_M = 29,
+    GGML_TYPE_BF16 = 30,
+    GGML_TYPE_TQ1_0 = 34,
+    GGML_TYPE_TQ2_0 = 35,
+    GGML_TYPE_MXFP4 = 39,
+    GGML_TYPE_NVFP4 = 40,
+    GGML_TYPE_Q1_0 = 41,
+    GGML_TYPE_Q2_0 = 42,
+    GGML_TYPE_F8_E4M3 = 43,
+    GGML_TYPE_COUNT,
+};
+
+// The operator that computes a tensor from its sources. `NONE` marks a weight or an input.
 enum ggml_op {
     GGML_OP_NONE,
     GGML_OP_DUP,
@@ -248,9 +289,9 @@ enum ggml_op {
     GGML_OP_COUNT,
 };
 
-/// The lowest precision that a back end may use for a sum or an operand. Lower values ask for more.
+// The lowest precision that a back end may use for a sum or an operand. Lower values ask for more.
 enum ggml_prec {
-    /// The back end chooses.
+    // The back end chooses.
     GGML_PREC_UNDEFINED = 0,
     GGML_PREC_F32 = 10,
     GGML_PREC_BF16 = 15,
@@ -259,7 +300,7 @@ enum ggml_prec {
     GGML_PREC_Q4 = 40,
 };
 
-/// The function that `GGML_OP_UNARY` applies to each element.
+// The function that `GGML_OP_UNARY` applies to each element.
 enum ggml_unary_op {
     GGML_UNARY_OP_ABS,
     GGML_UNARY_OP_SGN,
@@ -286,7 +327,7 @@ enum ggml_unary_op {
     GGML_UNARY_OP_COUNT,
 };
 
-/// The activation of a gated linear unit, `GGML_OP_GLU`.
+// The activation of a gated linear unit, `GGML_OP_GLU`.
 enum ggml_glu_op {
     GGML_GLU_OP_REGLU,
     GGML_GLU_OP_GEGLU,
@@ -298,14 +339,14 @@ enum ggml_glu_op {
     GGML_GLU_OP_COUNT,
 };
 
-/// How a pooling window is reduced.
+// How a pooling window is reduced.
 enum ggml_op_pool {
     GGML_OP_POOL_MAX,
     GGML_OP_POOL_AVG,
     GGML_OP_POOL_COUNT,
 };
 
-/// How an image is resampled.
+// How an image is resampled.
 enum ggml_scale_mode {
     GGML_SCALE_MODE_NEAREST,
     GGML_SCALE_MODE_BILINEAR,
@@ -313,14 +354,14 @@ enum ggml_scale_mode {
     GGML_SCALE_MODE_COUNT,
 };
 
-/// Something known about a matrix product that a back end may exploit.
+// Something known about a matrix product that a back end may exploit.
 enum ggml_op_hint {
     GGML_HINT_NONE = 0,
-    /// The first operand is a normalised Hadamard matrix.
+    // The first operand is a normalised Hadamard matrix.
     GGML_HINT_SRC0_IS_HADAMARD = 1,
 };
 
-/// The part of a square matrix that `ggml_tri` keeps. `DIAG` includes the diagonal.
+// The part of a square matrix that `ggml_tri` keeps. `DIAG` includes the diagonal.
 enum ggml_tri_type {
     GGML_TRI_TYPE_UPPER_DIAG = 0,
     GGML_TRI_TYPE_UPPER = 1,
@@ -328,33 +369,33 @@ enum ggml_tri_type {
     GGML_TRI_TYPE_LOWER = 3,
 };
 
-/// The direction of a sort.
+// The direction of a sort.
 enum ggml_sort_order {
     GGML_SORT_ORDER_ASC,
     GGML_SORT_ORDER_DESC,
 };
 
-/// How serious a log line is.
+// How serious a log line is.
 enum ggml_log_level {
     GGML_LOG_LEVEL_NONE = 0,
     GGML_LOG_LEVEL_DEBUG = 1,
     GGML_LOG_LEVEL_INFO = 2,
     GGML_LOG_LEVEL_WARN = 3,
     GGML_LOG_LEVEL_ERROR = 4,
-    /// More text for the line before.
+    // More text for the line before.
     GGML_LOG_LEVEL_CONT = 5,
 };
 
-/// How a computation or an allocation ended.
+// How a computation or an allocation ended.
 enum ggml_status {
     GGML_STATUS_ALLOC_FAILED = -2,
     GGML_STATUS_FAILED = -1,
     GGML_STATUS_SUCCESS = 0,
-    /// The abort callback asked to stop.
+    // The abort callback asked to stop.
     GGML_STATUS_ABORTED = 1,
 };
 
-/// The priority of a pool's threads.
+// The priority of a pool's threads.
 enum ggml_sched_priority {
     GGML_SCHED_PRIO_LOW = -1,
     GGML_SCHED_PRIO_NORMAL = 0,
@@ -363,7 +404,7 @@ enum ggml_sched_priority {
     GGML_SCHED_PRIO_REALTIME = 3,
 };
 
-/// The type of most of a model's matrices.
+// The type of most of a model's matrices.
 enum ggml_ftype {
     GGML_FTYPE_UNKNOWN = -1,
     GGML_FTYPE_ALL_F32 = 0,
@@ -396,80 +437,77 @@ enum ggml_ftype {
     GGML_FTYPE_MOSTLY_F8_E4M3 = 29,
 };
 
-/// Bits to add to a `ggml_scale_mode`.
+// Bits to add to a `ggml_scale_mode`.
 enum ggml_scale_flag {
-    /// The centres of the corner pixels stay in place.
+    // The centres of the corner pixels stay in place.
     GGML_SCALE_FLAG_ALIGN_CORNERS = 256,
-    /// Widen the filter when shrinking. Bilinear only.
+    // Widen the filter when shrinking. Bilinear only.
     GGML_SCALE_FLAG_ANTIALIAS = 512,
 };
 
-/// What a context holds.
+// What a context holds.
 enum ggml_object_type {
     GGML_OBJECT_TYPE_TENSOR,
     GGML_OBJECT_TYPE_GRAPH,
     GGML_OBJECT_TYPE_WORK_BUFFER,
 };
 
-/// The bits of `ggml_tensor::flags`.
+// The bits of `ggml_tensor::flags`.
 enum ggml_tensor_flag {
-    /// Set by the caller before a computation, so it gets its memory first.
+    // Set by the caller before a computation, so it gets its memory first.
     GGML_TENSOR_FLAG_INPUT = 1,
-    /// Read by the caller afterwards, so its memory is never reused.
+    // Read by the caller afterwards, so its memory is never reused.
     GGML_TENSOR_FLAG_OUTPUT = 2,
-    /// Changed by training.
+    // Changed by training.
     GGML_TENSOR_FLAG_PARAM = 4,
-    /// A term of the loss that training lowers.
+    // A term of the loss that training lowers.
     GGML_TENSOR_FLAG_LOSS = 8,
-    /// Needed for a result. Back ends skip nodes without it.
+    // Needed for a result. Back ends skip nodes without it.
     GGML_TENSOR_FLAG_COMPUTE = 16,
 };
 
-/// How a tensor's elements are stored. GGUF files hold these numbers; the gaps are retired formats.
-struct ggml_type;
-
-/// An array of up to four dimensions, and the recipe that computes it.
+// An array of up to four dimensions, and the recipe that computes it.
 struct ggml_tensor {
-    struct ggml_type type;
-    /// The buffer that `data` lies in, if it lies in one.
+    enum ggml_type type;
+    // The buffer that `data` lies in, if it lies in one.
     struct ggml_backend_buffer *buffer;
-    /// Elements along each dimension, the fastest-varying first.
+    // Elements along each dimension, the fastest-varying first.
     int64_t ne[GGML_MAX_DIMS];
-    /// Bytes between neighbours along each dimension. `nb[0]` steps over a whole block.
+    // Bytes between neighbours along each dimension. `nb[0]` steps over a whole block.
     size_t nb[GGML_MAX_DIMS];
     enum ggml_op op;
-    /// The operator's options, as integers or the bits of floats.
+    // The operator's options, as integers or the bits of floats.
     int32_t op_params[16];
-    /// A set of `ggml_tensor_flag`.
+    // A set of `ggml_tensor_flag`.
     int32_t flags;
-    /// The operator's operands. Optional ones leave gaps.
+    // The operator's operands. Optional ones leave gaps.
     struct ggml_tensor *src[GGML_MAX_SRC];
-    /// The tensor whose memory this one shares, which is not a view itself.
+    // The tensor whose memory this one shares, which is not a view itself.
     struct ggml_tensor *view_src;
-    /// Where in that memory this tensor starts, in bytes.
+    // Where in that memory this tensor starts, in bytes.
     size_t view_offs;
-    /// An address that only `buffer` can interpret, unless that is host memory.
+    // An address that only `buffer` can interpret, unless that is host memory.
     void *data;
     char name[GGML_MAX_NAME];
-    /// For the use of `buffer`.
+    // For the use of `buffer`.
     void *extra;
     char padding[8];
 };
 
-/// The settings of a context.
+// The settings of a context.
 struct ggml_init_params {
-    /// Bytes of memory for tensors and graphs. It never grows.
+    // Bytes of memory for tensors and graphs. It never grows.
     size_t mem_size;
-    /// That memory, aligned to `GGML_MEM_ALIGN`, or NULL to have it allocated.
+    // That memory, aligned to `GGML_MEM_ALIGN`, or NULL to have it allocated.
     void *mem_buffer;
-    /// Hold only the descriptions of tensors, and leave their data to a back end's buffers.
+    // Hold only the descriptions of tensors, and leave their data to a back end's buffers.
     bool no_alloc;
 };
 
-/// Computes part `ith` of `nth` of `dst` from one source.
+// Computes part `ith` of `nth` of `dst` from one source.
 typedef void (*ggml_custom1_op_t)(struct ggml_tensor *dst, const struct ggml_tensor *a, int ith, int nth, void *userdata);
 
-/// Computes part `ith` of `nth` of `dst` from two sources.
+// Computes part `ith` of `nth` of `dst` from two sources.
 typedef void (*ggml_custom2_op_t)(struct ggml_tensor *dst,
                                   const struct ggml_tensor *a,
                                   const struct ggml_tensor *b,
@@ -477,7 +515,7 @@ typedef void (*ggml_custom2_op_t)(struct ggml_tensor *dst,
                                   int nth,
                                   void *userdata);
 
-/// Computes part `ith` of `nth` of `dst` from three sources.
+// Computes part `ith` of `nth` of `dst` from three sources.
 typedef void (*ggml_custom3_op_t)(struct ggml_tensor *dst,
                                   const struct ggml_tensor *a,
                                   const struct ggml_tensor *b,
@@ -486,71 +524,71 @@ typedef void (*ggml_custom3_op_t)(struct ggml_tensor *dst,
                                   int nth,
                                   void *userdata);
 
-/// Computes part `ith` of `nth` of `dst` from the sources in `dst->src`.
+// Computes part `ith` of `nth` of `dst` from the sources in `dst->src`.
 typedef void (*ggml_custom_op_t)(struct ggml_tensor *dst, int ith, int nth, void *userdata);
 
-/// Receives the message of a fatal error. The process aborts when it returns.
+// Receives the message of a fatal error. The process aborts when it returns.
 typedef void (*ggml_abort_callback_t)(const char *error_message);
 
-/// Receives log text, which ends with a newline when the line is complete.
+// Receives log text, which ends with a newline when the line is complete.
 typedef void (*ggml_log_callback)(enum ggml_log_level level, const char *text, void *user_data);
 
-/// Sixteen bytes that tell one kind of back end from another.
+// Sixteen bytes that tell one kind of back end from another.
 typedef uint8_t ggml_guid[16];
 
 typedef ggml_guid *ggml_guid_t;
 
-/// The settings of a thread pool. Start from `ggml_threadpool_params_default`.
+// The settings of a thread pool. Start from `ggml_threadpool_params_default`.
 struct ggml_threadpool_params {
-    /// The CPUs that the threads may use. All false leaves their affinity alone.
+    // The CPUs that the threads may use. All false leaves their affinity alone.
     bool cpumask[GGML_MAX_N_THREADS];
     int n_threads;
     enum ggml_sched_priority prio;
-    /// How long idle threads spin before they sleep, from 0 to 100.
+    // How long idle threads spin before they sleep, from 0 to 100.
     uint32_t poll;
-    /// Pin each thread to one CPU of the mask.
+    // Pin each thread to one CPU of the mask.
     bool strict_cpu;
-    /// Start the pool asleep.
+    // Start the pool asleep.
     bool paused;
 };
 
-/// Decodes `k` elements, which must be whole blocks.
+// Decodes `k` elements, which must be whole blocks.
 typedef void (*ggml_to_float_t)(const void *x, float *y, int64_t k);
 
-/// Encodes `k` elements, which must be whole blocks.
+// Encodes `k` elements, which must be whole blocks.
 typedef void (*ggml_from_float_t)(const float *x, void *y, int64_t k);
 
-/// The facts of a `ggml_type`.
+// The facts of a `ggml_type`.
 struct ggml_type_traits {
     const char *type_name;
-    /// Elements in a block. 0 for a retired type.
+    // Elements in a block. 0 for a retired type.
     int64_t blck_size;
-    /// Always 0: no stored type interleaves rows.
+    // Always 0: no stored type interleaves rows.
     int64_t blck_size_interleave;
-    /// Bytes in a block.
+    // Bytes in a block.
     size_t type_size;
     bool is_quantized;
-    /// NULL for `F32`, `F64`, the integers and the types that only hold activations.
+    // NULL for `F32`, `F64`, the integers and the types that only hold activations.
     ggml_to_float_t to_float;
-    /// NULL also for types that need an importance matrix.
+    // NULL also for types that need an importance matrix.
     ggml_from_float_t from_float_ref;
 };
 
-/// The bits of an IEEE 754 binary16 number.
+// The bits of an IEEE 754 binary16 number.
 typedef uint16_t ggml_fp16_t;
 
-/// The upper half of an IEEE 754 binary32 number.
+// The upper half of an IEEE 754 binary32 number.
 struct ggml_bf16_t {
     uint16_t bits;
 };
 
-/// A pool of compute threads.
+// A pool of compute threads.
 typedef struct ggml_threadpool *ggml_threadpool_t;
 
-/// Polled during a computation, which stops when it returns true.
+// Polled during a computation, which stops when it returns true.
 typedef bool (*ggml_abort_callback)(void *data);
 
-/// An OCP FP8 number with four bits of exponent and three of mantissa.
+// An OCP FP8 number with four bits of exponent and three of mantissa.
 struct ggml_fp8_e4m3_t {
     uint8_t bits;
 };
@@ -572,47 +610,47 @@ GGML_ATTRIBUTE_FORMAT(2, 3) struct ggml_tensor *ggml_format_name(struct ggml_ten
 // Softmax, rotary position embedding and attention.
 //
 
-/// The softmax of each row.
+// The softmax of each row.
 struct ggml_tensor *ggml_soft_max(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_soft_max` in the memory of `a`.
+// `ggml_soft_max` in the memory of `a`.
 struct ggml_tensor *ggml_soft_max_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The softmax of each row of `scale * a + slope * mask`. The mask may be NULL. Each head's ALiBi slope follows from
-/// `max_bias`, and is 1 if that is 0.
+// The softmax of each row of `scale * a + slope * mask`. The mask may be NULL. Each head's ALiBi slope follows from
+// `max_bias`, and is 1 if that is 0.
 struct ggml_tensor *ggml_soft_max_ext(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *mask,
                                       float scale,
                                       float max_bias);
 
-/// `ggml_soft_max_ext` in the memory of `a`.
+// `ggml_soft_max_ext` in the memory of `a`.
 struct ggml_tensor *ggml_soft_max_ext_inplace(struct ggml_context *ctx,
                                               struct ggml_tensor *a,
                                               struct ggml_tensor *mask,
                                               float scale,
                                               float max_bias);
 
-/// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
+// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
 void ggml_soft_max_add_sinks(struct ggml_tensor *a, struct ggml_tensor *sinks);
 
-/// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
-/// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
+// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
+// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
 struct ggml_tensor *ggml_rope(struct ggml_context *ctx,
                               struct ggml_tensor *a,
                               struct ggml_tensor *b,
                               int n_dims,
                               int mode);
 
-/// `ggml_rope` in the memory of `a`.
+// `ggml_rope` in the memory of `a`.
 struct ggml_tensor *ggml_rope_inplace(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *b,
                                       int n_dims,
                                       int mode);
 
-/// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
-/// pair.
+// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
+// pair.
 struct ggml_tensor *ggml_rope_ext(struct ggml_context *ctx,
                                   struct ggml_tensor *a,
                                   struct ggml_tensor *b,
@@ -627,7 +665,7 @@ struct ggml_tensor *ggml_rope_ext(struct ggml_context *ctx,
                                   float beta_fast,
                                   float beta_slow);
 
-/// `ggml_rope_ext` in the memory of `a`.
+// `ggml_rope_ext` in the memory of `a`.
 struct ggml_tensor *ggml_rope_ext_inplace(struct ggml_context *ctx,
                                           struct ggml_tensor *a,
                                           struct ggml_tensor *b,
@@ -642,8 +680,8 @@ struct ggml_tensor *ggml_rope_ext_inplace(struct ggml_context *ctx,
                                           float beta_fast,
                                           float beta_slow);
 
-/// `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
-/// four `sections` say how many pairs each turns.
+// `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
+// four `sections` say how many pairs each turns.
 struct ggml_tensor *ggml_rope_multi(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
@@ -659,7 +697,7 @@ struct ggml_tensor *ggml_rope_multi(struct ggml_context *ctx,
                                     float beta_fast,
                                     float beta_slow);
 
-/// `ggml_rope_multi` in the memory of `a`.
+// `ggml_rope_multi` in the memory of `a`.
 struct ggml_tensor *ggml_rope_multi_inplace(struct ggml_context *ctx,
                                             struct ggml_tensor *a,
                                             struct ggml_tensor *b,
@@ -675,7 +713,7 @@ struct ggml_tensor *ggml_rope_multi_inplace(struct ggml_context *ctx,
                                             float beta_fast,
                                             float beta_slow);
 
-/// The inverse rotation of `ggml_rope_ext`.
+// The inverse rotation of `ggml_rope_ext`.
 struct ggml_tensor *ggml_rope_ext_back(struct ggml_context *ctx,
                                        struct ggml_tensor *a,
                                        struct ggml_tensor *b,
@@ -690,7 +728,7 @@ struct ggml_tensor *ggml_rope_ext_back(struct ggml_context *ctx,
                                        float beta_fast,
                                        float beta_slow);
 
-/// The inverse rotation of `ggml_rope_multi`.
+// The inverse rotation of `ggml_rope_multi`.
 struct ggml_tensor *ggml_rope_multi_back(struct ggml_context *ctx,
                                          struct ggml_tensor *a,
                                          struct ggml_tensor *b,
@@ -706,15 +744,15 @@ struct ggml_tensor *ggml_rope_multi_back(struct ggml_context *ctx,
                                          float beta_fast,
                                          float beta_slow);
 
-/// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
+// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
 struct ggml_tensor *ggml_rope_set_offset(struct ggml_tensor *a, int n_offs);
 
-/// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
+// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
 struct ggml_tensor *ggml_rope_set_truncate(struct ggml_tensor *a, bool truncate);
 
-/// Attention in one node. `q` is `[len, queries, heads, sequences]`, `k` and `v` are `[len, cells, shared heads,
-/// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
-/// sequences]`.
+// Attention in one node. `q` is `[len, queries, heads, sequences]`, `k` and `v` are `[len, cells, shared heads,
+// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
+// sequences]`.
 struct ggml_tensor *ggml_flash_attn_ext(struct ggml_context *ctx,
                                         struct ggml_tensor *q,
                                         struct ggml_tensor *k,
@@ -724,8 +762,8 @@ struct ggml_tensor *ggml_flash_attn_ext(struct ggml_context *ctx,
                                         float max_bias,
                                         float logit_softcap);
 
-/// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
-/// that each column of the mask stands for. A negative row is padding, and must be masked.
+// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
+// that each column of the mask stands for. A negative row is padding, and must be masked.
 struct ggml_tensor *ggml_flash_attn_ext_rows(struct ggml_context *ctx,
                                              struct ggml_tensor *q,
                                              struct ggml_tensor *k,
@@ -736,16 +774,16 @@ struct ggml_tensor *ggml_flash_attn_ext_rows(struct ggml_context *ctx,
                                              float max_bias,
                                              float logit_softcap);
 
-/// The same as `ggml_prec_get_acc`.
+// The same as `ggml_prec_get_acc`.
 enum ggml_prec ggml_flash_attn_ext_get_prec(const struct ggml_tensor *a);
 
-/// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
+// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
 void ggml_flash_attn_ext_set_n_kv_max(struct ggml_tensor *a, int32_t n_kv_max);
 
-/// Gives the attention `a` one more score for each head, which has no value.
+// Gives the attention `a` one more score for each head, which has no value.
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *a, struct ggml_tensor *sinks);
 
-/// Always aborts: ggml defines no gradient for fused attention.
+// Always aborts: ggml defines no gradient for fused attention.
 struct ggml_tensor *ggml_flash_attn_back(struct ggml_context *ctx,
                                          struct ggml_tensor *q,
                                          struct ggml_tensor *k,
@@ -753,17 +791,17 @@ struct ggml_tensor *ggml_flash_attn_back(struct ggml_context *ctx,
                                          struct ggml_tensor *d,
                                          bool masked);
 
-/// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
-/// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
+// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
+// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
 struct ggml_tensor *ggml_lightning_indexer(struct ggml_context *ctx,
                                            struct ggml_tensor *q,
                                            struct ggml_tensor *k,
                                            struct ggml_tensor *weights,
                                            struct ggml_tensor *mask);
 
-/// The mask, with minus infinity in every column that a row's `top_k` does not pick. Each of the rest may be NULL: a
-/// pick with a `score` of minus infinity does not count, `blocks` lists the columns that each pick stands for, and
-/// `extra` lists columns that stay in any case.
+// The mask, with minus infinity in every column that a row's `top_k` does not pick. Each of the rest may be NULL: a
+// pick with a `score` of minus infinity does not count, `blocks` lists the columns that each pick stands for, and
+// `extra` lists columns that stay in any case.
 struct ggml_tensor *ggml_top_k_mask(struct ggml_context *ctx,
                                     struct ggml_tensor *mask,
                                     struct ggml_tensor *top_k,
@@ -775,90 +813,90 @@ struct ggml_tensor *ggml_top_k_mask(struct ggml_context *ctx,
 // Contexts, and making tensors in them.
 //
 
-/// A new context, or NULL if there is not enough memory.
+// A new context, or NULL if there is not enough memory.
 struct ggml_context *ggml_init(struct ggml_init_params params);
 
-/// Empties a context. Its tensors and graphs must not be used again.
+// Empties a context. Its tensors and graphs must not be used again.
 void ggml_reset(struct ggml_context *ctx);
 
-/// Frees a context with its tensors and graphs.
+// Frees a context with its tensors and graphs.
 void ggml_free(struct ggml_context *ctx);
 
-/// The bytes that a tensor takes in a context, without its data.
+// The bytes that a tensor takes in a context, without its data.
 size_t ggml_tensor_overhead(void);
 
-/// The bytes of the context that are taken.
+// The bytes of the context that are taken.
 size_t ggml_used_mem(const struct ggml_context *ctx);
 
-/// Whether new tensors are left without data.
+// Whether new tensors are left without data.
 bool ggml_get_no_alloc(struct ggml_context *ctx);
 
-/// Says whether new tensors are left without data.
+// Says whether new tensors are left without data.
 void ggml_set_no_alloc(struct ggml_context *ctx, bool no_alloc);
 
-/// The context's memory.
+// The context's memory.
 void *ggml_get_mem_buffer(const struct ggml_context *ctx);
 
-/// The bytes of that memory.
+// The bytes of that memory.
 size_t ggml_get_mem_size(const struct ggml_context *ctx);
 
-/// The bytes of the context's largest tensor.
+// The bytes of the context's largest tensor.
 size_t ggml_get_max_tensor_size(const struct ggml_context *ctx);
 
-/// Logs one allocation of a context.
+// Logs one allocation of a context.
 void ggml_print_object(const struct ggml_object *obj);
 
-/// Logs each allocation of a context.
+// Logs each allocation of a context.
 void ggml_print_objects(const struct ggml_context *ctx);
 
-/// Uninitialised memory that lasts as long as the context's tensors.
+// Uninitialised memory that lasts as long as the context's tensors.
 void *ggml_new_buffer(struct ggml_context *ctx, size_t nbytes);
 
-/// A contiguous tensor of 1 to 4 dimensions. Like all that takes room in a context, it aborts if there is none.
-struct ggml_tensor *ggml_new_tensor(struct ggml_context *ctx, struct ggml_type type, int n_dims, const int64_t *ne);
+// A contiguous tensor of 1 to 4 dimensions. Like all that takes room in a context, it aborts if there is none.
+struct ggml_tensor *ggml_new_tensor(struct ggml_context *ctx, enum ggml_type type, int n_dims, const int64_t *ne);
 
-/// A vector.
-struct ggml_tensor *ggml_new_tensor_1d(struct ggml_context *ctx, struct ggml_type type, int64_t ne0);
+// A vector.
+struct ggml_tensor *ggml_new_tensor_1d(struct ggml_context *ctx, enum ggml_type type, int64_t ne0);
 
-/// A matrix of `ne1` rows with `ne0` elements each.
-struct ggml_tensor *ggml_new_tensor_2d(struct ggml_context *ctx, struct ggml_type type, int64_t ne0, int64_t ne1);
+// A matrix of `ne1` rows with `ne0` elements each.
+struct ggml_tensor *ggml_new_tensor_2d(struct ggml_context *ctx, enum ggml_type type, int64_t ne0, int64_t ne1);
 
-/// A tensor of three dimensions.
+// A tensor of three dimensions.
 struct ggml_tensor *ggml_new_tensor_3d(struct ggml_context *ctx,
-                                       struct ggml_type type,
+                                       enum ggml_type type,
                                        int64_t ne0,
                                        int64_t ne1,
                                        int64_t ne2);
 
-/// A tensor of four dimensions.
+// A tensor of four dimensions.
 struct ggml_tensor *ggml_new_tensor_4d(struct ggml_context *ctx,
-                                       struct ggml_type type,
+                                       enum ggml_type type,
                                        int64_t ne0,
                                        int64_t ne1,
                                        int64_t ne2,
                                        int64_t ne3);
 
-/// A new tensor of the same type and shape. No data is copied.
+// A new tensor of the same type and shape. No data is copied.
 struct ggml_tensor *ggml_dup_tensor(struct ggml_context *ctx, const struct ggml_tensor *src);
 
-/// A tensor with the layout and the memory of `src`, and no operator.
+// A tensor with the layout and the memory of `src`, and no operator.
 struct ggml_tensor *ggml_view_tensor(struct ggml_context *ctx, struct ggml_tensor *src);
 
-/// The context's oldest tensor, or NULL.
+// The context's oldest tensor, or NULL.
 struct ggml_tensor *ggml_get_first_tensor(const struct ggml_context *ctx);
 
-/// The tensor that was made after this one, or NULL.
+// The tensor that was made after this one, or NULL.
 struct ggml_tensor *ggml_get_next_tensor(const struct ggml_context *ctx, struct ggml_tensor *tensor);
 
-/// The context's first tensor of this name, or NULL.
+// The context's first tensor of this name, or NULL.
 struct ggml_tensor *ggml_get_tensor(struct ggml_context *ctx, const char *name);
 
 //
 // Convolutions. `a` is the kernel and `b` the input; `s`, `p` and `d` are stride, padding and dilation.
 //
 
-/// The patches of `b` that the kernel `a` covers, one a row. Here and in the convolutions, `s`, `p` and `d` are the
-/// stride, padding and dilation of each dimension.
+// The patches of `b` that the kernel `a` covers, one a row. Here and in the convolutions, `s`, `p` and `d` are the
+// stride, padding and dilation of each dimension.
 struct ggml_tensor *ggml_im2col(struct ggml_context *ctx,
                                 struct ggml_tensor *a,
                                 struct ggml_tensor *b,
@@ -869,9 +907,9 @@ struct ggml_tensor *ggml_im2col(struct ggml_context *ctx,
                                 int d0,
                                 int d1,
                                 bool is_2d,
-                                struct ggml_type dst_type);
+                                enum ggml_type dst_type);
 
-/// `ggml_im2col` in three dimensions. The last dimension of both operands holds groups of `n_channels`.
+// `ggml_im2col` in three dimensions. The last dimension of both operands holds groups of `n_channels`.
 struct ggml_tensor *ggml_im2col_3d(struct ggml_context *ctx,
                                    struct ggml_tensor *a,
                                    struct ggml_tensor *b,
@@ -885,12 +923,12 @@ struct ggml_tensor *ggml_im2col_3d(struct ggml_context *ctx,
                                    int d0,
                                    int d1,
                                    int d2,
-                                   struct ggml_type dst_type);
+                                   enum ggml_type dst_type);
 
-/// Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
+// Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
 struct ggml_tensor *ggml_col2im_1d(struct ggml_context *ctx, struct ggml_tensor *a, int s0, int oc, int p0);
 
-/// The kernel `[width, channels, filters]` on `[length, channels, batch]`, as a matrix product.
+// The kernel `[width, channels, filters]` on `[length, channels, batch]`, as a matrix product.
 struct ggml_tensor *ggml_conv_1d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -898,14 +936,14 @@ struct ggml_tensor *ggml_conv_1d(struct ggml_context *ctx,
                                  int p0,
                                  int d0);
 
-/// `ggml_conv_1d`, padded by half the kernel.
+// `ggml_conv_1d`, padded by half the kernel.
 struct ggml_tensor *ggml_conv_1d_ph(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
                                     int s,
                                     int d);
 
-/// Each channel of `[length, channels]` with its own filter of `[width, 1, channels]`.
+// Each channel of `[length, channels]` with its own filter of `[width, 1, channels]`.
 struct ggml_tensor *ggml_conv_1d_dw(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
@@ -913,14 +951,14 @@ struct ggml_tensor *ggml_conv_1d_dw(struct ggml_context *ctx,
                                     int p0,
                                     int d0);
 
-/// `ggml_conv_1d_dw`, padded by half the kernel.
+// `ggml_conv_1d_dw`, padded by half the kernel.
 struct ggml_tensor *ggml_conv_1d_dw_ph(struct ggml_context *ctx,
                                        struct ggml_tensor *a,
                                        struct ggml_tensor *b,
                                        int s0,
                                        int d0);
 
-/// The transposed convolution with a kernel of `[width, filters, channels]`. `p0` must be 0, and `d0` 1.
+// The transposed convolution with a kernel of `[width, filters, channels]`. `p0` must be 0, and `d0` 1.
 struct ggml_tensor *ggml_conv_transpose_1d(struct ggml_context *ctx,
                                            struct ggml_tensor *a,
                                            struct ggml_tensor *b,
@@ -928,7 +966,7 @@ struct ggml_tensor *ggml_conv_transpose_1d(struct ggml_context *ctx,
                                            int p0,
                                            int d0);
 
-/// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
+// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
 struct ggml_tensor *ggml_conv_2d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -939,13 +977,13 @@ struct ggml_tensor *ggml_conv_2d(struct ggml_context *ctx,
                                  int d0,
                                  int d1);
 
-/// `ggml_conv_2d` on patches that do not overlap, without padding.
+// `ggml_conv_2d` on patches that do not overlap, without padding.
 struct ggml_tensor *ggml_conv_2d_sk_p0(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_conv_2d` with a stride of 1, padded by half the kernel.
+// `ggml_conv_2d` with a stride of 1, padded by half the kernel.
 struct ggml_tensor *ggml_conv_2d_s1_ph(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_conv_2d` in one node, without the memory for patches.
+// `ggml_conv_2d` in one node, without the memory for patches.
 struct ggml_tensor *ggml_conv_2d_direct(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor *b,
@@ -956,7 +994,7 @@ struct ggml_tensor *ggml_conv_2d_direct(struct ggml_context *ctx,
                                         int d0,
                                         int d1);
 
-/// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
+// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
 struct ggml_tensor *ggml_conv_2d_dw(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
@@ -967,7 +1005,7 @@ struct ggml_tensor *ggml_conv_2d_dw(struct ggml_context *ctx,
                                     int d0,
                                     int d1);
 
-/// `ggml_conv_2d_dw` in one node. If the input has its channels innermost, so does the result.
+// `ggml_conv_2d_dw` in one node. If the input has its channels innermost, so does the result.
 struct ggml_tensor *ggml_conv_2d_dw_direct(struct ggml_context *ctx,
                                            struct ggml_tensor *a,
                                            struct ggml_tensor *b,
@@ -978,14 +1016,14 @@ struct ggml_tensor *ggml_conv_2d_dw_direct(struct ggml_context *ctx,
                                            int d0,
                                            int d1);
 
-/// The transposed convolution with a kernel of `[width, height, filters, channels]`, without padding.
+// The transposed convolution with a kernel of `[width, height, filters, channels]`, without padding.
 struct ggml_tensor *ggml_conv_transpose_2d_p0(struct ggml_context *ctx,
                                               struct ggml_tensor *a,
                                               struct ggml_tensor *b,
                                               int stride);
 
-/// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
-/// product.
+// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
+// product.
 struct ggml_tensor *ggml_conv_3d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -1000,7 +1038,7 @@ struct ggml_tensor *ggml_conv_3d(struct ggml_context *ctx,
                                  int d1,
                                  int d2);
 
-/// `ggml_conv_3d` in one node.
+// `ggml_conv_3d` in one node.
 struct ggml_tensor *ggml_conv_3d_direct(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor *b,
@@ -1021,21 +1059,21 @@ struct ggml_tensor *ggml_conv_3d_direct(struct ggml_context *ctx,
 // Operators that call the caller's functions.
 //
 
-/// A result like `a` that `fun` computes on the CPU, on up to `n_tasks` threads at once.
+// A result like `a` that `fun` computes on the CPU, on up to `n_tasks` threads at once.
 struct ggml_tensor *ggml_map_custom1(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      ggml_custom1_op_t fun,
                                      int n_tasks,
                                      void *userdata);
 
-/// `ggml_map_custom1` in the memory of `a`.
+// `ggml_map_custom1` in the memory of `a`.
 struct ggml_tensor *ggml_map_custom1_inplace(struct ggml_context *ctx,
                                              struct ggml_tensor *a,
                                              ggml_custom1_op_t fun,
                                              int n_tasks,
                                              void *userdata);
 
-/// `ggml_map_custom1` with two sources.
+// `ggml_map_custom1` with two sources.
 struct ggml_tensor *ggml_map_custom2(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -1043,7 +1081,7 @@ struct ggml_tensor *ggml_map_custom2(struct ggml_context *ctx,
                                      int n_tasks,
                                      void *userdata);
 
-/// `ggml_map_custom2` in the memory of `a`.
+// `ggml_map_custom2` in the memory of `a`.
 struct ggml_tensor *ggml_map_custom2_inplace(struct ggml_context *ctx,
                                              struct ggml_tensor *a,
                                              struct ggml_tensor *b,
@@ -1051,7 +1089,7 @@ struct ggml_tensor *ggml_map_custom2_inplace(struct ggml_context *ctx,
                                              int n_tasks,
                                              void *userdata);
 
-/// `ggml_map_custom1` with three sources.
+// `ggml_map_custom1` with three sources.
 struct ggml_tensor *ggml_map_custom3(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -1060,7 +1098,7 @@ struct ggml_tensor *ggml_map_custom3(struct ggml_context *ctx,
                                      int n_tasks,
                                      void *userdata);
 
-/// `ggml_map_custom3` in the memory of `a`.
+// `ggml_map_custom3` in the memory of `a`.
 struct ggml_tensor *ggml_map_custom3_inplace(struct ggml_context *ctx,
                                              struct ggml_tensor *a,
                                              struct ggml_tensor *b,
@@ -1069,9 +1107,9 @@ struct ggml_tensor *ggml_map_custom3_inplace(struct ggml_context *ctx,
                                              int n_tasks,
                                              void *userdata);
 
-/// A result of any type and shape that `fun` computes from the sources `args`.
+// A result of any type and shape that `fun` computes from the sources `args`.
 struct ggml_tensor *ggml_custom_4d(struct ggml_context *ctx,
-                                   struct ggml_type type,
+                                   enum ggml_type type,
                                    int64_t ne0,
                                    int64_t ne1,
                                    int64_t ne2,
@@ -1082,7 +1120,7 @@ struct ggml_tensor *ggml_custom_4d(struct ggml_context *ctx,
                                    int n_tasks,
                                    void *userdata);
 
-/// `ggml_custom_4d` in the memory of `a`, which is its first source, before `args`.
+// `ggml_custom_4d` in the memory of `a`, which is its first source, before `args`.
 struct ggml_tensor *ggml_custom_inplace(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor **args,
@@ -1095,238 +1133,238 @@ struct ggml_tensor *ggml_custom_inplace(struct ggml_context *ctx,
 // Functions of single elements, and of the elements at one position in two tensors.
 //
 
-/// A copy of `a`.
+// A copy of `a`.
 struct ggml_tensor *ggml_dup(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_dup` in the memory of `a`.
+// `ggml_dup` in the memory of `a`.
 struct ggml_tensor *ggml_dup_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `a + b`, with `b` repeated to the shape of `a`.
+// `a + b`, with `b` repeated to the shape of `a`.
 struct ggml_tensor *ggml_add(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_add` in the memory of `a`.
+// `ggml_add` in the memory of `a`.
 struct ggml_tensor *ggml_add_inplace(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `a + b` in another type, for a quantized or 16-bit `a`.
+// `a + b` in another type, for a quantized or 16-bit `a`.
 struct ggml_tensor *ggml_add_cast(struct ggml_context *ctx,
                                   struct ggml_tensor *a,
                                   struct ggml_tensor *b,
-                                  struct ggml_type type);
+                                  enum ggml_type type);
 
-/// Adds to row `[i, j]` of `a` the row `ids[i, j]` of `b`. An id of -1 adds nothing.
+// Adds to row `[i, j]` of `a` the row `ids[i, j]` of `b`. An id of -1 adds nothing.
 struct ggml_tensor *ggml_add_id(struct ggml_context *ctx,
                                 struct ggml_tensor *a,
                                 struct ggml_tensor *b,
                                 struct ggml_tensor *ids);
 
-/// `a - b`, with `b` repeated to the shape of `a`.
+// `a - b`, with `b` repeated to the shape of `a`.
 struct ggml_tensor *ggml_sub(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_sub` in the memory of `a`.
+// `ggml_sub` in the memory of `a`.
 struct ggml_tensor *ggml_sub_inplace(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `a * b`, with `b` repeated to the shape of `a`.
+// `a * b`, with `b` repeated to the shape of `a`.
 struct ggml_tensor *ggml_mul(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_mul` in the memory of `a`.
+// `ggml_mul` in the memory of `a`.
 struct ggml_tensor *ggml_mul_inplace(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `a / b`, with `b` repeated to the shape of `a`.
+// `a / b`, with `b` repeated to the shape of `a`.
 struct ggml_tensor *ggml_div(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_div` in the memory of `a`.
+// `ggml_div` in the memory of `a`.
 struct ggml_tensor *ggml_div_inplace(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `s * a`.
+// `s * a`.
 struct ggml_tensor *ggml_scale(struct ggml_context *ctx, struct ggml_tensor *a, float s);
 
-/// `ggml_scale` in the memory of `a`.
+// `ggml_scale` in the memory of `a`.
 struct ggml_tensor *ggml_scale_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float s);
 
-/// `s * a + b`.
+// `s * a + b`.
 struct ggml_tensor *ggml_scale_bias(struct ggml_context *ctx, struct ggml_tensor *a, float s, float b);
 
-/// `ggml_scale_bias` in the memory of `a`.
+// `ggml_scale_bias` in the memory of `a`.
 struct ggml_tensor *ggml_scale_bias_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float s, float b);
 
-/// Each element, held between `min` and `max`.
+// Each element, held between `min` and `max`.
 struct ggml_tensor *ggml_clamp(struct ggml_context *ctx, struct ggml_tensor *a, float min, float max);
 
-/// `ggml_clamp` in the memory of `a`.
+// `ggml_clamp` in the memory of `a`.
 struct ggml_tensor *ggml_clamp_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float min, float max);
 
-/// A tensor like `a` in which every element is `c`.
+// A tensor like `a` in which every element is `c`.
 struct ggml_tensor *ggml_fill(struct ggml_context *ctx, struct ggml_tensor *a, float c);
 
-/// `ggml_fill` in the memory of `a`.
+// `ggml_fill` in the memory of `a`.
 struct ggml_tensor *ggml_fill_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float c);
 
-/// `start`, `start + step` and so on, up to but without `stop`.
+// `start`, `start + step` and so on, up to but without `stop`.
 struct ggml_tensor *ggml_arange(struct ggml_context *ctx, float start, float stop, float step);
 
-/// The square.
+// The square.
 struct ggml_tensor *ggml_sqr(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_sqr` in the memory of `a`.
+// `ggml_sqr` in the memory of `a`.
 struct ggml_tensor *ggml_sqr_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The square root.
+// The square root.
 struct ggml_tensor *ggml_sqrt(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_sqrt` in the memory of `a`.
+// `ggml_sqrt` in the memory of `a`.
 struct ggml_tensor *ggml_sqrt_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The natural logarithm.
+// The natural logarithm.
 struct ggml_tensor *ggml_log(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_log` in the memory of `a`.
+// `ggml_log` in the memory of `a`.
 struct ggml_tensor *ggml_log_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The sine.
+// The sine.
 struct ggml_tensor *ggml_sin(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_sin` in the memory of `a`.
+// `ggml_sin` in the memory of `a`.
 struct ggml_tensor *ggml_sin_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The cosine.
+// The cosine.
 struct ggml_tensor *ggml_cos(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_cos` in the memory of `a`.
+// `ggml_cos` in the memory of `a`.
 struct ggml_tensor *ggml_cos_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The function `op` of each element.
+// The function `op` of each element.
 struct ggml_tensor *ggml_unary(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_unary_op op);
 
-/// `ggml_unary` in the memory of `a`.
+// `ggml_unary` in the memory of `a`.
 struct ggml_tensor *ggml_unary_inplace(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_unary_op op);
 
-/// The absolute value.
+// The absolute value.
 struct ggml_tensor *ggml_abs(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_abs` in the memory of `a`.
+// `ggml_abs` in the memory of `a`.
 struct ggml_tensor *ggml_abs_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The sign: -1, 0 or 1.
+// The sign: -1, 0 or 1.
 struct ggml_tensor *ggml_sgn(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_sgn` in the memory of `a`.
+// `ggml_sgn` in the memory of `a`.
 struct ggml_tensor *ggml_sgn_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `-a`.
+// `-a`.
 struct ggml_tensor *ggml_neg(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_neg` in the memory of `a`.
+// `ggml_neg` in the memory of `a`.
 struct ggml_tensor *ggml_neg_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// 1 where `a` is positive, and else 0.
+// 1 where `a` is positive, and else 0.
 struct ggml_tensor *ggml_step(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_step` in the memory of `a`.
+// `ggml_step` in the memory of `a`.
 struct ggml_tensor *ggml_step_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The hyperbolic tangent.
+// The hyperbolic tangent.
 struct ggml_tensor *ggml_tanh(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_tanh` in the memory of `a`.
+// `ggml_tanh` in the memory of `a`.
 struct ggml_tensor *ggml_tanh_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `a` where it is positive, and else `exp(a) - 1`.
+// `a` where it is positive, and else `exp(a) - 1`.
 struct ggml_tensor *ggml_elu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_elu` in the memory of `a`.
+// `ggml_elu` in the memory of `a`.
 struct ggml_tensor *ggml_elu_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `max(a, 0)`.
+// `max(a, 0)`.
 struct ggml_tensor *ggml_relu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_relu` in the memory of `a`.
+// `ggml_relu` in the memory of `a`.
 struct ggml_tensor *ggml_relu_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `a` where it is positive, and else `negative_slope * a`.
+// `a` where it is positive, and else `negative_slope * a`.
 struct ggml_tensor *ggml_leaky_relu(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     float negative_slope,
                                     bool inplace);
 
-/// `1 / (1 + exp(-a))`.
+// `1 / (1 + exp(-a))`.
 struct ggml_tensor *ggml_sigmoid(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_sigmoid` in the memory of `a`.
+// `ggml_sigmoid` in the memory of `a`.
 struct ggml_tensor *ggml_sigmoid_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// GELU, approximated with `tanh`.
+// GELU, approximated with `tanh`.
 struct ggml_tensor *ggml_gelu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_gelu` in the memory of `a`.
+// `ggml_gelu` in the memory of `a`.
 struct ggml_tensor *ggml_gelu_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// GELU, computed with the error function.
+// GELU, computed with the error function.
 struct ggml_tensor *ggml_gelu_erf(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_gelu_erf` in the memory of `a`.
+// `ggml_gelu_erf` in the memory of `a`.
 struct ggml_tensor *ggml_gelu_erf_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// GELU, approximated as `a * sigmoid(1.702 * a)`.
+// GELU, approximated as `a * sigmoid(1.702 * a)`.
 struct ggml_tensor *ggml_gelu_quick(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_gelu_quick` in the memory of `a`.
+// `ggml_gelu_quick` in the memory of `a`.
 struct ggml_tensor *ggml_gelu_quick_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `a * sigmoid(a)`.
+// `a * sigmoid(a)`.
 struct ggml_tensor *ggml_silu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_silu` in the memory of `a`.
+// `ggml_silu` in the memory of `a`.
 struct ggml_tensor *ggml_silu_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `a * hardsigmoid(a)`.
+// `a * hardsigmoid(a)`.
 struct ggml_tensor *ggml_hardswish(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `(a + 3) / 6`, held between 0 and 1.
+// `(a + 3) / 6`, held between 0 and 1.
 struct ggml_tensor *ggml_hardsigmoid(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The exponential.
+// The exponential.
 struct ggml_tensor *ggml_exp(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_exp` in the memory of `a`.
+// `ggml_exp` in the memory of `a`.
 struct ggml_tensor *ggml_exp_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `exp(a) - 1`.
+// `exp(a) - 1`.
 struct ggml_tensor *ggml_expm1(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_expm1` in the memory of `a`.
+// `ggml_expm1` in the memory of `a`.
 struct ggml_tensor *ggml_expm1_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `log(1 + exp(a))`.
+// `log(1 + exp(a))`.
 struct ggml_tensor *ggml_softplus(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_softplus` in the memory of `a`.
+// `ggml_softplus` in the memory of `a`.
 struct ggml_tensor *ggml_softplus_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// Rounds down.
+// Rounds down.
 struct ggml_tensor *ggml_floor(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_floor` in the memory of `a`.
+// `ggml_floor` in the memory of `a`.
 struct ggml_tensor *ggml_floor_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// Rounds up.
+// Rounds up.
 struct ggml_tensor *ggml_ceil(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_ceil` in the memory of `a`.
+// `ggml_ceil` in the memory of `a`.
 struct ggml_tensor *ggml_ceil_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// Rounds to the nearest integer.
+// Rounds to the nearest integer.
 struct ggml_tensor *ggml_round(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_round` in the memory of `a`.
+// `ggml_round` in the memory of `a`.
 struct ggml_tensor *ggml_round_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// Rounds towards 0.
+// Rounds towards 0.
 struct ggml_tensor *ggml_trunc(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_trunc` in the memory of `a`.
+// `ggml_trunc` in the memory of `a`.
 struct ggml_tensor *ggml_trunc_inplace(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The xIELU activation. The alphas are as trained, before the softplus that keeps them positive.
+// The xIELU activation. The alphas are as trained, before the softplus that keeps them positive.
 struct ggml_tensor *ggml_xielu(struct ggml_context *ctx,
                                struct ggml_tensor *a,
                                float alpha_n,
@@ -1334,69 +1372,69 @@ struct ggml_tensor *ggml_xielu(struct ggml_context *ctx,
                                float beta,
                                float eps);
 
-/// A gated linear unit: the activation `op` of the first half of each row, times the second half. `swapped` exchanges
-/// the halves.
+// A gated linear unit: the activation `op` of the first half of each row, times the second half. `swapped` exchanges
+// the halves.
 struct ggml_tensor *ggml_glu(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_glu_op op, bool swapped);
 
-/// A gated linear unit: the activation `op` of `a`, times `b`.
+// A gated linear unit: the activation `op` of `a`, times `b`.
 struct ggml_tensor *ggml_glu_split(struct ggml_context *ctx,
                                    struct ggml_tensor *a,
                                    struct ggml_tensor *b,
                                    enum ggml_glu_op op);
 
-/// `ggml_glu` with ReLU.
+// `ggml_glu` with ReLU.
 struct ggml_tensor *ggml_reglu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_glu` with ReLU on the second half.
+// `ggml_glu` with ReLU on the second half.
 struct ggml_tensor *ggml_reglu_swapped(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `relu(a) * b`.
+// `relu(a) * b`.
 struct ggml_tensor *ggml_reglu_split(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_glu` with GELU.
+// `ggml_glu` with GELU.
 struct ggml_tensor *ggml_geglu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_glu` with GELU on the second half.
+// `ggml_glu` with GELU on the second half.
 struct ggml_tensor *ggml_geglu_swapped(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `gelu(a) * b`.
+// `gelu(a) * b`.
 struct ggml_tensor *ggml_geglu_split(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_glu` with SiLU.
+// `ggml_glu` with SiLU.
 struct ggml_tensor *ggml_swiglu(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_glu` with SiLU on the second half.
+// `ggml_glu` with SiLU on the second half.
 struct ggml_tensor *ggml_swiglu_swapped(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `silu(a) * b`.
+// `silu(a) * b`.
 struct ggml_tensor *ggml_swiglu_split(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_glu` with the exact GELU.
+// `ggml_glu` with the exact GELU.
 struct ggml_tensor *ggml_geglu_erf(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_glu` with the exact GELU on the second half.
+// `ggml_glu` with the exact GELU on the second half.
 struct ggml_tensor *ggml_geglu_erf_swapped(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `gelu_erf(a) * b`.
+// `gelu_erf(a) * b`.
 struct ggml_tensor *ggml_geglu_erf_split(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `ggml_glu` with the quick GELU.
+// `ggml_glu` with the quick GELU.
 struct ggml_tensor *ggml_geglu_quick(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `ggml_glu` with the quick GELU on the second half.
+// `ggml_glu` with the quick GELU on the second half.
 struct ggml_tensor *ggml_geglu_quick_swapped(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// `gelu_quick(a) * b`.
+// `gelu_quick(a) * b`.
 struct ggml_tensor *ggml_geglu_quick_split(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `x * sigmoid(alpha * x) * (y + 1)`, where `x` is `a` up to `limit`, and `y` is `b` within `limit` of 0.
+// `x * sigmoid(alpha * x) * (y + 1)`, where `x` is `a` up to `limit`, and `y` is `b` within `limit` of 0.
 struct ggml_tensor *ggml_swiglu_oai(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
                                     float alpha,
                                     float limit);
 
-/// `silu(x) * y`, where `x` is `a` up to `limit`, and `y` is `b` within `limit` of 0.
+// `silu(x) * y`, where `x` is `a` up to `limit`, and `y` is `b` within `limit` of 0.
 struct ggml_tensor *ggml_swiglu_clamp(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *b,
@@ -1406,83 +1444,83 @@ struct ggml_tensor *ggml_swiglu_clamp(struct ggml_context *ctx,
 // Graphs.
 //
 
-/// An empty graph with room for `GGML_DEFAULT_GRAPH_SIZE` nodes, without gradients.
+// An empty graph with room for `GGML_DEFAULT_GRAPH_SIZE` nodes, without gradients.
 struct ggml_cgraph *ggml_new_graph(struct ggml_context *ctx);
 
-/// An empty graph with room for `size` nodes and as many leafs, and for their gradients if `grads`.
+// An empty graph with room for `size` nodes and as many leafs, and for their gradients if `grads`.
 struct ggml_cgraph *ggml_new_graph_custom(struct ggml_context *ctx, size_t size, bool grads);
 
-/// The bytes that `ggml_new_graph` takes in a context.
+// The bytes that `ggml_new_graph` takes in a context.
 size_t ggml_graph_overhead(void);
 
-/// The bytes that `ggml_new_graph_custom` takes in a context.
+// The bytes that `ggml_new_graph_custom` takes in a context.
 size_t ggml_graph_overhead_custom(size_t size, bool grads);
 
-/// Adds a tensor to the graph, after whatever it needs that the graph lacks.
+// Adds a tensor to the graph, after whatever it needs that the graph lacks.
 void ggml_build_forward_expand(struct ggml_cgraph *cgraph, struct ggml_tensor *tensor);
 
-/// Like `ggml_build_forward_expand`, but the nodes are computed only once a node that is computed needs them.
+// Like `ggml_build_forward_expand`, but the nodes are computed only once a node that is computed needs them.
 void ggml_build_forward_order(struct ggml_cgraph *cgraph, struct ggml_tensor *tensor);
 
-/// Adds several alternatives, of which only number `idx` is computed and returned. The graph has the same form
-/// whichever that is.
+// Adds several alternatives, of which only number `idx` is computed and returned. The graph has the same form
+// whichever that is.
 struct ggml_tensor *ggml_build_forward_select(struct ggml_cgraph *cgraph,
                                               struct ggml_tensor **tensors,
                                               int n_tensors,
                                               int idx);
 
-/// Appends the nodes that compute the gradient of the losses by each parameter. `grad_accs` is NULL, or has for each
-/// node NULL or a tensor in which its gradient adds up over computations.
+// Appends the nodes that compute the gradient of the losses by each parameter. `grad_accs` is NULL, or has for each
+// node NULL or a tensor in which its gradient adds up over computations.
 void ggml_build_backward_expand(struct ggml_context *ctx, struct ggml_cgraph *cgraph, struct ggml_tensor **grad_accs);
 
-/// A new graph of the same tensors.
+// A new graph of the same tensors.
 struct ggml_cgraph *ggml_graph_dup(struct ggml_context *ctx, struct ggml_cgraph *cgraph, bool force_grads);
 
-/// Makes `dst` a graph of the tensors of `src`.
+// Makes `dst` a graph of the tensors of `src`.
 void ggml_graph_cpy(struct ggml_cgraph *src, struct ggml_cgraph *dst);
 
-/// Sets the gradients of losses to 1, and other accumulated gradients and the optimizer's moments to 0.
+// Sets the gradients of losses to 1, and other accumulated gradients and the optimizer's moments to 0.
 void ggml_graph_reset(struct ggml_cgraph *cgraph);
 
-/// Empties a graph.
+// Empties a graph.
 void ggml_graph_clear(struct ggml_cgraph *cgraph);
 
-/// How many nodes it has room for.
+// How many nodes it has room for.
 int ggml_graph_size(struct ggml_cgraph *cgraph);
 
-/// How many nodes it has.
+// How many nodes it has.
 int ggml_graph_n_nodes(struct ggml_cgraph *cgraph);
 
-/// Node number `i`. -1 is the last.
+// Node number `i`. -1 is the last.
 struct ggml_tensor *ggml_graph_node(struct ggml_cgraph *cgraph, int i);
 
-/// The array of nodes.
+// The array of nodes.
 struct ggml_tensor **ggml_graph_nodes(struct ggml_cgraph *cgraph);
 
-/// Appends one node, without its sources.
+// Appends one node, without its sources.
 void ggml_graph_add_node(struct ggml_cgraph *cgraph, struct ggml_tensor *tensor);
 
-/// The leaf or node of this name, or NULL.
+// The leaf or node of this name, or NULL.
 struct ggml_tensor *ggml_graph_get_tensor(const struct ggml_cgraph *cgraph, const char *name);
 
-/// The gradient of the losses by `node`, or NULL.
+// The gradient of the losses by `node`, or NULL.
 struct ggml_tensor *ggml_graph_get_grad(const struct ggml_cgraph *cgraph, const struct ggml_tensor *node);
 
-/// The tensor in which that gradient adds up, or NULL.
+// The tensor in which that gradient adds up, or NULL.
 struct ggml_tensor *ggml_graph_get_grad_acc(const struct ggml_cgraph *cgraph, const struct ggml_tensor *node);
 
-/// Logs each leaf and node.
+// Logs each leaf and node.
 void ggml_graph_print(const struct ggml_cgraph *cgraph);
 
-/// Writes the graph `gb` to a file for Graphviz. Unless `cgraph` is NULL, nodes that it lacks are drawn as the backward
-/// pass.
+// Writes the graph `gb` to a file for Graphviz. Unless `cgraph` is NULL, nodes that it lacks are drawn as the backward
+// pass.
 void ggml_graph_dump_dot(const struct ggml_cgraph *gb, const struct ggml_cgraph *cgraph, const char *filename);
 
 //
 // Pooling, resampling, and the windows and positions of vision models.
 //
 
-/// The maximum or mean of windows along each row, of size `k0`, with stride `s0` and padding `p0`.
+// The maximum or mean of windows along each row, of size `k0`, with stride `s0` and padding `p0`.
 struct ggml_tensor *ggml_pool_1d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  enum ggml_op_pool op,
@@ -1490,7 +1528,7 @@ struct ggml_tensor *ggml_pool_1d(struct ggml_context *ctx,
                                  int s0,
                                  int p0);
 
-/// `ggml_pool_1d` in two dimensions.
+// `ggml_pool_1d` in two dimensions.
 struct ggml_tensor *ggml_pool_2d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  enum ggml_op_pool op,
@@ -1501,14 +1539,14 @@ struct ggml_tensor *ggml_pool_2d(struct ggml_context *ctx,
                                  float p0,
                                  float p1);
 
-/// Enlarges the first two dimensions by a factor.
+// Enlarges the first two dimensions by a factor.
 struct ggml_tensor *ggml_upscale(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int scale_factor,
                                  enum ggml_scale_mode mode);
 
-/// Resamples to this shape. `mode` is a `ggml_scale_mode`, with any `ggml_scale_flag`; it applies to the first two
-/// dimensions.
+// Resamples to this shape. `mode` is a `ggml_scale_mode`, with any `ggml_scale_flag`; it applies to the first two
+// dimensions.
 struct ggml_tensor *ggml_interpolate(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      int64_t ne0,
@@ -1517,29 +1555,29 @@ struct ggml_tensor *ggml_interpolate(struct ggml_context *ctx,
                                      int64_t ne3,
                                      uint32_t mode);
 
-/// For each time step a row of `dim` cosines and sines, with periods up to `max_period`.
+// For each time step a row of `dim` cosines and sines, with periods up to `max_period`.
 struct ggml_tensor *ggml_timestep_embedding(struct ggml_context *ctx,
                                             struct ggml_tensor *timesteps,
                                             int dim,
                                             int max_period);
 
-/// Cuts an image of `[channels, width, height]` into squares of side `w`, padded with zeros: `[channels, w, w,
-/// squares]`.
+// Cuts an image of `[channels, width, height]` into squares of side `w`, padded with zeros: `[channels, w, w,
+// squares]`.
 struct ggml_tensor *ggml_win_part(struct ggml_context *ctx, struct ggml_tensor *a, int w);
 
-/// Joins such squares into an image of width `w0` and height `h0`.
+// Joins such squares into an image of width `w0` and height `h0`.
 struct ggml_tensor *ggml_win_unpart(struct ggml_context *ctx, struct ggml_tensor *a, int w0, int h0, int w);
 
-/// The row of `a` for the distance between each of `qh` queries and each of as many keys.
+// The row of `a` for the distance between each of `qh` queries and each of as many keys.
 struct ggml_tensor *ggml_get_rel_pos(struct ggml_context *ctx, struct ggml_tensor *a, int qh, int kh);
 
-/// Adds to the attention scores `a` the term `pw` for each key's column and `ph` for its row.
+// Adds to the attention scores `a` the term `pw` for each key's column and `ph` for its row.
 struct ggml_tensor *ggml_add_rel_pos(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *pw,
                                      struct ggml_tensor *ph);
 
-/// `ggml_add_rel_pos` in the memory of `a`.
+// `ggml_add_rel_pos` in the memory of `a`.
 struct ggml_tensor *ggml_add_rel_pos_inplace(struct ggml_context *ctx,
                                              struct ggml_tensor *a,
                                              struct ggml_tensor *pw,
@@ -1549,23 +1587,23 @@ struct ggml_tensor *ggml_add_rel_pos_inplace(struct ggml_context *ctx,
 // Views, copies, and other ways to move elements without changing them. Strides and offsets are in bytes.
 //
 
-/// A contiguous `a` seen in the shape of `b`.
+// A contiguous `a` seen in the shape of `b`.
 struct ggml_tensor *ggml_reshape(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// A contiguous `a` seen as a vector.
+// A contiguous `a` seen as a vector.
 struct ggml_tensor *ggml_reshape_1d(struct ggml_context *ctx, struct ggml_tensor *a, int64_t ne0);
 
-/// A contiguous `a` seen as a matrix.
+// A contiguous `a` seen as a matrix.
 struct ggml_tensor *ggml_reshape_2d(struct ggml_context *ctx, struct ggml_tensor *a, int64_t ne0, int64_t ne1);
 
-/// A contiguous `a` seen in three dimensions.
+// A contiguous `a` seen in three dimensions.
 struct ggml_tensor *ggml_reshape_3d(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     int64_t ne0,
                                     int64_t ne1,
                                     int64_t ne2);
 
-/// A contiguous `a` seen in four dimensions.
+// A contiguous `a` seen in four dimensions.
 struct ggml_tensor *ggml_reshape_4d(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     int64_t ne0,
@@ -1573,10 +1611,10 @@ struct ggml_tensor *ggml_reshape_4d(struct ggml_context *ctx,
                                     int64_t ne2,
                                     int64_t ne3);
 
-/// A vector in the memory of `a`, `offset` bytes from its start.
+// A vector in the memory of `a`, `offset` bytes from its start.
 struct ggml_tensor *ggml_view_1d(struct ggml_context *ctx, struct ggml_tensor *a, int64_t ne0, size_t offset);
 
-/// A matrix in the memory of `a`, whose rows are `nb1` bytes apart.
+// A matrix in the memory of `a`, whose rows are `nb1` bytes apart.
 struct ggml_tensor *ggml_view_2d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int64_t ne0,
@@ -1584,7 +1622,7 @@ struct ggml_tensor *ggml_view_2d(struct ggml_context *ctx,
                                  size_t nb1,
                                  size_t offset);
 
-/// Three dimensions in the memory of `a`, with strides in bytes.
+// Three dimensions in the memory of `a`, with strides in bytes.
 struct ggml_tensor *ggml_view_3d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int64_t ne0,
@@ -1594,7 +1632,7 @@ struct ggml_tensor *ggml_view_3d(struct ggml_context *ctx,
                                  size_t nb2,
                                  size_t offset);
 
-/// Four dimensions in the memory of `a`, with strides in bytes.
+// Four dimensions in the memory of `a`, with strides in bytes.
 struct ggml_tensor *ggml_view_4d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int64_t ne0,
@@ -1606,7 +1644,7 @@ struct ggml_tensor *ggml_view_4d(struct ggml_context *ctx,
                                  size_t nb3,
                                  size_t offset);
 
-/// A view in which dimension 0 of `a` is dimension `axis0`, and so on.
+// A view in which dimension 0 of `a` is dimension `axis0`, and so on.
 struct ggml_tensor *ggml_permute(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int axis0,
@@ -1614,26 +1652,26 @@ struct ggml_tensor *ggml_permute(struct ggml_context *ctx,
                                  int axis2,
                                  int axis3);
 
-/// A view with the first two dimensions exchanged.
+// A view with the first two dimensions exchanged.
 struct ggml_tensor *ggml_transpose(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// A contiguous copy.
+// A contiguous copy.
 struct ggml_tensor *ggml_cont(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// A contiguous copy, as a vector.
+// A contiguous copy, as a vector.
 struct ggml_tensor *ggml_cont_1d(struct ggml_context *ctx, struct ggml_tensor *a, int64_t ne0);
 
-/// A contiguous copy, as a matrix.
+// A contiguous copy, as a matrix.
 struct ggml_tensor *ggml_cont_2d(struct ggml_context *ctx, struct ggml_tensor *a, int64_t ne0, int64_t ne1);
 
-/// A contiguous copy in three dimensions.
+// A contiguous copy in three dimensions.
 struct ggml_tensor *ggml_cont_3d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int64_t ne0,
                                  int64_t ne1,
                                  int64_t ne2);
 
-/// A contiguous copy in four dimensions.
+// A contiguous copy in four dimensions.
 struct ggml_tensor *ggml_cont_4d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int64_t ne0,
@@ -1641,13 +1679,13 @@ struct ggml_tensor *ggml_cont_4d(struct ggml_context *ctx,
                                  int64_t ne2,
                                  int64_t ne3);
 
-/// Converts `a` into the memory of `b`, which has as many elements. The result stands for `b` after that.
+// Converts `a` into the memory of `b`, which has as many elements. The result stands for `b` after that.
 struct ggml_tensor *ggml_cpy(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// A copy in another type. Floats become integers by losing their fraction.
-struct ggml_tensor *ggml_cast(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_type type);
+// A copy in another type. Floats become integers by losing their fraction.
+struct ggml_tensor *ggml_cast(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_type type);
 
-/// `a` with `b` added to the part of it that has these strides and this offset, in bytes.
+// `a` with `b` added to the part of it that has these strides and this offset, in bytes.
 struct ggml_tensor *ggml_acc(struct ggml_context *ctx,
                              struct ggml_tensor *a,
                              struct ggml_tensor *b,
@@ -1656,7 +1694,7 @@ struct ggml_tensor *ggml_acc(struct ggml_context *ctx,
                              size_t nb3,
                              size_t offset);
 
-/// `ggml_acc` in the memory of `a`.
+// `ggml_acc` in the memory of `a`.
 struct ggml_tensor *ggml_acc_inplace(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -1665,7 +1703,7 @@ struct ggml_tensor *ggml_acc_inplace(struct ggml_context *ctx,
                                      size_t nb3,
                                      size_t offset);
 
-/// `a` with `b` in place of the part of it that has these strides and this offset, in bytes.
+// `a` with `b` in place of the part of it that has these strides and this offset, in bytes.
 struct ggml_tensor *ggml_set(struct ggml_context *ctx,
                              struct ggml_tensor *a,
                              struct ggml_tensor *b,
@@ -1674,7 +1712,7 @@ struct ggml_tensor *ggml_set(struct ggml_context *ctx,
                              size_t nb3,
                              size_t offset);
 
-/// `ggml_set` in the memory of `a`.
+// `ggml_set` in the memory of `a`.
 struct ggml_tensor *ggml_set_inplace(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -1683,44 +1721,44 @@ struct ggml_tensor *ggml_set_inplace(struct ggml_context *ctx,
                                      size_t nb3,
                                      size_t offset);
 
-/// `ggml_set` with the strides of `a`.
+// `ggml_set` with the strides of `a`.
 struct ggml_tensor *ggml_set_1d(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b, size_t offset);
 
-/// `ggml_set_1d` in the memory of `a`.
+// `ggml_set_1d` in the memory of `a`.
 struct ggml_tensor *ggml_set_1d_inplace(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor *b,
                                         size_t offset);
 
-/// `ggml_set` with the strides of `a`, but for that of rows.
+// `ggml_set` with the strides of `a`, but for that of rows.
 struct ggml_tensor *ggml_set_2d(struct ggml_context *ctx,
                                 struct ggml_tensor *a,
                                 struct ggml_tensor *b,
                                 size_t nb1,
                                 size_t offset);
 
-/// `ggml_set_2d` in the memory of `a`.
+// `ggml_set_2d` in the memory of `a`.
 struct ggml_tensor *ggml_set_2d_inplace(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor *b,
                                         size_t nb1,
                                         size_t offset);
 
-/// The rows of `a` that the `I32` indices `b` name, as `F32` (or `I32` if `a` is). Each row of `b` picks from its own
-/// matrix of `a`.
+// The rows of `a` that the `I32` indices `b` name, as `F32` (or `I32` if `a` is). Each row of `b` picks from its own
+// matrix of `a`.
 struct ggml_tensor *ggml_get_rows(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// Writes the rows of `b` into `a` at the indices `c`, which must differ from each other. The result stands for `a`
-/// after that.
+// Writes the rows of `b` into `a` at the indices `c`, which must differ from each other. The result stands for `a`
+// after that.
 struct ggml_tensor *ggml_set_rows(struct ggml_context *ctx,
                                   struct ggml_tensor *a,
                                   struct ggml_tensor *b,
                                   struct ggml_tensor *c);
 
-/// `a` tiled to the shape of `b`.
+// `a` tiled to the shape of `b`.
 struct ggml_tensor *ggml_repeat(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// `a` tiled to this shape.
+// `a` tiled to this shape.
 struct ggml_tensor *ggml_repeat_4d(struct ggml_context *ctx,
                                    struct ggml_tensor *a,
                                    int64_t ne0,
@@ -1728,16 +1766,16 @@ struct ggml_tensor *ggml_repeat_4d(struct ggml_context *ctx,
                                    int64_t ne2,
                                    int64_t ne3);
 
-/// `a` followed by `b` along the dimension `dim`.
+// `a` followed by `b` along the dimension `dim`.
 struct ggml_tensor *ggml_concat(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b, int dim);
 
-/// Appends zeros to each dimension.
+// Appends zeros to each dimension.
 struct ggml_tensor *ggml_pad(struct ggml_context *ctx, struct ggml_tensor *a, int p0, int p1, int p2, int p3);
 
-/// Appends to each dimension the elements from its start.
+// Appends to each dimension the elements from its start.
 struct ggml_tensor *ggml_pad_circular(struct ggml_context *ctx, struct ggml_tensor *a, int p0, int p1, int p2, int p3);
 
-/// Puts zeros before (`lp`) and after (`rp`) each dimension.
+// Puts zeros before (`lp`) and after (`rp`) each dimension.
 struct ggml_tensor *ggml_pad_ext(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  int lp0,
@@ -1749,7 +1787,7 @@ struct ggml_tensor *ggml_pad_ext(struct ggml_context *ctx,
                                  int lp3,
                                  int rp3);
 
-/// `ggml_pad_ext` with the elements from the other end in place of zeros.
+// `ggml_pad_ext` with the elements from the other end in place of zeros.
 struct ggml_tensor *ggml_pad_ext_circular(struct ggml_context *ctx,
                                           struct ggml_tensor *a,
                                           int lp0,
@@ -1761,10 +1799,10 @@ struct ggml_tensor *ggml_pad_ext_circular(struct ggml_context *ctx,
                                           int lp3,
                                           int rp3);
 
-/// Extends each row by `p0` and `p1` elements, mirrored about its first and its last.
+// Extends each row by `p0` and `p1` elements, mirrored about its first and its last.
 struct ggml_tensor *ggml_pad_reflect_1d(struct ggml_context *ctx, struct ggml_tensor *a, int p0, int p1);
 
-/// Shifts each dimension. What leaves at one end enters at the other.
+// Shifts each dimension. What leaves at one end enters at the other.
 struct ggml_tensor *ggml_roll(struct ggml_context *ctx,
                               struct ggml_tensor *a,
                               int shift0,
@@ -1772,49 +1810,49 @@ struct ggml_tensor *ggml_roll(struct ggml_context *ctx,
                               int shift2,
                               int shift3);
 
-/// A view of `a` that keeps its back end busy for `us` microseconds, to test what happens meanwhile.
+// A view of `a` that keeps its back end busy for `us` microseconds, to test what happens meanwhile.
 struct ggml_tensor *ggml_sleep(struct ggml_context *ctx, struct ggml_tensor *a, int32_t us);
 
 //
 // Matrix products and triangular matrices.
 //
 
-/// The dot product of each row of `a` with each row of `b`: `[k, n]` and `[k, m]` give `[n, m]`. In dimensions 2 and 3,
-/// each matrix of `a` may serve several neighbours in `b`.
+// The dot product of each row of `a` with each row of `b`: `[k, n]` and `[k, m]` give `[n, m]`. In dimensions 2 and 3,
+// each matrix of `a` may serve several neighbours in `b`.
 struct ggml_tensor *ggml_mul_mat(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// Tells back ends something about the product `a`.
+// Tells back ends something about the product `a`.
 void ggml_mul_mat_set_hint(struct ggml_tensor *a, enum ggml_op_hint hint);
 
-/// For each token, multiplies its rows of `b` with the matrices that its `ids` choose: `[k, n, experts]`, `[k, 1 or
-/// used, tokens]` and `[used, tokens]` give `[n, used, tokens]`. An id of -1 gives a row of zeros.
+// For each token, multiplies its rows of `b` with the matrices that its `ids` choose: `[k, n, experts]`, `[k, 1 or
+// used, tokens]` and `[used, tokens]` give `[n, used, tokens]`. An id of -1 gives a row of zeros.
 struct ggml_tensor *ggml_mul_mat_id(struct ggml_context *ctx,
                                     struct ggml_tensor *experts,
                                     struct ggml_tensor *b,
                                     struct ggml_tensor *ids);
 
-/// The sum of the outer products of matching rows: `[m, k]` and `[p, k]` give `[m, p]`.
+// The sum of the outer products of matching rows: `[m, k]` and `[p, k]` give `[m, p]`.
 struct ggml_tensor *ggml_out_prod(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// Sets the lowest precision in which the node `a` may add up. False if its operator has no such option.
+// Sets the lowest precision in which the node `a` may add up. False if its operator has no such option.
 bool ggml_prec_set_acc(struct ggml_tensor *a, enum ggml_prec prec);
 
-/// Sets the lowest precision to which the node `a` may round its source `idx`. False if it has no such option.
+// Sets the lowest precision to which the node `a` may round its source `idx`. False if it has no such option.
 bool ggml_prec_set_src(struct ggml_tensor *a, enum ggml_prec prec, int idx);
 
-/// What `ggml_prec_set_acc` has set.
+// What `ggml_prec_set_acc` has set.
 enum ggml_prec ggml_prec_get_acc(const struct ggml_tensor *a);
 
-/// What `ggml_prec_set_src` has set.
+// What `ggml_prec_set_src` has set.
 enum ggml_prec ggml_prec_get_src(const struct ggml_tensor *a, int idx);
 
-/// The square matrix with the row `a` on its diagonal.
+// The square matrix with the row `a` on its diagonal.
 struct ggml_tensor *ggml_diag(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// A square matrix with zeros outside one of its triangles.
+// A square matrix with zeros outside one of its triangles.
 struct ggml_tensor *ggml_tri(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_tri_type type);
 
-/// Solves `a x = b` for a lower triangular `a`. `left` and `lower` must be true, and `uni` false.
+// Solves `a x = b` for a lower triangular `a`. `left` and `lower` must be true, and `uni` false.
 struct ggml_tensor *ggml_solve_tri(struct ggml_context *ctx,
                                    struct ggml_tensor *a,
                                    struct ggml_tensor *b,
@@ -1826,12 +1864,12 @@ struct ggml_tensor *ggml_solve_tri(struct ggml_context *ctx,
 // Layers with a state, and hyper-connections.
 //
 
-/// A causal convolution of each channel: `[width - 1 + tokens, channels, sequences]` and `[width, channels]` give
-/// `[channels, tokens, sequences]`.
+// A causal convolution of each channel: `[width - 1 + tokens, channels, sequences]` and `[width, channels]` give
+// `[channels, tokens, sequences]`.
 struct ggml_tensor *ggml_ssm_conv(struct ggml_context *ctx, struct ggml_tensor *sx, struct ggml_tensor *c);
 
-/// Mamba's selective scan, from the states `s` that `ids` choose. The result holds the outputs, and then the states
-/// after each of the last `k` tokens.
+// Mamba's selective scan, from the states `s` that `ids` choose. The result holds the outputs, and then the states
+// after each of the last `k` tokens.
 struct ggml_tensor *ggml_ssm_scan(struct ggml_context *ctx,
                                   struct ggml_tensor *s,
                                   struct ggml_tensor *x,
@@ -1842,7 +1880,7 @@ struct ggml_tensor *ggml_ssm_scan(struct ggml_context *ctx,
                                   struct ggml_tensor *ids,
                                   int64_t k);
 
-/// RWKV-6's recurrence. The result holds the outputs, and then the final states.
+// RWKV-6's recurrence. The result holds the outputs, and then the final states.
 struct ggml_tensor *ggml_rwkv_wkv6(struct ggml_context *ctx,
                                    struct ggml_tensor *k,
                                    struct ggml_tensor *v,
@@ -1851,7 +1889,7 @@ struct ggml_tensor *ggml_rwkv_wkv6(struct ggml_context *ctx,
                                    struct ggml_tensor *td,
                                    struct ggml_tensor *state);
 
-/// RWKV-7's recurrence. The result holds the outputs, and then the final states.
+// RWKV-7's recurrence. The result holds the outputs, and then the final states.
 struct ggml_tensor *ggml_rwkv_wkv7(struct ggml_context *ctx,
                                    struct ggml_tensor *r,
                                    struct ggml_tensor *w,
@@ -1861,7 +1899,7 @@ struct ggml_tensor *ggml_rwkv_wkv7(struct ggml_context *ctx,
                                    struct ggml_tensor *b,
                                    struct ggml_tensor *state);
 
-/// Gated linear attention. The result holds the outputs, and then the final states.
+// Gated linear attention. The result holds the outputs, and then the final states.
 struct ggml_tensor *ggml_gated_linear_attn(struct ggml_context *ctx,
                                            struct ggml_tensor *k,
                                            struct ggml_tensor *v,
@@ -1870,8 +1908,8 @@ struct ggml_tensor *ggml_gated_linear_attn(struct ggml_context *ctx,
                                            struct ggml_tensor *state,
                                            float scale);
 
-/// The gated delta rule, on rows of `[len, heads, tokens, sequences]`. The gate `g` is one number a head or one an
-/// element. The result holds the outputs, and then the states after the last `n_snapshots` tokens, latest first.
+// The gated delta rule, on rows of `[len, heads, tokens, sequences]`. The gate `g` is one number a head or one an
+// element. The result holds the outputs, and then the states after the last `n_snapshots` tokens, latest first.
 struct ggml_tensor *ggml_gated_delta_net(struct ggml_context *ctx,
                                          struct ggml_tensor *q,
                                          struct ggml_tensor *k,
@@ -1881,8 +1919,8 @@ struct ggml_tensor *ggml_gated_delta_net(struct ggml_context *ctx,
                                          struct ggml_tensor *state,
                                          int64_t n_snapshots);
 
-/// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter` of
-/// Sinkhorn's steps.
+// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter` of
+// Sinkhorn's steps.
 struct ggml_tensor *ggml_dsv4_hc_comb(struct ggml_context *ctx,
                                       struct ggml_tensor *mixes,
                                       struct ggml_tensor *scale,
@@ -1890,17 +1928,17 @@ struct ggml_tensor *ggml_dsv4_hc_comb(struct ggml_context *ctx,
                                       float eps,
                                       int32_t n_iter);
 
-/// The weighted sum of residual streams: `[len, streams, tokens]` and `[streams, tokens]` give `[len, tokens]`.
+// The weighted sum of residual streams: `[len, streams, tokens]` and `[streams, tokens]` give `[len, tokens]`.
 struct ggml_tensor *ggml_dsv4_hc_pre(struct ggml_context *ctx, struct ggml_tensor *x, struct ggml_tensor *weights);
 
-/// The sum over the streams of `scale * x * sigmoid(gate)`.
+// The sum over the streams of `scale * x * sigmoid(gate)`.
 struct ggml_tensor *ggml_dsv4_hc_pre_gated(struct ggml_context *ctx,
                                            struct ggml_tensor *x,
                                            struct ggml_tensor *gate,
                                            float scale);
 
-/// The `residual` streams, mixed by `comb` unless that is NULL, each plus a layer's output `x` times its weight in
-/// `post`.
+// The `residual` streams, mixed by `comb` unless that is NULL, each plus a layer's output `x` times its weight in
+// `post`.
 struct ggml_tensor *ggml_dsv4_hc_post(struct ggml_context *ctx,
                                       struct ggml_tensor *x,
                                       struct ggml_tensor *residual,
@@ -1911,195 +1949,195 @@ struct ggml_tensor *ggml_dsv4_hc_post(struct ggml_context *ctx,
 // Sums, norms and rankings.
 //
 
-/// The sum of all elements.
+// The sum of all elements.
 struct ggml_tensor *ggml_sum(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The sum of each row.
+// The sum of each row.
 struct ggml_tensor *ggml_sum_rows(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The running sum along each row.
+// The running sum along each row.
 struct ggml_tensor *ggml_cumsum(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The mean of each row.
+// The mean of each row.
 struct ggml_tensor *ggml_mean(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// How many elements of `a` equal those of `b`, as an `I64`.
+// How many elements of `a` equal those of `b`, as an `I64`.
 struct ggml_tensor *ggml_count_equal(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// Each row with mean 0 and variance 1.
+// Each row with mean 0 and variance 1.
 struct ggml_tensor *ggml_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// `ggml_norm` in the memory of `a`.
+// `ggml_norm` in the memory of `a`.
 struct ggml_tensor *ggml_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// Each row divided by its root mean square.
+// Each row divided by its root mean square.
 struct ggml_tensor *ggml_rms_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// `ggml_rms_norm` in the memory of `a`.
+// `ggml_rms_norm` in the memory of `a`.
 struct ggml_tensor *ggml_rms_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// Each row divided by its length, or by `eps` if that is more.
+// Each row divided by its length, or by `eps` if that is more.
 struct ggml_tensor *ggml_l2_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// `ggml_l2_norm` in the memory of `a`.
+// `ggml_l2_norm` in the memory of `a`.
 struct ggml_tensor *ggml_l2_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-/// Each of `n_groups` groups of channels (dimension 2) with mean 0 and variance 1.
+// Each of `n_groups` groups of channels (dimension 2) with mean 0 and variance 1.
 struct ggml_tensor *ggml_group_norm(struct ggml_context *ctx, struct ggml_tensor *a, int n_groups, float eps);
 
-/// `ggml_group_norm` in the memory of `a`.
+// `ggml_group_norm` in the memory of `a`.
 struct ggml_tensor *ggml_group_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, int n_groups, float eps);
 
-/// The index of the largest element in each row of a matrix.
+// The index of the largest element in each row of a matrix.
 struct ggml_tensor *ggml_argmax(struct ggml_context *ctx, struct ggml_tensor *a);
 
-/// The indices that sort each row.
+// The indices that sort each row.
 struct ggml_tensor *ggml_argsort(struct ggml_context *ctx, struct ggml_tensor *a, enum ggml_sort_order order);
 
-/// The indices of each row's `k` largest elements, largest first.
+// The indices of each row's `k` largest elements, largest first.
 struct ggml_tensor *ggml_argsort_top_k(struct ggml_context *ctx, struct ggml_tensor *a, int k);
 
-/// The indices of each row's `k` largest elements, in any order.
+// The indices of each row's `k` largest elements, in any order.
 struct ggml_tensor *ggml_top_k(struct ggml_context *ctx, struct ggml_tensor *a, int k);
 
 //
 // Versions, logging, clocks and the settings of threads.
 //
 
-/// The release of ggml whose interface this library has.
+// The release of ggml whose interface this library has.
 const char *ggml_version(void);
 
-/// The release of this library.
+// The release of this library.
 const char *ggml_commit(void);
 
-/// Sends the message of a fatal error to `callback`, or to stderr for NULL. Returns the callback before.
+// Sends the message of a fatal error to `callback`, or to stderr for NULL. Returns the callback before.
 ggml_abort_callback_t ggml_set_abort_callback(ggml_abort_callback_t callback);
 
-/// Sends the log to `log_callback`, which any thread may call, or to stderr for NULL.
+// Sends the log to `log_callback`, which any thread may call, or to stderr for NULL.
 void ggml_log_set(ggml_log_callback log_callback, void *user_data);
 
-/// Where the log goes.
+// Where the log goes.
 void ggml_log_get(ggml_log_callback *log_callback, void **user_data);
 
-/// The status in words.
+// The status in words.
 const char *ggml_status_to_string(enum ggml_status status);
 
-/// Whether two identities are equal.
+// Whether two identities are equal.
 bool ggml_guid_matches(ggml_guid_t guid_a, ggml_guid_t guid_b);
 
-/// `fopen` for a name in UTF-8.
+// `fopen` for a name in UTF-8.
 FILE *ggml_fopen(const char *fname, const char *mode);
 
-/// Does nothing: the clocks are always ready.
+// Does nothing: the clocks are always ready.
 void ggml_time_init(void);
 
-/// A monotonic clock, in milliseconds.
+// A monotonic clock, in milliseconds.
 int64_t ggml_time_ms(void);
 
-/// A monotonic clock, in microseconds.
+// A monotonic clock, in microseconds.
 int64_t ggml_time_us(void);
 
-/// The processor time that the process has used.
+// The processor time that the process has used.
 int64_t ggml_cycles(void);
 
-/// The unit of `ggml_cycles`.
+// The unit of `ggml_cycles`.
 int64_t ggml_cycles_per_ms(void);
 
-/// Settings for this many threads, with normal priority, on any CPU.
+// Settings for this many threads, with normal priority, on any CPU.
 struct ggml_threadpool_params ggml_threadpool_params_default(int n_threads);
 
-/// Stores `ggml_threadpool_params_default` in `p`.
+// Stores `ggml_threadpool_params_default` in `p`.
 void ggml_threadpool_params_init(struct ggml_threadpool_params *p, int n_threads);
 
-/// Whether one pool can serve for both settings.
+// Whether one pool can serve for both settings.
 bool ggml_threadpool_params_match(const struct ggml_threadpool_params *p0, const struct ggml_threadpool_params *p1);
 
 //
 // Questions about a tensor, its name and its flags.
 //
 
-/// The number of elements.
+// The number of elements.
 int64_t ggml_nelements(const struct ggml_tensor *tensor);
 
-/// The number of rows, over all higher dimensions.
+// The number of rows, over all higher dimensions.
 int64_t ggml_nrows(const struct ggml_tensor *tensor);
 
-/// Bytes from the first element to the end of the last, gaps included.
+// Bytes from the first element to the end of the last, gaps included.
 size_t ggml_nbytes(const struct ggml_tensor *tensor);
 
-/// `ggml_nbytes`, rounded up to `GGML_MEM_ALIGN`.
+// `ggml_nbytes`, rounded up to `GGML_MEM_ALIGN`.
 size_t ggml_nbytes_pad(const struct ggml_tensor *tensor);
 
-/// Bytes in one element, or in one block of a quantized type.
+// Bytes in one element, or in one block of a quantized type.
 size_t ggml_element_size(const struct ggml_tensor *tensor);
 
-/// Dimensions up to the last that is longer than 1. A scalar has one.
+// Dimensions up to the last that is longer than 1. A scalar has one.
 int ggml_n_dims(const struct ggml_tensor *tensor);
 
-/// Whether neighbours in a row are further apart than rows.
+// Whether neighbours in a row are further apart than rows.
 bool ggml_is_transposed(const struct ggml_tensor *tensor);
 
-/// Whether any dimension has a larger stride than the next.
+// Whether any dimension has a larger stride than the next.
 bool ggml_is_permuted(const struct ggml_tensor *tensor);
 
-/// Whether it has no elements.
+// Whether it has no elements.
 bool ggml_is_empty(const struct ggml_tensor *tensor);
 
-/// Whether it lies in the memory of another tensor.
+// Whether it lies in the memory of another tensor.
 bool ggml_is_view(const struct ggml_tensor *tensor);
 
-/// Whether it has exactly one element.
+// Whether it has exactly one element.
 bool ggml_is_scalar(const struct ggml_tensor *tensor);
 
-/// Whether it is one row.
+// Whether it is one row.
 bool ggml_is_vector(const struct ggml_tensor *tensor);
 
-/// Whether it has at most two dimensions.
+// Whether it has at most two dimensions.
 bool ggml_is_matrix(const struct ggml_tensor *tensor);
 
-/// Whether it has at most three dimensions.
+// Whether it has at most three dimensions.
 bool ggml_is_3d(const struct ggml_tensor *tensor);
 
-/// Whether the elements lie in order with no gaps.
+// Whether the elements lie in order with no gaps.
 bool ggml_is_contiguous(const struct ggml_tensor *tensor);
 
-/// The same as `ggml_is_contiguous`.
+// The same as `ggml_is_contiguous`.
 bool ggml_is_contiguous_0(const struct ggml_tensor *tensor);
 
-/// Like `ggml_is_contiguous`, but dimension 1 may have any stride.
+// Like `ggml_is_contiguous`, but dimension 1 may have any stride.
 bool ggml_is_contiguous_1(const struct ggml_tensor *tensor);
 
-/// Like `ggml_is_contiguous`, but dimensions 1 and 2 may have any stride.
+// Like `ggml_is_contiguous`, but dimensions 1 and 2 may have any stride.
 bool ggml_is_contiguous_2(const struct ggml_tensor *tensor);
 
-/// Whether each row is contiguous.
+// Whether each row is contiguous.
 bool ggml_is_contiguous_to_1(const struct ggml_tensor *tensor);
 
-/// Whether each matrix is contiguous.
+// Whether each matrix is contiguous.
 bool ggml_is_contiguous_to_2(const struct ggml_tensor *tensor);
 
-/// Whether each block of three dimensions is contiguous.
+// Whether each block of three dimensions is contiguous.
 bool ggml_is_contiguous_to_3(const struct ggml_tensor *tensor);
 
-/// Whether the elements leave no gaps, in whatever order.
+// Whether the elements leave no gaps, in whatever order.
 bool ggml_is_contiguously_allocated(const struct ggml_tensor *tensor);
 
-/// Whether an image of shape `[width, height, channels]` is stored with its channels innermost.
+// Whether an image of shape `[width, height, channels]` is stored with its channels innermost.
 bool ggml_is_contiguous_channels(const struct ggml_tensor *tensor);
 
-/// Whether each row is contiguous.
+// Whether each row is contiguous.
 bool ggml_is_contiguous_rows(const struct ggml_tensor *tensor);
 
-/// Whether `ne` is equal.
+// Whether `ne` is equal.
 bool ggml_are_same_shape(const struct ggml_tensor *t0, const struct ggml_tensor *t1);
 
-/// Whether `nb` is equal.
+// Whether `nb` is equal.
 bool ggml_are_same_stride(const struct ggml_tensor *t0, const struct ggml_tensor *t1);
 
-/// Whether whole copies of `t0` tile `t1`.
+// Whether whole copies of `t0` tile `t1`.
 bool ggml_can_repeat(const struct ggml_tensor *t0, const struct ggml_tensor *t1);
 
-/// The coordinates of element number `i`. Any of the four places may be NULL.
+// The coordinates of element number `i`. Any of the four places may be NULL.
 void ggml_unravel_index(const struct ggml_tensor *tensor,
                         int64_t i,
                         int64_t *i0,
@@ -2107,104 +2145,104 @@ void ggml_unravel_index(const struct ggml_tensor *tensor,
                         int64_t *i2,
                         int64_t *i3);
 
-/// The enumerator's name without its prefix.
+// The enumerator's name without its prefix.
 const char *ggml_op_name(enum ggml_op op);
 
-/// A formula such as `x+y`, or else the operator's name.
+// A formula such as `x+y`, or else the operator's name.
 const char *ggml_op_symbol(enum ggml_op op);
 
-/// The enumerator's name without its prefix.
+// The enumerator's name without its prefix.
 const char *ggml_unary_op_name(enum ggml_unary_op op);
 
-/// The enumerator's name without its prefix.
+// The enumerator's name without its prefix.
 const char *ggml_glu_op_name(enum ggml_glu_op op);
 
-/// The name of the tensor's operator or, for `UNARY` and `GLU`, of its function.
+// The name of the tensor's operator or, for `UNARY` and `GLU`, of its function.
 const char *ggml_op_desc(const struct ggml_tensor *t);
 
-/// The function of a `UNARY` node.
+// The function of a `UNARY` node.
 enum ggml_unary_op ggml_get_unary_op(const struct ggml_tensor *tensor);
 
-/// The function of a `GLU` node.
+// The function of a `GLU` node.
 enum ggml_glu_op ggml_get_glu_op(const struct ggml_tensor *tensor);
 
-/// The field `data`.
+// The field `data`.
 void *ggml_get_data(const struct ggml_tensor *tensor);
 
-/// The field `data` of a tensor of `F32`.
+// The field `data` of a tensor of `F32`.
 float *ggml_get_data_f32(const struct ggml_tensor *tensor);
 
-/// The field `name`.
+// The field `name`.
 const char *ggml_get_name(const struct ggml_tensor *tensor);
 
-/// Names the tensor with up to 63 bytes of `name`, and returns it.
+// Names the tensor with up to 63 bytes of `name`, and returns it.
 struct ggml_tensor *ggml_set_name(struct ggml_tensor *tensor, const char *name);
 
-/// Marks a tensor that the caller sets before each computation, so that it has its memory from the start.
+// Marks a tensor that the caller sets before each computation, so that it has its memory from the start.
 void ggml_set_input(struct ggml_tensor *tensor);
 
-/// Marks a tensor that the caller reads after the computation, so that its memory is never reused.
+// Marks a tensor that the caller reads after the computation, so that its memory is never reused.
 void ggml_set_output(struct ggml_tensor *tensor);
 
-/// Marks a tensor that training changes.
+// Marks a tensor that training changes.
 void ggml_set_param(struct ggml_tensor *tensor);
 
-/// Marks a scalar that training lowers. Several losses add up.
+// Marks a scalar that training lowers. Several losses add up.
 void ggml_set_loss(struct ggml_tensor *tensor);
 
-/// Sets every byte of the tensor's data to 0, at once, and returns the tensor.
+// Sets every byte of the tensor's data to 0, at once, and returns the tensor.
 struct ggml_tensor *ggml_set_zero(struct ggml_tensor *tensor);
 
 //
 // Losses, the steps of optimizers, and the operators that only gradients need.
 //
 
-/// The mean over rows of the cross entropy between the logits `a` and the probabilities `b`.
+// The mean over rows of the cross entropy between the logits `a` and the probabilities `b`.
 struct ggml_tensor *ggml_cross_entropy_loss(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// The gradient by the logits `b`, given the loss's gradient `a` and the probabilities `c`.
+// The gradient by the logits `b`, given the loss's gradient `a` and the probabilities `c`.
 struct ggml_tensor *ggml_cross_entropy_loss_back(struct ggml_context *ctx,
                                                  struct ggml_tensor *a,
                                                  struct ggml_tensor *b,
                                                  struct ggml_tensor *c);
 
-/// The gradient by SiLU's input `b`, given that of its result, `a`.
+// The gradient by SiLU's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_silu_back(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// The gradient by the sigmoid's input `b`, given that of its result, `a`.
+// The gradient by the sigmoid's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_sigmoid_back(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// The gradient by the norm's input `b`, given that of its result, `a`.
+// The gradient by the norm's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_rms_norm_back(struct ggml_context *ctx,
                                        struct ggml_tensor *a,
                                        struct ggml_tensor *b,
                                        float eps);
 
-/// The gradient by a softmax's input, given its result `b` and that one's gradient `a`.
+// The gradient by a softmax's input, given its result `b` and that one's gradient `a`.
 struct ggml_tensor *ggml_soft_max_ext_back(struct ggml_context *ctx,
                                            struct ggml_tensor *a,
                                            struct ggml_tensor *b,
                                            float scale,
                                            float max_bias);
 
-/// `ggml_soft_max_ext_back` in the memory of `a`.
+// `ggml_soft_max_ext_back` in the memory of `a`.
 struct ggml_tensor *ggml_soft_max_ext_back_inplace(struct ggml_context *ctx,
                                                    struct ggml_tensor *a,
                                                    struct ggml_tensor *b,
                                                    float scale,
                                                    float max_bias);
 
-/// The sum of the tiles of `a` that have the shape of `b`.
+// The sum of the tiles of `a` that have the shape of `b`.
 struct ggml_tensor *ggml_repeat_back(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-/// A matrix like `c` in which the rows of `a` are added up at the indices `b`.
+// A matrix like `c` in which the rows of `a` are added up at the indices `b`.
 struct ggml_tensor *ggml_get_rows_back(struct ggml_context *ctx,
                                        struct ggml_tensor *a,
                                        struct ggml_tensor *b,
                                        struct ggml_tensor *c);
 
-/// The gradient by the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches, `a`, and the
-/// kernel `b`.
+// The gradient by the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches, `a`, and the
+// kernel `b`.
 struct ggml_tensor *ggml_im2col_back(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -2217,7 +2255,7 @@ struct ggml_tensor *ggml_im2col_back(struct ggml_context *ctx,
                                      int d1,
                                      bool is_2d);
 
-/// The gradient by the input `af` of `ggml_pool_2d`, given that of its result, `a`.
+// The gradient by the input `af` of `ggml_pool_2d`, given that of its result, `a`.
 struct ggml_tensor *ggml_pool_2d_back(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *af,
@@ -2229,8 +2267,8 @@ struct ggml_tensor *ggml_pool_2d_back(struct ggml_context *ctx,
                                       float p0,
                                       float p1);
 
-/// One AdamW step on the parameter `a` and its moments `m` and `v`, in place. `adamw_params` holds the learning rate,
-/// beta1, beta2, epsilon, the weight decay, and the bias corrections `1 / (1 - beta^step)`.
+// One AdamW step on the parameter `a` and its moments `m` and `v`, in place. `adamw_params` holds the learning rate,
+// beta1, beta2, epsilon, the weight decay, and the bias corrections `1 / (1 - beta^step)`.
 struct ggml_tensor *ggml_opt_step_adamw(struct ggml_context *ctx,
                                         struct ggml_tensor *a,
                                         struct ggml_tensor *grad,
@@ -2238,8 +2276,8 @@ struct ggml_tensor *ggml_opt_step_adamw(struct ggml_context *ctx,
                                         struct ggml_tensor *v,
                                         struct ggml_tensor *adamw_params);
 
-/// One step of gradient descent on the parameter `a`, in place. `sgd_params` holds the learning rate and the weight
-/// decay.
+// One step of gradient descent on the parameter `a`, in place. `sgd_params` holds the learning rate and the weight
+// decay.
 struct ggml_tensor *ggml_opt_step_sgd(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *grad,
@@ -2249,69 +2287,69 @@ struct ggml_tensor *ggml_opt_step_sgd(struct ggml_context *ctx,
 // Element types, and conversions between them.
 //
 
-/// The facts of a type, or of the gap that a retired one left.
-const struct ggml_type_traits *ggml_get_type_traits(struct ggml_type type);
+// The facts of a type, or of the gap that a retired one left.
+const struct ggml_type_traits *ggml_get_type_traits(enum ggml_type type);
 
-/// The short name, such as `q4_K`. `NONE` if there is no such type.
-const char *ggml_type_name(struct ggml_type type);
+// The short name, such as `q4_K`. `NONE` if there is no such type.
+const char *ggml_type_name(enum ggml_type type);
 
-/// Elements in a block. 0 if there is no such type.
-int64_t ggml_blck_size(struct ggml_type type);
+// Elements in a block. 0 if there is no such type.
+int64_t ggml_blck_size(enum ggml_type type);
 
-/// Bytes in a block. 0 if there is no such type.
-size_t ggml_type_size(struct ggml_type type);
+// Bytes in a block. 0 if there is no such type.
+size_t ggml_type_size(enum ggml_type type);
 
-/// Bytes in a row of `ne` elements.
-size_t ggml_row_size(struct ggml_type type, int64_t ne);
+// Bytes in a row of `ne` elements.
+size_t ggml_row_size(enum ggml_type type, int64_t ne);
 
-/// Whether elements are stored in blocks that share a scale.
-bool ggml_is_quantized(struct ggml_type type);
+// Whether elements are stored in blocks that share a scale.
+bool ggml_is_quantized(enum ggml_type type);
 
-/// The type of most matrices in such a file.
-struct ggml_type ggml_ftype_to_ggml_type(enum ggml_ftype ftype);
+// The type of most matrices in such a file.
+enum ggml_type ggml_ftype_to_ggml_type(enum ggml_ftype ftype);
 
-/// Widens a half-precision float.
+// Widens a half-precision float.
 float ggml_fp16_to_fp32(ggml_fp16_t x);
 
-/// The nearest half-precision float.
+// The nearest half-precision float.
 ggml_fp16_t ggml_fp32_to_fp16(float x);
 
-/// Widens a bfloat16.
+// Widens a bfloat16.
 float ggml_bf16_to_fp32(struct ggml_bf16_t x);
 
-/// The nearest bfloat16.
+// The nearest bfloat16.
 struct ggml_bf16_t ggml_fp32_to_bf16(float x);
 
-/// Converts `n` values.
+// Converts `n` values.
 void ggml_fp16_to_fp32_row(const ggml_fp16_t *x, float *y, int64_t n);
 
-/// Converts `n` values.
+// Converts `n` values.
 void ggml_fp32_to_fp16_row(const float *x, ggml_fp16_t *y, int64_t n);
 
-/// Converts `n` values.
+// Converts `n` values.
 void ggml_bf16_to_fp32_row(const struct ggml_bf16_t *x, float *y, int64_t n);
 
-/// Converts `n` values.
+// Converts `n` values.
 void ggml_fp32_to_bf16_row(const float *x, struct ggml_bf16_t *y, int64_t n);
 
-/// The same as `ggml_fp32_to_bf16_row`.
+// The same as `ggml_fp32_to_bf16_row`.
 void ggml_fp32_to_bf16_row_ref(const float *x, struct ggml_bf16_t *y, int64_t n);
 
-/// Whether the data is whole blocks without infinities and NaNs. If not, the log says why.
-bool ggml_validate_row_data(struct ggml_type type, const void *data, size_t nbytes);
+// Whether the data is whole blocks without infinities and NaNs. If not, the log says why.
+bool ggml_validate_row_data(enum ggml_type type, const void *data, size_t nbytes);
 
-/// Does nothing: an encoder's tables are built when it first needs them.
-void ggml_quantize_init(struct ggml_type type);
+// Does nothing: an encoder's tables are built when it first needs them.
+void ggml_quantize_init(enum ggml_type type);
 
-/// Does nothing: those tables stay until the process ends.
+// Does nothing: those tables stay until the process ends.
 void ggml_quantize_free(void);
 
-/// Whether `ggml_quantize_chunk` refuses the type without an importance matrix.
-bool ggml_quantize_requires_imatrix(struct ggml_type type);
+// Whether `ggml_quantize_chunk` refuses the type without an importance matrix.
+bool ggml_quantize_requires_imatrix(enum ggml_type type);
 
-/// Encodes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes written.
-/// `imatrix` is NULL, or says for each column how much an error costs.
-size_t ggml_quantize_chunk(struct ggml_type type,
+// Encodes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes written.
+// `imatrix` is NULL, or says for each column how much an error costs.
+size_t ggml_quantize_chunk(enum ggml_type type,
                            const float *src,
                            void *dst,
                            int64_t start,

@@ -18,13 +18,13 @@ extern "C" {
 // The metadata and the table of tensors of one file.
 struct gguf_context;
 
-/// The version of the format that is written. Version 2 is read too.
+// The version of the format that is written. Version 2 is read too.
 #define GGUF_VERSION 3
 
-/// The alignment of tensor data in a file that names none.
+// The alignment of tensor data in a file that names none.
 #define GGUF_DEFAULT_ALIGNMENT 32
 
-/// The type of a metadata value.
+// The type of a metadata value.
 enum gguf_type {
     GGUF_TYPE_UINT8,
     GGUF_TYPE_INT8,
@@ -42,216 +42,216 @@ enum gguf_type {
     GGUF_TYPE_COUNT,
 };
 
-/// What to load besides the metadata.
+// What to load besides the metadata.
 struct gguf_init_params {
-    /// Describe the tensors without reading their data.
+    // Describe the tensors without reading their data.
     bool no_alloc;
-    /// Unless NULL, receives a new context with the file's tensors, which the caller frees.
+    // Unless NULL, receives a new context with the file's tensors, which the caller frees.
     struct ggml_context **ctx;
 };
 
-/// Copies up to `len` bytes at `offset` of a file to `output`, and returns how many it copied.
+// Copies up to `len` bytes at `offset` of a file to `output`, and returns how many it copied.
 typedef size_t (*gguf_reader_callback_t)(void *userdata, void *output, uint64_t offset, size_t len);
 
 //
 // Reading and writing whole files.
 //
 
-/// A file without metadata or tensors, to be filled and written.
+// A file without metadata or tensors, to be filled and written.
 struct gguf_context *gguf_init_empty(void);
 
-/// Reads a file. On failure it logs the cause, and returns NULL.
+// Reads a file. On failure it logs the cause, and returns NULL.
 struct gguf_context *gguf_init_from_file(const char *fname, struct gguf_init_params params);
 
-/// `gguf_init_from_file` from the position of an open stream, which must be able to seek.
+// `gguf_init_from_file` from the position of an open stream, which must be able to seek.
 struct gguf_context *gguf_init_from_file_ptr(FILE *file, struct gguf_init_params params);
 
-/// `gguf_init_from_file` from memory, which is not used after the call.
+// `gguf_init_from_file` from memory, which is not used after the call.
 struct gguf_context *gguf_init_from_buffer(const void *data, size_t size, struct gguf_init_params params);
 
-/// `gguf_init_from_file` through `callback`, which is asked for at most `max_chunk_read` bytes at a time (any number if
-/// that is 0), and for none beyond `max_expected_size`.
+// `gguf_init_from_file` through `callback`, which is asked for at most `max_chunk_read` bytes at a time (any number if
+// that is 0), and for none beyond `max_expected_size`.
 struct gguf_context *gguf_init_from_callback(gguf_reader_callback_t callback,
                                              void *userdata,
                                              size_t max_chunk_read,
                                              uint64_t max_expected_size,
                                              struct gguf_init_params params);
 
-/// Frees a file's metadata. A context of its tensors is freed on its own.
+// Frees a file's metadata. A context of its tensors is freed on its own.
 void gguf_free(struct gguf_context *ctx);
 
-/// The version of the format.
+// The version of the format.
 uint32_t gguf_get_version(const struct gguf_context *ctx);
 
-/// The alignment of tensor data.
+// The alignment of tensor data.
 size_t gguf_get_alignment(const struct gguf_context *ctx);
 
-/// Where the tensor data starts in what was read.
+// Where the tensor data starts in what was read.
 size_t gguf_get_data_offset(const struct gguf_context *ctx);
 
-/// Writes a file: its metadata and, unless `only_meta`, the data of its tensors. On failure it logs the cause, and
-/// returns false.
+// Writes a file: its metadata and, unless `only_meta`, the data of its tensors. On failure it logs the cause, and
+// returns false.
 bool gguf_write_to_file(const struct gguf_context *ctx, const char *fname, bool only_meta);
 
-/// `gguf_write_to_file` at the position of an open stream.
+// `gguf_write_to_file` at the position of an open stream.
 bool gguf_write_to_file_ptr(const struct gguf_context *ctx, FILE *file, bool only_meta);
 
-/// The bytes of a file up to its tensor data.
+// The bytes of a file up to its tensor data.
 size_t gguf_get_meta_size(const struct gguf_context *ctx);
 
-/// Stores those bytes in `data`.
+// Stores those bytes in `data`.
 void gguf_get_meta_data(const struct gguf_context *ctx, void *data);
 
 //
 // Keys and values. Asking for a key that is not there, or for the wrong type, aborts.
 //
 
-/// The short name of a type, such as `u32`, or NULL.
+// The short name of a type, such as `u32`, or NULL.
 const char *gguf_type_name(enum gguf_type type);
 
-/// How many keys there are.
+// How many keys there are.
 int64_t gguf_get_n_kv(const struct gguf_context *ctx);
 
-/// The number of a key, or -1.
+// The number of a key, or -1.
 int64_t gguf_find_key(const struct gguf_context *ctx, const char *key);
 
-/// A key. Here and below, a number that no key has, or a value of another type, aborts.
+// A key. Here and below, a number that no key has, or a value of another type, aborts.
 const char *gguf_get_key(const struct gguf_context *ctx, int64_t key_id);
 
-/// The type of a key's value.
+// The type of a key's value.
 enum gguf_type gguf_get_kv_type(const struct gguf_context *ctx, int64_t key_id);
 
-/// The type of an array's elements.
+// The type of an array's elements.
 enum gguf_type gguf_get_arr_type(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `UINT8`.
+// A value of type `UINT8`.
 uint8_t gguf_get_val_u8(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `INT8`.
+// A value of type `INT8`.
 int8_t gguf_get_val_i8(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `UINT16`.
+// A value of type `UINT16`.
 uint16_t gguf_get_val_u16(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `INT16`.
+// A value of type `INT16`.
 int16_t gguf_get_val_i16(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `UINT32`.
+// A value of type `UINT32`.
 uint32_t gguf_get_val_u32(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `INT32`.
+// A value of type `INT32`.
 int32_t gguf_get_val_i32(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `UINT64`.
+// A value of type `UINT64`.
 uint64_t gguf_get_val_u64(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `INT64`.
+// A value of type `INT64`.
 int64_t gguf_get_val_i64(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `FLOAT32`.
+// A value of type `FLOAT32`.
 float gguf_get_val_f32(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `FLOAT64`.
+// A value of type `FLOAT64`.
 double gguf_get_val_f64(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `BOOL`.
+// A value of type `BOOL`.
 bool gguf_get_val_bool(const struct gguf_context *ctx, int64_t key_id);
 
-/// A value of type `STRING`, which lasts until its key is changed.
+// A value of type `STRING`, which lasts until its key is changed.
 const char *gguf_get_val_str(const struct gguf_context *ctx, int64_t key_id);
 
-/// The address of a number.
+// The address of a number.
 const void *gguf_get_val_data(const struct gguf_context *ctx, int64_t key_id);
 
-/// How many elements an array has.
+// How many elements an array has.
 size_t gguf_get_arr_n(const struct gguf_context *ctx, int64_t key_id);
 
-/// The elements of an array of numbers. A boolean is one byte.
+// The elements of an array of numbers. A boolean is one byte.
 const void *gguf_get_arr_data(const struct gguf_context *ctx, int64_t key_id);
 
-/// One element of an array of strings.
+// One element of an array of strings.
 const char *gguf_get_arr_str(const struct gguf_context *ctx, int64_t key_id, size_t i);
 
-/// Removes a key, and returns the number that it had, or -1.
+// Removes a key, and returns the number that it had, or -1.
 int64_t gguf_remove_key(struct gguf_context *ctx, const char *key);
 
-/// Sets a key to a `UINT8`. A key that is set becomes the last.
+// Sets a key to a `UINT8`. A key that is set becomes the last.
 void gguf_set_val_u8(struct gguf_context *ctx, const char *key, uint8_t val);
 
-/// Sets a key to a `INT8`.
+// Sets a key to a `INT8`.
 void gguf_set_val_i8(struct gguf_context *ctx, const char *key, int8_t val);
 
-/// Sets a key to a `UINT16`.
+// Sets a key to a `UINT16`.
 void gguf_set_val_u16(struct gguf_context *ctx, const char *key, uint16_t val);
 
-/// Sets a key to a `INT16`.
+// Sets a key to a `INT16`.
 void gguf_set_val_i16(struct gguf_context *ctx, const char *key, int16_t val);
 
-/// Sets a key to a `UINT32`.
+// Sets a key to a `UINT32`.
 void gguf_set_val_u32(struct gguf_context *ctx, const char *key, uint32_t val);
 
-/// Sets a key to a `INT32`.
+// Sets a key to a `INT32`.
 void gguf_set_val_i32(struct gguf_context *ctx, const char *key, int32_t val);
 
-/// Sets a key to a `UINT64`.
+// Sets a key to a `UINT64`.
 void gguf_set_val_u64(struct gguf_context *ctx, const char *key, uint64_t val);
 
-/// Sets a key to a `INT64`.
+// Sets a key to a `INT64`.
 void gguf_set_val_i64(struct gguf_context *ctx, const char *key, int64_t val);
 
-/// Sets a key to a `FLOAT32`.
+// Sets a key to a `FLOAT32`.
 void gguf_set_val_f32(struct gguf_context *ctx, const char *key, float val);
 
-/// Sets a key to a `FLOAT64`.
+// Sets a key to a `FLOAT64`.
 void gguf_set_val_f64(struct gguf_context *ctx, const char *key, double val);
 
-/// Sets a key to a `BOOL`.
+// Sets a key to a `BOOL`.
 void gguf_set_val_bool(struct gguf_context *ctx, const char *key, bool val);
 
-/// Sets a key to a copy of a string.
+// Sets a key to a copy of a string.
 void gguf_set_val_str(struct gguf_context *ctx, const char *key, const char *val);
 
-/// Sets a key to a copy of `n` numbers.
+// Sets a key to a copy of `n` numbers.
 void gguf_set_arr_data(struct gguf_context *ctx, const char *key, enum gguf_type type, const void *data, size_t n);
 
-/// Sets a key to a copy of `n` strings.
+// Sets a key to a copy of `n` strings.
 void gguf_set_arr_str(struct gguf_context *ctx, const char *key, const char **data, size_t n);
 
-/// Sets each key that `src` has.
+// Sets each key that `src` has.
 void gguf_set_kv(struct gguf_context *ctx, const struct gguf_context *src);
 
 //
 // The table of tensors.
 //
 
-/// How many tensors there are.
+// How many tensors there are.
 int64_t gguf_get_n_tensors(const struct gguf_context *ctx);
 
-/// The number of a tensor, or -1.
+// The number of a tensor, or -1.
 int64_t gguf_find_tensor(const struct gguf_context *ctx, const char *name);
 
-/// Where a tensor's data is, in bytes from `gguf_get_data_offset`.
+// Where a tensor's data is, in bytes from `gguf_get_data_offset`.
 size_t gguf_get_tensor_offset(const struct gguf_context *ctx, int64_t tensor_id);
 
-/// A tensor's name, which lasts until a tensor is added.
+// A tensor's name, which lasts until a tensor is added.
 const char *gguf_get_tensor_name(const struct gguf_context *ctx, int64_t tensor_id);
 
-/// A tensor's four lengths, which last until a tensor is added.
+// A tensor's four lengths, which last until a tensor is added.
 const int64_t *gguf_get_tensor_ne(const struct gguf_context *ctx, int64_t tensor_id);
 
-/// A tensor's type.
-struct ggml_type gguf_get_tensor_type(const struct gguf_context *ctx, int64_t tensor_id);
+// A tensor's type.
+enum ggml_type gguf_get_tensor_type(const struct gguf_context *ctx, int64_t tensor_id);
 
-/// The bytes of a tensor's data.
+// The bytes of a tensor's data.
 size_t gguf_get_tensor_size(const struct gguf_context *ctx, int64_t tensor_id);
 
-/// Appends a tensor, whose name must be new. Its data is not read until the file is written.
+// Appends a tensor, whose name must be new. Its data is not read until the file is written.
 void gguf_add_tensor(struct gguf_context *ctx, const struct ggml_tensor *tensor);
 
-/// Changes a tensor's type, which moves the tensors after it. Its data is not converted.
-void gguf_set_tensor_type(struct gguf_context *ctx, const char *name, struct ggml_type type);
+// Changes a tensor's type, which moves the tensors after it. Its data is not converted.
+void gguf_set_tensor_type(struct gguf_context *ctx, const char *name, enum ggml_type type);
 
-/// Says where in host memory a tensor's data is to be read from when the file is written.
+// Says where in host memory a tensor's data is to be read from when the file is written.
 void gguf_set_tensor_data(struct gguf_context *ctx, const char *name, const void *data);
 
 #ifdef __cplusplus

@@ -20,52 +20,178 @@
 extern "C" {
 #endif
 
-/// The most sequence breakers that `llama_sampler_init_dry` uses.
+// The largest `llama_rope_scaling_type`.
+#define LLAMA_ROPE_SCALING_TYPE_MAX_VALUE 3
+
+// The most sequence breakers that `llama_sampler_init_dry` uses.
 #define LLAMA_DRY_MAX_SEQ_BREAKERS 64
 
-/// As a seed, asks for a random one.
+// As a seed, asks for a random one.
 #define LLAMA_DEFAULT_SEED 0xffffffffu
 
-/// How a vocabulary turns text into tokens.
-enum llama_vocab_type {
-    /// The model takes no text.
-    LLAMA_VOCAB_TYPE_NONE,
-    /// SentencePiece's byte-pair model.
-    LLAMA_VOCAB_TYPE_SPM,
-    /// Byte-pair encoding with a list of merges.
-    LLAMA_VOCAB_TYPE_BPE,
-    /// WordPiece.
-    LLAMA_VOCAB_TYPE_WPM,
-    /// SentencePiece's unigram model.
-    LLAMA_VOCAB_TYPE_UGM,
-    /// The longest token that fits.
-    LLAMA_VOCAB_TYPE_RWKV,
-    /// A unigram model with byte fallback.
-    LLAMA_VOCAB_TYPE_PLAMO2,
-    /// A hash of every five bytes, for models of random weights.
-    LLAMA_VOCAB_TYPE_TEST,
-    /// As `PLAMO2`, with tags and runs of one character kept apart.
-    LLAMA_VOCAB_TYPE_PLAMO3,
+// The start of a LoRA file from before GGUF.
+#define LLAMA_FILE_MAGIC_GGLA 0x67676c61u
+
+// The start of a file with a whole state.
+#define LLAMA_FILE_MAGIC_GGSN 0x6767736eu
+
+// The start of a file with one sequence's state.
+#define LLAMA_FILE_MAGIC_GGSQ 0x67677371u
+
+#define LLAMA_SESSION_MAGIC LLAMA_FILE_MAGIC_GGSN
+
+#define LLAMA_SESSION_VERSION 11
+
+#define LLAMA_STATE_SEQ_MAGIC LLAMA_FILE_MAGIC_GGSQ
+
+#define LLAMA_STATE_SEQ_VERSION 4
+
+#define LLAMA_STATE_SEQ_FLAGS_NONE 0
+
+// Only what cannot be had again by removing later tokens: windows and recurrent states.
+#define LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY 1
+
+// An older name for `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`.
+#define LLAMA_STATE_SEQ_FLAGS_SWA_ONLY 1
+
+// The tensor data stays with the context, until the same sequence is next saved with this flag.
+#define LLAMA_STATE_SEQ_FLAGS_ON_DEVICE 2
+
+// What to do with a batch.
+enum llama_process_type {
+    // Read it all at once, with every entry seeing its whole sequence. Only a decoder's cross-attention remembers it.
+    LLAMA_PROCESS_TYPE_ENCODE,
+    // Continue its sequences in the context's memory.
+    LLAMA_PROCESS_TYPE_DECODE,
 };
 
-/// Flags that say what sort of token it is.
-enum llama_token_attr {
-    LLAMA_TOKEN_ATTR_UNDEFINED = 0,
-    LLAMA_TOKEN_ATTR_UNKNOWN = 1,
-    LLAMA_TOKEN_ATTR_UNUSED = 2,
-    LLAMA_TOKEN_ATTR_NORMAL = 4,
-    LLAMA_TOKEN_ATTR_CONTROL = 8,
-    LLAMA_TOKEN_ATTR_USER_DEFINED = 16,
-    LLAMA_TOKEN_ATTR_BYTE = 32,
-    LLAMA_TOKEN_ATTR_NORMALIZED = 64,
-    /// It swallows the white space before it.
-    LLAMA_TOKEN_ATTR_LSTRIP = 128,
-    /// It swallows the white space after it.
-    LLAMA_TOKEN_ATTR_RSTRIP = 256,
-    LLAMA_TOKEN_ATTR_SINGLE_WORD = 512,
+// Which part of a model a context runs.
+enum llama_context_type {
+    LLAMA_CONTEXT_TYPE_DEFAULT = 0,
+    // The layers that predict further tokens.
+    LLAMA_CONTEXT_TYPE_MTP = 1,
 };
 
-/// The type of most of a model's matrices. The `_S`, `_M` and `_L` mixes keep more and more of them in a larger type.
+// How positions are stretched beyond the context that a model was trained on.
+enum llama_rope_scaling_type {
+    // As the model says.
+    LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED = -1,
+    LLAMA_ROPE_SCALING_TYPE_NONE = 0,
+    LLAMA_ROPE_SCALING_TYPE_LINEAR = 1,
+    LLAMA_ROPE_SCALING_TYPE_YARN = 2,
+    LLAMA_ROPE_SCALING_TYPE_LONGROPE = 3,
+};
+
+// How the embeddings of a sequence's tokens become one.
+enum llama_pooling_type {
+    // As the model says.
+    LLAMA_POOLING_TYPE_UNSPECIFIED = -1,
+    // They do not: each token keeps its own.
+    LLAMA_POOLING_TYPE_NONE = 0,
+    LLAMA_POOLING_TYPE_MEAN = 1,
+    // The first token's.
+    LLAMA_POOLING_TYPE_CLS = 2,
+    LLAMA_POOLING_TYPE_LAST = 3,
+    // The scores of the model's classifier.
+    LLAMA_POOLING_TYPE_RANK = 4,
+};
+
+// Whether a token sees only those before it.
+enum llama_attention_type {
+    // As the model says.
+    LLAMA_ATTENTION_TYPE_UNSPECIFIED = -1,
+    LLAMA_ATTENTION_TYPE_CAUSAL = 0,
+    LLAMA_ATTENTION_TYPE_NON_CAUSAL = 1,
+};
+
+// Whether attention is one fused node. Only then are logits the same whatever the batch.
+enum llama_flash_attn_type {
+    // If every device that has a layer supports it.
+    LLAMA_FLASH_ATTN_TYPE_AUTO = -1,
+    LLAMA_FLASH_ATTN_TYPE_DISABLED = 0,
+    LLAMA_FLASH_ATTN_TYPE_ENABLED = 1,
+};
+
+// The head of a DFlash draft model.
+enum llama_dflash_variant {
+    // The model is no such draft.
+    LLAMA_DFLASH_VARIANT_NONE = -1,
+    LLAMA_DFLASH_VARIANT_DFLASH = 0,
+    LLAMA_DFLASH_VARIANT_DFLASH2 = 1,
+    LLAMA_DFLASH_VARIANT_DSPARK = 2,
+    LLAMA_DFLASH_VARIANT_LILICORR = 3,
+};
+
+// How a model is spread over several devices.
+enum llama_split_mode {
+    // It is not: `main_gpu` has it.
+    LLAMA_SPLIT_MODE_NONE = 0,
+    // Each device has some of the layers, with their caches.
+    LLAMA_SPLIT_MODE_LAYER = 1,
+    // As `LAYER`, and the rows of each matrix are spread too if the back end can.
+    LLAMA_SPLIT_MODE_ROW = 2,
+    // Treated as `LAYER`.
+    LLAMA_SPLIT_MODE_TENSOR = 3,
+};
+
+// How weights get from the file into memory.
+enum llama_load_mode {
+    // `MMAP` if the file and every device allow it, else `NONE`.
+    LLAMA_LOAD_MODE_AUTO = -1,
+    // They are read.
+    LLAMA_LOAD_MODE_NONE = 0,
+    // The file is mapped, and those that need no other layout or device are used where they lie.
+    LLAMA_LOAD_MODE_MMAP = 1,
+    // They are read, and kept from being paged out.
+    LLAMA_LOAD_MODE_MLOCK = 2,
+    LLAMA_LOAD_MODE_MMAP_MLOCK = 3,
+    // They are read, and the file is not left in the page cache.
+    LLAMA_LOAD_MODE_DIRECT_IO = 4,
+};
+
+// Whether the huge tables of some architectures are read only as their rows are needed.
+enum llama_lazy_mode {
+    LLAMA_LAZY_MODE_OFF = 0,
+    // From 4 GiB on.
+    LLAMA_LAZY_MODE_AUTO = 1,
+    LLAMA_LAZY_MODE_ON = 2,
+};
+
+// Which member of a `llama_model_kv_override` holds its value.
+enum llama_model_kv_override_type {
+    LLAMA_KV_OVERRIDE_TYPE_INT,
+    LLAMA_KV_OVERRIDE_TYPE_FLOAT,
+    LLAMA_KV_OVERRIDE_TYPE_BOOL,
+    LLAMA_KV_OVERRIDE_TYPE_STR,
+};
+
+// The sampling settings that a model's makers may recommend.
+enum llama_model_meta_key {
+    LLAMA_MODEL_META_KEY_SAMPLING_SEQUENCE,
+    LLAMA_MODEL_META_KEY_SAMPLING_TOP_K,
+    LLAMA_MODEL_META_KEY_SAMPLING_TOP_P,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIN_P,
+    LLAMA_MODEL_META_KEY_SAMPLING_XTC_PROBABILITY,
+    LLAMA_MODEL_META_KEY_SAMPLING_XTC_THRESHOLD,
+    LLAMA_MODEL_META_KEY_SAMPLING_TEMP,
+    LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_LAST_N,
+    LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_REPEAT,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_TAU,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_ETA,
+};
+
+// Which elements of a head turn together. The values are those of `GGML_ROPE_TYPE_*`.
+enum llama_rope_type {
+    LLAMA_ROPE_TYPE_NONE = -1,
+    LLAMA_ROPE_TYPE_NORM = 0,
+    LLAMA_ROPE_TYPE_NEOX = 2,
+    LLAMA_ROPE_TYPE_MROPE = 8,
+    LLAMA_ROPE_TYPE_IMROPE = 40,
+    LLAMA_ROPE_TYPE_VISION = 24,
+};
+
+// The type of most of a model's matrices. The `_S`, `_M` and `_L` mixes keep more and more of them in a larger type.
 enum llama_ftype {
     LLAMA_FTYPE_ALL_F32 = 0,
     LLAMA_FTYPE_MOSTLY_F16 = 1,
@@ -104,126 +230,283 @@ enum llama_ftype {
     LLAMA_FTYPE_MOSTLY_Q1_0 = 40,
     LLAMA_FTYPE_MOSTLY_Q2_0 = 41,
     LLAMA_FTYPE_MOSTLY_F8_E4M3 = 42,
-    /// A flag: the file does not say, and the type was inferred from its tensors.
+    // A flag: the file does not say, and the type was inferred from its tensors.
     LLAMA_FTYPE_GUESSED = 1024,
 };
 
-/// Which member of a `llama_model_kv_override` holds its value.
-enum llama_model_kv_override_type {
-    LLAMA_KV_OVERRIDE_TYPE_INT,
-    LLAMA_KV_OVERRIDE_TYPE_FLOAT,
-    LLAMA_KV_OVERRIDE_TYPE_BOOL,
-    LLAMA_KV_OVERRIDE_TYPE_STR,
+// How a vocabulary turns text into tokens.
+enum llama_vocab_type {
+    // The model takes no text.
+    LLAMA_VOCAB_TYPE_NONE,
+    // SentencePiece's byte-pair model.
+    LLAMA_VOCAB_TYPE_SPM,
+    // Byte-pair encoding with a list of merges.
+    LLAMA_VOCAB_TYPE_BPE,
+    // WordPiece.
+    LLAMA_VOCAB_TYPE_WPM,
+    // SentencePiece's unigram model.
+    LLAMA_VOCAB_TYPE_UGM,
+    // The longest token that fits.
+    LLAMA_VOCAB_TYPE_RWKV,
+    // A unigram model with byte fallback.
+    LLAMA_VOCAB_TYPE_PLAMO2,
+    // A hash of every five bytes, for models of random weights.
+    LLAMA_VOCAB_TYPE_TEST,
+    // As `PLAMO2`, with tags and runs of one character kept apart.
+    LLAMA_VOCAB_TYPE_PLAMO3,
 };
 
-/// The tokens of a model, and its tokenizer. Any number of threads may use it at once.
+// Flags that say what sort of token it is.
+enum llama_token_attr {
+    LLAMA_TOKEN_ATTR_UNDEFINED = 0,
+    LLAMA_TOKEN_ATTR_UNKNOWN = 1,
+    LLAMA_TOKEN_ATTR_UNUSED = 2,
+    LLAMA_TOKEN_ATTR_NORMAL = 4,
+    LLAMA_TOKEN_ATTR_CONTROL = 8,
+    LLAMA_TOKEN_ATTR_USER_DEFINED = 16,
+    LLAMA_TOKEN_ATTR_BYTE = 32,
+    LLAMA_TOKEN_ATTR_NORMALIZED = 64,
+    // It swallows the white space before it.
+    LLAMA_TOKEN_ATTR_LSTRIP = 128,
+    // It swallows the white space after it.
+    LLAMA_TOKEN_ATTR_RSTRIP = 256,
+    LLAMA_TOKEN_ATTR_SINGLE_WORD = 512,
+};
+
+// A low-rank change to a model's matrices. The model frees it, unless the caller does so first.
+struct llama_adapter_lora;
+
+// Tokens and embeddings, each with its sequences and position. It is for one thread at a time.
+struct llama_batch_ext;
+
+// A model at work: its memory of some sequences, and the results of its last batch.
+// Calls from several threads take turns.
+struct llama_context;
+
+// A context's memory of its sequences.
+struct llama_memory_i;
+
+// A model's weights and vocabulary. Any number of threads and contexts may share one.
+struct llama_model;
+
+// The tokens of a model, and its tokenizer. Any number of threads may use it at once.
 struct llama_vocab;
 
-/// One turn of a conversation.
+// A token's number in the vocabulary.
+typedef int32_t llama_token;
+
+// A token's place in its sequence, from 0.
+typedef int32_t llama_pos;
+
+// A sequence's number in its context, from 0.
+typedef int32_t llama_seq_id;
+
+// Arrays with an element for each of `n_tokens` entries. `llama_batch_ext` can do all this and more.
+struct llama_batch {
+    int32_t n_tokens;
+    // NULL if the entries are embeddings.
+    llama_token *token;
+    // A row of `llama_model_n_embd_inp` for each entry, or NULL.
+    float *embd;
+    // With NULL, each entry follows its sequence. Embeddings under M-RoPE have four such arrays, one after another.
+    llama_pos *pos;
+    // How many sequences each entry is in. NULL stands for one.
+    int32_t *n_seq_id;
+    // Which those are. NULL stands for sequence 0.
+    llama_seq_id **seq_id;
+    // Whether each entry is an output. With NULL, the last is.
+    int8_t *logits;
+};
+
+// An embedding. Its rows together must be as long as `llama_model_n_embd_inp`.
+struct llama_embd {
+    const float *data;
+    size_t n_rows;
+    // The length of a row.
+    size_t n_embd;
+};
+
+// One turn of a conversation.
 struct llama_chat_message {
-    /// Usually "system", "user" or "assistant".
+    // Usually "system", "user" or "assistant".
     const char *role;
     const char *content;
 };
 
-/// How to make a chain.
-struct llama_sampler_chain_params {
-    /// Do not measure the time spent.
-    bool no_perf;
-};
-
-/// A token's number in the vocabulary.
-typedef int32_t llama_token;
-
-/// A candidate for the next token.
+// A candidate for the next token.
 struct llama_token_data {
     llama_token id;
     float logit;
-    /// The probability, as of the last sampler that needed it.
+    // The probability, as of the last sampler that needed it.
     float p;
 };
 
-/// The candidates that samplers narrow down, reweigh and select from.
+// The candidates that samplers narrow down, reweigh and select from.
 struct llama_token_data_array {
-    /// A custom sampler may change this pointer. The built-in ones do not.
+    // A custom sampler may change this pointer. The built-in ones do not.
     struct llama_token_data *data;
     size_t size;
-    /// An index into `data`, or -1.
+    // An index into `data`, or -1.
     int64_t selected;
-    /// Whether logits descend.
+    // Whether logits descend.
     bool sorted;
 };
 
-/// What one sampler hands to the next inside a graph. All but `logits` may be NULL.
+// What one sampler hands to the next inside a graph. All but `logits` may be NULL.
 struct llama_sampler_data {
     struct ggml_tensor *logits;
     struct ggml_tensor *probs;
-    /// The selected token.
+    // The selected token.
     struct ggml_tensor *sampled;
-    /// The token of each logit. Without it, that is the logit's index.
+    // The token of each logit. Without it, that is the logit's index.
     struct ggml_tensor *candidates;
 };
 
 struct llama_sampler;
 
-/// The functions of a kind of sampler. Only `apply` is required, and `clone` and `free` if there is a context.
+// The functions of a kind of sampler. Only `apply` is required, and `clone` and `free` if there is a context.
 struct llama_sampler_i {
     const char *(*name)(const struct llama_sampler *smpl);
     void (*accept)(struct llama_sampler *smpl, llama_token token);
     void (*apply)(struct llama_sampler *smpl, struct llama_token_data_array *cur_p);
     void (*reset)(struct llama_sampler *smpl);
     struct llama_sampler *(*clone)(const struct llama_sampler *smpl);
-    /// Frees the context only.
+    // Frees the context only.
     void (*free)(struct llama_sampler *smpl);
-    /// Says whether the sampler can run in a graph on this kind of memory, with so many outputs of one sequence.
+    // Says whether the sampler can run in a graph on this kind of memory, with so many outputs of one sequence.
     bool (*backend_init)(struct llama_sampler *smpl, ggml_backend_buffer_type_t buft, uint32_t n_outputs_max_per_seq);
-    /// Adds nodes that take note of the selected token.
+    // Adds nodes that take note of the selected token.
     void (*backend_accept)(struct llama_sampler *smpl,
                            struct ggml_context *ctx,
                            struct ggml_cgraph *gf,
                            struct ggml_tensor *selected_token);
-    /// Adds the sampler's nodes for one output.
+    // Adds the sampler's nodes for one output.
     void (*backend_apply)(struct llama_sampler *smpl,
                           struct ggml_context *ctx,
                           struct ggml_cgraph *gf,
                           struct llama_sampler_data *data);
-    /// Fills the sampler's input tensors before each run of the graph.
+    // Fills the sampler's input tensors before each run of the graph.
     void (*backend_set_input)(struct llama_sampler *smpl);
-    /// Forgets the tensors of a graph that is about to be replaced.
+    // Forgets the tensors of a graph that is about to be replaced.
     void (*backend_reset)(struct llama_sampler *smpl);
-    /// Copies what has been learnt from the text, but leaves `dst` its own tensors.
+    // Copies what has been learnt from the text, but leaves `dst` its own tensors.
     void (*copy_state)(const struct llama_sampler *src, struct llama_sampler *dst);
 };
 
-/// A sampler's own data.
+// A sampler's own data.
 typedef void *llama_sampler_context_t;
 
-/// One step from logits to a token, or a chain of such steps. Only one thread may use it at a time.
+// One step from logits to a token, or a chain of such steps. Only one thread may use it at a time.
 struct llama_sampler {
     struct llama_sampler_i *iface;
     llama_sampler_context_t ctx;
 };
 
-/// What a chain has done since it was made, or since `llama_perf_sampler_reset`.
-struct llama_perf_sampler_data {
-    double t_sample_ms;
-    /// Tokens accepted.
-    int32_t n_sample;
+// A chain for one sequence.
+struct llama_sampler_seq_config {
+    llama_seq_id seq_id;
+    struct llama_sampler *sampler;
 };
 
-/// What to add to one token's logit.
-struct llama_logit_bias {
-    llama_token token;
-    float bias;
+// Start from `llama_context_default_params`.
+struct llama_context_params {
+    // The tokens to remember, of all sequences together. 0 stands for what the model was trained on.
+    uint32_t n_ctx;
+    // The most entries that a batch may have.
+    uint32_t n_batch;
+    // The most entries that are computed at once.
+    uint32_t n_ubatch;
+    // The sequences that batches may name.
+    uint32_t n_seq_max;
+    // How many tokens a recurrent state should be able to roll back by.
+    uint32_t n_rs_seq;
+    // The outputs of a micro-batch to set memory aside for. 0 stands for `n_batch`.
+    uint32_t n_outputs_max;
+    // The most outputs that a sequence with a sampler may have in a batch. 0 stands for `n_outputs_max`.
+    uint32_t n_outputs_max_per_seq;
+    // The CPU's threads for a batch of one entry.
+    int32_t n_threads;
+    // The CPU's threads for a larger batch.
+    int32_t n_threads_batch;
+    enum llama_context_type ctx_type;
+    enum llama_rope_scaling_type rope_scaling_type;
+    enum llama_pooling_type pooling_type;
+    enum llama_attention_type attention_type;
+    enum llama_flash_attn_type flash_attn_type;
+    // For this and the next, 0 stands for the model's.
+    float rope_freq_base;
+    float rope_freq_scale;
+    // For this and the next three, a negative number stands for the model's.
+    float yarn_ext_factor;
+    float yarn_attn_factor;
+    float yarn_beta_fast;
+    float yarn_beta_slow;
+    // The context before it was stretched. 0 stands for the model's.
+    uint32_t yarn_orig_ctx;
+    // Is shown each node of each graph.
+    ggml_backend_sched_eval_callback cb_eval;
+    void *cb_eval_user_data;
+    // The types that keys and values are cached in. Quantized values need flash attention.
+    enum ggml_type type_k;
+    enum ggml_type type_v;
+    // This and the next are ignored: experts in host memory are not cached on devices.
+    size_t moe_cache_size;
+    float moe_cache_cpu_share;
+    // As for `llama_set_abort_callback`.
+    ggml_abort_callback abort_callback;
+    void *abort_callback_data;
+    // Gives embeddings. Without pooling there are logits too.
+    bool embeddings;
+    // Keeps each layer's cache on that layer's device.
+    bool offload_kqv;
+    // Counts tokens, but takes no times.
+    bool no_perf;
+    // Lets a device fetch weights from the host when a batch is large enough to repay it.
+    bool op_offload;
+    // Lets layers with a window remember as much as the others, so that any part of a sequence can be removed.
+    bool swa_full;
+    // Lets all sequences share the `n_ctx` tokens, and a common prefix. Otherwise each has an equal part.
+    bool kv_unified;
+    // Chains to run inside the graph, which must outlast the context's batches.
+    struct llama_sampler_seq_config *samplers;
+    size_t n_samplers;
+    // The context that a draft model's context works for. Other models ignore it.
+    struct llama_context *ctx_other;
 };
 
-/// A token's place in its sequence, from 0.
-typedef int32_t llama_pos;
+// Times are in milliseconds. Those of batches are 0 if the context has `no_perf`.
+struct llama_perf_context_data {
+    // When counting began, on the clock of `llama_time_us`.
+    double t_start_ms;
+    // From the start of the model's load to the first results.
+    double t_load_ms;
+    // In batches of several entries.
+    double t_p_eval_ms;
+    // In batches of one.
+    double t_eval_ms;
+    // The entries in those two kinds of batch. Each is at least 1, so that it can be divided by.
+    int32_t n_p_eval;
+    int32_t n_eval;
+    // Micro-batches that needed no new graph.
+    int32_t n_reused;
+    // Graphs whose memory had to be planned anew: of the size of the one before, and of another.
+    int32_t n_reallocs_same;
+    int32_t n_reallocs_diff;
+};
 
-/// A sequence's number in its context, from 0.
-typedef int32_t llama_seq_id;
+// A context owns its memory. NULL stands for one that is always empty.
+typedef struct llama_memory_i *llama_memory_t;
 
-/// A value for a metadata key. A list of them ends with an empty key.
+// Puts the tensors whose names contain a match of an ECMAScript regular expression in one kind of memory.
+struct llama_model_tensor_buft_override {
+    const char *pattern;
+    ggml_backend_buffer_type_t buft;
+};
+
+// Is told how much of a load is done, from 0 to 1, and cancels it by returning false.
+typedef bool (*llama_progress_callback)(float progress, void *user_data);
+
+// A value for a metadata key. A list of them ends with an empty key.
 struct llama_model_kv_override {
     enum llama_model_kv_override_type tag;
     char key[128];
@@ -235,7 +518,82 @@ struct llama_model_kv_override {
     };
 };
 
-/// Stands where there is no token.
+// Start from `llama_model_default_params`. Nothing that it points to is needed after the load.
+struct llama_model_params {
+    // The devices to use beside the CPU, ending with NULL. NULL stands for every GPU.
+    ggml_backend_dev_t *devices;
+    // NULL, or a list that ends with a NULL pattern. The first match counts.
+    const struct llama_model_tensor_buft_override *tensor_buft_overrides;
+    // How many layers go to devices, the output included. A negative number stands for all.
+    int32_t n_gpu_layers;
+    enum llama_split_mode split_mode;
+    enum llama_load_mode load_mode;
+    enum llama_lazy_mode lazy_mode;
+    // The index of the one device under `LLAMA_SPLIT_MODE_NONE`. A negative one stands for none.
+    int32_t main_gpu;
+    // Each device's share, in an array of `llama_max_devices()`. With NULL or zeros, shares follow free memory.
+    const float *tensor_split;
+    // With NULL, progress is logged as dots.
+    llama_progress_callback progress_callback;
+    void *progress_callback_user_data;
+    // NULL, or a list that ends with an empty key.
+    const struct llama_model_kv_override *kv_overrides;
+    // Loads no weights.
+    bool vocab_only;
+    // Refuses weights that are infinite or not numbers.
+    bool check_tensors;
+    // Lets the CPU repack weights, which is faster but cannot be paged out or shared between processes.
+    bool use_extra_bufts;
+    // Keeps host weights out of a device's pinned memory, so that they may be repacked.
+    bool no_host;
+    // Allocates nothing. Contexts can then say how much memory they would take, and cannot compute.
+    bool no_alloc;
+    // Loads the layers that predict further tokens, where an architecture has them.
+    bool load_mtp;
+};
+
+// Fills one tensor of a model that has no file, as with `ggml_backend_tensor_set`.
+typedef void (*llama_model_set_tensor_data_t)(struct ggml_tensor *tensor, void *userdata);
+
+// How to make a chain.
+struct llama_sampler_chain_params {
+    // Do not measure the time spent.
+    bool no_perf;
+};
+
+// What a chain has done since it was made, or since `llama_perf_sampler_reset`.
+struct llama_perf_sampler_data {
+    double t_sample_ms;
+    // Tokens accepted.
+    int32_t n_sample;
+};
+
+// What to add to one token's logit.
+struct llama_logit_bias {
+    llama_token token;
+    float bias;
+};
+
+// Any of `LLAMA_STATE_SEQ_FLAGS_*`. A state must be restored with the flags that it was saved with.
+typedef uint32_t llama_state_seq_flags;
+
+// Says whether to train a weight.
+typedef bool (*llama_opt_param_filter)(const struct ggml_tensor *tensor, void *userdata);
+
+// How to train.
+struct llama_opt_params {
+    // The tokens of an example. 0 stands for the context's size.
+    uint32_t n_ctx_train;
+    // NULL stands for every weight that can be trained.
+    llama_opt_param_filter param_filter;
+    void *param_filter_ud;
+    // Gives the learning rate and the like before each step. NULL stands for ggml's defaults.
+    ggml_opt_get_optimizer_params get_opt_pars;
+    void *get_opt_pars_ud;
+    enum ggml_opt_optimizer_type optimizer_type;
+};
+
+// Stands where there is no token.
 #define LLAMA_TOKEN_NULL -1
 
 typedef struct llama_batch llama_batch;
@@ -247,13 +605,134 @@ typedef struct llama_token_data llama_token_data;
 typedef struct llama_token_data_array llama_token_data_array;
 
 //
+// LoRA adapters and control vectors.
+//
+
+// Loads an adapter for a model, or logs why it cannot and returns NULL.
+struct llama_adapter_lora *llama_adapter_lora_init(struct llama_model *model, const char *path_lora);
+
+// Loads the adapter that starts at the position of an open file.
+struct llama_adapter_lora *llama_adapter_lora_init_from_file_ptr(struct llama_model *model, FILE *file);
+
+// Frees an adapter whose model still lives. Contexts that use it go on doing so.
+void llama_adapter_lora_free(struct llama_adapter_lora *adapter);
+
+// `llama_model_meta_count` for an adapter.
+int32_t llama_adapter_meta_count(const struct llama_adapter_lora *adapter);
+
+// `llama_model_meta_val_str` for an adapter.
+int32_t llama_adapter_meta_val_str(const struct llama_adapter_lora *adapter,
+                                   const char *key,
+                                   char *buf,
+                                   size_t buf_size);
+
+// `llama_model_meta_key_by_index` for an adapter.
+int32_t llama_adapter_meta_key_by_index(const struct llama_adapter_lora *adapter,
+                                        int32_t i,
+                                        char *buf,
+                                        size_t buf_size);
+
+// `llama_model_meta_val_str_by_index` for an adapter.
+int32_t llama_adapter_meta_val_str_by_index(const struct llama_adapter_lora *adapter,
+                                            int32_t i,
+                                            char *buf,
+                                            size_t buf_size);
+
+// How many tokens invoke an activated adapter. 0 for a plain one.
+uint64_t llama_adapter_get_alora_n_invocation_tokens(const struct llama_adapter_lora *adapter);
+
+// The tokens from which on the caller should apply an activated adapter, or NULL.
+const llama_token *llama_adapter_get_alora_invocation_tokens(const struct llama_adapter_lora *adapter);
+
+// Applies these adapters to later batches, each with its scale, in place of any before. Returns 0, or -1 on failure.
+int32_t llama_set_adapters_lora(struct llama_context *ctx,
+                                struct llama_adapter_lora **adapters,
+                                size_t n_adapters,
+                                float *scales);
+
+// Adds a vector to the hidden state after each layer from `il_start` to `il_end`, both included. `data` has `len`
+// floats: `n_embd` for each layer from layer 1 on. NULL removes the vectors. Returns 0, or -1 on failure.
+int32_t llama_set_adapter_cvec(struct llama_context *ctx,
+                               const float *data,
+                               size_t len,
+                               int32_t n_embd,
+                               int32_t il_start,
+                               int32_t il_end);
+
+//
+// Batches as plain arrays, which the caller fills.
+//
+
+// A batch that continues sequence 0 with the caller's tokens, and has the last as its output. It needs no freeing.
+struct llama_batch llama_batch_get_one(llama_token *tokens, int32_t n_tokens);
+
+// An empty batch with room for `n_tokens` entries, each in up to `n_seq_max` sequences. The entries are tokens if
+// `embd` is 0, and else embeddings of that length. If it cannot be made, all its arrays are NULL.
+struct llama_batch llama_batch_init(int32_t n_tokens, int32_t embd, int32_t n_seq_max);
+
+// Frees the arrays of a batch from `llama_batch_init`.
+void llama_batch_free(struct llama_batch batch);
+
+// `llama_process` with `LLAMA_PROCESS_TYPE_ENCODE`, for a plain batch.
+int32_t llama_encode(struct llama_context *ctx, struct llama_batch batch);
+
+// `llama_process` with `LLAMA_PROCESS_TYPE_DECODE`, for a plain batch.
+int32_t llama_decode(struct llama_context *ctx, struct llama_batch batch);
+
+//
+// Batches that are built entry by entry, and running them.
+//
+
+// An empty batch with the limits of a context.
+struct llama_batch_ext *llama_batch_ext_init(struct llama_context *ctx);
+
+// Frees a batch.
+void llama_batch_ext_free(struct llama_batch_ext *batch);
+
+// Removes every entry.
+void llama_batch_ext_clear(struct llama_batch_ext *batch);
+
+// Adds an entry at position 0 that has no token or embedding yet. Returns its index, or -1 if the batch is full,
+// -2 if the content is invalid, and -3 if the sequence is.
+int32_t llama_batch_ext_add(struct llama_batch_ext *batch, llama_seq_id seq_id);
+
+// Adds a token, as `llama_batch_ext_add` does an entry.
+int32_t llama_batch_ext_add_token(struct llama_batch_ext *batch, llama_seq_id seq_id, llama_token id);
+
+// Adds a copy of an embedding, as `llama_batch_ext_add` does an entry.
+int32_t llama_batch_ext_add_embd(struct llama_batch_ext *batch, llama_seq_id seq_id, struct llama_embd embd);
+
+// Puts an entry in one more sequence, which needs `kv_unified`.
+bool llama_batch_ext_add_seq(struct llama_batch_ext *batch, int32_t idx, llama_seq_id seq_id);
+
+// Gives an entry an embedding, if it has none.
+bool llama_batch_ext_set_embd_token(struct llama_batch_ext *batch, int32_t idx, struct llama_embd embd);
+
+// Whether an entry is an output, with logits and, if the context gives them, an embedding.
+bool llama_batch_ext_set_output_logits(struct llama_batch_ext *batch, int32_t idx, bool value);
+
+// The same as `llama_batch_ext_set_output_logits`.
+bool llama_batch_ext_set_output_embd(struct llama_batch_ext *batch, int32_t idx, bool value);
+
+// Sets an entry's position. An embedding under M-RoPE has four: time, height, width and one more.
+bool llama_batch_ext_set_pos(struct llama_batch_ext *batch, int32_t idx, const llama_pos *pos);
+
+// Runs a batch, and returns:
+//
+// - 0 on success;
+// - 1 if the memory has no room, and -1 if the batch is invalid, with the context as it was;
+// - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The micro-batches that were
+//   finished stay in the memory: see `llama_memory_seq_pos_max`.
+int32_t llama_process(struct llama_context *ctx, enum llama_process_type kind, struct llama_batch_ext *batch);
+
+//
 // Turning a conversation into a prompt.
 //
 
-/// Formats a conversation, and returns the length of the whole prompt, or -1 if the template is not known.
-///
-/// `tmpl` is the name of a built-in template, or a Jinja template that resembles one, or NULL for ChatML. `add_ass`
-/// ends the prompt where the assistant's answer begins. At most `length` bytes are written, with NUL if it fits.
+// Formats a conversation, and returns the length of the whole prompt, or -1 if the template is not known.
+//
+// `tmpl` is the name of a built-in template, or a Jinja template that resembles one, or NULL for ChatML. `add_ass`
+// ends the prompt where the assistant's answer begins. At most `length` bytes are written, with NUL if it fits.
 int32_t llama_chat_apply_template(const char *tmpl,
                                   const struct llama_chat_message *chat,
                                   size_t n_msg,
@@ -261,107 +740,562 @@ int32_t llama_chat_apply_template(const char *tmpl,
                                   char *buf,
                                   int32_t length);
 
-/// Writes up to `len` names of built-in templates, and returns how many there are. `output` may be NULL.
+// Writes up to `len` names of built-in templates, and returns how many there are. `output` may be NULL.
 int32_t llama_chat_builtin_templates(const char **output, size_t len);
+
+//
+// Contexts: making and freeing them, and their settings.
+//
+
+// Makes a context, or logs why it cannot and returns NULL. Its sizes may differ from those asked for.
+struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params);
+
+// Frees a context, which no other thread may be using.
+void llama_free(struct llama_context *ctx);
+
+// The context's model.
+const struct llama_model *llama_get_model(const struct llama_context *ctx);
+
+// The tokens that the memory holds, of all sequences together.
+uint32_t llama_n_ctx(const struct llama_context *ctx);
+
+// The tokens that the memory holds of one sequence.
+uint32_t llama_n_ctx_seq(const struct llama_context *ctx);
+
+// The most entries that a batch may have.
+uint32_t llama_n_batch(const struct llama_context *ctx);
+
+// The most entries that are computed at once.
+uint32_t llama_n_ubatch(const struct llama_context *ctx);
+
+// The sequences that batches may name.
+uint32_t llama_n_seq_max(const struct llama_context *ctx);
+
+// How a sequence's embeddings become one.
+enum llama_pooling_type llama_pooling_type(const struct llama_context *ctx);
+
+// How many tokens a recurrent state can be rolled back by. It is 0 for a model without such states.
+uint32_t llama_n_rs_seq(const struct llama_context *ctx);
+
+// Sets the CPU's threads for batches of one entry, and for larger ones. Below 1 stands for ggml's default.
+void llama_set_n_threads(struct llama_context *ctx, int32_t n_threads, int32_t n_threads_batch);
+
+// The CPU's threads for a batch of one entry.
+int32_t llama_n_threads(struct llama_context *ctx);
+
+// The CPU's threads for a batch of several entries.
+int32_t llama_n_threads_batch(struct llama_context *ctx);
+
+// Computes on the caller's pools, which must outlast their use. If the second is NULL, the first serves all batches.
+void llama_attach_threadpool(struct llama_context *ctx,
+                             ggml_threadpool_t threadpool,
+                             ggml_threadpool_t threadpool_batch);
+
+// Goes back to ggml's own threads.
+void llama_detach_threadpool(struct llama_context *ctx);
+
+// Whether later batches give embeddings. If so, every entry is an output.
+void llama_set_embeddings(struct llama_context *ctx, bool embeddings);
+
+// Whether a token sees only those before it. If not, a batch may have no more than `n_ubatch` entries.
+void llama_set_causal_attn(struct llama_context *ctx, bool causal_attn);
+
+// Whether a token sees only those before it.
+bool llama_get_causal_attn(const struct llama_context *ctx);
+
+// Sets a function that is polled during a batch, from any thread, and stops it by returning true.
+void llama_set_abort_callback(struct llama_context *ctx, ggml_abort_callback abort_callback, void *abort_callback_data);
+
+// Waits until the devices have finished. The functions that give results do so by themselves.
+void llama_synchronize(struct llama_context *ctx);
+
+//
+// How to set a context up.
+//
+
+// A context of 512 tokens for one sequence, with an F16 cache.
+struct llama_context_params llama_context_default_params(void);
+
+// "auto", "disabled", "enabled" or "unknown".
+const char *llama_flash_attn_type_name(enum llama_flash_attn_type flash_attn_type);
+
+//
+// A context's timings.
+//
+
+// What a context has counted since it was made or reset.
+struct llama_perf_context_data llama_perf_context(const struct llama_context *ctx);
+
+// Logs the timings.
+void llama_perf_context_print(const struct llama_context *ctx);
+
+// Starts counting anew.
+void llama_perf_context_reset(struct llama_context *ctx);
+
+//
+// What draft models and multi-token prediction need. No supported architecture has such heads, so each function
+//
+
+// A draft model's kind of head.
+enum llama_dflash_variant llama_model_dflash_variant(const struct llama_model *model);
+
+// The candidates that a draft's selector keeps for each position, or 0 if there is no selector.
+int32_t llama_model_dflash_selector_top_k(const struct llama_model *model);
+
+// The layers of its target that a draft model reads, or NULL for any other model.
+const int32_t *llama_model_target_layer_ids(const struct llama_model *model);
+
+// How many `llama_model_target_layer_ids` gives.
+uint32_t llama_model_target_layer_ids_n(const struct llama_model *model);
+
+// The target context that a draft's context reads from, or NULL for any other.
+struct llama_context *llama_get_ctx_other(struct llama_context *ctx);
+
+// Whether to keep the state that predicts further tokens, of the outputs if `masked` and else of every entry.
+// It does nothing for a model without such layers.
+void llama_set_embeddings_nextn(struct llama_context *ctx, bool value, bool masked);
+
+// Chooses among several layers that predict further tokens. It does nothing for a model without them.
+void llama_set_nextn_layer_offset(struct llama_context *ctx, int32_t offset);
+
+// The states that predict further tokens, or NULL for a model without such layers.
+float *llama_get_embeddings_nextn(struct llama_context *ctx);
+
+// One row of `llama_get_embeddings_nextn`, or NULL.
+float *llama_get_embeddings_nextn_ith(struct llama_context *ctx, int32_t i);
+
+// Asks for those states to stay on the device. Returns whether they do.
+bool llama_set_embeddings_nextn_dev(struct llama_context *ctx, bool value);
+
+// Reads states that stayed on the device. Returns false if there are none.
+bool llama_get_embeddings_nextn_rows(struct llama_context *ctx, int64_t row0, int64_t n_rows, float *out);
+
+// Overwrites states that stayed on the device. Returns false if there are none.
+bool llama_set_embeddings_nextn_rows(struct llama_context *ctx, int64_t row0, int64_t n_rows, const float *data);
+
+// Lets batches name states that another context keeps on the device. Returns whether they can.
+bool llama_set_ctx_state_src(struct llama_context *ctx, struct llama_context *ctx_src);
+
+// Asks for kept layer inputs to stay on the device for a draft model. Without one they go to the host all the same.
+void llama_set_embeddings_layer_inp_dev(struct llama_context *ctx, bool value);
+
+// Whether batches can name layer inputs that a target context keeps on the device.
+bool llama_supports_embd_row(const struct llama_context *ctx);
+
+// Adds such a layer input as an entry. Returns -2 unless `llama_supports_embd_row`.
+int32_t llama_batch_ext_add_embd_row(struct llama_batch_ext *batch, llama_seq_id seq_id, int32_t row);
+
+// Gives an entry a state from an earlier stage. Returns false if the context takes none.
+bool llama_batch_ext_set_embd_state(struct llama_batch_ext *batch, int32_t idx, struct llama_embd embd);
+
+// Gives an entry a state that is on the device. Returns false if the context takes none.
+bool llama_batch_ext_set_embd_state_row(struct llama_batch_ext *batch, int32_t idx, int32_t row);
+
+//
+// Attaching sampler chains to a context, so that they run inside its graph.
+//
+
+// Runs a chain inside the graph for one sequence's outputs, or with NULL stops doing so. As many of its first
+// samplers as the device supports run there, and `llama_sampler_sample` does the rest. The caller keeps the chain
+// alive. Returns whether it was attached.
+bool llama_set_sampler(struct llama_context *ctx, llama_seq_id seq_id, struct llama_sampler *smpl);
+
+//
+// The library as a whole: starting it, and what it can do.
+//
+
+// The release of llama.cpp whose interface this library has.
+const char *llama_version(void);
+
+// Loads ggml's back ends, unless the program has done so. Call it once, before loading a model.
+void llama_backend_init(void);
+
+// Frees the tables that quantizing made.
+void llama_backend_free(void);
+
+// Chooses how the CPU's threads are placed on a machine with several memory nodes.
+void llama_numa_init(enum ggml_numa_strategy numa);
+
+// Microseconds on a clock that never goes back.
+int64_t llama_time_us(void);
+
+// The length of `tensor_split`.
+size_t llama_max_devices(void);
+
+// The largest `n_seq_max`.
+size_t llama_max_parallel_sequences(void);
+
+// A size for `tensor_buft_overrides` that is enough for any model. Longer lists work too.
+size_t llama_max_tensor_buft_overrides(void);
+
+// Whether weights can be used from a mapping of their file.
+bool llama_supports_mmap(void);
+
+// Whether weights can be kept from being paged out.
+bool llama_supports_mlock(void);
+
+// Whether there is a GPU, or a way to reach a remote one.
+bool llama_supports_gpu_offload(void);
+
+// Whether ggml has its RPC back end.
+bool llama_supports_rpc(void);
+
+// Each back end's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
+const char *llama_print_system_info(void);
 
 //
 // Sends what libllama's crates write with the `log` macros to the program's callback, a line at a time.
 //
 
-/// Sends the log lines of libllama and ggml to `log_callback`, or with NULL to standard error.
+// Sends the log lines of libllama and ggml to `log_callback`, or with NULL to standard error.
 void llama_log_set(ggml_log_callback log_callback, void *user_data);
 
-/// The function that gets log lines, which is never NULL, and its pointer.
+// The function that gets log lines, which is never NULL, and its pointer.
 void llama_log_get(ggml_log_callback *log_callback, void **user_data);
+
+//
+// Editing what a context remembers.
+//
+
+// A context's memory, or NULL if its model keeps nothing between batches.
+llama_memory_t llama_get_memory(const struct llama_context *ctx);
+
+// Forgets every sequence. With `data`, the cache is zeroed too, which on the host gives its pages back.
+void llama_memory_clear(llama_memory_t mem, bool data);
+
+// Removes the tokens from `p0` up to, and not including, `p1`. Here and in the functions like it, a negative end
+// leaves that side open. A negative `seq_id` stands for every sequence. Returns whether it could be done.
+bool llama_memory_seq_rm(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1);
+
+// Gives one sequence some tokens of another. Under `kv_unified` the two then share them. Otherwise they are copied,
+// in place of those that the second had at these positions.
+void llama_memory_seq_cp(llama_memory_t mem,
+                         llama_seq_id seq_id_src,
+                         llama_seq_id seq_id_dst,
+                         llama_pos p0,
+                         llama_pos p1);
+
+// Removes every sequence but one.
+void llama_memory_seq_keep(llama_memory_t mem, llama_seq_id seq_id);
+
+// Moves tokens by `delta` positions, in every sequence that shares them. Those that fall below 0 are removed.
+void llama_memory_seq_add(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1, llama_pos delta);
+
+// Divides the positions of tokens by `d`, rounding down.
+void llama_memory_seq_div(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1, int d);
+
+// A sequence's first position, or -1 if it is empty. Under a window, early tokens are forgotten when room runs out.
+llama_pos llama_memory_seq_pos_min(llama_memory_t mem, llama_seq_id seq_id);
+
+// A sequence's last position, or -1 if it is empty.
+llama_pos llama_memory_seq_pos_max(llama_memory_t mem, llama_seq_id seq_id);
+
+// Whether `llama_memory_seq_add` can make room by moving later tokens back.
+bool llama_memory_can_shift(llama_memory_t mem);
+
+//
+// The ways to load a model. Each returns NULL if it fails, after one log line that names the cause.
+//
+
+// Loads a GGUF file. For a split model, name the first, as in `NAME-00001-of-00003.gguf`.
+struct llama_model *llama_model_load_from_file(const char *path_model, struct llama_model_params params);
+
+// Loads the GGUF that starts at the position of an open file. The file may be closed afterwards.
+struct llama_model *llama_model_load_from_file_ptr(FILE *file, struct llama_model_params params);
+
+// Loads a split model from files of any names, given in order.
+struct llama_model *llama_model_load_from_splits(const char **paths, size_t n_paths, struct llama_model_params params);
+
+// Makes a model from metadata alone, and lets `set_tensor_data` fill each weight. A weight is F32, unless the
+// metadata lists a tensor of its name with another type.
+struct llama_model *llama_model_init_from_user(struct gguf_context *metadata,
+                                               llama_model_set_tensor_data_t set_tensor_data,
+                                               void *set_tensor_data_ud,
+                                               struct llama_model_params params);
+
+//
+// A file's metadata as text.
+//
+
+// The name of a key, or NULL.
+const char *llama_model_meta_key_str(enum llama_model_meta_key key);
+
+// How many values a model's metadata has, arrays aside.
+int32_t llama_model_meta_count(const struct llama_model *model);
+
+// Writes a key's value as `snprintf` would. Returns the length of the whole text, or -1 if there is no such key.
+int32_t llama_model_meta_val_str(const struct llama_model *model, const char *key, char *buf, size_t buf_size);
+
+// Writes the `i`th key, as `llama_model_meta_val_str` writes a value.
+int32_t llama_model_meta_key_by_index(const struct llama_model *model, int32_t i, char *buf, size_t buf_size);
+
+// Writes the `i`th value, as `llama_model_meta_val_str` does.
+int32_t llama_model_meta_val_str_by_index(const struct llama_model *model, int32_t i, char *buf, size_t buf_size);
+
+// The length of an array of strings, or -1 if the key has none.
+int32_t llama_model_meta_arr_n(const struct llama_model *model, const char *key);
+
+// One of an array's strings, which the model owns, or NULL.
+const char *llama_model_meta_arr_str(const struct llama_model *model, const char *key, int32_t i);
+
+// The model's chat template of this name, or with NULL its main one. NULL if it has none.
+const char *llama_model_chat_template(const struct llama_model *model, const char *name);
+
+//
+// Models.
+//
+
+// Frees a model and its adapters, once its contexts have been freed too.
+void llama_model_free(struct llama_model *model);
+
+// The vocabulary, which the model owns.
+const struct llama_vocab *llama_model_get_vocab(const struct llama_model *model);
+
+// Writes a model as one GGUF file. If that fails, the cause is logged and any old file stays whole.
+void llama_model_save_to_file(const struct llama_model *model, const char *path_model);
+
+//
+// How to load a model.
+//
+
+// Every layer on the GPUs, a mapped file, and repacking.
+struct llama_model_params llama_model_default_params(void);
+
+// A load mode's name on a command line, or "unknown".
+const char *llama_load_mode_name(enum llama_load_mode load_mode);
+
+// The load mode with this name. An unknown name is logged, and gives `LLAMA_LOAD_MODE_AUTO`.
+enum llama_load_mode llama_load_mode_from_str(const char *name);
+
+//
+// A model's sizes and abilities. Each function answers 0, false or NULL for a NULL model.
+//
+
+// The positions that the model was trained on.
+int32_t llama_model_n_ctx_train(const struct llama_model *model);
+
+// The width of the hidden state.
+int32_t llama_model_n_embd(const struct llama_model *model);
+
+// The length of an embedding that a batch may hold in place of a token.
+int32_t llama_model_n_embd_inp(const struct llama_model *model);
+
+// The length of an embedding that comes out.
+int32_t llama_model_n_embd_out(const struct llama_model *model);
+
+// The layers, without those that predict further tokens.
+int32_t llama_model_n_layer(const struct llama_model *model);
+
+// The layers that predict further tokens.
+int32_t llama_model_n_layer_nextn(const struct llama_model *model);
+
+// The attention heads of the first layer.
+int32_t llama_model_n_head(const struct llama_model *model);
+
+// The heads of keys and values in the first layer.
+int32_t llama_model_n_head_kv(const struct llama_model *model);
+
+// The size of the attention window, or 0 if no layer has one.
+int32_t llama_model_n_swa(const struct llama_model *model);
+
+// The kind of rotary position embedding.
+enum llama_rope_type llama_model_rope_type(const struct llama_model *model);
+
+// The factor that positions were multiplied by in training.
+float llama_model_rope_freq_scale_train(const struct llama_model *model);
+
+// The scores that a classifier gives each sequence.
+uint32_t llama_model_n_cls_out(const struct llama_model *model);
+
+// The elements of all tensors.
+uint64_t llama_model_n_params(const struct llama_model *model);
+
+// The bytes of all tensors.
+uint64_t llama_model_size(const struct llama_model *model);
+
+// Whether a batch must be encoded before anything is decoded.
+bool llama_model_has_encoder(const struct llama_model *model);
+
+// Whether batches can be decoded.
+bool llama_model_has_decoder(const struct llama_model *model);
+
+// Whether a sequence is remembered as one state, as in Mamba and RWKV.
+bool llama_model_is_recurrent(const struct llama_model *model);
+
+// Whether some layers are recurrent and others attend.
+bool llama_model_is_hybrid(const struct llama_model *model);
+
+// Whether text is made by refining all its tokens at once.
+bool llama_model_is_diffusion(const struct llama_model *model);
+
+// The token that an encoder-decoder's output starts from, or `LLAMA_TOKEN_NULL`.
+llama_token llama_model_decoder_start_token(const struct llama_model *model);
+
+// The name of a classifier's `i`th score, or NULL.
+const char *llama_model_cls_label(const struct llama_model *model, uint32_t i);
+
+// How the model is quantized. If the file does not say, it is inferred and has the flag `LLAMA_FTYPE_GUESSED`.
+enum llama_ftype llama_model_ftype(const struct llama_model *model);
+
+// Writes the architecture, size and quantization, such as `llama 135M Q8_0`, as `snprintf` would.
+int32_t llama_model_desc(const struct llama_model *model, char *buf, size_t buf_size);
+
+//
+// The names of a split model's files.
+//
+
+// Writes the path of one file: `("/m/x", 1, 4)` gives `/m/x-00002-of-00004.gguf`.
+// Returns its length, or 0 if it does not fit.
+int32_t llama_split_path(char *split_path,
+                         size_t maxlen,
+                         const char *path_prefix,
+                         int32_t split_no,
+                         int32_t split_count);
+
+// The inverse of `llama_split_path`. Returns the prefix's length, or 0 if the path is not that of this file.
+int32_t llama_split_prefix(char *split_prefix,
+                           size_t maxlen,
+                           const char *split_path,
+                           int32_t split_no,
+                           int32_t split_count);
+
+//
+// The results of the last batch. The context owns them, and the next batch overwrites them.
+//
+
+// A row of logits for each output, in the batch's order. NULL if the batch gave none.
+float *llama_get_logits(struct llama_context *ctx);
+
+// The logits of entry `i`, or what a sampler in the graph left of them. A negative `i` counts back from the last
+// output. NULL if the entry is no output.
+float *llama_get_logits_ith(struct llama_context *ctx, int32_t i);
+
+// An embedding for each output, in the batch's order. NULL unless the context gives embeddings without pooling.
+float *llama_get_embeddings(struct llama_context *ctx);
+
+// The embedding of entry `i`, counted as for `llama_get_logits_ith`, or NULL.
+float *llama_get_embeddings_ith(struct llama_context *ctx, int32_t i);
+
+// A sequence's pooled embedding, or under `LLAMA_POOLING_TYPE_RANK` its scores. NULL if the last batch gave none.
+float *llama_get_embeddings_seq(struct llama_context *ctx, llama_seq_id seq_id);
+
+// Whether to keep each entry's input to layer `lid`. One past the last layer stands for that one's output.
+void llama_set_embeddings_layer_inp(struct llama_context *ctx, uint32_t lid, bool value);
+
+// Each entry's input to layer `lid`, in the batch's order. NULL unless it was asked for before the batch.
+float *llama_get_embeddings_layer_inp(struct llama_context *ctx, uint32_t lid);
+
+// The token that a sampler in the graph chose for entry `i`, or `LLAMA_TOKEN_NULL`. The sampler moves on when tokens
+// are accepted, which must be in the order of the outputs.
+llama_token llama_get_sampled_token_ith(struct llama_context *ctx, int32_t i);
+
+// The probabilities that a sampler in the graph gave the candidates for entry `i`, or NULL.
+float *llama_get_sampled_probs_ith(struct llama_context *ctx, int32_t i);
+
+// How many `llama_get_sampled_probs_ith` gives.
+uint32_t llama_get_sampled_probs_count_ith(struct llama_context *ctx, int32_t i);
+
+// The logits that a sampler in the graph left for entry `i`, or NULL.
+float *llama_get_sampled_logits_ith(struct llama_context *ctx, int32_t i);
+
+// How many `llama_get_sampled_logits_ith` gives. In a context without samplers, the size of the vocabulary.
+uint32_t llama_get_sampled_logits_count_ith(struct llama_context *ctx, int32_t i);
+
+// The token that each sampled logit and probability of entry `i` is for. If none was dropped, that is 0, 1, 2 and so on.
+llama_token *llama_get_sampled_candidates_ith(struct llama_context *ctx,
+                                              int32_t i);
+
+// How many candidates a sampler in the graph kept for entry `i`, or 0 if it dropped none.
+uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *ctx, int32_t i);
 
 //
 // A sampler that runs others in turn.
 //
 
-/// No timing.
+// No timing.
 struct llama_sampler_chain_params llama_sampler_chain_default_params(void);
 
-/// An empty chain. Its last member should be one that selects, such as `dist` or `greedy`.
+// An empty chain. Its last member should be one that selects, such as `dist` or `greedy`.
 struct llama_sampler *llama_sampler_chain_init(struct llama_sampler_chain_params params);
 
-/// Appends a sampler, which the chain then owns. A chain that is given NULL selects nothing until that is removed.
+// Appends a sampler, which the chain then owns. A chain that is given NULL selects nothing until that is removed.
 void llama_sampler_chain_add(struct llama_sampler *chain, struct llama_sampler *smpl);
 
-/// Member `i`, or the chain itself for -1. NULL if there is no such member, or if `chain` is another kind of sampler.
+// Member `i`, or the chain itself for -1. NULL if there is no such member, or if `chain` is another kind of sampler.
 struct llama_sampler *llama_sampler_chain_get(struct llama_sampler *chain, int32_t i);
 
-/// How many members a chain has.
+// How many members a chain has.
 int32_t llama_sampler_chain_n(const struct llama_sampler *chain);
 
-/// Takes member `i` out and hands it back to the caller. NULL if there is no such member.
+// Takes member `i` out and hands it back to the caller. NULL if there is no such member.
 struct llama_sampler *llama_sampler_chain_remove(struct llama_sampler *chain, int32_t i);
 
-/// A chain's time and count. The time is 0 if it was made with `no_perf`.
+// A chain's time and count. The time is 0 if it was made with `no_perf`.
 struct llama_perf_sampler_data llama_perf_sampler(const struct llama_sampler *chain);
 
-/// Logs a chain's time and count.
+// Logs a chain's time and count.
 void llama_perf_sampler_print(const struct llama_sampler *chain);
 
-/// Sets a chain's time and count to 0.
+// Sets a chain's time and count to 0.
 void llama_perf_sampler_reset(struct llama_sampler *chain);
 
 //
 // The built-in samplers.
 //
 
-/// Selects the likeliest token.
+// Selects the likeliest token.
 struct llama_sampler *llama_sampler_init_greedy(void);
 
-/// Selects at random, in proportion to the probabilities. It selects nothing if every logit is NaN.
+// Selects at random, in proportion to the probabilities. It selects nothing if every logit is NaN.
 struct llama_sampler *llama_sampler_init_dist(uint32_t seed);
 
-/// Keeps the `k` likeliest, in order. 0 or less keeps all.
+// Keeps the `k` likeliest, in order. 0 or less keeps all.
 struct llama_sampler *llama_sampler_init_top_k(int32_t k);
 
-/// Keeps the fewest that have a probability of `p` together, and at least `min_keep`.
+// Keeps the fewest that have a probability of `p` together, and at least `min_keep`.
 struct llama_sampler *llama_sampler_init_top_p(float p, size_t min_keep);
 
-/// Keeps those at least `p` times as likely as the likeliest, and at least `min_keep`.
+// Keeps those at least `p` times as likely as the likeliest, and at least `min_keep`.
 struct llama_sampler *llama_sampler_init_min_p(float p, size_t min_keep);
 
-/// Keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
+// Keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
 struct llama_sampler *llama_sampler_init_typical(float p, size_t min_keep);
 
-/// Divides the logits by `t`. At 0 or below, only the likeliest token stays possible.
+// Divides the logits by `t`. At 0 or below, only the likeliest token stays possible.
 struct llama_sampler *llama_sampler_init_temp(float t);
 
-/// A temperature from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
+// A temperature from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
 struct llama_sampler *llama_sampler_init_temp_ext(float t, float delta, float exponent);
 
-/// With probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
+// With probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
 struct llama_sampler *llama_sampler_init_xtc(float p, float t, size_t min_keep, uint32_t seed);
 
-/// Rules out the logits more than `n` standard deviations below the highest.
+// Rules out the logits more than `n` standard deviations below the highest.
 struct llama_sampler *llama_sampler_init_top_n_sigma(float n);
 
-/// Selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
+// Selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
 struct llama_sampler *llama_sampler_init_mirostat(int32_t n_vocab, uint32_t seed, float tau, float eta, int32_t m);
 
-/// Selects so that the surprise stays near `tau` bits, learning at rate `eta`.
+// Selects so that the surprise stays near `tau` bits, learning at rate `eta`.
 struct llama_sampler *llama_sampler_init_mirostat_v2(uint32_t seed, float tau, float eta);
 
-/// Selects tokens whose probability is near `target`, on average over about `1 / (1 - decay)` tokens.
+// Selects tokens whose probability is near `target`, on average over about `1 / (1 - decay)` tokens.
 struct llama_sampler *llama_sampler_init_adaptive_p(float target, float decay, uint32_t seed);
 
-/// Discourages the last `penalty_last_n` tokens.
-///
-/// A positive logit is divided by `penalty_repeat`, and a negative one multiplied. Then it loses `penalty_freq` for
-/// each occurrence, and `penalty_present` once.
+// Discourages the last `penalty_last_n` tokens.
+//
+// A positive logit is divided by `penalty_repeat`, and a negative one multiplied. Then it loses `penalty_freq` for
+// each occurrence, and `penalty_present` once.
 struct llama_sampler *llama_sampler_init_penalties(int32_t n_vocab,
                                                    int32_t penalty_last_n,
                                                    float penalty_repeat,
                                                    float penalty_freq,
                                                    float penalty_present);
 
-/// Discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
-///
-/// After `n` repeated tokens it loses `dry_multiplier * dry_base ^ (n - dry_allowed_length)`. A repetition does not
-/// reach across any of the texts in `seq_breakers`.
+// Discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
+//
+// After `n` repeated tokens it loses `dry_multiplier * dry_base ^ (n - dry_allowed_length)`. A repetition does not
+// reach across any of the texts in `seq_breakers`.
 struct llama_sampler *llama_sampler_init_dry(const struct llama_vocab *vocab,
                                              float dry_multiplier,
                                              float dry_base,
@@ -370,25 +1304,25 @@ struct llama_sampler *llama_sampler_init_dry(const struct llama_vocab *vocab,
                                              const char **seq_breakers,
                                              size_t num_breakers);
 
-/// Adds a constant to some tokens' logits. Minus infinity forbids a token.
+// Adds a constant to some tokens' logits. Minus infinity forbids a token.
 struct llama_sampler *llama_sampler_init_logit_bias(int32_t n_vocab,
                                                     int32_t n_logit_bias,
                                                     const struct llama_logit_bias *logit_bias);
 
-/// For filling in code, after top-k and top-p: pools tokens that start alike, and ends the text when none is likely.
+// For filling in code, after top-k and top-p: pools tokens that start alike, and ends the text when none is likely.
 struct llama_sampler *llama_sampler_init_infill(const struct llama_vocab *vocab);
 
-/// Allows only text that matches the rule `grammar_root` of a GBNF grammar. An empty grammar allows anything.
-///
-/// It returns NULL for a faulty grammar. After accepting a token that it forbids, it allows only the end of the text
-/// until it is reset.
+// Allows only text that matches the rule `grammar_root` of a GBNF grammar. An empty grammar allows anything.
+//
+// It returns NULL for a faulty grammar. After accepting a token that it forbids, it allows only the end of the text
+// until it is reset.
 struct llama_sampler *llama_sampler_init_grammar(const struct llama_vocab *vocab,
                                                  const char *grammar_str,
                                                  const char *grammar_root);
 
-/// A grammar that allows anything until one of `trigger_tokens` comes, or the text matches one of `trigger_patterns`.
-///
-/// The grammar then applies from that token, or from the first group of that ECMAScript pattern that is not empty.
+// A grammar that allows anything until one of `trigger_tokens` comes, or the text matches one of `trigger_patterns`.
+//
+// The grammar then applies from that token, or from the first group of that ECMAScript pattern that is not empty.
 struct llama_sampler *llama_sampler_init_grammar_lazy_patterns(const struct llama_vocab *vocab,
                                                                const char *grammar_str,
                                                                const char *grammar_root,
@@ -401,43 +1335,121 @@ struct llama_sampler *llama_sampler_init_grammar_lazy_patterns(const struct llam
 // Samplers as C sees them: a table of functions and a context.
 //
 
-/// Makes a custom sampler. `iface` must outlive it.
+// Makes a custom sampler. `iface` must outlive it.
 struct llama_sampler *llama_sampler_init(struct llama_sampler_i *iface, llama_sampler_context_t ctx);
 
-/// A built-in name starts with "?" if the settings change nothing, with "+" if the sampler runs in a graph, and with
-/// "-" if it was found unable to.
+// A built-in name starts with "?" if the settings change nothing, with "+" if the sampler runs in a graph, and with
+// "-" if it was found unable to.
 const char *llama_sampler_name(const struct llama_sampler *smpl);
 
-/// Tells the sampler that a token was added to the text.
+// Tells the sampler that a token was added to the text.
 void llama_sampler_accept(struct llama_sampler *smpl, llama_token token);
 
-/// Lets the sampler work on the candidates.
+// Lets the sampler work on the candidates.
 void llama_sampler_apply(struct llama_sampler *smpl, struct llama_token_data_array *cur_p);
 
-/// Makes the sampler forget the text, and start its random numbers again.
+// Makes the sampler forget the text, and start its random numbers again.
 void llama_sampler_reset(struct llama_sampler *smpl);
 
-/// A new sampler that goes on exactly as this one would, or NULL if it cannot be cloned.
+// A new sampler that goes on exactly as this one would, or NULL if it cannot be cloned.
 struct llama_sampler *llama_sampler_clone(const struct llama_sampler *smpl);
 
-/// Makes `dst` go on as `src` would. If they are not of one kind, it logs an error and leaves `dst` as it is.
+// Makes `dst` go on as `src` would. If they are not of one kind, it logs an error and leaves `dst` as it is.
 void llama_sampler_copy(const struct llama_sampler *src, struct llama_sampler *dst);
 
-/// Frees a sampler that is not part of a chain.
+// Frees a sampler that is not part of a chain.
 void llama_sampler_free(struct llama_sampler *smpl);
 
-/// The seed of a `dist` or Mirostat sampler, or of the last such in a chain. Otherwise `LLAMA_DEFAULT_SEED`.
+// The seed of a `dist` or Mirostat sampler, or of the last such in a chain. Otherwise `LLAMA_DEFAULT_SEED`.
 uint32_t llama_sampler_get_seed(const struct llama_sampler *smpl);
+
+//
+// From a context's output to a token.
+//
+
+// Selects a token from output `idx` of the last decode, accepts it and returns it. -1 is the last output.
+//
+// It returns `LLAMA_TOKEN_NULL` if that output has no logits or nothing is selected. If the sampler runs in the
+// context's graph, take a sequence's outputs in order and skip none.
+llama_token llama_sampler_sample(struct llama_sampler *smpl, struct llama_context *ctx, int32_t idx);
+
+//
+// Saving and restoring what a context remembers. A restore that fails leaves the context as it was, and a save that
+//
+
+// The bytes that `llama_state_get_data` would write now.
+size_t llama_state_get_size(struct llama_context *ctx);
+
+// Writes every sequence to a buffer. Returns the bytes written, or 0 on failure.
+size_t llama_state_get_data(struct llama_context *ctx, uint8_t *dst, size_t size);
+
+// Replaces every sequence with those in a buffer. Returns the bytes read, or 0 on failure.
+size_t llama_state_set_data(struct llama_context *ctx, const uint8_t *src, size_t size);
+
+// The bytes that `llama_state_seq_get_data_ext` would write now.
+size_t llama_state_seq_get_size_ext(struct llama_context *ctx, llama_seq_id seq_id, llama_state_seq_flags flags);
+
+// Writes one sequence to a buffer. Returns the bytes written, or 0 on failure.
+size_t llama_state_seq_get_data_ext(struct llama_context *ctx,
+                                    uint8_t *dst,
+                                    size_t size,
+                                    llama_seq_id seq_id,
+                                    llama_state_seq_flags flags);
+
+// Replaces a sequence with the one in a buffer, whichever that was saved from. Returns the bytes read, or 0 on failure.
+size_t llama_state_seq_set_data_ext(struct llama_context *ctx,
+                                    const uint8_t *src,
+                                    size_t size,
+                                    llama_seq_id dest_seq_id,
+                                    llama_state_seq_flags flags);
+
+// `llama_state_seq_get_size_ext` with no flags.
+size_t llama_state_seq_get_size(struct llama_context *ctx, llama_seq_id seq_id);
+
+// `llama_state_seq_get_data_ext` with no flags.
+size_t llama_state_seq_get_data(struct llama_context *ctx, uint8_t *dst, size_t size, llama_seq_id seq_id);
+
+// `llama_state_seq_set_data_ext` with no flags.
+size_t llama_state_seq_set_data(struct llama_context *ctx, const uint8_t *src, size_t size, llama_seq_id dest_seq_id);
+
+// Writes every sequence to a file, after some tokens of the caller's.
+bool llama_state_save_file(struct llama_context *ctx,
+                           const char *path_session,
+                           const llama_token *tokens,
+                           size_t n_token_count);
+
+// Writes one sequence to a file, after some tokens of the caller's. Returns the file's size, or 0 on failure.
+size_t llama_state_seq_save_file(struct llama_context *ctx,
+                                 const char *filepath,
+                                 llama_seq_id seq_id,
+                                 const llama_token *tokens,
+                                 size_t n_token_count);
+
+// Replaces every sequence with those in a file, and gives back its tokens.
+bool llama_state_load_file(struct llama_context *ctx,
+                           const char *path_session,
+                           llama_token *tokens_out,
+                           size_t n_token_capacity,
+                           size_t *n_token_count_out);
+
+// Replaces a sequence with the one in a file, and gives back its tokens. If `tokens_out` is NULL, it only counts
+// them. Returns the bytes read, or 0 on failure.
+size_t llama_state_seq_load_file(struct llama_context *ctx,
+                                 const char *filepath,
+                                 llama_seq_id dest_seq_id,
+                                 llama_token *tokens_out,
+                                 size_t n_token_capacity,
+                                 size_t *n_token_count_out);
 
 //
 // Text to tokens and back.
 //
 
-/// Turns text into tokens, and returns how many. The text need not be UTF-8, and may be 1 GiB long.
-///
-/// If more than `n_tokens_max` are needed, it writes none and returns minus their number. On failure it returns
-/// `INT32_MIN`. `add_special` adds the tokens that the model expects around a text. `parse_special` recognises
-/// control tokens in the text; leave it off for text from an untrusted source.
+// Turns text into tokens, and returns how many. The text need not be UTF-8, and may be 1 GiB long.
+//
+// If more than `n_tokens_max` are needed, it writes none and returns minus their number. On failure it returns
+// `INT32_MIN`. `add_special` adds the tokens that the model expects around a text. `parse_special` recognises
+// control tokens in the text; leave it off for text from an untrusted source.
 int32_t llama_tokenize(const struct llama_vocab *vocab,
                        const char *text,
                        int32_t text_len,
@@ -446,10 +1458,10 @@ int32_t llama_tokenize(const struct llama_vocab *vocab,
                        bool add_special,
                        bool parse_special);
 
-/// Writes the bytes of one token, without NUL, and returns how many. They may be part of a character.
-///
-/// If more than `length` are needed, it writes none and returns minus their number. Up to `lstrip` leading spaces
-/// are left out. A control token has no bytes unless `special`, and a token that does not exist has none.
+// Writes the bytes of one token, without NUL, and returns how many. They may be part of a character.
+//
+// If more than `length` are needed, it writes none and returns minus their number. Up to `lstrip` leading spaces
+// are left out. A control token has no bytes unless `special`, and a token that does not exist has none.
 int32_t llama_token_to_piece(const struct llama_vocab *vocab,
                              llama_token token,
                              char *buf,
@@ -457,11 +1469,11 @@ int32_t llama_token_to_piece(const struct llama_vocab *vocab,
                              int32_t lstrip,
                              bool special);
 
-/// Turns tokens into text, without NUL, and returns its length.
-///
-/// If more than `text_len_max` bytes are needed, it writes none and returns minus their number. On failure, as for
-/// a token that does not exist, it returns 0. `remove_special` undoes `add_special` of `llama_tokenize`, and
-/// `unparse_special` writes control tokens too.
+// Turns tokens into text, without NUL, and returns its length.
+//
+// If more than `text_len_max` bytes are needed, it writes none and returns minus their number. On failure, as for
+// a token that does not exist, it returns 0. `remove_special` undoes `add_special` of `llama_tokenize`, and
+// `unparse_special` writes control tokens too.
 int32_t llama_detokenize(const struct llama_vocab *vocab,
                          const llama_token *tokens,
                          int32_t n_tokens,
@@ -471,79 +1483,100 @@ int32_t llama_detokenize(const struct llama_vocab *vocab,
                          bool unparse_special);
 
 //
+// Fine-tuning.
+//
+
+// The filter that trains every weight.
+bool llama_opt_param_filter_all(const struct ggml_tensor *tensor, void *userdata);
+
+// Sets a context up to train its model's F32 weights, the token table aside. The model must have been loaded with
+// `LLAMA_LOAD_MODE_NONE`, and no other thread may use it. If this fails, so does `llama_opt_epoch`.
+void llama_opt_init(struct llama_context *lctx, struct llama_model *model, struct llama_opt_params lopt_params);
+
+// Trains on the examples before `idata_split`, and measures the loss on the others. An example is a row of tokens,
+// and its labels are the tokens that follow each. The callbacks, which may be NULL, are called after each step.
+void llama_opt_epoch(struct llama_context *lctx,
+                     ggml_opt_dataset_t dataset,
+                     ggml_opt_result_t result_train,
+                     ggml_opt_result_t result_eval,
+                     int64_t idata_split,
+                     ggml_opt_epoch_callback callback_train,
+                     ggml_opt_epoch_callback callback_eval);
+
+//
 // A model's vocabulary.
 //
 
-/// The vocabulary's family.
+// The vocabulary's family.
 enum llama_vocab_type llama_vocab_type(const struct llama_vocab *vocab);
 
-/// How many tokens there are, which is also the length of a row of logits.
+// How many tokens there are, which is also the length of a row of logits.
 int32_t llama_vocab_n_tokens(const struct llama_vocab *vocab);
 
-/// The token as the file writes it, or "" if there is no such token. `llama_token_to_piece` gives its real text.
+// The token as the file writes it, or "" if there is no such token. `llama_token_to_piece` gives its real text.
 const char *llama_vocab_get_text(const struct llama_vocab *vocab, llama_token token);
 
-/// The token's score in a SentencePiece vocabulary, and otherwise 0.
+// The token's score in a SentencePiece vocabulary, and otherwise 0.
 float llama_vocab_get_score(const struct llama_vocab *vocab, llama_token token);
 
-/// The token's flags, or none if there is no such token.
+// The token's flags, or none if there is no such token.
 enum llama_token_attr llama_vocab_get_attr(const struct llama_vocab *vocab, llama_token token);
 
-/// Whether generation should stop at this token. A model may have several such.
+// Whether generation should stop at this token. A model may have several such.
 bool llama_vocab_is_eog(const struct llama_vocab *vocab, llama_token token);
 
-/// Whether the token is a marker rather than text.
+// Whether the token is a marker rather than text.
 bool llama_vocab_is_control(const struct llama_vocab *vocab, llama_token token);
 
-/// The tokens that the model must never generate. Their number goes to `n_suppress_tokens`, unless that is NULL.
+// The tokens that the model must never generate. Their number goes to `n_suppress_tokens`, unless that is NULL.
 const llama_token *llama_vocab_get_suppress_tokens(const struct llama_vocab *vocab, int32_t *n_suppress_tokens);
 
-/// Whether the model expects a text to start with `llama_vocab_bos`.
+// Whether the model expects a text to start with `llama_vocab_bos`.
 bool llama_vocab_get_add_bos(const struct llama_vocab *vocab);
 
-/// Whether the model expects a text to end with `llama_vocab_eos`.
+// Whether the model expects a text to end with `llama_vocab_eos`.
 bool llama_vocab_get_add_eos(const struct llama_vocab *vocab);
 
-/// Whether the model expects `llama_vocab_sep` between the texts of a pair.
+// Whether the model expects `llama_vocab_sep` between the texts of a pair.
 bool llama_vocab_get_add_sep(const struct llama_vocab *vocab);
 
-/// The token that begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
+// The token that begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
 llama_token llama_vocab_bos(const struct llama_vocab *vocab);
 
-/// The token that ends a text.
+// The token that ends a text.
 llama_token llama_vocab_eos(const struct llama_vocab *vocab);
 
-/// The token that ends a turn of a conversation.
+// The token that ends a turn of a conversation.
 llama_token llama_vocab_eot(const struct llama_vocab *vocab);
 
-/// The token between the two texts of a pair.
+// The token between the two texts of a pair.
 llama_token llama_vocab_sep(const struct llama_vocab *vocab);
 
-/// The token for a line feed.
+// The token for a line feed.
 llama_token llama_vocab_nl(const struct llama_vocab *vocab);
 
-/// The token that fills up a sequence.
+// The token that fills up a sequence.
 llama_token llama_vocab_pad(const struct llama_vocab *vocab);
 
-/// The token that a masked language model fills in.
+// The token that a masked language model fills in.
 llama_token llama_vocab_mask(const struct llama_vocab *vocab);
 
-/// For filling in the middle: introduces the text before the gap.
+// For filling in the middle: introduces the text before the gap.
 llama_token llama_vocab_fim_pre(const struct llama_vocab *vocab);
 
-/// For filling in the middle: introduces the text after the gap.
+// For filling in the middle: introduces the text after the gap.
 llama_token llama_vocab_fim_suf(const struct llama_vocab *vocab);
 
-/// For filling in the middle: introduces the gap's text.
+// For filling in the middle: introduces the gap's text.
 llama_token llama_vocab_fim_mid(const struct llama_vocab *vocab);
 
-/// For filling in the middle: padding.
+// For filling in the middle: padding.
 llama_token llama_vocab_fim_pad(const struct llama_vocab *vocab);
 
-/// For filling in the middle: introduces the name of the repository.
+// For filling in the middle: introduces the name of the repository.
 llama_token llama_vocab_fim_rep(const struct llama_vocab *vocab);
 
-/// For filling in the middle: separates files.
+// For filling in the middle: separates files.
 llama_token llama_vocab_fim_sep(const struct llama_vocab *vocab);
 
 #ifdef __cplusplus

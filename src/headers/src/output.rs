@@ -80,7 +80,9 @@ impl Declarations {
         let names: HashSet<&String> = sources.iter().flat_map(|source| &source.types).collect();
         let types = self.0.iter().filter(|declaration| !declaration.is_function && names.contains(&declaration.name));
         let types: Vec<_> = types.collect();
-        if let Some(missing) = names.iter().find(|&&name| types.iter().all(|found| found.name != *name) && name != ANONYMOUS_UNION.1) {
+        if let Some(missing) =
+            names.iter().find(|&&name| types.iter().all(|found| found.name != *name) && name != ANONYMOUS_UNION.1)
+        {
             return Err(format!("cbindgen did not declare {missing}").into());
         }
         let mut blocks: Vec<String> = Vec::new();

@@ -72,13 +72,11 @@ impl File {
         self.header.check_data(len)?;
         let context = self.context(self.header.data_len(), false)?;
         let all = context.tensors().next().expect("the context starts with its data");
-        // The padding after the last tensor need not be there.
-        let len = self.header.tensors().last().map_or(0, |last| last.offset + last.n_bytes);
         if !all.is_empty() {
             // SAFETY: the tensor has these bytes in the context, which nobody else knows yet.
             let bytes = unsafe {
                 all.data().write_bytes(0, all.n_bytes());
-                slice::from_raw_parts_mut(all.data(), len)
+                slice::from_raw_parts_mut(all.data(), all.n_bytes())
             };
             source.read_exact(bytes).map_err(|error| match error.kind() {
                 io::ErrorKind::UnexpectedEof => Error::CutOff("the tensor data"),

@@ -1,7 +1,7 @@
 //! Kinds of memory, and blocks of it.
 
 use std::any::Any;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 use std::slice;
 
 use ggml_abi::*;
@@ -14,6 +14,16 @@ pub trait BufferTypeImpl: Any + Send + Sync {
 
     /// Returns `Buffer::new(this, size, ..)`, or logs why not. The size is not 0.
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>>;
+
+    /// Whether the type decides itself where a list of tensors goes, in [`alloc_tensors`](Self::alloc_tensors).
+    fn places_tensors(&self) -> bool {
+        false
+    }
+
+    /// Allocates a buffer for those of the tensors that lack memory, and places them and their views in it.
+    fn alloc_tensors(&self, _this: BufferType, _tensors: &[Tensor]) -> Option<Owned<Buffer>> {
+        None
+    }
 
     /// A power of two.
     fn alignment(&self) -> usize;
@@ -37,6 +47,11 @@ pub trait BufferTypeImpl: Any + Send + Sync {
 table! { BufferType, BufferTypeImpl, this, ty;
     fn name() -> *const c_char { ty.name().as_ptr() }
     fn alloc(size: usize) -> Option<Buffer> { ty.alloc(this, size).map(Owned::release) }
+    fn alloc_tensors(tensors: *const Tensor, count: c_int) -> Option<Buffer> {
+        // SAFETY: the interface passes that many tensors.
+        let tensors = (count > 0).then(|| unsafe { slice::from_raw_parts(tensors, count as usize) })?;
+        ty.alloc_tensors(this, tensors).map(Owned::release)
+    }
     fn alignment() -> usize { ty.alignment() }
     fn max_size() -> usize { ty.max_size() }
     fn alloc_size(tensor: Tensor) -> usize { ty.alloc_size(tensor) }
@@ -48,6 +63,7 @@ impl BufferType {
         let iface = ggml_backend_buffer_type_i {
             get_name: entry!(name),
             alloc_buffer: entry!(alloc),
+            alloc_buffer_n: entry!(alloc_tensors).filter(|_| implementation.places_tensors()),
             get_alignment: entry!(alignment),
             get_max_size: entry!(max_size),
             get_alloc_size: entry!(alloc_size),

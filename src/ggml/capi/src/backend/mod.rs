@@ -2,6 +2,7 @@
 
 mod buffer;
 mod device;
+mod meta;
 mod queue;
 pub mod registry;
 mod sched;

@@ -1,5 +1,6 @@
 //! Functions that no installed header declares, but that plug-ins built for ggml import.
 
+mod meta;
 mod quants;
 
 use std::sync::{Condvar, Mutex, PoisonError};

@@ -1,0 +1,111 @@
+//! Several devices as one.
+
+use std::ffi::{CStr, CString};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use ggml_abi::{
+    GGML_BACKEND_META_MAX_DEVICES, Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_backend_meta_split_state,
+    ggml_guid,
+};
+use ggml_backend::implement::{DeviceImpl, RegistrationImpl};
+use ggml_backend::{Backend, BufferType, Device, Owned, Registration, require};
+
+use crate::backend::MetaBackend;
+use crate::memory::MetaMemory;
+
+static GUID: ggml_guid = *b"guanaco meta 1.0";
+
+/// Says how to divide a tensor that is allocated for good, such as a weight or a cache.
+pub type Divider = dyn Fn(Tensor) -> ggml_backend_meta_split_state + Send + Sync;
+
+/// Meta devices are made on demand, so their family lists none.
+struct Family;
+
+impl RegistrationImpl for Family {
+    fn name(&self) -> &CStr {
+        c"Meta"
+    }
+
+    fn devices(&self, _: Registration) -> &[Device] {
+        &[]
+    }
+}
+
+/// A new device, which like any other is never freed.
+pub fn device(members: Vec<Device>, divider: Arc<Divider>) -> Device {
+    static FAMILY: LazyLock<Registration> = LazyLock::new(|| Registration::new(Family));
+    require!(
+        (1..=GGML_BACKEND_META_MAX_DEVICES).contains(&members.len()),
+        "a meta device cannot have {} members",
+        members.len()
+    );
+    let (name, description) =
+        (joined(members.iter().map(Device::name)), joined(members.iter().map(Device::description)));
+    Device::new(*FAMILY, MetaDevice { name, description, members, divider, memory: OnceLock::new() })
+}
+
+fn joined<'a>(names: impl Iterator<Item = &'a CStr>) -> CString {
+    let names: Vec<_> = names.map(CStr::to_string_lossy).collect();
+    CString::new(format!("Meta({})", names.join(","))).unwrap_or_default()
+}
+
+struct MetaDevice {
+    name: CString,
+    description: CString,
+    members: Vec<Device>,
+    divider: Arc<Divider>,
+    memory: OnceLock<BufferType>,
+}
+
+impl DeviceImpl for MetaDevice {
+    fn name(&self) -> &CStr {
+        &self.name
+    }
+
+    fn description(&self) -> &CStr {
+        &self.description
+    }
+
+    fn memory(&self) -> (usize, usize) {
+        self.members
+            .iter()
+            .map(|member| member.memory())
+            .fold((0, 0), |sum, (free, total)| (sum.0 + free, sum.1 + total))
+    }
+
+    fn kind(&self) -> ggml_backend_dev_type {
+        ggml_backend_dev_type::META
+    }
+
+    fn capabilities(&self) -> ggml_backend_dev_caps {
+        let all =
+            |has: fn(ggml_backend_dev_caps) -> bool| self.members.iter().all(|member| has(member.properties().caps));
+        ggml_backend_dev_caps {
+            r#async: all(|caps| caps.r#async),
+            mmap_support: all(|caps| caps.mmap_support),
+            ..Default::default()
+        }
+    }
+
+    fn init(&self, this: Device, params: Option<&CStr>) -> Option<Owned<Backend>> {
+        let members = self.members.iter().map(|member| member.init(params)).collect::<Option<_>>()?;
+        Some(Backend::new(this, &GUID, MetaBackend::new(self.name.clone(), members)))
+    }
+
+    fn buffer_type(&self, this: Device) -> BufferType {
+        *self.memory.get_or_init(|| {
+            let parts: Vec<_> = self.members.iter().map(|member| member.buffer_type()).collect();
+            let name = joined(parts.iter().map(BufferType::name));
+            BufferType::new(Some(this), MetaMemory { name, parts, divider: self.divider.clone() })
+        })
+    }
+
+    fn supports(&self, node: Tensor) -> bool {
+        self.members.iter().all(|member| member.supports(node))
+    }
+
+    /// That includes the memory of another meta device with the same members, such as a draft model's.
+    fn can_use(&self, _: Device, memory: BufferType) -> bool {
+        memory.device().is_some_and(|other| other.downcast::<Self>().is_some_and(|other| other.members == self.members))
+    }
+}
