@@ -90,6 +90,20 @@ struct ggml_backend_dev_props {
 // A family of devices, such as all CUDA devices.
 typedef struct ggml_backend_reg *ggml_backend_reg_t;
 
+// The slices of a tensor on a meta device. A fused tensor has several segments, each divided on its own.
+struct ggml_backend_meta_split_state {
+    enum ggml_backend_meta_split_axis axis;
+    // The length of each device's slice, segment after segment.
+    int64_t ne[256];
+    // How often each segment occurs in a row.
+    uint32_t nr[16];
+    uint32_t n_segments;
+};
+
+// Says how to divide a weight.
+typedef struct ggml_backend_meta_split_state (*ggml_backend_meta_get_split_state_t)(const struct ggml_tensor *tensor,
+                                                                                    void *userdata);
+
 // A back end's own preparation of a graph.
 typedef void *ggml_backend_graph_plan_t;
 
@@ -174,20 +188,6 @@ typedef void (*ggml_backend_set_abort_callback_t)(ggml_backend_t backend,
 
 // The procedure `ggml_backend_get_features`.
 typedef struct ggml_backend_feature *(*ggml_backend_get_features_t)(ggml_backend_reg_t reg);
-
-// The slices of a tensor on a meta device. A fused tensor has several segments, each divided on its own.
-struct ggml_backend_meta_split_state {
-    enum ggml_backend_meta_split_axis axis;
-    // The length of each device's slice, segment after segment.
-    int64_t ne[256];
-    // How often each segment occurs in a row.
-    uint32_t nr[16];
-    uint32_t n_segments;
-};
-
-// Says how to divide a weight.
-typedef struct ggml_backend_meta_split_state (*ggml_backend_meta_get_split_state_t)(const struct ggml_tensor *tensor,
-                                                                                    void *userdata);
 
 //
 // Kinds of memory, and buffers.
@@ -333,6 +333,20 @@ ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t reg, size_t index
 
 // A function of the family beyond the common interface, or NULL.
 void *ggml_backend_reg_get_proc_address(ggml_backend_reg_t reg, const char *name);
+
+//
+// Tensor parallelism.
+//
+
+// The axis as a digit, or the enumerator's name without its prefix.
+const char *ggml_backend_meta_split_axis_name(enum ggml_backend_meta_split_axis split_axis);
+
+// A device whose members each hold, and compute with, a slice of every large tensor. `get_split_state` is asked about
+// each tensor of a context when that is allocated. The same arguments give the same device, which is never freed.
+ggml_backend_dev_t ggml_backend_meta_device(ggml_backend_dev_t *devs,
+                                            size_t n_devs,
+                                            ggml_backend_meta_get_split_state_t get_split_state,
+                                            void *get_split_state_ud);
 
 //
 // Back ends and events.

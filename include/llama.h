@@ -273,6 +273,17 @@ enum llama_token_attr {
     LLAMA_TOKEN_ATTR_SINGLE_WORD = 512,
 };
 
+// The sorts of token as a file numbers them. Functions report them as `llama_token_attr`.
+enum llama_token_type {
+    LLAMA_TOKEN_TYPE_UNDEFINED,
+    LLAMA_TOKEN_TYPE_NORMAL,
+    LLAMA_TOKEN_TYPE_UNKNOWN,
+    LLAMA_TOKEN_TYPE_CONTROL,
+    LLAMA_TOKEN_TYPE_USER_DEFINED,
+    LLAMA_TOKEN_TYPE_UNUSED,
+    LLAMA_TOKEN_TYPE_BYTE,
+};
+
 // A low-rank change to a model's matrices. The model frees it, unless the caller does so first.
 struct llama_adapter_lora;
 
@@ -554,6 +565,48 @@ struct llama_model_params {
 
 // Fills one tensor of a model that has no file, as with `ggml_backend_tensor_set`.
 typedef void (*llama_model_set_tensor_data_t)(struct ggml_tensor *tensor, void *userdata);
+
+// How much an error costs in each column of each matrix of one tensor. A list ends with a NULL name.
+struct llama_model_imatrix_data {
+    const char *name;
+    const float *data;
+    size_t size;
+};
+
+// A type for the tensors whose names contain a match of an ECMAScript pattern. A list ends with a NULL pattern.
+struct llama_model_tensor_override {
+    const char *pattern;
+    enum ggml_type type;
+};
+
+// How to quantize a model. Each list may be NULL.
+struct llama_model_quantize_params {
+    // 0 or less uses every CPU.
+    int32_t nthread;
+    enum llama_ftype ftype;
+    // `GGML_TYPE_COUNT` leaves the choice to `ftype`.
+    enum ggml_type output_tensor_type;
+    // `GGML_TYPE_COUNT` leaves the choice to `ftype`.
+    enum ggml_type token_embedding_type;
+    // Accept tensors that are quantized already, at a loss of quality.
+    bool allow_requantize;
+    bool quantize_output_tensor;
+    // Leave every tensor's type as it is.
+    bool only_copy;
+    // Give every matrix the main type of `ftype`.
+    bool pure;
+    // Write one file for each that is read. The output path is then only the start of their names.
+    bool keep_split;
+    // Log the types and the size, and write nothing.
+    bool dry_run;
+    const struct llama_model_imatrix_data *imatrix;
+    const struct llama_model_kv_override *kv_overrides;
+    const struct llama_model_tensor_override *tt_overrides;
+    // Layers to leave out. The list ends with -1.
+    const int32_t *prune_layers;
+    // The most bytes of converted rows to hold at a time, or 0 for no limit.
+    size_t max_buf_size;
+};
 
 // How to make a chain.
 struct llama_sampler_chain_params {
@@ -1207,6 +1260,21 @@ llama_token *llama_get_sampled_candidates_ith(struct llama_context *ctx,
 
 // How many candidates a sampler in the graph kept for entry `i`, or 0 if it dropped none.
 uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *ctx, int32_t i);
+
+//
+// Writing a model in smaller types.
+//
+
+// A file type in words. `LLAMA_FTYPE_GUESSED` may be added to it.
+const char *llama_ftype_name(enum llama_ftype ftype);
+
+// Q8_0, on every CPU.
+struct llama_model_quantize_params llama_model_quantize_default_params(void);
+
+// Writes a quantized copy of a model, and returns 0, or 1 on failure. A file appears only when it is whole.
+uint32_t llama_model_quantize(const char *fname_inp,
+                              const char *fname_out,
+                              const struct llama_model_quantize_params *params);
 
 //
 // A sampler that runs others in turn.

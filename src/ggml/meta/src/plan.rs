@@ -45,6 +45,9 @@ pub struct Plan {
     structs: Vec<Box<UnsafeCell<ggml_tensor>>>,
 }
 
+/// Picks some of a node's sources.
+type Choice<'a> = &'a dyn Fn(Tensor, &Placed) -> bool;
+
 struct Planner {
     graph: Graph,
     n_devices: usize,
@@ -242,7 +245,7 @@ impl Planner {
 
         // Each attempt makes more of the sources whole: the sums, then all that is computed, then the weights too.
         let is_sum = |placed: &Placed| matches!(placed.layout, Layout::Partial(_));
-        let attempts: [&dyn Fn(Tensor, &Placed) -> bool; 4] = [
+        let attempts: [Choice; 4] = [
             &|_, _| false,
             &|source, placed| is_sum(placed) && !owner_of(source).is_fixed(),
             &|source, _| !owner_of(source).is_fixed(),

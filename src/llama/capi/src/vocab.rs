@@ -53,6 +53,20 @@ pub enum llama_vocab_type {
     PLAMO3,
 }
 
+/// The sorts of token as a file numbers them. Functions report them as `llama_token_attr`.
+/// cbindgen:prefix-with-name
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum llama_token_type {
+    UNDEFINED,
+    NORMAL,
+    UNKNOWN,
+    CONTROL,
+    USER_DEFINED,
+    UNUSED,
+    BYTE,
+}
+
 /// Flags that say what sort of token it is.
 /// cbindgen:prefix-with-name
 #[repr(C)]

@@ -1,0 +1,247 @@
+//! A device with memory of its own, which computes on the CPU as late as it may: a missing wait gives a wrong result.
+
+use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use ::ggml_backend::implement::*;
+use ::ggml_backend::transfer::{self, Rows};
+use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, Status, host};
+use ggml_abi::*;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub max_buffer_size: usize,
+    /// Allocations beyond this many fail.
+    pub n_allocations: usize,
+    pub unsupported: &'static [ggml_op],
+    /// It asks for products of at least this many rows, although their weights are on the host.
+    pub offload_rows: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { max_buffer_size: usize::MAX, n_allocations: usize::MAX, unsupported: &[], offload_rows: usize::MAX }
+    }
+}
+
+/// What a device has been asked to do.
+#[derive(Default)]
+pub struct Record {
+    pub allocations: Mutex<Vec<usize>>,
+    pub bytes_read: AtomicUsize,
+    /// The `uid` of each graph, and 0 for a queued read.
+    pub queued: Mutex<Vec<u64>>,
+}
+
+struct Family;
+
+impl RegistrationImpl for Family {
+    fn name(&self) -> &CStr {
+        c"Mock"
+    }
+
+    fn devices(&self, _: Registration) -> &[Device] {
+        &[]
+    }
+}
+
+pub fn device(options: Options) -> (Device, Arc<Record>) {
+    static FAMILY: LazyLock<Registration> = LazyLock::new(|| Registration::new(Family));
+    let record = Arc::<Record>::default();
+    (Device::new(*FAMILY, Mock { options, record: record.clone(), memory: OnceLock::new() }), record)
+}
+
+struct Mock {
+    options: Options,
+    record: Arc<Record>,
+    memory: OnceLock<BufferType>,
+}
+
+impl DeviceImpl for Mock {
+    fn name(&self) -> &CStr {
+        c"Mock"
+    }
+
+    fn description(&self) -> &CStr {
+        c"a simulated device"
+    }
+
+    fn memory(&self) -> (usize, usize) {
+        (1 << 30, 2 << 30)
+    }
+
+    fn kind(&self) -> ggml_backend_dev_type {
+        ggml_backend_dev_type::GPU
+    }
+
+    fn capabilities(&self) -> ggml_backend_dev_caps {
+        ggml_backend_dev_caps { r#async: true, events: true, ..Default::default() }
+    }
+
+    fn init(&self, this: Device, _: Option<&CStr>) -> Option<Owned<Backend>> {
+        let queue = Arc::new(Queue { cpu: crate::cpu(), work: Mutex::default() });
+        Some(Backend::new(this, b"a mock back end.", MockBackend { queue, record: self.record.clone() }))
+    }
+
+    fn buffer_type(&self, this: Device) -> BufferType {
+        *self.memory.get_or_init(|| BufferType::new(Some(this), Memory(self.options, self.record.clone())))
+    }
+
+    fn supports(&self, node: Tensor) -> bool {
+        !self.options.unsupported.contains(&node.op())
+    }
+
+    fn can_use(&self, this: Device, memory: BufferType) -> bool {
+        memory.device() == Some(this)
+    }
+
+    fn wants_offload(&self, node: Tensor) -> bool {
+        node.op() == ggml_op::MUL_MAT && node.ne()[1] >= self.options.offload_rows
+    }
+
+    fn new_event(&self) -> Option<Box<dyn EventImpl>> {
+        Some(Box::new(Mark::default()))
+    }
+}
+
+struct Memory(Options, Arc<Record>);
+
+impl BufferTypeImpl for Memory {
+    fn name(&self) -> &CStr {
+        c"Mock"
+    }
+
+    fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
+        let mut allocations = self.1.allocations.lock().unwrap();
+        let block = Block {
+            start: host::allocate(size).filter(|_| allocations.len() < self.0.n_allocations)?,
+            size,
+            record: self.1.clone(),
+        };
+        allocations.push(size);
+        // What was never written reads as NaN.
+        block.clear(0xff);
+        Some(Buffer::new(this, size, block))
+    }
+
+    fn alignment(&self) -> usize {
+        64
+    }
+
+    fn max_size(&self) -> usize {
+        self.0.max_buffer_size
+    }
+}
+
+struct Block {
+    start: NonNull<u8>,
+    size: usize,
+    record: Arc<Record>,
+}
+
+// SAFETY: the block owns its memory, and ggml's callers order their uses of it.
+unsafe impl Send for Block {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Block {}
+
+impl BufferImpl for Block {
+    fn base(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    fn write(&self, tensor: Tensor, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range has been checked to lie in the tensor.
+        unsafe { tensor.data().add(offset).copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    fn read(&self, tensor: Tensor, offset: usize, bytes: &mut [u8]) {
+        self.record.bytes_read.fetch_add(bytes.len(), Ordering::Relaxed);
+        // SAFETY: as in `write`.
+        unsafe { tensor.data().add(offset).copy_to(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    fn clear(&self, value: u8) {
+        // SAFETY: that is the block.
+        unsafe { self.start.write_bytes(value, self.size) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: it came from `allocate`.
+        unsafe { host::deallocate(self.start.as_ptr(), self.size) }
+    }
+}
+
+type Job = Box<dyn FnOnce(Backend) + Send>;
+
+struct Queue {
+    cpu: Owned<Backend>,
+    /// How many jobs are done, and those that wait.
+    work: Mutex<(usize, VecDeque<Job>)>,
+}
+
+impl Queue {
+    fn run_until(&self, count: usize) {
+        let (done, jobs) = &mut *self.work.lock().unwrap();
+        while let Some(job) = (*done < count).then(|| jobs.pop_front()).flatten() {
+            job(*self.cpu);
+            *done += 1;
+        }
+    }
+}
+
+struct MockBackend {
+    queue: Arc<Queue>,
+    record: Arc<Record>,
+}
+
+impl MockBackend {
+    fn push(&self, uid: u64, job: impl FnOnce(Backend) + Send + 'static) {
+        self.record.queued.lock().unwrap().push(uid);
+        self.queue.work.lock().unwrap().1.push_back(Box::new(job));
+    }
+}
+
+impl BackendImpl for MockBackend {
+    fn name(&self) -> &CStr {
+        c"Mock"
+    }
+
+    fn compute(&self, graph: Graph) -> Status {
+        self.push(graph.uid(), move |cpu| cpu.compute(graph).expect("the CPU computes it"));
+        Ok(())
+    }
+
+    fn synchronize(&self) {
+        self.queue.run_until(usize::MAX);
+    }
+
+    unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
+        let (address, rows) = (bytes.expose_provenance(), Rows::one(offset, bytes.len()));
+        // SAFETY: the caller keeps the bytes until it has waited.
+        self.push(0, move |_| unsafe {
+            transfer::read_rows(tensor, std::ptr::with_exposed_provenance_mut(address), rows)
+        });
+    }
+
+    fn record(&self, event: Event) {
+        let (done, jobs) = &*self.queue.work.lock().unwrap();
+        *event.downcast::<Mark>().expect("it is ours").0.lock().unwrap() =
+            Some((self.queue.clone(), done + jobs.len()));
+    }
+}
+
+#[derive(Default)]
+struct Mark(Mutex<Option<(Arc<Queue>, usize)>>);
+
+impl EventImpl for Mark {
+    fn synchronize(&self) {
+        if let Some((queue, count)) = &*self.0.lock().unwrap() {
+            queue.run_until(*count);
+        }
+    }
+}
