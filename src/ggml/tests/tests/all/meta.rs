@@ -53,7 +53,7 @@ fn run(device: Device, model: Model, mut computed: impl FnMut()) -> Vec<f32> {
         set(ids, &(0..ids.n_elements() as i32).map(|index| (3 * index + 1) % 4).collect::<Vec<_>>());
     }
     let (graph, scheduler) = (graph_of(*context, &outputs), scheduler(&[*backend, *cpu], false));
-    graph.nodes().iter().for_each(|&node| scheduler.assign(node, *backend));
+    graph.nodes().iter().filter(|node| !node.op().is_empty()).for_each(|&node| scheduler.assign(node, *backend));
     scheduler.allocate(graph).unwrap();
     let compute = |seed| {
         Random(seed).fill(x);
