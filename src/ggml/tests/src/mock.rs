@@ -1,18 +1,19 @@
 //! A device with memory of its own, which computes on the CPU as late as it may: a missing wait gives a wrong result.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::CStr;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use ::ggml_backend::implement::*;
-use ::ggml_backend::transfer::{self, Rows};
 use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, Status, host};
 use ggml_abi::*;
+use ggml_core::{Context, graph};
 
 #[derive(Clone, Copy)]
 pub struct Options {
+    pub name: &'static CStr,
     pub max_buffer_size: usize,
     /// Allocations beyond this many fail.
     pub n_allocations: usize,
@@ -23,7 +24,13 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_buffer_size: usize::MAX, n_allocations: usize::MAX, unsupported: &[], offload_rows: usize::MAX }
+        Self {
+            name: c"Mock",
+            max_buffer_size: usize::MAX,
+            n_allocations: usize::MAX,
+            unsupported: &[],
+            offload_rows: usize::MAX,
+        }
     }
 }
 
@@ -62,7 +69,7 @@ struct Mock {
 
 impl DeviceImpl for Mock {
     fn name(&self) -> &CStr {
-        c"Mock"
+        self.options.name
     }
 
     fn description(&self) -> &CStr {
@@ -111,7 +118,7 @@ struct Memory(Options, Arc<Record>);
 
 impl BufferTypeImpl for Memory {
     fn name(&self) -> &CStr {
-        c"Mock"
+        self.0.name
     }
 
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
@@ -206,13 +213,43 @@ impl MockBackend {
     }
 }
 
+/// A graph as it is now. A device takes in the description of its work when the work is queued, and only the data later.
+fn snapshot(original: Graph) -> (Graph, Owned<Context>) {
+    let n_nodes = original.nodes().len();
+    let n_tensors: usize = original.nodes().iter().map(|node| 1 + node.sources().count()).sum();
+    let context = Context::new(graph::overhead(n_nodes, false) + n_tensors * ggml_core::TENSOR_OVERHEAD, true).unwrap();
+    let (graph, mut copies) = (context.graph(n_nodes, false), HashMap::new());
+    let mut copy_of = |tensor: Tensor| {
+        *copies.entry(tensor).or_insert_with(|| {
+            let copy = context.tensor(tensor.ty(), tensor.ne());
+            let fields = ggml_tensor { src: Default::default(), view_src: ptr::null_mut(), ..tensor.read() };
+            // SAFETY: nothing else knows of the copy, and the original's memory lasts until the work is done.
+            unsafe { copy.as_ptr().write(fields) };
+            copy
+        })
+    };
+    for &node in original.nodes() {
+        let copy = copy_of(node);
+        node.src_slots()
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, source)| copy.set_src(index, source.map(&mut copy_of)));
+        graph::push_counted_node(graph, copy, original.use_count(node));
+    }
+    (graph, context)
+}
+
 impl BackendImpl for MockBackend {
     fn name(&self) -> &CStr {
         c"Mock"
     }
 
     fn compute(&self, graph: Graph) -> Status {
-        self.push(graph.uid(), move |cpu| cpu.compute(graph).expect("the CPU computes it"));
+        let (copy, context) = snapshot(graph);
+        self.push(graph.uid(), move |cpu| {
+            cpu.compute(copy).expect("the CPU computes it");
+            drop(context);
+        });
         Ok(())
     }
 
@@ -221,10 +258,11 @@ impl BackendImpl for MockBackend {
     }
 
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
-        let (address, rows) = (bytes.expose_provenance(), Rows::one(offset, bytes.len()));
-        // SAFETY: the caller keeps the bytes until it has waited.
+        let (from, to, len) = (tensor.data().expose_provenance() + offset, bytes.expose_provenance(), bytes.len());
+        self.record.bytes_read.fetch_add(len, Ordering::Relaxed);
+        // SAFETY: the caller keeps the bytes and the buffer until it has waited.
         self.push(0, move |_| unsafe {
-            transfer::read_rows(tensor, std::ptr::with_exposed_provenance_mut(address), rows)
+            ptr::with_exposed_provenance_mut::<u8>(to).copy_from(ptr::with_exposed_provenance(from), len)
         });
     }
 
