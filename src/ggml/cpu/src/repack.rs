@@ -11,11 +11,11 @@ use std::sync::OnceLock;
 use ggml_abi::{Tensor, ggml_type};
 use ggml_backend::implement::{BufferImpl, BufferTypeImpl};
 use ggml_backend::{Buffer, BufferType, Device, Owned, error};
-use ggml_simd::{PANEL_ROWS, Prefetch, STEP};
+use ggml_simd::{PANEL_ROWS, STEP};
 use memmap2::MmapRaw;
 
 use crate::machine::kernels;
-use crate::matmul::{Format, Weights};
+use crate::matmul::{Format, Upcoming, Weights};
 use crate::scratch::map_anonymous;
 use crate::threads::{Pool, Workers};
 
@@ -57,7 +57,7 @@ pub fn pack(rows: &Weights, panels: &mut [u8], workers: &Workers) {
     workers.for_each_chunk(panels, size, size / 4, |index, panel, scratch| {
         let first_row = index * PANEL_ROWS;
         let next = rows.bytes.as_ptr().wrapping_add((first_row + PANEL_ROWS) * rows.stride);
-        let mut ahead = Prefetch::over(next, size, rows.len / STEP);
+        let mut ahead = Upcoming::new(next, size).spread_over(rows.len / STEP);
         rows.panel(first_row, 0..blocks, panel, scratch.slices([size])[0], &mut ahead);
     });
 }

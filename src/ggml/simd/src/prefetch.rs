@@ -22,14 +22,8 @@ pub struct Prefetch {
 impl Prefetch {
     pub const NOTHING: Self = Self { next: core::ptr::null(), gap: 0, rate: 0, owed: 0 };
 
-    /// Requests `len` bytes in `steps` steps.
-    pub fn over(start: *const u8, len: usize, steps: usize) -> Self {
-        let share = len.div_ceil(STREAMS * LINE) * LINE;
-        Self::streams(start, share, share, steps)
-    }
-
     /// Requests `len` bytes of each stream in `steps` steps.
-    pub fn streams(start: *const u8, gap: usize, len: usize, steps: usize) -> Self {
+    pub fn new(start: *const u8, gap: usize, len: usize, steps: usize) -> Self {
         Self { next: start, gap, rate: (len * (WHOLE_LINE / LINE)).div_ceil(steps.max(1)), owed: 0 }
     }
 

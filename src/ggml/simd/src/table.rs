@@ -1,7 +1,7 @@
 //! The table of kernels for an instruction set.
 
 use crate::formats::{WeightFormat, floats, k, lattice, legacy, low_bit, mapped_nibbles};
-use crate::product::{Product, Strided, float, integer, nested};
+use crate::product::{Product, RowProduct, Strided, direct, float, integer, nested};
 use crate::rows::{self, Weighed};
 use crate::vectors::Vectors;
 
@@ -35,6 +35,9 @@ pub struct Kernels {
     pub narrow_to_halves: fn(floats: &[f32], halves: &mut [u8]),
     /// Fills each line of a float tile from the first 32 `f16` of a row.
     pub halves_to_tile: fn(rows: Strided, tile: &mut [u8]),
+    /// What filling a tile by `halves_to_tile` and multiplying it does, for a few tokens. The prefetch advances once for
+    /// each row and each [`direct::TOKENS_PER_READ`] tokens.
+    pub sum_halves: RowProduct,
     /// The softmax of a run of attention scores, before its division.
     pub weigh: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> Weighed,
 }
@@ -68,6 +71,7 @@ impl Kernels {
             widen_halves: rows::widen_halves::<S>,
             narrow_to_halves: rows::narrow_to_halves::<S>,
             halves_to_tile: rows::halves_to_tile::<S>,
+            sum_halves: direct::sum_halves::<S>,
             weigh: rows::weigh::<S>,
         }
     }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use ggml_abi::ggml_type;
 use ggml_quant::{Block as _, formats};
-use ggml_simd::{Kernels, Product, STEP, Strided, StridedMut, TILE_ROWS, Weighed, WeightFormat};
+use ggml_simd::{Kernels, Product, STEP, Strided, StridedMut, TILE_ROWS, TOKENS_PER_READ, Weighed, WeightFormat};
 use half::f16;
 
 use super::{Attention, Block};
@@ -186,7 +186,7 @@ impl<'a> Desk<'a> {
             }
             false => attention.rows_for(array, block.heads.start, block.slice).as_ptr(),
         };
-        Upcoming { start: start.wrapping_add(next_row * array.nb[1]), len }
+        Upcoming::new(start.wrapping_add(next_row * array.nb[1]), len)
     }
 
     fn score(&mut self, block: &Block, seen: &Seen, upcoming: Upcoming) {
@@ -204,8 +204,7 @@ impl<'a> Desk<'a> {
                 is_packed: false,
             };
             let scores = StridedMut { bytes: bytemuck::cast_slice_mut(&mut self.scores[first..]), stride: 4 * SEGMENT };
-            let len = upcoming.len * TILE_ROWS / SEGMENT;
-            let share = Upcoming { start: upcoming.start.wrapping_add(first / TILE_ROWS * len), len };
+            let share = upcoming.piece(first / TILE_ROWS, SEGMENT / TILE_ROWS);
             weights.multiply_tile(0, queries, block.len(), scores, &mut self.staging, share);
         }
     }
@@ -245,6 +244,25 @@ impl<'a> Desk<'a> {
         let attention = self.attention;
         let product: &Product = (self.kernels.product)(WeightFormat::F32);
         let tiles = padded_value_len(attention) / TILE_ROWS;
+        let stride = 4 * partial_len(attention);
+        let is_whole_halves = attention.values.ty == ggml_type::F16
+            && attention.values.ne[0].is_multiple_of(TILE_ROWS)
+            && attention.values.nb[1] >= 2 * TILE_ROWS;
+        if is_whole_halves && block.len() <= 2 * TOKENS_PER_READ && !seen.is_seen[seen.span.clone()].contains(&false) {
+            let mut ahead = upcoming.spread_over(tiles * SEGMENT * block.len().div_ceil(TOKENS_PER_READ));
+            // A run's rows stay in the first-level cache from one tile to the next.
+            for first in seen.span.clone().step_by(STEP) {
+                let cells = first..seen.span.end.min(first + STEP);
+                let rows = rows_of(attention, &attention.values, block, seen, cells.clone(), self.gathered);
+                let weights = Strided { bytes: bytemuck::cast_slice(&self.scores[first..]), stride: 4 * SEGMENT };
+                for column in (0..tiles).map(|tile| tile * TILE_ROWS) {
+                    let sums = StridedMut { bytes: bytemuck::cast_slice_mut(&mut partials[column..]), stride };
+                    let rows = Strided { bytes: &rows.bytes[2 * column..], ..rows };
+                    (self.kernels.sum_halves)(rows, cells.len(), weights, block.len(), sums, &mut ahead);
+                }
+            }
+            return;
+        }
         let mut ahead = upcoming.spread_over(product.prefetch_steps(tiles * SEGMENT / STEP, block.len()));
         // Few queries are soon done with a tile, so it is kept small enough for the first-level cache.
         let run = if block.len() <= super::FEW_QUERIES { STEP } else { SEGMENT };
@@ -262,8 +280,7 @@ impl<'a> Desk<'a> {
                     lines.filter(|(_, is_seen)| !**is_seen).for_each(|(line, _)| line.fill(0));
                 }
                 let weights = Strided { bytes: bytemuck::cast_slice(&self.scores[first..]), stride: 4 * SEGMENT };
-                let sums = bytemuck::cast_slice_mut(&mut partials[index * TILE_ROWS..]);
-                let sums = StridedMut { bytes: sums, stride: 4 * partial_len(attention) };
+                let sums = StridedMut { bytes: bytemuck::cast_slice_mut(&mut partials[index * TILE_ROWS..]), stride };
                 (product.multiply_tile)(tile, weights, block.len(), sums, &mut ahead);
             }
         }

@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 
 use ggml_abi::ggml_type;
 use ggml_quant::codebooks;
-use ggml_simd::{Codebook, Kernels, PANEL_ROWS, Prefetch, Product, STEP, Strided, StridedMut, TILE_ROWS, WeightFormat};
+use ggml_simd::{
+    Codebook, Kernels, PANEL_ROWS, Prefetch, Product, STEP, STREAMS, Strided, StridedMut, TILE_ROWS, TOKENS_PER_READ,
+    WeightFormat,
+};
 
 use crate::convert;
 
@@ -98,15 +101,28 @@ impl<'a> Staging<'a> {
 /// Memory that should arrive in the cache while a tile is multiplied.
 #[derive(Clone, Copy)]
 pub struct Upcoming {
-    pub start: *const u8,
-    pub len: usize,
+    start: *const u8,
+    /// From one stream to the next, and the bytes of each.
+    gap: usize,
+    len: usize,
 }
 
 impl Upcoming {
-    pub const NOTHING: Self = Self { start: std::ptr::null(), len: 0 };
+    pub const NOTHING: Self = Self { start: std::ptr::null(), gap: 0, len: 0 };
+
+    pub fn new(start: *const u8, len: usize) -> Self {
+        let share = len.div_ceil(STREAMS * 64) * 64;
+        Self { start, gap: share, len: share }
+    }
+
+    /// One of `count` pieces, each of which continues the streams of the one before.
+    pub fn piece(self, index: usize, count: usize) -> Self {
+        let len = self.len.div_ceil(count * 64) * 64;
+        Self { start: self.start.wrapping_add(index * len), len, ..self }
+    }
 
     pub fn spread_over(self, steps: usize) -> Prefetch {
-        Prefetch::over(self.start, self.len, steps)
+        Prefetch::new(self.start, self.gap, self.len, steps)
     }
 }
 
@@ -155,7 +171,7 @@ impl<'a> Weights<'a> {
         if self.stride > 2 * self.row_bytes() {
             Upcoming::NOTHING
         } else {
-            Upcoming { start, len: TILE_ROWS * self.stride }
+            Upcoming::new(start, TILE_ROWS * self.stride)
         }
     }
 
@@ -165,7 +181,7 @@ impl<'a> Weights<'a> {
         let (size, steps) = (PANEL_ROWS * self.stride, self.len / STEP);
         let panels = Strided { bytes: &self.bytes[first * size..], stride: gap * size };
         let start = panels.bytes.as_ptr().wrapping_add(PANEL_ROWS * product.layout.block_bytes + READ_AHEAD);
-        let mut ahead = Prefetch::streams(start, panels.stride, size, steps * sums.len());
+        let mut ahead = Prefetch::new(start, panels.stride, size, steps * sums.len());
         sums.fill([0.0; PANEL_ROWS]);
         (product.multiply_panels)(panels, codebook, &token[..steps * product.token_step_bytes], sums, &mut ahead);
     }
@@ -181,10 +197,26 @@ impl<'a> Weights<'a> {
         staging: &mut Staging,
         upcoming: Upcoming,
     ) {
+        let Format { product, codebook, .. } = self.format;
+        let is_whole_rows = !self.is_packed && self.len.is_multiple_of(STEP) && first_row + TILE_ROWS <= self.rows;
+        if let Some(multiply) = product.multiply_rows.filter(|_| is_whole_rows && count <= 2 * TOKENS_PER_READ) {
+            let mut ahead = upcoming.spread_over(2 * self.len / STEP * count.div_ceil(TOKENS_PER_READ));
+            for skipped in [0, PANEL_ROWS] {
+                let rows = Strided { bytes: &self.bytes[(first_row + skipped) * self.stride..], stride: self.stride };
+                multiply(
+                    rows,
+                    self.len,
+                    tokens,
+                    count,
+                    StridedMut { bytes: &mut sums.bytes[4 * skipped..], ..sums },
+                    &mut ahead,
+                );
+            }
+            return;
+        }
         for token in 0..count {
             sums.bytes[token * sums.stride..][..4 * TILE_ROWS].fill(0);
         }
-        let Format { product, codebook, .. } = self.format;
         let panels = (first_row..self.rows.min(first_row + TILE_ROWS)).step_by(PANEL_ROWS);
         let (blocks, steps_per_block) = (self.len.div_ceil(product.layout.block_len), self.format.steps_per_block());
         let (steps, tile_block_bytes) = (blocks * steps_per_block, steps_per_block * product.tile_step_bytes);

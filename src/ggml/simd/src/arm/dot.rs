@@ -68,7 +68,7 @@ pub fn by_sdot(sum: int32x4_t, weights: [int32x4_t; 4], values: int32x4_t) -> in
 /// `smmla` multiplies two tokens by two rows, eight values deep, for an even `T`. It keeps the sums of a pair of
 /// tokens as 2 by 2 squares: [`swap_squares`] goes to that form and back.
 #[inline]
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 pub fn by_smmla<const V: usize, const T: usize>(
     squares: &mut Sums<V, T>,
     weights: [[int32x4_t; 4]; V],

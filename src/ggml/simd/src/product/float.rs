@@ -24,6 +24,7 @@ pub const fn product<S: Vectors, F: Floats>() -> Product {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
+        multiply_rows: Some(super::direct::multiply_rows::<S, F>),
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S>,
         tokens_per_pass: S::FLOAT_TOKENS,

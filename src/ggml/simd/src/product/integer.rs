@@ -52,6 +52,7 @@ pub const fn product<S: Vectors, F: FloatScales>() -> Product {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
+        multiply_rows: None,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
         tokens_per_pass: S::INTEGER_TOKENS,

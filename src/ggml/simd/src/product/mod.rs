@@ -4,6 +4,7 @@
 //! unpacked into a *tile*, which fits the first-level cache and no longer depends on the format, and the tile is
 //! multiplied by every token. Both ways do the same arithmetic for each output.
 
+pub mod direct;
 pub mod float;
 pub mod integer;
 pub mod nested;
@@ -29,6 +30,9 @@ pub struct StridedMut<'a> {
     pub stride: usize,
 }
 
+type PanelProduct = fn(panels: Strided, &Codebook, token: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch);
+pub type RowProduct = fn(rows: Strided, len: usize, tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch);
+
 /// The kernels of one weight format on one instruction set. Sums are `f32`, and every kernel adds to them, so a row
 /// may be multiplied in pieces with no change to the result.
 #[derive(Clone, Copy)]
@@ -47,7 +51,10 @@ pub struct Product {
     /// Fills a panel, or a run of its blocks, from sixteen rows.
     pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
     /// Multiplies a panel for each entry of `sums` by all of `token`. The prefetch advances once for each step of each.
-    pub multiply_panels: fn(panels: Strided, &Codebook, token: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch),
+    pub multiply_panels: PanelProduct,
+    /// For floats: sets [`PANEL_ROWS`] sums for each token from as many rows, of whole steps. The prefetch advances once
+    /// for each step and each [`direct::TOKENS_PER_READ`] tokens.
+    pub multiply_rows: Option<RowProduct>,
     /// Fills the first (0) or second (1) half of a tile's rows.
     pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize),
     /// Adds to [`TILE_ROWS`] sums for each of `count` tokens. The prefetch advances [`Self::prefetch_steps`] times.

@@ -1,7 +1,7 @@
 //! AVX2 with FMA and F16C (Haswell, Zen and later), without and with AVX-VNNI (Alder Lake and later).
 
 use core::arch::asm;
-#[cfg(feature = "vnni-by-evex")]
+#[cfg(feature = "for-bochs")]
 use core::arch::x86_64::_mm256_dpbusd_epi32 as _mm256_dpbusd_avx_epi32;
 use core::arch::x86_64::*;
 
@@ -39,8 +39,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn plain<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
             kernel(proof)
         }
-        #[cfg_attr(not(feature = "vnni-by-evex"), target_feature(enable = "avx2,fma,f16c,avxvnni"))]
-        #[cfg_attr(feature = "vnni-by-evex", target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni"))]
+        #[cfg_attr(not(feature = "for-bochs"), target_feature(enable = "avx2,fma,f16c,avxvnni"))]
+        #[cfg_attr(feature = "for-bochs", target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni"))]
         fn with_vnni<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
             kernel(proof)
         }

@@ -21,6 +21,20 @@ fn dot_in_order(mut sum: __m512i, weights: __m512i, values: __m512i) -> __m512i 
     sum
 }
 
+/// # Safety
+/// Each index must lie in the table.
+#[cfg(feature = "for-bochs")]
+#[target_feature(enable = "avx512f")]
+unsafe fn gather_by_low_register(table: &[u32; 2048], index: __m512i) -> __m512i {
+    let entries;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("kxnorw k1, k1, k1", "vpgatherdd zmm0{{k1}}, [{} + 4 * zmm1]", in(reg) table, in("zmm1") index,
+            out("zmm0") entries, out("k1") _, options(readonly, nostack));
+    }
+    entries
+}
+
 impl Vectors for Avx512 {
     type Int = __m512i;
     type Float = __m512;
@@ -81,7 +95,13 @@ impl Vectors for Avx512 {
     #[inline(always)]
     fn gather(self, table: &[u32; 2048], index: __m512i) -> __m512i {
         // SAFETY: `self` proves the instruction, and the mask keeps each index inside the table.
-        unsafe { _mm512_i32gather_epi32::<4>(self.and(index, self.splat(2047)), table.as_ptr().cast()) }
+        unsafe {
+            let index = self.and(index, self.splat(2047));
+            #[cfg(feature = "for-bochs")]
+            return gather_by_low_register(table, index);
+            #[cfg(not(feature = "for-bochs"))]
+            _mm512_i32gather_epi32::<4>(index, table.as_ptr().cast())
+        }
     }
 
     register_operations! {

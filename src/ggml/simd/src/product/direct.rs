@@ -1,0 +1,121 @@
+//! Float products for a few tokens, straight from rows. A tile would cost more to fill than it saves them. Each sum
+//! takes its terms in the order that a tile gives them.
+
+use super::{STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use crate::formats::floats::Floats;
+use crate::panel::PANEL_ROWS;
+use crate::prefetch::Prefetch;
+use crate::vectors::{Vectors, word_at};
+
+/// Tokens that share one reading of the rows.
+pub const TOKENS_PER_READ: usize = 4;
+
+pub fn multiply_rows<S: Vectors, F: Floats>(
+    weights: Strided,
+    len: usize,
+    tokens: Strided,
+    count: usize,
+    sums: StridedMut,
+    ahead: &mut Prefetch,
+) {
+    for_each_run!(first, T in count, TOKENS_PER_READ => {
+        let (tokens, sums, stride) = (rows::<T>(tokens, first, 4 * len), &mut sums.bytes[first * sums.stride..], sums.stride);
+        let ahead = &mut *ahead;
+        S::enter(#[inline(always)] move |s| multiply_run::<S, F, T>(s, weights, tokens, sums, stride, ahead))
+    });
+}
+
+#[inline(always)]
+fn multiply_run<S: Vectors, F: Floats, const T: usize>(
+    s: S,
+    weights: Strided,
+    tokens: [&[u8]; T],
+    sums: &mut [u8],
+    stride: usize,
+    ahead: &mut Prefetch,
+) {
+    // Rows are turned into lanes sixteen bytes at a time.
+    let (width, len) = (4 * F::PER_WORD, tokens[0].len() / 4);
+    let mut cursor = *ahead;
+    for first in (0..PANEL_ROWS).step_by(2 * S::LANES) {
+        let vectors = if const { S::LANES == PANEL_ROWS } { 1 } else { 2 };
+        let mut totals = [[s.splat_float(0.0); 2]; T];
+        for step in 0..len / STEP {
+            if first == 0 {
+                cursor.step();
+            }
+            for group in step * STEP / width..(step + 1) * STEP / width {
+                let (mut values, mut words) = (tokens, [[s.splat(0); 4]; 2]);
+                for t in 0..T {
+                    values[t] = &tokens[t][4 * width * group..][..4 * width];
+                }
+                for v in 0..vectors {
+                    words[v] = s.load_columns(
+                        &weights.bytes[(first + v * S::LANES) * weights.stride + 16 * group..],
+                        weights.stride,
+                    );
+                }
+                unroll!(word < 4 => {
+                    for index in 0..F::PER_WORD {
+                        for t in 0..T {
+                            let value = s.as_float(s.splat(word_at(values[t], 4 * (word * F::PER_WORD + index))));
+                            for v in 0..vectors {
+                                totals[t][v] = s.mul_add(F::weight(s, words[v][word % 4], index), value, totals[t][v]);
+                            }
+                        }
+                    }
+                });
+            }
+        }
+        for t in 0..T {
+            for v in 0..vectors {
+                s.store_float(totals[t][v], &mut sums[t * stride + 4 * first + v * S::BYTES..]);
+            }
+        }
+    }
+    *ahead = cursor;
+}
+
+/// Adds to each token's [`TILE_ROWS`] sums the first `f16` of `cells` rows, each times the token's weight for it.
+pub fn sum_halves<S: Vectors>(
+    halves: Strided,
+    cells: usize,
+    weights: Strided,
+    count: usize,
+    sums: StridedMut,
+    ahead: &mut Prefetch,
+) {
+    for_each_run!(first, T in count, TOKENS_PER_READ => {
+        let (weights, sums, stride) = (rows::<T>(weights, first, 4 * cells), &mut sums.bytes[first * sums.stride..], sums.stride);
+        let ahead = &mut *ahead;
+        S::enter(#[inline(always)] move |s| sum_run::<S, T>(s, halves, weights, sums, stride, ahead))
+    });
+}
+
+#[inline(always)]
+fn sum_run<S: Vectors, const T: usize>(
+    s: S,
+    halves: Strided,
+    weights: [&[u8]; T],
+    sums: &mut [u8],
+    stride: usize,
+    ahead: &mut Prefetch,
+) {
+    let cells = weights[0].len() / 4;
+    for first in (0..TILE_ROWS).step_by(2 * S::LANES) {
+        ahead.advance(cells.div_ceil(TILE_ROWS / (2 * S::LANES)));
+        let mut totals = Sums::<S, T>::load(s, &sums[4 * first..], stride);
+        assert!(weights.iter().all(|weights| weights.len() == 4 * cells));
+        for (cell, row) in (0..cells).zip(halves.bytes[2 * first..].chunks(halves.stride)) {
+            let row = &row[..S::BYTES];
+            let values = [s.load_halves(row), s.load_halves(&row[S::BYTES / 2..])];
+            for t in 0..T {
+                let weight = s.as_float(s.splat(word_at(weights[t], 4 * cell)));
+                for v in 0..2 {
+                    totals.0[t][v] = s.mul_add(values[v], weight, totals.0[t][v]);
+                }
+            }
+        }
+        totals.store(s, &mut sums[4 * first..], stride);
+    }
+}
