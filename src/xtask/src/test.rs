@@ -23,8 +23,7 @@ fn run_program(source: &Path) -> Result {
 pub fn run() -> Result {
     dist::build(&Part::ALL)?;
     // In release, so that the kernels are built once. The generator of the headers is tested by running it.
-    let rust_tests =
-        ["test", "--release", "--workspace", "--exclude", "headers", "--exclude", "xtask", "--no-fail-fast"];
+    let rust_tests = ["test", "--release", "--workspace", "--exclude", "headers", "--no-fail-fast"];
     let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];
 
     let programs = |folder| files(&root().join(folder), &["c", "cpp"]);

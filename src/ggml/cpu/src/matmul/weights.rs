@@ -14,8 +14,9 @@ use crate::convert;
 
 /// About how much of the first-level cache a tile takes.
 const TILE_BYTES: usize = 24 << 10;
-/// How far past the block in hand one token's pass over packed weights reads ahead: enough to cover the latency of memory.
-const READ_AHEAD: usize = 1024;
+/// How far one token's pass over packed weights reads ahead in each stream, unless a panel's blocks are longer: enough
+/// to cover the latency of memory.
+const READ_AHEAD: usize = 1536;
 
 /// The kernels for one type of weights.
 #[derive(Clone, Copy)]
@@ -180,7 +181,7 @@ impl<'a> Weights<'a> {
         let Format { product, codebook, .. } = self.format;
         let (size, steps) = (PANEL_ROWS * self.stride, self.len / STEP);
         let panels = Strided { bytes: &self.bytes[first * size..], stride: gap * size };
-        let start = panels.bytes.as_ptr().wrapping_add(PANEL_ROWS * product.layout.block_bytes + READ_AHEAD);
+        let start = panels.bytes.as_ptr().wrapping_add(READ_AHEAD.max(PANEL_ROWS * product.layout.block_bytes + 256));
         let mut ahead = Prefetch::new(start, panels.stride, size, steps * sums.len());
         sums.fill([0.0; PANEL_ROWS]);
         (product.multiply_panels)(panels, codebook, &token[..steps * product.token_step_bytes], sums, &mut ahead);
@@ -242,12 +243,12 @@ impl<'a> Weights<'a> {
             }
             return;
         }
-        let mut ahead = upcoming.spread_over(packing_steps + product.prefetch_steps(steps, count));
+        let mut ahead = upcoming.spread_over(packing_steps + 2 * steps + product.prefetch_steps(steps, count));
         for run in runs(TILE_BYTES / tile_block_bytes) {
             let tile = &mut staging.tile[..run.len() * tile_block_bytes];
             for (half, row) in panels.clone().enumerate() {
                 let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
-                (product.unpack)(panel, codebook, tile, half);
+                (product.unpack)(panel, codebook, tile, half, &mut ahead);
             }
             let tokens = Strided { bytes: token_from(run.start), ..tokens };
             (product.multiply_tile)(tile, tokens, count, StridedMut { bytes: sums.bytes, ..sums }, &mut ahead);

@@ -39,7 +39,7 @@ fn multiply(product: &Product, codebook: &Codebook, rows: &[u8], tokens: &[[f32;
     let tile = &mut tile[..steps * product.tile_step_bytes];
     for (index, panel) in panels.chunks_exact_mut(size).take(STREAMS).enumerate() {
         (product.pack)(Strided { bytes: &rows[index % 2 * PANEL_ROWS * STRIDE..], stride: STRIDE }, panel, &mut none);
-        (product.unpack)(panel, codebook, tile, index % 2);
+        (product.unpack)(panel, codebook, tile, index % 2, &mut none);
     }
     let (mut prepared, mut alone) = ([[0; STRIDE]; MOST_TOKENS], Sums::default());
     for ((token, prepared), alone) in tokens.iter().zip(&mut prepared).zip(&mut alone) {

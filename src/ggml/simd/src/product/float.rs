@@ -93,11 +93,17 @@ fn multiply_side_by_side<S: Vectors, F: Floats, const P: usize>(
     )
 }
 
-fn unpack<S: Vectors, F: Floats>(panel: &[u8], _: &Codebook, tile: &mut [u8], half: usize) {
+fn unpack<S: Vectors, F: Floats>(panel: &[u8], _: &Codebook, tile: &mut [u8], half: usize, ahead: &mut Prefetch) {
     S::enter(
         #[inline(always)]
         move |s| {
-            for (bytes, lines) in panel.chunks_exact(4 * PANEL_ROWS).zip(tile.chunks_exact_mut(F::PER_WORD * LINE)) {
+            let mut cursor = *ahead;
+            for (word, (bytes, lines)) in
+                panel.chunks_exact(4 * PANEL_ROWS).zip(tile.chunks_exact_mut(F::PER_WORD * LINE)).enumerate()
+            {
+                if word.is_multiple_of(STEP / F::PER_WORD) {
+                    cursor.step();
+                }
                 for v in 0..PANEL_ROWS / S::LANES {
                     let weights = Block::new(s, bytes, v).word(0);
                     for index in 0..F::PER_WORD {
@@ -106,6 +112,7 @@ fn unpack<S: Vectors, F: Floats>(panel: &[u8], _: &Codebook, tile: &mut [u8], ha
                     }
                 }
             }
+            *ahead = cursor;
         },
     )
 }

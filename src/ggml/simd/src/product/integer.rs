@@ -212,15 +212,23 @@ fn multiply_panels<S: Vectors, F: FloatScales>(
     )
 }
 
-fn unpack<S: Vectors, F: FloatScales>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
+fn unpack<S: Vectors, F: FloatScales>(
+    panel: &[u8],
+    codebook: &Codebook,
+    tile: &mut [u8],
+    half: usize,
+    ahead: &mut Prefetch,
+) {
     S::enter(
         #[inline(always)]
         move |s| {
+            let mut cursor = *ahead;
             let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, tile_step_bytes::<F::Arithmetic>());
             let groups = groups::<F::Arithmetic>();
             let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
             for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(steps * step_bytes)) {
                 for step in 0..steps {
+                    cursor.step();
                     for v in 0..PANEL_ROWS / S::LANES {
                         let block = Block::new(s, bytes, v);
                         let lines = &mut tile[step * step_bytes..][..step_bytes][half % 2 * LINE / 2 + v * S::BYTES..];
@@ -241,6 +249,7 @@ fn unpack<S: Vectors, F: FloatScales>(panel: &[u8], codebook: &Codebook, tile: &
                     }
                 }
             }
+            *ahead = cursor;
         },
     )
 }

@@ -55,8 +55,8 @@ pub struct Product {
     /// For floats: sets [`PANEL_ROWS`] sums for each token from as many rows, of whole steps. The prefetch advances once
     /// for each step and each [`direct::TOKENS_PER_READ`] tokens.
     pub multiply_rows: Option<RowProduct>,
-    /// Fills the first (0) or second (1) half of a tile's rows.
-    pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize),
+    /// Fills the first (0) or second (1) half of a tile's rows. The prefetch advances once for each step.
+    pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize, &mut Prefetch),
     /// Adds to [`TILE_ROWS`] sums for each of `count` tokens. The prefetch advances [`Self::prefetch_steps`] times.
     pub multiply_tile: fn(tile: &[u8], tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch),
     /// Tokens that `multiply_tile` holds in registers.

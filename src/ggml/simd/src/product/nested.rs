@@ -152,6 +152,14 @@ fn for_each_step<F: IntegerScales>(mut body: impl FnMut(usize)) {
     }
 }
 
+/// Gives a panel's step one step of the prefetch, though each of its vectors passes over it.
+#[inline(always)]
+fn read_ahead<S: Vectors>(cursor: &mut Prefetch, step: usize) {
+    if step.is_multiple_of(PANEL_ROWS / S::LANES) {
+        cursor.step();
+    }
+}
+
 fn multiply_panels<S: Vectors, F: IntegerScales>(
     panels: Strided,
     codebook: &Codebook,
@@ -168,11 +176,11 @@ fn multiply_panels<S: Vectors, F: IntegerScales>(
                 for (panel, totals) in sums.iter_mut().enumerate() {
                     let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
                     for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
-                        cursor.advance(STEPS * S::LANES / PANEL_ROWS);
                         let (block, mut dots) = (Block::new(s, bytes, v), [[s.splat(0)]]);
                         for_each_step::<F>(
                             #[inline(always)]
                             |step| {
+                                read_ahead::<S>(&mut cursor, step);
                                 let integers = operands::<S, F>(s, block, step, codebook);
                                 for group in 0..groups {
                                     let scale = s.scale_operand(F::scale(s, block, step * groups + group));
@@ -206,10 +214,17 @@ fn multiply_panels<S: Vectors, F: IntegerScales>(
     )
 }
 
-fn unpack<S: Vectors, F: IntegerScales>(panel: &[u8], codebook: &Codebook, tile: &mut [u8], half: usize) {
+fn unpack<S: Vectors, F: IntegerScales>(
+    panel: &[u8],
+    codebook: &Codebook,
+    tile: &mut [u8],
+    half: usize,
+    ahead: &mut Prefetch,
+) {
     S::enter(
         #[inline(always)]
         move |s| {
+            let mut cursor = *ahead;
             let (groups, step_bytes) = (groups::<F::Arithmetic>(), step_bytes::<F::Arithmetic>());
             let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
             for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(tile_block_bytes::<F::Arithmetic>())) {
@@ -218,6 +233,7 @@ fn unpack<S: Vectors, F: IntegerScales>(panel: &[u8], codebook: &Codebook, tile:
                     for_each_step::<F>(
                         #[inline(always)]
                         |step| {
+                            read_ahead::<S>(&mut cursor, step);
                             let (integers, lines) =
                                 (operands::<S, F>(s, block, step, codebook), &mut tile[step * step_bytes..]);
                             for quad in 0..8 {
@@ -243,6 +259,7 @@ fn unpack<S: Vectors, F: IntegerScales>(panel: &[u8], codebook: &Codebook, tile:
                     }
                 }
             }
+            *ahead = cursor;
         },
     )
 }
