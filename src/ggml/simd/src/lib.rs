@@ -27,6 +27,6 @@ pub use formats::{Codebook, WeightFormat};
 pub use panel::{Layout, PANEL_ROWS};
 pub use prefetch::{Prefetch, STREAMS};
 pub use product::direct::TOKENS_PER_READ;
-pub use product::{Product, STEP, Strided, StridedMut, TILE_ROWS};
+pub use product::{Product, Rounding, STEP, Strided, StridedMut, TILE_ROWS};
 pub use rows::Weighed;
 pub use table::{InstructionSet, Kernels};

@@ -44,6 +44,9 @@ pub trait Vectors: Copy + 'static {
     const SIGNED_BIAS: i32;
     /// Whether [`Self::dot`] is as fast with signed weights as with small unsigned ones.
     const PREFERS_SIGNED: bool;
+    /// Whether [`Self::dot`] adds two products in 16 bits. With weights of 8 bits, no two neighbouring values of a token
+    /// may then add up to more than 128.
+    const BOUNDS_PAIRS: bool = false;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this set. The only way to reach this is
     /// through [`crate::Kernels::new`], whose caller vouches for the CPU.
@@ -111,6 +114,23 @@ pub trait Vectors: Copy + 'static {
         tokens: [&[u8]; T],
         start: [u32; T],
     ) -> [[Self::Int; V]; T];
+
+    /// Each lane plus its neighbour. Only a set that [bounds pairs](Self::BOUNDS_PAIRS) needs it.
+    fn sum_pairs(self, _values: Self::Float) -> Self::Float {
+        unreachable!()
+    }
+
+    /// [`Self::dot`] of a step of 8-bit weights, where each quad's products count `multipliers(token, quad)` times: two
+    /// equal `i16`. Only a set that bounds pairs needs it.
+    fn multiplied_dot<const V: usize, const T: usize>(
+        self,
+        _weights: impl Fn(usize, usize) -> Self::Int,
+        _multipliers: impl Fn(usize, usize) -> u32,
+        _tokens: [&[u8]; T],
+        _start: [u32; T],
+    ) -> [[Self::Int; V]; T] {
+        unreachable!()
+    }
 
     /// A scale that fits 16 bits, as [`Self::add_scaled_dot`] takes it.
     #[inline(always)]

@@ -48,7 +48,11 @@ pub unsafe fn compute(node: Tensor, is_plain: bool, workers: &Workers) {
     };
     let [scale, max_bias, softcap] = node.params(0);
     let attention = Attention { queries, keys, values, mask, sinks, cell_rows, scale, max_bias, softcap };
-    if is_plain { plain::attend(&attention, results, workers) } else { attention.attend(kernels(), results, workers) }
+    if is_plain {
+        plain::attend(&attention, kernels(), results, workers)
+    } else {
+        attention.attend(kernels(), results, workers)
+    }
 }
 
 #[derive(Clone, Copy)]

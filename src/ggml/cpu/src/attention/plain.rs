@@ -1,17 +1,18 @@
 //! The plain twin of attention: for each query, all scores, a softmax, and a weighted sum.
 
+use ggml_simd::Kernels;
 use half::f16;
 
 use super::Attention;
 use crate::array::{Array, Results};
-use crate::machine::kernels;
 use crate::matmul::Format;
 use crate::matmul::plain::{dot, round_as_token};
 use crate::threads::Workers;
 
-pub(super) fn attend(attention: &Attention, results: Results, workers: &Workers) {
+pub(super) fn attend(attention: &Attention, kernels: &Kernels, results: Results, workers: &Workers) {
     let [key_len, tokens, heads, slices] = attention.queries.ne;
     let (cells, value_len) = (attention.cells(), attention.values.ne[0]);
+    let rounding = Format::new(attention.keys.ty, kernels).expect("the keys' type can be multiplied").product.rounding;
     workers.for_each(tokens * heads * slices, cells * (key_len + value_len), |indices, scratch| {
         let [query, spare, scores, result] =
             scratch.slices::<f32, 4>([key_len, key_len.max(value_len), cells, value_len]);
@@ -20,7 +21,7 @@ pub(super) fn attend(attention: &Attention, results: Results, workers: &Workers)
             let [keys, values] = [attention.keys, attention.values]
                 .map(|all| Array { bytes: attention.rows_for(&all, head, slice), ..all });
             query.copy_from_slice(attention.queries.floats(at, spare));
-            round_as_token(query, Format::new(keys.ty, kernels()).map_or(1, |format| format.product.token_block_len));
+            round_as_token(query, rounding);
 
             let (mask, slope) = (attention.mask_for(at), attention.slope(head));
             for (cell, score) in scores.iter_mut().enumerate() {

@@ -20,14 +20,15 @@ fn by_heads(ty: ggml_type, bytes: &[u8], len: usize, heads: usize) -> Array<'_> 
     Array { ty, ne: [len, bytes.len() / (row * heads), heads, 1], nb: [ty.block_bytes(), row * heads, row, 0], bytes }
 }
 
-fn run(attention: &Attention, kernels: Option<&Kernels>, threads: usize) -> Vec<f32> {
+fn run(attention: &Attention, kernels: &Kernels, threads: usize, is_plain: bool) -> Vec<f32> {
     let len = attention.values.ne[0];
     let mut values = vec![f32::NAN; len * attention.queries.ne[1] * HEADS];
     let pool = Pool::new(Placement::exactly(threads));
     let (results, workers) = (Results::from_slice(&mut values, len), pool.workers(threads));
-    match kernels {
-        Some(kernels) => attention.attend(kernels, results, &workers),
-        None => plain::attend(attention, results, &workers),
+    if is_plain {
+        plain::attend(attention, kernels, results, &workers)
+    } else {
+        attention.attend(kernels, results, &workers)
     }
     values
 }
@@ -73,10 +74,9 @@ fn attention_agrees_with_its_plain_twin_in_any_batch() {
             softcap: if has_extras { 3.0 } else { 0.0 },
         };
 
-        let expected = run(&whole, None, 1);
         for machine in Machine::all() {
             let name = format!("{key_type} keys of {key_len} on {}", machine.name);
-            let together = run(&whole, Some(&machine.kernels), 1);
+            let [expected, together] = [true, false].map(|is_plain| run(&whole, &machine.kernels, 1, is_plain));
             for (expected, actual) in expected.iter().zip(&together) {
                 assert!((expected - actual).abs() < 1e-5, "{name}: {actual}, not {expected}");
             }
@@ -86,7 +86,7 @@ fn attention_agrees_with_its_plain_twin_in_any_batch() {
                     (array.bytes, array.ne[1]) = (array.starting_at([first, 0, 0]), count);
                 }
                 part.mask = Some(mask);
-                let actual = run(&part, Some(&machine.kernels), threads);
+                let actual = run(&part, &machine.kernels, threads, false);
                 assert_eq!(actual, together[first * HEADS * value_len..][..actual.len()], "{name}: {count} tokens");
             }
         }

@@ -1,6 +1,8 @@
 //! The plain twin of [`super::multiply`]: one row and one token at a time, through the decoders of `ggml-quant`.
 //! It quantizes tokens as the kernels do, so the two differ by the rounding of float sums alone.
 
+use ggml_simd::Rounding;
+
 use super::{Operands, Part, Weights};
 use crate::threads::Workers;
 
@@ -8,16 +10,15 @@ pub fn multiply(parts: &[Part], operands: &impl Operands, workers: &Workers) {
     let Some(count) = parts.iter().map(|part| part.tokens.end).max() else { return };
     let len = parts[0].weights.len;
     workers.with_shared(|shared| {
-        let mut forms: Vec<_> =
-            parts.iter().flat_map(Part::formats).map(|format| format.product.token_block_len).collect();
+        let mut forms: Vec<_> = parts.iter().flat_map(Part::formats).map(|format| format.product.rounding).collect();
         forms.sort_unstable();
         forms.dedup();
         let [tokens] = shared.slices::<f32, 1>([count.saturating_mul(forms.len() * len)]);
         workers.for_each_chunk(tokens, forms.len() * len, len, |token, copies, scratch| {
             let values = operands.read(token, scratch.slices([len])[0]);
-            for (copy, &block_len) in copies.chunks_exact_mut(len).zip(&forms) {
+            for (copy, &rounding) in copies.chunks_exact_mut(len).zip(&forms) {
                 copy.copy_from_slice(values);
-                round_as_token(copy, block_len);
+                round_as_token(copy, rounding);
             }
         });
         for (index, part) in parts.iter().enumerate() {
@@ -25,8 +26,7 @@ pub fn multiply(parts: &[Part], operands: &impl Operands, workers: &Workers) {
                 let [spare, weights, gates] = scratch.slices::<f32, 3>([len; 3]);
                 let spare = bytemuck::cast_slice_mut(spare);
                 let times = |matrix: &Weights, row: &[f32], token: usize| {
-                    let form =
-                        forms.partition_point(|&block_len| block_len < part.format(matrix).product.token_block_len);
+                    let form = forms.partition_point(|&rounding| rounding < part.format(matrix).product.rounding);
                     dot(row, &tokens[(forms.len() * token + form) * len..][..len])
                 };
                 for row in rows {
@@ -50,19 +50,25 @@ fn decode(matrix: &Weights, row: usize, spare: &mut [u8], values: &mut [f32]) {
     ggml_quant::decode(matrix.format.ty, matrix.row(row, spare), values);
 }
 
-/// What a token becomes in kernels whose `token_block_len` is `block_len`.
-pub fn round_as_token(values: &mut [f32], block_len: usize) {
-    if block_len > 1 {
-        values.chunks_mut(block_len).for_each(round_to_eight_bits);
+/// Moves each value to the nearest of the 255 levels that a kernel has for it.
+pub fn round_as_token(token: &mut [f32], rounding: Rounding) {
+    if rounding == Rounding::NONE {
+        return;
     }
-}
-
-/// Moves each value to the nearest of 255 levels that reach the largest of them.
-fn round_to_eight_bits(values: &mut [f32]) {
-    let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-    let (scale, inverse) = (largest / 127.0, 127.0 / largest);
-    let inverse = if inverse.is_finite() { inverse } else { 0.0 };
-    values.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even() * scale);
+    let largest = |values: &[f32]| {
+        let pairs = values.chunks(2).filter(|_| rounding.bounds_pairs).map(|pair| pair.iter().sum());
+        values.iter().copied().chain(pairs).fold(0.0, |largest, value: f32| value.abs().max(largest))
+    };
+    let most = if rounding.part_len < rounding.len { Rounding::LARGEST_MULTIPLIER as f32 } else { 1.0 };
+    for values in token.chunks_mut(rounding.len) {
+        let whole = largest(values);
+        let (scale, inverse) = (whole / (127.0 * most), 127.0 * most / whole);
+        for part in values.chunks_mut(rounding.part_len) {
+            let multiplier = (largest(part) / whole * most).floor().min(most - 1.0) + 1.0;
+            let inverse = if inverse.is_finite() { inverse * (1.0 / multiplier) } else { 0.0 };
+            part.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even() * multiplier * scale);
+        }
+    }
 }
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {

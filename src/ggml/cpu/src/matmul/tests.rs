@@ -110,7 +110,7 @@ fn extreme_integers_do_not_overflow() {
             (0..rows * len).map(|at| if (at % 16 == 0) == (at < 8 * len) { -1.0 } else { 0.99 }).collect();
         ggml_quant::encode(format.ty, &values, &mut bytes, Some(&vec![1.0; len]));
         let weights = Weights { format, bytes: &bytes, stride: format.ty.row_bytes(len), rows, len, is_packed: false };
-        let tokens = [vec![1.0; len], vec![-1.0; len]].concat();
+        let tokens = [vec![1.0; len], vec![-1.0; len], [1.0, -1.0, 1.0, 0.0].repeat(len / 4)].concat();
         for (expected, actual) in
             product(weights, &tokens, 1, true).into_iter().zip(product(weights, &tokens, 1, false))
         {

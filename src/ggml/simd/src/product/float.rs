@@ -1,6 +1,6 @@
 //! Products of float weights with `f32` tokens. A tile is one line of [`TILE_ROWS`] `f32` for each position.
 
-use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use super::{Product, Rounding, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::Codebook;
 use crate::formats::floats::Floats;
 use crate::panel::{self, Block, PANEL_ROWS};
@@ -14,7 +14,7 @@ pub const fn product<S: Vectors, F: Floats>() -> Product {
         layout: F::LAYOUT,
         token_step_bytes: 4 * STEP,
         tile_step_bytes: LINE * STEP,
-        token_block_len: 1,
+        rounding: Rounding::NONE,
         token_form: 0,
         prepare: |token, prepared| prepared[..4 * token.len()].copy_from_slice(bytemuck::cast_slice(token)),
         pack: |rows, panel, ahead| {

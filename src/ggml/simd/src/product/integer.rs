@@ -1,6 +1,6 @@
 //! Products of weights whose groups have float scales, with tokens quantized to 8 bits a step at a time.
 
-use super::{Product, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use super::{Product, Rounding, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, FloatScales, Quantized};
 use crate::panel::{self, Block, PANEL_ROWS};
 use crate::prefetch::Prefetch;
@@ -11,9 +11,17 @@ use crate::vectors::{SIGNED, Vectors, word_at};
 // product starts from to cancel the weights' bias, which makes the bias free.
 const TOKEN_SCALE: usize = STEP;
 const TOKEN_CORRECTIONS: usize = TOKEN_SCALE + 4;
+// Bounding pairs would make a step's scale a quarter coarser. So each part of the step then also has an integer
+// multiplier, which more than wins that back, and which the widening of its sums applies for nothing.
+const TOKEN_MULTIPLIERS: usize = TOKEN_CORRECTIONS + 4;
+const PART: usize = 8;
 
-const fn token_step_bytes<A: Arithmetic>() -> usize {
-    TOKEN_CORRECTIONS + 4 * groups::<A>()
+const fn token_step_bytes<S: Vectors, A: Arithmetic>() -> usize {
+    TOKEN_CORRECTIONS + 4 * groups::<A>() + if bounds_pairs::<S, A>() { 4 * STEP / PART } else { 0 }
+}
+
+pub(super) const fn bounds_pairs<S: Vectors, A: Arithmetic>() -> bool {
+    S::BOUNDS_PAIRS && A::BOUND == SIGNED
 }
 
 // A step of a tile: lines of one word for each row. Eight lines of integers, then the groups' scales, then minimums.
@@ -33,16 +41,17 @@ pub(super) const fn bias<S: Vectors, F: Quantized>() -> i32 {
 }
 
 pub const fn product<S: Vectors, F: FloatScales>() -> Product {
+    let bounds_pairs = bounds_pairs::<S, F::Arithmetic>();
     Product {
         layout: F::LAYOUT,
-        token_step_bytes: token_step_bytes::<F::Arithmetic>(),
+        token_step_bytes: token_step_bytes::<S, F::Arithmetic>(),
         tile_step_bytes: tile_step_bytes::<F::Arithmetic>(),
-        token_block_len: STEP,
+        rounding: Rounding { len: STEP, part_len: if bounds_pairs { PART } else { STEP }, bounds_pairs },
         token_form: u32::from_le_bytes([
             bias::<S, F>() as u8,
             F::Arithmetic::GROUP as u8,
             F::Arithmetic::HAS_MINIMUM as u8,
-            1,
+            1 + bounds_pairs as u8,
         ]),
         prepare: |token, prepared| quantize::<S, F::Arithmetic>(token, prepared, bias::<S, F>()),
         pack: |rows, panel, ahead| {
@@ -60,17 +69,25 @@ pub const fn product<S: Vectors, F: FloatScales>() -> Product {
     }
 }
 
-/// The scale that takes the largest of some `f32` to 127, and its inverse.
+/// The bits of the largest magnitude among some `f32`, and perhaps the sums of their pairs. Compared as integers, NaN is
+/// the largest, so it reaches the scale and is not lost.
 #[inline(always)]
-pub(super) fn scale_of<S: Vectors>(s: S, values: &[u8]) -> (f32, S::Float) {
-    // Compared as integers, NaN is the largest magnitude, so it reaches the scale and is not lost.
-    let mut largest = s.splat(0);
+pub(super) fn largest<S: Vectors>(s: S, values: &[u8], bounds_pairs: bool) -> u32 {
+    let (mut largest, magnitude) = (s.splat(0), s.splat(0x7FFF_FFFF));
     for vector in values.chunks_exact(S::BYTES) {
-        largest = s.max(largest, s.and(s.load(vector), s.splat(0x7FFF_FFFF)));
+        largest = s.max(largest, s.and(s.load(vector), magnitude));
+        if bounds_pairs {
+            largest = s.max(largest, s.and(s.to_bits(s.sum_pairs(s.load_float(vector))), magnitude));
+        }
     }
-    let largest = f32::from_bits(s.max_lane(largest) as u32);
-    let inverse = 127.0 / largest;
-    (largest / 127.0, s.splat_float(if inverse.is_finite() { inverse } else { 0.0 }))
+    s.max_lane(largest) as u32
+}
+
+/// The scale that takes the [`largest`] value to `level`, and its inverse.
+#[inline(always)]
+pub(super) fn scale_of<S: Vectors>(s: S, largest: u32, level: f32) -> (f32, S::Float) {
+    let inverse = level / f32::from_bits(largest);
+    (f32::from_bits(largest) / level, s.splat_float(if inverse.is_finite() { inverse } else { 0.0 }))
 }
 
 /// Fills `integers` from as many `f32`, and gives their sum.
@@ -91,8 +108,14 @@ fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias:
         #[inline(always)]
         move |s| {
             let token: &[u8] = bytemuck::cast_slice(token);
-            for (values, step) in token.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(token_step_bytes::<A>())) {
-                let (scale, inverse) = scale_of(s, values);
+            for (values, step) in
+                token.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(token_step_bytes::<S, A>()))
+            {
+                if const { bounds_pairs::<S, A>() } {
+                    quantize_in_parts(s, values, step, bias);
+                    continue;
+                }
+                let (scale, inverse) = scale_of(s, largest(s, values, false), 127.0);
                 step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
                 for group in 0..groups::<A>() {
                     let sum =
@@ -106,6 +129,25 @@ fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias:
             }
         },
     )
+}
+
+#[inline(always)]
+fn quantize_in_parts<S: Vectors>(s: S, values: &[u8], step: &mut [u8], bias: i32) {
+    const MOST: u32 = Rounding::LARGEST_MULTIPLIER;
+    let mut parts = [0; STEP / PART];
+    for part in 0..STEP / PART {
+        parts[part] = largest(s, &values[4 * PART * part..][..4 * PART], true);
+    }
+    let whole = parts[0].max(parts[1]).max(parts[2].max(parts[3]));
+    let ((scale, inverse), mut sum) = (scale_of(s, whole, 127.0 * MOST as f32), 0);
+    for part in 0..STEP / PART {
+        let multiplier = ((f32::from_bits(parts[part]) / f32::from_bits(whole) * MOST as f32) as u32).min(MOST - 1) + 1;
+        let inverse = s.mul_float(inverse, s.splat_float(1.0 / multiplier as f32));
+        sum += multiplier as i32 * round(s, &values[4 * PART * part..], inverse, &mut step[PART * part..][..PART]);
+        step[TOKEN_MULTIPLIERS + 4 * part..][..4].copy_from_slice(&(multiplier * 0x0001_0001).to_ne_bytes());
+    }
+    step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+    step[TOKEN_CORRECTIONS..][..4].copy_from_slice(&sum.wrapping_mul(-bias).to_ne_bytes());
 }
 
 /// Adds one group of weights to the sums of `T` tokens with `V` vectors of rows. This is all of a product's float
@@ -128,14 +170,24 @@ fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
         }
     }
     let quads = A::GROUP / 4;
-    let dots: [[S::Int; V]; T] = s.dot(
-        A::BOUND,
-        quads,
-        #[inline(always)]
-        |quad, v| integers(group * quads + quad, v),
-        values,
-        start,
-    );
+    let dots: [[S::Int; V]; T] = if const { bounds_pairs::<S, A>() } {
+        s.multiplied_dot(
+            integers,
+            #[inline(always)]
+            |t, quad| word_at(tokens[t], TOKEN_MULTIPLIERS + 4 * (4 * quad / PART)),
+            values,
+            start,
+        )
+    } else {
+        s.dot(
+            A::BOUND,
+            quads,
+            #[inline(always)]
+            |quad, v| integers(group * quads + quad, v),
+            values,
+            start,
+        )
+    };
     for t in 0..T {
         let token_scale = s.as_float(s.splat(word_at(tokens[t], TOKEN_SCALE)));
         for v in 0..V {
@@ -175,7 +227,7 @@ fn multiply_panels<S: Vectors, F: FloatScales>(
     S::enter(
         #[inline(always)]
         move |s| {
-            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, token_step_bytes::<F::Arithmetic>());
+            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, token_step_bytes::<S, F::Arithmetic>());
             let (mut cursor, block_bytes) = (*ahead, PANEL_ROWS * F::LAYOUT.block_bytes);
             for (index, token) in token.chunks_exact(steps * step_bytes).enumerate() {
                 for (panel, totals) in sums.iter_mut().enumerate() {
@@ -262,7 +314,7 @@ fn multiply_tile<S: Vectors, A: Arithmetic>(
     ahead: &mut Prefetch,
 ) {
     for_each_run!(first, T in count, S::INTEGER_TOKENS => {
-        let tokens = rows::<T>(tokens, first, tile.len() / tile_step_bytes::<A>() * token_step_bytes::<A>());
+        let tokens = rows::<T>(tokens, first, tile.len() / tile_step_bytes::<A>() * token_step_bytes::<S, A>());
         multiply_run::<S, A, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
     });
 }
@@ -280,16 +332,16 @@ fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
         move |s| {
             let mut cursor = *ahead;
             let steps = tile.len() / tile_step_bytes::<A>();
-            assert!(tokens.iter().all(|token| token.len() == steps * token_step_bytes::<A>()));
+            assert!(tokens.iter().all(|token| token.len() == steps * token_step_bytes::<S, A>()));
             for column in (0..LINE).step_by(2 * S::BYTES) {
                 let mut totals = Sums::<S, T>::load(s, &sums[column..], stride);
                 for (step, lines) in tile.chunks_exact(tile_step_bytes::<A>()).enumerate() {
                     cursor.step();
                     let mut values = tokens;
                     for t in 0..T {
-                        let start = step * token_step_bytes::<A>();
+                        let start = step * token_step_bytes::<S, A>();
                         // SAFETY: `step` is below `steps`, and each token holds that many, as asserted above.
-                        values[t] = unsafe { tokens[t].get_unchecked(start..start + token_step_bytes::<A>()) };
+                        values[t] = unsafe { tokens[t].get_unchecked(start..start + token_step_bytes::<S, A>()) };
                     }
                     let lines = &lines[column % LINE..];
                     unroll!(group < groups::<A>() => {

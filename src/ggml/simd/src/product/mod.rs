@@ -30,6 +30,24 @@ pub struct StridedMut<'a> {
     pub stride: usize,
 }
 
+/// How a token becomes integers of 8 bits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rounding {
+    /// Values that share a scale, which takes the largest of them to 127.
+    pub len: usize,
+    /// If less than `len`, each part of this length has its own scale: the least multiple of the shared one, divided by
+    /// [`Self::LARGEST_MULTIPLIER`], that has room for its values.
+    pub part_len: usize,
+    /// Whether the sums of values 0 and 1, of 2 and 3, and so on count as values in choosing a scale.
+    pub bounds_pairs: bool,
+}
+
+impl Rounding {
+    /// The values stay floats.
+    pub const NONE: Self = Self { len: 0, part_len: 0, bounds_pairs: false };
+    pub const LARGEST_MULTIPLIER: u32 = 256;
+}
+
 type PanelProduct = fn(panels: Strided, &Codebook, token: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch);
 pub type RowProduct = fn(rows: Strided, len: usize, tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch);
 
@@ -42,8 +60,7 @@ pub struct Product {
     pub token_step_bytes: usize,
     /// Bytes that one step of a tile takes.
     pub tile_step_bytes: usize,
-    /// Values of a token that share a scale, or 1 if they stay floats.
-    pub token_block_len: usize,
+    pub rounding: Rounding,
     /// Formats with the same number can share prepared tokens.
     pub token_form: u32,
     /// Converts whole steps and blocks of a token to what the other kernels read.

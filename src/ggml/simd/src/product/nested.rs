@@ -1,8 +1,8 @@
 //! Products of weights whose groups have integer scales, with tokens quantized to 8 bits a block at a time. A block
 //! is summed exactly in integers, so float arithmetic comes once in 256 weights.
 
-use super::integer::{self, groups, round, scale_of};
-use super::{Product, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
+use super::integer::{self, groups, largest, round, scale_of};
+use super::{Product, Rounding, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, IntegerScales};
 use crate::panel::{self, Block, PANEL_ROWS};
 use crate::prefetch::Prefetch;
@@ -42,13 +42,14 @@ const fn has_offsets<S: Vectors, A: Arithmetic>() -> bool {
 
 pub const fn product<S: Vectors, F: IntegerScales>() -> Product {
     assert!(F::LAYOUT.block_len == BLOCK);
+    let bounds_pairs = integer::bounds_pairs::<S, F::Arithmetic>();
     Product {
         layout: F::LAYOUT,
         token_step_bytes: TOKEN_BLOCK / STEPS,
         tile_step_bytes: tile_block_bytes::<F::Arithmetic>() / STEPS,
-        token_block_len: BLOCK,
-        token_form: 1,
-        prepare: quantize::<S>,
+        rounding: Rounding { len: BLOCK, part_len: BLOCK, bounds_pairs },
+        token_form: 1 + bounds_pairs as u32,
+        prepare: if bounds_pairs { quantize::<S, true> } else { quantize::<S, false> },
         pack: |rows, panel, ahead| {
             S::enter(
                 #[inline(always)]
@@ -64,13 +65,13 @@ pub const fn product<S: Vectors, F: IntegerScales>() -> Product {
     }
 }
 
-fn quantize<S: Vectors>(token: &[f32], prepared: &mut [u8]) {
+fn quantize<S: Vectors, const BOUNDS_PAIRS: bool>(token: &[f32], prepared: &mut [u8]) {
     S::enter(
         #[inline(always)]
         move |s| {
             let token: &[u8] = bytemuck::cast_slice(token);
             for (values, block) in token.chunks_exact(4 * BLOCK).zip(prepared.chunks_exact_mut(TOKEN_BLOCK)) {
-                let (scale, inverse) = scale_of(s, values);
+                let (scale, inverse) = scale_of(s, largest(s, values, BOUNDS_PAIRS), 127.0);
                 block[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
                 for step in 0..STEPS {
                     let mut sums = [0; 2];

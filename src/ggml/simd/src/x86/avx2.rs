@@ -5,7 +5,7 @@ use core::arch::asm;
 use core::arch::x86_64::_mm256_dpbusd_epi32 as _mm256_dpbusd_avx_epi32;
 use core::arch::x86_64::*;
 
-use crate::vectors::{SIGNED, Vectors, add_scaled, repeating, word_at};
+use crate::vectors::{Vectors, add_scaled, repeating, word_at};
 
 #[derive(Clone, Copy)]
 pub struct Ymm<const VNNI: bool>(());
@@ -30,7 +30,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     const LANES: usize = 8;
     const INTEGER_TOKENS: usize = if VNNI { 6 } else { 4 };
     const FLOAT_TOKENS: usize = 6;
-    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+    const SIGNED_BIAS: i32 = 128;
+    const BOUNDS_PAIRS: bool = !VNNI;
     const PREFERS_SIGNED: bool = false;
 
     #[inline(always)]
@@ -138,6 +139,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         };
         fn add_float(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn mul_float(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn sum_pairs(values: __m256) -> __m256 = _mm256_add_ps(values, _mm256_permute_ps::<0b10_11_00_01>(values));
         fn max_float(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn select_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 =
@@ -184,6 +186,34 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     sums[t][v] = unsafe { settle(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values)) };
+                }
+            }
+        });
+        sums
+    }
+
+    #[inline(always)]
+    fn multiplied_dot<const V: usize, const T: usize>(
+        self,
+        weights: impl Fn(usize, usize) -> __m256i,
+        multipliers: impl Fn(usize, usize) -> u32,
+        tokens: [&[u8]; T],
+        start: [u32; T],
+    ) -> [[__m256i; V]; T] {
+        let mut sums = [[self.splat(0); V]; T];
+        for t in 0..T {
+            sums[t] = [self.splat(start[t]); V];
+        }
+        unroll!(quad < 8 => {
+            let mut rows = [self.splat(0); V];
+            for v in 0..V {
+                rows[v] = weights(quad, v);
+            }
+            for t in 0..T {
+                let (values, multiplier) = (self.splat(word_at(tokens[t], 4 * quad)), self.splat(multipliers(t, quad)));
+                for v in 0..V {
+                    // SAFETY: `self` proves the instructions.
+                    sums[t][v] = unsafe { settle(self.add(sums[t][v], self.dot_shorts(_mm256_maddubs_epi16(rows[v], values), multiplier))) };
                 }
             }
         });
@@ -243,10 +273,7 @@ impl<const VNNI: bool> Ymm<VNNI> {
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
-                        let pairs = match bound {
-                            SIGNED => _mm256_maddubs_epi16(_mm256_abs_epi8(rows[v]), _mm256_sign_epi8(values, rows[v])),
-                            _ => _mm256_maddubs_epi16(rows[v], values),
-                        };
+                        let pairs = _mm256_maddubs_epi16(rows[v], values);
                         narrow[t][v] = settle(if quad.is_multiple_of(run) { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
                         if quad % run == run - 1 {
                             sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow[t][v], scales(v))));
