@@ -86,10 +86,12 @@ impl Strings {
         self.bytes.push(0);
     }
 
+    #[inline]
     fn start(&self, index: usize) -> usize {
         index.checked_sub(1).map_or(0, |before| self.ends[before] + 1)
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Option<&[u8]> {
         self.ends.get(index).map(|&end| &self.bytes[self.start(index)..end])
     }

@@ -1,53 +1,96 @@
 //! Remembers the tokens of recent words. Text repeats its words, and merging one takes dozens of look-ups.
 
-use std::hash::{BuildHasher, Hasher};
+use std::hash::BuildHasher;
 
+use bytemuck::{Pod, Zeroable};
 use foldhash::fast::FixedState;
 
 use crate::Token;
+use crate::packed::{MAX_PACKED, pack};
+use crate::slots::Slots;
 
-const N_SLOTS: usize = 1 << 14;
+const N_SLOTS: usize = 1 << 15;
+const BATCH_LEN: usize = 64;
 
 /// One cache line.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 struct Slot {
-    word: [u8; 26],
-    word_len: u8,
-    n_tokens: u8,
+    word: [u64; 3],
+    word_len: u16,
+    n_tokens: u16,
     tokens: [Token; 9],
 }
 
 /// Each word has one slot, and takes it from whichever word was there. The default has no slots.
 #[derive(Default)]
-pub struct WordCache {
-    slots: Vec<Slot>,
-}
+pub struct WordCache(Option<Slots<Slot>>);
 
 impl WordCache {
     pub fn allocate(&mut self) {
-        self.slots.resize(N_SLOTS, Slot::default());
+        if self.0.is_none() {
+            self.0 = Slots::with_at_least(N_SLOTS).ok();
+        }
     }
 
-    /// Appends the word's tokens: those remembered, or else those that `encode` appends.
-    #[inline]
-    pub fn encode(&mut self, word: &[u8], out: &mut Vec<Token>, encode: impl FnOnce(&mut Vec<Token>)) {
-        let mut hasher = FixedState::default().build_hasher();
-        hasher.write(word);
-        let slot = self.slots.get_mut(hasher.finish() as usize % N_SLOTS);
-        let Some(slot) = slot.filter(|slot| word.len() <= slot.word.len()) else { return encode(out) };
-        if slot.word[..slot.word_len.into()] == *word {
-            // A copy of fixed size needs no call and no loop.
-            let len = out.len() + usize::from(slot.n_tokens);
-            out.extend_from_slice(&slot.tokens);
-            return out.truncate(len);
+    /// Each word that the batch is given adds its tokens to `out`: those remembered, or those that `encode` appends.
+    pub fn batch<'a, F>(&'a mut self, out: &'a mut Vec<Token>, encode: F) -> Batch<'a, F>
+    where
+        F: FnMut(&[u8], &mut Vec<Token>),
+    {
+        Batch { slots: self.0.as_deref_mut().unwrap_or_default(), waiting: Vec::with_capacity(BATCH_LEN), out, encode }
+    }
+}
+
+struct Waiting<'a> {
+    word: &'a [u8],
+    packed: [u64; 3],
+    slot: usize,
+}
+
+/// Words are looked up several at a time, so that their slots come from memory together.
+pub struct Batch<'a, F> {
+    slots: &'a mut [Slot],
+    waiting: Vec<Waiting<'a>>,
+    out: &'a mut Vec<Token>,
+    encode: F,
+}
+
+impl<'a, F: FnMut(&[u8], &mut Vec<Token>)> Batch<'a, F> {
+    #[inline(always)]
+    pub fn push(&mut self, word: &'a [u8]) {
+        let packed = pack(word);
+        let hash = FixedState::default().hash_one((packed[0], packed[1] ^ word.len() as u64));
+        self.waiting.push(Waiting { word, packed, slot: hash as usize % N_SLOTS });
+        if self.waiting.len() == BATCH_LEN {
+            self.flush();
         }
-        let start = out.len();
-        encode(out);
-        if let Some(tokens) = slot.tokens.get_mut(..out.len() - start) {
-            tokens.copy_from_slice(&out[start..]);
-            slot.word[..word.len()].copy_from_slice(word);
-            (slot.word_len, slot.n_tokens) = (word.len() as u8, tokens.len() as u8);
+    }
+
+    /// Must follow the last word.
+    #[inline(never)]
+    pub fn flush(&mut self) {
+        let Self { slots, waiting, out, encode } = self;
+        std::hint::black_box(
+            waiting.iter().filter_map(|it| slots.get(it.slot)).fold(0, |sum, slot| sum ^ slot.word_len),
+        );
+        for Waiting { word, packed, slot } in waiting.drain(..) {
+            let (slot, start) = (slots.get_mut(slot).filter(|_| word.len() <= MAX_PACKED), out.len());
+            match slot {
+                Some(slot) if (slot.word, usize::from(slot.word_len)) == (packed, word.len()) => {
+                    // A copy of fixed size needs no call and no loop.
+                    out.extend_from_slice(&slot.tokens);
+                    out.truncate(start + usize::from(slot.n_tokens));
+                }
+                _ => {
+                    encode(word, out);
+                    if let Some(slot) = slot.filter(|slot| out.len() - start <= slot.tokens.len()) {
+                        slot.tokens[..out.len() - start].copy_from_slice(&out[start..]);
+                        (slot.word, slot.word_len, slot.n_tokens) =
+                            (packed, word.len() as u16, (out.len() - start) as u16);
+                    }
+                }
+            }
         }
     }
 }

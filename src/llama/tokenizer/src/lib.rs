@@ -27,8 +27,10 @@ mod fragments;
 mod index;
 mod load;
 mod metadata;
+mod packed;
 mod pre;
 mod roles;
+mod slots;
 mod spelling;
 mod tokens;
 mod trie;
@@ -64,5 +66,11 @@ pub enum Error {
     #[error("a text of {0} bytes is over the limit of {MAX_TEXT_LEN}")]
     TooLong(usize),
     #[error("out of memory")]
-    OutOfMemory(#[from] std::collections::TryReserveError),
+    OutOfMemory,
+}
+
+impl From<std::collections::TryReserveError> for Error {
+    fn from(_: std::collections::TryReserveError) -> Self {
+        Self::OutOfMemory
+    }
 }

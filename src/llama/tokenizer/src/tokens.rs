@@ -45,7 +45,8 @@ impl Attributes {
 
 #[derive(Default)]
 pub struct Tokens {
-    texts: Index,
+    texts: Strings,
+    index: Option<Index>,
     /// Empty if the file has none.
     scores: Vec<f32>,
     pub attributes: Vec<Attributes>,
@@ -62,16 +63,17 @@ impl Tokens {
         let attributes = metadata.read("token_type", "an array with an i32 for each token", |value| {
             Some(value.as_slice::<i32>()?.get(..len)?.iter().copied().map(Attributes::from_type).collect())
         })?;
-        let texts = Index::new(name_empty_tokens(texts), Prefer::Last);
-        if texts.duplicates() > 0 {
-            log::warn!("{} tokens repeat the text of another; the last of each is used", texts.duplicates());
+        let texts = name_empty_tokens(texts);
+        let index = Index::new(&texts, Prefer::Last)?;
+        if index.n_repeated > 0 {
+            log::warn!("{} tokens repeat the text of another; the last of each is used", index.n_repeated);
         }
         let attributes = attributes.unwrap_or_else(|| vec![Attributes::NORMAL; len]);
-        Ok(Self { texts, scores: scores.unwrap_or_default(), attributes })
+        Ok(Self { texts, index: Some(index), scores: scores.unwrap_or_default(), attributes })
     }
 
     pub fn texts(&self) -> &Strings {
-        self.texts.strings()
+        &self.texts
     }
 
     pub fn len(&self) -> usize {
@@ -79,7 +81,7 @@ impl Tokens {
     }
 
     pub fn find(&self, text: impl AsRef<[u8]>) -> Option<Token> {
-        self.texts.find(text.as_ref()).map(|index| index as Token)
+        self.index.as_ref()?.find(text.as_ref()).map(|index| index as Token)
     }
 
     /// The token written `<0xXX>`.

@@ -3,9 +3,14 @@
 use std::borrow::Cow;
 
 use unicode_general_category::GeneralCategory as Category;
-use unicode_general_category::get_general_category as category;
 
-#[inline]
+/// Kept out of line, so that the short cuts stay small.
+#[inline(never)]
+fn category(c: char) -> Category {
+    unicode_general_category::get_general_category(c)
+}
+
+#[inline(always)]
 pub fn letter(c: char) -> bool {
     use Category::*;
     if c.is_ascii() {
@@ -14,13 +19,13 @@ pub fn letter(c: char) -> bool {
     matches!(category(c), UppercaseLetter | LowercaseLetter | TitlecaseLetter | ModifierLetter | OtherLetter)
 }
 
-#[inline]
+#[inline(always)]
 pub fn mark(c: char) -> bool {
     use Category::*;
     !c.is_ascii() && matches!(category(c), NonspacingMark | SpacingMark | EnclosingMark)
 }
 
-#[inline]
+#[inline(always)]
 pub fn number(c: char) -> bool {
     use Category::*;
     if c.is_ascii() {
@@ -52,12 +57,12 @@ pub fn control(c: char) -> bool {
     matches!(category(c), Category::Control | Category::Format | Category::PrivateUse)
 }
 
-#[inline]
+#[inline(always)]
 pub fn space(c: char) -> bool {
     c.is_whitespace()
 }
 
-#[inline]
+#[inline(always)]
 pub fn line_break(c: char) -> bool {
     c == '\r' || c == '\n'
 }
@@ -84,7 +89,7 @@ pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
 }
 
 /// The length of the first character of a text that is not empty, going by its first byte alone.
-#[inline]
+#[inline(always)]
 pub fn first_char_len(text: &[u8]) -> usize {
     match text[0] {
         ..0xC0 => 1,

@@ -1,7 +1,8 @@
 //! Byte-pair encoding: a pre-tokenizer makes words, and a ranked list of merges joins their characters.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
+
+use ggml_gguf::Strings;
 
 use super::merge::{Joints, Merger};
 use super::{Encoder, Job};
@@ -20,7 +21,8 @@ pub struct BytePair {
     marks_start: bool,
     /// Set if white space only separates words: whether they are made lowercase.
     bare_words: Option<bool>,
-    joints: OnceLock<Joints>,
+    /// For the vocabularies whose words are whole lines.
+    joints: Option<Joints>,
 }
 
 #[derive(Default)]
@@ -33,13 +35,14 @@ struct Scratch {
 impl BytePair {
     pub fn load(metadata: Metadata, model: &str, pre: &'static PreTokenizer, marks_start: bool) -> Result<Self, Error> {
         let merges = match metadata.strings("merges")? {
-            Some(merges) => Index::new(merges.clone(), Prefer::First),
-            None if metadata.string("pre")? == Some("kimi-k2") => Index::default(),
+            Some(merges) => merges,
+            None if metadata.string("pre")? == Some("kimi-k2") => &Strings::default(),
             None => return Err(missing("merges")),
         };
         let lowercase = metadata.flag("normalizer.lowercase", !pre.traits.contains(Trait::KEEPS_CASE))?;
         let bare_words = (model == "whitespace").then_some(lowercase);
-        Ok(Self { pre, merges, marks_start, bare_words, joints: OnceLock::new() })
+        let joints = (pre.alphabet == Alphabet::MarkedSpaces).then(|| Joints::of_merges(merges.iter()));
+        Ok(Self { pre, merges: Index::new(merges, Prefer::First)?, marks_start, bare_words, joints })
     }
 
     fn normalize<'a>(&self, mut text: Cow<'a, str>, starts_text: bool) -> Cow<'a, str> {
@@ -48,6 +51,13 @@ impl BytePair {
         }
         if self.marks_start && starts_text && !text.starts_with(SPACE_MARK) {
             text.to_mut().insert_str(0, SPACE_MARK);
+        }
+        if self.pre.traits.contains(Trait::MARKED_LINES) {
+            let mark = |line: &str| if line.starts_with(['\n', '\u{2581}']) { "" } else { SPACE_MARK };
+            text = text.split_inclusive('\n').flat_map(|line| [mark(line), line]).collect();
+        }
+        if self.bare_words == Some(true) {
+            text = text.chars().map(lowercase).collect();
         }
         if self.pre.traits.contains(Trait::ESCAPED_BRACKETS) {
             text = text.replace("[\u{200C}", "[").replace("<\u{200C}", "<").into();
@@ -70,39 +80,22 @@ impl BytePair {
         let text = self.normalize(decode_lossy(text), job.starts_text);
         let mut scratch = Scratch::default();
         let Job { tokens, unknown, cache, out, .. } = job;
-        let mut encode_word = |word: &[u8]| {
-            cache.encode(word, out, |out| self.merge_word(word, tokens, *unknown, &mut scratch, out));
-        };
-        let mut split = |text: &str| match self.pre.alphabet {
-            // These vocabularies' words are whole lines.
-            Alphabet::MarkedSpaces => self.pre.split(text, &mut |line| match line.starts_with('\n') {
-                true => encode_word(line.as_bytes()),
-                false => self.joints().split(line.as_bytes(), &mut encode_word),
+        let mut words = cache.batch(out, |word, out| self.merge_word(word, tokens, *unknown, &mut scratch, out));
+        let mut split = |text| match &self.joints {
+            Some(joints) => self.pre.split(text, &mut |line| match line.starts_with('\n') {
+                true => words.push(line.as_bytes()),
+                false => joints.split(line.as_bytes(), |word| words.push(word)),
             }),
-            _ => self.pre.split(text, &mut |word| encode_word(word.as_bytes())),
+            None => self.pre.split(text, &mut |word| words.push(word.as_bytes())),
         };
         match self.bare_words {
             None => split(&text),
-            Some(false) => text.split_whitespace().for_each(split),
-            Some(true) => {
-                text.split_whitespace().for_each(|word| split(&String::from_iter(word.chars().map(lowercase))))
-            }
+            Some(_) => text.split_whitespace().for_each(split),
         }
+        words.flush();
     }
 
-    fn joints(&self) -> &Joints {
-        self.joints.get_or_init(|| {
-            let mut joined = ggml_gguf::Strings::default();
-            let mut token = Vec::new();
-            for merge in self.merges.strings().iter() {
-                token.clear();
-                token.extend(merge.iter().filter(|&&byte| byte != b' '));
-                joined.push(&token);
-            }
-            Joints::within(joined.iter())
-        })
-    }
-
+    #[inline(never)]
     fn merge_word(
         &self,
         word: &[u8],

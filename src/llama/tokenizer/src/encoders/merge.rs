@@ -99,21 +99,27 @@ fn buckets(text: &[u8]) -> impl Iterator<Item = (usize, u8)> {
 }
 
 impl Joints {
-    /// From the tokens that merges can make.
-    pub fn within<'a>(tokens: impl Iterator<Item = &'a [u8]>) -> Self {
-        let mut joints = Self(Box::new([[0; 4]; 256]));
-        for token in tokens {
-            let mut characters = buckets(token).map(|(_, bucket)| bucket);
-            let Some(mut left) = characters.next() else { continue };
-            for right in characters {
-                joints.0[usize::from(left)][usize::from(right / 64)] |= 1 << (right % 64);
-                left = right;
-            }
-        }
-        joints
+    fn new(pairs: impl Iterator<Item = (u8, u8)>) -> Self {
+        let mut bits = Box::new([[0; 4]; 256]);
+        pairs.for_each(|(left, right)| bits[usize::from(left)][usize::from(right / 64)] |= 1 << (right % 64));
+        Self(bits)
     }
 
-    pub fn split(&self, text: &[u8], mut emit: impl FnMut(&[u8])) {
+    /// From the tokens that merges can make.
+    pub fn within<'a>(tokens: impl Iterator<Item = &'a [u8]>) -> Self {
+        let buckets = |token| buckets(token).map(|(_, bucket)| bucket);
+        Self::new(tokens.flat_map(|token| buckets(token).zip(buckets(token).skip(1))))
+    }
+
+    /// From pairs with a space between their halves.
+    pub fn of_merges<'a>(merges: impl Iterator<Item = &'a [u8]>) -> Self {
+        Self::new(merges.filter_map(|merge| {
+            let space = merge.iter().position(|&byte| byte == b' ')?;
+            Some((buckets(&merge[..space]).last()?.1, buckets(&merge[space + 1..]).next()?.1))
+        }))
+    }
+
+    pub fn split<'a>(&self, text: &'a [u8], mut emit: impl FnMut(&'a [u8])) {
         let (mut start, mut left) = (0, 0);
         for (at, right) in buckets(text) {
             if at > 0 && self.0[usize::from(left)][usize::from(right / 64)] >> (right % 64) & 1 == 0 {

@@ -29,15 +29,15 @@ impl Encoder for SentencePiece {
         mark_spaces(text, &mut marked);
         let mut merger = Merger::default();
         let byte_token = |&byte: &u8| tokens.find_byte(byte).or_else(|| tokens.find([byte])).or(unknown);
-        self.joints.split(&marked, |word| {
-            cache.encode(word, out, |out| {
-                for part in merger.merge(word, |pair, _| tokens.find(pair).map(|token| rank_of(tokens.score(token)))) {
-                    match tokens.find(part) {
-                        Some(token) => out.push(token),
-                        None => out.extend(part.iter().filter_map(byte_token)),
-                    }
+        let mut words = cache.batch(out, |word, out| {
+            for part in merger.merge(word, |pair, _| tokens.find(pair).map(|token| rank_of(tokens.score(token)))) {
+                match tokens.find(part) {
+                    Some(token) => out.push(token),
+                    None => out.extend(part.iter().filter_map(byte_token)),
                 }
-            });
+            }
         });
+        self.joints.split(&marked, |word| words.push(word));
+        words.flush();
     }
 }

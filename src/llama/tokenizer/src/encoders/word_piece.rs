@@ -53,11 +53,11 @@ fn stands_alone(c: char) -> bool {
 }
 
 impl Encoder for WordPiece {
-    fn encode(&self, text: &[u8], Job { unknown, cache, out, .. }: Job) {
+    fn encode(&self, text: &[u8], Job { unknown, out, .. }: Job) {
         let mut word = String::from(SPACE_MARK);
         let mut finish = |word: &mut String| {
             if word.len() > SPACE_MARK.len() {
-                cache.encode(word.as_bytes(), out, |out| self.spell(word.as_bytes(), unknown, out));
+                self.spell(word.as_bytes(), unknown, out);
                 word.truncate(SPACE_MARK.len());
             }
         };

@@ -4,6 +4,8 @@ mod rules;
 mod scripts;
 mod stages;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use stages::{Emit, Stage};
 
@@ -40,6 +42,8 @@ bitflags::bitflags! {
         /// A zero-width non-joiner after `[` or `<` only keeps text from looking like a control token.
         const ESCAPED_BRACKETS = 1 << 8;
         const KEEPS_CASE = 1 << 9;
+        /// Each line starts with a space mark.
+        const MARKED_LINES = 1 << 10;
     }
 }
 
@@ -57,12 +61,12 @@ impl PreTokenizer {
         table::ALL.iter().find(|pre| pre.names.split(' ').any(|its| its == name))
     }
 
-    pub fn split(&self, text: &str, emit: Emit) {
+    pub fn split<'a>(&self, text: &'a str, emit: Emit<'_, 'a>) {
         split_in_stages(self.stages, text, emit);
     }
 }
 
-fn split_in_stages(stages: &[Stage], text: &str, emit: Emit) {
+fn split_in_stages<'a>(stages: &[Stage], text: &'a str, emit: Emit<'_, 'a>) {
     match stages {
         [] => emit(text),
         [last] => last(text, emit),

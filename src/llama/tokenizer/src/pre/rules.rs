@@ -10,54 +10,59 @@ pub trait Class: Fn(char) -> bool + Copy {}
 impl<F: Fn(char) -> bool + Copy> Class for F {}
 
 /// `[class]*`
-#[inline]
+#[inline(always)]
 pub fn skip(text: &str, class: impl Class) -> &str {
-    let ascii = text.bytes().take_while(|&byte| byte.is_ascii() && class(byte.into())).count();
-    match &text[ascii..] {
-        rest if rest.bytes().next().is_none_or(|byte| byte.is_ascii()) => rest,
-        rest => rest.trim_start_matches(class),
+    match text.bytes().enumerate().find(|&(_, byte)| !byte.is_ascii() || !class(byte.into())) {
+        Some((at, ..0x80)) => &text[at..],
+        Some((at, _)) => skip_beyond_ascii(&text[at..], class),
+        None => &text[text.len()..],
     }
 }
 
+#[inline(never)]
+fn skip_beyond_ascii(text: &str, class: impl Class) -> &str {
+    text.trim_start_matches(class)
+}
+
 /// `[class]+`
-#[inline]
+#[inline(always)]
 pub fn run(text: &str, class: impl Class) -> Rest<'_> {
     Some(skip(text, class)).filter(|rest| rest.len() < text.len())
 }
 
 /// `[class]{1,most}`
-#[inline]
+#[inline(always)]
 pub fn up_to(text: &str, most: usize, class: impl Class) -> Rest<'_> {
     let len: usize = text.chars().take(most).take_while(|&c| class(c)).map(char::len_utf8).sum();
     (len > 0).then(|| &text[len..])
 }
 
 /// `[lead]?body`
-#[inline]
+#[inline(always)]
 pub fn led_by<'a>(text: &'a str, lead: impl Class, body: impl Fn(&'a str) -> Rest<'a>) -> Rest<'a> {
     text.strip_prefix(lead).and_then(&body).or_else(|| body(text))
 }
 
 /// ` ?[class]+`
-#[inline]
+#[inline(always)]
 pub fn spaced_run(text: &str, class: impl Class) -> Rest<'_> {
     run(text.strip_prefix(' ').unwrap_or(text), class)
 }
 
 /// `[^\r\n\p{L}\p{N}]?body`
-#[inline]
+#[inline(always)]
 pub fn word<'a>(text: &'a str, body: impl Fn(&'a str) -> Rest<'a>) -> Rest<'a> {
     led_by(text, |c| !(letter(c) || number(c) || line_break(c)), body)
 }
 
 /// `[^\s\p{L}\p{N}]`
-#[inline]
+#[inline(always)]
 pub fn sign(c: char) -> bool {
     !(letter(c) || space(c) || number(c))
 }
 
 /// `[\p{L}\p{M}]`
-#[inline]
+#[inline(always)]
 pub fn letter_or_mark(c: char) -> bool {
     letter(c) || mark(c)
 }
@@ -68,7 +73,7 @@ pub fn break_or_slash(c: char) -> bool {
 }
 
 /// ` ?[class]+[tail]*`
-#[inline]
+#[inline(always)]
 pub fn signs(text: &str, class: impl Class, tail: impl Class) -> Rest<'_> {
     spaced_run(text, class).map(|rest| skip(rest, tail))
 }
@@ -76,14 +81,14 @@ pub fn signs(text: &str, class: impl Class, tail: impl Class) -> Rest<'_> {
 const CONTRACTIONS: [&str; 7] = ["s", "t", "m", "d", "re", "ve", "ll"];
 
 /// `'s|'t|'re|'ve|'m|'ll|'d`
-#[inline]
+#[inline(always)]
 pub fn lowercase_contraction(text: &str) -> Rest<'_> {
     let rest = text.strip_prefix('\'')?;
     CONTRACTIONS.iter().find_map(|ending| rest.strip_prefix(ending))
 }
 
 /// `(?i:'s|'t|'re|'ve|'m|'ll|'d)`
-#[inline]
+#[inline(always)]
 pub fn contraction(text: &str) -> Rest<'_> {
     let rest = text.strip_prefix('\'')?;
     CONTRACTIONS.iter().find_map(|ending| {
@@ -111,7 +116,7 @@ pub fn cased_word(text: &str) -> Rest<'_> {
 }
 
 /// `\s+(?!\S)|\s+`: the last space of a run goes with the next word.
-#[inline]
+#[inline(always)]
 pub fn spaces(text: &str) -> Rest<'_> {
     let rest = run(text, space)?;
     let last = text.floor_char_boundary(text.len() - rest.len() - 1);
@@ -119,7 +124,7 @@ pub fn spaces(text: &str) -> Rest<'_> {
 }
 
 /// `\s*[\r\n]+|\s+(?!\S)|\s+`
-#[inline]
+#[inline(always)]
 pub fn lines_or_spaces(text: &str) -> Rest<'_> {
     let blank = &text.as_bytes()[..text.len() - run(text, space)?.len()];
     blank.iter().rposition(|&byte| line_break(byte.into())).map(|last| &text[last + 1..]).or_else(|| spaces(text))

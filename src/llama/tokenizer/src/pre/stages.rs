@@ -5,14 +5,15 @@
 
 use super::rules::*;
 use super::scripts;
+use crate::spelling::SPACE_MARK;
 use crate::unicode::{han, letter, line_break, mark, number, punctuation, space, symbol};
 
-pub type Emit<'a> = &'a mut dyn FnMut(&str);
-pub type Stage = fn(&str, Emit);
+pub type Emit<'e, 'a> = &'e mut dyn FnMut(&'a str);
+pub type Stage = for<'a> fn(&'a str, Emit<'_, 'a>);
 
 /// Emits each match of a rule, and each gap between matches.
-#[inline]
-fn isolate<'a>(text: &'a str, emit: Emit, rule: impl Fn(&'a str) -> Rest<'a>) {
+#[inline(always)]
+fn isolate<'a>(text: &'a str, emit: Emit<'_, 'a>, rule: impl Fn(&'a str) -> Rest<'a>) {
     let (mut gap, mut at) = (text, text);
     while let Some(first) = at.chars().next() {
         let Some(rest) = rule(at) else {
@@ -34,19 +35,19 @@ fn isolate<'a>(text: &'a str, emit: Emit, rule: impl Fn(&'a str) -> Rest<'a>) {
 macro_rules! stages {
     ($($(#[$doc:meta])* $name:ident($text:ident) = $first:expr $(, $more:expr)*;)+) => {$(
         $(#[$doc])*
-        pub fn $name(text: &str, emit: Emit) {
+        pub fn $name<'a>(text: &'a str, emit: Emit<'_, 'a>) {
             isolate(text, emit, |$text| $first$(.or_else(|| $more))*);
         }
     )+};
 }
 
-#[inline]
+#[inline(always)]
 fn letters(text: &str, class: impl Class) -> Rest<'_> {
     word(text, |text| run(text, class))
 }
 
 /// `\p{N}{1,digits}| ?[^\s\p{L}\p{N}]+[tail]*|\s*[\r\n]+|\s+(?!\S)|\s+`: how most expressions end.
-#[inline]
+#[inline(always)]
 fn non_word(text: &str, digits: usize, tail: impl Class) -> Rest<'_> {
     up_to(text, digits, number).or_else(|| signs(text, sign, tail)).or_else(|| lines_or_spaces(text))
 }
@@ -142,7 +143,7 @@ stages! {
 }
 
 /// Emits the stretches between `cuts`, which ascend.
-fn cut_at(text: &str, emit: Emit, cuts: impl IntoIterator<Item = usize>) {
+fn cut_at<'a>(text: &'a str, emit: Emit<'_, 'a>, cuts: impl IntoIterator<Item = usize>) {
     let mut start = 0;
     for cut in cuts.into_iter().chain([text.len()]) {
         if cut > start {
@@ -152,7 +153,7 @@ fn cut_at(text: &str, emit: Emit, cuts: impl IntoIterator<Item = usize>) {
     }
 }
 
-pub fn trailing_space(text: &str, emit: Emit) {
+pub fn trailing_space<'a>(text: &'a str, emit: Emit<'_, 'a>) {
     cut_at(text, emit, [text.trim_end_matches(space).len()]);
 }
 
@@ -169,17 +170,17 @@ fn thousands(text: &str, class: impl Class, following: usize) -> impl Iterator<I
 }
 
 /// Cuts after each group of a number, as in 1,234,567.
-pub fn after_thousands(text: &str, emit: Emit) {
+pub fn after_thousands<'a>(text: &'a str, emit: Emit<'_, 'a>) {
     cut_at(text, emit, thousands(text, number, 0).map(|(_, end)| end));
 }
 
 /// Cuts before each full group of ASCII digits.
-pub fn before_thousands(text: &str, emit: Emit) {
+pub fn before_thousands<'a>(text: &'a str, emit: Emit<'_, 'a>) {
     cut_at(text, emit, thousands(text, ascii_digit, 2).map(|(start, _)| start));
 }
 
 /// Cuts a word of white space into powers of two.
-pub fn halving_spaces(mut text: &str, emit: Emit) {
+pub fn halving_spaces<'a>(mut text: &'a str, emit: Emit<'_, 'a>) {
     if !text.chars().all(|c| space(c) && !line_break(c)) {
         return emit(text);
     }
@@ -189,15 +190,6 @@ pub fn halving_spaces(mut text: &str, emit: Emit) {
     }
 }
 
-/// Starts a word at each space mark, and gives the first a mark too. Runs of newlines stay as they are.
-pub fn marked_words(text: &str, emit: Emit) {
-    use crate::spelling::SPACE_MARK;
-    if text.starts_with('\n') {
-        return emit(text);
-    }
-    let (first, rest) = text.split_at(text.find(SPACE_MARK).unwrap_or(text.len()));
-    if !first.is_empty() {
-        emit(&[SPACE_MARK, first].concat());
-    }
-    cut_at(rest, emit, rest.match_indices(SPACE_MARK).map(|(at, _)| at));
+pub fn before_space_marks<'a>(text: &'a str, emit: Emit<'_, 'a>) {
+    cut_at(text, emit, text.match_indices(SPACE_MARK).map(|(at, _)| at));
 }

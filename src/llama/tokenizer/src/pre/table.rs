@@ -68,7 +68,7 @@ pub static ALL: &[PreTokenizer] = table! {
     "zonos3" => Bytes [zonos];
 
     "gemma4 granite-embed-multi-311m" => MarkedSpaces [newlines] WHOLE_NEWLINES ALWAYS_BOS;
-    "mmbert" => MarkedSpaces [newlines, marked_words] WHOLE_NEWLINES TIDY;
+    "mmbert" => MarkedSpaces [newlines, before_space_marks] MARKED_LINES WHOLE_NEWLINES TIDY;
     "sarvam-moe" => MarkedSpaces [newlines];
     "domyn-small" => MarkedSpaces [newlines] TIDY;
     "whitespace" => Characters [white_space] KEEPS_CASE TIDY;

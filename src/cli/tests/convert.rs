@@ -1,0 +1,284 @@
+//! Runs the command on small folders that it makes.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use ggml_abi::ggml_type;
+use ggml_gguf::{Header, Value};
+use llama_tokenizer::{Specials, Vocab};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value as Json, json};
+
+const WIDTH: usize = 32;
+
+/// A name and a shape. Each element's value is its index.
+type Tensors = Vec<(String, Vec<usize>)>;
+
+struct Model(tempfile::TempDir);
+
+struct Converted {
+    header: Header,
+    file: Vec<u8>,
+}
+
+impl Model {
+    fn new(config: Json, tensors: &Tensors) -> Self {
+        let model = Self(tempfile::tempdir().unwrap());
+        model.json("config.json", config);
+        model.weights("model.safetensors", tensors);
+        model.json("tokenizer.json", byte_pair_tokenizer());
+        model
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn json(&self, name: &str, json: Json) {
+        fs::write(self.path(name), format!("{json:#}")).unwrap();
+    }
+
+    fn weights(&self, name: &str, tensors: &[(String, Vec<usize>)]) {
+        let counting =
+            |shape: &[usize]| (0..shape.iter().product()).flat_map(|at: usize| (at as f32).to_le_bytes()).collect();
+        let data: Vec<Vec<u8>> = tensors.iter().map(|(_, shape)| counting(shape)).collect();
+        let views = tensors
+            .iter()
+            .zip(&data)
+            .map(|((name, shape), data)| (name, TensorView::new(Dtype::F32, shape.clone(), data).unwrap()));
+        fs::write(self.path(name), safetensors::serialize(views, None).unwrap()).unwrap();
+    }
+
+    fn try_convert(&self, arguments: &[&str]) -> Result<Converted, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_guanaco"));
+        let output = command
+            .arg("convert")
+            .arg(self.0.path())
+            .arg("-o")
+            .arg(self.path("out.gguf"))
+            .args(arguments)
+            .output()
+            .unwrap();
+        if !output.status.success() {
+            return Err(String::from_utf8(output.stderr).unwrap());
+        }
+        let file = fs::read(self.path("out.gguf")).unwrap();
+        Ok(Converted { header: Header::parse(&file).unwrap(), file })
+    }
+
+    fn convert(&self) -> Converted {
+        self.try_convert(&["--type", "f32"]).unwrap()
+    }
+
+    fn assert_refused(&self, cause: &str) {
+        let message = self.try_convert(&[]).err().expect(cause);
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+impl Converted {
+    fn values(&self, name: &str) -> Vec<f32> {
+        let tensor = self.header.tensor(name).expect(name);
+        let mut values = vec![0.0; tensor.n_elements()];
+        ggml_quant::decode(tensor.ty, self.header.tensor_data(&self.file, tensor).unwrap(), &mut values);
+        values
+    }
+
+    /// Which row of the original each row is.
+    fn rows(&self, name: &str) -> Vec<usize> {
+        self.values(name).chunks(WIDTH).map(|row| row[0] as usize / WIDTH).collect()
+    }
+
+    fn tokens(&self, text: &str) -> Vec<i32> {
+        Vocab::load(&|key| self.header.get(key)).unwrap().tokenize(text.as_bytes(), Specials::ALL).unwrap()
+    }
+}
+
+fn byte_pair_tokenizer() -> Json {
+    json!({
+        "added_tokens": [{"id": 4, "content": "<s>", "special": true}],
+        "pre_tokenizer": {"type": "ByteLevel"},
+        "post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
+        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3}, "merges": [["a", "b"]]},
+    })
+}
+
+fn config(class: &str, more: Json) -> Json {
+    let mut config = json!({
+        "architectures": [class], "vocab_size": 8, "num_hidden_layers": 1, "hidden_size": WIDTH, "intermediate_size": 2,
+        "max_position_embeddings": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4,
+    });
+    config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    config
+}
+
+fn tensors(list: &[(&str, &[usize])]) -> Tensors {
+    list.iter().map(|(name, shape)| (name.to_string(), shape.to_vec())).collect()
+}
+
+fn decoder(feed_forward: &[(&str, &[usize])]) -> Tensors {
+    let attention: &[(&str, &[usize])] =
+        &[("input_layernorm", &[WIDTH]), ("self_attn.q_proj", &[8, WIDTH]), ("self_attn.k_proj", &[4, WIDTH])];
+    let layer = attention
+        .iter()
+        .chain(feed_forward)
+        .map(|(name, shape)| (format!("model.layers.0.{name}.weight"), shape.to_vec()));
+    layer.chain(tensors(&[("model.embed_tokens.weight", &[8, WIDTH])])).collect()
+}
+
+fn dense() -> Tensors {
+    decoder(&[("mlp.down_proj", &[WIDTH, 2])])
+}
+
+fn llama(more: Json) -> Model {
+    Model::new(config("LlamaForCausalLM", more), &dense())
+}
+
+#[test]
+fn llama_pairs_its_rotary_halves_and_qwen_does_not() {
+    let converted = llama(json!({"rope_theta": 5e5})).convert();
+    assert_eq!(converted.rows("blk.0.attn_q.weight"), [0, 2, 1, 3, 4, 6, 5, 7]);
+    assert_eq!(converted.rows("blk.0.attn_k.weight"), [0, 2, 1, 3]);
+    assert_eq!(converted.header.get("llama.rope.freq_base"), Some(&Value::F32(5e5)));
+    assert_eq!(converted.tokens("ab a"), [4, 3, 2, 0]);
+    let qwen = Model::new(config("Qwen3ForCausalLM", json!({})), &dense()).convert();
+    assert_eq!(qwen.rows("blk.0.attn_k.weight"), [0, 1, 2, 3]);
+}
+
+#[test]
+fn llama_3_scaling_becomes_a_tensor() {
+    let scaling = json!({"rope_type": "llama3", "factor": 32.0, "rope_theta": 1e8});
+    assert_eq!(llama(json!({"rope_parameters": scaling})).convert().values("rope_freqs.weight"), [1.0, 32.0]);
+}
+
+#[test]
+fn matrices_are_quantized_and_vectors_are_not() {
+    let header = llama(json!({})).try_convert(&["-t", "Q8_0"]).unwrap().header;
+    let types = ["token_embd", "blk.0.attn_norm", "blk.0.ffn_down"]
+        .map(|name| header.tensor(format!("{name}.weight")).unwrap().ty);
+    assert_eq!(types, [ggml_type::Q8_0, ggml_type::F32, ggml_type::F16]);
+}
+
+#[test]
+fn experts_are_stacked_or_halved() {
+    let experts = json!({"num_local_experts": 2, "num_experts_per_tok": 1});
+    let mut parts =
+        decoder(&[("block_sparse_moe.experts.0.w2", &[2, WIDTH]), ("block_sparse_moe.experts.1.w2", &[2, WIDTH])]);
+    let mixtral = Model::new(config("MixtralForCausalLM", experts.clone()), &parts);
+    assert_eq!(mixtral.convert().header.tensor("blk.0.ffn_down_exps.weight").unwrap().ne, [WIDTH, 2, 2, 1]);
+    parts.retain(|(name, _)| !name.contains("experts.1"));
+    mixtral.weights("model.safetensors", &parts);
+    mixtral.assert_refused("it has 1 of 2 experts");
+
+    let fused = decoder(&[
+        ("block_sparse_moe.input_linear", &[2, 4, WIDTH]),
+        ("block_sparse_moe.output_linear", &[2, WIDTH, 2]),
+    ]);
+    let granite = Model::new(config("GraniteMoeForCausalLM", experts), &fused).convert();
+    assert_eq!(
+        ["gate", "up"].map(|half| granite.rows(&format!("blk.0.ffn_{half}_exps.weight"))),
+        [[0, 1, 4, 5], [2, 3, 6, 7]]
+    );
+}
+
+#[test]
+fn gpt_2_is_transposed() {
+    let config = config("GPT2LMHeadModel", json!({"n_layer": 1, "n_positions": 8, "n_embd": WIDTH, "n_head": 2}));
+    let weights =
+        tensors(&[("wte.weight", &[8, WIDTH]), ("h.0.attn.bias", &[1, 1, 8, 8]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
+    assert_eq!(Model::new(config, &weights).convert().values("blk.0.ffn_down.weight"), [0.0, 3.0, 1.0, 4.0, 2.0, 5.0]);
+}
+
+#[test]
+fn bert_gets_word_marks_and_pooling() {
+    let weights = [
+        ("bert.embeddings.word_embeddings.weight", &[8, WIDTH][..]),
+        ("bert.encoder.layer.0.output.dense.weight", &[2, 2]),
+    ];
+    let model = Model::new(config("BertModel", json!({})), &tensors(&weights));
+    model.json("tokenizer.json", json!({
+        "added_tokens": [{"id": 0, "content": "[CLS]", "special": true}, {"id": 1, "content": "[SEP]", "special": true}],
+        "normalizer": {"type": "BertNormalizer", "lowercase": true},
+        "model": {"continuing_subword_prefix": "##", "vocab": {"[CLS]": 0, "[SEP]": 1, "a": 2, "##a": 3}},
+    }));
+    model.json("tokenizer_config.json", json!({"cls_token": "[CLS]", "sep_token": {"content": "[SEP]"}}));
+    model.json("modules.json", json!([{"type": "sentence_transformers.models.Pooling", "path": "pool"}]));
+    fs::create_dir(model.path("pool")).unwrap();
+    model.json("pool/config.json", json!({"pooling_mode_cls_token": true}));
+    let converted = model.convert();
+    assert_eq!(
+        (converted.tokens("Aa a"), converted.header.get("bert.pooling_type")),
+        (vec![0, 2, 3, 2, 1], Some(&Value::U32(2)))
+    );
+}
+
+#[test]
+fn sentence_piece_comes_from_either_file() {
+    let model = llama(json!({}));
+    let vocab = json!({"<unk>": 0, "<s>": 1, "</s>": 2, "▁": 3, "a": 4, "▁a": 5, "aa": 6});
+    let bpe = json!({"byte_fallback": true, "vocab": vocab, "merges": ["a a", "▁ a"]});
+    model.json("tokenizer.json", json!({"normalizer": {"type": "Prepend"}, "model": bpe}));
+    assert_eq!(model.convert().tokens("aa"), [1, 3, 6]);
+
+    let field = |number: u8, bytes: &[u8]| [&[number << 3 | 2, bytes.len() as u8], bytes].concat();
+    let piece = |(text, rank): (&str, i8)| {
+        field(1, &[&field(1, text.as_bytes())[..], &[2 << 3 | 5], &f32::from(-rank).to_le_bytes()].concat())
+    };
+    let pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "aa"].into_iter().zip(0..).flat_map(piece);
+    fs::write(model.path("tokenizer.model"), Vec::from_iter(pieces.chain(field(2, &[3 << 3, 2])))).unwrap();
+    assert_eq!(model.convert().tokens("aa"), [1, 5, 4]);
+}
+
+#[test]
+fn shards_and_files_saved_on_windows_give_the_same_model() {
+    let model = llama(json!({}));
+    fs::write(model.path("chat_template.jinja"), "a\nb").unwrap();
+    let plain = model.convert().file;
+    for name in ["config.json", "tokenizer.json", "chat_template.jinja"] {
+        let text = fs::read_to_string(model.path(name)).unwrap();
+        fs::write(model.path(name), format!("\u{FEFF}{}", text.replace('\n', "\r\n"))).unwrap();
+    }
+    fs::remove_file(model.path("model.safetensors")).unwrap();
+    model.weights("1.safetensors", &dense()[..2]);
+    model.weights("2.safetensors", &dense()[2..]);
+    model.json("model.safetensors.index.json", json!({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}));
+    assert!(model.convert().file == plain);
+    model.json("model.safetensors.index.json", json!({"weight_map": {"a": "../1.safetensors"}}));
+    model.assert_refused("which is outside it");
+}
+
+#[test]
+fn faults_are_named() {
+    let by_config = [
+        (json!({"architectures": ["MambaForCausalLM"]}), "the architecture MambaForCausalLM cannot be converted"),
+        (json!({"quantization_config": {"quant_method": "gptq"}}), "quantized with gptq"),
+        (json!({"rope_scaling": {"type": "longrope"}}), "rope scaling 'longrope' is not supported"),
+        (json!({"hidden_size": "wide"}), "'hidden_size' must be a whole number above 0"),
+        (json!({"num_attention_heads": null}), "config.json has no 'num_attention_heads'"),
+        (json!({"num_hidden_layers": 2}), "gives 2 layers, but the weights have 1"),
+        (json!({"vocab_size": 3}), "1 tokens beyond"),
+    ];
+    by_config.into_iter().for_each(|(more, cause)| llama(more).assert_refused(cause));
+
+    let model = llama(json!({}));
+    let mut tokenizer = byte_pair_tokenizer();
+    tokenizer["pre_tokenizer"] = json!({"type": "Split", "pattern": {"Regex": "x+"}});
+    model.json("tokenizer.json", tokenizer);
+    model.assert_refused("name it with --pre-tokenizer. It splits by: x+");
+    let earlier = model.try_convert(&["--pre-tokenizer", "qwen2"]).unwrap();
+    assert_eq!(earlier.header.get("tokenizer.ggml.pre"), Some(&"qwen2".into()));
+
+    model.json("tokenizer.json", byte_pair_tokenizer());
+    model.weights("model.safetensors", &[dense(), tensors(&[("vision.weight", &[1])])].concat());
+    model.assert_refused("the tensor 'vision.weight' has no place");
+    model.weights("model.safetensors", &decoder(&[("mlp.down_proj", &[WIDTH, 4096])]));
+    model.assert_refused("its values are too large for f16");
+    let whole = fs::read(model.path("model.safetensors")).unwrap();
+    fs::write(model.path("model.safetensors"), &whole[..whole.len() / 2]).unwrap();
+    model.assert_refused("model.safetensors is cut short or damaged");
+    assert!(
+        fs::read(model.path("out.gguf")).unwrap() == earlier.file && fs::read_dir(model.0.path()).unwrap().count() == 4
+    );
+}
