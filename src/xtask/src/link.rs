@@ -99,8 +99,12 @@ pub fn program(source: &Path) -> Result<PathBuf> {
     };
     compiler.args([standard, "-O1", "-Wall", "-pthread", "-I"]).arg(&include).arg(source).arg("-L").arg(&lib);
     compiler.args(["-lllama", "-lggml", "-lm", "-ldl", "-Xlinker", "-rpath", "-Xlinker"]).arg(&lib);
-    let beside = files(source.parent().unwrap_or(root()), &["h"])?;
+    let folder = source.parent().unwrap_or(root());
+    let mut inputs = [files(&include, &["h"])?, files(folder, &["h"])?, vec![source.to_owned()]].concat();
+    for entry in fs::read_dir(folder)? {
+        inputs.extend(files(&entry?.path(), &["h", "inc"])?);
+    }
     let output = target("programs").join(name);
-    make(&output, &[files(&include, &["h"])?, beside, vec![source.to_owned()]].concat(), &mut compiler)?;
+    make(&output, &inputs, &mut compiler)?;
     Ok(output)
 }

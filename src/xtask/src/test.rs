@@ -1,12 +1,24 @@
 //! `cargo xtask test`: every test of the project.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
+use std::{fs, thread};
 
 use crate::dist::{self, Part};
 use crate::tools::{self, cargo, files, root, target, with_dist};
 use crate::{Result, link};
+
+/// Builds programs on every core, so that they are up to date when their turn comes. A failure shows again then.
+fn build_ahead(sources: &[PathBuf]) {
+    let waiting = Mutex::new(sources.iter());
+    let next = || waiting.lock().ok()?.next();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(sources.len()) {
+            scope.spawn(|| std::iter::from_fn(next).for_each(|source| drop(link::program(source))));
+        }
+    });
+}
 
 /// Builds a program and runs it in an empty folder of its own.
 fn run_program(source: &Path) -> Result {
@@ -27,7 +39,9 @@ pub fn run() -> Result {
     let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];
 
     let programs = |folder| files(&root().join(folder), &["c", "cpp"]);
-    for source in programs("capi-tests")? {
+    let (tests, examples) = (programs("capi-tests")?, programs("examples")?);
+    build_ahead(&[tests.as_slice(), &examples].concat());
+    for source in tests {
         let result = run_program(&source);
         println!(
             "test {} ... {}",
@@ -36,7 +50,7 @@ pub fn run() -> Result {
         );
         results.push(result);
     }
-    results.extend(programs("examples")?.iter().map(|source| link::program(source).map(drop)));
+    results.extend(examples.iter().map(|source| link::program(source).map(drop)));
     results.push(crate::headers(&["--check"]));
 
     let failures: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
