@@ -1,8 +1,11 @@
 //! Runs the command on small folders that it makes.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ggml_abi::ggml_type;
 use ggml_gguf::{Header, Value};
@@ -281,4 +284,38 @@ fn faults_are_named() {
     assert!(
         fs::read(model.path("out.gguf")).unwrap() == earlier.file && fs::read_dir(model.0.path()).unwrap().count() == 4
     );
+}
+
+#[test]
+fn a_model_on_the_hub_is_fetched_whole_and_once() {
+    static CUTS_WEIGHTS: AtomicBool = AtomicBool::new(true);
+    let (model, listener) = (llama(json!({})), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (folder, endpoint) = (model.path(""), format!("http://{}", listener.local_addr().unwrap()));
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            let lines: Vec<_> =
+                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
+            let name = lines[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let (status, body) = fs::read(folder.join(name)).map_or((404, Vec::new()), |body| (200, body));
+            let len =
+                body.len() + usize::from(name == "model.safetensors" && CUTS_WEIGHTS.swap(false, Ordering::Relaxed));
+            let head = format!(
+                "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {len}\r\nX-Repo-Commit: {:040}\r\n\r\n",
+                7
+            );
+            _ = stream.write_all(&[head.as_bytes(), &body].concat());
+        }
+    });
+    let convert = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_guanaco"));
+        command
+            .env_clear()
+            .env("HF_ENDPOINT", &endpoint)
+            .env("HF_HOME", model.path("home"))
+            .current_dir(model.path(""));
+        String::from_utf8(command.args(["convert", "owner/tiny"]).output().unwrap().stdout).unwrap()
+    };
+    assert_eq!([convert(), convert()], ["", "tiny-F16.gguf\n"]);
+    fs::remove_file(model.path("model.safetensors")).unwrap();
+    assert_eq!(convert(), "tiny-F16.gguf\n");
 }

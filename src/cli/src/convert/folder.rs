@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
 use serde_json::Value as Json;
+
+use super::hub::Repository;
 
 enum Place {
     Disk(PathBuf),
-    Hub(Box<ApiRepo>),
+    Hub(Repository),
 }
 
 pub struct Folder {
@@ -38,11 +39,7 @@ impl Folder {
                 is_hub_name(&label),
                 "{label} is neither a folder nor a name on the hub, such as openai-community/gpt2"
             );
-            let mut api = ApiBuilder::from_env().with_progress(true).with_retries(3);
-            if let Ok(token) = std::env::var("HF_TOKEN") {
-                api = api.with_token(Some(token));
-            }
-            Place::Hub(Box::new(api.build()?.model(label.clone())))
+            Place::Hub(Repository::open(&label)?)
         };
         let path = if let Place::Disk(path) = &place { path } else { source };
         Ok(Self { name: path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into(), label, place })
@@ -53,24 +50,12 @@ impl Folder {
         // Some names come out of the model's own files.
         let stays_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(stays_inside, "{} refers to '{name}', which is outside it", self.label);
-        let repository = match &self.place {
-            Place::Disk(folder) => return Ok(Some(folder.join(name)).filter(|path| path.exists())),
-            Place::Hub(repository) => repository,
-        };
-        let fetched = repository.get(name);
-        if let Err(ApiError::RequestError(cause)) = &fetched {
-            match **cause {
-                ureq::Error::Status(404, _) => return Ok(None),
-                ureq::Error::Status(401 | 403, _) => {
-                    bail!(
-                        "{} is no folder, and the hub has no such model or wants a token for it in HF_TOKEN",
-                        self.label
-                    )
-                }
-                _ => {}
+        match &self.place {
+            Place::Disk(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Hub(repository) => {
+                repository.fetch(name).with_context(|| format!("cannot fetch {name} of {}", self.label))
             }
         }
-        fetched.map(Some).with_context(|| format!("cannot fetch {name} of {}", self.label))
     }
 
     pub fn missing(&self, name: &str) -> String {

@@ -3,6 +3,7 @@
 mod architectures;
 mod config;
 mod folder;
+mod hub;
 mod layout;
 mod vocabulary;
 mod weights;
@@ -85,14 +86,17 @@ impl Convert {
     }
 }
 
-/// The file appears only when it is whole.
+/// A file that is removed unless it gets its real name, so that only whole files appear.
+fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    let readable = std::fs::Permissions::from_mode(0o666);
+    tempfile::Builder::new().prefix(".guanaco-").suffix(".part").permissions(readable).tempfile_in(folder)
+}
+
 fn write(plan: &Plan, folder: &Path, output: &Path) -> Result<()> {
     let style = ProgressStyle::with_template("converting [{bar:30}] {percent:>3}% {eta:>3} {wide_msg}")?;
     let bar =
         ProgressBar::new(plan.sizes().0).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
-    let readable = std::fs::Permissions::from_mode(0o666);
-    let draft =
-        tempfile::Builder::new().prefix(".guanaco-").suffix(".part").permissions(readable).tempfile_in(folder)?;
+    let draft = draft_in(folder)?;
     plan.write(0, BufWriter::new(draft.as_file()), (0, 0), |name, n_bytes| {
         bar.set_message(name.to_owned());
         bar.inc(n_bytes as u64);
