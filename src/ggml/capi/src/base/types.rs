@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use ::ggml_backend::warn;
 use ggml_abi::ggml_type::*;
 use half::{bf16, f16};
 
@@ -209,7 +210,7 @@ pub unsafe extern "C" fn ggml_validate_row_data(r#type: CEnum<ggml_type>, data: 
         return false;
     };
     // SAFETY: the array holds that many.
-    ggml_quant::validate(ty, unsafe { array(data.cast(), nbytes) }).inspect_err(|error| error!("{error}")).is_ok()
+    ggml_quant::validate(ty, unsafe { array(data.cast(), nbytes) }).inspect_err(|error| warn!("{error}")).is_ok()
 }
 
 /// Does nothing: an encoder's tables are built when it first needs them.
