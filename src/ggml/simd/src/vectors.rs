@@ -115,6 +115,24 @@ pub trait Vectors: Copy + 'static {
         start: [u32; T],
     ) -> [[Self::Int; V]; T];
 
+    #[inline(always)]
+    fn load_eight_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
+        let ([a, b, c, d], [e, f, g, h]) = (self.load_columns(rows, stride), self.load_columns(&rows[16..], stride));
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// Turns the first 16 `f16` of `LANES` rows into what [`Self::half_column`] reads.
+    #[inline(always)]
+    fn stage_halves(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
+        self.load_eight_columns(rows, stride)
+    }
+
+    /// One of the 16 columns, with a row in each lane.
+    #[inline(always)]
+    fn half_column(self, staged: &[Self::Int; 8], column: usize) -> Self::Float {
+        self.split_halves(staged[column / 2])[column % 2]
+    }
+
     /// Each lane plus its neighbour. Only a set that [bounds pairs](Self::BOUNDS_PAIRS) needs it.
     fn sum_pairs(self, _values: Self::Float) -> Self::Float {
         unreachable!()

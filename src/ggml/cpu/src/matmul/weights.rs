@@ -201,6 +201,8 @@ impl<'a> Weights<'a> {
         let Format { product, codebook, .. } = self.format;
         let is_whole_rows = !self.is_packed && self.len.is_multiple_of(STEP) && first_row + TILE_ROWS <= self.rows;
         if let Some(multiply) = product.multiply_rows.filter(|_| is_whole_rows && count <= 2 * TOKENS_PER_READ) {
+            // Long rows are sixteen streams that the CPU follows by itself.
+            let upcoming = if self.row_bytes() < 4 << 10 { upcoming } else { Upcoming::NOTHING };
             let mut ahead = upcoming.spread_over(2 * self.len / STEP * count.div_ceil(TOKENS_PER_READ));
             for skipped in [0, PANEL_ROWS] {
                 let rows = Strided { bytes: &self.bytes[(first_row + skipped) * self.stride..], stride: self.stride };

@@ -11,6 +11,17 @@ pub trait Floats: 'static {
 
     /// The weight at `index` of each lane's word.
     fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float;
+
+    /// Turns eight words of as many rows as a vector has lanes into what [`Self::column`] reads.
+    #[inline(always)]
+    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize) -> [S::Int; 8] {
+        s.load_eight_columns(rows, stride)
+    }
+
+    #[inline(always)]
+    fn column<S: Vectors>(s: S, staged: &[S::Int; 8], column: usize) -> S::Float {
+        Self::weight(s, staged[column / Self::PER_WORD], column % Self::PER_WORD)
+    }
 }
 
 pub struct F32;
@@ -32,6 +43,16 @@ impl Floats for F16 {
     #[inline(always)]
     fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float {
         s.split_halves(word)[index]
+    }
+
+    #[inline(always)]
+    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize) -> [S::Int; 8] {
+        s.stage_halves(rows, stride)
+    }
+
+    #[inline(always)]
+    fn column<S: Vectors>(s: S, staged: &[S::Int; 8], column: usize) -> S::Float {
+        s.half_column(staged, column)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Float products for a few tokens, straight from rows. A tile would cost more to fill than it saves them. Each sum
 //! takes its terms in the order that a tile gives them.
 
+use core::mem::MaybeUninit;
+
 use super::{STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::floats::Floats;
 use crate::panel::PANEL_ROWS;
@@ -34,43 +36,42 @@ fn multiply_run<S: Vectors, F: Floats, const T: usize>(
     stride: usize,
     ahead: &mut Prefetch,
 ) {
-    // Rows are turned into lanes sixteen bytes at a time.
-    let (width, len) = (4 * F::PER_WORD, tokens[0].len() / 4);
+    // Values in the eight words of a stage, and stages in a step.
+    let (width, stages) = (8 * F::PER_WORD, STEP / (8 * F::PER_WORD));
     let mut cursor = *ahead;
-    for first in (0..PANEL_ROWS).step_by(2 * S::LANES) {
-        let vectors = if const { S::LANES == PANEL_ROWS } { 1 } else { 2 };
-        let mut totals = [[s.splat_float(0.0); 2]; T];
-        for step in 0..len / STEP {
-            if first == 0 {
-                cursor.step();
-            }
-            for group in step * STEP / width..(step + 1) * STEP / width {
-                let (mut values, mut words) = (tokens, [[s.splat(0); 4]; 2]);
-                for t in 0..T {
-                    values[t] = &tokens[t][4 * width * group..][..4 * width];
-                }
-                for v in 0..vectors {
-                    words[v] = s.load_columns(
-                        &weights.bytes[(first + v * S::LANES) * weights.stride + 16 * group..],
-                        weights.stride,
-                    );
-                }
-                unroll!(word < 4 => {
-                    for index in 0..F::PER_WORD {
-                        for t in 0..T {
-                            let value = s.as_float(s.splat(word_at(values[t], 4 * (word * F::PER_WORD + index))));
-                            for v in 0..vectors {
-                                totals[t][v] = s.mul_add(F::weight(s, words[v][word % 4], index), value, totals[t][v]);
-                            }
-                        }
-                    }
-                });
+    let mut totals = [[s.splat_float(0.0); 4]; T];
+    for step in 0..tokens[0].len() / (4 * STEP) {
+        cursor.step();
+        let mut staged = [[MaybeUninit::uninit(); 4]; 4];
+        // A vector's rows are finished first: at some strides, all sixteen do not fit one set of the cache.
+        for v in 0..PANEL_ROWS / S::LANES {
+            let rows = &weights.bytes[v * S::LANES * weights.stride + 32 * stages * step..];
+            for stage in 0..stages {
+                staged[v][stage].write(F::stage(s, &rows[32 * stage..], weights.stride));
             }
         }
-        for t in 0..T {
-            for v in 0..vectors {
-                s.store_float(totals[t][v], &mut sums[t * stride + 4 * first + v * S::BYTES..]);
+        // Through memory, which leaves the registers to the sums.
+        let staged = core::hint::black_box(&staged);
+        for stage in 0..stages {
+            let mut values = tokens;
+            for t in 0..T {
+                values[t] = &tokens[t][4 * (step * STEP + stage * width)..][..4 * width];
             }
+            for column in 0..width {
+                for v in 0..PANEL_ROWS / S::LANES {
+                    // SAFETY: the loops above have written every vector's stages.
+                    let weights = F::column(s, unsafe { staged[v][stage].assume_init_ref() }, column);
+                    for t in 0..T {
+                        totals[t][v] =
+                            s.mul_add(weights, s.as_float(s.splat(word_at(values[t], 4 * column))), totals[t][v]);
+                    }
+                }
+            }
+        }
+    }
+    for t in 0..T {
+        for v in 0..PANEL_ROWS / S::LANES {
+            s.store_float(totals[t][v], &mut sums[t * stride + v * S::BYTES..]);
         }
     }
     *ahead = cursor;

@@ -83,6 +83,33 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         }
     }
 
+    /// Transposes within each half of the registers, since crossing them is slow. Vector `n` has columns `n` and `n + 8`.
+    #[inline(always)]
+    fn stage_halves(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
+        assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 32);
+        // SAFETY: `self` proves the instructions, and the assertion covers 32 bytes of each of the 8 rows.
+        unsafe {
+            let mut lines = [self.splat(0); 8];
+            for row in 0..8 {
+                lines[row] = _mm256_loadu_si256(rows.as_ptr().add(row * stride).cast());
+            }
+            // Three perfect shuffles transpose eight by eight.
+            for _ in 0..3 {
+                let before = lines;
+                for row in 0..4 {
+                    lines[2 * row] = settle(_mm256_unpacklo_epi16(before[row], before[row + 4]));
+                    lines[2 * row + 1] = settle(_mm256_unpackhi_epi16(before[row], before[row + 4]));
+                }
+            }
+            lines
+        }
+    }
+
+    #[inline(always)]
+    fn half_column(self, staged: &[__m256i; 8], column: usize) -> __m256 {
+        self.load_halves(&bytemuck::bytes_of(&staged[column % 8])[column / 8 * 16..])
+    }
+
     #[inline(always)]
     fn gather(self, table: &[u32; 2048], index: __m256i) -> __m256i {
         // SAFETY: `self` proves the instruction, and the mask keeps each index inside the table.
