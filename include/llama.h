@@ -827,7 +827,7 @@ uint32_t llama_n_seq_max(const struct llama_context *ctx);
 // How a sequence's embeddings become one.
 enum llama_pooling_type llama_pooling_type(const struct llama_context *ctx);
 
-// How many tokens a recurrent state can be rolled back by. It is 0 for a model without such states.
+// How many tokens a recurrent state can be rolled back by. It is always 0: save a state to return to it.
 uint32_t llama_n_rs_seq(const struct llama_context *ctx);
 
 // Sets the CPU's threads for batches of one entry, and for larger ones. Below 1 stands for ggml's default.
@@ -1017,7 +1017,8 @@ llama_memory_t llama_get_memory(const struct llama_context *ctx);
 void llama_memory_clear(llama_memory_t mem, bool data);
 
 // Removes the tokens from `p0` up to, and not including, `p1`. Here and in the functions like it, a negative end
-// leaves that side open. A negative `seq_id` stands for every sequence. Returns whether it could be done.
+// leaves that side open. A negative `seq_id` stands for every sequence. Returns whether it could be done:
+// a recurrent model cannot lose the end of a sequence and keep its start.
 bool llama_memory_seq_rm(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1);
 
 // Gives one sequence some tokens of another. Under `kv_unified` the two then share them. Otherwise they are copied,

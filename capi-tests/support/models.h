@@ -23,10 +23,11 @@ using Weights = std::map<std::string, Weight>;
 
 // Norms and scales lie near 1. Near 0, attention would be uniform and a wrong position would go unseen.
 inline Weight seeded(const std::string & name, std::vector<int64_t> shape) {
-    static const std::regex factor("norm(?!.*\\.bias$)|scale$|^rope_"), table("embd|token_types");
+    static const std::regex factor("norm(?!.*\\.bias$)|scale$|^rope_|time_mix_ln.weight"), table("embd|token_types"), rate("ssm_a$");
     shape.resize(GGML_MAX_DIMS, 1);
     Floats values(shape[0] * shape[1] * shape[2] * shape[3]);
-    const float middle = std::regex_search(name, factor);
+    // A state decays only if its rate is negative.
+    const float middle = std::regex_search(name, rate) ? -1 : std::regex_search(name, factor);
     const float spread = shape[1] == 1 ? 0.2f : std::regex_search(name, table) ? 0.5f : std::sqrt(3.0f / shape[0]);
     Random random(name);
     for (float & value : values) value = middle + spread * random();
@@ -77,6 +78,9 @@ struct Blueprint {
     // The optional tensors to leave out.
     std::string without = "scale$|bias$|^rope_";
     ggml_type type = GGML_TYPE_F32;
+    // Tensors that llama.cpp requires and we do not, and a pattern in names with what it has in its place.
+    std::map<std::string, std::vector<int64_t>> added = {};
+    std::pair<std::string, std::string> renamed = {"^$", ""};
 
     Metadata header() const {
         Settings all = settings;
@@ -102,9 +106,13 @@ struct Blueprint {
             static_cast<Weights *>(all)->emplace(tensor->name, seeded(tensor->name, {tensor->ne, tensor->ne + GGML_MAX_DIMS}));
         };
         CHECK(llama_model_ptr(llama_model_init_from_user(header().get(), add, &all, llama_model_default_params())));
-        const std::regex unwanted(without);
-        for (auto at = all.begin(); at != all.end();) at = std::regex_search(at->first, unwanted) ? all.erase(at) : ++at;
-        return all;
+        const std::regex unwanted(without), pattern(renamed.first);
+        Weights kept;
+        for (const auto & [name, weight] : all) {
+            if (!std::regex_search(name, unwanted)) kept[std::regex_replace(name, pattern, renamed.second)] = weight;
+        }
+        for (const auto & [name, shape] : added) kept[name] = seeded(name, shape);
+        return kept;
     }
 
     // A file that is there is kept, so that values can be recorded from the very models that we made.

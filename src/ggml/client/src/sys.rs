@@ -72,6 +72,9 @@ unsafe extern "C" {
     pub fn ggml_log(context: Context, a: Tensor) -> Tensor;
     pub fn ggml_unary(context: Context, a: Tensor, op: ggml_unary_op) -> Tensor;
     pub fn ggml_glu_split(context: Context, gate: Tensor, up: Tensor, op: ggml_glu_op) -> Tensor;
+    pub fn ggml_swiglu_oai(context: Context, gate: Tensor, up: Tensor, alpha: f32, limit: f32) -> Tensor;
+    pub fn ggml_swiglu_clamp(context: Context, gate: Tensor, up: Tensor, limit: f32) -> Tensor;
+    pub fn ggml_xielu(context: Context, a: Tensor, alpha_n: f32, alpha_p: f32, beta: f32, eps: f32) -> Tensor;
     pub fn ggml_sum_rows(context: Context, a: Tensor) -> Tensor;
     pub fn ggml_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
     pub fn ggml_rms_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
@@ -119,6 +122,59 @@ unsafe extern "C" {
         attn_factor: f32,
         beta_fast: f32,
         beta_slow: f32,
+    ) -> Tensor;
+    pub fn ggml_lightning_indexer(context: Context, q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor;
+    pub fn ggml_dsv4_hc_comb(context: Context, mixes: Tensor, scale: Tensor, base: Tensor, eps: f32, n: i32) -> Tensor;
+    pub fn ggml_l2_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
+    pub fn ggml_ssm_conv(context: Context, steps: Tensor, kernel: Tensor) -> Tensor;
+    pub fn ggml_ssm_scan(
+        context: Context,
+        states: Tensor,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        ids: Tensor,
+        snapshots: i64,
+    ) -> Tensor;
+    pub fn ggml_gated_delta_net(
+        context: Context,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        states: Tensor,
+        snapshots: i64,
+    ) -> Tensor;
+    pub fn ggml_gated_linear_attn(
+        context: Context,
+        k: Tensor,
+        v: Tensor,
+        q: Tensor,
+        g: Tensor,
+        states: Tensor,
+        scale: f32,
+    ) -> Tensor;
+    pub fn ggml_rwkv_wkv6(
+        context: Context,
+        k: Tensor,
+        v: Tensor,
+        r: Tensor,
+        first: Tensor,
+        decay: Tensor,
+        states: Tensor,
+    ) -> Tensor;
+    pub fn ggml_rwkv_wkv7(
+        context: Context,
+        r: Tensor,
+        w: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        states: Tensor,
     ) -> Tensor;
     pub fn ggml_flash_attn_ext(
         context: Context,

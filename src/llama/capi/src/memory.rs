@@ -58,7 +58,8 @@ pub unsafe extern "C" fn llama_memory_clear(mem: llama_memory_t, data: bool) {
 }
 
 /// Removes the tokens from `p0` up to, and not including, `p1`. Here and in the functions like it, a negative end
-/// leaves that side open. A negative `seq_id` stands for every sequence. Returns whether it could be done.
+/// leaves that side open. A negative `seq_id` stands for every sequence. Returns whether it could be done:
+/// a recurrent model cannot lose the end of a sequence and keep its start.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_memory_seq_rm(
     mem: llama_memory_t,
@@ -67,11 +68,10 @@ pub unsafe extern "C" fn llama_memory_seq_rm(
     p1: llama_pos,
 ) -> bool {
     let remove = |memory: &mut Memory| {
-        memory.remove((seq_id >= 0).then(|| memory.sequence(seq_id)).transpose()?, &between(p0, p1));
-        Ok(())
+        Ok(memory.remove((seq_id >= 0).then(|| memory.sequence(seq_id)).transpose()?, &between(p0, p1)))
     };
     // SAFETY: the caller's promise.
-    guard(false, || unsafe { with(mem, false, remove) }.map(|_| true))
+    guard(false, || unsafe { with(mem, false, remove) }.map(|done| done.unwrap_or(true)))
 }
 
 /// Gives one sequence some tokens of another. Under `kv_unified` the two then share them. Otherwise they are copied,

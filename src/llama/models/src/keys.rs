@@ -40,7 +40,8 @@ pub struct Keys<'a> {
 
 impl Keys<'_> {
     fn full_name(self, key: &str) -> String {
-        let shared = ["general.", "tokenizer.", "split.", "adapter."].iter().any(|group| key.starts_with(group));
+        let shared =
+            ["general.", "tokenizer.", "split.", "adapter.", "xielu."].iter().any(|group| key.starts_with(group));
         if shared { key.to_owned() } else { format!("{}.{key}", self.architecture) }
     }
 

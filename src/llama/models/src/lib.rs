@@ -25,4 +25,6 @@ pub use layout::{Columns, History, Span, Window};
 pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, Stage, Step};
 pub use registry::{Architecture, Definition, Network, Output, Ports};
 pub use rope_options::{RopeOptions, RopeRequest};
-pub use scope::{CacheLayer, CacheSlot, Scope, Site, Source, Traits, Weight, WeightSpec};
+pub use scope::{
+    CacheLayer, CacheSlot, Scope, Site, Source, StateLayer, StatePart, StateSlot, Traits, Weight, WeightSpec,
+};

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
 use crate::blocks::Pooling;
-use crate::{CacheSlot, Encoded, Group, History, MicroBatch, RopeOptions, Span, Traits, Weight};
+use crate::{CacheSlot, Encoded, Group, History, MicroBatch, RopeOptions, Span, StateSlot, Traits, Weight};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -90,6 +90,9 @@ pub trait Host {
     /// `None` if this graph keeps nothing.
     fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>>;
 
+    /// The table that a slot is a part of, as `[width, rows]`. A sequence's state is written to the row of its id.
+    fn state(&self, slot: StateSlot) -> Option<&Stored>;
+
     /// The device that a layer's nodes should stay on, where the scheduler might choose a neighbour's.
     fn home(&self, layer: usize) -> Option<Device>;
 }
@@ -100,6 +103,9 @@ pub trait Recall {
     fn cells(&self, cache: usize) -> &[usize];
 
     fn history(&self, cache: usize, sequence: usize) -> History<'_>;
+
+    /// The row that a sequence's recurrent state is read from.
+    fn state_row(&self, sequence: usize) -> usize;
 }
 
 /// What inputs are filled from, before each run.
@@ -177,6 +183,18 @@ impl<'g> Pass<'g> {
         tensor
     }
 
+    /// Keeps a tensor for later layers to [`recall`](Self::recall).
+    pub fn remember(&self, name: impl Display, tensor: Tensor<'g>) {
+        self.shared.borrow_mut().push((name.to_string(), tensor));
+    }
+
+    /// What was last remembered under a name.
+    pub fn recall(&self, name: impl Display) -> Tensor<'g> {
+        let name = name.to_string();
+        let found = self.shared.borrow().iter().rfind(|(known, _)| *known == name).map(|&(_, tensor)| tensor);
+        found.unwrap_or_else(|| self.graph.fail(format!("no earlier layer has made '{name}'")))
+    }
+
     /// A [`shared`](Self::shared) input, every element of which `fill` sets before each run.
     pub fn input<T: Element, const N: usize>(
         &self,
@@ -201,9 +219,12 @@ impl<'g> Pass<'g> {
 
     /// Every entry's first position, and then under M-RoPE their second, third and fourth.
     pub fn positions(&self) -> Tensor<'g> {
-        let n = self.n_entries();
+        let (n, swapped) = (self.n_entries(), self.traits.swapped_sections);
         self.input("inp_pos", [n * self.traits.n_positions()], move |step, out| {
-            out.iter_mut().enumerate().for_each(|(at, out)| *out = step.batch.entries[at % n].positions[at / n]);
+            for (at, out) in out.iter_mut().enumerate() {
+                let (entry, axis) = (&step.batch.entries[at % n], at / n);
+                *out = entry.positions[if swapped && entry.token.is_none() { [3, 1, 2, 0][axis] } else { axis }];
+            }
         })
     }
 

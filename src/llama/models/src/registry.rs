@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 use ggml_client::{Port, Tensor};
 
-use crate::architectures::{IMPLEMENTED, NAMES, UNMIXED};
+use crate::architectures::{NAMES, UNMIXED, implemented};
 use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
-use crate::{CacheLayer, Dimensions, Input, Pass, Scope, Source, Traits, WeightSpec};
+use crate::{CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, Traits, WeightSpec};
 
 /// Converters write these beside weights, for kernels and caches that may not be in use.
 const OPTIONAL_SUFFIXES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
@@ -67,7 +67,7 @@ impl Architecture {
     }
 
     pub fn is_implemented(self) -> bool {
-        IMPLEMENTED.iter().any(|(known, _)| *known == self.name())
+        implemented().any(|(known, _)| *known == self.name())
     }
 
     /// Whether one batch may hold both tokens and vectors.
@@ -78,13 +78,17 @@ impl Architecture {
     /// Assembles the network, and checks that it accounts for every tensor of the source.
     pub fn define(self, source: &Source<'_>, dims: &Dimensions) -> Result<Definition> {
         let name = self.name();
-        let entry = IMPLEMENTED.iter().find(|(known, _)| *known == name);
+        let entry = implemented().find(|(known, _)| *known == name);
         let (_, assemble) = entry.with_context(|| format!("the architecture '{name}' is not supported"))?;
         let output_width = source.keys.optional("embedding_length_out")?.filter(|&it| it > 0).unwrap_or(dims.width);
         let traits = Traits { input_width: dims.width, output_width, ..Traits::default() };
         let declarations = RefCell::new(Declarations { traits, ..Declarations::default() });
-        let network = assemble(&Scope::new(source, dims, &declarations))?;
-        let Declarations { weights, ignored, caches, traits } = declarations.into_inner();
+        let model = Scope::new(source, dims, &declarations);
+        (dims.layers..dims.blocks()).for_each(|block| model.layer(block).ignore(&[""]));
+        let network = assemble(&model)?;
+        let Declarations { weights, ignored, caches, states, mut traits } = declarations.into_inner();
+        traits.recurrent = !states.is_empty() && caches.is_empty();
+        traits.hybrid = !states.is_empty() && !caches.is_empty();
 
         let used: HashSet<&str> = weights.iter().map(|weight| weight.tensor.name.as_str()).collect();
         let expected = |tensor: &str| {
@@ -95,7 +99,7 @@ impl Architecture {
         if let Some(stray) = source.tensors.keys().filter(|tensor| !source.synthetic && !expected(tensor)).min() {
             bail!("the tensor '{stray}' has no place in a '{name}' model with these settings");
         }
-        Ok(Definition { network, weights, caches, traits })
+        Ok(Definition { network, weights, caches, states, traits })
     }
 }
 
@@ -105,6 +109,7 @@ pub struct Definition {
     /// A tensor is listed once for each use, since uses may lie on different devices.
     pub weights: Vec<WeightSpec>,
     pub caches: Vec<CacheLayer>,
+    pub states: Vec<StateLayer>,
     pub traits: Traits,
 }
 
@@ -154,6 +159,6 @@ mod tests {
             [ordinal("clip"), ordinal("llama"), ordinal("gpt2"), ordinal("lama")],
             [Some(0), Some(1), Some(7), None]
         );
-        assert!(UNMIXED.iter().all(|name| ordinal(name).is_some()));
+        assert!(UNMIXED.iter().chain(implemented().map(|(name, _)| name)).all(|name| ordinal(name).is_some()));
     }
 }

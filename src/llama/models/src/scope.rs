@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use ggml_client::{TensorSpec, Type};
 
 use crate::blocks::Rope;
-use crate::{Dimensions, Keys, Window};
+use crate::{Dimensions, FromValue, Keys, RopeRequest, Window};
 
 /// A model before it has an architecture.
 pub struct Source<'a> {
@@ -54,12 +54,38 @@ pub struct CacheLayer {
     pub rope: Option<Rope>,
 }
 
+/// What one recurrent layer keeps of each sequence.
+pub struct StateLayer {
+    pub layer: usize,
+    /// The numbers in each [`StatePart`].
+    pub widths: [usize; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePart {
+    /// The last few inputs.
+    Tail,
+    /// A summary of all inputs.
+    Matrix,
+}
+
+/// One block's share of a part of one of [`Definition::states`](crate::Definition::states).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateSlot {
+    pub index: usize,
+    pub part: StatePart,
+    pub offset: usize,
+    pub width: usize,
+}
+
 /// What the runtime and its callers must know of an architecture. Blocks fill in most of it.
 #[derive(Clone, Debug, Default)]
 pub struct Traits {
     pub has_encoder: bool,
     pub lacks_decoder: bool,
+    /// The model keeps states and no keys.
     pub recurrent: bool,
+    /// It keeps both.
     pub hybrid: bool,
     pub diffusion: bool,
     pub decoder_start: Option<i32>,
@@ -70,7 +96,21 @@ pub struct Traits {
     pub position_limit: Option<usize>,
     /// One of the `GGML_ROPE_TYPE_*` values.
     pub rope_mode: Option<i32>,
+    /// The architecture's own choices for RoPE, which a context may still overrule.
+    pub rope: RopeRequest,
+    /// How fast the magnitude of YaRN grows with the stretch, and the part of that which is divided out again.
+    pub yarn_multipliers: Option<[f32; 2]>,
+    /// In the positions of a vector, time and the fourth have changed places.
+    pub swapped_sections: bool,
     pub window: Option<Window>,
+    /// Every layer has the window, and there is only one cache.
+    pub single_cache: bool,
+    /// Attention is never causal, whatever the file says.
+    pub bidirectional: bool,
+    /// When causal attention is turned off, layers without a window stay causal.
+    pub only_windows_look_ahead: bool,
+    /// Products must be summed in more range than F16 has.
+    pub wide_sums: bool,
     /// Some attention has to see its scores, so it cannot be one fused node.
     pub explicit_scores: bool,
     /// No attention may be one fused node, so values are cached as separate products want them.
@@ -92,6 +132,7 @@ pub(crate) struct Declarations {
     pub weights: Vec<WeightSpec>,
     pub ignored: Vec<String>,
     pub caches: Vec<CacheLayer>,
+    pub states: Vec<StateLayer>,
     pub traits: Traits,
 }
 
@@ -102,13 +143,15 @@ pub struct Scope<'a> {
     pub dims: &'a Dimensions,
     pub site: Site,
     prefix: String,
+    /// The prefix of the layer that this one is run again as.
+    repeat: Option<String>,
     source: &'a Source<'a>,
     declarations: &'a RefCell<Declarations>,
 }
 
 impl<'a> Scope<'a> {
     pub(crate) fn new(source: &'a Source<'a>, dims: &'a Dimensions, declarations: &'a RefCell<Declarations>) -> Self {
-        Self { keys: source.keys, dims, site: Site::Output, prefix: String::new(), source, declarations }
+        Self { keys: source.keys, dims, site: Site::Output, prefix: String::new(), repeat: None, source, declarations }
     }
 
     /// This scope, for weights that are used elsewhere.
@@ -130,6 +173,17 @@ impl<'a> Scope<'a> {
         self.within(&format!("blk.{index}.")).at(Site::Layer(index))
     }
 
+    /// This layer, to be run in the place of another. That one may have factors of its own for the matrices.
+    pub fn repeated_as(&self, other: &Self) -> Self {
+        Self { repeat: Some(other.prefix.clone()), ..self.at(other.site) }
+    }
+
+    /// The scope that the factors of this one's matrices are in.
+    pub(crate) fn factors(&self, name: &str) -> Self {
+        let own = self.repeat.clone().map(|prefix| Self { prefix, ..self.clone() });
+        own.filter(|own| own.offers(name)).unwrap_or_else(|| self.clone())
+    }
+
     /// The layer's number, or 0 outside the layers.
     pub fn index(&self) -> usize {
         if let Site::Layer(index) = self.site { index } else { 0 }
@@ -140,9 +194,33 @@ impl<'a> Scope<'a> {
         per_layer.get(self.index()).or(per_layer.last()).copied().unwrap_or(0)
     }
 
-    /// Whether the file has this tensor.
+    /// This layer's value of a key that has one for each layer, or one for all.
+    pub fn setting<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        match self.keys.list(key)? {
+            Some(values) => Ok(values.into_iter().nth(self.index())),
+            None => self.keys.optional(key),
+        }
+    }
+
+    /// Whether this is the last of each `period` layers.
+    pub fn ends_period(&self, period: usize) -> bool {
+        (self.index() + 1).is_multiple_of(period)
+    }
+
+    /// The shape of a tensor, if the file has it and it is not ignored.
+    pub fn shape(&self, name: &str) -> Option<[usize; 4]> {
+        let name = format!("{}{name}", self.prefix);
+        let found = self.source.tensors.get(&name);
+        found.filter(|_| !self.declarations.borrow().ignored.contains(&name)).map(|tensor| tensor.shape)
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.source.tensors.contains_key(&format!("{}{name}", self.prefix))
+        self.shape(name).is_some()
+    }
+
+    /// Whether the model has no file, so that every tensor that is asked for exists.
+    pub fn is_synthetic(&self) -> bool {
+        self.source.synthetic
     }
 
     pub fn weight<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Weight> {
@@ -162,7 +240,7 @@ impl<'a> Scope<'a> {
 
     /// A weight that files may lack. A model that is made without a file has it.
     pub fn optional<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Option<Weight>> {
-        let wanted = self.has(name) || self.source.synthetic && !shape.contains(&0);
+        let wanted = self.has(name) || self.offers(name) && !shape.contains(&0);
         wanted.then(|| self.weight(name, shape)).transpose()
     }
 
@@ -173,12 +251,18 @@ impl<'a> Scope<'a> {
 
     /// Whether [`optional`](Self::optional) would give a weight.
     pub fn offers(&self, name: &str) -> bool {
-        self.source.synthetic || self.has(name)
+        let ignored = || self.declarations.borrow().ignored.contains(&format!("{}{name}", self.prefix));
+        self.has(name) || self.source.synthetic && !ignored()
     }
 
     /// Lets files have tensors whose names start so, and leaves them on disk.
-    pub fn ignore(&self, start: &str) {
-        self.declarations.borrow_mut().ignored.push(format!("{}{start}", self.prefix));
+    pub fn ignore(&self, starts: &[&str]) {
+        self.declarations.borrow_mut().ignored.extend(starts.iter().map(|start| format!("{}{start}", self.prefix)));
+    }
+
+    /// Lets files have factors for these matrices, which llama.cpp does not apply in this architecture.
+    pub fn ignore_factors(&self, matrices: &str) {
+        matrices.split(' ').for_each(|name| self.ignore(&[&format!("{name}.scale")]));
     }
 
     pub fn read_lazily(&self, table: Weight) {
@@ -189,6 +273,17 @@ impl<'a> Scope<'a> {
         let caches = &mut self.declarations.borrow_mut().caches;
         caches.push(layer);
         CacheSlot(caches.len() - 1)
+    }
+
+    pub fn state(&self, part: StatePart, width: usize) -> StateSlot {
+        let (states, layer) = (&mut self.declarations.borrow_mut().states, self.index());
+        if states.last().is_none_or(|last| last.layer != layer) {
+            states.push(StateLayer { layer, widths: [0; 2] });
+        }
+        let index = states.len() - 1;
+        let offset = states[index].widths[part as usize];
+        states[index].widths[part as usize] = offset.saturating_add(width);
+        StateSlot { index, part, offset, width }
     }
 
     pub fn declare(&self, change: impl FnOnce(&mut Traits)) {

@@ -81,12 +81,33 @@ impl<'g> Tensor<'g> {
         if limit == 0.0 { self } else { (self * limit.recip()).unary(Unary::TANH) * limit }
     }
 
+    /// xIELU, from its two learned slopes, its beta and its epsilon.
+    pub fn xielu(self, [negative, positive, beta, epsilon]: [f32; 4]) -> Self {
+        let x = self.real_rows("xielu").contiguous();
+        node!(self, ggml_xielu(x.raw, negative, positive, beta, epsilon))
+    }
+
+    fn gate_and_up(self, up: Self) -> [Self; 2] {
+        self.require(self.shape() == up.shape(), "glu", &[up]);
+        [self, up].map(|x| x.real_rows("glu")).map(|x| if x.raw.is_contiguous_from(1) { x } else { x.copy() })
+    }
+
     /// `activation(self) * up`.
     pub fn glu(self, up: Self, function: Glu) -> Self {
-        self.require(self.shape() == up.shape(), "glu", &[up]);
-        let [gate, up] =
-            [self, up].map(|x| x.real_rows("glu")).map(|x| if x.raw.is_contiguous_from(1) { x } else { x.copy() });
+        let [gate, up] = self.gate_and_up(up);
         node!(self, ggml_glu_split(gate.raw, up.raw, function))
+    }
+
+    /// SwiGLU, with this gate held below `limit` and `up` within it.
+    pub fn clamped_swiglu(self, up: Self, limit: f32) -> Self {
+        let [gate, up] = self.gate_and_up(up);
+        node!(self, ggml_swiglu_clamp(gate.raw, up.raw, limit))
+    }
+
+    /// As [`clamped_swiglu`](Self::clamped_swiglu), with the sigmoid `alpha` times as steep and 1 added to `up`.
+    pub fn steep_swiglu(self, up: Self, alpha: f32, limit: f32) -> Self {
+        let [gate, up] = self.gate_and_up(up);
+        node!(self, ggml_swiglu_oai(gate.raw, up.raw, alpha, limit))
     }
 
     /// Each row's sum, as a row of one element.

@@ -68,6 +68,11 @@ impl<'g> Tensor<'g> {
         self.view(shape, [strides[1], strides[2], strides[3]], start / unit * strides[dim])
     }
 
+    /// Views of the parts of each row, one after another.
+    pub fn split<const N: usize>(self, lens: [usize; N]) -> [Self; N] {
+        std::array::from_fn(|part| self.narrow(0, lens[..part].iter().sum(), lens[part]))
+    }
+
     /// A view in which dimension `dim` has become two: `inner` entries, and however many groups of them there are.
     pub fn unflatten(self, dim: usize, inner: usize) -> Self {
         self.require(dim < 3 && self.dim(3) == 1 && divides(inner, self.dim(dim)), "unflatten", &[]);

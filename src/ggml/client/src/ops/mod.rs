@@ -12,6 +12,7 @@ mod arithmetic;
 mod attention;
 mod layout;
 mod products;
+mod recurrent;
 mod selection;
 
 pub use attention::{AttentionParams, RopeParams};

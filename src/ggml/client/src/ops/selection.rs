@@ -21,6 +21,27 @@ impl Tensor<'_> {
         node!(self, ggml_top_k(x.raw, k as c_int))
     }
 
+    /// How much each of these queries, `[size, heads, queries, slices]`, wants each key, `[size, 1, keys, slices]`.
+    /// The heads' rectified products are summed with `weights`. The result has the mask's shape.
+    pub fn index_scores(self, keys: Self, weights: Self, mask: Self) -> Self {
+        let ([size, heads, queries, slices], n_keys) = (self.shape(), keys.dim(2));
+        let fits = [keys.shape(), weights.shape(), mask.shape()]
+            == [[size, 1, n_keys, slices], [heads, queries, 1, slices], [n_keys, queries, 1, slices]];
+        self.require(fits && mask.ty() == Type::F16 && keys.holds_reals(), "index_scores", &[keys, weights, mask]);
+        let [q, weights] = [self, weights].map(|it| it.real_rows("index_scores"));
+        node!(self, ggml_lightning_indexer(q.raw, keys.raw, weights.raw, mask.raw))
+    }
+
+    /// For each row of 24, a doubly stochastic `[4, 4]` made from its last 16 by so many rounds of Sinkhorn's method.
+    /// They are first multiplied by the last of the three `scale`s, and added to their part of `base`.
+    pub fn stream_mixing(self, scale: Self, base: Self, epsilon: f32, rounds: i32) -> Self {
+        let fits =
+            [self.shape(), scale.shape(), base.shape()] == [[24, self.dim(1), 1, 1], [3, 1, 1, 1], [24, 1, 1, 1]];
+        self.require(fits && rounds > 0, "stream_mixing", &[scale, base]);
+        let [x, scale, base] = [self, scale, base].map(|it| it.real_rows("stream_mixing"));
+        node!(self, ggml_dsv4_hc_comb(x.raw, scale.raw, base.raw, epsilon, rounds))
+    }
+
     /// Each element plus those before it in its row.
     pub fn running_sum(self) -> Self {
         let x = self.real_rows("running_sum").contiguous();

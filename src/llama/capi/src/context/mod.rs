@@ -112,7 +112,7 @@ pub extern "C" fn llama_pooling_type(ctx: Option<&llama_context>) -> CEnum<llama
     ctx.map_or(llama_pooling_type::UNSPECIFIED.into(), |ctx| ctx.pooling)
 }
 
-/// How many tokens a recurrent state can be rolled back by. It is 0 for a model without such states.
+/// How many tokens a recurrent state can be rolled back by. It is always 0: save a state to return to it.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_rs_seq(_ctx: Option<&llama_context>) -> u32 {
     0

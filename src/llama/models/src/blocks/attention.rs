@@ -1,73 +1,31 @@
 //! The attention block: projections, norms and positions around [`Scores`].
 
-use anyhow::{Result, ensure};
-use ggml_client::Tensor;
+use anyhow::{Result, bail, ensure};
+use ggml_client::{Tensor, Unary};
 
-use super::{Bias, Block, Linear, Norm, NormKind, RelativeBias, Rope, Scores};
-use crate::{CacheLayer, Pass, Scope, Weight, Window};
+use super::{
+    Bias, Block, Linear, NormKind, Projections, RelativeBias, Rope, RopeMode, Scores, Steps, WindowRope, step,
+};
+use crate::{CacheLayer, Pass, Scope, Window};
 
-/// Which layers have a window.
-pub struct Windows(Vec<Option<Window>>);
-
-impl Windows {
-    /// Unless the file has its own pattern, every `period`th layer sees all and the others a window.
-    pub fn load(model: &Scope<'_>, kind: fn(usize) -> Window, period: usize) -> Result<Self> {
-        const PATTERN: &str = "attention.sliding_window_pattern";
-        let window = model.keys.optional("attention.sliding_window")?.filter(|&size| size > 0).map(kind);
-        model.declare(|traits| traits.window = window);
-        let windowed: Vec<bool> = match model.keys.list(PATTERN)? {
-            Some(listed) => listed,
-            None => {
-                let period = model.keys.or(PATTERN, period)?;
-                (1..=model.dims.layers).map(|count| !count.is_multiple_of(period)).collect()
-            }
-        };
-        Ok(Self(windowed.into_iter().map(|windowed| window.filter(|_| windowed)).collect()))
-    }
-
-    pub fn at(&self, layer: &Scope<'_>) -> Option<Window> {
-        self.0.get(layer.index()).copied().flatten()
-    }
+/// What the norms of queries and keys cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormSpan {
+    /// Each head, with weights that all heads share.
+    Head,
+    /// The same, after the heads have turned.
+    TurnedHead,
+    /// Each head, with weights of its own.
+    EachHead,
+    /// All heads together.
+    Row,
 }
 
-/// The matrices that give queries, keys and values, in either of the forms that files have.
-pub enum Projections {
-    Split([Linear; 3]),
-    /// One matrix. Some files still have a bias for each part.
-    Fused {
-        matrix: Linear,
-        widths: [usize; 3],
-        biases: [Option<Weight>; 3],
-    },
-}
-
-impl Projections {
-    const NAMES: [&str; 3] = ["attn_q", "attn_k", "attn_v"];
-
-    pub fn load(layer: &Scope<'_>, input: usize, widths: [usize; 3], bias: Bias, prefer_fused: bool) -> Result<Self> {
-        if layer.has("attn_qkv.weight") || prefer_fused && !layer.has("attn_q.weight") {
-            let fused_bias = if layer.has("attn_q.bias") { Bias::Unusual } else { bias };
-            let matrix = Linear::load(layer, "attn_qkv", [input, widths.iter().sum()], fused_bias)?;
-            let [q, k, v] = [0, 1, 2].map(|part| Bias::Unusual.load(layer, Self::NAMES[part], [widths[part]]));
-            return Ok(Self::Fused { matrix, widths, biases: [q?, k?, v?] });
-        }
-        let [q, k, v] = [0, 1, 2].map(|part| Linear::load(layer, Self::NAMES[part], [input, widths[part]], bias));
-        Ok(Self::Split([q?, k?, v?]))
-    }
-
-    /// Each is `[its width, entries]`.
-    pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
-        match self {
-            Self::Split(matrices) => Linear::apply_all(matrices.each_ref(), pass, x, None),
-            Self::Fused { matrix, widths, biases } => {
-                let all = pass.name(matrix.forward(pass, x), "wqkv");
-                [0, 1, 2].map(|part| {
-                    let own = all.narrow(0, widths[..part].iter().sum(), widths[part]);
-                    biases[part].map_or(own, |bias| own + pass.weight(bias))
-                })
-            }
-        }
-    }
+/// What one value of a gate on the mixed values covers. A file may have either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GateSpan {
+    Element,
+    Head,
 }
 
 #[derive(Clone)]
@@ -82,8 +40,10 @@ pub struct AttentionSpec {
     pub bias: Bias,
     pub output_bias: Bias,
     pub output_name: &'static str,
-    /// A norm for each head of the queries and of the keys, before they turn.
-    pub head_norm: Option<NormKind>,
+    /// The limit of the projections' results, or 0.
+    pub clamp: f32,
+    /// A norm for the queries, and one for the keys.
+    pub norm: Option<(NormKind, NormSpan)>,
     pub rope: Option<Rope>,
     /// Whether keys and values are kept for later batches.
     pub cached: bool,
@@ -93,9 +53,14 @@ pub struct AttentionSpec {
     pub soft_cap: f32,
     pub max_bias: f32,
     pub position_bias: Option<RelativeBias>,
+    /// Whether the architecture has sinks. Those that a file has are used in any case.
+    pub sinks: bool,
+    /// The mixed values are multiplied by this function of one more projection of the input.
+    pub gate: Option<(Unary, GateSpan)>,
 }
 
 impl AttentionSpec {
+    /// Attention that knows nothing of positions.
     pub fn of(layer: &Scope<'_>) -> Self {
         let dims = layer.dims;
         Self {
@@ -108,7 +73,8 @@ impl AttentionSpec {
             bias: Bias::Optional,
             output_bias: Bias::Unusual,
             output_name: "attn_output",
-            head_norm: None,
+            clamp: 0.0,
+            norm: None,
             rope: None,
             cached: true,
             window: None,
@@ -116,37 +82,118 @@ impl AttentionSpec {
             soft_cap: 0.0,
             max_bias: 0.0,
             position_bias: None,
+            sinks: false,
+            gate: None,
         }
+    }
+
+    pub fn rotary(layer: &Scope<'_>, mode: RopeMode) -> Result<Self> {
+        Ok(Self { rope: Some(Rope::load(layer, mode)?), ..Self::of(layer) })
+    }
+
+    /// With a norm on each head of the queries and keys, before they turn.
+    pub fn normed(self, kind: NormKind) -> Self {
+        Self { norm: Some((kind, NormSpan::Head)), ..self }
+    }
+
+    /// With a sigmoid gate on the mixed values.
+    pub fn gated(self, span: GateSpan) -> Self {
+        Self { gate: Some((Unary::SIGMOID, span)), ..self }
+    }
+
+    /// In a layer with a window: with that, and the sizes and RoPE that the file gives such layers.
+    pub fn within(self, layer: &Scope<'_>, window: Option<Window>, style: WindowRope) -> Result<Self> {
+        if window.is_none() {
+            return Ok(self);
+        }
+        Ok(Self {
+            window,
+            key_size: layer.keys.or("attention.key_length_swa", self.key_size)?,
+            value_size: layer.keys.or("attention.value_length_swa", self.value_size)?,
+            rope: self.rope.map(|rope| rope.in_window(layer, style)).transpose()?,
+            ..self
+        })
+    }
+
+    /// Without RoPE, unless `turns`.
+    pub fn turning_if(self, turns: bool) -> Self {
+        Self { rope: self.rope.filter(|_| turns), ..self }
+    }
+
+    /// Without RoPE, unless the layer has a window.
+    pub fn turning_in_windows(self) -> Self {
+        Self { rope: self.rope.filter(|_| self.window.is_some()), ..self }
+    }
+
+    /// The widths of the queries, keys and values.
+    pub fn widths(&self) -> [usize; 3] {
+        [self.heads * self.key_size, self.kv_heads * self.key_size, self.kv_heads * self.value_size]
     }
 
     /// Declares the cache, and loads what attention needs between the projections.
     pub fn load_scores(&self, layer: &Scope<'_>) -> Result<Scores> {
         let Self { heads, kv_heads, key_size, value_size, rope, window, soft_cap, max_bias, position_bias, .. } = *self;
         ensure!(kv_heads > 0 && heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
-        let (value_size, windowed) = (Some(value_size), window.is_some());
+        let (value_size, windowed) = ((value_size > 0).then_some(value_size), window.is_some());
         let cache = CacheLayer { layer: layer.index(), windowed, heads: kv_heads, key_size, value_size, rope };
+        let sinks = if self.sinks { Scope::optional } else { Scope::if_present };
         Ok(Scores {
             cache: self.cached.then(|| layer.cache(cache)),
             window,
             scale: self.scale.unwrap_or_else(|| (key_size as f32).sqrt().recip()),
             soft_cap,
             max_bias,
-            sinks: layer.if_present("attn_sinks.weight", [heads])?,
+            sinks: sinks(layer, "attn_sinks.weight", [heads])?,
+            selective: false,
             position_bias,
             cache_scales: [layer.if_present("attn_k.k_scale", [1])?, layer.if_present("attn_v.v_scale", [1])?],
         })
     }
 
     pub fn load(&self, layer: &Scope<'_>) -> Result<Attention> {
-        let Self { width, heads, kv_heads, key_size, value_size, rope, .. } = *self;
-        let widths = [heads * key_size, kv_heads * key_size, kv_heads * value_size];
-        let head_norm = |name| self.head_norm.map(|kind| kind.load(layer, name, key_size)).transpose();
+        self.load_around(layer, Projections::load(layer, self.width, self.widths(), self.bias, self.fused)?)
+    }
+
+    /// Loads all but the projections.
+    pub fn load_around(&self, layer: &Scope<'_>, projections: Projections) -> Result<Attention> {
+        let Self { width, heads, kv_heads, key_size, value_size, clamp, mut rope, .. } = *self;
+        let (mut rows, mut each_head): ([Steps; 3], [Steps; 3]) = Default::default();
+        if clamp > 0.0 {
+            rows.iter_mut().for_each(|steps| steps.push(step(move |_, x| x.clamp(-clamp, clamp))));
+        }
+        for (part, (name, count)) in [("attn_q_norm", heads), ("attn_k_norm", kv_heads)].into_iter().enumerate() {
+            each_head[part].push(rope);
+            match self.norm {
+                None => {}
+                Some((kind, NormSpan::Row)) => rows[part].push(kind.load(layer, name, count * key_size)?),
+                Some((kind, NormSpan::Head)) => each_head[part].prepend(kind.load(layer, name, key_size)?),
+                Some((kind, NormSpan::EachHead)) => {
+                    each_head[part].prepend(kind.load_shaped(layer, name, [key_size, count])?)
+                }
+                Some((kind, NormSpan::TurnedHead)) => {
+                    let norm = kind.load(layer, name, key_size)?;
+                    rope = rope.map(|rope| Rope { key_gain: norm.weight, ..rope });
+                    each_head[part].push(norm);
+                }
+            }
+        }
+        let load_gate = |(function, span)| {
+            let usual = if span == GateSpan::Head { heads } else { heads * value_size };
+            let len = layer
+                .shape("attn_gate.weight")
+                .map(|shape| shape[1])
+                .filter(|&len| len == heads || len == heads * value_size);
+            let matrix = Linear::load(layer, "attn_gate", [width, len.unwrap_or(usual)], Bias::Never)?;
+            anyhow::Ok((matrix, step(move |_, x| x.unary(function))).boxed())
+        };
         Ok(Attention {
-            scores: self.load_scores(layer)?,
-            projections: Projections::load(layer, width, widths, self.bias, self.fused)?,
+            projections,
+            rows,
             head_sizes: [key_size, key_size, value_size],
-            head_norms: [head_norm("attn_q_norm")?, head_norm("attn_k_norm")?],
-            rope,
+            heads: each_head,
+            scores: Self { rope, ..self.clone() }.load_scores(layer)?,
+            mixed: Steps::default(),
+            gate: self.gate.map(load_gate).transpose()?,
             output: Linear::load(layer, self.output_name, [heads * value_size, width], self.output_bias)?,
         })
     }
@@ -156,39 +203,59 @@ impl AttentionSpec {
         layer.declare(|traits| traits.cross_attention = true);
         let Attention { projections, head_sizes, scores, output, .. } =
             Self { cached: false, ..self.clone() }.load(layer)?;
-        let Projections::Split(matrices) = projections else {
-            anyhow::bail!("cross-attention cannot have a fused matrix")
-        };
+        let Projections::Split(matrices) = projections else { bail!("cross-attention cannot have a fused matrix") };
         Ok(CrossAttention { matrices, head_sizes, scores, output })
     }
 }
 
+/// Its arrays are for the queries, keys and values. An architecture may add steps of its own.
 pub struct Attention {
     pub projections: Projections,
+    /// Applied to `[heads * head size, entries]`.
+    pub rows: [Steps; 3],
     pub head_sizes: [usize; 3],
-    /// For the queries and the keys.
-    pub head_norms: [Option<Norm>; 2],
-    pub rope: Option<Rope>,
+    /// Applied to `[head size, heads, entries]`.
+    pub heads: [Steps; 3],
     pub scores: Scores,
+    /// Applied to the mixed values, before the gate.
+    pub mixed: Steps,
+    /// From the block's input to a factor for each mixed value, or for each head.
+    pub gate: Option<Box<dyn Block>>,
     pub output: Linear,
 }
 
 impl Attention {
-    /// The queries, keys and values that are attended with, each `[head size, heads, entries]`.
-    pub fn heads<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
-        let projected = self.projections.apply(pass, x);
-        [0, 1, 2].map(|part| {
-            let name = ["Qcur", "Kcur", "Vcur"][part];
-            let heads = pass.name(projected[part], name).unflatten(0, self.head_sizes[part]);
-            let turned = self.head_norms.get(part).map(|norm| self.rope.forward(pass, norm.forward(pass, heads)));
-            pass.name(turned.unwrap_or(heads), name)
-        })
+    /// From one projection's result to the heads that are attended with.
+    pub fn prepare<'g>(&self, pass: &Pass<'g>, part: usize, projected: Tensor<'g>) -> Tensor<'g> {
+        let name = ["Qcur", "Kcur", "Vcur"][part];
+        let rows = self.rows[part].forward(pass, pass.name(projected, name));
+        pass.name(self.heads[part].forward(pass, rows.unflatten(0, self.head_sizes[part])), name)
+    }
+
+    /// All that follows the projections of `x`.
+    pub fn attend<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, projected: [Tensor<'g>; 3]) -> Tensor<'g> {
+        self.finish(pass, x, self.scores.attend(pass, [0, 1, 2].map(|part| self.prepare(pass, part, projected[part]))))
+    }
+
+    /// All that follows the mixing of the values.
+    pub fn finish<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, mixed: Tensor<'g>) -> Tensor<'g> {
+        let mixed = self.mixed.forward(pass, mixed);
+        let mixed = self.gate.as_ref().map_or(mixed, |gate| apply_gate(mixed, gate.forward(pass, x)));
+        pass.name(self.output.forward(pass, mixed), "attn_out")
+    }
+}
+
+/// Multiplies each row by a row of factors, each of which covers an equal run of it.
+pub(super) fn apply_gate<'g>(mixed: Tensor<'g>, factors: Tensor<'g>) -> Tensor<'g> {
+    match mixed.dim(0) / factors.dim(0).max(1) {
+        1 => mixed * factors,
+        run => (mixed.unflatten(0, run) * factors.unflatten(0, 1)).flatten_rows(),
     }
 }
 
 impl Block for Attention {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        pass.name(self.output.forward(pass, self.scores.attend(pass, self.heads(pass, x))), "attn_out")
+        self.attend(pass, x, self.projections.apply(pass, x))
     }
 }
 

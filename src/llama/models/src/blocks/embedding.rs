@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ggml_client::Tensor;
 
-use super::{Block, Norm};
+use super::{Block, Norm, step};
 use crate::{Feed, LowRank, Pass, Scope, Site, Weight};
 
 pub struct Embedding {
@@ -19,7 +19,11 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn load(model: &Scope<'_>) -> Result<Self> {
-        let tokens = model.at(Site::Input).weight("token_embd.weight", [model.dims.width, model.dims.vocab])?;
+        Self::named(model, "token_embd.weight")
+    }
+
+    pub fn named(model: &Scope<'_>, name: &str) -> Result<Self> {
+        let tokens = model.at(Site::Input).weight(name, [model.dims.width, model.dims.vocab])?;
         model.declare(|traits| traits.token_table = Some(tokens));
         Ok(Self { tokens, token_scale: 1.0, scale: 1.0, token_types: None, positions: None, norm: None })
     }
@@ -43,8 +47,21 @@ impl Embedding {
         pass.input("inp_embd", shape, |step, out| out.copy_from_slice(&step.batch.vectors))
     }
 
+    /// Each entry's token, or 0 for a vector.
+    pub fn ids<'g>(pass: &Pass<'g>) -> Tensor<'g> {
+        pass.per_entry("inp_tokens", |entry| entry.token.unwrap_or(0))
+    }
+
+    /// A step that adds the `index`th part of each vector. An image encoder puts features for later layers there.
+    pub fn deep_features(index: usize) -> impl Block {
+        step(move |pass, x| match pass.outline.feed {
+            Feed::Tokens => x,
+            _ => x + Self::vectors(pass).narrow(0, index * x.dim(0), x.dim(0)),
+        })
+    }
+
     fn look_up<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
-        let ids = pass.per_entry("inp_tokens", |entry| entry.token.unwrap_or(0));
+        let ids = Self::ids(pass);
         let mut rows = pass.weight(self.tokens).rows(ids);
         for LowRank { a, b, scale } in pass.host.adapters(self.tokens) {
             rows = rows + pass.graph.import(b).matmul(pass.graph.import(a).rows(ids)) * scale;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ggml_client::{Glu, Tensor, Unary};
 
-use super::{Bias, Block, Linear};
+use super::{Bias, Block, Linear, Steps};
 use crate::{Pass, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,12 +14,31 @@ pub enum Activation {
     GeluErf,
     Relu,
     ReluSquared,
+    /// SiLU of a gate that is held below a limit, within which the other factor is held too.
+    ClampedSilu(f32),
+    /// The same, but the gate is held there after its SiLU.
+    SiluThenClamped(f32),
+    /// OpenAI's: a steeper SiLU with a limit of 7, and 1 added to the other factor.
+    SteepSilu,
+    /// `beta * tanh(x / beta) * sigmoid(x)`, with a soft limit on the other factor unless that is 0.
+    Situ {
+        beta: f32,
+        limit: f32,
+    },
+    Xielu([f32; 4]),
 }
 
 impl Activation {
+    /// SiLU, or in a layer for which the file gives a limit under `key`, its clamped form.
+    pub fn silu_within(layer: &Scope<'_>, key: &str, clamped: fn(f32) -> Self) -> Result<Self> {
+        Ok(layer.setting(key)?.filter(|&limit| limit > 1e-6).map_or(Self::Silu, clamped))
+    }
+
     pub fn apply(self, x: Tensor<'_>) -> Tensor<'_> {
         match self {
-            Self::Silu => x.unary(Unary::SILU),
+            Self::Silu | Self::ClampedSilu(_) | Self::SiluThenClamped(_) | Self::SteepSilu => x.unary(Unary::SILU),
+            Self::Situ { beta, .. } => x.soft_cap(beta) * x.unary(Unary::SIGMOID),
+            Self::Xielu(settings) => x.xielu(settings),
             Self::Gelu => x.unary(Unary::GELU),
             Self::GeluErf => x.unary(Unary::GELU_ERF),
             Self::Relu => x.unary(Unary::RELU),
@@ -34,7 +53,11 @@ impl Activation {
             Self::Gelu => gate.glu(up, Glu::GEGLU),
             Self::GeluErf => gate.glu(up, Glu::GEGLU_ERF),
             Self::Relu => gate.glu(up, Glu::REGLU),
-            Self::ReluSquared => self.apply(gate) * up,
+            Self::ClampedSilu(limit) => gate.clamped_swiglu(up, limit),
+            Self::SiluThenClamped(limit) => self.apply(gate).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit),
+            Self::SteepSilu => gate.steep_swiglu(up, 1.702, 7.0),
+            Self::Situ { limit, .. } => self.apply(gate) * up.soft_cap(limit),
+            Self::ReluSquared | Self::Xielu(_) => self.apply(gate) * up,
         }
     }
 }
@@ -65,12 +88,17 @@ impl FeedForwardSpec {
         Self { width, hidden, activation: Activation::Silu, gate: Gate::Separate, bias: Bias::Unusual, suffix: "" }
     }
 
+    /// The block of GPT-2: two matrices with biases, and no gate.
+    pub fn ungated(layer: &Scope<'_>, activation: Activation) -> Self {
+        Self { activation, gate: Gate::None, bias: Bias::Optional, ..Self::of(layer) }
+    }
+
     pub fn load(self, layer: &Scope<'_>) -> Result<FeedForward> {
         self.load_stacked(layer, 1)
     }
 
     /// Loads matrices that each hold so many experts.
-    pub(super) fn load_stacked(self, layer: &Scope<'_>, experts: usize) -> Result<FeedForward> {
+    pub fn load_stacked(self, layer: &Scope<'_>, experts: usize) -> Result<FeedForward> {
         let Self { width, hidden, activation, gate, bias, suffix } = self;
         let load = |part: &str, [inputs, outputs]: [usize; 2]| match experts {
             1 => Linear::load(layer, &format!("ffn_{part}{suffix}"), [inputs, outputs], bias),
@@ -86,6 +114,7 @@ impl FeedForwardSpec {
             )?,
             down: load("down", [hidden, width])?,
             fused: gate == Gate::Fused,
+            inner: Steps::default(),
             activation,
         })
     }
@@ -97,9 +126,26 @@ pub struct FeedForward {
     pub down: Linear,
     pub fused: bool,
     pub activation: Activation,
+    /// Applied to the hidden units.
+    pub inner: Steps,
 }
 
 impl FeedForward {
+    /// Llama's block, with this layer's size.
+    pub fn swiglu(layer: &Scope<'_>) -> Result<Self> {
+        FeedForwardSpec::of(layer).load(layer)
+    }
+
+    /// Gemma's block.
+    pub fn geglu(layer: &Scope<'_>) -> Result<Self> {
+        FeedForwardSpec { activation: Activation::Gelu, ..FeedForwardSpec::of(layer) }.load(layer)
+    }
+
+    /// Llama's block, with the gate and the other factor from one matrix.
+    pub fn fused_swiglu(layer: &Scope<'_>) -> Result<Self> {
+        FeedForwardSpec { gate: Gate::Fused, ..FeedForwardSpec::of(layer) }.load(layer)
+    }
+
     /// With `ids`, through the experts that they name; see [`Linear::apply_all`].
     pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
         let [gate_name, up_name, hidden_name, down_name] = match ids {
@@ -114,7 +160,10 @@ impl FeedForward {
             let half = |which: usize| up.narrow(0, which * (up.dim(0) / 2), up.dim(0) / 2);
             if self.fused { self.activation.gate(half(0), half(1)) } else { self.activation.apply(up) }
         };
-        pass.name(Linear::apply_all([&self.down], pass, pass.name(hidden, hidden_name), ids)[0], down_name)
+        pass.name(
+            Linear::apply_all([&self.down], pass, self.inner.forward(pass, pass.name(hidden, hidden_name)), ids)[0],
+            down_name,
+        )
     }
 }
 

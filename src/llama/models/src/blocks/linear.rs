@@ -1,6 +1,7 @@
 //! A weight matrix with all that may come with it: a factor, a bias and the adapters in use.
 
 use anyhow::Result;
+use ggml_abi::ggml_prec;
 use ggml_client::Tensor;
 
 use super::Block;
@@ -33,6 +34,8 @@ const SCALED: &[&str] = &[
 /// Whether an architecture has a bias in some place. One that a file has is used in any case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bias {
+    /// A tensor of that name is something else.
+    Never,
     Unusual,
     Optional,
     Required,
@@ -42,6 +45,7 @@ impl Bias {
     pub fn load<const N: usize>(self, scope: &Scope<'_>, name: &str, shape: [usize; N]) -> Result<Option<Weight>> {
         let name = format!("{name}.bias");
         match self {
+            Self::Never => Ok(None),
             Self::Unusual => scope.if_present(&name, shape),
             Self::Optional => scope.optional(&name, shape),
             Self::Required => scope.weight(&name, shape).map(Some),
@@ -60,12 +64,13 @@ impl Linear {
     /// `shape` is `[inputs, outputs]`, or for experts `[inputs, outputs, experts]`.
     pub fn load<const N: usize>(scope: &Scope<'_>, name: &str, shape: [usize; N], bias: Bias) -> Result<Self> {
         let (experts, scale) = (shape.get(2).copied().unwrap_or(1), format!("{name}.scale"));
+        let factors = scope.factors(&scale);
         Ok(Self {
             weight: scope.weight(&format!("{name}.weight"), shape)?,
             scale: if SCALED.contains(&name) {
-                scope.optional(&scale, [experts])?
+                factors.optional(&scale, [experts])?
             } else {
-                scope.if_present(&scale, [experts])?
+                factors.if_present(&scale, [experts])?
             },
             bias: bias.load(scope, name, [shape[1], experts])?,
         })
@@ -74,6 +79,19 @@ impl Linear {
     /// A matrix that files may lack.
     pub fn optional(scope: &Scope<'_>, name: &str, shape: [usize; 2], bias: Bias) -> Result<Option<Self>> {
         scope.offers(&format!("{name}.weight")).then(|| Self::load(scope, name, shape, bias)).transpose()
+    }
+
+    /// A matrix with no bias, unless the file has one.
+    pub fn plain<const N: usize>(scope: &Scope<'_>, name: &str, shape: [usize; N]) -> Result<Self> {
+        Self::load(scope, name, shape, Bias::Unusual)
+    }
+
+    /// A matrix that only some files have, of whatever shape.
+    pub fn as_found(scope: &Scope<'_>, name: &str) -> Result<Option<Self>> {
+        scope
+            .shape(&format!("{name}.weight"))
+            .map(|[inputs, outputs, ..]| Self::plain(scope, name, [inputs, outputs]))
+            .transpose()
     }
 
     /// The matrix that gives logits. Where a file has none, the token table serves.
@@ -98,6 +116,7 @@ impl Linear {
         ids: Option<Tensor<'g>>,
     ) -> [Tensor<'g>; N] {
         let products = linears.map(|linear| product(pass.weight(linear.weight), x, ids));
+        let products = products.map(|it| if pass.traits.wide_sums { it.accumulate_in(ggml_prec::BF16) } else { it });
         if N > 1 {
             products.iter().for_each(|product| _ = product.emit());
         }

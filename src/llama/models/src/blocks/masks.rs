@@ -14,6 +14,8 @@ pub(super) struct Sight {
     /// `None` if the keys are the micro-batch's own.
     pub cache: Option<usize>,
     pub window: Option<Window>,
+    /// Whatever the context says.
+    pub always_causal: bool,
 }
 
 /// A part of inputs' names, which differs between sights that cannot share them.
@@ -66,7 +68,7 @@ impl Sight {
             for (query, row) in entries.iter().zip(&mut rows) {
                 let history = self.cache.map(|cache| step.memory.history(cache, query.sequence()));
                 let places = history.map_or(&own[..], |history| history.places);
-                let seen = self.visible(places, query, step.causal);
+                let seen = self.visible(places, query, step.causal || self.always_causal);
                 let columns = match (history, self.span.columns) {
                     (Some(history), Columns::Listed) => {
                         let (skipped, lead) = history.listing(self.window, entries[0].positions[0]);

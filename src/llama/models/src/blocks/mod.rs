@@ -1,38 +1,63 @@
 //! The parts that architectures are made of.
 //!
 //! A block with many settings has a `Spec`: start from `Spec::of(layer)`, which has the file's sizes and Llama's
-//! choices, override what differs, and `load` it.
+//! choices, override what differs, and `load` it. What no setting covers is a [`step`] of the architecture's own.
 
 mod attention;
 mod cache;
+mod delta;
 mod embedding;
 mod experts;
 mod feed_forward;
+mod indexer;
+mod latent;
+mod layers;
 mod linear;
+mod mamba;
 mod masks;
 mod norm;
 mod pooling;
+mod projections;
+mod recurrent;
 mod rope;
+mod router;
 mod scores;
-mod wiring;
+mod transformer;
+mod windows;
 
-pub use attention::{Attention, AttentionSpec, CrossAttention, Projections, Windows};
+pub use attention::{Attention, AttentionSpec, CrossAttention, GateSpan, NormSpan};
+pub use delta::{DeltaInputs, DeltaRule, DeltaSpec};
 pub use embedding::Embedding;
-pub use experts::{Experts, ExpertsSpec, Gating};
+pub use experts::{Experts, ExpertsSpec};
 pub use feed_forward::{Activation, FeedForward, FeedForwardSpec, Gate};
 use ggml_client::Tensor;
+pub use indexer::Indexer;
+pub use latent::{LatentAttention, LatentSpec};
+pub use layers::{Layer, Parallel, Residual, Stack};
 pub use linear::{Bias, Linear};
+pub use mamba::{Mamba, Mamba2, Scan};
 pub use norm::{Norm, NormKind};
 pub use pooling::{Classifier, Pooler, Pooling};
-pub use rope::{Rope, RopeMode};
+pub use projections::Projections;
+pub use recurrent::{Convolution, State, StateSpace, Tail, by_group, in_group};
+pub use rope::{Rope, RopeMode, Temperature, WindowRope};
+pub use router::{Gating, Route, Router, RouterSpec};
 pub use scores::{RelativeBias, Scores};
-pub use wiring::{Layer, Residual, Stack, Transformer};
+pub use transformer::Transformer;
+pub use windows::Windows;
 
 use crate::Pass;
 
-/// A step from `[width, entries]` to `[width, entries]`.
+/// A step from one tensor to another, most often from `[width, entries]` to `[width, entries]`.
 pub trait Block: Send + Sync {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g>;
+
+    fn boxed(self) -> Box<dyn Block>
+    where
+        Self: Sized + 'static,
+    {
+        Box::new(self)
+    }
 }
 
 impl Block for Box<dyn Block> {
@@ -46,4 +71,54 @@ impl<B: Block> Block for Option<B> {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.as_ref().map_or(x, |block| block.forward(pass, x))
     }
+}
+
+/// One block, and then another.
+impl<A: Block, B: Block> Block for (A, B) {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.1.forward(pass, self.0.forward(pass, x))
+    }
+}
+
+/// Any number of blocks, one after another.
+#[derive(Default)]
+pub struct Steps(Vec<Box<dyn Block>>);
+
+impl Steps {
+    pub fn push(&mut self, block: impl Block + 'static) {
+        self.0.push(block.boxed());
+    }
+
+    pub fn prepend(&mut self, block: impl Block + 'static) {
+        self.0.insert(0, block.boxed());
+    }
+}
+
+impl Block for Steps {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.0.iter().fold(x, |x, block| block.forward(pass, x))
+    }
+}
+
+/// A block from a function.
+pub fn step(forward: impl for<'g> Fn(&Pass<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync) -> impl Block {
+    struct Function<F>(F);
+
+    impl<F: for<'g> Fn(&Pass<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync> Block for Function<F> {
+        fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+            self.0(pass, x)
+        }
+    }
+
+    Function(forward)
+}
+
+/// A block that multiplies by a number.
+pub fn times(factor: f32) -> impl Block {
+    step(move |_, x| x * factor)
+}
+
+/// A block that multiplies by a weight, if there is one.
+pub fn times_weight(factor: Option<crate::Weight>) -> impl Block {
+    step(move |pass, x| factor.map_or(x, |factor| x * pass.weight(factor)))
 }

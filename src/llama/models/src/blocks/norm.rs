@@ -10,6 +10,8 @@ use crate::{Pass, Scope, Weight};
 #[derive(Clone, Copy, Debug)]
 pub enum NormKind {
     Rms(f32),
+    /// Each run of so many elements by itself.
+    RmsOfRuns(f32, usize),
     Layer(f32),
 }
 
@@ -22,10 +24,35 @@ impl NormKind {
         model.keys.get("attention.layer_norm_epsilon").map(Self::Layer)
     }
 
+    pub fn epsilon(self) -> f32 {
+        let (Self::Rms(epsilon) | Self::RmsOfRuns(epsilon, _) | Self::Layer(epsilon)) = self;
+        epsilon
+    }
+
+    /// A norm with no weights.
+    pub fn bare(self) -> Norm {
+        Norm { kind: self, name: "norm", weight: None, bias: None }
+    }
+
     pub fn load(self, scope: &Scope<'_>, name: &'static str, width: usize) -> Result<Norm> {
+        self.load_shaped(scope, name, [width])
+    }
+
+    /// A norm of the residual stream.
+    pub fn named(self, scope: &Scope<'_>, name: &'static str) -> Result<Norm> {
+        self.load(scope, name, scope.dims.width)
+    }
+
+    /// A norm of the residual stream that only some files have.
+    pub fn if_present(self, scope: &Scope<'_>, name: &'static str) -> Result<Option<Norm>> {
+        scope.has(&format!("{name}.weight")).then(|| self.named(scope, name)).transpose()
+    }
+
+    pub fn load_shaped<const N: usize>(self, scope: &Scope<'_>, name: &'static str, shape: [usize; N]) -> Result<Norm> {
         let bias = if matches!(self, Self::Layer(_)) { Bias::Optional } else { Bias::Unusual };
-        let weight = scope.weight(&format!("{name}.weight"), [width])?;
-        Ok(Norm { kind: self, name, weight: Some(weight), bias: bias.load(scope, name, [width])? })
+        // A few converters leave the suffix out.
+        let weight = scope.weight(&if scope.has(name) { name.into() } else { format!("{name}.weight") }, shape)?;
+        Ok(Norm { kind: self, name, weight: Some(weight), bias: bias.load(scope, name, shape)? })
     }
 }
 
@@ -33,6 +60,9 @@ impl Block for NormKind {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let normalised = match *self {
             Self::Rms(epsilon) => x.rms_norm(epsilon),
+            Self::RmsOfRuns(epsilon, run) => {
+                x.reshape([run, x.n_elements() / run.max(1)]).rms_norm(epsilon).reshape(x.shape())
+            }
             Self::Layer(epsilon) => x.layer_norm(epsilon),
         };
         // With no weight to draw it, this node would run on the device of the layer before.

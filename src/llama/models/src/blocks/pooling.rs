@@ -43,9 +43,23 @@ pub struct Classifier {
 }
 
 impl Classifier {
+    /// The head of a decoder that was tuned to answer yes or no.
+    pub fn of_answers(model: &Scope<'_>) -> Result<Option<Self>> {
+        let output = Linear::as_found(model, "cls.output")?;
+        Ok(output.map(|_| Self {
+            averages: false,
+            dense: None,
+            activation: Unary::TANH,
+            norm: None,
+            output,
+            softmax: true,
+        }))
+    }
+
     pub fn load(model: &Scope<'_>) -> Result<Option<Self>> {
         let width = model.dims.width;
-        let dense = Linear::optional(model, "cls", [width, width], Bias::Optional)?;
+        let dense_width = model.shape("cls.weight").map_or(width, |shape| shape[1]);
+        let dense = Linear::optional(model, "cls", [width, dense_width], Bias::Optional)?;
         let output = Linear::optional(model, "cls.output", [width, model.dims.classes()], Bias::Optional)?;
         let activation = match model.keys.optional::<String>("classifier.activation")?.as_deref() {
             None | Some("tanh") => Unary::TANH,
@@ -76,6 +90,12 @@ pub struct Pooler {
 
 impl Pooler {
     pub const PLAIN: &'static Self = &Self { classifier: None, projections: Vec::new() };
+
+    /// With the projections that the file has.
+    pub fn load(model: &Scope<'_>, classifier: Option<Classifier>) -> Result<Self> {
+        let projections = [Linear::as_found(model, "dense_2")?, Linear::as_found(model, "dense_3")?];
+        Ok(Self { classifier, projections: projections.into_iter().flatten().collect() })
+    }
 
     /// `hidden` has a row for every entry, in the caller's order. With pooling, the result has one for each slice.
     pub(crate) fn apply<'g>(&self, pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {

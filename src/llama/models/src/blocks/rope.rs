@@ -1,11 +1,11 @@
-//! Rotary position embeddings.
+//! Rotary position embeddings, and other uses of a query's position.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use ggml_abi::{GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_NEOX, GGML_ROPE_TYPE_NORMAL};
 use ggml_client::{RopeParams, Tensor};
 
 use super::Block;
-use crate::{Pass, RopeOptions, RopeScaling, Scope, Weight, Window};
+use crate::{Pass, RopeOptions, Scope, Weight};
 
 /// Which elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,31 @@ pub enum RopeMode {
     InterleavedSections = GGML_ROPE_TYPE_IMROPE,
 }
 
+fn sections(scope: &Scope<'_>) -> Result<[i32; 4]> {
+    let listed = scope.keys.list("rope.dimension_sections")?.unwrap_or_default();
+    Ok(std::array::from_fn(|at| listed.get(at).copied().unwrap_or(0)))
+}
+
+impl RopeMode {
+    /// M-RoPE in the files of an architecture that can see, and this mode in the others.
+    pub fn unless_sectioned(self, model: &Scope<'_>) -> Result<Self> {
+        Ok(if sections(model)?[..2].iter().all(|&pairs| pairs > 0) { Self::Sections } else { self })
+    }
+}
+
+/// How a layer with a window turns its heads. All but the first take the base that the file gives such layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowRope {
+    /// Like any other layer.
+    Same,
+    /// With no stretching, and by default a base of 10,000.
+    Local,
+    /// Stretched as in training, whatever the context asks.
+    Trained,
+    /// With no stretching and no YaRN.
+    Plain,
+}
+
 /// As a block, it turns `[head size, heads, entries]`.
 #[derive(Clone, Copy)]
 pub struct Rope {
@@ -27,36 +52,54 @@ pub struct Rope {
     pub dims: usize,
     pub offset: usize,
     pub sections: [i32; 4],
-    /// This layer's own base and scale, in place of the context's.
-    pub frequencies: Option<(f32, f32)>,
+    /// This layer's own, in place of the context's.
+    pub base: Option<f32>,
+    pub scale: Option<f32>,
+    pub yarn: bool,
     /// Divisors of the frequencies: for a context within the one that the model first had, and for a longer one.
     pub factors: [Option<Weight>; 2],
+    /// What keys are multiplied by after they turn, which must be undone to turn them further.
+    pub key_gain: Option<Weight>,
 }
 
 impl Rope {
     pub fn load(layer: &Scope<'_>, mode: RopeMode) -> Result<Self> {
         let (dims, shared) = (layer.dims.rope_dims, layer.shared());
-        layer.declare(|traits| traits.rope_mode = Some(mode as i32));
-        let long = layer.dims.rope_scaling == RopeScaling::LongRope || shared.has("rope_factors_long.weight");
-        let names =
-            if long { ["rope_factors_short.weight", "rope_factors_long.weight"] } else { ["rope_freqs.weight"; 2] };
-        let factors = [shared.if_present(names[0], [dims / 2])?, shared.if_present(names[1], [dims / 2])?];
-        let listed = layer.keys.list("rope.dimension_sections")?.unwrap_or_default();
-        let sections = std::array::from_fn(|at| listed.get(at).copied().unwrap_or(0));
-        Ok(Self { mode, dims, offset: 0, sections, frequencies: None, factors })
+        let swapped = match layer.keys.optional::<String>("rope.section_order")?.as_deref() {
+            None | Some("tyxz") => false,
+            Some("zyxt") if mode as i32 & GGML_ROPE_TYPE_MROPE != 0 => true,
+            Some(other) => bail!("this model's RoPE sections cannot be in the order '{other}'"),
+        };
+        layer.declare(|traits| (traits.rope_mode, traits.swapped_sections) = (Some(mode as i32), swapped));
+        let load = |name| shared.shape(name).map(|[len, ..]| shared.weight(name, [len])).transpose();
+        let (common, short, long) =
+            (load("rope_freqs.weight")?, load("rope_factors_short.weight")?, load("rope_factors_long.weight")?);
+        let (sections, factors) = (sections(layer)?, [common.or(short), common.or(long)]);
+        Ok(Self { mode, dims, offset: 0, sections, base: None, scale: None, yarn: true, factors, key_gain: None })
     }
 
-    /// In a layer with a window: the base that the file gives such layers, and no stretching.
-    pub fn for_window(self, layer: &Scope<'_>, window: Option<Window>) -> Result<Self> {
-        let (base, dims) =
-            (layer.keys.or("rope.freq_base_swa", 10000.0)?, layer.keys.or("rope.dimension_count_swa", self.dims)?);
-        Ok(if window.is_some() { Self { frequencies: Some((base, 1.0)), dims, ..self } } else { self })
+    /// With no stretching of any kind.
+    pub fn plain(self) -> Self {
+        Self { scale: Some(1.0), yarn: false, factors: [None; 2], ..self }
     }
 
-    fn params<'g>(&self, pass: &Pass<'g>) -> RopeParams<'g> {
+    pub fn in_window(self, layer: &Scope<'_>, style: WindowRope) -> Result<Self> {
+        let (own, dims) =
+            (layer.keys.optional("rope.freq_base_swa")?, layer.keys.or("rope.dimension_count_swa", self.dims)?);
+        let (base, rope) = (own.or(Some(layer.dims.rope_base)), Self { dims, ..self });
+        Ok(match style {
+            WindowRope::Same => rope,
+            WindowRope::Local => Self { base: own.or(Some(10000.0)), scale: Some(1.0), factors: [None; 2], ..rope },
+            WindowRope::Trained => Self { base, scale: Some(layer.dims.rope_scale), ..rope },
+            WindowRope::Plain => Self { base, ..rope.plain() },
+        })
+    }
+
+    pub fn params<'g>(&self, pass: &Pass<'g>) -> RopeParams<'g> {
         let RopeOptions { base, scale, original_context, extrapolation, magnitude, beta_fast, beta_slow } =
             pass.options.rope;
-        let (base, scale) = self.frequencies.unwrap_or((base, scale));
+        let (base, scale) = (self.base.unwrap_or(base), self.scale.unwrap_or(scale));
+        let (extrapolation, magnitude) = if self.yarn { (extrapolation, magnitude) } else { (0.0, 1.0) };
         let stretched = pass.options.sequence_room > original_context as usize;
         let factors = self.factors[usize::from(stretched)].map(|factors| pass.weight(factors));
         let (mode, Self { dims, offset, sections, .. }) = (self.mode as i32, *self);
@@ -78,15 +121,54 @@ impl Rope {
 
     /// Turns keys that were turned before by a further number of positions each.
     pub fn shift<'g>(&self, pass: &Pass<'g>, keys: Tensor<'g>, steps: Tensor<'g>) -> Tensor<'g> {
-        let params = self.params(pass);
+        let (params, gain) = (self.params(pass), self.key_gain.map(|gain| pass.weight(gain)));
         // The keys have their magnitude already, so cancel the one that YaRN's kernel adds.
         let added = if params.extrapolation == 0.0 { 1.0 } else { 1.0 + 0.1 * params.scale.recip().ln() };
-        keys.rope(steps, &RopeParams { magnitude: added.recip(), ..params })
+        let turned =
+            gain.map_or(keys, |gain| keys / gain).rope(steps, &RopeParams { magnitude: added.recip(), ..params });
+        gain.map_or(turned, |gain| turned * gain)
     }
 }
 
 impl Block for Rope {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
         if self.dims == 0 { x } else { x.rope(pass.positions(), &self.params(pass)) }
+    }
+}
+
+/// A factor for queries that grows with their position, so that attention stays sharp in a long context.
+#[derive(Clone, Copy)]
+pub struct Temperature {
+    pub scale: f32,
+    /// The positions in one step of the growth.
+    pub length: usize,
+    /// Added to each position.
+    pub offset: f32,
+    /// Grows as a power of the position, and not by the logarithm of the whole steps.
+    pub smooth: bool,
+}
+
+impl Temperature {
+    /// `None` unless the file gives a scale. Without a length, a step is the context before it was stretched.
+    pub fn load(model: &Scope<'_>) -> Result<Option<Self>> {
+        let scale = model.keys.or("attention.temperature_scale", 0.0)?;
+        let length = model.keys.or("attention.temperature_length", model.dims.rope_context)?;
+        Ok((scale != 0.0).then_some(Self { scale, length, offset: 0.0, smooth: false }))
+    }
+
+    fn factor(self, position: i32) -> f32 {
+        let steps = (position as f32 + self.offset) / self.length.max(1) as f32;
+        if self.smooth { (1.0 + steps).powf(self.scale) } else { 1.0 + self.scale * steps.floor().ln_1p() }
+    }
+}
+
+impl Block for Temperature {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let temperature = *self;
+        x * pass.per_entry("attn_scale", move |entry| temperature.factor(entry.positions[0])).reshape([
+            1,
+            1,
+            pass.n_entries(),
+        ])
     }
 }

@@ -62,6 +62,8 @@ pub struct Scores {
     /// ALiBi's largest bias, or 0.
     pub max_bias: f32,
     pub sinks: Option<Weight>,
+    /// Whether queries see only the keys that an [`Indexer`](super::Indexer) has picked.
+    pub selective: bool,
     pub position_bias: Option<RelativeBias>,
     /// What keys and values are divided by to fit a cache of 8-bit floats.
     pub cache_scales: [Option<Weight>; 2],
@@ -92,16 +94,35 @@ impl Scores {
     /// All three are `[head size, heads, entries]`. The result is `[value size * heads, entries]`.
     /// If the cache keeps no values, they must be the first elements of the keys.
     pub fn attend<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
-        let mixed = match self.cache.and_then(|slot| pass.host.cache(slot)) {
-            Some(cache) => self.through_cache(pass, &cache, [q, k, v]),
-            None => {
-                let [k, v] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x });
-                let span = |&queries: &Group| Span { queries, columns: Columns::Entries, n_columns: queries.slice_len };
-                self.each_span(pass, q, None, pass.outline.groups.iter().map(span), |span| {
-                    (slices_of(k, span.queries), slices_of(v, span.queries), false)
-                })
+        match self.cache.map(|slot| (slot, pass.host.cache(slot))) {
+            Some((_, Some(cache))) => self.through_cache(pass, &cache, q, Some([k, v]), v.dim(0)),
+            Some((slot, None)) => {
+                pass.remember(format_args!("keys {}", slot.0), k);
+                pass.remember(format_args!("values {}", slot.0), v);
+                self.without_cache(pass, [q, k, v])
             }
-        };
+            None => self.without_cache(pass, [q, k, v]),
+        }
+    }
+
+    /// Attends to the keys and values of the earlier layer whose cache this is.
+    pub fn attend_again<'g>(&self, pass: &Pass<'g>, q: Tensor<'g>, value_size: usize) -> Tensor<'g> {
+        let slot = self.cache.unwrap_or_else(|| pass.graph.fail("the layer has no keys of its own and no cache"));
+        match pass.host.cache(slot) {
+            Some(cache) => self.through_cache(pass, &cache, q, None, value_size),
+            None => {
+                let [k, v] = ["keys", "values"].map(|part| pass.recall(format_args!("{part} {}", slot.0)));
+                self.without_cache(pass, [q, k, v])
+            }
+        }
+    }
+
+    fn without_cache<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+        let [k, v] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x });
+        let span = |&queries: &Group| Span { queries, columns: Columns::Entries, n_columns: queries.slice_len };
+        let spans = pass.outline.groups.iter().map(span);
+        let mixed = self
+            .each_span(pass, q, None, spans, |span| (slices_of(k, span.queries), slices_of(v, span.queries), false));
         pass.name(mixed, "kqv_out")
     }
 
@@ -112,34 +133,38 @@ impl Scores {
         pass.name(self.mix(pass, q.permute([0, 2, 1, 3]), operands), "kqv_out")
     }
 
-    fn through_cache<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+    /// Stores the new keys and values, if there are any, and attends to all that the cache then has.
+    fn through_cache<'g>(
+        &self,
+        pass: &Pass<'g>,
+        cache: &CacheView<'_>,
+        q: Tensor<'g>,
+        new: Option<[Tensor<'g>; 2]>,
+        value_size: usize,
+    ) -> Tensor<'g> {
         // A rotation is its own inverse, and turning both the queries and the keys leaves the scores as they were.
         let rotate = |x: Tensor<'g>, matrix: Option<&Stored>| matrix.map_or(x, |it| x.hadamard(pass.graph.import(it)));
-        let value_rotation = if cache.values.is_some() { cache.value_rotation } else { None };
-        let (mut q, mut k, mut v) =
-            (rotate(q, cache.key_rotation), rotate(k, cache.key_rotation), rotate(v, value_rotation));
         let scale = |target: Option<&Stored>, scale: Option<Weight>| {
             scale.filter(|_| target.is_some_and(|it| it.ty() == Type::F8_E4M3)).map(|scale| pass.weight(scale))
         };
-        let value_scale = scale(cache.values, self.cache_scales[1]);
-        if let Some(key_scale) = scale(Some(cache.keys), self.cache_scales[0]) {
-            (q, k) = (q * key_scale, k / key_scale);
+        let (key_scale, value_scale) =
+            (scale(Some(cache.keys), self.cache_scales[0]), scale(cache.values, self.cache_scales[1]));
+        let q = rotate(key_scale.map_or(q, |scale| q * scale), cache.key_rotation).emit();
+        if let Some([k, v]) = new {
+            // Emitted together, the three stay in one run of nodes on their device.
+            let v = rotate(value_scale.map_or(v, |scale| v / scale), cache.value_rotation).emit();
+            cache.store(pass, rotate(key_scale.map_or(k, |scale| k / scale), cache.key_rotation).emit(), v);
         }
-        v = value_scale.map_or(v, |scale| v / scale);
-
-        // Emitted together, the three stay in one run of nodes on their device.
-        [q, v, k].iter().for_each(|x| _ = x.emit());
-        cache.store(pass, k, v);
         let spans = pass.outline.spans[cache.cache].iter().copied();
         let mixed = self.each_span(pass, q, Some(cache.cache), spans, |span| {
-            let keys = cache.read(pass, cache.keys, k.dim(0), span);
+            let keys = cache.read(pass, cache.keys, q.dim(0), span);
             match cache.values {
-                Some(values) if cache.transposed => (keys, cache.read_transposed(pass, values, v.dim(0), span), true),
-                Some(values) => (keys, cache.read(pass, values, v.dim(0), span), false),
-                None => (keys, keys.narrow(0, 0, v.dim(0)), false),
+                Some(values) if cache.transposed => (keys, cache.read_transposed(pass, values, value_size, span), true),
+                Some(values) => (keys, cache.read(pass, values, value_size, span), false),
+                None => (keys, keys.narrow(0, 0, value_size), false),
             }
         });
-        rotate(value_scale.map_or(mixed, |scale| mixed * scale), value_rotation)
+        pass.name(rotate(value_scale.map_or(mixed, |scale| mixed * scale), cache.value_rotation), "kqv_out")
     }
 
     fn each_span<'g>(
@@ -150,9 +175,14 @@ impl Scores {
         spans: impl Iterator<Item = Span>,
         read: impl Fn(Span) -> (Tensor<'g>, Tensor<'g>, bool),
     ) -> Tensor<'g> {
+        let always_causal = pass.traits.only_windows_look_ahead && self.window.is_none();
         let mixed = spans.map(|span| {
-            let (sight, (keys, values, transposed)) = (Sight { span, cache, window: self.window }, read(span));
-            let mask = sight.mask(pass, self.fused(pass), self.max_bias > 0.0);
+            let (sight, (keys, values, transposed)) =
+                (Sight { span, cache, window: self.window, always_causal }, read(span));
+            let mask = match self.selective && cache.is_some() {
+                true => pass.recall(super::indexer::selection(span)),
+                false => sight.mask(pass, self.fused(pass), self.max_bias > 0.0),
+            };
             let bias = self.position_bias.map(|bias| bias.scores(pass, sight));
             let operands = Operands { keys, values, transposed, mask, rows: sight.rows(pass), bias };
             self.mix(pass, slices_of(q, span.queries), operands).emit()

@@ -10,6 +10,21 @@ impl Batch {
         self.entries.chunks(size).map(|run| self.arrange(run, all_outputs)).collect()
     }
 
+    /// The same, but a micro-batch also ends where sequences part, so that each has one recurrent state to go on from.
+    pub(crate) fn split_at_branches(&self, size: usize, all_outputs: bool) -> Vec<MicroBatch> {
+        let (mut parts, mut rest) = (Vec::new(), &self.entries[..]);
+        while !rest.is_empty() {
+            let mut company = vec![None; self.limits.n_sequences];
+            let stays = |entry: &&Entry| {
+                entry.sequences.iter().all(|id| *company[id].get_or_insert(entry.sequences) == entry.sequences)
+            };
+            let run;
+            (run, rest) = rest.split_at(rest.iter().take(size).take_while(stays).count());
+            parts.push(self.arrange(run, all_outputs));
+        }
+        parts
+    }
+
     /// Puts each sequence's entries together, and sequences of one length side by side.
     fn arrange(&self, run: &[Entry], all_outputs: bool) -> MicroBatch {
         let mut lengths = vec![0; self.limits.n_sequences];

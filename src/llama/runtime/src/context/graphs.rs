@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
 use llama_models::{
     CacheSlot, CacheView, Feed, History, Host, LowRank, MicroBatch, Outline, Pass, Ports, Recall, Site, Span, Stage,
-    Weight,
+    StateSlot, Weight,
 };
 
 use super::Context;
@@ -48,6 +48,10 @@ impl Host for Resources<'_> {
         self.memory.map(|memory| memory.view(slot))
     }
 
+    fn state(&self, slot: StateSlot) -> Option<&Stored> {
+        self.memory?.state(slot)
+    }
+
     fn home(&self, layer: usize) -> Option<Device> {
         self.pin.then(|| self.body.devices.home(Site::Layer(layer)))
     }
@@ -63,6 +67,10 @@ impl Recall for NoMemory {
 
     fn history(&self, _: usize, _: usize) -> History<'_> {
         History { places: &[], cells: &[], straight: true, stream_start: 0 }
+    }
+
+    fn state_row(&self, _: usize) -> usize {
+        0
     }
 }
 

@@ -51,7 +51,9 @@ impl Context {
     pub fn process(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
         let stage = if self.memory.is_some() { stage } else { Stage::Encode };
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
-        let parts = batch.split(self.sizes.micro_batch, self.wants_all_outputs(stage));
+        let recurrent = self.memory.as_ref().is_some_and(Memory::is_recurrent);
+        let split = if recurrent { Batch::split_at_branches } else { Batch::split };
+        let parts = split(batch, self.sizes.micro_batch, self.wants_all_outputs(stage));
         if stage == Stage::Decode && !self.memory.as_ref().is_some_and(|memory| memory.has_room(&parts)) {
             return Err(ProcessError::NoRoom(batch.entries().len()));
         }
@@ -120,6 +122,13 @@ impl Context {
             let sequences = batch.outputs.iter().map(|&entry| batch.entries[entry].sequences).collect();
             self.encoded = Encoded { rows: self.scheduler.read(port), sequences };
         }
-        self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)
+        self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;
+        if stage == Stage::Decode && self.memory.as_ref().is_some_and(Memory::is_recurrent) {
+            if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
+                self.scheduler.synchronize();
+            }
+            self.memory.iter_mut().try_for_each(|memory| memory.commit(batch))?;
+        }
+        Ok(())
     }
 }

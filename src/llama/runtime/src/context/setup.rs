@@ -11,7 +11,7 @@ use llama_models::{Columns, Group, Options, Outline, RopeOptions, RopeScaling, S
 
 use super::{Context, ContextParams, FlashAttention, Outputs, Sizes, Stopwatch};
 use crate::memory::{MemoryParams, PADDING};
-use crate::storage::{distinct, log_size};
+use crate::storage::{distinct, log_size, storages};
 use crate::{Memory, Model};
 
 /// The bytes that a context has in one kind of memory.
@@ -34,7 +34,7 @@ fn start_backends(model: &Model) -> Result<Backends> {
 
 impl Context {
     pub fn new(model: Arc<Model>, params: &ContextParams) -> Result<Self> {
-        let causal = params.causal.unwrap_or(model.dims.causal);
+        let causal = params.causal.unwrap_or(model.dims.causal && !model.traits.bidirectional);
         let sizes = params.sizes.resolve(model.trained_context(), causal, params.unified)?;
         let flash_attention = params.flash_attention_for(&model)?;
         let options = Options {
@@ -42,7 +42,7 @@ impl Context {
             embeddings: params.embeddings,
             pooling: params.pooling.or(model.dims.pooling).unwrap_or(Pooling::None),
             sequence_room: sizes.sequence,
-            rope: RopeOptions::new(&model.dims, &params.rope),
+            rope: RopeOptions::new(&model.dims, &model.traits, &params.rope),
             tapped_layers: Vec::new(),
         };
         let pinned = model.body().ok().and_then(|body| body.devices.home(Site::Output).host_buffer_type());
@@ -109,6 +109,7 @@ impl Context {
             capacity: sizes.sequence,
             window_capacity: window_capacity.next_multiple_of(PADDING),
             n_streams: sizes.context / sizes.sequence,
+            n_sequences: sizes.sequences,
             key_type: params.key_type,
             value_type: params.value_type,
             transposed: false,
@@ -118,16 +119,18 @@ impl Context {
             imaginary: true,
         };
         if self.options.flash_attention && !body.devices.accelerators.is_empty() {
-            self.memory = Memory::new(body, &layout)?;
+            self.memory = Memory::new(body, model.dims.layers, &layout)?;
             self.options.flash_attention =
                 asked == FlashAttention::On || self.devices_attend(Columns::Cells { stream: 0 })?;
             layout.listable =
                 layout.listable && self.options.flash_attention && self.devices_attend(Columns::Listed)?;
         }
         (layout.transposed, layout.imaginary) = (!self.options.flash_attention, body.imaginary);
-        self.memory = Memory::new(body, &layout)?;
-        for storage in self.memory.iter().flat_map(|memory| crate::storage::storages(memory.tensors())) {
-            log_size(storage.buffer_type(), "KV", storage.bytes());
+        self.memory = Memory::new(body, model.dims.layers, &layout)?;
+        if let Some(memory) = &self.memory {
+            for (purpose, all) in [("KV", storages(memory.cache_tensors())), ("RS", storages(memory.state_tensors()))] {
+                all.into_iter().for_each(|storage| log_size(storage.buffer_type(), purpose, storage.bytes()));
+            }
         }
         Ok(())
     }

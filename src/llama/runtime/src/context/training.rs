@@ -32,6 +32,7 @@ impl Context {
     pub unsafe fn start_training(&mut self, params: &TrainingParams<'_>) -> Result<()> {
         ensure!(self.trainer.is_none(), "training has been set up already");
         ensure!(self.memory.is_some() && !self.model.traits.has_encoder, "only a decoder can be trained");
+        ensure!(!self.memory.iter().any(crate::Memory::is_recurrent), "recurrent layers cannot be trained");
         let example_len = if params.example_len == 0 { self.sizes.sequence } else { params.example_len };
         let batch_len = self.sizes.batch.min(example_len);
         let step_len = self.sizes.micro_batch.min(batch_len);

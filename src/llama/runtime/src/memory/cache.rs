@@ -91,7 +91,12 @@ impl Cache {
             values: layer.value_size.map(|_| plane(params.transposed)),
             key_size: layer.key_size,
             rope: layer.rope,
-            rotations: rotations.iter().find(|(at, _)| *at == home).map(|(_, pair)| pair.clone()).unwrap_or_default(),
+            // Keys that serve as values too are stored as they are.
+            rotations: rotations
+                .iter()
+                .find(|(at, _)| *at == home && layer.value_size.is_some())
+                .map(|(_, pair)| pair.clone())
+                .unwrap_or_default(),
         });
         Ok(Self { cells, layers: layers.collect(), transposed: params.transposed, rotation_sizes, taken: Vec::new() })
     }

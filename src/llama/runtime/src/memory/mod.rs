@@ -6,6 +6,7 @@ mod plane;
 mod shift;
 mod spans;
 mod state;
+mod states;
 mod stream;
 
 use std::ops::RangeInclusive;
@@ -15,8 +16,11 @@ use cache::Cache;
 use cells::Cells;
 pub use cells::Positions;
 use ggml_client::{BufferType, Storage, Stored, Type};
-use llama_models::{CacheSlot, CacheView, Columns, Group, History, MicroBatch, Recall, Site, Span};
+use llama_models::{
+    CacheSlot, CacheView, Columns, Group, History, MicroBatch, Recall, Sequences, Site, Span, StateSlot,
+};
 pub(crate) use spans::PADDING;
+use states::States;
 pub(crate) use stream::{Reader, Sink, Snapshot, Writer};
 
 use crate::model::Body;
@@ -29,6 +33,7 @@ pub(crate) struct MemoryParams {
     pub capacity: usize,
     pub window_capacity: usize,
     pub n_streams: usize,
+    pub n_sequences: usize,
     pub key_type: Type,
     pub value_type: Type,
     /// Whether values are laid out for attention by separate products.
@@ -46,6 +51,9 @@ pub struct Memory {
     caches: Vec<Cache>,
     /// For each of the definition's slots, its cache and its layer there.
     slots: Vec<(usize, usize)>,
+    /// `None` if the model has no recurrent layers.
+    states: Option<States>,
+    unified: bool,
     listable: bool,
     /// Whether a token has a height and width as well as a position.
     spatial: bool,
@@ -53,29 +61,37 @@ pub struct Memory {
 
 impl Memory {
     /// `None` if the model keeps nothing between batches.
-    pub(crate) fn new(body: &Body, params: &MemoryParams) -> Result<Option<Self>> {
+    pub(crate) fn new(body: &Body, n_layers: usize, params: &MemoryParams) -> Result<Option<Self>> {
         let (wanted, traits) = (&body.definition.caches, &body.definition.traits);
-        if wanted.is_empty() {
+        if wanted.is_empty() && body.definition.states.is_empty() {
             return Ok(None);
         }
-        let mut members = vec![Vec::new(); 1 + usize::from(traits.window.is_some())];
+        let home = |layer| match params.offload {
+            true => body.devices.home(Site::Layer(layer)).buffer_type(),
+            false => BufferType::cpu(),
+        };
+        let recurrent: Vec<_> = body.definition.states.iter().map(|layer| (layer, home(layer.layer))).collect();
+        let states = (!recurrent.is_empty())
+            .then(|| States::new(&recurrent, params.n_sequences, n_layers, params.imaginary))
+            .transpose()?;
+        let kinds = match traits.window {
+            _ if wanted.is_empty() => Vec::new(),
+            Some(_) if !traits.single_cache => vec![(params.capacity, None), (params.window_capacity, traits.window)],
+            window => vec![(params.capacity, window)],
+        };
+        let mut members = vec![Vec::new(); kinds.len()];
         let mut slots = Vec::new();
         for layer in wanted {
-            let cache = usize::from(layer.windowed && traits.window.is_some());
-            let home = if params.offload {
-                body.devices.home(Site::Layer(layer.layer)).buffer_type()
-            } else {
-                BufferType::cpu()
-            };
+            let cache = if layer.windowed { kinds.len() - 1 } else { 0 };
             slots.push((cache, members[cache].len()));
-            members[cache].push((layer, home));
+            members[cache].push((layer, home(layer.layer)));
         }
-        let kinds = [(params.capacity, None), (params.window_capacity, traits.window)];
         let caches = members.iter().zip(kinds).map(|(layers, (capacity, window))| {
             Cache::new(Cells::new(capacity, params.n_streams, window), layers, params)
         });
-        let (listable, spatial) = (params.listable, traits.n_positions() > 1);
-        Ok(Some(Self { caches: caches.collect::<Result<_>>()?, slots, listable, spatial }))
+        let (unified, listable, spatial) =
+            (wanted.is_empty() || params.n_streams == 1, params.listable, traits.n_positions() > 1);
+        Ok(Some(Self { caches: caches.collect::<Result<_>>()?, slots, states, unified, listable, spatial }))
     }
 
     fn cells_mut(&mut self) -> impl Iterator<Item = &mut Cells> {
@@ -83,7 +99,7 @@ impl Memory {
     }
 
     fn n_sequences(&self) -> usize {
-        self.caches[0].cells.n_sequences()
+        self.states.as_ref().map_or_else(|| self.caches[0].cells.n_sequences(), |states| states.ends.len())
     }
 
     /// Checks a caller's sequence id.
@@ -94,36 +110,49 @@ impl Memory {
             .with_context(|| format!("there is no sequence {id}"))
     }
 
-    /// The positions of a sequence that every layer has.
+    /// The positions of a sequence that every layer has. A recurrent layer has only the last.
     pub fn positions(&self, sequence: usize) -> Option<RangeInclusive<i32>> {
-        self.caches.last()?.cells.positions(sequence)
+        let cached = self.caches.last().map(|cache| cache.cells.positions(sequence));
+        let Some(states) = &self.states else { return cached? };
+        let end = states.ends[sequence]?;
+        cached.map_or(Some(end..=end), |held| held.map(|held| end.max(*held.start())..=end.min(*held.end())))
     }
 
     /// Forgets everything. With `data`, the tensors are zeroed too, which gives host pages back.
     pub fn clear(&mut self, data: bool) {
         self.cells_mut().for_each(|cells| *cells = cells.emptied());
+        self.states.iter_mut().for_each(|states| states.ends.fill(None));
         if data {
             storages(self.tensors()).into_iter().for_each(Storage::clear);
         }
     }
 
-    /// Removes tokens from one sequence, or from all.
-    pub fn remove(&mut self, sequence: Option<usize>, positions: &Positions) {
-        for sequence in sequence.map_or(0..self.n_sequences(), |only| only..only + 1) {
-            self.cells_mut().for_each(|cells| cells.remove(sequence, positions));
+    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back, it changes nothing
+    /// and returns false.
+    pub fn remove(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
+        let sequences = sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
+        let possible = self.states.iter().all(|states| sequences.clone().all(|it| states.can_remove(it, positions)));
+        sequences.filter(|_| possible).for_each(|sequence| self.forget(sequence, positions));
+        possible
+    }
+
+    fn forget(&mut self, sequence: usize, positions: &Positions) {
+        self.cells_mut().for_each(|cells| cells.remove(sequence, positions));
+        if let Some(states) = self.states.as_mut().filter(|states| states.ends_within(sequence, positions)) {
+            states.ends[sequence] = None;
         }
     }
 
     /// Removes every other sequence.
     pub fn keep(&mut self, sequence: usize) {
-        (0..self.n_sequences())
-            .filter(|&other| other != sequence)
-            .for_each(|other| self.remove(Some(other), &EVERYWHERE));
+        (0..self.n_sequences()).filter(|&other| other != sequence).for_each(|other| self.forget(other, &EVERYWHERE));
     }
 
+    /// A recurrent state is copied whole, whatever the positions.
     pub fn copy(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
         let fits = self.caches.iter().all(|cache| cache.can_copy(source, target, positions));
         ensure!(fits, "sequence {target} has no room for the copy");
+        self.states.iter_mut().filter(|_| source != target).try_for_each(|states| states.copy(source, target))?;
         self.caches.iter_mut().filter(|_| source != target).try_for_each(|cache| cache.copy(source, target, positions))
     }
 
@@ -136,17 +165,30 @@ impl Memory {
     pub fn move_tokens(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) -> Result<()> {
         ensure!(!self.spatial, "tokens cannot be moved under M-RoPE");
         self.cells_mut().for_each(|cells| cells.move_tokens(sequence, positions, &to));
+        if let Some(states) = self.states.as_mut().filter(|states| states.ends_within(sequence, positions)) {
+            states.ends[sequence] = states.ends[sequence].map(&to).filter(|&end| end >= 0);
+        }
         Ok(())
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Stored> {
+        self.cache_tensors().chain(self.state_tensors())
+    }
+
+    pub(crate) fn cache_tensors(&self) -> impl Iterator<Item = &Stored> {
         self.caches.iter().flat_map(Cache::planes).map(|plane| &plane.tensor)
+    }
+
+    pub(crate) fn state_tensors(&self) -> impl Iterator<Item = &Stored> {
+        self.states.iter().flat_map(States::planes).map(|plane| &plane.tensor)
     }
 
     /// The tensors of the caches that hold any token.
     pub fn tensors_in_use(&self) -> impl Iterator<Item = &Stored> {
         let in_use = |cache: &&Cache| (0..cache.cells.n_streams()).any(|stream| !cache.cells.stream(stream).is_empty());
-        self.caches.iter().filter(in_use).flat_map(Cache::planes).map(|plane| &plane.tensor)
+        let states = self.states.iter().filter(|states| states.ends.iter().any(Option::is_some));
+        let planes = self.caches.iter().filter(in_use).flat_map(Cache::planes).chain(states.flat_map(States::planes));
+        planes.map(|plane| &plane.tensor)
     }
 
     pub(crate) fn storages(&self) -> Vec<&Storage> {
@@ -157,7 +199,11 @@ impl Memory {
 
     /// Whether an entry can be in several sequences.
     pub(crate) fn is_unified(&self) -> bool {
-        self.caches[0].cells.n_streams() == 1
+        self.unified
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.states.is_some()
     }
 
     pub(crate) fn has_room(&self, batches: &[MicroBatch]) -> bool {
@@ -170,14 +216,28 @@ impl Memory {
         self.caches.iter().map(|cache| cache.cells.spans(batch, self.listable)).collect()
     }
 
-    /// Takes back the cells of the last micro-batch, which was not computed.
+    /// Records that the last micro-batch was computed. If it had shared entries, the devices must be idle.
+    pub(crate) fn commit(&mut self, batch: &MicroBatch) -> Result<()> {
+        self.states.iter_mut().try_for_each(|states| states.advance(batch))
+    }
+
+    /// Takes back the cells of the last micro-batch, which was not computed. Recurrent states may have been changed in
+    /// some layers, so their sequences are forgotten.
     pub(crate) fn retract(&mut self, batch: &MicroBatch) {
         self.caches.iter_mut().for_each(|cache| cache.retract(batch));
+        if self.is_recurrent() {
+            let sequences: Sequences = batch.entries.iter().flat_map(|entry| entry.sequences.iter()).collect();
+            sequences.iter().for_each(|sequence| self.forget(sequence, &EVERYWHERE));
+        }
     }
 
     /// The attention nodes of one slice that sees a full stream.
     pub(crate) fn widest_spans(&self, queries: Group, columns: Columns) -> Vec<Vec<Span>> {
         self.caches.iter().map(|cache| vec![Span { queries, columns, n_columns: cache.cells.capacity }]).collect()
+    }
+
+    pub(crate) fn state(&self, slot: StateSlot) -> Option<&Stored> {
+        self.states.as_ref()?.layers[slot.index][slot.part as usize].as_ref().map(|plane| &plane.tensor)
     }
 
     pub(crate) fn view(&self, slot: CacheSlot) -> CacheView<'_> {
@@ -196,5 +256,9 @@ impl Recall for Memory {
 
     fn history(&self, cache: usize, sequence: usize) -> History<'_> {
         self.caches[cache].cells.history(sequence)
+    }
+
+    fn state_row(&self, sequence: usize) -> usize {
+        self.states.as_ref().map_or(0, |states| states.row(sequence))
     }
 }

@@ -1,7 +1,8 @@
 //! A memory's part of a saved state, in llama.cpp's format.
 //!
 //! For each cache: the number of streams, and for each stream the number of its cells. Unless that is 0, there follow
-//! each cell's place and sequences, the cache's layout, every layer's keys, and every layer's values.
+//! each cell's place and sequences, the cache's layout, every layer's keys, and every layer's values. The recurrent
+//! states come after the caches.
 
 use anyhow::{Context, Result, ensure};
 use llama_models::{Place, Sequences};
@@ -9,11 +10,12 @@ use llama_models::{Place, Sequences};
 use super::cache::Cache;
 use super::cells::{Cell, Cells};
 use super::plane::Plane;
+use super::states::SavedStates;
 use super::stream::{Payload, Reader, Writer};
 use super::{EVERYWHERE, Memory};
 
 /// A state that has been read and checked in full, so that applying it cannot go wrong halfway.
-pub(crate) struct Restoration<'a>(Vec<(usize, Cells, Vec<StreamData<'a>>)>);
+pub(crate) struct Restoration<'a>(Vec<(usize, Cells, Vec<StreamData<'a>>)>, Option<SavedStates<'a>>);
 
 struct StreamData<'a> {
     stream: usize,
@@ -26,7 +28,8 @@ impl Memory {
     /// Saves one sequence, or all. A partial state has only what cannot be had again by removing later tokens.
     pub(crate) fn save(&self, out: &mut Writer<'_>, sequence: Option<usize>, partial: bool) -> Result<()> {
         let mut caches = self.caches.iter().filter(|cache| !partial || cache.cells.window.is_some());
-        caches.try_for_each(|cache| cache.save(out, sequence, self.spatial))
+        caches.try_for_each(|cache| cache.save(out, sequence, self.spatial))?;
+        self.states.iter().try_for_each(|states| states.save(out, sequence))
     }
 
     pub(crate) fn read_state<'a>(
@@ -39,7 +42,8 @@ impl Memory {
         let read = |(index, cache): (usize, &Cache)| {
             cache.read(input, sequence, self.spatial).map(|(cells, data)| (index, cells, data))
         };
-        caches.map(read).collect::<Result<_>>().map(Restoration)
+        let caches = caches.map(read).collect::<Result<_>>()?;
+        Ok(Restoration(caches, self.states.as_ref().map(|states| states.read(input, sequence)).transpose()?))
     }
 
     pub(crate) fn restore(&mut self, restoration: Restoration<'_>) -> Result<()> {
@@ -50,7 +54,7 @@ impl Memory {
             }
             cache.cells = cells;
         }
-        Ok(())
+        self.states.iter_mut().zip(restoration.1).try_for_each(|(states, saved)| states.restore(saved))
     }
 }
 

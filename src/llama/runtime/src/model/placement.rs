@@ -9,8 +9,8 @@ use ggml_abi::ggml_backend_dev_type as Kind;
 use ggml_client::{Backing, BufferType, Device, Graph, Op, Storage, Stored, Tensor};
 use llama_models::blocks::Pooling;
 use llama_models::{
-    CacheSlot, CacheView, Definition, Dimensions, Host, LowRank, Options, Outline, Pass, RopeOptions, Stage, Weight,
-    WeightSpec,
+    CacheSlot, CacheView, Definition, Dimensions, Host, LowRank, Options, Outline, Pass, RopeOptions, Stage, StateSlot,
+    Weight, WeightSpec,
 };
 
 use super::{Devices, LoadParams};
@@ -45,13 +45,17 @@ impl Host for Trial {
         None
     }
 
+    fn state(&self, _: StateSlot) -> Option<&Stored> {
+        None
+    }
+
     fn home(&self, _: usize) -> Option<Device> {
         None
     }
 }
 
 fn trial_graph(definition: &Definition, dims: &Dimensions, trial: &Trial) -> Result<Graph> {
-    let (rope, tapped_layers) = (RopeOptions::new(dims, &Default::default()), Vec::new());
+    let (rope, tapped_layers) = (RopeOptions::new(dims, &definition.traits, &Default::default()), Vec::new());
     let options = Options {
         flash_attention: true,
         embeddings: true,

@@ -1,6 +1,8 @@
 //! T5 and Flan-T5: an encoder, and a decoder that attends to it. Positions are a learned bias on the scores.
 
-use crate::architectures::prelude::*;
+use super::prelude::*;
+
+pub const ALL: Family = &[("t5", t5), ("t5encoder", t5_encoder)];
 
 struct T5 {
     encoder: Transformer,
@@ -16,12 +18,18 @@ impl Network for T5 {
     }
 }
 
-pub fn t5(model: &Scope<'_>) -> Assembled {
+fn t5(model: &Scope<'_>) -> Assembled {
     let decoder_start = model.keys.optional("decoder_start_token_id")?;
     model.declare(|traits| (traits.has_encoder, traits.decoder_start) = (true, decoder_start));
     let encoder = half(model, Stage::Encode)?;
-    let decoder = Transformer { head: Some(Linear::head(model)?), ..half(model, Stage::Decode)? };
+    let decoder = half(model, Stage::Decode)?.with_head(model)?;
     Ok(Box::new(T5 { encoder, decoder }))
+}
+
+fn t5_encoder(model: &Scope<'_>) -> Assembled {
+    model.declare(|traits| (traits.has_encoder, traits.lacks_decoder) = (true, true));
+    model.ignore(&["output."]);
+    half(model, Stage::Encode)?.boxed()
 }
 
 fn half(model: &Scope<'_>, stage: Stage) -> Result<Transformer> {
@@ -38,7 +46,7 @@ fn half(model: &Scope<'_>, stage: Stage) -> Result<Transformer> {
         let mut mixing = vec![Residual::pre_norm(norm.load(layer, "attn_norm", width)?, attention.load(layer)?)];
         if decodes {
             let cross = layer.within("cross_");
-            cross.ignore("attn_rel_b.");
+            cross.ignore(&["attn_rel_b."]);
             mixing.push(Residual::pre_norm(norm.load(&cross, "attn_norm", width)?, spec.load_cross(&cross)?));
         }
         let feed_forward = match layer.offers("ffn_gate.weight") {

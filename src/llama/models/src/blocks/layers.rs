@@ -1,23 +1,24 @@
-//! Residual connections, layers, and the stack of them between an embedding and a head.
+//! Residual connections, layers, and the stack of them.
 
 use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
-use super::{Block, Embedding, Linear, Norm, NormKind, Pooler};
-use crate::{Network, Output, Pass, Scope};
+use super::{Block, Norm, NormKind};
+use crate::{Pass, Scope};
 
-/// `outer(x + scale * after(branch(before(x))))`.
+/// `outer(kept * x + scale * after(branch(before(x))))`.
 pub struct Residual {
     pub before: Option<Norm>,
     pub branch: Box<dyn Block>,
     pub after: Option<Norm>,
     pub scale: f32,
+    pub kept: f32,
     pub outer: Option<Norm>,
 }
 
 impl Residual {
     pub fn plain(branch: impl Block + 'static) -> Self {
-        Self { before: None, branch: Box::new(branch), after: None, scale: 1.0, outer: None }
+        Self { before: None, branch: Box::new(branch), after: None, scale: 1.0, kept: 1.0, outer: None }
     }
 
     pub fn pre_norm(norm: Norm, branch: impl Block + 'static) -> Self {
@@ -31,7 +32,7 @@ impl Residual {
     fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, crop: bool) -> Tensor<'g> {
         let terms = [self.branch.forward(pass, self.before.forward(pass, x)), x];
         let [change, x] = if crop { pass.crop(terms) } else { terms };
-        self.outer.forward(pass, self.after.forward(pass, change) * self.scale + x)
+        self.outer.forward(pass, self.after.forward(pass, change) * self.scale + x * self.kept)
     }
 }
 
@@ -43,17 +44,21 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// The usual layer, with a norm before each of its two branches.
+    pub fn new(mixing: Residual, pointwise: Residual) -> Self {
+        Self { mixing: vec![mixing], pointwise: vec![pointwise] }
+    }
+
+    /// The usual layer, with a norm before each of its two branches. Files have three names for the second.
     pub fn pre_norm(
         layer: &Scope<'_>,
         norm: NormKind,
         mixer: impl Block + 'static,
         feed_forward: impl Block + 'static,
     ) -> Result<Self> {
-        Ok(Self {
-            mixing: vec![Residual::pre_norm(norm.load(layer, "attn_norm", layer.dims.width)?, mixer)],
-            pointwise: vec![Residual::pre_norm(norm.load(layer, "ffn_norm", layer.dims.width)?, feed_forward)],
-        })
+        let names = ["ffn_norm", "post_attention_norm", "attn_output_norm"];
+        let second = names.into_iter().find(|name| layer.offers(&format!("{name}.weight"))).unwrap_or(names[0]);
+        let mixing = Residual::pre_norm(norm.named(layer, "attn_norm")?, mixer);
+        Ok(Self::new(mixing, Residual::pre_norm(norm.named(layer, second)?, feed_forward)))
     }
 
     /// A layer with a norm after each branch as well.
@@ -63,10 +68,23 @@ impl Layer {
         mixer: impl Block + 'static,
         feed_forward: impl Block + 'static,
     ) -> Result<Self> {
-        let mut sandwich = Self::pre_norm(layer, norm, mixer, feed_forward)?;
-        sandwich.mixing[0].after = Some(norm.load(layer, "post_attention_norm", layer.dims.width)?);
-        sandwich.pointwise[0].after = Some(norm.load(layer, "post_ffw_norm", layer.dims.width)?);
-        Ok(sandwich)
+        Self::pre_norm(layer, norm, mixer, feed_forward)?.with_norms_after(layer, norm)
+    }
+
+    /// A layer with a norm after each branch, and none before.
+    pub fn norm_after(
+        layer: &Scope<'_>,
+        norm: NormKind,
+        mixer: impl Block + 'static,
+        feed_forward: impl Block + 'static,
+    ) -> Result<Self> {
+        Self::new(Residual::plain(mixer), Residual::plain(feed_forward)).with_norms_after(layer, norm)
+    }
+
+    pub fn with_norms_after(mut self, layer: &Scope<'_>, norm: NormKind) -> Result<Self> {
+        self.mixing[0].after = Some(norm.named(layer, "post_attention_norm")?);
+        self.pointwise[0].after = Some(norm.named(layer, "post_ffw_norm")?);
+        Ok(self)
     }
 
     pub fn with_branch_scale(mut self, scale: f32) -> Self {
@@ -84,10 +102,42 @@ impl Block for Layer {
     }
 }
 
+/// A layer whose two branches both read its input, as in GPT-J.
+pub struct Parallel {
+    pub norm: Norm,
+    pub mixer: Box<dyn Block>,
+    /// Without one of its own, the feed-forward block reads what the mixer does.
+    pub second_norm: Option<Norm>,
+    pub feed_forward: Box<dyn Block>,
+}
+
+impl Parallel {
+    pub fn load(
+        layer: &Scope<'_>,
+        norm: NormKind,
+        mixer: impl Block + 'static,
+        feed_forward: impl Block + 'static,
+    ) -> Result<Self> {
+        let (mixer, feed_forward) = (mixer.boxed(), feed_forward.boxed());
+        Ok(Self { norm: norm.named(layer, "attn_norm")?, mixer, second_norm: None, feed_forward })
+    }
+}
+
+impl Block for Parallel {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let normed = self.norm.forward(pass, x);
+        let [mixed, normed, x] = pass.crop([self.mixer.forward(pass, normed).emit(), normed, x]);
+        self.feed_forward.forward(pass, self.second_norm.map_or(normed, |norm| norm.forward(pass, x))) + x + mixed
+    }
+}
+
 /// Layers, one after another. Its result has a row for each output.
 pub struct Stack(pub Vec<Box<dyn Block>>);
 
 impl Stack {
+    /// The name under which layers can [`recall`](Pass::recall) the input of the first.
+    pub const INPUT: &str = "the stack's input";
+
     pub fn load<B: Block + 'static>(
         model: &Scope<'_>,
         n_layers: usize,
@@ -102,6 +152,7 @@ impl Stack {
 impl Block for Stack {
     fn forward<'g>(&self, pass: &Pass<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
         let count = self.0.len();
+        pass.remember(Self::INPUT, x);
         let last_is_tapped = pass.options.tapped_layers.contains(&count);
         for (index, layer) in self.0.iter().enumerate() {
             pass.tap(index, x);
@@ -121,47 +172,8 @@ impl Block for Stack {
     }
 }
 
-pub struct Transformer {
-    pub embedding: Embedding,
-    pub layers: Stack,
-    pub norm: Option<Norm>,
-    pub head: Option<Linear>,
-    pub logit_scale: f32,
-    /// The limit of the logits, or 0.
-    pub logit_cap: f32,
-    pub pooler: Pooler,
-}
-
-impl Transformer {
-    /// One with no final norm and no logits.
-    pub fn new(embedding: Embedding, layers: Stack) -> Self {
-        Self { embedding, layers, norm: None, head: None, logit_scale: 1.0, logit_cap: 0.0, pooler: Pooler::default() }
-    }
-
-    /// A language model: token embeddings, the layers that `load` makes, a final norm and logits.
-    pub fn decoder<B: Block + 'static>(
-        model: &Scope<'_>,
-        norm: NormKind,
-        load: impl FnMut(&Scope<'_>) -> Result<B>,
-    ) -> Result<Self> {
-        let body = Self::new(Embedding::load(model)?, Stack::load(model, model.dims.layers, load)?);
-        Ok(Self {
-            norm: Some(norm.load(model, "output_norm", model.dims.width)?),
-            head: Some(Linear::head(model)?),
-            ..body
-        })
-    }
-}
-
-impl Network for Transformer {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        let x = self.layers.forward(pass, self.embedding.forward(pass));
-        let hidden = self.norm.map_or(x, |norm| norm.forward(pass, x).named("result_norm"));
-        let logits = self.head.map(|head| (head.forward(pass, hidden) * self.logit_scale).soft_cap(self.logit_cap));
-        Output { hidden, logits: logits.map(|logits| logits.named("result_output")) }
-    }
-
-    fn pooler(&self) -> &Pooler {
-        &self.pooler
+impl Block for Residual {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.apply(pass, x, false)
     }
 }

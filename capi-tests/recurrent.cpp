@@ -1,0 +1,84 @@
+// The memory of recurrent and hybrid models.
+#include "support/architectures.h"
+#include "support/runs.h"
+
+using Bytes = std::vector<uint8_t>;
+
+static Bytes save(const llama_context_ptr & context, llama_seq_id sequence, llama_state_seq_flags flags = 0) {
+    Bytes state(llama_state_seq_get_size_ext(context.get(), sequence, flags));
+    CHECK(llama_state_seq_get_data_ext(context.get(), state.data(), state.size(), sequence, flags) == state.size());
+    return state;
+}
+
+static bool restore(const llama_context_ptr & context, const Bytes & state, llama_seq_id sequence, llama_state_seq_flags flags = 0) {
+    return llama_state_seq_set_data_ext(context.get(), state.data(), state.size(), sequence, flags) == state.size();
+}
+
+// The logits of positions 10 to 13, with nothing else going on.
+static Floats alone(llama_model * model) {
+    const auto context = start(model);
+    decode(context, {{0, 0, 10}});
+    return decode(context, {{0, 10, 14}});
+}
+
+static void batches(llama_model * model) {
+    const auto context = start(model, [](auto & params) { params.n_ubatch = 8; });
+    decode(context, {{2, 0, 3, 1}, {1, 0, 7}, {0, 0, 3, 2}});
+    for (llama_pos at = 7; at < 10; at++) decode(context, {{2, at - 4, at - 3, 1}, {1, at, at + 1}});
+    CHECK(near(decode(context, {{1, 10, 14}, {0, 3, 7, 2}}), alone(model)));
+}
+
+static void removal(llama_model * model) {
+    const auto context = start(model);
+    const llama_memory_t memory = llama_get_memory(context.get());
+    decode(context, {{0, 0, 10, 1}});
+    CHECK(llama_memory_seq_pos_min(memory, 0) == 9 && llama_memory_seq_rm(memory, 0, 10, -1));
+    CHECK(!llama_memory_seq_rm(memory, 0, 5, -1) && last_position(context, 0) == 9);
+    CHECK(llama_memory_seq_rm(memory, 0, -1, -1) && last_position(context, 0) == -1);
+    decode(context, {{0, 0, 10}});
+    CHECK(near(decode(context, {{0, 10, 14}}), alone(model)));
+}
+
+static void copies(llama_model * model) {
+    const auto context = start(model);
+    decode(context, {{0, 0, 10}});
+    llama_memory_seq_cp(llama_get_memory(context.get()), 0, 2, -1, -1);
+    decode(context, {{0, 10, 12, 1}});
+    CHECK(near(decode(context, {{2, 10, 14}}), alone(model)));
+}
+
+static void shared_prompt(llama_model * model) {
+    const auto context = start(model, [](auto & params) { params.kv_unified = true; });
+    llama_batch batch = llama_batch_init(15, 0, 2);
+    for (int & at = batch.n_tokens; at < 15; at++) {
+        batch.pos[at] = at - (at > 10), batch.token[at] = token_at(batch.pos[at], at == 10), batch.logits[at] = at > 10;
+        batch.n_seq_id[at] = at < 10 ? 2 : 1, batch.seq_id[at][0] = at > 10, batch.seq_id[at][1] = 1;
+    }
+    const int status = llama_decode(context.get(), batch);
+    llama_batch_free(batch);
+    CHECK(status == 0 && near(floats(llama_get_logits(context.get()), 4 * N_VOCAB), alone(model)));
+}
+
+static void states(llama_model * model) {
+    const auto context = start(model);
+    decode(context, {{1, 0, 10}});
+    const Bytes whole = save(context, 1), checkpoint = save(context, 1, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    decode(context, {{1, 10, 20, 1}});
+    CHECK(restore(context, checkpoint, 1, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
+    CHECK(llama_memory_seq_rm(llama_get_memory(context.get()), 1, 10, -1) && restore(context, whole, 2));
+    CHECK(!restore(context, Bytes(whole.begin(), whole.end() - 1), 2) && logged("cut off"));
+    for (llama_seq_id sequence : {1, 2}) CHECK(near(decode(context, {{sequence, 10, 14}}), alone(model)));
+}
+
+int main(int argc, char ** argv) {
+    const std::map<std::string, void (*)(llama_model *)> cases{
+        {"batches", batches}, {"removal", removal}, {"copies", copies}, {"shared prompt", shared_prompt}, {"states", states},
+    };
+    Tests tests;
+    for (const std::string name : {"mamba", "mamba2", "rwkv6", "rwkv7", "qwen35", "lfm3", "kimi-linear", "minimax-01"}) {
+        for (const auto & test : cases) {
+            tests.emplace_back(name + ": " + test.first, [=] { test.second(load(blueprints().at(name).write(name)).get()); });
+        }
+    }
+    return run_tests(tests, argc, argv);
+}

@@ -1,0 +1,143 @@
+// A small model of each architecture.
+#pragma once
+
+#include <sstream>
+
+#include "models.h"
+
+// Where both have a key, the second's value counts.
+inline Settings operator+(const Settings & first, Settings second) {
+    second.insert(first.begin(), first.end());
+    return second;
+}
+
+inline std::map<std::string, Blueprint> blueprints() {
+    using Counts = std::vector<int>;
+    using Flags = std::vector<bool>;
+    const Settings dense{{".attention.head_count_kv", 2}, {".feed_forward_length", 128}, {".rope.dimension_sections", Counts{12, 10, 10, 0}}};
+    const Settings grouped = dense + Settings{{".attention.head_count_kv", 1}};
+    const Settings experts = grouped + Settings{
+        {".expert_count", 4}, {".expert_used_count", 2}, {".expert_feed_forward_length", 128}, {".expert_gating_func", 2},
+        {".expert_weights_scale", 1.5}, {".expert_weights_norm", true}, {".interleave_moe_layer_step", 2},
+    };
+    const Settings shared = experts + Settings{{".expert_shared_count", 1}, {".expert_shared_feed_forward_length", 128}};
+    const Settings late = shared + Settings{{".leading_dense_block_count", 1}};
+    const Settings window{{".attention.sliding_window", 8}, {".attention.sliding_window_pattern", Flags{true, false, true}}, {".rope.freq_base_swa", 500.0}};
+    const Settings period = window + Settings{{".attention.sliding_window_pattern", 2}};
+    const Settings scaled{{".logit_scale", 0.5}, {".embedding_scale", 2.0}, {".residual_scale", 0.7}};
+    const Settings low_rank{{".attention.q_lora_rank", 64}, {".attention.kv_lora_rank", 32}, {".rope.dimension_count", 32}};
+    const Settings latent = low_rank + Settings{{".attention.key_length", 64}, {".attention.value_length", 32},
+                                                {".attention.key_length_mla", 96}, {".attention.value_length_mla", 64}};
+    const Settings indexed = late + latent + Settings{{".attention.indexer.head_count", 2}, {".attention.indexer.key_length", 64}, {".attention.indexer.top_k", 12}};
+    const Settings encoder = dense + Settings{{".attention.causal", false}, {"tokenizer.ggml.token_type_count", 2}};
+    const Settings scan{{".ssm.conv_kernel", 4}, {".ssm.inner_size", 256}, {".ssm.state_size", 64}, {".ssm.time_step_rank", 4}};
+    const Settings heads = scan + Settings{{".ssm.group_count", 2}};
+    const Settings turns{{".attention.head_count_kv", Counts{0, 1, 0}}, {".shortconv.l_cache", 3}, {".kda.head_dim", 64}, {".full_attention_interval", 2}};
+    const Settings delta = heads + Settings{{".full_attention_interval", 2}};
+    const Settings rwkv = dense + Settings{
+        {".wkv.head_size", 64}, {".time_mix_extra_dim", 16}, {".time_decay_extra_dim", 16}, {".attention.decay_lora_rank", 16},
+        {".attention.iclr_lora_rank", 16}, {".attention.value_residual_mix_lora_rank", 8}, {".attention.gate_lora_rank", 32},
+    };
+    const Settings per_layer{{".embedding_length_per_layer_input", 256}, {".attention.key_length_swa", 64}, {".attention.value_length_swa", 64}};
+    const Settings t5 = dense + Settings{{".attention.relative_buckets_count", 32}};
+
+    std::map<std::string, Blueprint> all;
+    const auto add = [&](const char * names, const Settings & settings, const std::string & without = "^$") {
+        std::istringstream list(names);
+        for (std::string name; list >> name;) all[name] = {name, settings, "scale$|" + without};
+    };
+    add("arcee baichuan bitnet chatglm deci dream ernie4_5 exaone gemma glm4 hunyuan-dense hunyuan_vl internlm2 llada llama "
+        "maincoder mistral3 nanbeige olmo olmo2 paddleocr pangu-embedded phi3 plamo qwen2 qwen2vl qwen3 "
+        "qwen3tts qwen3vl refact seed_oss smollm3 xverse k2-horizon", grouped);
+    add("bloom codeshell cogvlm falcon gpt2 jais jais2 mpt nemotron orion phi2 qwen stablelm starcoder starcoder2", dense);
+    add("gptneox", dense + Settings{{".use_parallel_residual", true}});
+    add("apertus", grouped + Settings{{"xielu.alpha_n", 0.8}, {"xielu.alpha_p", 0.8}, {"xielu.beta", 0.5}, {"xielu.eps", -1e-6}});
+    add("granite minicpm talkie", grouped + scaled);
+    add("gemma2 gemma3 exaone4 plamo3 muse-glimmer", grouped + period + scaled);
+    add("granite_swa spark2_5", grouped + window + scaled);
+    add("gemma4", grouped + window + per_layer);
+    add("gemma3n", grouped + period + per_layer + Settings{{".block_count", 21}});
+    add("hrm_text", grouped + Settings{{".block_count", 6}, {".hrm.layers_per_stack", 1}, {".hrm.h_cycles", 2}, {".hrm.l_cycles", 2}});
+    add("sensenova_u1", grouped + Settings{{".rope.freq_base_spatial", 500.0}});
+    add("arctic grok llada-moe minimax-m2 phimoe qwen3moe qwen3vlmoe rnd1 smallthinker", experts);
+    add("granitemoe", experts + scaled);
+    add("dbrx", experts + Settings{{".attention.clamp_kqv", 2.0}}, "bias$");
+    add("grovemoe", experts + Settings{{".experts_per_group", 2}, {".expert_group_scale", 0.5}});
+    add("gpt-oss", experts + period);
+    add("mellum mimo2", experts + window);
+    add("qwen2moe bailingmoe hunyuan-moe", shared);
+    add("deepseek bailingmoe2 glm4moe", late);
+    add("afmoe exaone-moe", late + period + scaled);
+    add("step35 laguna kolibri1 beam", late + window + scaled);
+    add("deepseek2 mistral4", late + latent);
+    add("minicpm3", dense + low_rank);
+    add("bert neo-bert eurobert llama-embed", encoder);
+    add("nomic-bert-moe", experts + encoder + Settings{{".moe_every_n_layers", 2}}, "^cls");
+    add("gemma-embedding", encoder + period);
+    add("t5", t5, "cross_attn_rel_b|bias$");
+    add("t5encoder", t5 + encoder, "bias$");
+    add("mamba", grouped + scan);
+    add("mamba2 falcon-h1", grouped + heads);
+    add("jamba", experts + scan + turns);
+    add("plamo2", grouped + scan + turns + Settings{{".ssm.group_count", 0}});
+    add("granitehybrid", experts + heads + turns + scaled);
+    add("nemotron_h", grouped + heads + turns + Settings{{".feed_forward_length", Counts{0, 0, 128}}});
+    add("nemotron_h_moe", shared + heads + turns + Settings{{".feed_forward_length", Counts{0, 0, 128}}, {".moe_latent_size", 64}});
+    add("lfm2", grouped + turns);
+    add("lfm2moe", experts + turns + Settings{{".leading_dense_block_count", 1}});
+    add("lfm3", grouped + window + turns + Settings{{".attention.head_count_kv", Counts{0, 1, 1}}});
+    add("qwen35", grouped + delta);
+    add("qwen35moe qwen3next", shared + delta);
+    add("kimi-linear", late + latent + scan + turns + Settings{{".attention.q_lora_rank", 0}});
+    add("minimax-01", experts + delta + scaled);
+    add("rwkv6 rwkv7", rwkv + Settings{{".token_shift_count", 2}, {".rescale_every_n_layers", 2}});
+    add("rwkv6qwen2 arwkv7", rwkv + Settings{{".token_shift_count", 1}, {".attention.head_count_kv", 1}});
+    add("command-r cohere2", grouped + period + scaled, "norm.bias|^output.weight");
+    add("cohere2moe", late + period + scaled, "exp_probs_b");
+    add("hy_v3", late);
+    add("deepseek2-ocr dots1", late + dense);
+    add("olmoe", experts + dense);
+    add("domynedge ricursive moshi", grouped + window + Settings{{".rope.dimension_count_swa", 32}, {".attention.rope_pattern", Flags{true, false, true}}});
+    add("ernie4_5-moe", late + Settings{{".interleave_moe_layer_step", 1}});
+    add("llama4", shared + Settings{{".block_count", 4}});
+    add("flint", late + window + scaled + Settings{{".attention.rope_pattern", Flags{true, false, true}}});
+    add("maion-coder", late + window + Settings{{".moe_latent_size", 64}});
+    add("maple", experts + window + Settings{{".swiglu_clamp_exp", 0.5}});
+    add("muse-spark", late + window + scaled + Settings{{".post_norm_epsilon", 1e-4}, {".final_logit_softcapping", 5.0}, {".moe_latent_size", 64}});
+    add("openelm", grouped, "bias$|^output.weight");
+    add("pockettts", dense, "(up|down|output).bias$|^output.weight");
+    add("jina-bert-v2 jina-bert-v3 nomic-bert", encoder, "^cls");
+    add("modern-bert", encoder + period, "norm.bias|^cls");
+    add("chameleon", dense + Settings{{".vocab_size", 8256}});
+    add("clover_moe", shared + delta);
+    add("deepseek32 glm-dsa", indexed);
+    add("dots3note", indexed + window + Settings{
+        {".attention.kv_lora_rank_swa", 32}, {".attention.key_length_mla_swa", 64}, {".attention.value_length_mla_swa", 32},
+        {".attention.key_length_swa", 64}, {".attention.value_length_swa", 32}, {".attention.indexer.types", Flags{false, true, false}},
+    });
+    add("bailingmoe3", late + latent + scan + turns + Settings{{".kda.gate_lower_bound", -5.0}, {".rope.dimension_sections", Counts{0, 0, 0, 0}}});
+    add("kimi-k3", late + latent + scan + turns + Settings{
+        {".attn_res.block_size", 2}, {".activation.situ_beta", 2.0}, {".activation.situ_linear_beta", 3.0}, {".expert_latent_length", 64},
+    });
+    add("limite", grouped + period + Settings{
+        {".attention.scale", 0.1}, {".mudd.tap_count", 2}, {".mudd.feed_forward_length", 32}, {".mudd.tap_indices", Counts{-1, -1, 0, 1, 0, 2}},
+    });
+    add("xing4_0", late + latent + Settings{
+        {".hyper_connection.count", 4}, {".hyper_connection.sinkhorn_iterations", 3}, {".hyper_connection.epsilon", 1e-6},
+    });
+
+    all["falcon-h1"].renamed = {"(ffn_norm).weight", "$1"};
+    all["plamo2"].renamed = all["plamo3"].renamed = {"((post|ssm)_.*norm).weight", "$1"};
+    all["hy_v3"].renamed = {"(exp_probs_b).bias", "$1"};
+    all["seed_oss"].renamed = {"ffn_norm", "post_attention_norm"};
+    all["gemma4"].added = all["lfm3"].added = {{"rope_freqs.weight", {32}}};
+    all["gemma3n"].added = {{"blk.20.attn_k.weight", {WIDTH, 64}}, {"blk.20.attn_v.weight", {WIDTH, 64}}, {"blk.20.attn_k_norm.weight", {64}}};
+    all["phi2"].added = all["phimoe"].added = {{"output.bias", {N_VOCAB}}};
+    all["phimoe"].added["output_norm.bias"] = {WIDTH};
+    all["bailingmoe2"].without += "|attn_[qkv]\\.";
+    for (const std::string layer : {"blk.0.", "blk.1.", "blk.2."}) {
+        for (const char * name : {"attn_norm.bias", "ffn_norm.bias", "attn_output.bias"}) all["phimoe"].added[layer + name] = {WIDTH};
+        all["bailingmoe2"].added[layer + "attn_qkv.weight"] = {WIDTH, 2 * WIDTH};
+    }
+    return all;
+}

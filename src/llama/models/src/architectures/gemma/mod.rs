@@ -1,3 +1,0 @@
-//! Google's Gemma.
-
-pub mod gemma3;

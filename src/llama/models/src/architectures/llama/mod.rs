@@ -1,4 +1,0 @@
-//! Llama, and the decoders that differ from it in a few settings.
-
-pub mod granite;
-pub mod plain;

@@ -1,0 +1,37 @@
+//! Mistral 3: Llama with queries that grow with their position. Earlier Mistrals are `llama`.
+
+use super::llama::dense_or_experts;
+use super::prelude::*;
+
+pub const ALL: Family = &[("mistral3", mistral3)];
+
+/// The realtime models scale each feed-forward block's input by a function of how far the text lags the audio.
+fn delay_conditioning(layer: &Scope<'_>) -> Result<Option<impl Block + use<>>> {
+    let Some(down) = Linear::as_found(layer, "ffn_norm_ada_down")? else { return Ok(None) };
+    let (up, delay) =
+        (Linear::as_found(layer, "ffn_norm_ada_up")?, layer.keys.or::<usize>("realtime_delay_tokens", 0)?);
+    Ok(Some(step(move |pass, x| {
+        let waves = pass.input("inp_delay", [x.dim(0)], move |_, out: &mut [f32]| {
+            let half = out.len() / 2;
+            for at in 0..half {
+                let (sin, cos) = (delay as f64 * 10000f64.powf(-(at as f64) / half as f64)).sin_cos();
+                (out[at], out[half + at]) = (cos as f32, sin as f32);
+            }
+        });
+        x + x * up.forward(pass, down.forward(pass, waves).unary(Unary::GELU_ERF))
+    })))
+}
+
+fn mistral3(model: &Scope<'_>) -> Assembled {
+    let (norm, ramp) = (NormKind::rms(model)?, RopeRequest::ramp(model.keys)?);
+    let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)?;
+    model.declare(|traits| (traits.rope, traits.yarn_multipliers) = (ramp, Some([1.0, multiplier])));
+    let temperature = Temperature::load(model)?.map(|it| Temperature { length: model.dims.rope_context, ..it });
+    Transformer::decoder(model, norm, |layer| {
+        let spec = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Adjacent)? };
+        let mut attention = spec.load(layer)?;
+        attention.heads[0].push(temperature);
+        Layer::pre_norm(layer, norm, attention, (delay_conditioning(layer)?, dense_or_experts(layer)?))
+    })?
+    .boxed()
+}

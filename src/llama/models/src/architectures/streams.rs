@@ -1,0 +1,194 @@
+//! Models whose layers read from several residual streams, or from the inputs of earlier layers.
+
+use super::deepseek::yarn_multiplier;
+use super::linear::{KimiGates, kimi_delta, sigmoid_gate};
+use super::mamba::attends;
+use super::prelude::*;
+
+pub const ALL: Family = &[("kimi-k3", kimi), ("limite", limite), ("xing4_0", xing)];
+
+/// From `[width, streams, entries]` and `[streams, sums, entries]` to the weighted sums, each after the other in a row.
+fn blend<'g>(streams: Tensor<'g>, weights: Tensor<'g>) -> Tensor<'g> {
+    streams.transpose().copy().matmul(weights.contiguous()).flatten_rows()
+}
+
+fn kimi_feed_forward(layer: &Scope<'_>, norm: NormKind) -> Result<Box<dyn Block>> {
+    let (keys, width) = (layer.keys, layer.dims.width);
+    let activation =
+        Activation::Situ { beta: keys.get("activation.situ_beta")?, limit: keys.get("activation.situ_linear_beta")? };
+    if !ExpertsSpec::present(layer)? {
+        return Ok(FeedForwardSpec { activation, ..FeedForwardSpec::of(layer) }.load(layer)?.boxed());
+    }
+    let (spec, inner) =
+        (ExpertsSpec::from_file(layer, Gating::Sigmoid)?.activated(activation), keys.or("expert_latent_length", 0)?);
+    if inner == 0 {
+        return Ok(spec.load(layer)?.boxed());
+    }
+    let mut experts =
+        ExpertsSpec { expert: FeedForwardSpec { width: inner, ..spec.expert }, ..spec }.load_bare(layer)?;
+    experts.before.push(Linear::plain(layer, "ffn_routed_down", [width, inner])?);
+    experts
+        .after
+        .push(layer.offers("ffn_routed_norm.weight").then(|| norm.load(layer, "ffn_routed_norm", inner)).transpose()?);
+    experts.after.push(Linear::plain(layer, "ffn_routed_up", [inner, width])?);
+    Ok(experts.boxed())
+}
+
+/// The stream is banked and begun anew every few layers. Each branch attends over the bank and the stream.
+fn kimi(model: &Scope<'_>) -> Assembled {
+    const BANK: &str = "the banked streams";
+    let (norm, period): (_, usize) = (NormKind::rms(model)?, model.keys.get("attn_res.block_size")?);
+    let reader = |scope: &Scope<'_>, name: &str, wanted: bool| {
+        let query =
+            (period > 0).then(|| scope.weight(&format!("{name}_res_score.weight"), [model.dims.width])).transpose()?;
+        anyhow::Ok(query.filter(|_| wanted).map(|query| {
+            step(move |pass, x| {
+                let all = pass.recall(BANK).concat(x.unflatten(1, 1), 1);
+                let scores = (all.rms_norm(norm.epsilon()) * pass.weight(query)).sum_rows();
+                blend(all, scores.reshape([all.dim(1), 1, x.dim(1)]).softmax())
+            })
+        }))
+    };
+    model.ignore_factors("output");
+    Transformer::decoder(model, norm, |layer| {
+        let index = layer.index();
+        layer.ignore_factors("attn_q attn_k attn_v attn_gate attn_output ssm_beta");
+        layer.ignore_factors("ffn_gate ffn_up ffn_down ffn_gate_shexp ffn_up_shexp ffn_down_shexp");
+        let mixer = if attends(layer) {
+            let mut attention = LatentSpec::of(layer, norm, None)?.load(layer)?;
+            let len = attention.mixed_width();
+            attention.gate = layer.offers("attn_gate.weight").then(|| sigmoid_gate(layer, len)).transpose()?;
+            attention.boxed()
+        } else {
+            kimi_delta(layer, norm, KimiGates::LowRankDecay)?.boxed()
+        };
+        let mixing = (reader(layer, "attn", index > 0)?, (norm.named(layer, "attn_norm")?, mixer));
+        let pointwise =
+            (reader(layer, "ffn", true)?, (norm.named(layer, "ffn_norm")?, kimi_feed_forward(layer, norm)?));
+        let own = step(move |pass, x| {
+            let (mixed, banks) = (mixing.forward(pass, x), period > 0 && index.is_multiple_of(period));
+            if banks {
+                let new = x.unflatten(1, 1);
+                pass.remember(BANK, if index == 0 { new } else { pass.recall(BANK).concat(new, 1) });
+            }
+            let x = if banks { mixed } else { x + mixed };
+            x + pointwise.forward(pass, x)
+        });
+        Ok((own, (index + 1 == model.dims.layers).then(|| reader(model, "output", true)).transpose()?.flatten()))
+    })?
+    .boxed()
+}
+
+/// Attention that adds a learned value for each token, and takes each token's own value out of its result.
+fn limite_attention(
+    layer: &Scope<'_>,
+    norm: NormKind,
+    spec: AttentionSpec,
+    table: Weight,
+) -> Result<impl Block + use<>> {
+    let AttentionSpec { width, heads, kv_heads, value_size: size, .. } = spec;
+    let mut attention = if layer.offers("attn_gate.weight") { spec.gated(GateSpan::Head) } else { spec }.load(layer)?;
+    attention.heads[..2].iter_mut().for_each(|steps| steps.prepend(norm));
+    let gate = Linear::optional(layer, "attn_ve_gate", [width, kv_heads], Bias::Never)?;
+    let (share, least) =
+        (layer.optional("attn_xsa_alpha.weight", [heads])?, layer.keys.or("attention.xsa_epsilon", 0.0)?);
+    Ok(step(move |pass, x| {
+        let (projected, n) = (attention.projections.apply(pass, x), x.dim(1));
+        let [q, k, mut v] = [0, 1, 2].map(|part| attention.prepare(pass, part, projected[part]));
+        if let Some(gate) = gate {
+            let learned = pass.weight(table).rows(Embedding::ids(pass)).unflatten(0, size);
+            v = v + learned * gate.forward(pass, x).unary(Unary::SIGMOID).unflatten(0, 1);
+        }
+        let mut mixed = attention.scores.attend(pass, [q, k, v]);
+        if let Some(share) = share {
+            let y = mixed.reshape([size, heads / kv_heads, kv_heads, n]);
+            let own = v.unit_rows(least).unflatten(1, 1).repeat(y.shape());
+            let along = (y * own).sum_rows() * pass.weight(share).reshape([1, heads / kv_heads, kv_heads]);
+            mixed = (y - own * along).reshape(mixed.shape());
+        }
+        attention.finish(pass, x, mixed)
+    }))
+}
+
+/// Some layers start from blends of the inputs of earlier ones: one for attention, and one for the stream.
+fn limite(model: &Scope<'_>) -> Assembled {
+    let (keys, dims, norm, windows) = (model.keys, model.dims, NormKind::rms(model)?, Windows::sliding(model, 4)?);
+    let (n_taps, all_taps) =
+        (keys.or::<usize>("mudd.tap_count", 0)?, keys.list::<i32>("mudd.tap_indices")?.unwrap_or_default());
+    let table = model.at(Site::Input).weight("value_embd.weight", [dims.kv_heads[0] * dims.value_size, dims.vocab])?;
+    let mut decoder = Transformer::bare(model, |layer| {
+        let spec =
+            AttentionSpec { scale: Some(keys.get("attention.scale")?), ..AttentionSpec::rotary(layer, Adjacent)? };
+        let spec = AttentionSpec { window: windows.at(layer), ..spec }.turning_in_windows();
+        let (attention, feed_forward) = (limite_attention(layer, norm, spec, table)?, FeedForward::swiglu(layer)?);
+        let kept = [layer.weight("attn_resid_scale.weight", [1])?, layer.weight("ffn_resid_scale.weight", [1])?];
+        let index = layer.index();
+        let taps: Vec<i32> = all_taps.iter().copied().skip(index.saturating_mul(n_taps)).take(n_taps).collect();
+        let load_shares = || {
+            let hidden = keys.get("mudd.feed_forward_length")?;
+            let down =
+                (Linear::plain(layer, "mudd_down", [dims.width, hidden])?, step(|_, x| x.unary(Unary::GELU_ERF)));
+            anyhow::Ok(((norm, down), Linear::load(layer, "mudd_up", [hidden, 2 * n_taps], Bias::Required)?))
+        };
+        let shares = taps.first().is_some_and(|&tap| tap >= 0).then(load_shares).transpose()?;
+        Ok(step(move |pass, x| {
+            pass.remember(format_args!("input {index}"), x.unflatten(1, 1));
+            let [input, stream] = shares.as_ref().map_or([x; 2], |shares| {
+                let earlier = taps.iter().map(|tap| pass.recall(format_args!("input {tap}")));
+                let all = earlier.reduce(|all, next| all.concat(next, 1)).expect("there is a first");
+                blend(all, shares.forward(pass, x).unflatten(0, n_taps)).split([x.dim(0); 2])
+            });
+            let [x] = pass.crop([stream * pass.weight(kept[0]) + attention.forward(pass, norm.forward(pass, input))]);
+            x * pass.weight(kept[1]) + feed_forward.forward(pass, norm.forward(pass, x))
+        }))
+    })?;
+    let cap = keys.list::<f32>("final_logit_sigmoid_capping")?.and_then(|it| <[f32; 3]>::try_from(it).ok());
+    let cap = cap.filter(|it| it[0] != 0.0 && it[2] != 0.0).map(|[height, shift, spread]| {
+        step(move |_, x| x.affine(spread.recip(), shift / spread).unary(Unary::SIGMOID) * height)
+    });
+    (decoder.embedding.norm, decoder.norm) = (Some(norm.bare()), Some(norm.bare()));
+    Transformer { head: Some((Linear::head(model)?, cap).boxed()), ..decoder }.boxed()
+}
+
+/// A hyper-connection around a branch. Its input and result have all the streams of an entry in one row.
+fn connected<B: Block>(layer: &Scope<'_>, name: &str, norm: NormKind, branch: B) -> Result<impl Block + use<B>> {
+    let (keys, width, own) = (layer.keys, layer.dims.width, layer.within(&format!("hc_{name}_")));
+    let (epsilon, rounds) = (keys.get("hyper_connection.epsilon")?, keys.get("hyper_connection.sinkhorn_iterations")?);
+    let n_mixes = (2 + STREAMS) * STREAMS;
+    let to_mixes = (norm, Linear::plain(&own, "fn", [STREAMS * width, n_mixes])?);
+    let (base, scale) = (own.weight("base.weight", [n_mixes])?, own.weight("scale.weight", [3])?);
+    Ok(step(move |pass, x| {
+        let (mixes, base, scale) = (to_mixes.forward(pass, x), pass.weight(base), pass.weight(scale));
+        let [read, write] = [0, 1].map(|part| {
+            let logits = mixes.narrow(0, part * STREAMS, STREAMS) * scale.narrow(0, part, 1);
+            (logits + base.narrow(0, part * STREAMS, STREAMS)).unary(Unary::SIGMOID)
+        });
+        let streams = x.unflatten(0, width);
+        let change = branch.forward(pass, blend(streams, read.unflatten(1, 1))).unflatten(1, 1).repeat(streams.shape());
+        blend(streams, mixes.stream_mixing(scale, base, epsilon, rounds))
+            + (change * (write * 2.0).unflatten(0, 1)).flatten_rows()
+    }))
+}
+
+/// The only number of streams that ggml can mix.
+const STREAMS: usize = 4;
+
+fn xing(model: &Scope<'_>) -> Assembled {
+    let (norm, width, yarn_multiplier) =
+        (NormKind::rms(model)?, model.dims.width, Some(yarn_multiplier(model, false)?));
+    ensure!(model.keys.get::<usize>("hyper_connection.count")? == STREAMS, "a model must have {STREAMS} streams");
+    model.ignore_factors("output");
+    Transformer::decoder(model, norm, |layer| {
+        let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))? };
+        let mixing = connected(layer, "attn", norm, (norm.named(layer, "attn_norm")?, spec.load(layer)?))?;
+        let experts = ExpertsSpec::from_file(layer, Gating::Softmax)?.load_or_dense(layer)?;
+        let pointwise = connected(layer, "ffn", norm, (norm.named(layer, "ffn_norm")?, experts))?;
+        let (first, last) = (layer.index() == 0, layer.index() + 1 == model.dims.layers);
+        Ok(step(move |pass, x| {
+            let x = mixing.forward(pass, if first { x.repeat([STREAMS * width, x.dim(1)]) } else { x });
+            let x = pointwise.forward(pass, x);
+            if last { Route::sum(x.unflatten(0, width)) * (STREAMS as f32).recip() } else { x }
+        }))
+    })?
+    .boxed()
+}

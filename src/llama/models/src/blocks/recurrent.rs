@@ -1,0 +1,170 @@
+//! What a layer keeps of each sequence in place of keys and values, and the simplest things made of that.
+
+use anyhow::{Result, ensure};
+use ggml_client::Tensor;
+
+use super::Bias;
+use crate::{Group, Pass, Scope, StatePart, StateSlot, Weight};
+
+/// One group's entries of `[size, entries]` or `[size, heads, entries]`, with one more dimension for its sequences.
+pub fn in_group(x: Tensor<'_>, group: Group, dim: usize) -> Tensor<'_> {
+    x.narrow(dim, group.first, group.n_entries()).unflatten(dim, group.slice_len)
+}
+
+/// Runs `work` on each group, and joins the results into `[width, entries]`.
+pub fn by_group<'g>(pass: &Pass<'g>, work: impl Fn(Group) -> Tensor<'g>) -> Tensor<'g> {
+    let parts = pass.outline.groups.iter().map(|&group| {
+        let part = work(group);
+        part.reshape([part.n_elements() / group.n_entries(), group.n_entries()])
+    });
+    parts.reduce(|all, part| all.concat(part, 1)).unwrap_or_else(|| pass.graph.fail("the batch is empty"))
+}
+
+/// So many numbers for each sequence, which start as zeros.
+#[derive(Clone, Copy)]
+pub struct State(StateSlot);
+
+impl State {
+    /// The state of a scan or of linear attention.
+    pub fn load(layer: &Scope<'_>, width: usize) -> Self {
+        Self(layer.state(StatePart::Matrix, width))
+    }
+
+    fn stored<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
+        pass.host.state(self.0).map(|table| pass.graph.import(table).narrow(0, self.0.offset, self.0.width))
+    }
+
+    /// A table of states, and the row that each of a group's sequences starts from.
+    pub fn table<'g>(self, pass: &Pass<'g>, group: Group) -> [Tensor<'g>; 2] {
+        let stored = self.stored(pass);
+        let kept = stored.is_some();
+        let rows = pass.input(format_args!("inp_state_from_{}", group.first), [group.slices], move |step, out| {
+            for (out, slice) in out.iter_mut().zip(group.slices()) {
+                *out = if kept { step.memory.state_row(step.batch.entries[slice.start].sequence()) as i32 } else { 0 };
+            }
+        });
+        [stored.unwrap_or_else(|| pass.graph.filled([self.0.width, 1], 0.0)), rows]
+    }
+
+    /// The states that a group's sequences start from, as `[width, sequences]`.
+    pub fn read<'g>(self, pass: &Pass<'g>, group: Group) -> Tensor<'g> {
+        let [table, rows] = self.table(pass, group);
+        table.rows(rows)
+    }
+
+    /// Keeps the second of an operator's results, and returns the first.
+    pub fn keep<'g>(self, pass: &Pass<'g>, group: Group, [result, states]: [Tensor<'g>; 2]) -> Tensor<'g> {
+        if let Some(table) = self.stored(pass) {
+            let rows = pass.input(format_args!("inp_state_to_{}", group.first), [group.slices], move |step, out| {
+                for (out, slice) in out.iter_mut().zip(group.slices()) {
+                    *out = step.batch.entries[slice.start].sequence() as i64;
+                }
+            });
+            table.set_rows(states.reshape([self.0.width, group.slices]), rows).emit();
+        }
+        result
+    }
+}
+
+/// The last few inputs of each sequence.
+#[derive(Clone, Copy)]
+pub struct Tail {
+    state: State,
+    len: usize,
+}
+
+impl Tail {
+    pub fn load(layer: &Scope<'_>, len: usize, channels: usize) -> Self {
+        Self { state: State(layer.state(StatePart::Tail, len * channels)), len }
+    }
+
+    /// A group's entries after those that came before, as `[steps, channels, sequences]`.
+    pub fn extend<'g>(self, pass: &Pass<'g>, group: Group, x: Tensor<'g>) -> Tensor<'g> {
+        let before = self.state.read(pass, group).reshape([self.len, x.dim(0), group.slices]);
+        let all = before.concat(in_group(x, group, 1).transpose(), 0);
+        self.state.keep(pass, group, [all, all.narrow(0, group.slice_len, self.len)])
+    }
+
+    /// For a tail of one: each entry's predecessor in its sequence.
+    pub fn previous<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        by_group(pass, |group| {
+            let all = self.state.read(pass, group).unflatten(1, 1).concat(in_group(x, group, 1), 1);
+            self.state.keep(pass, group, [all.narrow(1, 0, group.slice_len), all.narrow(1, group.slice_len, 1)])
+        })
+    }
+}
+
+/// A short causal convolution of each channel by itself.
+pub struct Convolution {
+    /// One after another, they cover the channels.
+    kernels: Vec<Weight>,
+    taps: usize,
+    bias: Option<Weight>,
+    tail: Tail,
+}
+
+impl Convolution {
+    pub fn load(layer: &Scope<'_>, name: &str, [taps, channels]: [usize; 2], bias: Bias) -> Result<Self> {
+        Ok(Self { bias: bias.load(layer, name, [channels])?, ..Self::joined(layer, &[name], [taps, channels])? })
+    }
+
+    /// From several kernels of so many channels each.
+    pub fn joined(layer: &Scope<'_>, names: &[&str], [taps, channels]: [usize; 2]) -> Result<Self> {
+        ensure!(taps > 1, "a convolution cannot have {taps} taps");
+        let load = |name| match format!("{name}.weight") {
+            name if layer.shape(&name).map_or(names.len() > 1, |shape| shape[2] > 1) => {
+                layer.weight(&name, [taps, 1, channels])
+            }
+            name => layer.weight(&name, [taps, channels]),
+        };
+        let kernels = names.iter().map(load).collect::<Result<_>>()?;
+        Ok(Self { kernels, taps, bias: None, tail: Tail::load(layer, taps - 1, channels * names.len()) })
+    }
+
+    /// With `centred`, half of the taps look ahead, and see zeros past the batch's end.
+    pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, centred: bool) -> Tensor<'g> {
+        let kernels = self.kernels.iter().map(|&kernel| pass.weight(kernel));
+        let kernels = kernels.map(|kernel| kernel.reshape([self.taps, kernel.n_elements() / self.taps]));
+        let kernel = kernels.reduce(|all, kernel| all.concat(kernel, 1)).expect("there is a kernel");
+        let ahead = if centred { (self.taps - 1) / 2 } else { 0 };
+        let y = by_group(pass, |group| {
+            let steps = self.tail.extend(pass, group, x);
+            steps.narrow(0, ahead, steps.dim(0) - ahead).pad([ahead, 0, 0, 0]).convolve(kernel)
+        });
+        pass.name(self.bias.map_or(y, |bias| y + pass.weight(bias)), "conv_out")
+    }
+}
+
+impl super::Block for Convolution {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.apply(pass, x, false)
+    }
+}
+
+/// The sizes that files give under `ssm`.
+#[derive(Clone, Copy)]
+pub struct StateSpace {
+    pub taps: usize,
+    pub inner: usize,
+    pub state_size: usize,
+    /// The number of heads. In the first Mamba, it is the rank of the projection of the step sizes.
+    pub heads: usize,
+    pub groups: usize,
+}
+
+impl StateSpace {
+    pub fn of(layer: &Scope<'_>) -> Result<Self> {
+        let size = |key: &str| {
+            let size: usize = layer.keys.get(key)?;
+            ensure!((1..1 << 20).contains(&size), "'{key}' cannot be {size}");
+            Ok(size)
+        };
+        Ok(Self {
+            taps: size("ssm.conv_kernel")?,
+            inner: size("ssm.inner_size")?,
+            state_size: size("ssm.state_size")?,
+            heads: size("ssm.time_step_rank")?,
+            groups: layer.keys.or::<usize>("ssm.group_count", 1)?.clamp(1, 1 << 20),
+        })
+    }
+}
