@@ -14,7 +14,8 @@ struct Bench {
 
     ggml_backend_buffer_type_t repacking() const {
         ggml_backend_dev_t device = ggml_backend_get_device(cpu.get());
-        void * list = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), "ggml_backend_dev_get_extra_bufts");
+        void * list = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device),
+              "ggml_backend_dev_get_extra_bufts");
         return reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(list)(device)[0];
     }
 
@@ -33,13 +34,17 @@ struct Bench {
         return place(ggml_new_tensor_2d(c, type, length, rows), bytes.data(), is_repacked);
     }
 
-    ggml_tensor * ids(const std::vector<int> & ids) { return place(ggml_new_tensor_1d(c, GGML_TYPE_I32, ids.size()), ids.data()); }
+    ggml_tensor * ids(const std::vector<int> & ids) {
+        return place(ggml_new_tensor_1d(c, GGML_TYPE_I32, ids.size()), ids.data());
+    }
 
     // Nothing if the graph fails. A node that is an output is never fused with the next.
     Floats compute(ggml_tensor * result, bool keeps_every_node = false) {
         ggml_cgraph * graph = ggml_new_graph(c);
         ggml_build_forward_expand(graph, result);
-        for (int at = 0; keeps_every_node && at < ggml_graph_n_nodes(graph); at++) ggml_set_output(ggml_graph_node(graph, at));
+        for (int at = 0; keeps_every_node && at < ggml_graph_n_nodes(graph); at++) {
+            ggml_set_output(ggml_graph_node(graph, at));
+        }
         const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
         CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
         if (ggml_backend_graph_compute(cpu.get(), graph) != GGML_STATUS_SUCCESS) return {};
@@ -109,7 +114,9 @@ static void the_hadamard_hint_gives_the_product() {
     Bench bench;
     for (int length : {2, 64, 128}) {
         Floats entries(length * length);
-        for (int at = 0; at < length * length; at++) entries[at] = (__builtin_parity(at / length & at % length) ? -1 : 1) / std::sqrt(length);
+        for (int at = 0; at < length * length; at++) {
+            entries[at] = (__builtin_parity(at / length & at % length) ? -1 : 1) / std::sqrt(length);
+        }
         ggml_tensor * matrix = bench.place(ggml_new_tensor_2d(bench.c, GGML_TYPE_F32, length, length), entries.data());
         ggml_tensor * tokens = bench.matrix(GGML_TYPE_F32, length, 5), * hinted = ggml_mul_mat(bench.c, matrix, tokens);
         ggml_mul_mat_set_hint(hinted, GGML_HINT_SRC0_IS_HADAMARD);
@@ -127,7 +134,8 @@ static void an_index_out_of_range_fails_the_graph_alone() {
 static void the_abort_callback_stops_a_graph() {
     Bench bench;
     int calls = 0;
-    ggml_backend_cpu_set_abort_callback(bench.cpu.get(), [](void * calls) { return ++*static_cast<int *>(calls) == 2; }, &calls);
+    ggml_backend_cpu_set_abort_callback(bench.cpu.get(),
+          [](void * calls) { return ++*static_cast<int *>(calls) == 2; }, &calls);
     ggml_tensor * values = bench.matrix(GGML_TYPE_F32, 8, 4);
     for (int step = 0; step < 5; step++) values = ggml_tanh(bench.c, values);
     CHECK(bench.compute(values).empty() && calls == 2);

@@ -53,9 +53,11 @@ static const Shape heads = {32, 2, 6};
 
 static ggml_tensor * rope(int mode, int width) {
     if (mode < GGML_ROPE_TYPE_MROPE) {
-        return OP(rope_ext, any({24, 3, 5}), below(900, {5}), positive({12}), width, mode, 64, 1e4f, 0.25f, 0.7f, 1.1f, 32.f, 1.f);
+        return OP(rope_ext, any({24, 3, 5}), below(900, {5}), positive({12}), width, mode, 64, 1e4f, 0.25f, 0.7f,
+              1.1f, 32.f, 1.f);
     }
-    return OP(rope_multi, any({16, 3, 5}), below(900, {20}), nullptr, width, sections, mode, 64, 1e4f, 1.f, 0.f, 1.f, 32.f, 1.f);
+    return OP(rope_multi, any({16, 3, 5}), below(900, {20}), nullptr, width, sections, mode, 64, 1e4f, 1.f, 0.f, 1.f,
+          32.f, 1.f);
 }
 
 static ggml_tensor * trained(ggml_tensor * weights) {
@@ -134,12 +136,14 @@ static const std::vector<std::pair<const char *, ggml_tensor * (*)()>> cases = {
     PLAIN(pool_2d, any(), GGML_OP_POOL_AVG, 3, 2, 2, 1, 1.f, 0.f),
     PLAIN(pool_2d_back, any({4, 5, 3}), any({7, 6, 3}), GGML_OP_POOL_MAX, 3, 2, 2, 1, 1.f, 0.f),
     CASE("nearest", OP(interpolate, any(), 50, 7, 6, 2, GGML_SCALE_MODE_NEAREST)),
-    CASE("bilinear", OP(interpolate, any(), 50, 7, 3, 2, GGML_SCALE_MODE_BILINEAR | int(GGML_SCALE_FLAG_ALIGN_CORNERS))),
+    CASE("bilinear", OP(interpolate, any(), 50, 7, 3, 2,
+          GGML_SCALE_MODE_BILINEAR | int(GGML_SCALE_FLAG_ALIGN_CORNERS))),
     CASE("antialiased", OP(interpolate, any(), 11, 3, 3, 2, GGML_SCALE_MODE_BILINEAR | int(GGML_SCALE_FLAG_ANTIALIAS))),
     CASE("bicubic", OP(interpolate, any(), 50, 7, 3, 2, GGML_SCALE_MODE_BICUBIC)),
 
     PLAIN(ssm_conv, any({9, 70, 2}), any({4, 70})),
-    PLAIN(ssm_scan, any({16, 3, 4, 3}), any({3, 4, 5, 2}), any({4, 5, 2}), OP(neg, positive({1, 4})), any({16, 2, 5, 2}),
+    PLAIN(ssm_scan, any({16, 3, 4, 3}), any({3, 4, 5, 2}), any({4, 5, 2}), OP(neg, positive({1, 4})), any({16, 2, 5,
+          2}),
           any({16, 2, 5, 2}), listed({2, 0}), 3),
     PLAIN(rwkv_wkv6, any(heads), any(heads), any(heads), any({32, 2}), positive(heads), any({2048, 2})),
     PLAIN(gated_linear_attn, any(heads), any(heads), any(heads), positive(heads), any({2048, 2}), 0.2f),
@@ -151,8 +155,10 @@ static const std::vector<std::pair<const char *, ggml_tensor * (*)()>> cases = {
     PLAIN(dsv4_hc_pre, any({9, 4, 3}), any({4, 3})),
     PLAIN(dsv4_hc_pre_gated, any({9, 4, 3}), any({9, 4, 3}), 0.5f),
     PLAIN(dsv4_hc_post, any({9, 3}), any({9, 4, 3}), any({4, 3}), any({4, 4, 3})),
-    PLAIN(lightning_indexer, any({16, 3, 2}), any({16, 1, 70}, GGML_TYPE_F16), any({3, 2}), any({70, 2}, GGML_TYPE_F16)),
-    CASE("top_k_mask", OP(exp, OP(top_k_mask, any({12, 2}), listed({0, 2, 1, -1}, 2), nullptr, below(12, {2, 3}), listed({7, 11}, 2)))),
+    PLAIN(lightning_indexer, any({16, 3, 2}), any({16, 1, 70}, GGML_TYPE_F16), any({3, 2}), any({70, 2},
+          GGML_TYPE_F16)),
+    CASE("top_k_mask", OP(exp, OP(top_k_mask, any({12, 2}), listed({0, 2, 1, -1}, 2), nullptr, below(12, {2, 3}),
+          listed({7, 11}, 2)))),
 
     PLAIN(cross_entropy_loss, any(), positive()),
     PLAIN(cross_entropy_loss_back, positive({1}), any(), positive()),
@@ -174,13 +180,16 @@ static void compute(const std::string & name, ggml_tensor * (*build)()) {
 
     Floats values;
     for (int at = 0; at < ggml_nelements(result); at++) {
-        values.push_back(result->type == GGML_TYPE_I64 ? static_cast<int64_t *>(result->data)[at] : ggml_get_f32_1d(result, at));
+        values.push_back(result->type == GGML_TYPE_I64 ? static_cast<int64_t *>(result->data)[at]
+              : ggml_get_f32_1d(result, at));
     }
     expect_recorded(RECORDED, name, values, 1e-3);
 }
 
 int main(int argc, char ** argv) {
     Tests tests;
-    for (const auto & [name, build] : cases) tests.push_back({name, [name = name, build = build] { compute(name, build); }});
+    for (const auto & [name, build] : cases) {
+        tests.push_back({name, [name = name, build = build] { compute(name, build); }});
+    }
     return run_tests(tests, argc, argv);
 }

@@ -35,8 +35,8 @@ pub struct Kernels {
     pub narrow_to_halves: fn(floats: &[f32], halves: &mut [u8]),
     /// Fills each line of a float tile from the first 32 `f16` of a row.
     pub halves_to_tile: fn(rows: Strided, tile: &mut [u8]),
-    /// What filling a tile by `halves_to_tile` and multiplying it does, for a few tokens. The prefetch advances once for
-    /// each row and each [`direct::TOKENS_PER_READ`] tokens.
+    /// What filling a tile by `halves_to_tile` and multiplying it does, for a few tokens. The prefetch advances once
+    /// for each row and each [`direct::TOKENS_PER_READ`] tokens.
     pub sum_halves: RowProduct,
     /// The softmax of a run of attention scores, before its division.
     pub weigh: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> Weighed,

@@ -44,8 +44,8 @@ pub trait Vectors: Copy + 'static {
     const SIGNED_BIAS: i32;
     /// Whether [`Self::dot`] is as fast with signed weights as with small unsigned ones.
     const PREFERS_SIGNED: bool;
-    /// Whether [`Self::dot`] adds two products in 16 bits. With weights of 8 bits, no two neighbouring values of a token
-    /// may then add up to more than 128.
+    /// Whether [`Self::dot`] adds two products in 16 bits. With weights of 8 bits, no two neighbouring values of a
+    /// token may then add up to more than 128.
     const BOUNDS_PAIRS: bool = false;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this set. The only way to reach this is

@@ -58,7 +58,8 @@ pub fn merge(attention: &Attention, partials: &[f32], totals: &mut [f32]) {
             let (kept, added) = common_scale(total_trailer[0], trailer[0]);
             total_trailer[0] = total_trailer[0].max(trailer[0]);
             total_trailer[1] = total_trailer[1] * kept + trailer[1] * added;
-            for (total, values) in total_values.as_chunks_mut::<TILE_ROWS>().0.iter_mut().zip(values.as_chunks::<TILE_ROWS>().0) {
+            let tiles = total_values.as_chunks_mut::<TILE_ROWS>().0;
+            for (total, values) in tiles.iter_mut().zip(values.as_chunks::<TILE_ROWS>().0) {
                 let values = *values;
                 total.iter_mut().zip(values).for_each(|(total, value)| *total = *total * kept + value * added);
             }
@@ -231,7 +232,11 @@ impl<'a> Desk<'a> {
             let (scores, mut scale) = (&mut scores[steps.clone()], attention.scale);
             if attention.softcap != 0.0 {
                 let before = scale / attention.softcap;
-                vectorized! { scores.iter_mut().for_each(#[inline(always)] |score| *score = ops::math::tanh(*score * before)) };
+                vectorized! {
+                    for score in scores.iter_mut() {
+                        *score = ops::math::tanh(*score * before);
+                    }
+                }
                 scale = attention.softcap;
             }
             let Weighed { highest, total } =

@@ -176,7 +176,8 @@ pub unsafe fn compute(products: Products, is_plain: bool, workers: &Workers) {
 /// One of a tensor's matrices.
 ///
 /// # Safety
-/// The tensor must be in host memory or [whole panels](repack::is_whole_panels), and nothing may write to it during `'a`.
+/// The tensor must be in host memory or [whole panels](repack::is_whole_panels), and nothing may write to it during
+/// `'a`.
 pub unsafe fn weights<'a>(tensor: Tensor, [i2, i3]: [usize; 2]) -> Weights<'a> {
     let format = Format::new(tensor.ty(), kernels()).expect("the type can be multiplied");
     let ([len, rows, ..], [_, stride, b2, b3], is_packed) = (tensor.ne(), tensor.nb(), repack::is_repacked(tensor));

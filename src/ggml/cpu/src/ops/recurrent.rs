@@ -84,7 +84,9 @@ pub fn state_space(node: &Node) {
         vectorized! {
             match rates {
                 [rate] => decays.fill(math::exp(step * rate)),
-                _ => decays.iter_mut().zip(rates).for_each(#[inline(always)] |(decay, rate)| *decay = math::exp(step * rate)),
+                _ => for (decay, rate) in decays.iter_mut().zip(rates) {
+                    *decay = math::exp(step * rate);
+                },
             }
             for (line, (output, input)) in state.chunks_exact_mut(depth).zip(output.iter_mut().zip(input)) {
                 let input = input * step;
@@ -106,7 +108,8 @@ pub fn rwkv6(node: &Node) {
         output.fill(0.0);
         vectorized! {
             for (place, line) in state.chunks_exact_mut(scan.depth).enumerate() {
-                let (key, receptance, decay, bonus) = (key[place], receptance[place], decay[place], bonuses[head * scan.width + place]);
+                let (key, receptance, decay) = (key[place], receptance[place], decay[place]);
+                let bonus = bonuses[head * scan.width + place];
                 for (held, (output, value)) in line.iter_mut().zip(output.iter_mut().zip(value)) {
                     *output += (key * value * bonus + *held) * receptance;
                     *held = *held * decay + key * value;

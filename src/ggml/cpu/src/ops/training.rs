@@ -89,7 +89,8 @@ pub fn adamw_step(node: &Node) {
         let [means, squares] = [means, squares].map(|moment| unsafe { moment.row(at).elements_mut::<f32>() });
         let gradients = gradients.row(at).floats(spare);
         vectorized! {
-            for ((weight, gradient), (mean, square)) in out.iter_mut().zip(gradients).zip(means.iter_mut().zip(squares)) {
+            let moments = means.iter_mut().zip(squares);
+            for ((weight, gradient), (mean, square)) in out.iter_mut().zip(gradients).zip(moments) {
                 *mean = *mean * mean_memory + gradient * (1.0 - mean_memory);
                 *square = *square * square_memory + gradient * gradient * (1.0 - square_memory);
                 let direction = *mean * mean_correction / ((*square * square_correction).sqrt() + epsilon);

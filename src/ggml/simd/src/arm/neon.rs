@@ -94,14 +94,15 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
             vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word_at(bytes, 0).into())))));
         fn load_shorts(bytes: &[u8]) -> int32x4_t =
             vreinterpretq_s32_u32(vmovl_u16(bytemuck::pod_read_unaligned(&bytes[..8])));
-        fn load_halves(bytes: &[u8]) -> float32x4_t = widen_halves(vcreate_s16(bytemuck::pod_read_unaligned(&bytes[..8])));
+        fn load_halves(bytes: &[u8]) -> float32x4_t =
+            widen_halves(vcreate_s16(bytemuck::pod_read_unaligned(&bytes[..8])));
         fn store_bytes(value: int32x4_t, bytes: &mut [u8]) -> () = {
             let shorts = vmovn_s32(value);
             let narrow = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts)));
             bytes[..4].copy_from_slice(&vget_lane_u32::<0>(narrow).to_ne_bytes());
         };
         fn store_halves(value: float32x4_t, bytes: &mut [u8]) -> () =
-            bytes[..8].copy_from_slice(&vget_lane_u64::<0>(vreinterpret_u64_s16(narrow_to_halves(value))).to_ne_bytes());
+            bytes[..8].copy_from_slice(bytemuck::bytes_of(&narrow_to_halves(value)));
         fn look_up(table: [u8; 16], index: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_u8(vqtbl1q_u8(bytemuck::cast(table), vreinterpretq_u8_s32(index)));
         fn repeat_byte(a: int32x4_t, which: usize) -> int32x4_t =
@@ -129,7 +130,8 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         fn round(a: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(a);
         fn to_bits(a: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(a);
         fn as_float(bits: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(bits);
-        fn split_halves(a: int32x4_t) -> [float32x4_t; 2] = [widen_halves(vmovn_s32(a)), widen_halves(vshrn_n_s32::<16>(a))];
+        fn split_halves(a: int32x4_t) -> [float32x4_t; 2] =
+            [widen_halves(vmovn_s32(a)), widen_halves(vshrn_n_s32::<16>(a))];
         fn add_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
         fn mul_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
         fn max_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);

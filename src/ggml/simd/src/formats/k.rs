@@ -48,7 +48,9 @@ impl Quantized for Q3_K {
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
-        quads!(s, quad => s.or(two_bit_planes(s, block, 32, step, quad), s.bits(block.word(4 * quad), step, 2, 0x0404_0404)))
+        quads!(s, quad => {
+            s.or(two_bit_planes(s, block, 32, step, quad), s.bits(block.word(4 * quad), step, 2, 0x0404_0404))
+        })
     }
 }
 

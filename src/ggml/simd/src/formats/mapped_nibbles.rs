@@ -88,7 +88,9 @@ impl Quantized for NVFP4 {
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
-        quads!(s, quad => s.look_up(FP4, s.nibbles(block.word(4 + 16 * step + quad / 4 * 8 + quad % 2 * 4), quad / 2 % 2)))
+        quads!(s, quad => {
+            s.look_up(FP4, s.nibbles(block.word(4 + 16 * step + quad / 4 * 8 + quad % 2 * 4), quad / 2 % 2))
+        })
     }
 }
 

@@ -21,8 +21,8 @@ pub fn multiply_rows<S: Vectors, F: Floats>(
     ahead: &mut Prefetch,
 ) {
     for_each_run!(first, T in count, TOKENS_PER_READ => {
-        let (tokens, sums, stride) = (rows::<T>(tokens, first, 4 * len), &mut sums.bytes[first * sums.stride..], sums.stride);
-        let ahead = &mut *ahead;
+        let (tokens, ahead) = (rows::<T>(tokens, first, 4 * len), &mut *ahead);
+        let (sums, stride) = (&mut sums.bytes[first * sums.stride..], sums.stride);
         S::enter(#[inline(always)] move |s| multiply_run::<S, F, T>(s, weights, tokens, sums, stride, ahead))
     });
 }
@@ -87,8 +87,8 @@ pub fn sum_halves<S: Vectors>(
     ahead: &mut Prefetch,
 ) {
     for_each_run!(first, T in count, TOKENS_PER_READ => {
-        let (weights, sums, stride) = (rows::<T>(weights, first, 4 * cells), &mut sums.bytes[first * sums.stride..], sums.stride);
-        let ahead = &mut *ahead;
+        let (weights, ahead) = (rows::<T>(weights, first, 4 * cells), &mut *ahead);
+        let (sums, stride) = (&mut sums.bytes[first * sums.stride..], sums.stride);
         S::enter(#[inline(always)] move |s| sum_run::<S, T>(s, halves, weights, sums, stride, ahead))
     });
 }

@@ -69,8 +69,8 @@ pub const fn product<S: Vectors, F: FloatScales>() -> Product {
     }
 }
 
-/// The bits of the largest magnitude among some `f32`, and perhaps the sums of their pairs. Compared as integers, NaN is
-/// the largest, so it reaches the scale and is not lost.
+/// The bits of the largest magnitude among some `f32`, and perhaps the sums of their pairs. Compared as integers, NaN
+/// is the largest, so it reaches the scale and is not lost.
 #[inline(always)]
 pub(super) fn largest<S: Vectors>(s: S, values: &[u8], bounds_pairs: bool) -> u32 {
     let (mut largest, magnitude) = (s.splat(0), s.splat(0x7FFF_FFFF));

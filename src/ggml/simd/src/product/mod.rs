@@ -69,8 +69,8 @@ pub struct Product {
     pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
     /// Multiplies a panel for each entry of `sums` by all of `token`. The prefetch advances once for each step of each.
     pub multiply_panels: PanelProduct,
-    /// For floats: sets [`PANEL_ROWS`] sums for each token from as many rows, of whole steps. The prefetch advances once
-    /// for each step and each [`direct::TOKENS_PER_READ`] tokens.
+    /// For floats: sets [`PANEL_ROWS`] sums for each token from as many rows, of whole steps. The prefetch advances
+    /// once for each step and each [`direct::TOKENS_PER_READ`] tokens.
     pub multiply_rows: Option<RowProduct>,
     /// Fills the first (0) or second (1) half of a tile's rows. The prefetch advances once for each step.
     pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize, &mut Prefetch),

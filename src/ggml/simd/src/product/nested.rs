@@ -324,8 +324,10 @@ fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
                         let totals = &mut sums[t * stride + column..][..2 * S::BYTES];
                         for v in 0..2 {
                             let factors = &rest[offset_words::<A>() * LINE + v * S::BYTES..];
-                            finish::<S, A>(s, dots[t][v], #[inline(always)] |word| s.load(&rest[word * LINE + v * S::BYTES..]),
-                                [s.load_float(factors), s.load_float(&factors[LINE..])], blocks[t], &mut totals[v * S::BYTES..]);
+                            finish::<S, A>(s, dots[t][v],
+                                #[inline(always)] |word| s.load(&rest[word * LINE + v * S::BYTES..]),
+                                [s.load_float(factors), s.load_float(&factors[LINE..])],
+                                blocks[t], &mut totals[v * S::BYTES..]);
                         }
                     });
                 }

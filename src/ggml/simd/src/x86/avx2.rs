@@ -83,7 +83,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         }
     }
 
-    /// Transposes within each half of the registers, since crossing them is slow. Vector `n` has columns `n` and `n + 8`.
+    /// Transposes within each half of the registers, since crossing them is slow. Vector `n` has columns `n` and `n +
+    /// 8`.
     #[inline(always)]
     fn stage_halves(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
         assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 32);
@@ -240,7 +241,10 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 let (values, multiplier) = (self.splat(word_at(tokens[t], 4 * quad)), self.splat(multipliers(t, quad)));
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
-                    sums[t][v] = unsafe { settle(self.add(sums[t][v], self.dot_shorts(_mm256_maddubs_epi16(rows[v], values), multiplier))) };
+                    unsafe {
+                        let pairs = _mm256_maddubs_epi16(rows[v], values);
+                        sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(pairs, multiplier)));
+                    }
                 }
             }
         });
@@ -301,7 +305,8 @@ impl<const VNNI: bool> Ymm<VNNI> {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
                         let pairs = _mm256_maddubs_epi16(rows[v], values);
-                        narrow[t][v] = settle(if quad.is_multiple_of(run) { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
+                        let is_first = quad.is_multiple_of(run);
+                        narrow[t][v] = settle(if is_first { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
                         if quad % run == run - 1 {
                             sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow[t][v], scales(v))));
                         }
@@ -331,7 +336,8 @@ impl<const VNNI: bool> Ymm<VNNI> {
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
-                        let narrow = _mm256_add_epi16(_mm256_maddubs_epi16(rows[v][0], values[0]), _mm256_maddubs_epi16(rows[v][1], values[1]));
+                        let first = _mm256_maddubs_epi16(rows[v][0], values[0]);
+                        let narrow = _mm256_add_epi16(first, _mm256_maddubs_epi16(rows[v][1], values[1]));
                         sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow, scales(v))));
                     }
                 }
