@@ -9,7 +9,11 @@ const Recorded RECORDED = {
 
 // Logits, or from an encoder its embeddings.
 static Floats results(llama_model * model, bool encoder) {
-    const auto one_sequence = [](auto & params) { params.n_seq_max = 1, params.n_ctx = 256; };
+    // All in F32, so that rounding does not decide which experts or keys are picked.
+    const auto one_sequence = [](auto & params) {
+        params.n_seq_max = 1, params.n_ctx = 256, params.type_k = params.type_v = GGML_TYPE_F32;
+        params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    };
     const auto context = start(model, one_sequence);
     if (encoder || !llama_get_memory(context.get())) {
         const auto reader = start(model, [&](auto & params) {
@@ -40,7 +44,9 @@ int main(int argc, char ** argv) {
         tests.emplace_back("'" + entry.first + "'", [entry] {
             const auto model = load(entry.second.write(entry.first));
             CHECK(model);
-            expect_recorded(RECORDED, entry.first, results(model.get(), entry.second.settings.count(".attention.causal")), 0.02);
+            // Gemma 3n's 21 layers magnify the differences between two builds of ggml.
+            const double error = entry.first == "gemma3n" ? 0.1 : 0.02;
+            expect_recorded(RECORDED, entry.first, results(model.get(), entry.second.settings.count(".attention.causal")), error);
         });
     }
     return run_tests(tests, argc, argv);

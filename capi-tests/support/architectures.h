@@ -28,7 +28,7 @@ inline std::map<std::string, Blueprint> blueprints() {
     const Settings low_rank{{".attention.q_lora_rank", 64}, {".attention.kv_lora_rank", 32}, {".rope.dimension_count", 32}};
     const Settings latent = low_rank + Settings{{".attention.key_length", 64}, {".attention.value_length", 32},
                                                 {".attention.key_length_mla", 96}, {".attention.value_length_mla", 64}};
-    const Settings indexed = late + latent + Settings{{".attention.indexer.head_count", 2}, {".attention.indexer.key_length", 64}, {".attention.indexer.top_k", 12}};
+    const Settings indexed = late + latent + Settings{{".attention.indexer.head_count", 16}, {".attention.indexer.key_length", 64}, {".attention.indexer.top_k", 12}};
     const Settings encoder = dense + Settings{{".attention.causal", false}, {"tokenizer.ggml.token_type_count", 2}};
     const Settings scan{{".ssm.conv_kernel", 4}, {".ssm.inner_size", 256}, {".ssm.state_size", 64}, {".ssm.time_step_rank", 4}};
     const Settings heads = scan + Settings{{".ssm.group_count", 2}};

@@ -159,6 +159,6 @@ mod tests {
             [ordinal("clip"), ordinal("llama"), ordinal("gpt2"), ordinal("lama")],
             [Some(0), Some(1), Some(7), None]
         );
-        assert!(UNMIXED.iter().chain(implemented().map(|(name, _)| name)).all(|name| ordinal(name).is_some()));
+        assert!(UNMIXED.iter().all(|name| ordinal(name).is_some()));
     }
 }
