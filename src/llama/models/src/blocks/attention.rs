@@ -130,10 +130,16 @@ impl AttentionSpec {
         [self.heads * self.key_size, self.kv_heads * self.key_size, self.kv_heads * self.value_size]
     }
 
+    fn check_heads(&self) -> Result<()> {
+        let Self { heads, kv_heads, .. } = *self;
+        ensure!(kv_heads > 0 && heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
+        Ok(())
+    }
+
     /// Declares the cache, and loads what attention needs between the projections.
     pub fn load_scores(&self, layer: &Scope<'_>) -> Result<Scores> {
         let Self { heads, kv_heads, key_size, value_size, rope, window, soft_cap, max_bias, position_bias, .. } = *self;
-        ensure!(kv_heads > 0 && heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
+        self.check_heads()?;
         let (value_size, windowed) = ((value_size > 0).then_some(value_size), window.is_some());
         let cache = CacheLayer { layer: layer.index(), windowed, heads: kv_heads, key_size, value_size, rope };
         let sinks = if self.sinks { Scope::optional } else { Scope::if_present };
@@ -151,6 +157,8 @@ impl AttentionSpec {
     }
 
     pub fn load(&self, layer: &Scope<'_>) -> Result<Attention> {
+        // First, since the shapes that wrong counts lead to would hide the cause.
+        self.check_heads()?;
         self.load_around(layer, Projections::load(layer, self.width, self.widths(), self.bias, self.fused)?)
     }
 
