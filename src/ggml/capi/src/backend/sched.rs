@@ -51,7 +51,6 @@ pub unsafe extern "C" fn ggml_backend_sched_reserve_size(
     measure_graph: Arg<Graph>,
     sizes: *mut usize,
 ) {
-    sched.reset();
     let measured =
         sched.measure(*measure_graph).unwrap_or_else(|_| abort!("the graph cannot be computed on these back ends"));
     // SAFETY: there is a size for each back end.

@@ -1,6 +1,6 @@
 //! Computing a plan: for each split, its copies and then its nodes.
 
-use ggml_abi::ggml_tensor_flag;
+use ggml_abi::{ggml_status, ggml_tensor_flag};
 use ggml_backend::transfer::{self, Rows};
 use ggml_backend::{Backend, Buffer, Status};
 
@@ -23,6 +23,10 @@ pub fn run(lanes: &[Lane], plan: &Plan, callbacks: &Callbacks) -> Status {
             run.prefetch(lane, next);
         }
         run.needed(split).filter(|input| is_host_weight(input)).for_each(|input| run.copy(split, input));
+
+        if run.needed(split).any(|input| lanes[input.source_lane].has_failed()) {
+            return Err(ggml_status::FAILED);
+        }
 
         match &callbacks.eval {
             None => lane.backend.compute_async(split.graph())?,

@@ -23,6 +23,11 @@ pub fn is_remote(backend: Backend) -> bool {
     backend.downcast::<RemoteBackend>().is_some()
 }
 
+/// Whether a back end has lost its server, so that what was read from it may be void.
+pub extern "C" fn has_failed(backend: Backend) -> bool {
+    backend.downcast::<RemoteBackend>().is_some_and(|remote| remote.connection.has_failed())
+}
+
 pub struct RemoteDevice {
     name: CString,
     description: CString,

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use connection::Endpoint;
 use device::RemoteDevice;
-pub use device::is_remote;
+pub use device::{has_failed, is_remote};
 use ggml_backend::implement::RegistrationImpl;
 use ggml_backend::{Device, Registration};
 

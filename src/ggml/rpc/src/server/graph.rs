@@ -3,12 +3,12 @@
 use std::io;
 
 use ::ggml_backend::{Device, Owned};
-use ggml_abi::ggml_op::*;
 use ggml_abi::*;
 use ggml_core::{Context, TENSOR_OVERHEAD, graph};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::Memory;
+use super::operands::{Inspector, is_aligned};
 use crate::protocol::{Description, invalid};
 
 pub struct StoredGraph {
@@ -18,47 +18,23 @@ pub struct StoredGraph {
     _context: Owned<Context>,
 }
 
-/// How many sources an operator cannot do without. `None` for one that a client may not ask for.
-fn required_sources(op: ggml_op) -> Option<usize> {
-    Some(match op {
-        // These would call an address of the client's choice.
-        MAP_CUSTOM1 | MAP_CUSTOM2 | MAP_CUSTOM3 | CUSTOM => return None,
-        NONE | ARANGE => 0,
-        ADD | ACC | SUB | MUL | DIV | COUNT_EQUAL | CONCAT | SILU_BACK | SIGMOID_BACK | RMS_NORM_BACK
-        | SOFT_MAX_BACK => 2,
-        MUL_MAT | OUT_PROD | SET | CPY | GET_ROWS | GET_ROWS_BACK | SET_ROWS | ROPE | ROPE_BACK | SOLVE_TRI
-        | SSM_CONV => 2,
-        CONV_TRANSPOSE_1D | CONV_TRANSPOSE_2D | CONV_2D | CONV_3D | CONV_2D_DW | IM2COL | IM2COL_BACK | IM2COL_3D => 2,
-        POOL_2D_BACK | DSV4_HC_PRE | TOP_K_MASK | CROSS_ENTROPY_LOSS => 2,
-        ADD_ID | MUL_MAT_ID | FLASH_ATTN_EXT | ADD_REL_POS | DSV4_HC_COMB | DSV4_HC_POST => 3,
-        CROSS_ENTROPY_LOSS_BACK | OPT_STEP_SGD => 3,
-        LIGHTNING_INDEXER | FLASH_ATTN_BACK => 4,
-        GATED_LINEAR_ATTN | OPT_STEP_ADAMW => 5,
-        RWKV_WKV6 | GATED_DELTA_NET => 6,
-        SSM_SCAN | RWKV_WKV7 => 7,
-        _ => 1,
-    })
-}
+/// With strides of 0, a few bytes can pose as a vast tensor. It may be this large, or as large as its buffer.
+const MAX_REPEATED_BYTES: usize = 256 << 20;
 
-/// Checks that a node is whole enough to be shown to a back end.
-pub fn check_operands(node: Tensor) -> io::Result<()> {
-    match required_sources(node.op()) {
-        Some(count) if (0..count).all(|index| node.src(index).is_some()) => Ok(()),
-        Some(_) => Err(invalid(format!("{node:?} lacks a source"))),
-        None => Err(invalid(format!("{node:?} has a custom operator"))),
+fn check_work(node: Tensor, device: Device, inspector: &mut Inspector) -> io::Result<()> {
+    for tensor in node.sources().chain([node]) {
+        let buffer = ::ggml_backend::Buffer::recorded_in(tensor).filter(|it| device.can_use(it.buffer_type()));
+        if !tensor.is_empty() && (buffer.is_none() || !is_aligned(tensor)) {
+            return Err(invalid(format!("{node:?} needs {tensor:?}, which is not in place in the device's memory")));
+        }
+        let (ty, [len, rest @ ..]) = (tensor.ty(), tensor.ne().map(|len| len.max(1)));
+        let bytes = ty.checked_bytes([len.next_multiple_of(ty.block_len()), rest[0], rest[1], rest[2]]);
+        if bytes.is_none_or(|bytes| bytes > MAX_REPEATED_BYTES.max(buffer.map_or(0, |buffer| buffer.size()))) {
+            return Err(invalid(format!("{tensor:?} is larger than its memory")));
+        }
     }
-}
-
-fn check_work(node: Tensor, device: Device) -> io::Result<()> {
-    let is_usable = |tensor: Tensor| {
-        let in_reach =
-            ::ggml_backend::Buffer::recorded_in(tensor).is_some_and(|buffer| device.can_use(buffer.buffer_type()));
-        tensor.is_empty() || (in_reach && tensor.ne()[0].is_multiple_of(tensor.ty().block_len()))
-    };
-    if !node.sources().chain([node]).all(is_usable) {
-        return Err(invalid(format!("{node:?} needs a tensor that is not in the device's memory")));
-    }
-    if !node.is_empty() && !device.supports(node) {
+    inspector.check(node)?;
+    if !device.supports(node) {
         return Err(invalid(format!("{:?} cannot compute {:?} for {node:?}", device.name(), node.op_name())));
     }
     Ok(())
@@ -100,17 +76,23 @@ impl StoredGraph {
                 field!(tensor.view_src = owner.as_ptr());
                 field!(tensor.view_offs = view_offs as usize);
             }
-            check_operands(tensor)?;
         }
 
         let graph = context.graph(n_nodes, false);
+        let (mut inspector, mut idle) = (Inspector::new()?, Vec::new());
         for id in ids.as_chunks().0 {
             let (node, description) = find(u64::from_ne_bytes(*id))?;
-            if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.op().is_empty() {
-                check_work(node, device)?;
+            match node.op().is_empty() {
+                true => {}
+                false if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.is_empty() => {
+                    check_work(node, device, &mut inspector)?
+                }
+                false => idle.push(node),
             }
             graph::push_counted_node(graph, node, description.use_count.max(0) as usize);
         }
+        // A device that fuses nodes may look into those that it has been told to skip.
+        idle.into_iter().for_each(|node| node.set_op(ggml_op::NONE));
         field!(graph.uid = graph::next_uid());
         Ok(Self {
             graph,

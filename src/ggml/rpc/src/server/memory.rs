@@ -1,8 +1,9 @@
 //! A client's buffers, and the checks that keep its tensors inside them.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ::ggml_backend::{Buffer, BufferType, Owned};
+use ::ggml_backend::{Buffer, Device, Owned};
 use ggml_abi::*;
 use ggml_core::Context;
 use rustc_hash::FxHashMap;
@@ -12,10 +13,34 @@ use crate::protocol::{Description, invalid};
 /// Handles are multiples of this, which is above any device's alignment.
 const SPACING: u64 = 1 << 20;
 
+/// What all clients have of this machine's own memory. The system promises more than it has, and ends the process
+/// that takes it at its word.
+static HOST_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// A part of [`HOST_BYTES`].
+struct Claim(usize);
+
+impl Claim {
+    fn new(device: Device, size: usize) -> Option<Self> {
+        if !device.buffer_type().is_host() {
+            return Some(Self(0));
+        }
+        let (_, total) = device.memory();
+        let add = |held: usize| held.checked_add(size).filter(|&sum| total == 0 || sum <= total);
+        HOST_BYTES.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok().map(|_| Self(size))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        HOST_BYTES.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
+
 /// A buffer's handle is also the address that the client is told it starts at, so no real address leaves the server.
 #[derive(Default)]
 pub struct Memory {
-    buffers: FxHashMap<u64, Owned<Buffer>>,
+    buffers: FxHashMap<u64, (Owned<Buffer>, Claim)>,
     /// The end of the last buffer in those addresses.
     end: u64,
 }
@@ -37,18 +62,21 @@ fn extent(ty: ggml_type, ne: [usize; 4], nb: [usize; 4]) -> Option<usize> {
 
 impl Memory {
     /// The new buffer's handle and size.
-    pub fn allocate(&mut self, ty: BufferType, size: u64) -> Option<[u64; 2]> {
-        let buffer = ty.alloc(size.try_into().ok()?)?;
+    pub fn allocate(&mut self, device: Device, size: u64) -> Option<[u64; 2]> {
+        let size = size.try_into().ok()?;
+        let (claim, buffer) = (Claim::new(device, size)?, device.buffer_type().alloc(size)?);
+        // The memory may hold what another client left in it.
+        buffer.clear(0);
         let (handle, size) = (self.end.checked_add(1)?.checked_next_multiple_of(SPACING)?, buffer.size() as u64);
         self.end = handle.checked_add(size)?;
-        self.buffers.insert(handle, buffer);
+        self.buffers.insert(handle, (buffer, claim));
         Some([handle, size])
     }
 
     pub fn buffer(&self, handle: u64) -> io::Result<Buffer> {
         self.buffers
             .get(&handle)
-            .map(|buffer| **buffer)
+            .map(|(buffer, _)| **buffer)
             .ok_or_else(|| invalid(format!("there is no buffer {handle:#x}")))
     }
 

@@ -3,6 +3,7 @@
 mod cache;
 mod graph;
 mod memory;
+mod operands;
 mod session;
 
 use std::io;

@@ -10,8 +10,9 @@ use ggml_backend::{Backend, Buffer, BufferType, Owned, transfer, warn};
 use ggml_core::{Context, TENSOR_OVERHEAD};
 use rustc_hash::FxHashMap;
 
-use super::graph::{StoredGraph, check_operands};
+use super::graph::StoredGraph;
 use super::memory::{Memory, check_range};
+use super::operands::Inspector;
 use super::{Server, cache};
 use crate::protocol::{self, *};
 
@@ -158,7 +159,8 @@ impl<'a> Session<'a> {
             }
             Allocate::COMMAND => {
                 let Allocate { device, size } = self.request()?;
-                let granted = self.memory_of(device).map(|memory| self.memory.allocate(memory, size))?;
+                let device = self.queue(device)?.backend.device();
+                let granted = self.memory.allocate(device, size);
                 self.reply(granted.unwrap_or_default())
             }
             GetBase::COMMAND => {
@@ -195,7 +197,9 @@ impl<'a> Session<'a> {
             CopyTensor::COMMAND => {
                 let CopyTensor { src, dst } = self.request()?;
                 let (src, dst) = (self.tensor(src, 0, 0)?, self.tensor(dst, 0, 0)?);
-                self.reply(u8::from(src.same_layout(dst) && (src.is_empty() || transfer::try_copy(src, dst))))
+                let apart =
+                    src.buffer() != dst.buffer() || src.data().addr().abs_diff(dst.data().addr()) >= src.n_bytes();
+                self.reply(u8::from(src.same_layout(dst) && (src.is_empty() || apart && transfer::try_copy(src, dst))))
             }
             Compute::COMMAND => self.head().and_then(|request| self.compute(request)),
             Recompute::COMMAND => {
@@ -220,7 +224,8 @@ impl<'a> Session<'a> {
             node.set_src(index, Some(self.memory.tensor(*self.scratch, source)?));
         }
         let memory = self.memory_of(device)?;
-        Ok(if check_operands(node).is_ok() { memory.alloc_size(node) } else { node.n_bytes() } as u64)
+        let is_sound = node.op().is_empty() || Inspector::new()?.check(node).is_ok();
+        Ok(if is_sound { memory.alloc_size(node) } else { node.n_bytes() } as u64)
     }
 
     fn free(&mut self, buffer: u64) -> io::Result<()> {

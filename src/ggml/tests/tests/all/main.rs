@@ -1,6 +1,7 @@
 //! One program for all of these tests, since each would link the kernels anew.
 
 mod allocator;
+mod damaged_graphs;
 mod files;
 mod gradients;
 mod graphs;

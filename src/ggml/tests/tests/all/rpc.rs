@@ -173,6 +173,8 @@ fn a_bad_message_closes_only_its_connection() {
         (compute(1, &vector(16, 0, ggml_op::ADD)), "lacks a source"),
         (compute(1, &vector(16, 0, ggml_op::CUSTOM)), "custom operator"),
         (compute(1, &vector(16, 0, ggml_op::LOG)), "cannot compute"),
+        (compute(1, &vector(16, 0, ggml_op::SUM)), "it should be"),
+        (compute(1, &vector(8, 2, ggml_op::SQR)), "not in place"),
     ] {
         let mut stream = TcpStream::connect(&server.address).unwrap();
         stream.write_all(&[message(14, &[&[0; 24]]), message(0, &[&[0; 4], &words(&[64])]), bad].concat()).unwrap();
