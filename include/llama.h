@@ -130,7 +130,7 @@ enum llama_split_mode {
     LLAMA_SPLIT_MODE_LAYER = 1,
     // As `LAYER`, and the rows of each matrix are spread too if the back end can.
     LLAMA_SPLIT_MODE_ROW = 2,
-    // Treated as `LAYER`.
+    // Every device holds a slice of every layer, and all work on each token.
     LLAMA_SPLIT_MODE_TENSOR = 3,
 };
 
@@ -460,8 +460,9 @@ struct llama_context_params {
     // The types that keys and values are cached in. Quantized values need flash attention.
     enum ggml_type type_k;
     enum ggml_type type_v;
-    // This and the next are ignored: experts in host memory are not cached on devices.
+    // The bytes, on all devices together, for the most used of the experts that lie in host memory. 0 for none.
     size_t moe_cache_size;
+    // The share of that cache's misses that the CPU computes once it is full, from 0 to 1. The rest are uploaded.
     float moe_cache_cpu_share;
     // As for `llama_set_abort_callback`.
     ggml_abort_callback abort_callback;

@@ -9,7 +9,7 @@ use ggml_abi::{Tensor as Raw, ggml_cgraph, ggml_context, ggml_init_params, ggml_
 use memmap2::MmapMut;
 
 use crate::tensor::padded;
-use crate::{Device, Error, Result, Storage, Stored, Tensor, Type, sys};
+use crate::{Clock, Device, Error, Result, Storage, Stored, Tensor, Type, sys};
 
 /// The most tensors that a graph may have.
 const MAX_TENSORS: usize = 1 << 20;
@@ -54,7 +54,8 @@ pub struct Graph {
     pub(crate) raw: *mut ggml_cgraph,
     n_imports: Cell<usize>,
     /// Keeps alive what the graph reads.
-    imported: RefCell<Vec<Storage>>,
+    pub(crate) imported: RefCell<Vec<Storage>>,
+    pub(crate) clocks: RefCell<Vec<Clock>>,
     pub(crate) pins: RefCell<Vec<(Raw, Device)>>,
     _arena: Option<Arena>,
 }
@@ -113,6 +114,7 @@ impl Graph {
             raw,
             n_imports: Cell::new(0),
             imported: RefCell::default(),
+            clocks: RefCell::default(),
             pins: RefCell::default(),
             _arena: arena,
         }

@@ -6,6 +6,8 @@
 //!   an [`Error`] from [`Graph::build`] and never reaches ggml, which would abort.
 //! - [`Scheduler`] runs a graph.
 
+mod combined;
+mod delivery;
 mod device;
 mod graph;
 mod ops;
@@ -18,11 +20,13 @@ mod tensor;
 
 use std::ffi::{CStr, c_char};
 
+pub use combined::Spread;
+pub use delivery::{Courier, Delivery};
 pub use device::{BufferType, Device, Registry};
 pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
 pub use graph::{Graph, Port};
 pub use half::f16;
-pub use ops::{AttentionParams, RopeParams};
+pub use ops::{AttentionParams, Clock, RopeParams};
 pub use optimizer::{Dataset, Optimizer, OptimizerParams};
 pub use region::Region;
 pub use scheduler::{Backends, Callback, Reallocations, Scheduler, SchedulerParams, Threads};

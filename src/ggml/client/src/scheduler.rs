@@ -1,5 +1,6 @@
 //! Running graphs.
 
+use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
@@ -7,7 +8,8 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use ggml_abi::*;
 
-use crate::{BufferType, Device, Element, Error, Graph, Port, Result, Storage, Stored, sys};
+use crate::delivery::{Dispatch, Round, dispatch};
+use crate::{BufferType, Courier, Device, Element, Error, Graph, Port, Result, Storage, Stored, sys};
 
 /// The most back ends that one of ggml's schedulers takes.
 const MAX_BACKENDS: usize = 16;
@@ -135,6 +137,8 @@ impl Backends {
 pub struct SchedulerParams {
     /// Lets a device fetch weights from host memory when a node is large enough to repay it.
     pub op_offload: bool,
+    /// Lets a graph start on the first device before the one before it has left the last.
+    pub pipelined: bool,
     /// Is shown each node.
     pub observer: Callback<unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool>,
 }
@@ -168,8 +172,12 @@ pub struct Scheduler {
     params: SchedulerParams,
     reallocations: Arc<Reallocations>,
     pub(crate) graph: Option<Graph>,
-    /// What transfers that have not ended write to.
-    receiving: Vec<Storage>,
+    /// The graph's stored tensors that several nodes read.
+    reread: HashSet<Tensor>,
+    /// Whether a graph has been started since the last wait.
+    is_busy: bool,
+    /// What work that has not ended reads or writes, beside the graph's own.
+    in_transit: Vec<Storage>,
     backends: Backends,
 }
 
@@ -178,8 +186,38 @@ unsafe impl Send for Scheduler {}
 
 impl Scheduler {
     pub fn new(backends: Backends, params: SchedulerParams) -> Self {
-        let reallocations = Arc::default();
-        Self { raw: ptr::null_mut(), capacity: 0, params, reallocations, graph: None, receiving: Vec::new(), backends }
+        let (reallocations, reread, in_transit) = Default::default();
+        Self {
+            raw: ptr::null_mut(),
+            capacity: 0,
+            params,
+            reallocations,
+            graph: None,
+            reread,
+            is_busy: false,
+            in_transit,
+            backends,
+        }
+    }
+
+    pub fn is_pipelined(&self) -> bool {
+        self.params.pipelined
+    }
+
+    /// Readies the loaded graph to be filled again. False if that would stall a pipeline, in which only a graph that is
+    /// loaded anew gets other memory for its inputs.
+    pub fn rewind(&mut self) -> bool {
+        let would_stall = self.params.pipelined && self.is_busy;
+        if !would_stall {
+            self.synchronize();
+        }
+        !would_stall
+    }
+
+    fn keep(&mut self, storage: &Storage) {
+        if !self.in_transit.contains(storage) {
+            self.in_transit.push(storage.clone());
+        }
     }
 
     pub fn backends(&self) -> &Backends {
@@ -203,7 +241,7 @@ impl Scheduler {
         self.capacity = (n_tensors + n_tensors / 2).max(GGML_DEFAULT_GRAPH_SIZE);
         let (backends, memory): (Vec<_>, Vec<_>) =
             self.backends.iter().map(|it| (it.raw, it.compute_memory.as_ptr())).unzip();
-        let SchedulerParams { op_offload, observer } = self.params;
+        let SchedulerParams { op_offload, pipelined, observer } = self.params;
         // SAFETY: the old scheduler is idle. The back ends, the observer and the counts outlast the new one.
         unsafe {
             sys::ggml_backend_sched_free(self.raw);
@@ -213,7 +251,7 @@ impl Scheduler {
                 memory.as_ptr(),
                 count,
                 self.capacity,
-                false,
+                pipelined,
                 op_offload,
             );
             sys::ggml_backend_sched_set_eval_callback(self.raw, observer.function, observer.data);
@@ -224,11 +262,15 @@ impl Scheduler {
 
     /// Forgets the graph before, and applies the pins of this one.
     fn begin(&mut self, graph: &Graph) {
-        self.synchronize();
+        if let Some(before) = self.graph.take() {
+            match self.params.pipelined {
+                true => before.imported.borrow().iter().for_each(|storage| self.keep(storage)),
+                false => self.synchronize(),
+            }
+        }
         self.make_room(graph.n_tensors());
         // SAFETY: the scheduler is live.
         unsafe { sys::ggml_backend_sched_reset(self.raw) };
-        self.graph = None;
         for &(node, device) in graph.pins.borrow().iter() {
             if let Some(backend) = self.backends.iter().find(|backend| backend.device == device) {
                 // SAFETY: the node is live, and the back end is one of the scheduler's.
@@ -286,6 +328,12 @@ impl Scheduler {
     pub fn load(&mut self, graph: Graph) -> Result<()> {
         self.check(&graph)?;
         self.begin(&graph);
+        self.reread.clear();
+        if self.backends.iter().count() > 1 {
+            let mut seen = HashSet::new();
+            let stored = graph.nodes().flat_map(|node| node.raw.sources()).filter(|it| !it.buffer().is_null());
+            self.reread.extend(stored.filter(|&source| !seen.insert(source)));
+        }
         // SAFETY: both are live, and the graph is kept.
         if !unsafe { sys::ggml_backend_sched_alloc_graph(self.raw, graph.raw) } {
             return Err(Error::NoComputeBuffers);
@@ -336,9 +384,24 @@ impl Scheduler {
 
     /// Starts the loaded graph. A device may still be at work when this returns.
     pub fn compute(&mut self) -> Result<()> {
+        self.compute_with(&mut |_| Ok(false))
+    }
+
+    /// Like [`compute`](Self::compute), but `courier` is offered each weight that goes from the host to a device.
+    pub fn compute_with(&mut self, courier: &mut Courier<'_>) -> Result<()> {
         let graph = self.graph.as_ref().expect("a graph is loaded");
-        // SAFETY: the graph has its memory, and keeps alive all that it reads.
-        match unsafe { sys::ggml_backend_sched_graph_compute_async(self.raw, graph.raw) }.get() {
+        let round = Round { reread: &self.reread, in_transit: &mut self.in_transit, indices: None };
+        let mut state = Dispatch { round, courier, outcome: Ok(Ok(())) };
+        self.is_busy = true;
+        // SAFETY: the graph has its memory, and keeps alive all that it reads. The callback goes before its state does.
+        let status = unsafe {
+            sys::ggml_backend_sched_set_copy_callback(self.raw, Some(dispatch), (&raw mut state).cast());
+            let status = sys::ggml_backend_sched_graph_compute_async(self.raw, graph.raw);
+            sys::ggml_backend_sched_set_copy_callback(self.raw, None, ptr::null_mut());
+            status
+        };
+        state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        match status.get() {
             Some(ggml_status::SUCCESS) => Ok(()),
             Some(ggml_status::ABORTED) => Err(Error::Aborted),
             Some(ggml_status::ALLOC_FAILED) => Err(Error::NoComputeBuffers),
@@ -353,9 +416,7 @@ impl Scheduler {
         target.check_range(to, bytes);
         assert!(target.is_writable() && from.saturating_add(bytes) <= tensor.n_bytes());
         let address = target.host_address().expect("the target lies in host memory");
-        if !self.receiving.contains(&target.storage) {
-            self.receiving.push(target.storage.clone());
-        }
+        self.keep(&target.storage);
         // SAFETY: both ranges were checked, and the target is kept until the transfer ends.
         unsafe {
             let backend = sys::ggml_backend_sched_get_tensor_backend(self.raw, tensor);
@@ -380,7 +441,8 @@ impl Scheduler {
             // SAFETY: the scheduler is live.
             unsafe { sys::ggml_backend_sched_synchronize(self.raw) };
         }
-        self.receiving.clear();
+        self.in_transit.clear();
+        self.is_busy = false;
     }
 }
 

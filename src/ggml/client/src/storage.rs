@@ -98,7 +98,10 @@ impl Shared {
     fn allocate(&mut self) -> Result<()> {
         let (context, buffer_type) = (self.arena.raw.as_ptr(), self.buffer_type.as_ptr());
         // SAFETY: the context holds our tensors and nothing else.
-        self.keep(unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type) }).map(drop)
+        let buffer = self.keep(unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type) })?;
+        // SAFETY: the buffer is live. It is smaller than foreseen if it holds only a slice of each tensor.
+        self.bytes = unsafe { sys::ggml_backend_buffer_get_size(buffer) };
+        Ok(())
     }
 
     fn allocate_pages(&mut self) -> Result<()> {
@@ -291,6 +294,11 @@ impl Stored {
 
     pub fn as_ptr(&self) -> *mut ggml_tensor {
         self.raw.as_ptr()
+    }
+
+    /// No other live tensor has the same.
+    pub fn id(&self) -> usize {
+        self.as_ptr().addr()
     }
 
     pub fn buffer(&self) -> ggml_backend_buffer_t {

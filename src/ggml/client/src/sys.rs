@@ -84,6 +84,14 @@ unsafe extern "C" {
     pub fn ggml_fill(context: Context, a: Tensor, value: f32) -> Tensor;
     pub fn ggml_argsort_top_k(context: Context, a: Tensor, k: c_int) -> Tensor;
 
+    pub fn ggml_map_custom1_inplace(
+        context: Context,
+        a: Tensor,
+        function: ggml_custom1_op_t,
+        n_tasks: c_int,
+        user_data: *mut c_void,
+    ) -> Tensor;
+
     pub fn ggml_mul_mat(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_mul_mat_id(context: Context, experts: Tensor, b: Tensor, ids: Tensor) -> Tensor;
     pub fn ggml_mul_mat_set_hint(product: Tensor, hint: ggml_op_hint);
@@ -218,6 +226,14 @@ unsafe extern "C" {
     pub fn ggml_backend_dev_buffer_from_host_ptr(device: Dev, data: *mut c_void, size: usize, largest: usize)
     -> Buffer;
     pub fn ggml_backend_dev_supports_op(device: Dev, op: Tensor) -> bool;
+    pub fn ggml_backend_meta_device(
+        devices: *mut Dev,
+        count: usize,
+        divide: ggml_backend_meta_get_split_state_t,
+        user_data: *mut c_void,
+    ) -> Dev;
+    pub fn ggml_backend_get_device(backend: ggml_backend_t) -> Dev;
+    pub fn ggml_backend_synchronize(backend: ggml_backend_t);
     pub fn ggml_backend_free(backend: ggml_backend_t);
 
     pub safe fn ggml_backend_cpu_buffer_type() -> Buft;
@@ -259,6 +275,14 @@ unsafe extern "C" {
         tensor_stride: usize,
         data_stride: usize,
     );
+    pub fn ggml_backend_tensor_copy_async(source: ggml_backend_t, target: ggml_backend_t, from: Tensor, to: Tensor);
+    pub fn ggml_backend_tensor_set_async(
+        backend: ggml_backend_t,
+        tensor: Tensor,
+        data: *const c_void,
+        offset: usize,
+        size: usize,
+    );
     pub fn ggml_backend_tensor_get_async(
         backend: ggml_backend_t,
         tensor: Tensor,
@@ -289,6 +313,11 @@ unsafe extern "C" {
     pub fn ggml_backend_sched_set_eval_callback(
         sched: Sched,
         callback: ggml_backend_sched_eval_callback,
+        user_data: *mut c_void,
+    );
+    pub fn ggml_backend_sched_set_copy_callback(
+        sched: Sched,
+        callback: ggml_backend_sched_copy_callback,
         user_data: *mut c_void,
     );
     pub fn ggml_backend_sched_set_realloc_callback(

@@ -4,6 +4,8 @@
 //! cargo build --release --package ggml-tests --example ggml_mock
 //! export GGML_BACKEND_PATH=target/release/examples/libggml_mock.so
 //! ```
+//!
+//! `GGML_MOCK_LINK` limits their queued uploads to so many megabytes a second.
 
 use std::ffi::CStr;
 use std::sync::LazyLock;
@@ -25,7 +27,8 @@ impl RegistrationImpl for Pair {
 }
 
 fn device(name: &'static CStr) -> Device {
-    mock::device(Options { name, offload_rows: 32, ..Options::default() }).0
+    let link_rate = std::env::var("GGML_MOCK_LINK").map_or(f64::INFINITY, |rate| rate.parse::<f64>().unwrap() * 1e6);
+    mock::device(Options { name, offload_rows: 32, link_rate, ..Options::default() }).0
 }
 
 #[unsafe(no_mangle)]

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use ::ggml_backend::implement::*;
 use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, Status, host};
@@ -20,6 +21,8 @@ pub struct Options {
     pub unsupported: &'static [ggml_op],
     /// It asks for products of at least this many rows, although their weights are on the host.
     pub offload_rows: usize,
+    /// The bytes that queued writes move in a second. They do not hold the host meanwhile.
+    pub link_rate: f64,
 }
 
 impl Default for Options {
@@ -30,6 +33,7 @@ impl Default for Options {
             n_allocations: usize::MAX,
             unsupported: &[],
             offload_rows: usize::MAX,
+            link_rate: f64::INFINITY,
         }
     }
 }
@@ -39,7 +43,7 @@ impl Default for Options {
 pub struct Record {
     pub allocations: Mutex<Vec<usize>>,
     pub bytes_read: AtomicUsize,
-    /// The `uid` of each graph, and 0 for a queued read.
+    /// The `uid` of each graph, and 0 for a queued read or write.
     pub queued: Mutex<Vec<u64>>,
 }
 
@@ -90,7 +94,8 @@ impl DeviceImpl for Mock {
 
     fn init(&self, this: Device, _: Option<&CStr>) -> Option<Owned<Backend>> {
         let queue = Arc::new(Queue { cpu: crate::cpu(), work: Mutex::default() });
-        Some(Backend::new(this, b"a mock back end.", MockBackend { queue, record: self.record.clone() }))
+        let (record, link_rate, link_free) = (self.record.clone(), self.options.link_rate, Instant::now().into());
+        Some(Backend::new(this, b"a mock back end.", MockBackend { queue, record, link_rate, link_free }))
     }
 
     fn buffer_type(&self, this: Device) -> BufferType {
@@ -106,7 +111,11 @@ impl DeviceImpl for Mock {
     }
 
     fn wants_offload(&self, node: Tensor) -> bool {
-        node.op() == ggml_op::MUL_MAT && node.ne()[1] >= self.options.offload_rows
+        match node.op() {
+            ggml_op::MUL_MAT => node.ne()[1] >= self.options.offload_rows,
+            ggml_op::MUL_MAT_ID => node.ne()[2] >= self.options.offload_rows,
+            _ => false,
+        }
     }
 
     fn new_event(&self) -> Option<Box<dyn EventImpl>> {
@@ -204,6 +213,9 @@ impl Queue {
 struct MockBackend {
     queue: Arc<Queue>,
     record: Arc<Record>,
+    link_rate: f64,
+    /// When the last queued write will have arrived.
+    link_free: Mutex<Instant>,
 }
 
 impl MockBackend {
@@ -255,6 +267,18 @@ impl BackendImpl for MockBackend {
 
     fn synchronize(&self) {
         self.queue.run_until(usize::MAX);
+    }
+
+    unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
+        let (from, to, len) = (bytes.expose_provenance(), tensor.data().expose_provenance() + offset, bytes.len());
+        let mut link_free = self.link_free.lock().unwrap();
+        *link_free = Instant::now().max(*link_free) + Duration::from_secs_f64(len as f64 / self.link_rate);
+        let arrival = *link_free;
+        self.push(0, move |_| {
+            // SAFETY: the caller keeps the bytes and the buffer until it has waited.
+            unsafe { ptr::with_exposed_provenance_mut::<u8>(to).copy_from(ptr::with_exposed_provenance(from), len) };
+            std::thread::sleep(arrival.saturating_duration_since(Instant::now()));
+        });
     }
 
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
-use crate::blocks::Pooling;
+use crate::blocks::{CachedExperts, Pooling};
 use crate::{CacheSlot, Encoded, Group, History, MicroBatch, RopeOptions, Span, StateSlot, Traits, Weight};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,16 @@ pub trait Host {
 
     /// The device that a layer's nodes should stay on, where the scheduler might choose a neighbour's.
     fn home(&self, layer: usize) -> Option<Device>;
+
+    /// The cache to read the experts of these matrices from, when so many are used by each of so many entries.
+    fn cached_experts(&self, _: Weight, _: [usize; 2]) -> Option<CachedExperts<'_>> {
+        None
+    }
+
+    /// What stands for a weight of those experts on the cache's device.
+    fn cached_weight(&self, _: Weight) -> Option<&Stored> {
+        None
+    }
 }
 
 /// What the memory knows once a micro-batch has its cells.

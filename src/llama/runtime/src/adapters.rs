@@ -95,6 +95,10 @@ pub(crate) struct Adapters {
 }
 
 impl Adapters {
+    pub fn has_loras(&self) -> bool {
+        !self.loras.is_empty()
+    }
+
     /// Returns whether anything changed.
     pub fn set_loras(&mut self, mut loras: Vec<(Arc<Lora>, f32)>) -> bool {
         loras.retain(|&(_, scale)| scale != 0.0);

@@ -9,6 +9,7 @@ mod context;
 mod file;
 mod memory;
 mod model;
+mod moe_cache;
 mod storage;
 
 pub use adapters::Lora;
@@ -20,3 +21,4 @@ pub use context::{
 pub use file::{FileTensor, ModelFile, replace_file, split_suffix};
 pub use memory::{Memory, Positions};
 pub use model::{Cancelled, DeviceParams, LoadParams, Mapping, Model, SplitMode};
+pub use moe_cache::MoeCacheParams;

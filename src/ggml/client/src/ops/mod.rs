@@ -10,12 +10,14 @@ macro_rules! node {
 
 mod arithmetic;
 mod attention;
+mod clock;
 mod layout;
 mod products;
 mod recurrent;
 mod selection;
 
 pub use attention::{AttentionParams, RopeParams};
+pub use clock::Clock;
 
 /// Whether `len` is a whole number of `part`s, where `part` is not empty.
 fn divides(part: usize, len: usize) -> bool {

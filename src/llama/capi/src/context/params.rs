@@ -10,7 +10,7 @@ use ggml_abi::{
 use ggml_client::{Callback, SchedulerParams};
 use llama_models::blocks::Pooling;
 use llama_models::{RopeRequest, RopeScaling};
-use llama_runtime::{ContextParams, FlashAttention, Sizes};
+use llama_runtime::{ContextParams, FlashAttention, MoeCacheParams, Sizes};
 
 use super::llama_context;
 use crate::boundary::{Handle, known};
@@ -133,8 +133,9 @@ pub struct llama_context_params {
     /// The types that keys and values are cached in. Quantized values need flash attention.
     pub type_k: CEnum<ggml_type>,
     pub type_v: CEnum<ggml_type>,
-    /// This and the next are ignored: experts in host memory are not cached on devices.
+    /// The bytes, on all devices together, for the most used of the experts that lie in host memory. 0 for none.
     pub moe_cache_size: usize,
+    /// The share of that cache's misses that the CPU computes once it is full, from 0 to 1. The rest are uploaded.
     pub moe_cache_cpu_share: f32,
     /// As for `llama_set_abort_callback`.
     pub abort_callback: ggml_abort_callback,
@@ -228,9 +229,6 @@ impl llama_context_params {
             known(self.ctx_type, "ctx_type")? == llama_context_type::DEFAULT,
             "the model has no layers for multi-token prediction"
         );
-        if self.moe_cache_size > 0 {
-            log::warn!("llama: moe_cache_size is ignored");
-        }
         let attention = known(self.attention_type, "attention_type")?;
         // SAFETY: as required above.
         let (observer, abort) = unsafe {
@@ -265,8 +263,9 @@ impl llama_context_params {
             offload_cache: self.offload_kqv,
             full_window_cache: self.swa_full,
             unified: self.kv_unified,
+            moe_cache: MoeCacheParams { bytes: self.moe_cache_size, cpu_share: self.moe_cache_cpu_share },
             timed: !self.no_perf,
-            scheduler: SchedulerParams { op_offload: self.op_offload, observer },
+            scheduler: SchedulerParams { op_offload: self.op_offload, pipelined: false, observer },
             abort,
         })
     }

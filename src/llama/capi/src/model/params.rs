@@ -26,7 +26,7 @@ pub enum llama_split_mode {
     LAYER = 1,
     /// As `LAYER`, and the rows of each matrix are spread too if the back end can.
     ROW = 2,
-    /// Treated as `LAYER`.
+    /// Every device holds a slice of every layer, and all work on each token.
     TENSOR = 3,
 }
 
@@ -140,10 +140,7 @@ impl llama_model_params {
             llama_split_mode::NONE => SplitMode::Single(self.main_gpu),
             llama_split_mode::LAYER => SplitMode::Layers,
             llama_split_mode::ROW => SplitMode::Rows,
-            llama_split_mode::TENSOR => {
-                log::warn!("llama: there is no tensor parallelism, so the model is split by layers");
-                SplitMode::Layers
-            }
+            llama_split_mode::TENSOR => SplitMode::Tensors,
         };
         // SAFETY: the caller's promise.
         let devices: Option<Vec<_>> = (!self.devices.is_null()).then(|| unsafe {

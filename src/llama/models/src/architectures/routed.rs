@@ -141,7 +141,7 @@ fn horizon_attention(layer: &Scope<'_>, epsilon: f32, experts: RouterSpec) -> Re
     let values = Linear::plain(layer, "attn_v_exps", [spec.width, spec.widths()[2], count])?;
     let routed = step(move |pass, x| {
         let ([q, k, _], route) = (attention.projections.apply(pass, x), router.route(pass, x));
-        let [each] = Linear::apply_all([&values], pass, x.unflatten(1, 1), Some(route.ids));
+        let [each] = Linear::apply_all([&values], pass, x.unflatten(1, 1), Some(route.ids.into()));
         attention.attend(pass, x, [q, k, Route::sum(each.unary(Unary::SILU) * route.weights)])
     });
     Ok(routed.boxed())

@@ -122,7 +122,7 @@ impl Experts {
     pub fn follow<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, Route { ids, weights }: Route<'g>) -> Tensor<'g> {
         let input = self.before.forward(pass, x);
         let (width, used, n) = (input.dim(0), ids.dim(0), input.dim(1));
-        let run = |input| self.each.forward(pass, self.experts.apply(pass, input, Some(ids)));
+        let run = |input| self.each.forward(pass, self.experts.through(pass, input, ids));
         let weighted = match input.reshape([width, 1, n]) {
             input if self.weigh_inputs && n > 0 => run(input.repeat([width, used, n]) * weights),
             input => run(input) * weights,

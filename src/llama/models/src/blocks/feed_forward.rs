@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ggml_client::{Glu, Tensor, Unary};
 
-use super::{Bias, Block, Linear, Steps};
+use super::{Bias, Block, Chosen, Linear, Steps};
 use crate::{Pass, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -148,9 +148,15 @@ impl FeedForward {
 
     /// With `ids`, through the experts that they name; see [`Linear::apply_all`].
     pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
-        let [gate_name, up_name, hidden_name, down_name] = match ids {
-            None => ["ffn_gate", "ffn_up", "ffn_act", "ffn_out"],
-            Some(_) => ["ffn_moe_gate", "ffn_moe_up", "ffn_moe_act", "ffn_moe_down"],
+        let (chosen, name) = (ids.map(Chosen::from), if ids.is_some() { "ffn_moe_down" } else { "ffn_out" });
+        pass.name(Linear::apply_all([&self.down], pass, self.hidden(pass, x, chosen), chosen)[0], name)
+    }
+
+    /// What the down matrix is applied to.
+    pub(super) fn hidden<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Chosen<'g>>) -> Tensor<'g> {
+        let [gate_name, up_name, hidden_name] = match ids {
+            None => ["ffn_gate", "ffn_up", "ffn_act"],
+            Some(_) => ["ffn_moe_gate", "ffn_moe_up", "ffn_moe_act"],
         };
         let hidden = if let Some(gate) = &self.gate {
             let [gate, up] = Linear::apply_all([gate, &self.up], pass, x, ids);
@@ -160,10 +166,7 @@ impl FeedForward {
             let half = |which: usize| up.narrow(0, which * (up.dim(0) / 2), up.dim(0) / 2);
             if self.fused { self.activation.gate(half(0), half(1)) } else { self.activation.apply(up) }
         };
-        pass.name(
-            Linear::apply_all([&self.down], pass, self.inner.forward(pass, pass.name(hidden, hidden_name)), ids)[0],
-            down_name,
-        )
+        self.inner.forward(pass, pass.name(hidden, hidden_name))
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_abi::ggml_prec;
 use ggml_client::Tensor;
 
-use super::Block;
+use super::{Block, Chosen};
 use crate::{LowRank, Pass, Scope, Weight};
 
 /// The matrices that get a factor in a model that is made without a file. A file may give any matrix one.
@@ -108,23 +108,37 @@ impl Linear {
     }
 
     /// Applies several matrices to one input. Their products are adjacent in the graph, where back ends fuse them.
-    /// With `ids`, each entry of `x`, `[inputs, 1 or used, entries]`, goes to the experts that they name.
+    /// Each entry of `x`, `[inputs, 1 or used, entries]`, goes to its `chosen` experts, if there are any.
     pub fn apply_all<'g, const N: usize>(
         linears: [&Self; N],
         pass: &Pass<'g>,
         x: Tensor<'g>,
-        ids: Option<Tensor<'g>>,
+        chosen: Option<Chosen<'g>>,
     ) -> [Tensor<'g>; N] {
-        let products = linears.map(|linear| product(pass.weight(linear.weight), x, ids));
-        let products = products.map(|it| if pass.traits.wide_sums { it.accumulate_in(ggml_prec::BF16) } else { it });
+        let products = linears.map(|linear| linear.product(pass, x, chosen));
         if N > 1 {
             products.iter().for_each(|product| _ = product.emit());
         }
-        std::array::from_fn(|at| linears[at].adjust(pass, x, ids, products[at]))
+        std::array::from_fn(|at| linears[at].adjust(pass, x, chosen, products[at]))
     }
 
-    fn adjust<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>, mut y: Tensor<'g>) -> Tensor<'g> {
-        if let Some(scale) = self.scale.map(|scale| pass.weight(scale)) {
+    /// By the matrix alone.
+    pub(super) fn product<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
+        let product = chosen.map_or_else(|| pass.weight(self.weight).matmul(x), |it| it.product(pass, self.weight, x));
+        if pass.traits.wide_sums { product.accumulate_in(ggml_prec::BF16) } else { product }
+    }
+
+    /// From the product `y` of `x` to the result.
+    pub(super) fn adjust<'g>(
+        &self,
+        pass: &Pass<'g>,
+        x: Tensor<'g>,
+        chosen: Option<Chosen<'g>>,
+        mut y: Tensor<'g>,
+    ) -> Tensor<'g> {
+        let ids = chosen.map(|chosen| chosen.ids);
+        let weight = |weight| chosen.map_or_else(|| pass.weight(weight), |chosen| chosen.weight(pass, weight));
+        if let Some(scale) = self.scale.map(weight) {
             let of_chosen =
                 |ids: Tensor<'g>| scale.reshape([1, scale.dim(0)]).repeat([1, scale.dim(0), ids.dim(1)]).rows(ids);
             y = y * ids.map_or(scale, of_chosen);
@@ -132,7 +146,7 @@ impl Linear {
         for LowRank { a, b, scale } in pass.host.adapters(self.weight) {
             y = y + product(pass.graph.import(b), product(pass.graph.import(a), x, ids), ids) * scale;
         }
-        match (self.bias.map(|bias| pass.weight(bias)), ids) {
+        match (self.bias.map(weight), ids) {
             (None, _) => y,
             (Some(bias), None) => y + bias,
             (Some(biases), Some(ids)) => y.add_rows(biases, ids),

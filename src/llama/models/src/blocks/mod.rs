@@ -5,6 +5,7 @@
 
 mod attention;
 mod cache;
+mod cached_experts;
 mod delta;
 mod embedding;
 mod experts;
@@ -26,6 +27,7 @@ mod transformer;
 mod windows;
 
 pub use attention::{Attention, AttentionSpec, CrossAttention, GateSpan, NormSpan};
+pub use cached_experts::{CachedExperts, Chosen, Misses};
 pub use delta::{DeltaInputs, DeltaRule, DeltaSpec};
 pub use embedding::Embedding;
 pub use experts::{Experts, ExpertsSpec};

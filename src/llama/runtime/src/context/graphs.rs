@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
+use llama_models::blocks::CachedExperts;
 use llama_models::{
     CacheSlot, CacheView, Feed, History, Host, LowRank, MicroBatch, Outline, Pass, Ports, Recall, Site, Span, Stage,
     StateSlot, Weight,
@@ -12,6 +13,7 @@ use super::sampling::SampledPorts;
 use crate::Memory;
 use crate::adapters::Adapters;
 use crate::model::Body;
+use crate::moe_cache::MoeCache;
 
 /// From so many entries on, the scheduler may move a host layer's work to a device, so nodes are not pinned.
 const OFFLOAD_ENTRIES: usize = 32;
@@ -28,6 +30,7 @@ pub(super) struct Resources<'a> {
     body: &'a Body,
     adapters: &'a Adapters,
     memory: Option<&'a Memory>,
+    moe_cache: Option<&'a MoeCache>,
     pin: bool,
 }
 
@@ -55,6 +58,15 @@ impl Host for Resources<'_> {
     fn home(&self, layer: usize) -> Option<Device> {
         self.pin.then(|| self.body.devices.home(Site::Layer(layer)))
     }
+
+    fn cached_experts(&self, matrices: Weight, chosen: [usize; 2]) -> Option<CachedExperts<'_>> {
+        // An adapter of the down matrices needs all the hidden units in one place.
+        self.moe_cache?.offer(self.weight(matrices), chosen, !self.adapters.has_loras())
+    }
+
+    fn cached_weight(&self, weight: Weight) -> Option<&Stored> {
+        self.moe_cache?.twin(self.weight(weight))
+    }
 }
 
 /// Stands in for the memory of a context that has none, where no input asks for it.
@@ -80,7 +92,7 @@ impl Context {
         let pin = !body.devices.accelerators.is_empty()
             && (outline.n_entries < OFFLOAD_ENTRIES || body.devices.all_offloaded());
         let memory = self.memory.as_ref().filter(|_| cached && outline.stage == Stage::Decode);
-        Ok(Resources { body, adapters: &self.adapters, memory, pin })
+        Ok(Resources { body, adapters: &self.adapters, memory, moe_cache: self.moe_cache.as_ref(), pin })
     }
 
     /// The model's graph for an outline, with whatever `extend` adds to it.
@@ -113,7 +125,9 @@ impl Context {
     /// Makes sure that the scheduler holds the graph for a micro-batch.
     pub(super) fn load(&mut self, outline: Outline, batch: &MicroBatch) -> Result<()> {
         let sampled_by = self.samplers_of(batch);
-        if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by) {
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by)
+            && self.scheduler.rewind()
+        {
             self.stopwatch.timings.n_reused += 1;
             return Ok(());
         }

@@ -33,6 +33,7 @@ pub use training::TrainingParams;
 
 use crate::adapters::Adapters;
 use crate::memory::Snapshot;
+use crate::moe_cache::MoeCache;
 use crate::{BatchLimits, Lora, Memory, Model};
 
 pub struct Context {
@@ -52,6 +53,7 @@ pub struct Context {
     adapters: Adapters,
     samplers: HashMap<usize, Box<dyn GraphSampler>>,
     memory: Option<Memory>,
+    moe_cache: Option<MoeCache>,
     encoded: Encoded,
     outputs: Outputs,
     /// The data of the states that were saved on the devices, by the id that each was saved under.

@@ -7,8 +7,8 @@ use ggml_client::{Callback, SchedulerParams, Type};
 use llama_models::blocks::Pooling;
 use llama_models::{MAX_SEQUENCES, RopeRequest};
 
-use crate::Model;
 use crate::memory::PADDING;
+use crate::{Model, MoeCacheParams};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlashAttention {
@@ -50,6 +50,7 @@ pub struct ContextParams {
     pub full_window_cache: bool,
     /// Whether all sequences share one stream of cells.
     pub unified: bool,
+    pub moe_cache: MoeCacheParams,
     pub timed: bool,
     pub scheduler: SchedulerParams,
     pub abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,

@@ -6,6 +6,7 @@ use llama_models::{Encoded, MicroBatch, Recall, Stage, Step};
 use super::Context;
 use super::graphs::NoMemory;
 use crate::batch::Rules;
+use crate::moe_cache::deliver;
 use crate::{Batch, Memory};
 
 #[derive(Debug, thiserror::Error)]
@@ -116,7 +117,8 @@ impl Context {
         loaded.ports.inputs.iter().for_each(|fill| fill(&mut self.scheduler, &step));
         self.feed_samplers(&loaded.sampled_by);
         self.scheduler.use_threads(self.threads[usize::from(batch.entries.len() > 1)]);
-        self.scheduler.compute()?;
+        let cpu_helps = !self.adapters.has_loras();
+        self.scheduler.compute_with(&mut |delivery| deliver(self.moe_cache.as_mut(), cpu_helps, delivery))?;
 
         if let Some(port) = loaded.ports.encoded {
             let sequences = batch.outputs.iter().map(|&entry| batch.entries[entry].sequences).collect();

@@ -5,12 +5,14 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context as _, Result};
 use ggml_abi::{ggml_backend_dev_type, ggml_cgraph};
-use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, Threads};
+use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, SchedulerParams, Threads};
 use llama_models::blocks::Pooling;
 use llama_models::{Columns, Group, Options, Outline, RopeOptions, RopeScaling, Site, Stage};
 
 use super::{Context, ContextParams, FlashAttention, Outputs, Sizes, Stopwatch};
 use crate::memory::{MemoryParams, PADDING};
+use crate::model::SplitMode;
+use crate::moe_cache::MoeCache;
 use crate::storage::{distinct, log_size, storages};
 use crate::{Memory, Model};
 
@@ -46,18 +48,20 @@ impl Context {
             tapped_layers: Vec::new(),
         };
         let pinned = model.body().ok().and_then(|body| body.devices.home(Site::Output).host_buffer_type());
+        let pipelined = model.body().is_ok_and(|body| body.devices.form_pipeline()) && params.offload_cache;
         let mut context = Self {
             sizes,
             causal,
             threads: params.threads.map(Threads::new),
             abort: params.abort,
-            scheduler: Scheduler::new(start_backends(&model)?, params.scheduler),
+            scheduler: Scheduler::new(start_backends(&model)?, SchedulerParams { pipelined, ..params.scheduler }),
             scheduler_params: params.scheduler,
             loaded: None,
             options,
             adapters: Default::default(),
             samplers: Default::default(),
             memory: None,
+            moe_cache: None,
             encoded: Default::default(),
             outputs: Outputs::new(pinned, model.dims.vocab),
             snapshots: Default::default(),
@@ -70,8 +74,9 @@ impl Context {
         if context.model.body().is_ok() {
             context.outputs.reserve_logits(sizes.sequences)?;
             context.make_memory(params, flash_attention)?;
+            context.moe_cache = MoeCache::new(&context.model, params.moe_cache)?;
             context.log_settings(params);
-            context.reserve()?;
+            context.reserve_within_means()?;
         }
         let RopeOptions { scale, original_context, .. } = context.options.rope;
         let dims = &context.model.dims;
@@ -125,7 +130,9 @@ impl Context {
             layout.listable =
                 layout.listable && self.options.flash_attention && self.devices_attend(Columns::Listed)?;
         }
-        (layout.transposed, layout.imaginary) = (!self.options.flash_attention, body.imaginary);
+        // Devices that each hold some of the heads need those side by side.
+        let is_sliced = body.devices.split_mode == SplitMode::Tensors;
+        (layout.transposed, layout.imaginary) = (!self.options.flash_attention && !is_sliced, body.imaginary);
         self.memory = Memory::new(body, model.dims.layers, &layout)?;
         if let Some(memory) = &self.memory {
             for (purpose, all) in [("KV", storages(memory.cache_tensors())), ("RS", storages(memory.state_tensors()))] {
@@ -161,6 +168,20 @@ impl Context {
         Ok(self.build(&outline, true, |_, _| ())?.0)
     }
 
+    /// A pipeline takes more memory, so it is given up if there is too little.
+    fn reserve_within_means(&mut self) -> Result<()> {
+        match self.reserve() {
+            Ok(()) if self.scheduler.is_pipelined() => log::info!("llama: pipeline parallelism enabled"),
+            Err(error) if self.scheduler.is_pipelined() => {
+                log::warn!("llama: going on without pipeline parallelism: {error:#}");
+                self.scheduler = Scheduler::new(self.scheduler.backends().clone(), self.scheduler_params);
+                self.reserve()?;
+            }
+            result => result?,
+        }
+        Ok(())
+    }
+
     /// Sizes the compute buffers, so that a lack of memory shows now and not in the middle of a prompt.
     fn reserve(&mut self) -> Result<()> {
         let Sizes { sequence, micro_batch, outputs, .. } = self.sizes;
@@ -194,7 +215,8 @@ impl Context {
     pub fn usage(&self) -> Vec<Usage> {
         let sizes =
             |storages: Vec<&ggml_client::Storage>| storages.iter().map(|it| (it.buffer_type(), it.bytes())).collect();
-        let memory = self.memory.as_ref().map(Memory::storages).unwrap_or_default();
+        let mut memory = self.memory.as_ref().map(Memory::storages).unwrap_or_default();
+        memory.extend(self.moe_cache.iter().flat_map(MoeCache::storages));
         let parts: [Vec<(BufferType, usize)>; 3] = [sizes(self.model.storages()), sizes(memory), self.compute_sizes()];
         let usage = |buffer_type| {
             let total =

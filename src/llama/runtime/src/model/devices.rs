@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use ggml_abi::ggml_backend_dev_type as Kind;
 use ggml_client::{BufferType, Device};
-use llama_models::Site;
+use llama_models::{Definition, Site};
+
+use super::{LoadParams, slicing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SplitMode {
@@ -12,6 +14,8 @@ pub enum SplitMode {
     Layers,
     /// Spreads each matrix's rows too, where the back end can.
     Rows,
+    /// Every device works on a slice of every layer.
+    Tensors,
 }
 
 pub struct DeviceParams {
@@ -33,6 +37,7 @@ pub(crate) struct Devices {
     pub accelerators: Vec<Device>,
     pub split_mode: SplitMode,
     shares: Vec<f32>,
+    has_overrides: bool,
     /// For each block, and then for the output.
     homes: Vec<Device>,
 }
@@ -63,7 +68,8 @@ fn deal(shares: &[f32], count: usize) -> impl Iterator<Item = usize> {
 }
 
 impl Devices {
-    pub fn choose(params: &DeviceParams, n_blocks: usize) -> Result<Self> {
+    pub fn choose(load: &LoadParams, definition: &Definition, n_blocks: usize) -> Result<Self> {
+        let (params, has_overrides) = (&load.devices, !load.overrides.is_empty());
         let cpu = Device::cpu().context("no CPU back end is loaded: call ggml_backend_load_all first")?;
         let mut accelerators = params.devices.clone().unwrap_or_else(all_gpus);
         if let SplitMode::Single(index) = params.split_mode {
@@ -92,13 +98,18 @@ impl Devices {
                 .for_each(|(at, share)| *share = params.shares.get(at).copied().unwrap_or(0.0));
         }
 
+        if params.split_mode == SplitMode::Tensors && accelerators.len() > 1 {
+            let combined = Device::combine(&accelerators, slicing::spreads(definition, n_blocks, &shares))?;
+            (accelerators, shares) = (vec![combined], vec![1.0]);
+        }
+
         let n_offloaded = if accelerators.is_empty() { 0 } else { params.n_offloaded.min(n_blocks + 1) };
         let mut homes = vec![cpu; n_blocks + 1 - n_offloaded];
         homes.extend(deal(&shares, n_offloaded).map(|index| accelerators[index]));
         if !accelerators.is_empty() {
             log::info!("llama: offloaded {n_offloaded}/{} layers to GPU", n_blocks + 1);
         }
-        Ok(Self { cpu, accelerators, split_mode: params.split_mode, shares, homes })
+        Ok(Self { cpu, accelerators, split_mode: params.split_mode, shares, has_overrides, homes })
     }
 
     pub fn home(&self, site: Site) -> Device {
@@ -108,6 +119,26 @@ impl Devices {
             Site::Layer(index) => self.homes[index.min(last - 1)],
             Site::Output => self.homes[last],
         }
+    }
+
+    pub fn n_blocks(&self) -> usize {
+        self.homes.len() - 1
+    }
+
+    /// What a device's part of the layers is in proportion to.
+    pub fn share(&self, device: Device) -> f32 {
+        self.accelerators.iter().position(|&it| it == device).map_or(0.0, |index| self.shares[index])
+    }
+
+    /// Whether a micro-batch passes from device to device without coming back to the host, and each can queue work.
+    pub fn form_pipeline(&self) -> bool {
+        let queues = |device: &Device| matches!(device.properties().can, can if can.r#async && can.events);
+        let is_spread = self.homes.iter().any(|&home| home != self.homes[0]);
+        self.split_mode == SplitMode::Layers
+            && is_spread
+            && self.all_offloaded()
+            && !self.has_overrides
+            && self.accelerators.iter().all(queues)
     }
 
     /// Whether the CPU has no layer.

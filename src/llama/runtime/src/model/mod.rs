@@ -3,6 +3,7 @@
 mod devices;
 mod export;
 mod placement;
+mod slicing;
 mod transfer;
 
 use std::collections::HashMap;
@@ -115,7 +116,7 @@ impl Model {
         let definition =
             architecture.define(&Source { keys: self.keys(), tensors: &tensors, synthetic }, &self.dims)?;
 
-        let devices = Devices::choose(&params.devices, self.dims.blocks())?;
+        let devices = Devices::choose(params, &definition, self.dims.blocks())?;
         let mapped = transfer::uses_mapping(&self.file, &devices, params)?;
         let places = placement::choose(&definition, &self.dims, &devices, params, mapped)?;
         let weights = transfer::load(&self.file, &definition.weights, &places, params, mapped, progress)?;

@@ -1,0 +1,166 @@
+//! Taking over when a scheduler is about to copy a weight from host memory to a device.
+
+use std::any::Any;
+use std::collections::HashSet;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+
+use ggml_abi::{Tensor as Raw, ggml_backend_t, ggml_cgraph, ggml_tensor};
+
+use crate::graph::Arena;
+use crate::{Device, Error, Op, Result, Storage, Stored, sys};
+
+/// Returns true if it has sent all that the device will read of the weight, and false to have it copied whole.
+pub type Courier<'a> = dyn FnMut(&mut Delivery<'_>) -> Result<bool> + 'a;
+
+/// What the deliveries of one computation share.
+pub(crate) struct Round<'a> {
+    /// The weights that several nodes read.
+    pub reread: &'a HashSet<Raw>,
+    /// Keeps memory alive until the scheduler has been waited for.
+    pub in_transit: &'a mut Vec<Storage>,
+    /// The indices that were read last. The matrices of a block share them.
+    pub indices: Option<(Raw, Vec<i32>)>,
+}
+
+pub(crate) struct Dispatch<'a> {
+    pub round: Round<'a>,
+    pub courier: &'a mut Courier<'a>,
+    /// The first error or panic, which cannot cross ggml's frames.
+    pub outcome: std::result::Result<Result<()>, Box<dyn Any + Send>>,
+}
+
+/// # Safety
+/// It must be called as a scheduler's copy callback, with a [`Dispatch`] that nothing else is using.
+pub(crate) unsafe extern "C" fn dispatch(
+    backend: ggml_backend_t,
+    weight: *const ggml_tensor,
+    copy: *mut ggml_tensor,
+    split: *mut ggml_cgraph,
+    dispatch: *mut c_void,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let (Dispatch { round, courier, outcome }, weight, copy) =
+        unsafe { (&mut *dispatch.cast::<Dispatch<'_>>(), Raw::from_raw(weight.cast_mut()), Raw::from_raw(copy)) };
+    let (Some(weight), Some(copy), Ok(Ok(()))) = (weight, copy, &outcome) else { return false };
+    let Round { reread, in_transit, indices } = round;
+    let mut delivery =
+        Delivery { backend, weight, copy, split, is_reread: reread.contains(&weight), in_transit, indices };
+    let result = panic::catch_unwind(AssertUnwindSafe(|| courier(&mut delivery)));
+    let is_sent = matches!(result, Ok(Ok(true)));
+    *outcome = result.map(|result| result.map(drop));
+    is_sent
+}
+
+/// A weight on its way to a device. Transfers are queued there, ahead of the nodes that read the weight.
+pub struct Delivery<'a> {
+    backend: ggml_backend_t,
+    weight: Raw,
+    copy: Raw,
+    split: *mut ggml_cgraph,
+    is_reread: bool,
+    in_transit: &'a mut Vec<Storage>,
+    indices: &'a mut Option<(Raw, Vec<i32>)>,
+}
+
+impl Delivery<'_> {
+    /// Equals the weight's [`Stored::id`].
+    pub fn weight_id(&self) -> usize {
+        self.weight.as_ptr().addr()
+    }
+
+    /// How many matrices the weight holds, and the bytes of each.
+    pub fn experts(&self) -> (usize, usize) {
+        (self.weight.ne()[2], self.weight.nb()[2])
+    }
+
+    /// Whether the weight is going to the device whose memory holds `tensor`.
+    pub fn reaches(&self, tensor: &Stored) -> bool {
+        // SAFETY: the back end is live, and devices are never freed.
+        tensor.storage.buffer_type().device() == unsafe { Device::from_raw(sys::ggml_backend_get_device(self.backend)) }
+    }
+
+    /// The rows or experts that are picked from the weight, if its only reader is an `op` that comes next.
+    /// This waits for the device.
+    pub fn picked_by(&mut self, op: Op) -> Result<Option<Vec<usize>>> {
+        let (slot, limit) = match op {
+            Op::GET_ROWS => (1, self.weight.ne()[1]),
+            _ => (2, self.weight.ne()[2]),
+        };
+        // SAFETY: the split is live, and each index is below its count.
+        let mut nodes =
+            unsafe { (0..sys::ggml_graph_n_nodes(self.split)).map(|at| sys::ggml_graph_node(self.split, at)) };
+        let reader = nodes.find(|node| !node.op().is_empty());
+        let reader = reader.filter(|node| !self.is_reread && node.op() == op && node.src(0) == Some(self.copy));
+        let Some(indices) = reader.and_then(|node| node.src(slot)) else { return Ok(None) };
+        if self.indices.as_ref().is_none_or(|(known, _)| *known != indices) {
+            *self.indices = Some((indices, self.read(indices)));
+        }
+        // A device that has failed gives indices that are out of range.
+        let checked = |&index: &i32| usize::try_from(index).ok().filter(|&it| it < limit).ok_or(Error::ComputeFailed);
+        self.indices.iter().flat_map(|(_, values)| values).map(checked).collect::<Result<_>>().map(Some)
+    }
+
+    fn read(&self, indices: Raw) -> Vec<i32> {
+        if indices.is_empty() {
+            return Vec::new();
+        }
+        let mut all = vec![0i32; indices.n_bytes() / 4];
+        // SAFETY: the vector is as large as the tensor, which an earlier split has computed, and we wait for it.
+        unsafe { sys::ggml_backend_tensor_get_async(self.backend, indices, all.as_mut_ptr().cast(), 0, 4 * all.len()) };
+        self.wait();
+        let ([len, rows, ..], [step, row_step, ..]) = (indices.ne(), indices.nb());
+        (0..len * rows).map(|at| all[(at % len * step + at / len * row_step) / 4]).collect()
+    }
+
+    /// Sends some bytes of the weight.
+    pub fn send(&mut self, bytes: Range<usize>) {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.weight.n_bytes());
+        let (from, len) = (self.weight.data().wrapping_add(bytes.start), bytes.len());
+        // SAFETY: the range lies in the weight and its copy, and the graph keeps the weight alive.
+        unsafe { sys::ggml_backend_tensor_set_async(self.backend, self.copy, from.cast(), bytes.start, len) };
+    }
+
+    /// Fills some bytes of the weight's copy from a tensor of the same type on the device, from `offset` on.
+    pub fn send_from(&mut self, bytes: Range<usize>, source: &Stored, offset: usize) -> Result<()> {
+        let ty = source.ty();
+        source.check_range(offset, bytes.len());
+        assert!(self.reaches(source) && ty == self.copy.ty() && bytes.end <= self.copy.n_bytes());
+        let (arena, len) = (Arena::new(2, 0)?, (bytes.len() / ty.block_bytes() * ty.block_len()) as i64);
+        self.keep(source);
+        // SAFETY: the arena has room for the two views, which lie inside their tensors and have one layout.
+        unsafe {
+            let [from, to] = [(source.raw, offset), (self.copy, bytes.start)].map(|(tensor, offset)| {
+                let view = sys::ggml_view_1d(arena.raw.as_ptr(), tensor, len, offset);
+                sys::ggml_backend_view_init(view);
+                view
+            });
+            sys::ggml_backend_tensor_copy_async(self.backend, self.backend, from, to);
+        }
+        Ok(())
+    }
+
+    /// Sends some bytes of any tensor in host memory to another on the device, from `offset` on.
+    pub fn upload(&mut self, source: &Stored, bytes: Range<usize>, target: &Stored, offset: usize) {
+        source.check_range(bytes.start, bytes.len());
+        target.check_range(offset, bytes.len());
+        assert!(self.reaches(target) && target.is_writable());
+        let from = source.host_address().expect("the source lies in host memory").wrapping_add(bytes.start);
+        [source, target].into_iter().for_each(|tensor| self.keep(tensor));
+        // SAFETY: both ranges were checked, and both tensors are kept until the transfer ends.
+        unsafe { sys::ggml_backend_tensor_set_async(self.backend, target.raw, from.cast(), offset, bytes.len()) };
+    }
+
+    /// Waits until the device has done all that is queued.
+    pub fn wait(&self) {
+        // SAFETY: the back end is live.
+        unsafe { sys::ggml_backend_synchronize(self.backend) };
+    }
+
+    fn keep(&mut self, tensor: &Stored) {
+        if !self.in_transit.contains(&tensor.storage) {
+            self.in_transit.push(tensor.storage.clone());
+        }
+    }
+}

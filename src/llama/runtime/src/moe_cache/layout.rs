@@ -1,0 +1,133 @@
+//! Which layers are cached, and how the budget is divided.
+
+use ggml_client::{Device, Graph, Storage, Stored, TensorSpec, Type};
+use llama_models::Site;
+
+use crate::model::Body;
+use crate::storage::distinct;
+
+/// In the order of a group's banks.
+const MATRICES: [&str; 4] = ["ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
+
+pub struct LayerWeights {
+    pub index: usize,
+    pub matrices: Vec<Stored>,
+    /// Their biases and factors that lie on the host too.
+    pub companions: Vec<Stored>,
+}
+
+/// Layers of one device whose experts have the same form, and so can take each other's slots.
+pub struct Family {
+    pub device: Device,
+    pub layers: Vec<LayerWeights>,
+}
+
+/// A family's claim on the budget.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    /// The device's share of the layers, and the sum of those of all devices that cache any.
+    pub share: f64,
+    pub all_shares: f64,
+    /// The bytes of the family's experts, and of all that the device caches.
+    pub bytes: usize,
+    pub device_bytes: usize,
+}
+
+impl Claim {
+    pub fn of(self, budget: usize) -> usize {
+        (budget as f64 * self.share / self.all_shares * self.bytes as f64 / self.device_bytes as f64) as usize
+    }
+}
+
+pub fn expert_bytes(matrices: &Stored) -> usize {
+    matrices.bytes() / matrices.shape()[2]
+}
+
+fn form(layer: &LayerWeights) -> Vec<(Type, [usize; 4])> {
+    layer.matrices.iter().map(|it| (it.ty(), it.shape())).collect()
+}
+
+impl Family {
+    /// Those of the first layer.
+    pub fn matrices(&self) -> &[Stored] {
+        &self.layers[0].matrices
+    }
+
+    pub fn n_experts(&self) -> usize {
+        self.matrices()[0].shape()[2]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.layers.len() * self.matrices().iter().map(Stored::bytes).sum::<usize>()
+    }
+
+    /// One for each matrix. A spare slot comes last, since some kernels read past the last expert.
+    pub fn banks(&self, n_slots: usize) -> Vec<TensorSpec> {
+        let bank = |matrices: &Stored| {
+            let [inputs, outputs, ..] = matrices.shape();
+            TensorSpec::new(format!("moe_cache.{}", matrices.name()), matrices.ty(), [inputs, outputs, n_slots + 1])
+        };
+        self.matrices().iter().map(bank).collect()
+    }
+
+    /// The most slots that fit in `budget` beside the blank ones.
+    pub fn slots_within(&self, budget: usize, n_blanks: usize) -> usize {
+        let alignment = self.device.buffer_type().alignment();
+        let size = |n_slots: usize| -> usize {
+            let padded = |it: &Stored| (expert_bytes(it) * (n_slots + n_blanks + 1)).next_multiple_of(alignment);
+            self.matrices().iter().map(padded).sum()
+        };
+        (1..=self.layers.len() * self.n_experts()).take_while(|&n_slots| size(n_slots) <= budget).count()
+    }
+
+    /// Whether the device can multiply by such experts.
+    pub fn suits_device(&self) -> ggml_client::Result<bool> {
+        let banks = Storage::new(&self.banks(self.n_experts()), ggml_client::Backing::Nowhere)?;
+        let suits = |graph: &Graph, bank: Stored| {
+            let (x, ids) = (graph.input(Type::F32, [bank.shape()[0]]), graph.input(Type::I32, [1]));
+            self.device.supports_with(&[graph.import(&bank).matmul_experts(x, ids)], &bank, self.device.buffer_type())
+        };
+        Ok(Graph::build(32, |graph| banks.tensors().all(|bank| suits(graph, bank)))?.1)
+    }
+}
+
+/// The layers that belong to a device, and have all their experts in host memory.
+pub fn families(body: &Body) -> Vec<Family> {
+    let named = body.definition.weights.iter().zip(&body.weights);
+    let named: std::collections::HashMap<_, _> = named.map(|(spec, it)| (&spec.tensor.name, it)).collect();
+    let on_host = |weight: &Stored| weight.storage().buffer_type().is_host();
+    let mut families: Vec<Family> = Vec::new();
+    for index in 0..body.devices.n_blocks() {
+        let find = |kind: &'static str| {
+            let named = &named;
+            MATRICES
+                .iter()
+                .filter_map(move |name| named.get(&format!("blk.{index}.{name}.{kind}")))
+                .map(|&it| it.clone())
+        };
+        let companions = find("bias").chain(find("scale")).filter(on_host).collect();
+        let layer = LayerWeights { index, matrices: find("weight").collect(), companions };
+        let device = body.devices.home(Site::Layer(index));
+        if layer.matrices.is_empty() || !layer.matrices.iter().all(on_host) || device == body.devices.cpu {
+            continue;
+        }
+        match families.iter_mut().find(|it| it.device == device && form(&it.layers[0]) == form(&layer)) {
+            Some(family) => family.layers.push(layer),
+            None => families.push(Family { device, layers: vec![layer] }),
+        }
+    }
+    families
+}
+
+/// Devices divide the budget as they do the layers, and a device's families all cache the same part of their experts.
+pub fn claims(families: &[Family], share_of: impl Fn(Device) -> f64) -> Vec<Claim> {
+    let devices = distinct(families.iter().map(|family| family.device));
+    let total: f64 = devices.iter().map(|&device| share_of(device)).sum();
+    let claim = |family: &Family| {
+        let (share, all_shares) =
+            if total > 0.0 { (share_of(family.device), total) } else { (1.0, devices.len() as f64) };
+        let device_bytes = families.iter().filter(|other| other.device == family.device).map(Family::bytes).sum();
+        Claim { share, all_shares, bytes: family.bytes(), device_bytes }
+    };
+    families.iter().map(claim).collect()
+}
