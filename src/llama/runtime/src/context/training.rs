@@ -68,6 +68,8 @@ impl Context {
             scheduler,
             &OptimizerParams { kind: params.kind, period, schedule: params.schedule, n_tensors },
         );
+        // Its copies of the experts would not learn.
+        self.moe_cache = None;
         self.trainer = Some(Trainer { optimizer, example_len, step_len });
         self.model.set_trained_context(example_len);
         self.loaded = None;
