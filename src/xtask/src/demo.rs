@@ -28,7 +28,7 @@ pub fn run(model: Option<&str>, prompt: Option<&str>) -> Result {
     if let Some(model) = model {
         fs::metadata(model).map_err(|error| format!("cannot read {model}: {error}"))?;
     }
-    dist::build(if model.is_some() { &[Part::Ggml, Part::Llama] } else { &Part::ALL })?;
+    dist::build(if model.is_some() { &[Part::Ggml, Part::Llama] } else { &[Part::Ggml, Part::Llama, Part::Command] })?;
     let generate = link::program(&root().join("examples/generate.c"))?;
     let model = model.map_or_else(default_model, |model| Ok(model.into()))?;
     tools::run(tools::with_dist(Command::new(generate).arg(model).arg(prompt.unwrap_or(PROMPT))))

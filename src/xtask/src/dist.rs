@@ -8,16 +8,18 @@ pub enum Part {
     Ggml,
     Llama,
     Command,
+    Vulkan,
 }
 
 impl Part {
-    pub const ALL: [Self; 3] = [Self::Ggml, Self::Llama, Self::Command];
+    pub const ALL: [Self; 4] = [Self::Ggml, Self::Llama, Self::Command, Self::Vulkan];
 
     fn package(self) -> &'static str {
         match self {
             Self::Ggml => "ggml-capi",
             Self::Llama => "llama-capi",
             Self::Command => "guanaco",
+            Self::Vulkan => "ggml-vulkan",
         }
     }
 
@@ -31,6 +33,7 @@ impl Part {
                 link::ggml_placeholder()?;
                 link::library("llama")
             }
+            Self::Vulkan => link::plugin("vulkan"),
             Self::Command => install(&target("release/guanaco"), &target("dist/bin")),
         }
     }

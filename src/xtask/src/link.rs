@@ -62,6 +62,24 @@ pub fn library(name: &str) -> Result {
     development_link(name, name)
 }
 
+/// Links `libggml-NAME.so` from the crate `ggml-NAME`. libggml finds it by that name, and programs by its soname.
+pub fn plugin(name: &str) -> Result {
+    let (archive, exports) = (target(format!("release/libggml_{name}.a")), root().join("src/xtask/plugin.map"));
+    let mut linker = linker(&format!("ggml-{name}"));
+    linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
+    linker.arg("-Wl,--gc-sections,--strip-debug,-Bsymbolic-functions,-z,nodelete,-z,noexecstack");
+    linker.arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive");
+    // In llama.cpp's own layout it is this library that has the log.
+    linker.arg("-Wl,--no-as-needed").arg(path("ggml-base")).arg("-Wl,--as-needed").args(SYSTEM_LIBRARIES);
+    let file = format!("libggml-{name}.so");
+    make(&target("dist/lib").join(&file), &[archive, exports], &mut linker)?;
+    let soname = path(&format!("ggml-{name}"));
+    if !soname.is_symlink() {
+        symlink(file, soname)?;
+    }
+    Ok(())
+}
+
 fn empty_library(name: &str, mut linker: Command) -> Result {
     make(&path(name), &[], linker.args(["-nostdlib", "-x", "c", "/dev/null"]))
 }
@@ -101,7 +119,7 @@ pub fn program(source: &Path) -> Result<PathBuf> {
     compiler.args(["-lllama", "-lggml", "-lm", "-ldl", "-Xlinker", "-rpath", "-Xlinker"]).arg(&lib);
     let folder = source.parent().unwrap_or(root());
     let mut inputs = [files(&include, &["h"])?, files(folder, &["h"])?, vec![source.to_owned()]].concat();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(root().join("capi-tests"))? {
         inputs.extend(files(&entry?.path(), &["h", "inc"])?);
     }
     let output = target("programs").join(name);

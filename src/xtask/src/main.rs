@@ -16,10 +16,12 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask TASK
 
-  dist [--only ggml|llama]    build the libraries, headers and programs into target/dist
+  dist [--only PART]          build the libraries, headers and programs into target/dist, or one of
+                              ggml, llama and vulkan
   bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours
   demo [MODEL.gguf [PROMPT]]  answer a prompt with the C example, by default on a small model that it fetches
   test                        run the Rust tests and the programs in capi-tests/, and check the headers
+  test-device NAME [WORD]     after dist, test a GPU such as Vulkan0 against the CPU
   headers [--check]           generate include/ from the Rust sources, or check that it is up to date";
 
 fn headers(flags: &[&str]) -> Result {
@@ -31,9 +33,11 @@ fn run(arguments: &[&str]) -> Result {
         ["dist"] => dist::build(&Part::ALL),
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
+        ["dist", "--only", "vulkan"] => dist::build(&[Part::Ggml, Part::Vulkan]),
         ["bench", "--against", build, rest @ ..] => bench::run(build.as_ref(), rest),
         ["demo", rest @ ..] if rest.len() <= 2 => demo::run(rest.first().copied(), rest.get(1).copied()),
         ["test"] => test::run(),
+        ["test-device", name, word @ ..] if word.len() <= 1 => test::on_device(name, word.first().copied()),
         ["headers", flags @ ..] if matches!(flags, [] | ["--check"]) => headers(flags),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

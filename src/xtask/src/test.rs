@@ -21,15 +21,29 @@ fn build_ahead(sources: &[PathBuf]) {
 }
 
 /// Builds a program and runs it in an empty folder of its own.
-fn run_program(source: &Path) -> Result {
+fn run_program(source: &Path, configure: impl FnOnce(&mut Command) -> &mut Command) -> Result {
     let program = link::program(source)?;
     let folder = target("scratch").join(program.file_name().unwrap_or_default());
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
     fs::create_dir_all(&folder)?;
-    tools::run(with_dist(Command::new(program).current_dir(&folder)))?;
+    tools::run(configure(with_dist(Command::new(program).current_dir(&folder))))?;
     Ok(fs::remove_dir_all(folder)?)
+}
+
+/// Runs the programs in `capi-tests/device` on a device of the libraries that are built, perhaps only the tests with
+/// a word in their names.
+pub fn on_device(name: &str, word: Option<&str>) -> Result {
+    let folder = root().join("capi-tests/device");
+    let sources = files(&folder, &["cpp"])?;
+    build_ahead(&sources);
+    let usual = sources.into_iter().map(|source| (source, None));
+    for (source, variable) in usual.chain([(folder.join("models.cpp"), Some(("GUANACO_GPU_INVARIANT", "1")))]) {
+        run_program(&source, |program| program.args(word).env("TEST_DEVICE", name).envs(variable))?;
+    }
+    println!("all tests passed on {name}");
+    Ok(())
 }
 
 pub fn run() -> Result {
@@ -42,7 +56,7 @@ pub fn run() -> Result {
     let (tests, examples) = (programs("capi-tests")?, programs("examples")?);
     build_ahead(&[tests.as_slice(), &examples].concat());
     for source in tests {
-        let result = run_program(&source);
+        let result = run_program(&source, |program| program);
         println!(
             "test {} ... {}",
             source.strip_prefix(root())?.display(),

@@ -1,0 +1,161 @@
+// Operators, weight types and fused kernels on a device, against the CPU.
+#include "../support/device.h"
+#include "../support/operators.h"
+
+#include <regex>
+
+using Build = std::function<ggml_tensor *()>;
+
+static Floats as_floats(const ggml_tensor * shape, const void * data) {
+    Floats values(ggml_nelements(shape));
+    if (shape->type == GGML_TYPE_F32) std::copy_n(static_cast<const float *>(data), values.size(), values.begin());
+    else if (shape->type == GGML_TYPE_I32) std::copy_n(static_cast<const int *>(data), values.size(), values.begin());
+    else if (shape->type == GGML_TYPE_I64) std::copy_n(static_cast<const int64_t *>(data), values.size(), values.begin());
+    else ggml_get_type_traits(shape->type)->to_float(data, values.data(), values.size());
+    return values;
+}
+
+// The graph goes through the scheduler, so that results take the memory of operands as they do in a model.
+static Floats compute(const std::string & seed, const Build & build, bool on_device) {
+    static const ggml_backend_ptr gpu = open_backend(), cpu(ggml_backend_cpu_init());
+    const ggml_context_ptr context(c = ggml_init({256 << 20, nullptr, false}));
+    random_value = Random(seed);
+    ggml_tensor * result = build();
+    if (!ggml_is_contiguous(result)) result = ggml_cont(c, result);
+    ggml_set_output(result);
+    ggml_cgraph * graph = ggml_new_graph(c);
+    ggml_build_forward_expand(graph, result);
+    if (!on_device) {
+        CHECK(ggml_graph_compute_with_ctx(c, graph, 2) == GGML_STATUS_SUCCESS);
+        return as_floats(result, result->data);
+    }
+
+    ggml_backend_t backends[] = {gpu.get(), cpu.get()};
+    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(backends, nullptr, 2, 2048, false, true));
+    std::map<ggml_tensor *, void *> operands;
+    for (ggml_tensor * tensor = ggml_get_first_tensor(c); tensor; tensor = ggml_get_next_tensor(c, tensor)) {
+        if (tensor->op == GGML_OP_NONE && !tensor->view_src) {
+            operands[tensor] = tensor->data;
+            ggml_set_input(tensor);
+        }
+        CHECK(ggml_backend_supports_op(gpu.get(), tensor));
+        ggml_backend_sched_set_tensor_backend(scheduler.get(), tensor, gpu.get());
+        tensor->data = nullptr;
+    }
+    CHECK(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
+    for (const auto & [tensor, data] : operands) {
+        if (tensor->buffer) ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor));
+    }
+    CHECK(ggml_backend_sched_graph_compute(scheduler.get(), graph) == GGML_STATUS_SUCCESS);
+    std::vector<char> bytes(ggml_nbytes(result));
+    ggml_backend_tensor_get(result, bytes.data(), 0, bytes.size());
+    return as_floats(result, bytes.data());
+}
+
+static Tests tests;
+
+static void add(const std::string & name, double tolerance, const Build & build) {
+    tests.push_back({name, [=] { CHECK(near(compute(name, build, false), compute(name, build, true), tolerance)); }});
+}
+
+// The CPU rounds tokens to bytes for quantized weights, and the device perhaps to halves.
+constexpr double EXACT = 1e-4, HALVES = 2e-3, BYTES = 0.02;
+
+static void add_types() {
+    for (int number = 0; number < GGML_TYPE_COUNT; number++) {
+        const ggml_type type = ggml_type(number);
+        const bool is_weight = ggml_type_size(type) && ggml_get_type_traits(type)->to_float;
+        if (!is_weight || type == GGML_TYPE_Q8_1 || type == GGML_TYPE_Q8_K) continue;
+        const std::string name = std::string("type ") + ggml_type_name(type);
+        add(name + " rows", 1e-6, [=] { return OP(get_rows, any({512, 3}, type), listed({2, 0})); });
+        add(name + " by a token", BYTES, [=] { return OP(mul_mat, any({768, 21}, type), any({768})); });
+        add(name + " by a prompt", BYTES, [=] { return OP(mul_mat, any({512, 70}, type), any({512, 19})); });
+    }
+    for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F8_E4M3, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,
+                                 GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_Q8_0, GGML_TYPE_IQ4_NL}) {
+        add(std::string("cache of ") + ggml_type_name(type), EXACT,
+            [=] { return OP(set_rows, any({64, 6}, type), any({64, 3}), listed({4, 0, 5})); });
+    }
+}
+
+static void add_products() {
+    for (const int tokens : {1, 3, 8, 9, 70}) {
+        const std::string count = ", " + std::to_string(tokens) + " tokens";
+        add("product of odd rows" + count, HALVES, [=] { return OP(mul_mat, any({45, 67, 2}, GGML_TYPE_F16), any({45, tokens, 4})); });
+        add("product of experts" + count, BYTES, [=] {
+            return OP(mul_mat_id, any({64, 70, 5}, GGML_TYPE_Q4_0), any({64, 1, tokens}),
+                      filled(GGML_TYPE_I32, {3, tokens}, [](float value) { return std::floor(3 * value + 2); }));
+        });
+    }
+    add("product in large tiles", BYTES, [] { return OP(mul_mat, any({32, 130}, GGML_TYPE_Q8_0), any({32, 130, 16})); });
+    add("product beyond the range of halves", BYTES,
+        [] { return OP(mul_mat, any({64, 9}, GGML_TYPE_Q8_0), OP(scale, any({64, 12}), 1e6f)); });
+}
+
+static ggml_tensor * attention(int tokens, int cells, int key_len, int value_len, ggml_type type) {
+    ggml_tensor * mask = filled(GGML_TYPE_F16, {cells, tokens}, [](float value) { return value < 0 ? -INFINITY : value; });
+    ggml_tensor * result = OP(flash_attn_ext, any({key_len, tokens, 4}), any({key_len, cells, 2}, type),
+                              any({value_len, cells, 2}, type), mask, 0.1f, 0.f, 0.f);
+    ggml_flash_attn_ext_add_sinks(result, any({4}));
+    return result;
+}
+
+static void add_long_rows() {
+    add("attention in splits", HALVES, [] { return attention(1, 700, 64, 64, GGML_TYPE_F16); });
+    add("attention of a prompt", HALVES, [] { return attention(37, 150, 72, 40, GGML_TYPE_F16); });
+    add("attention of latents", HALVES, [] { return attention(9, 70, 576, 512, GGML_TYPE_F16); });
+    add("attention on a quantized cache", BYTES, [] { return attention(2, 150, 64, 64, GGML_TYPE_Q8_0); });
+    add("vocabulary softmax", EXACT, [] { return OP(cumsum, OP(soft_max, any({20000, 2}))); });
+    add("vocabulary argmax", 0, [] { return OP(argmax, any({20000, 2})); });
+    add("vocabulary argsort", 0, [] { return OP(argsort, any({9000, 2}), GGML_SORT_ORDER_ASC); });
+    add("vocabulary top 40", 0, [] { return OP(top_k, any({20000, 2}), 40); });
+    add("vocabulary top 3000", 0, [] { return OP(top_k, any({9000}), 3000); });
+}
+
+static ggml_tensor * routed(int tokens, ggml_tensor * (*gate)(ggml_context *, ggml_tensor *), bool has_preference) {
+    ggml_tensor * scores = gate(c, OP(neg, any({20, tokens})));
+    ggml_tensor * ids = OP(argsort_top_k, has_preference ? OP(add, scores, any({20})) : scores, 4);
+    ggml_tensor * weights = OP(reshape_2d, OP(get_rows, OP(reshape_3d, scores, 1, 20, tokens), ids), 4, tokens);
+    weights = OP(scale, OP(div, weights, OP(clamp, OP(sum_rows, weights), 1e-4f, INFINITY)), 2.5f);
+    return OP(mul, weights, OP(cast, OP(cont, ids), GGML_TYPE_F32));
+}
+
+static void add_fusions() {
+    for (const int tokens : {1, 12}) {
+        const std::string count = ", " + std::to_string(tokens) + " tokens";
+        add("fused feed-forward" + count, 2 * BYTES, [=] {
+            const auto weights = [](Shape shape) { return any(shape, GGML_TYPE_Q8_0); };
+            ggml_tensor * residual = OP(neg, any({64, tokens}));
+            ggml_tensor * x = OP(add, OP(mul, OP(rms_norm, residual, 1e-5f), any({64})), any({64}));
+            ggml_tensor * hidden = OP(swiglu_split, OP(mul_mat, weights({64, 96}), x), OP(mul_mat, weights({64, 96}), x));
+            return OP(add, OP(scale, OP(mul_mat, weights({96, 64}), hidden), 0.001f), residual);
+        });
+        add("fused routing by softmax" + count, EXACT, [=] { return routed(tokens, ggml_soft_max, false); });
+        add("fused routing by sigmoid" + count, EXACT, [=] { return routed(tokens, ggml_sigmoid, true); });
+    }
+    add("fused rotation and cache", HALVES, [] {
+        ggml_tensor * keys = OP(reshape_2d, rope(GGML_ROPE_TYPE_NEOX, 16), 72, 5);
+        return OP(set_rows, any({72, 9}, GGML_TYPE_F16), keys, listed({8, 0, 3, 4, 1}));
+    });
+    add("fused chain whose middle is used again", EXACT, [] {
+        ggml_tensor * middle = OP(tanh, OP(sqr, any()));
+        return OP(mul, OP(exp, OP(neg, middle)), middle);
+    });
+    add("fused sum of many terms", EXACT, [] {
+        ggml_tensor * sum = any();
+        for (int term = 0; term < 12; term++) sum = OP(add, sum, any({37, 1, 3}));
+        return sum;
+    });
+}
+
+int main(int argc, char ** argv) {
+    const std::regex for_training("^(?!rope|silu|sigmoid).*_back$|^opt_step|^cross_entropy");
+    for (const auto & [name, build] : cases) {
+        if (!std::regex_search(name, for_training)) add(std::string("operator ") + name, HALVES, build);
+    }
+    add_types();
+    add_products();
+    add_long_rows();
+    add_fusions();
+    return run_tests(tests, argc, argv);
+}

@@ -1,0 +1,26 @@
+// A group takes a row.
+#include "reduce.h"
+#include "tensor.h"
+
+float score_at(uvec4 row, Address mask, float slope, uint x) {
+    float score = get(SCORES, with_x(row, x)) * p.scale;
+    return is_present(MASK) ? score + slope * get_in_row(MASK, mask, x) : score;
+}
+
+void compute() {
+    uvec4 row = place_of_row(GROUP, SCORES.ne);
+    Address mask = row_at(MASK, row % MASK.ne);
+    float slope = alibi_slope(p.max_bias, row.z, SCORES.ne.z);
+    float sink = is_present(SINKS) ? get(SINKS, uvec4(row.z, 0u, 0u, 0u)) : MINUS_INFINITY;
+    uint len = SCORES.ne.x;
+
+    float highest = sink;
+    for (uint x = LOCAL; x < len; x += THREADS) highest = max(highest, score_at(row, mask, slope, x));
+    highest = group_max(highest);
+    float total = 0.0f;
+    for (uint x = LOCAL; x < len; x += THREADS) total += exp(score_at(row, mask, slope, x) - highest);
+    float factor = 1.0f / (group_sum(total) + exp(sink - highest));
+    for (uint x = LOCAL; x < len; x += THREADS) {
+        put(RESULT, with_x(row, x), exp(score_at(row, mask, slope, x) - highest) * factor);
+    }
+}

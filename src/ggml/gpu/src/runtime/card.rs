@@ -1,0 +1,111 @@
+//! An open device, and what its back ends and buffers share.
+
+use std::ffi::CString;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+
+use ggml_backend::error;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::lock;
+use super::stream::Stream;
+use crate::driver::{Error, Gpu, Memory, Place, Result, Spot};
+use crate::grids::GRIDS;
+use crate::lower::Target;
+use crate::{Launch, Source};
+
+pub struct Card<G: Gpu> {
+    pub name: CString,
+    pub gpu: &'static G,
+    pub target: Target,
+    pub grids: G::Memory,
+    /// For buffers' own reads and writes. A write returns before it is done, so every other stream must follow it.
+    pub transfers: Mutex<Stream<G>>,
+    streams: Mutex<Vec<Weak<Mutex<Stream<G>>>>>,
+    pinned: Mutex<Vec<Weak<G::Memory>>>,
+    pipelines: Mutex<FxHashMap<Source, &'static G::Pipeline>>,
+    has_failed: AtomicBool,
+}
+
+impl<G: Gpu> Card<G> {
+    pub fn new(name: CString, gpu: G, target: Target) -> Result<Self> {
+        let gpu: &'static G = Box::leak(Box::new(gpu));
+        let (grids, mut transfers) = (gpu.allocate(GRIDS.bytes.len(), Place::Device)?, Stream::new(gpu)?);
+        transfers.upload(Spot { memory: &grids, offset: 0 }, &GRIDS.bytes)?;
+        let (streams, pinned, pipelines, has_failed) = Default::default();
+        Ok(Self { name, gpu, target, grids, transfers: transfers.into(), streams, pinned, pipelines, has_failed })
+    }
+
+    /// For work that has no way to report a failure. Data is lost then, so nothing is computed any more.
+    pub fn attempt<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        if self.has_failed() {
+            return None;
+        }
+        work().inspect_err(|cause| self.fail(cause)).ok()
+    }
+
+    pub fn fail(&self, cause: &Error) {
+        if !self.has_failed.swap(true, Ordering::Relaxed) {
+            error!("{} has failed: {cause}", self.name.to_string_lossy());
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
+    }
+
+    pub fn new_stream(&self) -> Result<Arc<Mutex<Stream<G>>>> {
+        let stream = Arc::new(Mutex::new(Stream::new(self.gpu)?));
+        let mut streams = lock(&self.streams);
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        Ok(stream)
+    }
+
+    /// Waits for all work, so that memory can be freed.
+    pub fn drain(&self) {
+        let streams: Vec<_> = lock(&self.streams).iter().filter_map(Weak::upgrade).collect();
+        for stream in streams.iter().map(Arc::as_ref).chain([&self.transfers]) {
+            lock(stream).synchronize().unwrap_or_else(|cause| self.fail(&cause));
+        }
+    }
+
+    pub fn note_pinned(&self, memory: &Arc<G::Memory>) {
+        let mut pinned = lock(&self.pinned);
+        pinned.retain(|memory| memory.strong_count() > 0);
+        pinned.push(Arc::downgrade(memory));
+    }
+
+    /// The pinned memory that holds these bytes, and their offset in it.
+    pub fn find_pinned(&self, bytes: *const [u8]) -> Option<(Arc<G::Memory>, usize)> {
+        lock(&self.pinned).iter().filter_map(Weak::upgrade).find_map(|memory| {
+            let offset = bytes.addr().checked_sub(memory.host()?.addr())?;
+            (offset + bytes.len() <= memory.size()).then_some((memory, offset))
+        })
+    }
+
+    /// Each launch with its kernel. Those that are new are compiled on every core.
+    pub fn with_pipelines<'a>(&self, waves: &'a [Vec<Launch>]) -> Result<Vec<crate::driver::Wave<'a, G::Pipeline>>> {
+        let mut pipelines = lock(&self.pipelines);
+        let sources = waves.iter().flatten().map(|launch| &launch.source);
+        let missing: FxHashSet<_> = sources.filter(|source| !pipelines.contains_key(source)).collect();
+        let helpers = thread::available_parallelism().map_or(1, usize::from).min(missing.len()).saturating_sub(1);
+        let (waiting, compiled) = (Mutex::new(missing.into_iter()), Mutex::new(Vec::new()));
+        let work = || {
+            for source in std::iter::from_fn(|| lock(&waiting).next()) {
+                let outcome = self.gpu.compile(source);
+                lock(&compiled).push((source, outcome));
+            }
+        };
+        thread::scope(|scope| {
+            // Compilers recurse deeply. A thread that cannot start leaves its share to the others.
+            (0..helpers).for_each(|_| drop(thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work)));
+            work();
+        });
+        for (source, outcome) in lock(&compiled).drain(..) {
+            pipelines.insert(source.clone(), Box::leak(Box::new(outcome?)));
+        }
+        Ok(waves.iter().map(|wave| wave.iter().map(|launch| (launch, pipelines[&launch.source])).collect()).collect())
+    }
+}

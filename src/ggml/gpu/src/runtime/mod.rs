@@ -1,0 +1,15 @@
+//! ggml's devices, buffers and back ends, on any driver.
+
+mod backend;
+mod buffer;
+mod card;
+mod device;
+mod stream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use device::family;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
