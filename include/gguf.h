@@ -90,7 +90,7 @@ size_t gguf_get_alignment(const struct gguf_context *ctx);
 size_t gguf_get_data_offset(const struct gguf_context *ctx);
 
 // Writes a file: its metadata and, unless `only_meta`, the data of its tensors. On failure it logs the cause, and
-// returns false.
+// returns false: a file that was there is then as before.
 bool gguf_write_to_file(const struct gguf_context *ctx, const char *fname, bool only_meta);
 
 // `gguf_write_to_file` at the position of an open stream.

@@ -40,6 +40,8 @@ impl Repository {
         let models = variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from);
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let agent = AgentBuilder::new().timeout_read(Duration::from_secs(300));
+        #[cfg(any(windows, target_vendor = "apple"))]
+        let agent = agent.tls_connector(std::sync::Arc::new(ureq::native_tls::TlsConnector::new()?));
         let mut repository = Self {
             agent: agent.redirect_auth_headers(RedirectAuthHeaders::SameHost).build(),
             url: format!("{}/{name}/resolve", endpoint.trim_end_matches('/')),

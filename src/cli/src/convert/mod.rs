@@ -9,7 +9,6 @@ mod vocabulary;
 mod weights;
 
 use std::io::BufWriter;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -88,8 +87,10 @@ impl Convert {
 
 /// A file that is removed unless it gets its real name, so that only whole files appear.
 fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
-    let readable = std::fs::Permissions::from_mode(0o666);
-    tempfile::Builder::new().prefix(".guanaco-").suffix(".part").permissions(readable).tempfile_in(folder)
+    let mut draft = tempfile::Builder::new();
+    #[cfg(unix)]
+    draft.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    draft.prefix(".guanaco-").suffix(".part").tempfile_in(folder)
 }
 
 fn write(plan: &Plan, folder: &Path, output: &Path) -> Result<()> {

@@ -22,24 +22,23 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Large blocks ask for transparent huge pages. No page is touched.
 pub fn allocate(size: usize) -> Option<NonNull<u8>> {
     let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
-    let mut memory = ptr::null_mut();
-    // SAFETY: the alignment is a power of two, and a multiple of a pointer's size.
-    if size == 0 || unsafe { libc::posix_memalign(&mut memory, alignment, size) } != 0 {
+    if size == 0 {
         return None;
     }
+    let memory = ggml_os::allocate(size, alignment)?;
     #[cfg(target_os = "linux")]
     if size >= HUGE_PAGE {
         // SAFETY: the range is ours, and this advice does not change its contents.
-        unsafe { libc::madvise(memory, size - size % HUGE_PAGE, libc::MADV_HUGEPAGE) };
+        unsafe { libc::madvise(memory.as_ptr(), size - size % HUGE_PAGE, libc::MADV_HUGEPAGE) };
     }
-    NonNull::new(memory.cast())
+    Some(memory.cast())
 }
 
 /// # Safety
 /// The memory must come from [`allocate`], or be null, and not be used again.
 pub unsafe fn deallocate(memory: *mut u8, _size: usize) {
     // SAFETY: the caller's promise.
-    unsafe { libc::free(memory.cast()) }
+    unsafe { ggml_os::deallocate(memory.cast()) }
 }
 
 struct HostMemory(&'static CStr);
@@ -120,8 +119,12 @@ unsafe extern "C" fn clear_lazily(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: the context is the buffer's memory, which `allocate` made private, anonymous and aligned to its pages.
     unsafe {
         let (memory, size) = ((*buffer).context, (*buffer).size);
-        let pages = if cfg!(target_os = "linux") && value == 0 { size - size % HUGE_PAGE } else { 0 };
-        let done = if pages > 0 && libc::madvise(memory, pages, libc::MADV_DONTNEED) == 0 { pages } else { 0 };
+        #[cfg(target_os = "linux")]
+        let done = Some(size - size % HUGE_PAGE)
+            .filter(|&pages| value == 0 && pages > 0 && libc::madvise(memory, pages, libc::MADV_DONTNEED) == 0)
+            .unwrap_or(0);
+        #[cfg(not(target_os = "linux"))]
+        let done = 0;
         memory.add(done).write_bytes(value, size - done);
     }
 }

@@ -3,9 +3,8 @@
 //! Only a C caller can make them, and by passing one it promises that the pointer is null or valid. The header
 //! generator prints each as the pointer type that it stands for.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, c_char};
 use std::ops::{Deref, DerefMut};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::slice;
@@ -66,7 +65,7 @@ impl Text {
     }
 
     pub fn path(&self) -> &Path {
-        OsStr::from_bytes(self.bytes()).as_ref()
+        ggml_os::path(self.bytes())
     }
 }
 

@@ -314,9 +314,8 @@ impl Stored {
     /// Keeps the elements from being paged out, if they lie in the CPU's memory.
     pub fn lock(&self) -> std::io::Result<()> {
         let on_host = self.host_address().is_some() || self.storage.buffer_type().device() == Device::cpu();
-        // SAFETY: the range is mapped, and locking it changes none of its bytes.
-        let failed = on_host && self.has_data() && unsafe { libc::mlock(self.raw.data().cast(), self.bytes()) } != 0;
-        if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+        let range = std::ptr::slice_from_raw_parts(self.raw.data().cast(), self.bytes());
+        if on_host && self.has_data() { ggml_os::lock(range) } else { Ok(()) }
     }
 
     /// Lets an optimizer change the tensor.

@@ -1,9 +1,8 @@
 //! Loading back ends from shared libraries.
 
-use std::ffi::{CStr, CString, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::ptr::NonNull;
 
 use ggml_abi::{GGML_BACKEND_API_VERSION, ggml_backend_init_t, ggml_backend_score_t};
 use ggml_backend::{Registration, debug, info, warn};
@@ -34,7 +33,7 @@ const FAMILIES: [(&str, &str); 17] = [
 #[derive(Debug, thiserror::Error)]
 pub enum PluginError {
     #[error("{0}")]
-    Open(String),
+    Open(#[from] std::io::Error),
     #[error("it has no function ggml_backend_init")]
     NotAPlugin,
     #[error("it cannot run on this machine")]
@@ -44,31 +43,21 @@ pub enum PluginError {
 }
 
 /// A library that is closed when dropped.
-struct Library(NonNull<c_void>);
+struct Library(ggml_os::Library);
 
 impl Library {
     /// # Safety
     /// The library's code runs, so it must be trusted to keep the plug-in interface.
     unsafe fn open(path: &Path) -> Result<Self, PluginError> {
-        let path = CString::new(path.as_os_str().as_bytes()).map_err(|error| PluginError::Open(error.to_string()))?;
-        // SAFETY: the caller's promise. After a failure, `dlerror` has a message.
-        unsafe {
-            NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL))
-                .map(Self)
-                .ok_or_else(|| PluginError::Open(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()))
-        }
-    }
-
-    fn symbol(&self, name: &CStr) -> *mut c_void {
-        // SAFETY: the library is open.
-        unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) }
+        // SAFETY: the caller's promise. Once anything of it is in use, it is never dropped.
+        Ok(Self(unsafe { ggml_os::Library::open(path) }?))
     }
 
     /// The rank of a variant among those of its family: 0 if it cannot run here. `None` if it does not say.
     fn score(&self) -> Option<c_int> {
         // SAFETY: the interface fixes the type of this function.
         unsafe {
-            std::mem::transmute::<*mut c_void, ggml_backend_score_t>(self.symbol(c"ggml_backend_score"))
+            std::mem::transmute::<*mut c_void, ggml_backend_score_t>(self.0.symbol(c"ggml_backend_score"))
                 .map(|score| score())
         }
     }
@@ -79,7 +68,7 @@ impl Library {
         }
         // SAFETY: the interface fixes the type of this function.
         let init =
-            unsafe { std::mem::transmute::<*mut c_void, ggml_backend_init_t>(self.symbol(c"ggml_backend_init")) };
+            unsafe { std::mem::transmute::<*mut c_void, ggml_backend_init_t>(self.0.symbol(c"ggml_backend_init")) };
         let init = init.ok_or(PluginError::NotAPlugin)?;
         // Once started it may have threads, so it stays loaded whatever it answers.
         std::mem::forget(self);
@@ -92,25 +81,15 @@ impl Library {
     }
 }
 
-impl Drop for Library {
-    fn drop(&mut self) {
-        // SAFETY: nothing that came from the library is in use.
-        unsafe { libc::dlclose(self.0.as_ptr()) };
-    }
-}
-
 /// The best variant `libggml-FAMILY-*.so` that can run here, or else the first `libggml-FAMILY.so`.
 ///
 /// # Safety
 /// As for [`Library::open`].
 unsafe fn choose(family: &str, files: &[PathBuf]) -> Option<PathBuf> {
     let variant = |path: &&PathBuf| {
-        path.file_name()?
-            .to_str()?
-            .strip_prefix("libggml-")?
-            .strip_prefix(family)?
-            .strip_suffix(".so")
-            .map(str::to_owned)
+        let name = path.file_name()?.to_str()?.strip_prefix(DLL_PREFIX)?.strip_prefix("ggml-")?.strip_prefix(family)?;
+        // On macOS, llama.cpp's plug-ins end with `.so` too.
+        name.strip_suffix(DLL_SUFFIX).or(name.strip_suffix(".so")).map(str::to_owned)
     };
     let variants = files.iter().filter(|path| variant(path).is_some_and(|variant| variant.starts_with('-')));
     // SAFETY: the caller's promise.

@@ -1,8 +1,7 @@
 //! What every exported function does first and last: checking pointers, and turning failure into a value.
 
 use std::any::type_name;
-use std::ffi::{CStr, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, c_char};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::{ptr, slice};
@@ -87,7 +86,7 @@ pub unsafe fn c_str<'a>(text: *const c_char, name: &str) -> Result<&'a CStr> {
 /// As for [`c_str`].
 pub unsafe fn path<'a>(text: *const c_char) -> Result<&'a Path> {
     // SAFETY: as required above.
-    Ok(Path::new(OsStr::from_bytes(unsafe { c_str(text, "the path") }?.to_bytes())))
+    Ok(ggml_os::path(unsafe { c_str(text, "the path") }?.to_bytes()))
 }
 
 fn checked_len<T>(data: *const T, len: impl TryInto<usize>, name: &str) -> Result<usize> {

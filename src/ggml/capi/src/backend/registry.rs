@@ -1,9 +1,7 @@
 //! The process's back ends and devices.
 
 use std::cell::Cell;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{LazyLock, Once};
 
 use ggml_core::Registry;
@@ -27,7 +25,7 @@ pub fn registry() -> &'static Registry {
             let built_in = built_in();
             built_in.iter().for_each(|&registration| REGISTRY.register(registration));
             // SAFETY: whoever can put a file beside this library can also replace it.
-            unsafe { REGISTRY.load_all(own_folder().as_slice()) };
+            unsafe { REGISTRY.load_all(ggml_os::own_folder().as_slice()) };
             // Programs expect the devices in order of preference.
             for registration in built_in {
                 REGISTRY.unregister(registration);
@@ -36,16 +34,6 @@ pub fn registry() -> &'static Registry {
         });
     }
     &REGISTRY
-}
-
-fn own_folder() -> Option<PathBuf> {
-    let mut info = std::mem::MaybeUninit::uninit();
-    // SAFETY: on success, `dladdr` has stored the name of the file that holds the address.
-    let path = unsafe {
-        (libc::dladdr(own_folder as *const c_void, info.as_mut_ptr()) != 0)
-            .then(|| CStr::from_ptr(info.assume_init().dli_fname))
-    };
-    Path::new(OsStr::from_bytes(path?.to_bytes())).parent().map(Path::to_owned)
 }
 
 /// # Safety

@@ -66,13 +66,6 @@ pub extern "C" fn ggml_fopen(fname: Arg<Text>, mode: Arg<Text>) -> *mut FILE {
     unsafe { libc::fopen(fname.c_str().as_ptr(), mode.c_str().as_ptr()) }
 }
 
-fn microseconds(clock: libc::clockid_t) -> i64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is valid.
-    unsafe { libc::clock_gettime(clock, &mut time) };
-    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32).as_micros() as i64
-}
-
 /// Does nothing: the clocks are always ready.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_time_init() {}
@@ -86,13 +79,13 @@ pub extern "C" fn ggml_time_ms() -> i64 {
 /// A monotonic clock, in microseconds.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_time_us() -> i64 {
-    microseconds(libc::CLOCK_MONOTONIC)
+    ggml_os::monotonic_time().as_micros() as i64
 }
 
 /// The processor time that the process has used.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_cycles() -> i64 {
-    microseconds(libc::CLOCK_PROCESS_CPUTIME_ID)
+    ggml_os::processor_time().as_micros() as i64
 }
 
 /// The unit of `ggml_cycles`.

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 
 use ggml_core::gguf::{File, Tensors};
 use libc::FILE;
@@ -40,10 +40,13 @@ impl Stream {
     fn extent(&self) -> io::Result<(u64, u64)> {
         // SAFETY: the stream is open.
         unsafe {
-            let start = libc::ftello(self.0);
-            let end =
-                if start >= 0 && libc::fseeko(self.0, 0, libc::SEEK_END) == 0 { libc::ftello(self.0) } else { -1 };
-            if end < 0 || libc::fseeko(self.0, start, libc::SEEK_SET) != 0 {
+            let start = ggml_os::ftello(self.0);
+            let end = if start >= 0 && ggml_os::fseeko(self.0, 0, libc::SEEK_END) == 0 {
+                ggml_os::ftello(self.0)
+            } else {
+                -1
+            };
+            if end < 0 || ggml_os::fseeko(self.0, start, libc::SEEK_SET) != 0 {
                 return Err(io::Error::last_os_error());
             }
             Ok((start as u64, (end - start).max(0) as u64))
@@ -171,10 +174,10 @@ pub extern "C" fn gguf_get_data_offset(ctx: Arg<&File>) -> usize {
 }
 
 /// Writes a file: its metadata and, unless `only_meta`, the data of its tensors. On failure it logs the cause, and
-/// returns false.
+/// returns false: a file that was there is then as before.
 #[unsafe(no_mangle)]
 pub extern "C" fn gguf_write_to_file(ctx: Arg<&File>, fname: Arg<Text>, only_meta: bool) -> bool {
-    let written = fs::File::create(fname.path()).and_then(|file| ctx.write(BufWriter::new(file), only_meta));
+    let written = ggml_os::replace_file(fname.path(), |out| ctx.write(out, only_meta));
     written.inspect_err(|error| error!("cannot write {}: {error}", fname.path().display())).is_ok()
 }
 

@@ -1,9 +1,7 @@
 //! The ways to load a model. Each returns NULL if it fails, after one log line that names the cause.
 
 use std::ffi::{c_char, c_void};
-use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_log_level, ggml_tensor, gguf_context};
@@ -68,7 +66,7 @@ pub(crate) unsafe fn load(
 pub(crate) unsafe fn open_stream(file: *mut FILE) -> Result<ModelFile> {
     ensure!(!file.is_null(), "the file is NULL");
     // SAFETY: as required above.
-    let (descriptor, position) = unsafe { (libc::fileno(file), libc::ftello(file)) };
+    let (descriptor, position) = unsafe { (libc::fileno(file), ggml_os::ftello(file)) };
     ensure!(
         descriptor >= 0 && position >= 0,
         "the stream is no file that can be read at any offset: {}",
@@ -77,9 +75,9 @@ pub(crate) unsafe fn open_stream(file: *mut FILE) -> Result<ModelFile> {
     // SAFETY: the stream is open, and so its descriptor is too. Flushing lets us see what was written to it.
     let own = unsafe {
         libc::fflush(file);
-        BorrowedFd::borrow_raw(descriptor).try_clone_to_owned()?
+        ggml_os::duplicate(descriptor)?
     };
-    ModelFile::from_file(File::from(own), position as u64)
+    ModelFile::from_file(own, position as u64)
 }
 
 /// Loads a GGUF file. For a split model, name the first, as in `NAME-00001-of-00003.gguf`.

@@ -1,24 +1,26 @@
 //! The GGUF files of one model or adapter.
 
-mod replace;
 mod shard;
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::TensorSpec;
 use ggml_gguf::{Header, Text, Value};
-pub use replace::replace_file;
-pub(crate) use shard::Shard;
+pub(crate) use shard::{Access, Shard};
 
 /// How the name of one file of a split model ends. `index` counts from 0.
 pub fn split_suffix(index: i64, count: i64) -> String {
     format!("-{:05}-of-{count:05}.gguf", index + 1)
+}
+
+/// Lets `write` fill a new file, which takes the place of `path` only once it is whole.
+pub fn replace_file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    ggml_os::replace_file(path, write).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub struct FileTensor {
@@ -50,10 +52,10 @@ impl ModelFile {
             return first.complete();
         }
         let suffix = split_suffix(0, count as i64);
-        let stem = path.as_os_str().as_bytes().strip_suffix(suffix.as_bytes());
+        let stem = path.as_os_str().as_encoded_bytes().strip_suffix(suffix.as_bytes());
         let stem = stem.with_context(|| format!("{} is split, so its name must end with {suffix}", path.display()))?;
         let name = |index| [stem, split_suffix(index as i64, count as i64).as_bytes()].concat();
-        first.with_splits((1..count).map(|index| PathBuf::from(OsStr::from_bytes(&name(index)))))
+        first.with_splits((1..count).map(|index| ggml_os::path(&name(index)).to_owned()))
     }
 
     /// Opens the files of a split model, whatever their names.

@@ -3,13 +3,22 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ggml_gguf::{Header, TensorInfo};
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{MmapOptions, MmapRaw};
+
+/// How a mapped range will be read.
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    Soon,
+    Random,
+    /// Its pages are mapped at once.
+    #[cfg(target_os = "linux")]
+    Now,
+}
 
 pub(crate) struct Shard {
     file: File,
@@ -23,7 +32,7 @@ struct Cursor<'a>(&'a File, u64);
 
 impl Read for Cursor<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&len| self.1 += len as u64)
+        ggml_os::read_at(self.0, buffer, self.1).inspect(|&len| self.1 += len as u64)
     }
 }
 
@@ -47,7 +56,7 @@ impl Shard {
     }
 
     pub fn read_at(&self, offset: usize, data: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(data, offset as u64)
+        Cursor(&self.file, offset as u64).read_exact(data)
     }
 
     pub fn map(&self) -> Result<&Arc<MmapRaw>> {
@@ -62,21 +71,32 @@ impl Shard {
     }
 
     /// Tells the kernel how a mapped range will be read. It is only a hint, so a refusal is no error.
-    pub fn advise(&self, advice: Advice, range: &Range<usize>) {
+    #[cfg_attr(not(unix), expect(unused_variables))]
+    pub fn advise(&self, access: Access, range: &Range<usize>) {
+        #[cfg(unix)]
         if let Some(Ok(map)) = self.map.get() {
+            let advice = match access {
+                Access::Soon => memmap2::Advice::WillNeed,
+                Access::Random => memmap2::Advice::Random,
+                #[cfg(target_os = "linux")]
+                Access::Now => memmap2::Advice::PopulateRead,
+            };
             let _ = map.advise_range(advice, range.start, range.len());
         }
     }
 
     /// Takes a mapped range out of this process's resident memory.
+    #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn release(&self, range: &Range<usize>) {
+        #[cfg(unix)]
         if let Some(Ok(map)) = self.map.get() {
             // SAFETY: the pages are the file's and were never written, so they read the same afterwards.
-            let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) };
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
         }
     }
 
     /// Takes a range out of the system's page cache.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn evict(&self, range: &Range<usize>) {
         #[cfg(target_os = "linux")]
         // SAFETY: the descriptor is open, and the call is only a hint.

@@ -6,10 +6,10 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use ggml_client::{Backing, BufferType, Device, Storage, Stored, sys};
 use llama_models::WeightSpec;
-use memmap2::Advice;
 
 use super::placement::Place;
 use super::{Cancelled, Devices, LoadParams, Mapping};
+use crate::file::Access;
 use crate::storage::{distinct, zeroed};
 use crate::{FileTensor, ModelFile};
 
@@ -98,18 +98,18 @@ impl Copier<'_> {
     fn fill(&mut self, item: &Item<'_>, source: &FileTensor, target: &Stored) -> Result<()> {
         let shard = &self.file.shards[source.shard];
         if item.in_place.is_none() {
-            shard.advise(Advice::WillNeed, &source.range);
+            shard.advise(Access::Soon, &source.range);
             pieces(target).try_for_each(|piece| self.copy(source, piece, target))?;
         } else if item.lazy {
-            shard.advise(Advice::Random, &source.range);
+            shard.advise(Access::Random, &source.range);
             return Ok(());
         } else {
-            shard.advise(Advice::WillNeed, &source.range);
+            shard.advise(Access::Soon, &source.range);
             check(self.params, source, shard.mapped(source.range.clone())?)?;
             // One call that maps every page beats a fault for each, but a table would then count as resident.
             #[cfg(target_os = "linux")]
             if !item.place.sparse {
-                shard.advise(Advice::PopulateRead, &source.range);
+                shard.advise(Access::Now, &source.range);
             }
         }
         if self.locking
