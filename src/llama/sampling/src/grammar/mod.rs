@@ -42,6 +42,8 @@ pub enum GrammarError {
     Trigger { pattern: String, cause: String },
     #[error("a grammar may have at most {} bytes", Grammar::MAX_LEN)]
     TooLong,
+    #[error("a trigger may have at most {} bytes, and {} of '|'", Triggers::MAX_LEN, Triggers::MAX_BARS)]
+    TriggerTooLong,
 }
 
 /// Rules out the tokens that would take the text outside a grammar.

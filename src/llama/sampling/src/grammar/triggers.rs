@@ -17,9 +17,17 @@ fn widen(bytes: &[u8]) -> impl Iterator<Item = char> {
 }
 
 impl Triggers {
+    /// The most bytes in a pattern.
+    pub const MAX_LEN: usize = 64 << 10;
+    /// The most `|` in a pattern. The engine recurses on each, and itself limits only the nesting of groups.
+    pub const MAX_BARS: usize = 1000;
+
     /// The grammar applies from a pattern's first group that is not empty, or else from the start of the match.
     pub fn new(patterns: &[&[u8]], tokens: &[Token]) -> Result<Self, GrammarError> {
         let compile = |&pattern: &&[u8]| {
+            if pattern.len() > Self::MAX_LEN || pattern.iter().filter(|&&byte| byte == b'|').count() > Self::MAX_BARS {
+                return Err(GrammarError::TriggerTooLong);
+            }
             let mut source = String::from_iter(widen(pattern));
             // The anchors hold for every alternative between them.
             if source.starts_with('^') && source.ends_with('$') {
