@@ -961,6 +961,9 @@ bool llama_set_sampler(struct llama_context *ctx, llama_seq_id seq_id, struct ll
 // The release of llama.cpp whose interface this library has.
 const char *llama_version(void);
 
+// The release of Guanaco, such as `0.1.0`. llama.cpp lacks this function, so look it up with `dlsym` to tell them apart.
+const char *guanaco_version(void);
+
 // Loads ggml's back ends, unless the program has done so. Call it once, before loading a model.
 void llama_backend_init(void);
 

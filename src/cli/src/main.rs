@@ -1,21 +1,31 @@
 //! The `guanaco` command.
 
 mod convert;
+#[cfg(target_os = "linux")]
+mod swap;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Tools for the models that Guanaco runs
+/// Tools for the models and programs that Guanaco runs
 #[derive(Parser)]
 #[command(name = "guanaco", version)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Check(swap::Check),
     Convert(convert::Convert),
+    #[cfg(target_os = "linux")]
+    Run(swap::Run),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        #[cfg(target_os = "linux")]
+        Command::Check(check) => check.run(),
         Command::Convert(convert) => convert.run(),
+        #[cfg(target_os = "linux")]
+        Command::Run(run) => run.run(),
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

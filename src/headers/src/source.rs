@@ -88,7 +88,7 @@ impl Source {
             code: code.into_owned(),
             types: names(r"(?m)^pub (?:struct|enum|union|type|const) ((?i:ggml|gguf|llama|rpc)_\w+)[ :(;]"),
             functions: names(
-                r#"#\[unsafe\(no_mangle\)\]\n(?:#.*\n)*pub (?:unsafe )?extern "C" fn ((?:ggml|gguf|llama)_\w+)"#,
+                r#"#\[unsafe\(no_mangle\)\]\n(?:#.*\n)*pub (?:unsafe )?extern "C" fn ((?:ggml|gguf|guanaco|llama)_\w+)"#,
             ),
         }
     }

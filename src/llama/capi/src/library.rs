@@ -17,6 +17,12 @@ pub extern "C" fn llama_version() -> *const c_char {
     c"1.0.0".as_ptr()
 }
 
+/// The release of Guanaco, such as `0.1.0`. llama.cpp lacks this function, so look it up with `dlsym` to tell them apart.
+#[unsafe(no_mangle)]
+pub extern "C" fn guanaco_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
 /// Loads ggml's back ends, unless the program has done so. Call it once, before loading a model.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_backend_init() {

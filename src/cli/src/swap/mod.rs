@@ -1,0 +1,101 @@
+//! `guanaco check` and `guanaco run`: putting a program that was built for llama.cpp on our libraries.
+
+mod binary;
+mod survey;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use guanaco_redirect::{HOOK, SONAMES};
+use survey::Survey;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Say whether a program or library that was built for llama.cpp will run on Guanaco. Nothing of it is run
+#[derive(clap::Args)]
+pub struct Check {
+    /// A path, or the name of a program in PATH
+    program_or_library: PathBuf,
+}
+
+/// Run a program that was built for llama.cpp 1.0.0 on Guanaco's libraries, whatever its RPATH says
+#[derive(clap::Args)]
+pub struct Run {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    words: Vec<OsString>,
+}
+
+/// The `lib` folder beside this command's `bin`.
+fn library_folder() -> Result<PathBuf> {
+    let folder = env::current_exe()?.ancestors().nth(2).context("this command lies in no folder")?.join("lib");
+    for name in SONAMES.iter().chain([&HOOK]) {
+        let missing = || format!("{name} is not in {}: keep the bin and lib folders together", folder.display());
+        ensure!(folder.join(name).is_file(), missing());
+    }
+    Ok(folder)
+}
+
+/// Finds a program as a shell does.
+fn locate(name: &Path) -> Result<PathBuf> {
+    if name.as_os_str().as_encoded_bytes().contains(&b'/') {
+        return Ok(name.to_owned());
+    }
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .map(|folder| Path::new(".").join(folder).join(name))
+        .find(is_program);
+    found.with_context(|| format!("there is no program {} in PATH", name.display()))
+}
+
+impl Check {
+    pub fn run(self) -> Result<()> {
+        let given = self.program_or_library;
+        let path = if given.exists() { Path::new(".").join(&given) } else { locate(&given)? };
+        let survey = Survey::of(&path, &library_folder()?)?;
+        survey.refuse_if_unfit(&given)?;
+        if survey.replaced.is_empty() {
+            bail!(
+                "{} does not link llama.cpp's libraries. If it starts a program or opens a library that does, check that",
+                given.display()
+            );
+        }
+        survey.notes.iter().for_each(|note| println!("note: {note}"));
+        println!(
+            "{} will run on Guanaco {VERSION}, which replaces {} and has all {} functions that it imports from them",
+            given.display(),
+            Vec::from_iter(survey.replaced).join(", "),
+            survey.n_imports
+        );
+        Ok(())
+    }
+}
+
+impl Run {
+    /// Returns only on failure: the program takes the place of this process.
+    pub fn run(self) -> Result<()> {
+        let (given, arguments) = self.words.split_first().context("name a program")?;
+        let (path, folder) = (locate(given.as_ref())?, library_folder()?);
+        let survey = Survey::of(&path, &folder)?;
+        survey.refuse_if_unfit(given.as_ref())?;
+
+        let others = env::var_os("LD_AUDIT").unwrap_or_default();
+        // Under another `guanaco run`, the innermost decides.
+        let others =
+            env::split_paths(&others).filter(|hook| hook.file_name().is_some_and(|name| name != OsStr::new(HOOK)));
+        let hooks = env::join_paths(others.chain([folder.join(HOOK)]))
+            .with_context(|| format!("the loader cannot take a path with a colon: {}", folder.display()))?;
+
+        survey.notes.iter().for_each(|note| eprintln!("guanaco: {note}"));
+        let what = if survey.replaced.is_empty() { "any llama.cpp 1.0.0 that is loaded by " } else { "" };
+        eprintln!("guanaco: running {what}{} on Guanaco {VERSION} ({})", given.display(), folder.display());
+        let error = Command::new(&path).arg0(given).args(arguments).env("LD_AUDIT", hooks).exec();
+        Err(error).with_context(|| format!("cannot run {}", path.display()))
+    }
+}

@@ -1,0 +1,137 @@
+//! What would happen to a program, and to the libraries that it keeps, if ours took the place of llama.cpp's.
+
+use std::collections::{BTreeSet, HashSet};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use guanaco_redirect::{Role, SONAMES};
+
+use super::binary::{Binary, resolve_libraries};
+
+/// How many missing imports are named.
+const MAX_LISTED: usize = 20;
+
+#[derive(Default)]
+pub struct Survey {
+    pub replaced: BTreeSet<&'static str>,
+    /// The imports that our libraries would answer.
+    pub n_imports: usize,
+    pub notes: Vec<String>,
+    obstacles: Vec<String>,
+}
+
+/// A program and its libraries, divided by what becomes of them.
+#[derive(Default)]
+struct Libraries {
+    kept: Vec<Binary>,
+    dropped: Vec<Binary>,
+    other_release: Vec<String>,
+}
+
+impl Survey {
+    /// Our libraries are in `folder`.
+    pub fn of(path: &Path, folder: &Path) -> Result<Self> {
+        let mut survey = Self::default();
+        let Some(program) = Binary::read(path)? else { return Ok(survey) };
+        let ours = SONAMES.iter().map(|name| Binary::read_library(&folder.join(name))).collect::<Result<Vec<_>>>()?;
+        if program.machine != ours[0].machine {
+            survey.obstacles.push("it is built for another kind of processor".into());
+            return Ok(survey);
+        }
+        if path.metadata()?.permissions().mode() & 0o6000 != 0 {
+            survey
+                .obstacles
+                .push("it is set-user-ID or set-group-ID, so the loader lets nobody change its libraries".into());
+        }
+
+        let libraries = survey.divide(path, program)?;
+        if !libraries.other_release.is_empty() {
+            survey.obstacles.push(format!(
+                "it is built for another release of llama.cpp ({}), whose structs have other layouts. Guanaco has the \
+                 interface of 1.0.0 (libllama.so.1): build the program against that",
+                libraries.other_release.join(", ")
+            ));
+        } else if !survey.replaced.is_empty() {
+            survey.compare_symbols(&libraries, &ours);
+            survey.note_lost_back_ends(&libraries, folder);
+        } else if has_own_ggml(path)? {
+            survey.obstacles.push("llama.cpp is linked into it statically, so there is no library to replace".into());
+        }
+        Ok(survey)
+    }
+
+    pub fn refuse_if_unfit(&self, name: &Path) -> Result<()> {
+        if !self.obstacles.is_empty() {
+            bail!("{} cannot run on Guanaco: {}", name.display(), self.obstacles.join("; "));
+        }
+        Ok(())
+    }
+
+    /// Follows what is needed from `program` on, and stops at each library of llama.cpp's.
+    fn divide(&mut self, path: &Path, program: Binary) -> Result<Libraries> {
+        let places = if program.needed.is_empty() { Default::default() } else { resolve_libraries(path)? };
+        let mut libraries = Libraries::default();
+        let mut waiting = vec![(program.soname.unwrap_or_default(), Some(path.to_owned()))];
+        let mut seen = HashSet::new();
+        while let Some((name, place)) = waiting.pop() {
+            let binary = place.as_deref().map(Binary::read_library).transpose()?;
+            match (Role::of(&name, place.as_deref()), binary) {
+                (Role::Replaced(soname), binary) => {
+                    self.replaced.insert(soname);
+                    libraries.dropped.extend(binary);
+                }
+                (Role::OtherRelease(name), _) => libraries.other_release.push(name),
+                (Role::Unrelated, None) => {
+                    self.obstacles.push(format!("it needs {name}, which the loader cannot find"))
+                }
+                (Role::Unrelated, Some(binary)) => {
+                    // A library that was linked without a soname is needed by its path.
+                    let names = binary.needed.iter().filter_map(|name| Path::new(name).file_name()?.to_str());
+                    let new = names.filter(|&name| seen.insert(name.to_owned()));
+                    waiting.extend(new.map(|name| (name.to_owned(), places.get(name).cloned())));
+                    libraries.kept.push(binary);
+                }
+            }
+        }
+        Ok(libraries)
+    }
+
+    fn compare_symbols(&mut self, libraries: &Libraries, ours: &[Binary]) {
+        let any_has = |binaries: &[Binary], name: &String| binaries.iter().any(|binary| binary.exports.contains(name));
+        // Its own libraries may be missing, and then only the name tells whose an import is.
+        let is_theirs = |name: &&String| {
+            any_has(&libraries.dropped, name) || ["llama_", "ggml_", "gguf_"].iter().any(|word| name.contains(word))
+        };
+        let imports: BTreeSet<_> = libraries.kept.iter().flat_map(|binary| &binary.imports).collect();
+        let (answered, others): (Vec<_>, Vec<_>) = imports.into_iter().partition(|name| any_has(ours, name));
+        self.n_imports = answered.len();
+        let missing = others.into_iter().filter(is_theirs).filter(|name| !any_has(&libraries.kept, name));
+        let missing: Vec<&str> = missing.map(String::as_str).collect();
+        if !missing.is_empty() {
+            let (listed, rest) = missing.split_at(missing.len().min(MAX_LISTED));
+            let rest = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            self.obstacles.push(format!("it imports what Guanaco does not have: {}{rest}", listed.join(", ")));
+        }
+    }
+
+    /// A back end that is linked into llama.cpp's libggml goes with that library.
+    fn note_lost_back_ends(&mut self, libraries: &Libraries, folder: &Path) {
+        let needed = libraries.dropped.iter().flat_map(|binary| &binary.needed);
+        let others = needed.filter(|name| !SONAMES.contains(&name.as_str()));
+        let families: BTreeSet<_> =
+            others.filter_map(|name| Some(name.strip_prefix("libggml-")?.split_once(".so")?.0)).collect();
+        for family in families.into_iter().filter(|family| !folder.join(format!("libggml-{family}.so")).exists()) {
+            self.notes.push(format!(
+                "its {family} back end is not used, since it is linked into its own libggml. One that is built with \
+                 GGML_BACKEND_DL=ON and lies in {} would be",
+                folder.display()
+            ));
+        }
+    }
+}
+
+/// Every build of ggml has the message of its assertions, stripped or not.
+fn has_own_ggml(path: &Path) -> Result<bool> {
+    Ok(memchr::memmem::find(&guanaco_redirect::map(path)?, b"GGML_ASSERT(").is_some())
+}
