@@ -1,0 +1,156 @@
+// Running out of memory or of disk.
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <sstream>
+
+#include "support/runs.h"
+#include "support/vocabularies.h"
+
+constexpr size_t MIB = 1 << 20;
+
+// Lowers a limit for as long as it lives.
+class Limit {
+public:
+    Limit(int resource, rlim_t value) : resource(resource) {
+        CHECK(getrlimit(resource, &before) == 0);
+        const rlimit lowered{value, before.rlim_max};
+        CHECK(setrlimit(resource, &lowered) == 0);
+    }
+    ~Limit() { setrlimit(resource, &before); }
+
+private:
+    int resource;
+    rlimit before;
+};
+
+static size_t address_space() {
+    size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    return pages * getpagesize();
+}
+
+// Gives `call` more and more room, in a new process each time, until it succeeds. Until then it must fail with a
+// logged error, and succeed once the cap is lifted.
+static void under_rising_caps(const std::function<bool()> & call, size_t step = 3 * MIB / 2) {
+    enum { SUCCEEDED, REFUSED, WRONG };
+    for (size_t room = step;; room += step) {
+        const pid_t child = fork();
+        if (child == 0) {
+            if (const Limit cap(RLIMIT_AS, address_space() + room); call()) _exit(SUCCEEDED);
+            const bool explained = !errors.empty() && errors.back().find("internal error") == std::string::npos;
+            _exit(explained && call() ? REFUSED : WRONG);
+        }
+        int status = 0;
+        CHECK(waitpid(child, &status, 0) == child);
+        if (!WIFEXITED(status) || WEXITSTATUS(status) == WRONG) {
+            throw Failure{"status " + std::to_string(status) + " with " + std::to_string(room >> 10) + " KiB of room"};
+        }
+        // A cap that refused nothing would have tested nothing.
+        if (WEXITSTATUS(status) == SUCCEEDED) return CHECK(room > step);
+        CHECK(room < 1024 * MIB);
+    }
+}
+
+// 8 MiB of weights, nearly all for the vocabulary.
+static std::string wide_model() {
+    return Blueprint{"llama", {{".vocab_size", 30000}, {".block_count", 1}}, "scale$|bias$|^rope_", GGML_TYPE_Q8_0}.write("wide");
+}
+
+static void loading_under_a_cap() {
+    const std::string path = wide_model();
+    for (const llama_load_mode mode : {LLAMA_LOAD_MODE_NONE, LLAMA_LOAD_MODE_MMAP}) {
+        llama_model_params params = llama_model_default_params();
+        params.load_mode = mode;
+        under_rising_caps([&] { return bool(load(path, params)); });
+    }
+}
+
+static void a_vocabulary_under_a_cap() {
+    std::vector<std::string> tokens, merges;
+    for (int number = 0; number < 200000; number++) {
+        tokens.push_back(std::to_string(number));
+        if (number > 9) merges.push_back(std::to_string(number / 10) + " " + std::to_string(number % 10));
+    }
+    const Metadata file = Blueprint{"llama", {{"tokenizer.ggml.model", std::string("gpt2")}, {"tokenizer.ggml.pre", std::string("gpt-2")}}}.header();
+    set_strings(file, "tokenizer.ggml.tokens", tokens);
+    set_strings(file, "tokenizer.ggml.merges", merges);
+    write_gguf("vocabulary.gguf", file, {});
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = true;
+    under_rising_caps([&] { return bool(load("vocabulary.gguf", params)); });
+}
+
+static void a_context_under_a_cap() {
+    const llama_model_ptr model = load(wide_model());
+    llama_context_params params = small_params();
+    params.n_ctx = 1 << 18;
+    under_rising_caps([&] { return bool(llama_context_ptr(llama_init_from_model(model.get(), params))); }, 5 * MIB);
+}
+
+static void decoding_under_a_cap() {
+    const llama_model_ptr model = load(wide_model());
+    const auto last_logits = [](const llama_context_ptr & context) { return floats(llama_get_logits_ith(context.get(), -1), 100); };
+    const auto context = start(model.get()), twin = start(model.get());
+    CHECK(process(twin, {{0, 0, 200}}) == 0);
+    under_rising_caps([&] {
+        const int status = process(context, {{0, 0, 200}});
+        if (status == 0 ? last_logits(context) != last_logits(twin) : status != -2 || last_position(context, 0) != -1) abort();
+        return status == 0;
+    }, 4 * MIB);
+}
+
+static std::map<std::string, std::string> folder_contents() {
+    std::map<std::string, std::string> contents;
+    for (const auto & entry : std::filesystem::directory_iterator("disk")) {
+        std::stringstream bytes;
+        bytes << std::ifstream(entry.path(), std::ios::binary).rdbuf();
+        contents[entry.path()] = bytes.str();
+    }
+    return contents;
+}
+
+// A limit on the size of files makes a write fail part-way, as a full disk does.
+static void a_full_disk_loses_no_file() {
+    signal(SIGXFSZ, SIG_IGN);
+    std::filesystem::create_directory("disk");
+    const auto context = start(plain_model());
+    decode(context, {{0, 0, 20}});
+    const Metadata header = Blueprint().header();
+    llama_model_quantize_params quantizing = llama_model_quantize_default_params();
+    const char * path = "disk/file";
+    const std::function<bool()> writers[] = {
+        [&] { return llama_state_save_file(context.get(), path, nullptr, 0); },
+        [&] { return llama_state_seq_save_file(context.get(), path, 0, nullptr, 0) > 0; },
+        [&] { return llama_model_save_to_file(plain_model(), path), errors.empty(); },
+        [&] { return llama_model_quantize("plain.gguf", path, &quantizing) == 0; },
+        [&] { return gguf_write_to_file(header.get(), path, false); },
+    };
+    for (const auto & write : writers) {
+        CHECK(write());
+        const size_t size = std::filesystem::file_size(path);
+        std::ofstream(path) << "what was there";
+        const auto before = folder_contents();
+        for (const size_t room : {size_t(0), size / 2, size - 1}) {
+            if (const Limit full(RLIMIT_FSIZE, room); write()) throw Failure{"a write of " + std::to_string(size) + " bytes did not fail"};
+            CHECK(logged("File too large") && folder_contents() == before);
+        }
+    }
+}
+
+int main(int argc, char ** argv) {
+    Tests tests{{"a full disk loses no file", a_full_disk_loses_no_file}};
+    // Valgrind itself needs the address space that a cap takes away.
+    if (!getenv("UNDER_VALGRIND")) {
+        tests.insert(tests.end(), {
+            {"loading under a cap", loading_under_a_cap},
+            {"a vocabulary under a cap", a_vocabulary_under_a_cap},
+            {"a context under a cap", a_context_under_a_cap},
+            {"decoding under a cap", decoding_under_a_cap},
+        });
+    }
+    return run_tests(tests, argc, argv);
+}
