@@ -3,21 +3,31 @@
 use crate::tools::{cargo, files, install, root, run, target};
 use crate::{Result, link};
 
+/// The folders that ship as they are, and where to.
+const COPIED: [(&str, &str); 4] = [
+    ("include", "include"),
+    ("cmake/ggml", "lib/cmake/ggml"),
+    ("cmake/llama", "lib/cmake/llama"),
+    ("cmake/pkgconfig", "lib/pkgconfig"),
+];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Ggml,
     Llama,
+    Redirect,
     Command,
     Vulkan,
 }
 
 impl Part {
-    pub const ALL: [Self; 4] = [Self::Ggml, Self::Llama, Self::Command, Self::Vulkan];
+    pub const ALL: [Self; 5] = [Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan];
 
     fn package(self) -> &'static str {
         match self {
             Self::Ggml => "ggml-capi",
             Self::Llama => "llama-capi",
+            Self::Redirect => "guanaco-redirect",
             Self::Command => "guanaco",
             Self::Vulkan => "ggml-vulkan",
         }
@@ -27,13 +37,14 @@ impl Part {
         match self {
             Self::Ggml => {
                 link::library("ggml")?;
-                ["ggml-base", "ggml-cpu", "ggml-rpc"].into_iter().try_for_each(link::ggml_alias)
+                link::GGML_ALIASES.into_iter().try_for_each(link::ggml_alias)
             }
             Self::Llama => {
                 link::ggml_placeholder()?;
                 link::library("llama")
             }
             Self::Vulkan => link::plugin("vulkan"),
+            Self::Redirect => install(&target("release/libguanaco_redirect.so"), &target("dist/lib")),
             Self::Command => install(&target("release/guanaco"), &target("dist/bin")),
         }
     }
@@ -44,8 +55,10 @@ pub fn build(parts: &[Part]) -> Result {
         return Err("the libraries can be linked only on Linux so far".into());
     }
     run(cargo().args(["build", "--release"]).args(parts.iter().flat_map(|part| ["--package", part.package()])))?;
-    for header in files(&root().join("include"), &["h"])? {
-        install(&header, &target("dist/include"))?;
+    for (source, folder) in COPIED {
+        for file in files(&root().join(source), &["h", "cmake", "pc"])? {
+            install(&file, &target("dist").join(folder))?;
+        }
     }
     parts.iter().try_for_each(|part| part.lay_out())
 }

@@ -4,17 +4,19 @@
 //! libraries, and the C++ compiler links them.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Result;
-use crate::tools::{cc, cxx, files, make, root, target};
+use crate::tools::{cc, cxx, files, make, root, run, symlink, target};
 
 /// What Rust's standard library needs of the system.
 const SYSTEM_LIBRARIES: [&str; 4] = ["-lpthread", "-ldl", "-lm", "-lrt"];
 
-fn path(name: &str) -> PathBuf {
+/// The other names of libggml.
+pub const GGML_ALIASES: [&str; 3] = ["ggml-base", "ggml-cpu", "ggml-rpc"];
+
+pub fn path(name: &str) -> PathBuf {
     target(format!("dist/lib/lib{name}.so.1"))
 }
 
@@ -29,7 +31,8 @@ fn depend_on_ggml(linker: &mut Command) {
 }
 
 /// Compiles the C++ files in a crate's `shim` folder.
-fn compile_shim(name: &str, shim: &Path) -> Result<Vec<PathBuf>> {
+pub fn compile_shim(name: &str) -> Result<Vec<PathBuf>> {
+    let shim = &root().join(format!("src/{name}/capi/shim"));
     let include = root().join("include");
     let headers = [files(&include, &["h"])?, files(shim, &["h"])?].concat();
     let compile = |source: PathBuf| {
@@ -45,7 +48,7 @@ fn compile_shim(name: &str, shim: &Path) -> Result<Vec<PathBuf>> {
 pub fn library(name: &str) -> Result {
     let archive = target(format!("release/lib{name}_capi.a"));
     let exports = root().join(format!("src/xtask/{name}.map"));
-    let shim = compile_shim(name, &root().join(format!("src/{name}/capi/shim")))?;
+    let shim = compile_shim(name)?;
 
     let mut linker = linker(name);
     linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
@@ -75,7 +78,7 @@ pub fn plugin(name: &str) -> Result {
     make(&target("dist/lib").join(&file), &[archive, exports], &mut linker)?;
     let soname = path(&format!("ggml-{name}"));
     if !soname.is_symlink() {
-        symlink(file, soname)?;
+        symlink(file.as_ref(), &soname)?;
     }
     Ok(())
 }
@@ -92,6 +95,13 @@ pub fn ggml_alias(name: &str) -> Result {
     development_link(name, "ggml")
 }
 
+/// Stands in for a link to a library in the same folder: opening it opens that one, and finds its symbols.
+pub fn forwarder(library: &Path, output: &Path) -> Result {
+    let mut linker = cxx();
+    linker.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN,--no-as-needed"]).arg(library);
+    run(linker.args(["-nostdlib", "-x", "c", "/dev/null", "-o"]).arg(output))
+}
+
 /// Lets libllama be linked without building libggml, for use with another libggml.
 pub fn ggml_placeholder() -> Result {
     if path("ggml").exists() { Ok(()) } else { empty_library("ggml", linker("ggml")) }
@@ -101,7 +111,7 @@ pub fn ggml_placeholder() -> Result {
 fn development_link(name: &str, library: &str) -> Result {
     let link = target(format!("dist/lib/lib{name}.so"));
     if fs::symlink_metadata(&link).is_err() {
-        symlink(format!("lib{library}.so.1"), link)?;
+        symlink(format!("lib{library}.so.1").as_ref(), &link)?;
     }
     Ok(())
 }
@@ -109,7 +119,7 @@ fn development_link(name: &str, library: &str) -> Result {
 /// Builds a C or C++ program against what is in `target/dist`, as a user would, and returns its path.
 pub fn program(source: &Path) -> Result<PathBuf> {
     let (include, lib) = (target("dist/include"), target("dist/lib"));
-    let name = source.file_name().ok_or("a program has no name")?.to_string_lossy().replace('.', "-");
+    let name = source.strip_prefix(root())?.to_string_lossy().replace(['.', '/'], "-");
     let (mut compiler, standard) = if source.extension().is_some_and(|extension| extension == "c") {
         (cc(), "-std=gnu11")
     } else {
@@ -122,6 +132,7 @@ pub fn program(source: &Path) -> Result<PathBuf> {
     for entry in fs::read_dir(root().join("capi-tests"))? {
         inputs.extend(files(&entry?.path(), &["h", "inc"])?);
     }
+    inputs.extend(files(&folder.join("support"), &["h"])?);
     let output = target("programs").join(name);
     make(&output, &inputs, &mut compiler)?;
     Ok(output)

@@ -1,9 +1,11 @@
 //! The project's tasks: `cargo xtask TASK`.
 #![forbid(unsafe_code)]
 
+mod archive;
 mod bench;
 mod demo;
 mod dist;
+mod install;
 mod link;
 mod test;
 mod tools;
@@ -18,10 +20,14 @@ const USAGE: &str = "usage: cargo xtask TASK
 
   dist [--only PART]          build the libraries, headers and programs into target/dist, or one of
                               ggml, llama and vulkan
+  install --prefix DIR        copy those, and the static libraries, into DIR/{bin,include,lib}
+  package                     put the same into an archive in target/package
   bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours
   demo [MODEL.gguf [PROMPT]]  answer a prompt with the C example, by default on a small model that it fetches
   test                        run the Rust tests and the programs in capi-tests/, and check the headers
   test-device NAME [WORD]     after dist, test a GPU such as Vulkan0 against the CPU
+  memcheck [PROGRAM...]       run the programs in capi-tests/ under valgrind
+  growth                      measure how time and memory grow with the size of the input
   headers [--check]           generate include/ from the Rust sources, or check that it is up to date";
 
 fn headers(flags: &[&str]) -> Result {
@@ -34,10 +40,15 @@ fn run(arguments: &[&str]) -> Result {
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
         ["dist", "--only", "vulkan"] => dist::build(&[Part::Ggml, Part::Vulkan]),
+        ["install", "--prefix", prefix] => install::everything(prefix.as_ref()),
+        ["install", "--prefix", prefix, "--for-wheel"] => install::for_wheel(prefix.as_ref()),
+        ["package"] => install::package(),
         ["bench", "--against", build, rest @ ..] => bench::run(build.as_ref(), rest),
         ["demo", rest @ ..] if rest.len() <= 2 => demo::run(rest.first().copied(), rest.get(1).copied()),
         ["test"] => test::run(),
         ["test-device", name, word @ ..] if word.len() <= 1 => test::on_device(name, word.first().copied()),
+        ["memcheck", names @ ..] => test::memcheck(names),
+        ["growth"] => test::growth(),
         ["headers", flags @ ..] if matches!(flags, [] | ["--check"]) => headers(flags),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

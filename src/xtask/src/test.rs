@@ -9,6 +9,17 @@ use crate::dist::{self, Part};
 use crate::tools::{self, cargo, files, root, target, with_dist};
 use crate::{Result, link};
 
+const VALGRIND: [&str; 7] = [
+    "valgrind",
+    "--quiet",
+    "--error-exitcode=99",
+    // Without a fair turn, a thread that spins at a barrier starves the one that it waits for.
+    "--fair-sched=yes",
+    "--leak-check=full",
+    "--show-leak-kinds=definite,indirect",
+    "--errors-for-leak-kinds=definite,indirect",
+];
+
 /// Builds programs on every core, so that they are up to date when their turn comes. A failure shows again then.
 fn build_ahead(sources: &[PathBuf]) {
     let waiting = Mutex::new(sources.iter());
@@ -20,16 +31,36 @@ fn build_ahead(sources: &[PathBuf]) {
     });
 }
 
-/// Builds a program and runs it in an empty folder of its own.
-fn run_program(source: &Path, configure: impl FnOnce(&mut Command) -> &mut Command) -> Result {
-    let program = link::program(source)?;
-    let folder = target("scratch").join(program.file_name().unwrap_or_default());
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+fn programs(folder: &str) -> Result<Vec<PathBuf>> {
+    files(&root().join(folder), &["c", "cpp"])
+}
+
+/// Builds a program and runs it in an empty folder of its own. `tool` is the start of the command, if any.
+fn run_program(source: &Path, tool: &[&str], configure: impl FnOnce(&mut Command) -> &mut Command) -> Result {
+    let result = link::program(source).and_then(|program| {
+        let folder = target("scratch").join(program.file_name().unwrap_or_default());
+        tools::empty_folder(&folder)?;
+        let words: Vec<&Path> = tool.iter().map(Path::new).chain([program.as_path()]).collect();
+        tools::run(configure(with_dist(Command::new(words[0]).args(&words[1..]).current_dir(&folder))))?;
+        Ok(fs::remove_dir_all(folder)?)
+    });
+    println!("test {} ... {}", source.strip_prefix(root())?.display(), if result.is_ok() { "ok" } else { "FAILED" });
+    result
+}
+
+/// Gives a fuzz target the inputs that once found faults.
+fn replay(source: &Path) -> Result {
+    let inputs = files(&root().join("fuzz/regressions").join(source.file_stem().unwrap_or_default()), &["bin"])?;
+    run_program(source, &[], |program| program.args(inputs))
+}
+
+fn summarize(results: Vec<Result>) -> Result {
+    let failures: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    if !failures.is_empty() {
+        return Err(failures.join("\n").into());
     }
-    fs::create_dir_all(&folder)?;
-    tools::run(configure(with_dist(Command::new(program).current_dir(&folder))))?;
-    Ok(fs::remove_dir_all(folder)?)
+    println!("all tests passed");
+    Ok(())
 }
 
 /// Runs the programs in `capi-tests/device` on a device of the libraries that are built, perhaps only the tests with
@@ -40,7 +71,7 @@ pub fn on_device(name: &str, word: Option<&str>) -> Result {
     build_ahead(&sources);
     let usual = sources.into_iter().map(|source| (source, None));
     for (source, variable) in usual.chain([(folder.join("models.cpp"), Some(("GUANACO_GPU_INVARIANT", "1")))]) {
-        run_program(&source, |program| program.args(word).env("TEST_DEVICE", name).envs(variable))?;
+        run_program(&source, &[], |program| program.args(word).env("TEST_DEVICE", name).envs(variable))?;
     }
     println!("all tests passed on {name}");
     Ok(())
@@ -52,24 +83,29 @@ pub fn run() -> Result {
     let rust_tests = ["test", "--release", "--workspace", "--exclude", "headers", "--no-fail-fast"];
     let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];
 
-    let programs = |folder| files(&root().join(folder), &["c", "cpp"]);
-    let (tests, examples) = (programs("capi-tests")?, programs("examples")?);
-    build_ahead(&[tests.as_slice(), &examples].concat());
-    for source in tests {
-        let result = run_program(&source, |program| program);
-        println!(
-            "test {} ... {}",
-            source.strip_prefix(root())?.display(),
-            if result.is_ok() { "ok" } else { "FAILED" }
-        );
-        results.push(result);
-    }
-    results.extend(examples.iter().map(|source| link::program(source).map(drop)));
+    let (tests, fuzz_targets) = (programs("capi-tests")?, programs("fuzz")?);
+    let only_built = [programs("examples")?, programs("capi-tests/measure")?].concat();
+    build_ahead(&[tests.as_slice(), &fuzz_targets, &only_built].concat());
+    results.extend(tests.iter().map(|source| run_program(source, &[], |program| program)));
+    results.extend(fuzz_targets.iter().map(|source| replay(source)));
+    results.extend(only_built.iter().map(|source| link::program(source).map(drop)));
     results.push(crate::headers(&["--check"]));
+    summarize(results)
+}
 
-    let failures: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
-    if failures.is_empty() {
-        println!("all tests passed");
+/// Runs the named programs of `capi-tests`, or all, under valgrind. A leak is a failure too.
+pub fn memcheck(names: &[&str]) -> Result {
+    let mut sources = programs("capi-tests")?;
+    let is_named = |source: &PathBuf, name: &str| source.file_stem().is_some_and(|stem| stem == name);
+    if let Some(name) = names.iter().find(|name| !sources.iter().any(|source| is_named(source, name))) {
+        return Err(format!("capi-tests has no program named {name}").into());
     }
-    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n").into()) }
+    sources.retain(|source| names.is_empty() || names.iter().any(|name| is_named(source, name)));
+    dist::build(&Part::ALL)?;
+    summarize(sources.iter().map(|source| run_program(source, &VALGRIND, |it| it.env("UNDER_VALGRIND", "1"))).collect())
+}
+
+pub fn growth() -> Result {
+    dist::build(&Part::ALL)?;
+    run_program(&root().join("capi-tests/measure/growth.cpp"), &[], |program| program)
 }

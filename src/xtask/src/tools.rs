@@ -1,8 +1,8 @@
 //! Where things are, and the programs that the tasks run.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::process::{Command, Stdio};
+use std::{env, fs, io};
 
 use crate::Result;
 
@@ -36,7 +36,7 @@ pub fn cxx() -> Command {
     tool("CXX", "c++")
 }
 
-fn tool(variable: &str, default: &str) -> Command {
+pub fn tool(variable: &str, default: &str) -> Command {
     Command::new(env::var_os(variable).unwrap_or(default.into()))
 }
 
@@ -50,6 +50,31 @@ pub fn run(command: &mut Command) -> Result {
         Ok(status) => Err(format!("`{line}` failed ({status})").into()),
         Err(error) => Err(format!("cannot run {}: {error}", program.display()).into()),
     }
+}
+
+/// What a command prints.
+pub fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stderr(Stdio::inherit()).output().map_err(|error| format!("cannot run {program}: {error}"))?;
+    if !output.status.success() {
+        return Err(format!("{program} failed ({})", output.status).into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+pub fn symlink(original: &Path, link: &Path) -> io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::symlink(original, link);
+    #[cfg(windows)]
+    return std::os::windows::fs::symlink_file(original, link);
+}
+
+/// Makes a folder, or empties it.
+pub fn empty_folder(folder: &Path) -> Result {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir_all(folder)?)
 }
 
 /// Runs a command that writes `output`, unless the same command has done so since the inputs last changed.

@@ -1,0 +1,15 @@
+// Stands for llama.cpp's libraries, and for a CPU plug-in of its. A macro chooses which.
+#include <stdlib.h>
+
+#if defined IS_LLAMA
+const char * llama_version(void) { return "theirs"; }
+void llama_of_the_future(void) {}
+#elif defined IS_GGML_BASE
+const char * ggml_commit(void) { return "theirs"; }
+#elif defined IS_GGML
+void ggml_backend_load_all(void) {}
+size_t ggml_backend_dev_count(void) { return 0; }
+#elif defined IS_PLUGIN
+int ggml_backend_score(void) { return 1000; }
+void * ggml_backend_init(void) { abort(); }
+#endif

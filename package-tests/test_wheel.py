@@ -1,0 +1,83 @@
+"""The Python package, in an environment of its own."""
+
+import sys
+
+import pytest
+from commands import HERE, ROOT, TARGET, VERSION, imitate_llama_cpp, run
+
+# How llama-cpp-python 0.3.38 finds its three libraries.
+BINDING = {
+    "__init__.py": "llama = CDLL(os.environ.get('LLAMA_CPP_LIB_PATH', own) + '/libllama.so')",
+    "_ggml.py": "libggml = CDLL(own + '/libggml.so')",
+    "mtmd_cpp.py": "mtmd = CDLL(own + '/libmtmd.so')",
+}
+
+
+def install(folder, package, **variables):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", package, **variables)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--wheel-dir", folder, ROOT)
+    [wheel] = folder.glob(f"guanaco-{VERSION}-py3-none-linux_*.whl")
+    return install(folder / "environment", wheel)
+
+
+def binding(folder, version="1.0.0"):
+    lib = imitate_llama_cpp(folder / "llama_cpp/lib", version)
+    libraries = ["-L", lib, "-lllama", "-lggml", "-lggml-base", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
+    run("cc", "-shared", "-fPIC", HERE / "programs/which.c", *libraries, "-o", lib / "libmtmd.so")
+    for name, line in BINDING.items():
+        (lib.parent / name).write_text(f"import os\nfrom ctypes import CDLL\nown = {str(lib)!r}\n{line}")
+    return folder
+
+
+def assert_works(programs, model, answer):
+    assert run(programs / "guanaco", "--version").stdout == f"guanaco {VERSION}\n"
+    assert run(programs / "python", "-c", "import guanaco; print(guanaco.version())").stdout == f"{VERSION}\n"
+    assert run(programs / "python", ROOT / "examples/generate.py", model, "Hi").stdout == answer[:64] + "\n"
+
+
+def test_a_wheel(programs, model, answer):
+    assert_works(programs, model, answer)
+
+
+@pytest.mark.from_git
+def test_a_git_url(model, answer, tmp_path):
+    assert_works(install(tmp_path, f"git+{ROOT.as_uri()}", CARGO_TARGET_DIR=TARGET / "from-git"), model, answer)
+
+
+def test_the_command_finds_the_wheels_libraries(programs, tmp_path):
+    script = "import llama_cpp; llama_cpp.llama.guanaco_version"
+    run(programs / "guanaco", "run", programs / "python", "-c", script, cwd=binding(tmp_path))
+
+
+def test_a_binding_gets_one_copy_of_each_library(programs, tmp_path):
+    script = """
+import ctypes, guanaco
+guanaco.activate()
+import llama_cpp, llama_cpp._ggml, llama_cpp.mtmd_cpp
+guanaco.activate()
+libraries = [llama_cpp.llama, llama_cpp._ggml.libggml, llama_cpp.mtmd_cpp.mtmd]
+libraries += [ctypes.CDLL(str(path)) for path in guanaco.LIB.glob("libggml*.so*")]
+assert len({ctypes.cast(library.ggml_commit, ctypes.c_void_p).value for library in libraries}) == 1
+llama_cpp.mtmd_cpp.mtmd.main(1, None)
+"""
+    assert run(programs / "python", "-c", script, cwd=binding(tmp_path)).stdout == f"1.0.0 guanaco-{VERSION}\n"
+
+
+@pytest.mark.parametrize(
+    "before, version, words",
+    [
+        ("import llama_cpp", "1.0.0", "before importing llama_cpp"),
+        ("import ctypes; ctypes.CDLL('llama_cpp/lib/libggml.so')", "1.0.0", "another libggml.so.1 is already loaded"),
+        ("", "0.0.9222", "another release of llama.cpp (libllama.so.0)"),
+    ],
+)
+def test_activating_refuses_a_mix(programs, tmp_path, before, version, words):
+    script = f"{before}\nimport guanaco\nguanaco.activate()"
+    assert words in run(programs / "python", "-c", script, cwd=binding(tmp_path, version), fails=True).stderr
