@@ -39,7 +39,9 @@ fn a_plugin_is_loaded_or_refused_with_the_cause() {
     let (folder, registry) = (scratch("plugins-one"), Registry::default());
     // SAFETY: the libraries come from the source above.
     let load = |path: PathBuf| unsafe { registry.load(&path) };
-    assert!(matches!(load(folder.join("missing.so")), Err(PluginError::Open(cause)) if cause.contains("missing.so")));
+    assert!(
+        matches!(load(folder.join("missing.so")), Err(PluginError::Open(cause)) if cause.to_string().contains("missing.so"))
+    );
     assert!(matches!(load(build(&folder, "plain.so", "Plain", 0, 1)), Err(PluginError::NotAPlugin)));
     assert!(matches!(load(build(&folder, "old.so", "Old", 2, 1)), Err(PluginError::Version(2))));
     assert!(matches!(load(build(&folder, "unfit.so", "Unfit", 3, 0)), Err(PluginError::Unsupported)));
