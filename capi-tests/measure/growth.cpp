@@ -84,6 +84,22 @@ static std::function<void()> deep_text(int size) {
     return [words = vocab("llama"), size] { follow(words, "root ::= \"[\" root? \"]\"", std::string(size, '[') + std::string(size, ']')); };
 }
 
+// A lazy grammar that is never woken.
+static std::function<void()> before_a_trigger(int size) {
+    return [words = vocab("llama"), size] {
+        const char * pattern = "(<tool_call>|<function=)";
+        const llama_sampler_ptr sampler(llama_sampler_init_grammar_lazy_patterns(words, "root ::= .*", "root", &pattern, 1, nullptr, 0));
+        for (int count = 0; count < size; count++) llama_sampler_accept(sampler.get(), 5 + count % 5);
+    };
+}
+
+static std::function<void()> many_keys(int size) {
+    const Metadata file(gguf_init_empty(), gguf_free);
+    for (int key = 0; key < size; key++) gguf_set_val_u32(file.get(), std::to_string(key).c_str(), key);
+    CHECK(gguf_write_to_file(file.get(), "keys.gguf", true));
+    return [] { CHECK(gguf_init_from_file("keys.gguf", {true, nullptr})); };
+}
+
 static llama_context_ptr open(llama_model * model, int n_sequences, int n_tokens, bool unified = false) {
     return start(model, [&](auto & params) {
         params.n_seq_max = n_sequences, params.n_ctx = n_sequences * n_tokens, params.kv_unified = unified, params.swa_full = false;
@@ -118,6 +134,7 @@ static void print_table() {
     Blueprint windowed{"gemma3", {{".attention.sliding_window", 256}, {".attention.sliding_window_pattern", 4}}};
     const llama_model_ptr only_windows = load(windowed.write("only-windows"));
     const std::tuple<const char *, int, Job> jobs[] = {
+        {"reading a GGUF header, keys", 10000, many_keys},
         {"tokenizing, BPE, bytes", 1000000, tokenizing("gpt2", "ab a 12 ba ")},
         {"tokenizing, BPE, bytes in one word", 1000000, tokenizing("gpt2", "ab")},
         {"tokenizing, SentencePiece, bytes in one word", 1000000, tokenizing("llama", "ab")},
@@ -125,6 +142,7 @@ static void print_table() {
         {"a grammar, rules", 1000, many_rules},
         {"a grammar, nested groups", 10000, deep_grammar},
         {"text under a grammar, nested brackets", 1000, deep_text},
+        {"text before a trigger pattern, tokens", 4096, before_a_trigger},
         {"a prompt, tokens under a window", 4096, prompting(only_windows.get())},
         {"a prompt, tokens under full attention", 4096, prompting(plain_model())},
         {"sequences, each in its own cache", 25, serving(false)},

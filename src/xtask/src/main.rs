@@ -19,7 +19,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 const USAGE: &str = "usage: cargo xtask TASK
 
   dist [--only PART]          build the libraries, headers and programs into target/dist, or one of
-                              ggml, llama and vulkan
+                              ggml, llama, vulkan and guanaco
   install --prefix DIR        copy those, and the static libraries, into DIR/{bin,include,lib}
   package                     put the same into an archive in target/package
   bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours
@@ -39,6 +39,7 @@ fn run(arguments: &[&str]) -> Result {
         ["dist"] => dist::build(&Part::ALL),
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
+        ["dist", "--only", "guanaco"] => dist::build(&[Part::Redirect, Part::Command]),
         ["dist", "--only", "vulkan"] => dist::build(&[Part::Ggml, Part::Vulkan]),
         ["install", "--prefix", prefix] => install::everything(prefix.as_ref()),
         ["install", "--prefix", prefix, "--for-wheel"] => install::for_wheel(prefix.as_ref()),

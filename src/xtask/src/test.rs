@@ -101,11 +101,13 @@ pub fn memcheck(names: &[&str]) -> Result {
         return Err(format!("capi-tests has no program named {name}").into());
     }
     sources.retain(|source| names.is_empty() || names.iter().any(|name| is_named(source, name)));
-    dist::build(&Part::ALL)?;
+    dist::build(&[Part::Ggml, Part::Llama])?;
+    tools::run(cargo().args(["build", "--release", "--package", "ggml-tests", "--example", "ggml_mock"]))?;
+    build_ahead(&sources);
     summarize(sources.iter().map(|source| run_program(source, &VALGRIND, |it| it.env("UNDER_VALGRIND", "1"))).collect())
 }
 
 pub fn growth() -> Result {
-    dist::build(&Part::ALL)?;
+    dist::build(&[Part::Ggml, Part::Llama])?;
     run_program(&root().join("capi-tests/measure/growth.cpp"), &[], |program| program)
 }
