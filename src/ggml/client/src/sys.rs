@@ -133,6 +133,26 @@ unsafe extern "C" {
     ) -> Tensor;
     pub fn ggml_lightning_indexer(context: Context, q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor;
     pub fn ggml_dsv4_hc_comb(context: Context, mixes: Tensor, scale: Tensor, base: Tensor, eps: f32, n: i32) -> Tensor;
+    pub fn ggml_dsv4_hc_pre(context: Context, streams: Tensor, weights: Tensor) -> Tensor;
+    pub fn ggml_dsv4_hc_pre_gated(context: Context, streams: Tensor, gates: Tensor, scale: f32) -> Tensor;
+    pub fn ggml_dsv4_hc_post(
+        context: Context,
+        x: Tensor,
+        streams: Tensor,
+        shares: Tensor,
+        mixing: Option<Tensor>,
+    ) -> Tensor;
+    pub fn ggml_pool_2d(
+        context: Context,
+        a: Tensor,
+        op: ggml_op_pool,
+        k0: c_int,
+        k1: c_int,
+        s0: c_int,
+        s1: c_int,
+        p0: f32,
+        p1: f32,
+    ) -> Tensor;
     pub fn ggml_l2_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
     pub fn ggml_ssm_conv(context: Context, steps: Tensor, kernel: Tensor) -> Tensor;
     pub fn ggml_ssm_scan(

@@ -15,6 +15,7 @@ mod layout;
 mod products;
 mod recurrent;
 mod selection;
+mod streams;
 
 pub use attention::{AttentionParams, RopeParams};
 pub use clock::Clock;

@@ -1,6 +1,7 @@
 //! Operators that carry a state from token to token.
 //!
 //! Each returns its results for the tokens, and then the states after the last one, as `[elements, sequences]`.
+//! Those that take a number of `snapshots` give so many sets of states, each from one token earlier than the last.
 
 use super::divides;
 use crate::{Tensor, Type};
@@ -31,7 +32,14 @@ impl<'g> Tensor<'g> {
     ///
     /// Each sequence starts from the row of `states` that `rows` names. `steps` is `[heads, tokens, sequences]`, `decay`
     /// is `[1 or state size, heads]`, and `b` and `c` are `[state size, groups, tokens, sequences]`.
-    pub fn selective_scan(self, [states, rows]: [Self; 2], steps: Self, decay: Self, [b, c]: [Self; 2]) -> [Self; 2] {
+    pub fn selective_scan(
+        self,
+        [states, rows]: [Self; 2],
+        steps: Self,
+        decay: Self,
+        [b, c]: [Self; 2],
+        snapshots: usize,
+    ) -> [Self; 2] {
         let ([size, heads, tokens, sequences], [state_size, groups, ..]) = (self.shape(), b.shape());
         let fits = alike(self.shape(), &[self])
             && alike([state_size, groups, tokens, sequences], &[b, c])
@@ -39,29 +47,34 @@ impl<'g> Tensor<'g> {
             && [1, state_size].into_iter().any(|len| decay.shape() == [len, heads, 1, 1])
             && alike([state_size * size * heads, states.dim(1), 1, 1], &[states])
             && (rows.ty(), rows.shape()) == (Type::I32, [sequences, 1, 1, 1]);
-        self.require(fits && divides(groups, heads) && sequences > 0, "selective_scan", &[states, steps, decay, b, c]);
+        self.require(
+            fits && divides(groups, heads) && sequences > 0 && (1..=tokens).contains(&snapshots),
+            "selective_scan",
+            &[states, steps, decay, b, c],
+        );
         let [x, b, c] = [self, b, c].map(|it| if it.strides()[..2] == [4, 4 * it.dim(0)] { it } else { it.copy() });
         let states = states.reshape([state_size, size, heads, states.dim(1)]);
         let (steps, decay) = (steps.contiguous(), decay.real_rows("selective_scan").contiguous());
-        node!(self, ggml_ssm_scan(states.raw, x.raw, steps.raw, decay.raw, b.raw, c.raw, rows.raw, 1))
-            .results_and_states(self.shape(), sequences)
+        node!(self, ggml_ssm_scan(states.raw, x.raw, steps.raw, decay.raw, b.raw, c.raw, rows.raw, snapshots as i64))
+            .results_and_states(self.shape(), sequences * snapshots)
     }
 
     /// The gated delta rule. This tensor is the states, and the others are `[size, heads, tokens, sequences]`.
     ///
     /// Queries and keys may have fewer heads, which are then tiled. `rate` has a size of 1, and `log_decay` may.
-    pub fn delta_rule(self, [q, k, v]: [Self; 3], log_decay: Self, rate: Self) -> [Self; 2] {
+    pub fn delta_rule(self, [q, k, v]: [Self; 3], log_decay: Self, rate: Self, snapshots: usize) -> [Self; 2] {
         let [size, heads, tokens, sequences] = v.shape();
         let fits = alike(v.shape(), &[v])
             && alike([size, q.dim(1), tokens, sequences], &[q, k])
             && [1, size].into_iter().any(|len| alike([len, heads, tokens, sequences], &[log_decay]))
             && alike([1, heads, tokens, sequences], &[rate])
             && alike([size * size * heads, sequences, 1, 1], &[self]);
-        self.require(fits && divides(q.dim(1), heads) && sequences > 0, "delta_rule", &[q, k, v, log_decay, rate]);
+        let fits = fits && divides(q.dim(1), heads) && (1..=tokens).contains(&snapshots);
+        self.require(fits && sequences > 0, "delta_rule", &[q, k, v, log_decay, rate]);
         let [q, k, log_decay, rate] = [q, k, log_decay, rate].map(Self::contiguous);
         let (v, states) = (v.with_contiguous_rows(), self.reshape([size, size, heads, sequences]));
-        node!(self, ggml_gated_delta_net(q.raw, k.raw, v.raw, log_decay.raw, rate.raw, states.raw, 1))
-            .results_and_states(v.shape(), sequences)
+        node!(self, ggml_gated_delta_net(q.raw, k.raw, v.raw, log_decay.raw, rate.raw, states.raw, snapshots as i64))
+            .results_and_states(v.shape(), sequences * snapshots)
     }
 
     /// Runs one of the operators whose operands are all `[size, heads, tokens, sequences]`. This tensor is the states.

@@ -32,14 +32,11 @@ impl Tensor<'_> {
         node!(self, ggml_lightning_indexer(q.raw, keys.raw, weights.raw, mask.raw))
     }
 
-    /// For each row of 24, a doubly stochastic `[4, 4]` made from its last 16 by so many rounds of Sinkhorn's method.
-    /// They are first multiplied by the last of the three `scale`s, and added to their part of `base`.
-    pub fn stream_mixing(self, scale: Self, base: Self, epsilon: f32, rounds: i32) -> Self {
-        let fits =
-            [self.shape(), scale.shape(), base.shape()] == [[24, self.dim(1), 1, 1], [3, 1, 1, 1], [24, 1, 1, 1]];
-        self.require(fits && rounds > 0, "stream_mixing", &[scale, base]);
-        let [x, scale, base] = [self, scale, base].map(|it| it.real_rows("stream_mixing"));
-        node!(self, ggml_dsv4_hc_comb(x.raw, scale.raw, base.raw, epsilon, rounds))
+    /// The largest of each `run` elements of a row.
+    pub fn run_maxima(self, run: usize) -> Self {
+        self.require(super::divides(run, self.dim(0)) && c_int::try_from(run).is_ok(), "run_maxima", &[]);
+        let (x, run) = (self.real_rows("run_maxima").contiguous(), run as c_int);
+        node!(self, ggml_pool_2d(x.raw, ggml_abi::ggml_op_pool::MAX, run, 1, run, 1, 0.0, 0.0))
     }
 
     /// Each element plus those before it in its row.
