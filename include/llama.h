@@ -828,7 +828,8 @@ uint32_t llama_n_seq_max(const struct llama_context *ctx);
 // How a sequence's embeddings become one.
 enum llama_pooling_type llama_pooling_type(const struct llama_context *ctx);
 
-// How many tokens a recurrent state can be rolled back by. It is always 0: save a state to return to it.
+// How many of a sequence's last tokens `llama_memory_seq_rm` can take out of a recurrent state. It can do so once after
+// a batch that gave the sequence at most one token more than this, and the first of those tokens stays.
 uint32_t llama_n_rs_seq(const struct llama_context *ctx);
 
 // Sets the CPU's threads for batches of one entry, and for larger ones. Below 1 stands for ggml's default.
@@ -887,7 +888,7 @@ void llama_perf_context_print(const struct llama_context *ctx);
 void llama_perf_context_reset(struct llama_context *ctx);
 
 //
-// What draft models and multi-token prediction need. No supported architecture has such heads, so each function
+// What draft models and multi-token prediction need.
 //
 
 // A draft model's kind of head.
@@ -902,41 +903,43 @@ const int32_t *llama_model_target_layer_ids(const struct llama_model *model);
 // How many `llama_model_target_layer_ids` gives.
 uint32_t llama_model_target_layer_ids_n(const struct llama_model *model);
 
-// The target context that a draft's context reads from, or NULL for any other.
+// The `ctx_other` that a draft's context reads weights, features or the cache from, or NULL for any other.
 struct llama_context *llama_get_ctx_other(struct llama_context *ctx);
 
-// Whether to keep the state that predicts further tokens, of the outputs if `masked` and else of every entry.
-// It does nothing for a model without such layers.
+// Whether to keep the states that a draft goes on from: of the outputs if `masked`, and else of every entry.
+// A change takes them off the device.
 void llama_set_embeddings_nextn(struct llama_context *ctx, bool value, bool masked);
 
-// Chooses among several layers that predict further tokens. It does nothing for a model without them.
+// Chooses among several layers that predict further tokens. The first is 0.
 void llama_set_nextn_layer_offset(struct llama_context *ctx, int32_t offset);
 
-// The states that predict further tokens, or NULL for a model without such layers.
+// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
 float *llama_get_embeddings_nextn(struct llama_context *ctx);
 
-// One row of `llama_get_embeddings_nextn`, or NULL.
+// The kept state of entry `i` of the last batch, or NULL.
 float *llama_get_embeddings_nextn_ith(struct llama_context *ctx, int32_t i);
 
-// Asks for those states to stay on the device. Returns whether they do.
+// Whether the states of every entry stay on the device, in `n_batch` rows and a spare one for each sequence.
+// Returns false if they cannot, because they are not kept or are masked.
 bool llama_set_embeddings_nextn_dev(struct llama_context *ctx, bool value);
 
-// Reads states that stayed on the device. Returns false if there are none.
+// Reads states that stayed on the device. Returns false if there are no such rows.
 bool llama_get_embeddings_nextn_rows(struct llama_context *ctx, int64_t row0, int64_t n_rows, float *out);
 
-// Overwrites states that stayed on the device. Returns false if there are none.
+// Overwrites states that stayed on the device. Returns false if there are no such rows.
 bool llama_set_embeddings_nextn_rows(struct llama_context *ctx, int64_t row0, int64_t n_rows, const float *data);
 
-// Lets batches name states that another context keeps on the device. Returns whether they can.
+// Lets the batches of an MTP context name the states that `ctx_src` keeps on the device. Returns whether they can.
 bool llama_set_ctx_state_src(struct llama_context *ctx, struct llama_context *ctx_src);
 
-// Asks for kept layer inputs to stay on the device for a draft model. Without one they go to the host all the same.
+// Whether kept layer inputs stay on the device for a draft model, each entry's in one row by rising layer.
+// `llama_get_embeddings_layer_inp` then fetches them when it is called.
 void llama_set_embeddings_layer_inp_dev(struct llama_context *ctx, bool value);
 
-// Whether batches can name layer inputs that a target context keeps on the device.
+// Whether the batches of a DFlash context can name layer inputs that its target keeps on the device.
 bool llama_supports_embd_row(const struct llama_context *ctx);
 
-// Adds such a layer input as an entry. Returns -2 unless `llama_supports_embd_row`.
+// Adds the layer inputs of entry `row` of the target's last batch, as `llama_batch_ext_add` does an entry.
 int32_t llama_batch_ext_add_embd_row(struct llama_batch_ext *batch, llama_seq_id seq_id, int32_t row);
 
 // Gives an entry a state from an earlier stage. Returns false if the context takes none.

@@ -40,7 +40,7 @@ impl llama_batch {
         logits: ptr::null_mut(),
     };
 
-    unsafe fn convert(&self, limits: BatchLimits) -> Result<Batch> {
+    unsafe fn convert(&self, limits: BatchLimits, stage: Stage) -> Result<Batch> {
         /// An array that may be absent, with so many elements for each entry.
         unsafe fn optional<'a, T>(data: *mut T, len: usize) -> Result<Option<&'a [T]>> {
             // SAFETY: the caller's promise.
@@ -49,14 +49,13 @@ impl llama_batch {
         let len = usize::try_from(self.n_tokens).ok().filter(|&len| len <= limits.capacity);
         let len = len
             .with_context(|| format!("the batch has {} entries, and n_batch is {}", self.n_tokens, limits.capacity))?;
+        // Beside tokens, the rows are their states.
+        let state_width = limits.state_width.filter(|_| !self.token.is_null());
+        let width = state_width.unwrap_or(if stage == Stage::Encode { limits.encoded_width } else { limits.width });
         let n_positions = if self.token.is_null() { limits.n_positions } else { 1 };
         // SAFETY: the caller's promise.
         let (tokens, vectors, positions) = unsafe {
-            (
-                optional(self.token, len)?,
-                optional(self.embd, len * limits.width)?,
-                optional(self.pos, len * n_positions)?,
-            )
+            (optional(self.token, len)?, optional(self.embd, len * width)?, optional(self.pos, len * n_positions)?)
         };
         // SAFETY: the caller's promise.
         let (counts, lists, outputs) =
@@ -73,8 +72,11 @@ impl llama_batch {
             sequences[1..].iter().try_for_each(|&sequence| batch.add_sequence(at, sequence))?;
             match (tokens, vectors) {
                 (Some(tokens), _) => batch.set_token(at, tokens[at])?,
-                (None, Some(vectors)) => batch.set_vector(at, &vectors[at * limits.width..][..limits.width])?,
+                (None, Some(vectors)) => batch.set_vector(at, &vectors[at * width..][..width])?,
                 (None, None) => {}
+            }
+            if let Some(states) = vectors.filter(|_| state_width.is_some()) {
+                batch.set_state(at, &states[at * width..][..width])?;
             }
             if let Some(positions) = positions {
                 let own: [i32; 4] = std::array::from_fn(|axis| positions.get(axis * len + at).copied().unwrap_or(0));
@@ -91,7 +93,7 @@ impl llama_batch {
         stage: Stage,
     ) -> Result<Result<(), llama_runtime::ProcessError>> {
         // SAFETY: the caller's promise.
-        let mut batch = unsafe { self.convert(required(context, "the context")?.limits) }?;
+        let mut batch = unsafe { self.convert(required(context, "the context")?.limits, stage) }?;
         let mut context = lock(context)?;
         if self.pos.is_null() {
             context.continue_sequences(stage, &mut batch)?;

@@ -22,7 +22,7 @@ pub struct llama_embd {
 }
 
 impl llama_embd {
-    unsafe fn values(&self) -> Result<&[f32]> {
+    pub(crate) unsafe fn values(&self) -> Result<&[f32]> {
         // SAFETY: the caller's promise.
         unsafe { array(self.data, self.n_rows.saturating_mul(self.n_embd), "the embedding") }
     }

@@ -1,11 +1,13 @@
-//! What draft models and multi-token prediction need. No supported architecture has such heads, so each function
-//! gives the answer for a model without them.
+//! What draft models and multi-token prediction need.
 
 use std::ptr;
 
-use crate::batch_ext::{llama_batch_ext, llama_embd};
-use crate::boundary::Handle;
-use crate::context::llama_context;
+use anyhow::{Context, ensure};
+use llama_models::{DraftVariant, Handover};
+
+use crate::batch_ext::{add, change, llama_batch_ext, llama_embd};
+use crate::boundary::{Handle, array, array_mut, guard};
+use crate::context::{llama_context, lock};
 use crate::model::llama_model;
 use crate::types::llama_seq_id;
 
@@ -24,125 +26,156 @@ pub enum llama_dflash_variant {
 
 /// A draft model's kind of head.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_model_dflash_variant(_model: Option<&llama_model>) -> llama_dflash_variant {
-    llama_dflash_variant::NONE
+pub extern "C" fn llama_model_dflash_variant(model: Option<&llama_model>) -> llama_dflash_variant {
+    match model.and_then(|model| model.inner.traits.draft.variant) {
+        None => llama_dflash_variant::NONE,
+        Some(DraftVariant::DFlash) => llama_dflash_variant::DFLASH,
+        Some(DraftVariant::DFlash2) => llama_dflash_variant::DFLASH2,
+        Some(DraftVariant::DSpark) => llama_dflash_variant::DSPARK,
+        Some(DraftVariant::LiLiCorr) => llama_dflash_variant::LILICORR,
+    }
 }
 
 /// The candidates that a draft's selector keeps for each position, or 0 if there is no selector.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_model_dflash_selector_top_k(_model: Option<&llama_model>) -> i32 {
-    0
+pub extern "C" fn llama_model_dflash_selector_top_k(model: Option<&llama_model>) -> i32 {
+    model.map_or(0, |model| model.inner.traits.draft.candidates as i32)
 }
 
 /// The layers of its target that a draft model reads, or NULL for any other model.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_model_target_layer_ids(_model: Option<&llama_model>) -> *const i32 {
-    ptr::null()
+pub extern "C" fn llama_model_target_layer_ids(model: Option<&llama_model>) -> *const i32 {
+    let layers = model.map(|model| &model.inner.traits.draft.target_layers).filter(|layers| !layers.is_empty());
+    layers.map_or(ptr::null(), Vec::as_ptr)
 }
 
 /// How many `llama_model_target_layer_ids` gives.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_model_target_layer_ids_n(_model: Option<&llama_model>) -> u32 {
-    0
+pub extern "C" fn llama_model_target_layer_ids_n(model: Option<&llama_model>) -> u32 {
+    model.map_or(0, |model| model.inner.traits.draft.target_layers.len() as u32)
 }
 
-/// The target context that a draft's context reads from, or NULL for any other.
+/// The `ctx_other` that a draft's context reads weights, features or the cache from, or NULL for any other.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_get_ctx_other(_ctx: Handle<llama_context>) -> Handle<llama_context> {
-    Handle::NULL
+pub extern "C" fn llama_get_ctx_other(ctx: Handle<llama_context>) -> Handle<llama_context> {
+    ctx.get().map_or(Handle::NULL, |ctx| ctx.other)
 }
 
-/// Whether to keep the state that predicts further tokens, of the outputs if `masked` and else of every entry.
-/// It does nothing for a model without such layers.
+/// Whether to keep the states that a draft goes on from: of the outputs if `masked`, and else of every entry.
+/// A change takes them off the device.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_set_embeddings_nextn(_ctx: Handle<llama_context>, _value: bool, _masked: bool) {}
-
-/// Chooses among several layers that predict further tokens. It does nothing for a model without them.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_set_nextn_layer_offset(_ctx: Handle<llama_context>, _offset: i32) {}
-
-/// The states that predict further tokens, or NULL for a model without such layers.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_get_embeddings_nextn(_ctx: Handle<llama_context>) -> *mut f32 {
-    ptr::null_mut()
+pub extern "C" fn llama_set_embeddings_nextn(ctx: Handle<llama_context>, value: bool, masked: bool) {
+    guard((), || {
+        lock(ctx.get())?.set_handover(value.then_some(if masked { Handover::Outputs } else { Handover::All }))
+    });
 }
 
-/// One row of `llama_get_embeddings_nextn`, or NULL.
+/// Chooses among several layers that predict further tokens. The first is 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_get_embeddings_nextn_ith(_ctx: Handle<llama_context>, _i: i32) -> *mut f32 {
-    ptr::null_mut()
+pub extern "C" fn llama_set_nextn_layer_offset(ctx: Handle<llama_context>, offset: i32) {
+    guard((), || lock(ctx.get())?.set_predictor(offset as usize));
 }
 
-/// Asks for those states to stay on the device. Returns whether they do.
+/// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_set_embeddings_nextn_dev(_ctx: Handle<llama_context>, _value: bool) -> bool {
-    false
+pub extern "C" fn llama_get_embeddings_nextn(ctx: Handle<llama_context>) -> *mut f32 {
+    guard(ptr::null_mut(), || Ok(lock(ctx.get())?.outputs().states().unwrap_or_default()))
 }
 
-/// Reads states that stayed on the device. Returns false if there are none.
+/// The kept state of entry `i` of the last batch, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_get_embeddings_nextn_rows(
-    _ctx: Handle<llama_context>,
-    _row0: i64,
-    _n_rows: i64,
-    _out: *mut f32,
+pub extern "C" fn llama_get_embeddings_nextn_ith(ctx: Handle<llama_context>, i: i32) -> *mut f32 {
+    guard(ptr::null_mut(), || lock(ctx.get())?.state(i)?.context("the last batch gave the host no states"))
+}
+
+/// Whether the states of every entry stay on the device, in `n_batch` rows and a spare one for each sequence.
+/// Returns false if they cannot, because they are not kept or are masked.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_set_embeddings_nextn_dev(ctx: Handle<llama_context>, value: bool) -> bool {
+    guard(false, || lock(ctx.get())?.shelve_states(value))
+}
+
+/// Reads states that stayed on the device. Returns false if there are no such rows.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn llama_get_embeddings_nextn_rows(
+    ctx: Handle<llama_context>,
+    row0: i64,
+    n_rows: i64,
+    out: *mut f32,
 ) -> bool {
-    false
+    guard(false, || {
+        let mut context = lock(ctx.get())?;
+        let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
+        // SAFETY: the caller's promise.
+        shelf.read(offset, unsafe { array_mut(out, len, "out") }?);
+        Ok(true)
+    })
 }
 
-/// Overwrites states that stayed on the device. Returns false if there are none.
+/// Overwrites states that stayed on the device. Returns false if there are no such rows.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_set_embeddings_nextn_rows(
-    _ctx: Handle<llama_context>,
-    _row0: i64,
-    _n_rows: i64,
-    _data: *const f32,
+pub unsafe extern "C" fn llama_set_embeddings_nextn_rows(
+    ctx: Handle<llama_context>,
+    row0: i64,
+    n_rows: i64,
+    data: *const f32,
 ) -> bool {
-    false
+    guard(false, || {
+        let mut context = lock(ctx.get())?;
+        let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
+        // SAFETY: the caller's promise.
+        shelf.write(offset, unsafe { array(data, len, "data") }?);
+        Ok(true)
+    })
 }
 
-/// Lets batches name states that another context keeps on the device. Returns whether they can.
+/// Lets the batches of an MTP context name the states that `ctx_src` keeps on the device. Returns whether they can.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_set_ctx_state_src(_ctx: Handle<llama_context>, _ctx_src: Handle<llama_context>) -> bool {
-    false
+pub extern "C" fn llama_set_ctx_state_src(ctx: Handle<llama_context>, ctx_src: Handle<llama_context>) -> bool {
+    guard(false, || lock(ctx.get())?.set_state_source(ctx_src.get().map(llama_context::as_target)))
 }
 
-/// Asks for kept layer inputs to stay on the device for a draft model. Without one they go to the host all the same.
+/// Whether kept layer inputs stay on the device for a draft model, each entry's in one row by rising layer.
+/// `llama_get_embeddings_layer_inp` then fetches them when it is called.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_set_embeddings_layer_inp_dev(_ctx: Handle<llama_context>, _value: bool) {}
-
-/// Whether batches can name layer inputs that a target context keeps on the device.
-#[unsafe(no_mangle)]
-pub extern "C" fn llama_supports_embd_row(_ctx: Option<&llama_context>) -> bool {
-    false
+pub extern "C" fn llama_set_embeddings_layer_inp_dev(ctx: Handle<llama_context>, value: bool) {
+    guard((), || lock(ctx.get())?.shelve_taps(value));
 }
 
-/// Adds such a layer input as an entry. Returns -2 unless `llama_supports_embd_row`.
+/// Whether the batches of a DFlash context can name layer inputs that its target keeps on the device.
+#[unsafe(no_mangle)]
+pub extern "C" fn llama_supports_embd_row(ctx: Option<&llama_context>) -> bool {
+    guard(false, || Ok(ctx.is_some() && lock(ctx)?.takes_feature_rows()))
+}
+
+/// Adds the layer inputs of entry `row` of the target's last batch, as `llama_batch_ext_add` does an entry.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_batch_ext_add_embd_row(
-    _batch: Option<&mut llama_batch_ext>,
-    _seq_id: llama_seq_id,
-    _row: i32,
+    batch: Option<&mut llama_batch_ext>,
+    seq_id: llama_seq_id,
+    row: i32,
 ) -> i32 {
-    -2
+    guard(-2, || add(batch, seq_id, |batch, index| batch.set_row(index, row)))
 }
 
 /// Gives an entry a state from an earlier stage. Returns false if the context takes none.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_batch_ext_set_embd_state(
-    _batch: Option<&mut llama_batch_ext>,
-    _idx: i32,
-    _embd: llama_embd,
+pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
+    batch: Option<&mut llama_batch_ext>,
+    idx: i32,
+    embd: llama_embd,
 ) -> bool {
-    false
+    // SAFETY: the caller's promise.
+    guard(false, || change(batch, idx, |batch, index| batch.set_state(index, unsafe { embd.values() }?)))
 }
 
 /// Gives an entry a state that is on the device. Returns false if the context takes none.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_batch_ext_set_embd_state_row(
-    _batch: Option<&mut llama_batch_ext>,
-    _idx: i32,
-    _row: i32,
-) -> bool {
-    false
+pub extern "C" fn llama_batch_ext_set_embd_state_row(batch: Option<&mut llama_batch_ext>, idx: i32, row: i32) -> bool {
+    guard(false, || {
+        change(batch, idx, |batch, index| {
+            ensure!(batch.limits().state_width.is_some(), "this context's entries carry no states");
+            batch.set_row(index, row)
+        })
+    })
 }

@@ -13,7 +13,11 @@ use crate::context::{Exclusive, llama_context};
 use crate::types::{llama_pos, llama_seq_id};
 
 /// A context's memory of its sequences.
-pub struct llama_memory_i(pub(crate) Arc<Exclusive<Context>>);
+pub struct llama_memory_i {
+    pub(crate) owner: Arc<Exclusive<Context>>,
+    /// It is a draft's view of its target's memory, through which nothing is changed.
+    pub(crate) borrowed: bool,
+}
 
 /// A context owns its memory. NULL stands for one that is always empty.
 pub type llama_memory_t = *mut llama_memory_i;
@@ -29,11 +33,21 @@ pub(crate) unsafe fn with<T>(
 ) -> Result<Option<T>> {
     // SAFETY: as required above.
     let Some(memory) = (unsafe { memory.as_ref() }) else { return Ok(None) };
-    let mut context = memory.0.lock()?;
+    let mut context = memory.owner.lock()?;
     if tensors {
         context.synchronize();
     }
     edit(context.memory_mut().context("the context has no memory")?).map(Some)
+}
+
+/// As [`with`], for a change. A borrowed memory takes none.
+unsafe fn change<T>(
+    memory: llama_memory_t,
+    tensors: bool,
+    edit: impl FnOnce(&mut Memory) -> Result<T>,
+) -> Result<Option<T>> {
+    // SAFETY: as for `with`.
+    unsafe { if memory.as_ref().is_some_and(|it| it.borrowed) { Ok(None) } else { with(memory, tensors, edit) } }
 }
 
 fn between(p0: llama_pos, p1: llama_pos) -> Positions {
@@ -54,7 +68,7 @@ pub unsafe extern "C" fn llama_memory_clear(mem: llama_memory_t, data: bool) {
         Ok(())
     };
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { with(mem, data, clear) });
+    guard(None, || unsafe { change(mem, data, clear) });
 }
 
 /// Removes the tokens from `p0` up to, and not including, `p1`. Here and in the functions like it, a negative end
@@ -71,7 +85,7 @@ pub unsafe extern "C" fn llama_memory_seq_rm(
         Ok(memory.remove((seq_id >= 0).then(|| memory.sequence(seq_id)).transpose()?, &between(p0, p1)))
     };
     // SAFETY: the caller's promise.
-    guard(false, || unsafe { with(mem, false, remove) }.map(|done| done.unwrap_or(true)))
+    guard(false, || unsafe { change(mem, false, remove) }.map(|done| done.unwrap_or(true)))
 }
 
 /// Gives one sequence some tokens of another. Under `kv_unified` the two then share them. Otherwise they are copied,
@@ -87,14 +101,14 @@ pub unsafe extern "C" fn llama_memory_seq_cp(
     let copy =
         |memory: &mut Memory| memory.copy(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1));
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { with(mem, true, copy) });
+    guard(None, || unsafe { change(mem, true, copy) });
 }
 
 /// Removes every sequence but one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_memory_seq_keep(mem: llama_memory_t, seq_id: llama_seq_id) {
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { with(mem, false, |memory| memory.sequence(seq_id).map(|kept| memory.keep(kept))) });
+    guard(None, || unsafe { change(mem, false, |memory| memory.sequence(seq_id).map(|kept| memory.keep(kept))) });
 }
 
 /// Moves tokens by `delta` positions, in every sequence that shares them. Those that fall below 0 are removed.
@@ -110,7 +124,7 @@ pub unsafe extern "C" fn llama_memory_seq_add(
         memory.move_tokens(memory.sequence(seq_id)?, &between(p0, p1), |at| at.saturating_add(delta))
     };
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { with(mem, false, add) });
+    guard(None, || unsafe { change(mem, false, add) });
 }
 
 /// Divides the positions of tokens by `d`, rounding down.
@@ -127,7 +141,7 @@ pub unsafe extern "C" fn llama_memory_seq_div(
         memory.move_tokens(memory.sequence(seq_id)?, &between(p0, p1), |at| at / d)
     };
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { with(mem, false, divide) });
+    guard(None, || unsafe { change(mem, false, divide) });
 }
 
 /// A sequence's first position, or -1 if it is empty. Under a window, early tokens are forgotten when room runs out.

@@ -61,7 +61,7 @@ pub extern "C" fn llama_set_embeddings_layer_inp(ctx: Handle<llama_context>, lid
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_layer_inp(ctx: Handle<llama_context>, lid: u32) -> *mut f32 {
     guard(null_mut(), || {
-        lock(ctx.get())?.outputs().tap(lid as usize).and_then(address).context("that layer's inputs were not kept")
+        lock(ctx.get())?.tap(lid as usize).and_then(address).context("that layer's inputs were not kept")
     })
 }
 

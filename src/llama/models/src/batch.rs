@@ -77,6 +77,8 @@ pub struct Entry {
     pub positions: [i32; 4],
     pub sequences: Sequences,
     pub output: bool,
+    /// A row that another context keeps on its device: the entry's vector, or beside a token its state.
+    pub row: Option<u32>,
     /// For decision heads: the entry's role, and its question.
     pub decision_order: i32,
     pub decision_group: i32,
@@ -120,11 +122,18 @@ pub struct MicroBatch {
     pub groups: Vec<Group>,
     /// A row for each entry, of zeros for a token. Empty if all are tokens.
     pub vectors: Vec<f32>,
+    /// A row for each entry, from an earlier stage. Most batches have none.
+    pub states: Vec<f32>,
     /// The entries that are outputs, in the caller's order.
     pub outputs: Vec<usize>,
 }
 
 impl MicroBatch {
+    /// Where in the caller's batch the run of entries starts.
+    pub fn first_index(&self) -> usize {
+        self.entries.iter().map(|entry| entry.index).min().unwrap_or(0)
+    }
+
     /// The entries of each sequence.
     pub fn slices(&self) -> impl Iterator<Item = Range<usize>> {
         self.groups.iter().flat_map(|group| group.slices())

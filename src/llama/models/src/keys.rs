@@ -26,6 +26,7 @@ macro_rules! from_value {
 from_value! {
     usize, "a count", |value| value.to_integer::<u32>().map(|count| count as usize);
     i32, "an integer", |value| value.to_integer().or_else(|| value.get().map(u32::cast_signed));
+    u64, "an integer", |value| value.to_integer().or_else(|| value.get().map(i64::cast_unsigned));
     f32, "a number", |value| value.get().or_else(|| value.get::<f64>().map(|wide| wide as f32));
     bool, "true or false", |value| value.get().or_else(|| value.to_integer::<i64>().map(|flag| flag != 0));
     String, "text", |value| value.as_text().map(ToString::to_string);
@@ -40,8 +41,9 @@ pub struct Keys<'a> {
 
 impl Keys<'_> {
     fn full_name(self, key: &str) -> String {
-        let shared =
-            ["general.", "tokenizer.", "split.", "adapter.", "xielu."].iter().any(|group| key.starts_with(group));
+        let shared = ["general.", "tokenizer.", "split.", "adapter.", "xielu.", "lilicorr."]
+            .iter()
+            .any(|group| key.starts_with(group));
         if shared { key.to_owned() } else { format!("{}.{key}", self.architecture) }
     }
 
@@ -71,6 +73,10 @@ impl Keys<'_> {
     pub fn list<T: FromValue>(self, key: &str) -> Result<Option<Vec<T>>> {
         let array = self.header.get(self.full_name(key)).and_then(Value::as_array);
         array.map(|array| array.iter().map(|element| self.convert(key, &element)).collect()).transpose()
+    }
+
+    pub fn required_list<T: FromValue>(self, key: &str) -> Result<Vec<T>> {
+        self.list(key)?.with_context(|| format!("the array '{}' is missing", self.full_name(key)))
     }
 
     /// A value for each layer, from an array or from one value for all.

@@ -53,6 +53,11 @@ pub struct History<'a> {
 }
 
 impl History<'_> {
+    /// How many tokens come before one that the cache holds.
+    pub fn rank(&self, place: Place) -> usize {
+        self.places.partition_point(|&other| other <= place).saturating_sub(1)
+    }
+
     /// For a list of rows that serves queries from `position` on: the keys left out, and the empty columns before
     /// the first one that is kept.
     pub fn listing(&self, window: Option<Window>, position: i32) -> (usize, usize) {

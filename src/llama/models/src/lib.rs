@@ -11,20 +11,26 @@ mod architectures;
 mod batch;
 pub mod blocks;
 mod dimensions;
+mod drafting;
 mod keys;
 mod layout;
+mod needs;
 mod pass;
 mod registry;
 mod rope_options;
 mod scope;
+mod traits;
 
 pub use batch::{Encoded, Entry, Group, MAX_SEQUENCES, MicroBatch, Place, Sequences};
 pub use dimensions::{Dimensions, RopeScaling};
+pub use drafting::{Carried, Draft, DraftVariant, Drafting, Handover, Lent, Shelf};
 pub use keys::{FromValue, Keys};
 pub use layout::{Columns, History, Span, Window};
-pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, Stage, Step};
+pub use needs::{
+    CacheLayer, CacheSlot, Rotation, StateLayer, StatePart, StateSlot, SummaryKind, SummaryLayer, SummarySlot,
+};
+pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, Stage, Step, SummaryView};
 pub use registry::{Architecture, Definition, Network, Output, Ports};
 pub use rope_options::{RopeOptions, RopeRequest};
-pub use scope::{
-    CacheLayer, CacheSlot, Scope, Site, Source, StateLayer, StatePart, StateSlot, Traits, Weight, WeightSpec,
-};
+pub use scope::{Scope, Site, Source, Weight, WeightSpec};
+pub use traits::{Lookahead, Traits, WindowAnchor};

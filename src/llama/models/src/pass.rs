@@ -6,7 +6,10 @@ use std::fmt::Display;
 use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
 use crate::blocks::{CachedExperts, Pooling};
-use crate::{CacheSlot, Encoded, Group, History, MicroBatch, RopeOptions, Span, StateSlot, Traits, Weight};
+use crate::{
+    CacheSlot, Carried, Drafting, Encoded, Group, History, Lent, MicroBatch, RopeOptions, Shelf, Span, StateSlot,
+    SummarySlot, Traits, Weight,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -27,6 +30,7 @@ pub enum Feed {
 pub struct Outline {
     pub stage: Stage,
     pub feed: Feed,
+    pub carried: Carried,
     pub n_entries: usize,
     pub n_outputs: usize,
     pub groups: Vec<Group>,
@@ -40,7 +44,8 @@ impl Outline {
     /// So many tokens of one sequence, with no cache, and as many rows from an encoder.
     pub fn of_prompt(stage: Stage, n_entries: usize, n_outputs: usize) -> Self {
         let groups = vec![Group { first: 0, slices: 1, slice_len: n_entries }];
-        Self { stage, feed: Feed::Tokens, n_entries, n_outputs, groups, spans: Vec::new(), n_encoded: n_entries }
+        let (feed, carried) = (Feed::Tokens, Carried::Nothing);
+        Self { stage, feed, carried, n_entries, n_outputs, groups, spans: Vec::new(), n_encoded: n_entries }
     }
 }
 
@@ -55,6 +60,7 @@ pub struct Options {
     pub rope: RopeOptions,
     /// The layers whose inputs the caller wants. One past the last stands for the last one's output.
     pub tapped_layers: Vec<usize>,
+    pub drafting: Drafting,
 }
 
 /// One adapter's change to a weight: `scale * b * a`.
@@ -78,6 +84,15 @@ pub struct CacheView<'a> {
     pub value_rotation: Option<&'a Stored>,
 }
 
+/// One layer's summaries.
+pub struct SummaryView<'a> {
+    /// `[width, rows, sequences]`.
+    pub rows: &'a Stored,
+    /// The ingredients of the last tokens, `[width, ring, sequences]`. A token's row is its position modulo `ring`.
+    pub rings: [&'a Stored; 2],
+    pub rotation: Option<&'a Stored>,
+}
+
 /// What the runtime offers while a graph is built.
 pub trait Host {
     fn weight(&self, weight: Weight) -> &Stored;
@@ -90,7 +105,8 @@ pub trait Host {
     /// `None` if this graph keeps nothing.
     fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>>;
 
-    /// The table that a slot is a part of, as `[width, rows]`. A sequence's state is written to the row of its id.
+    /// The table that a slot is a part of, as `[width, rows]`. Each sequence has a run of rows: its state, and
+    /// then those that it can be taken back to.
     fn state(&self, slot: StateSlot) -> Option<&Stored>;
 
     /// The device that a layer's nodes should stay on, where the scheduler might choose a neighbour's.
@@ -105,6 +121,18 @@ pub trait Host {
     fn cached_weight(&self, _: Weight) -> Option<&Stored> {
         None
     }
+
+    fn summary(&self, _: SummarySlot) -> Option<SummaryView<'_>> {
+        None
+    }
+
+    fn shelf(&self, _: Shelf) -> Option<&Stored> {
+        None
+    }
+
+    fn lent(&self, _: Lent) -> Option<&Stored> {
+        None
+    }
 }
 
 /// What the memory knows once a micro-batch has its cells.
@@ -116,6 +144,9 @@ pub trait Recall {
 
     /// The row that a sequence's recurrent state is read from.
     fn state_row(&self, sequence: usize) -> usize;
+
+    /// The token that lies so many before an entry's own, and `Some(None)` if that is a vector.
+    fn token_before(&self, entry: &crate::Entry, distance: usize) -> Option<Option<i32>>;
 }
 
 /// What inputs are filled from, before each run.
@@ -139,6 +170,8 @@ pub struct Pass<'g> {
     layer: Cell<Option<usize>>,
     /// Set from the start of the last layer until the rows that are no outputs have been dropped.
     may_crop: Cell<bool>,
+    cropped: Cell<bool>,
+    pub(crate) states: Cell<Option<Port>>,
     shared: RefCell<Vec<(String, Tensor<'g>)>>,
     pub(crate) inputs: RefCell<Vec<Input>>,
     pub(crate) taps: RefCell<Vec<(usize, Port)>>,
@@ -152,8 +185,8 @@ impl<'g> Pass<'g> {
         options: &'g Options,
         traits: &'g Traits,
     ) -> Self {
-        let (layer, may_crop, shared, inputs, taps) = Default::default();
-        Self { graph, host, outline, options, traits, layer, may_crop, shared, inputs, taps }
+        let (layer, may_crop, cropped, states, shared, inputs, taps) = Default::default();
+        Self { graph, host, outline, options, traits, layer, may_crop, cropped, states, shared, inputs, taps }
     }
 
     pub fn n_entries(&self) -> usize {
@@ -227,6 +260,21 @@ impl<'g> Pass<'g> {
         })
     }
 
+    /// An input with so many values for each of a group's slices.
+    pub fn per_slice<T: Element>(
+        &self,
+        name: impl Display,
+        group: Group,
+        len: usize,
+        fill: impl Fn(&Step<'_>, &[crate::Entry], &mut [T]) + Send + 'static,
+    ) -> Tensor<'g> {
+        self.input(format_args!("{name}_{}", group.first), [len * group.slices], move |step, out| {
+            for (slice, out) in group.slices().zip(out.chunks_exact_mut(len)) {
+                fill(step, &step.batch.entries[slice], out);
+            }
+        })
+    }
+
     /// Every entry's first position, and then under M-RoPE their second, third and fourth.
     pub fn positions(&self) -> Tensor<'g> {
         let (n, swapped) = (self.n_entries(), self.traits.swapped_sections);
@@ -241,19 +289,21 @@ impl<'g> Pass<'g> {
     /// In the last layer, drops the rows of entries that are no outputs. A layer calls it once, on all that it still
     /// needs, as soon as no entry depends on another.
     pub fn crop<const N: usize>(&self, tensors: [Tensor<'g>; N]) -> [Tensor<'g>; N] {
-        if !self.may_crop.replace(false) {
-            return tensors;
-        }
-        let outputs = self.input("inp_out_ids", [self.outline.n_outputs], |step, out| {
-            out.iter_mut().zip(&step.batch.outputs).for_each(|(out, &entry)| *out = entry as i32);
-        });
-        tensors.map(|tensor| tensor.rows(outputs))
+        if self.may_crop.replace(false) { self.only_outputs(tensors) } else { tensors }
     }
 
-    /// Keeps a layer's input for the caller, if that is wanted.
-    pub(crate) fn tap(&self, layer: usize, x: Tensor<'g>) {
-        if self.options.tapped_layers.contains(&layer) {
-            self.taps.borrow_mut().push((layer, x.output()));
-        }
+    /// Drops the rows of entries that are no outputs, unless that has been done.
+    pub fn only_outputs<const N: usize>(&self, tensors: [Tensor<'g>; N]) -> [Tensor<'g>; N] {
+        if self.cropped.replace(true) { tensors } else { tensors.map(|tensor| tensor.rows(self.output_ids())) }
+    }
+
+    pub(crate) fn is_cropped(&self) -> bool {
+        self.cropped.get()
+    }
+
+    pub(crate) fn output_ids(&self) -> Tensor<'g> {
+        self.input("inp_out_ids", [self.outline.n_outputs], |step, out| {
+            out.iter_mut().zip(&step.batch.outputs).for_each(|(out, &entry)| *out = entry as i32);
+        })
     }
 }

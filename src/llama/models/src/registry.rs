@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 use ggml_client::{Port, Tensor};
 
-use crate::architectures::{NAMES, UNMIXED, implemented};
+use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimensions, implemented};
 use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
-use crate::{CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, Traits, WeightSpec};
+use crate::{CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, WeightSpec};
 
 /// Converters write these beside weights, for kernels and caches that may not be in use.
 const OPTIONAL_SUFFIXES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
@@ -75,20 +75,59 @@ impl Architecture {
         !UNMIXED.contains(&self.name())
     }
 
-    /// Assembles the network, and checks that it accounts for every tensor of the source.
-    pub fn define(self, source: &Source<'_>, dims: &Dimensions) -> Result<Definition> {
+    /// The sizes of a model of this architecture.
+    pub fn dimensions(self, source: &Source<'_>, vocab: usize) -> Result<Dimensions> {
+        let mut dims = Dimensions::read(source.keys, vocab)?;
+        adjust_dimensions(self.name(), source, &mut dims)?;
+        Ok(dims)
+    }
+
+    /// Assembles the layers, or the blocks that predict further tokens. Weights and ignored names add to `all`.
+    fn assemble(
+        self,
+        source: &Source<'_>,
+        dims: &Dimensions,
+        predicts: bool,
+        all: &mut Declarations,
+    ) -> Result<Definition> {
         let name = self.name();
         let entry = implemented().find(|(known, _)| *known == name);
         let (_, assemble) = entry.with_context(|| format!("the architecture '{name}' is not supported"))?;
         let output_width = source.keys.optional("embedding_length_out")?.filter(|&it| it > 0).unwrap_or(dims.width);
-        let traits = Traits { input_width: dims.width, output_width, ..Traits::default() };
-        let declarations = RefCell::new(Declarations { traits, ..Declarations::default() });
+        let reversible = REVERSIBLE.contains(&name) && dims.causal;
+        all.traits = Traits { input_width: dims.width, output_width, predicts, reversible, ..Traits::default() };
+        let declarations = RefCell::new(std::mem::take(all));
         let model = Scope::new(source, dims, &declarations);
         (dims.layers..dims.blocks()).for_each(|block| model.layer(block).ignore(&[""]));
         let network = assemble(&model)?;
-        let Declarations { weights, ignored, caches, states, mut traits } = declarations.into_inner();
+        let Declarations { weights, ignored, mut caches, mut states, summaries, mut traits } =
+            declarations.into_inner();
+        (all.weights, all.ignored) = (weights, ignored);
+        if traits.forgetful {
+            (caches, states) = Default::default();
+        }
         traits.recurrent = !states.is_empty() && caches.is_empty();
-        traits.hybrid = !states.is_empty() && !caches.is_empty();
+        traits.hybrid = !(states.is_empty() && traits.summaries.is_empty() || caches.is_empty());
+        if predicts {
+            traits.draft.state_width = Some(traits.output_width);
+        }
+        Ok(Definition { network, weights: Vec::new(), caches, states, summaries, traits, predictor: None })
+    }
+
+    /// Assembles the network, and checks that it accounts for every tensor of the source.
+    pub fn define(self, source: &Source<'_>, dims: &Dimensions) -> Result<Definition> {
+        let name = self.name();
+        let has = |start: String| source.synthetic || source.tensors.keys().any(|tensor| tensor.starts_with(&start));
+        let predicts =
+            PREDICTING.contains(&name) && dims.next_token_layers > 0 && has(format!("blk.{}.nextn.", dims.layers));
+        // The blocks that predict further tokens may come in a file of their own.
+        let only_predicts = predicts && !has("blk.0.".into());
+        let mut all = Declarations::default();
+        let mut definition = self.assemble(source, dims, only_predicts, &mut all)?;
+        if predicts && !only_predicts && source.with_predictors {
+            definition.predictor = Some(Box::new(self.assemble(source, dims, true, &mut all)?));
+        }
+        let Declarations { weights, ignored, .. } = all;
 
         let used: HashSet<&str> = weights.iter().map(|weight| weight.tensor.name.as_str()).collect();
         let expected = |tensor: &str| {
@@ -96,10 +135,12 @@ impl Architecture {
                 || ignored.iter().any(|start| tensor.starts_with(start))
                 || OPTIONAL_SUFFIXES.iter().any(|suffix| tensor.ends_with(suffix))
         };
-        if let Some(stray) = source.tensors.keys().filter(|tensor| !source.synthetic && !expected(tensor)).min() {
+        if let Some(stray) =
+            source.tensors.keys().filter(|tensor| !source.synthetic && !only_predicts && !expected(tensor)).min()
+        {
             bail!("the tensor '{stray}' has no place in a '{name}' model with these settings");
         }
-        Ok(Definition { network, weights, caches, states, traits })
+        Ok(Definition { weights, ..definition })
     }
 }
 
@@ -110,7 +151,10 @@ pub struct Definition {
     pub weights: Vec<WeightSpec>,
     pub caches: Vec<CacheLayer>,
     pub states: Vec<StateLayer>,
+    pub summaries: Vec<SummaryLayer>,
     pub traits: Traits,
+    /// The network that predicts further tokens. Its weights are among this one's.
+    pub predictor: Option<Box<Definition>>,
 }
 
 /// The ways into and out of a graph.
@@ -124,6 +168,8 @@ pub struct Ports {
     pub encoded: Option<Port>,
     /// The inputs of the tapped layers, with a row for each entry.
     pub taps: Vec<(usize, Port)>,
+    /// The states that are handed over to a draft, in the caller's order.
+    pub states: Option<Port>,
 }
 
 impl Definition {
@@ -144,7 +190,14 @@ impl Definition {
         let logits = logits.filter(|_| !pooled).map(Tensor::output);
         hidden.emit();
         let encoded = for_decoder.then(|| hidden.output());
-        Ports { inputs: pass.inputs.take(), logits, embeddings, encoded, taps: pass.taps.take() }
+        Ports {
+            inputs: pass.inputs.take(),
+            logits,
+            embeddings,
+            encoded,
+            taps: pass.taps.take(),
+            states: pass.states.get(),
+        }
     }
 }
 
@@ -159,6 +212,6 @@ mod tests {
             [ordinal("clip"), ordinal("llama"), ordinal("gpt2"), ordinal("lama")],
             [Some(0), Some(1), Some(7), None]
         );
-        assert!(UNMIXED.iter().all(|name| ordinal(name).is_some()));
+        assert!([UNMIXED, PREDICTING, REVERSIBLE].concat().iter().all(|name| ordinal(name).is_some()));
     }
 }

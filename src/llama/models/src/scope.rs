@@ -6,8 +6,10 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use ggml_client::{TensorSpec, Type};
 
-use crate::blocks::Rope;
-use crate::{Dimensions, FromValue, Keys, RopeRequest, Window};
+use crate::{
+    CacheLayer, CacheSlot, Dimensions, FromValue, Keys, StateLayer, StatePart, StateSlot, SummaryLayer, SummarySlot,
+    Traits,
+};
 
 /// A model before it has an architecture.
 pub struct Source<'a> {
@@ -16,6 +18,8 @@ pub struct Source<'a> {
     /// There is no file: the caller will fill whichever tensors the architecture asks for. Those in `tensors` only
     /// give their types.
     pub synthetic: bool,
+    /// Whether the blocks that predict further tokens are wanted.
+    pub with_predictors: bool,
 }
 
 /// Where in the model a weight is used, which decides its device.
@@ -35,96 +39,8 @@ pub struct WeightSpec {
     pub site: Site,
     /// A table so large that its rows may be left on disk until they are needed.
     pub lazy: bool,
-}
-
-/// An index into [`Definition::caches`](crate::Definition::caches).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheSlot(pub usize);
-
-/// The keys and values that one layer keeps of each token.
-pub struct CacheLayer {
-    pub layer: usize,
-    /// Tokens that have left [`Traits::window`] may be forgotten.
-    pub windowed: bool,
-    pub heads: usize,
-    pub key_size: usize,
-    /// `None` if the values are a part of the keys.
-    pub value_size: Option<usize>,
-    /// How the keys were turned, so that they can be moved to other positions.
-    pub rope: Option<Rope>,
-}
-
-/// What one recurrent layer keeps of each sequence.
-pub struct StateLayer {
-    pub layer: usize,
-    /// The numbers in each [`StatePart`].
-    pub widths: [usize; 2],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StatePart {
-    /// The last few inputs.
-    Tail,
-    /// A summary of all inputs.
-    Matrix,
-}
-
-/// One block's share of a part of one of [`Definition::states`](crate::Definition::states).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StateSlot {
-    pub index: usize,
-    pub part: StatePart,
-    pub offset: usize,
-    pub width: usize,
-}
-
-/// What the runtime and its callers must know of an architecture. Blocks fill in most of it.
-#[derive(Clone, Debug, Default)]
-pub struct Traits {
-    pub has_encoder: bool,
-    pub lacks_decoder: bool,
-    /// The model keeps states and no keys.
-    pub recurrent: bool,
-    /// It keeps both.
-    pub hybrid: bool,
-    pub diffusion: bool,
-    pub decoder_start: Option<i32>,
-    /// The widths of the vectors that a batch may hold in place of tokens, and of the embeddings that come out.
-    pub input_width: usize,
-    pub output_width: usize,
-    /// The first position that the model has no embedding for.
-    pub position_limit: Option<usize>,
-    /// One of the `GGML_ROPE_TYPE_*` values.
-    pub rope_mode: Option<i32>,
-    /// The architecture's own choices for RoPE, which a context may still overrule.
-    pub rope: RopeRequest,
-    /// How fast the magnitude of YaRN grows with the stretch, and the part of that which is divided out again.
-    pub yarn_multipliers: Option<[f32; 2]>,
-    /// In the positions of a vector, time and the fourth have changed places.
-    pub swapped_sections: bool,
-    pub window: Option<Window>,
-    /// Every layer has the window, and there is only one cache.
-    pub single_cache: bool,
-    /// Attention is never causal, whatever the file says.
-    pub bidirectional: bool,
-    /// When causal attention is turned off, layers without a window stay causal.
-    pub only_windows_look_ahead: bool,
-    /// Products must be summed in more range than F16 has.
-    pub wide_sums: bool,
-    /// Some attention has to see its scores, so it cannot be one fused node.
-    pub explicit_scores: bool,
-    /// No attention may be one fused node, so values are cached as separate products want them.
-    pub lacks_flash_attention: bool,
-    /// The decoder attends to what the encoder gave.
-    pub cross_attention: bool,
-    pub token_table: Option<Weight>,
-}
-
-impl Traits {
-    /// The positions that each token has: four under M-RoPE.
-    pub fn n_positions(&self) -> usize {
-        if self.rope_mode.is_some_and(|mode| mode & ggml_abi::GGML_ROPE_TYPE_MROPE != 0) { 4 } else { 1 }
-    }
+    /// If the elements are indices: the length of what they point into.
+    pub bound: Option<usize>,
 }
 
 #[derive(Default)]
@@ -133,6 +49,7 @@ pub(crate) struct Declarations {
     pub ignored: Vec<String>,
     pub caches: Vec<CacheLayer>,
     pub states: Vec<StateLayer>,
+    pub summaries: Vec<SummaryLayer>,
     pub traits: Traits,
 }
 
@@ -202,6 +119,13 @@ impl<'a> Scope<'a> {
         }
     }
 
+    /// A key that sizes something. It is small enough that products of a few cannot overflow.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        let size: usize = self.keys.get(key)?;
+        ensure!((1..1 << 20).contains(&size), "'{key}' cannot be {size}");
+        Ok(size)
+    }
+
     /// Whether this is the last of each `period` layers.
     pub fn ends_period(&self, period: usize) -> bool {
         (self.index() + 1).is_multiple_of(period)
@@ -234,7 +158,7 @@ impl<'a> Scope<'a> {
         tensor.ty = found.map_or(Type::F32, |found| found.ty);
         ensure!(tensor.bytes().is_some_and(|bytes| bytes > 0), "the tensor '{name}' cannot have the shape {shape:?}");
         let weights = &mut self.declarations.borrow_mut().weights;
-        weights.push(WeightSpec { tensor, site: self.site, lazy: false });
+        weights.push(WeightSpec { tensor, site: self.site, lazy: false, bound: None });
         Ok(Weight(weights.len() - 1))
     }
 
@@ -265,6 +189,35 @@ impl<'a> Scope<'a> {
         matrices.split(' ').for_each(|name| self.ignore(&[&format!("{name}.scale")]));
     }
 
+    /// A weight whose elements a file may hold in any shape. Reshape it when it is used.
+    pub fn reshaped<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Weight> {
+        let count = |shape: &[usize]| shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len));
+        match self.shape(name) {
+            Some(found) if count(&found) == count(&shape) => self.weight(name, found),
+            _ => self.weight(name, shape),
+        }
+    }
+
+    /// A table of integers of type `ty`, each of which is checked to be below `bound` when it is loaded.
+    pub fn indices<const N: usize>(&self, name: &str, shape: [usize; N], ty: Type, bound: usize) -> Result<Weight> {
+        let table = self.weight(name, shape)?;
+        let spec = &mut self.declarations.borrow_mut().weights[table.0];
+        ensure!(self.source.synthetic || spec.tensor.ty == ty, "the tensor '{}' is not {ty}", spec.tensor.name);
+        (spec.tensor.ty, spec.bound) = (ty, Some(bound));
+        Ok(table)
+    }
+
+    /// Whether what is being assembled is the blocks that predict further tokens, and not the layers.
+    pub fn predicts(&self) -> bool {
+        self.declarations.borrow().traits.predicts
+    }
+
+    pub fn summary(&self, layer: SummaryLayer) -> SummarySlot {
+        let summaries = &mut self.declarations.borrow_mut().summaries;
+        summaries.push(layer);
+        SummarySlot(summaries.len() - 1)
+    }
+
     pub fn read_lazily(&self, table: Weight) {
         self.declarations.borrow_mut().weights[table.0].lazy = true;
     }
@@ -278,7 +231,7 @@ impl<'a> Scope<'a> {
     pub fn state(&self, part: StatePart, width: usize) -> StateSlot {
         let (states, layer) = (&mut self.declarations.borrow_mut().states, self.index());
         if states.last().is_none_or(|last| last.layer != layer) {
-            states.push(StateLayer { layer, widths: [0; 2] });
+            states.push(StateLayer { layer, widths: [0; 3] });
         }
         let index = states.len() - 1;
         let offset = states[index].widths[part as usize];

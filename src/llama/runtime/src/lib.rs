@@ -16,7 +16,7 @@ pub use adapters::Lora;
 pub use batch::{AddError, Batch, BatchLimits};
 pub use context::{
     Context, ContextParams, FlashAttention, GraphSampler, Outputs, ProcessError, Sampled, SampledRow, Sizes, StateFile,
-    StateOptions, Timings, TrainingParams, Usage,
+    StateOptions, Target, Timings, TrainingParams, Usage,
 };
 pub use file::{FileTensor, ModelFile, replace_file, split_suffix};
 pub use memory::{Memory, Positions};

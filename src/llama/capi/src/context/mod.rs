@@ -12,7 +12,7 @@ use anyhow::Result;
 pub(crate) use exclusive::{Exclusive, Turn};
 use ggml_abi::{CEnum, ggml_abort_callback, ggml_threadpool_t};
 use ggml_client::Callback;
-use llama_runtime::{BatchLimits, Context, Sizes};
+use llama_runtime::{BatchLimits, Context, Sizes, Target};
 use params::{llama_context_params, llama_pooling_type};
 
 use crate::boundary::{Handle, array, guard, required};
@@ -25,10 +25,26 @@ pub struct llama_context {
     /// What never changes is kept outside the lock, so that callbacks can ask for it.
     sizes: Sizes,
     pooling: CEnum<llama_pooling_type>,
+    rollback: usize,
+    /// The target that a draft reads from. It is only ever handed back to the caller.
+    pub(crate) other: Handle<llama_context>,
     pub(crate) limits: BatchLimits,
     pub(crate) memory: Option<llama_memory_i>,
     inner: Arc<Exclusive<Context>>,
     pub(crate) model: Arc<llama_model>,
+}
+
+impl Target for Exclusive<Context> {
+    fn take_turn(&self, work: &mut dyn FnMut(&mut Context) -> Result<()>) -> Result<()> {
+        work(&mut *self.lock()?)
+    }
+}
+
+impl llama_context {
+    /// A draft keeps its target's insides alive.
+    pub(crate) fn as_target(&self) -> Arc<dyn Target> {
+        self.inner.clone()
+    }
 }
 
 /// Waits for the context to be free.
@@ -56,10 +72,13 @@ pub unsafe extern "C" fn llama_init_from_model(
 
         let (sizes, limits, pooling) =
             (context.sizes(), context.batch_limits(), CEnum::from_raw(context.pooling() as i32));
-        let has_memory = context.memory().is_some();
+        let (rollback, other) =
+            (context.rollback(), if context.has_target() { params.ctx_other } else { Handle::NULL });
+        let (has_memory, borrowed) = (context.memory().is_some(), context.borrows_memory());
         let inner = Arc::new(Exclusive::new(context));
-        let memory = has_memory.then(|| llama_memory_i(inner.clone()));
-        Ok(Handle::new(llama_context { sizes, pooling, limits, memory, inner, model }))
+        let owner = if borrowed { other.get().map(|target| &target.inner) } else { has_memory.then_some(&inner) };
+        let memory = owner.map(|owner| llama_memory_i { owner: owner.clone(), borrowed });
+        Ok(Handle::new(llama_context { sizes, pooling, rollback, other, limits, memory, inner, model }))
     })
 }
 
@@ -112,10 +131,11 @@ pub extern "C" fn llama_pooling_type(ctx: Option<&llama_context>) -> CEnum<llama
     ctx.map_or(llama_pooling_type::UNSPECIFIED.into(), |ctx| ctx.pooling)
 }
 
-/// How many tokens a recurrent state can be rolled back by. It is always 0: save a state to return to it.
+/// How many of a sequence's last tokens `llama_memory_seq_rm` can take out of a recurrent state. It can do so once after
+/// a batch that gave the sequence at most one token more than this, and the first of those tokens stays.
 #[unsafe(no_mangle)]
-pub extern "C" fn llama_n_rs_seq(_ctx: Option<&llama_context>) -> u32 {
-    0
+pub extern "C" fn llama_n_rs_seq(ctx: Option<&llama_context>) -> u32 {
+    ctx.map_or(0, |ctx| ctx.rollback as u32)
 }
 
 /// Sets the CPU's threads for batches of one entry, and for larger ones. Below 1 stands for ggml's default.

@@ -225,10 +225,6 @@ impl llama_context_params {
     /// # Safety
     /// Each callback must be able to take its pointer for as long as the context lives.
     pub(super) unsafe fn convert(&self) -> Result<ContextParams> {
-        ensure!(
-            known(self.ctx_type, "ctx_type")? == llama_context_type::DEFAULT,
-            "the model has no layers for multi-token prediction"
-        );
         let attention = known(self.attention_type, "attention_type")?;
         // SAFETY: as required above.
         let (observer, abort) = unsafe {
@@ -264,6 +260,9 @@ impl llama_context_params {
             full_window_cache: self.swa_full,
             unified: self.kv_unified,
             moe_cache: MoeCacheParams { bytes: self.moe_cache_size, cpu_share: self.moe_cache_cpu_share },
+            predicts: known(self.ctx_type, "ctx_type")? != llama_context_type::DEFAULT,
+            rollback: self.n_rs_seq as usize,
+            target: self.ctx_other.get().map(llama_context::as_target),
             timed: !self.no_perf,
             scheduler: SchedulerParams { op_offload: self.op_offload, pipelined: false, observer },
             abort,

@@ -186,7 +186,17 @@ impl llama_model_params {
             (self.device_params()?, overrides.iter().map(convert).collect::<Result<_>>()?)
         };
         let Self { vocab_only, check_tensors, no_alloc: imaginary, .. } = *self;
-        Ok(LoadParams { devices, overrides, mapping, lock, lazy_from, vocab_only, check_tensors, imaginary })
+        Ok(LoadParams {
+            with_predictors: self.load_mtp,
+            devices,
+            overrides,
+            mapping,
+            lock,
+            lazy_from,
+            vocab_only,
+            check_tensors,
+            imaginary,
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! BERT and its successors, for embeddings and reranking.
 
+use super::decision::{encoder_layers, with_typed_head};
 use super::prelude::*;
 
 pub const ALL: Family = &[
@@ -83,8 +84,7 @@ fn jina2(model: &Scope<'_>) -> Assembled {
 
 /// Norms before the branches, and a window in two layers of three.
 fn modern(model: &Scope<'_>) -> Assembled {
-    ensure!(model.keys.or::<usize>("decision.block_count", 0)? == 0, "decision heads are not supported");
-    let norm = NormKind::layer(model)?;
+    let (norm, before_head) = (NormKind::layer(model)?, encoder_layers(model)?);
     let windows = Windows::new(model, Windows::size(model, 0)?.map(Window::Symmetric), 3, true)?;
     let activation = match model.keys.optional::<String>("hidden_activation")?.as_deref() {
         Some("silu" | "swish" | "swiglu") => Activation::Silu,
@@ -94,7 +94,7 @@ fn modern(model: &Scope<'_>) -> Assembled {
         }
         _ => Activation::GeluErf,
     };
-    let mut encoder = Transformer::encoder(model, norm, |layer| {
+    let layers = Stack::load(model, before_head.unwrap_or(model.dims.layers), |layer| {
         let attention =
             AttentionSpec { fused: true, bias: Bias::Unusual, ..uncached(AttentionSpec::rotary(layer, Halves)?) };
         let attention = attention.within(layer, windows.at(layer), WindowRope::Local)?.load(layer)?;
@@ -110,7 +110,12 @@ fn modern(model: &Scope<'_>) -> Assembled {
             Residual::pre_norm(norm.named(layer, "ffn_norm")?, feed_forward),
         ))
     })?;
+    let mut encoder = Transformer::new(Embedding::load(model)?, layers);
     encoder.embedding.norm = Some(norm.named(&model.at(Site::Layer(0)), "token_embd_norm")?);
+    encoder.norm = Some(norm.named(model, "output_norm")?);
+    if let Some(first) = before_head {
+        return with_typed_head(model, encoder, first, Barrier::Questions);
+    }
     if let Some(mut classifier) = Classifier::load(model)? {
         classifier.averages |= Pooling::read(model.keys, "classifier.pooling_type")?.is_none();
         classifier.norm = norm.if_present(model, "cls.norm")?;

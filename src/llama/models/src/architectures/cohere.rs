@@ -36,7 +36,7 @@ fn cohere2_experts(model: &Scope<'_>) -> Assembled {
         let attention = AttentionSpec::rotary(layer, Adjacent)?.within(layer, window, WindowRope::Same)?;
         let experts = ExpertsSpec::from_file(layer, Gating::Sigmoid)?;
         let average = times(if routed && experts.shared.is_some() { 0.5 } else { 1.0 });
-        let attention = attention.turning_if(window.is_some() || !routed).load(layer)?;
+        let attention = attention.turning_if(window.is_some() || !routed || model.predicts()).load(layer)?;
         Parallel::load(layer, norm, attention, (experts.load_or_dense(layer)?, average))
     })?;
     scaled(model, decoder)

@@ -60,6 +60,11 @@ fn has_glm_indexer(layer: &Scope<'_>) -> Result<bool> {
     Ok(layer.setting("attention.indexer.types")?.unwrap_or(usual))
 }
 
+fn indexer(layer: &Scope<'_>, LatentSpec { query_rank, .. }: LatentSpec, rope: Rope) -> Result<Box<dyn Selector>> {
+    let rope = Some(Rope { factors: [None; 2], ..rope });
+    Ok(Box::new(IndexerSpec { query_rank, rope, epsilon: 1e-6, rotation: Rotation::Always }.load(layer)?))
+}
+
 /// Attention sees only the keys that an indexer picks. Its heads turn in the given mode.
 fn sparse(model: &Scope<'_>, mode: RopeMode, has_indexer: fn(&Scope<'_>) -> Result<bool>) -> Assembled {
     let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(yarn_multiplier(model, mode == Halves)?));
@@ -68,9 +73,10 @@ fn sparse(model: &Scope<'_>, mode: RopeMode, has_indexer: fn(&Scope<'_>) -> Resu
         let rope = Rope::load(layer, Adjacent)?;
         let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(rope))? };
         let mut attention = spec.load(layer)?;
-        attention.indexer =
-            has_indexer(layer)?.then(|| Indexer::load(layer, spec.query_rank, Rope { mode, ..rope })).transpose()?;
-        attention.scores.selective = true;
+        attention.indexer = (!model.predicts() && has_indexer(layer)?)
+            .then(|| indexer(layer, spec, Rope { mode, ..rope }))
+            .transpose()?;
+        attention.scores.selective = !model.predicts();
         layer.ignore(&["indexer."]);
         Layer::pre_norm(layer, norm, attention, ExpertsSpec::from_file(layer, Gating::Sigmoid)?.load_or_dense(layer)?)
     })?
@@ -93,10 +99,8 @@ fn dots(model: &Scope<'_>) -> Assembled {
         let mut attention = spec.load(layer)?;
         attention.shared_norm = Some(norm.load(layer, "attn_k_norm", spec.shared_size)?);
         attention.gate = Some(super::linear::sigmoid_gate(layer, spec.heads)?);
-        attention.indexer = window
-            .is_none()
-            .then(|| Indexer::load(layer, spec.query_rank, Rope { mode: Halves, ..rope }))
-            .transpose()?;
+        attention.indexer =
+            window.is_none().then(|| indexer(layer, spec, Rope { mode: Halves, ..rope })).transpose()?;
         attention.scores.selective = window.is_none();
         layer.ignore(&["indexer."]);
         Layer::pre_norm(layer, norm, attention, ExpertsSpec::from_file(layer, Gating::Sigmoid)?.load_or_dense(layer)?)

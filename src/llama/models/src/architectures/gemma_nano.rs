@@ -5,22 +5,23 @@ use anyhow::Context;
 use super::gemma::embedding_scale;
 use super::prelude::*;
 
-pub const ALL: Family = &[("gemma3n", gemma3n), ("gemma4", gemma4)];
+pub const ALL: Family = &[("gemma3n", gemma3n), ("gemma4", gemma4), ("gemma-embedding2", gemma_embedding)];
 
 /// A small vector for each layer and entry: a row of a table, mixed with a projection of the entry's embedding.
 #[derive(Clone, Copy)]
 struct LayerInputs {
     size: usize,
-    table: Weight,
+    table: Option<Weight>,
     projection: Linear,
     norm: Norm,
 }
 
 impl LayerInputs {
-    fn load(model: &Scope<'_>, norm: NormKind, size: usize) -> Result<Self> {
+    fn load(model: &Scope<'_>, norm: NormKind, size: usize, with_table: bool) -> Result<Self> {
         let (dims, first) = (model.dims, model.at(Site::Layer(0)));
-        let table = model.at(Site::Input).weight("per_layer_token_embd.weight", [size * dims.layers, dims.vocab])?;
-        model.read_lazily(table);
+        let load_table =
+            || model.at(Site::Input).weight("per_layer_token_embd.weight", [size * dims.layers, dims.vocab]);
+        let table = with_table.then(load_table).transpose()?.inspect(|&table| model.read_lazily(table));
         let projection = Linear::plain(&first, "per_layer_model_proj", [dims.width, size * dims.layers])?;
         Ok(Self { size, table, projection, norm: norm.load(&first, "per_layer_proj_norm", size)? })
     }
@@ -29,9 +30,11 @@ impl LayerInputs {
     fn all<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
         pass.shared("inp_per_layer", || {
             let embedded = pass.recall(Stack::INPUT);
-            let rows = (pass.weight(self.table).rows(Embedding::ids(pass)) * (self.size as f32).sqrt()).emit();
+            let rows =
+                self.table.map(|it| (pass.weight(it).rows(Embedding::ids(pass)) * (self.size as f32).sqrt()).emit());
             let projected = self.projection.forward(pass, embedded) * (embedded.dim(0) as f32).sqrt().recip();
-            (self.norm.forward(pass, projected.unflatten(0, self.size)) + rows.unflatten(0, self.size)) * 0.5f32.sqrt()
+            let projected = self.norm.forward(pass, projected.unflatten(0, self.size));
+            rows.map_or(projected, |rows| (projected + rows.unflatten(0, self.size)) * 0.5f32.sqrt())
         })
     }
 
@@ -63,10 +66,9 @@ impl Attentions {
         if layer.index() < self.first_sharing {
             let mut attention = match layer.offers("attn_v.weight") || layer.has("attn_qkv.weight") {
                 true => spec.normed(norm).load(layer)?,
-                false => spec
-                    .clone()
-                    .normed(norm)
-                    .load_around(layer, Projections::load_shared(layer, spec.width, spec.widths())?)?,
+                false => {
+                    spec.normed(norm).load_around(layer, Projections::load_shared(layer, spec.width, spec.widths())?)?
+                }
             };
             attention.heads[2].push(norm);
             *source = Some(attention.scores);
@@ -105,13 +107,13 @@ fn dense_and_experts(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + u
     }))
 }
 
-fn gemma4(model: &Scope<'_>) -> Assembled {
+/// All but the head. Only a `decoder` has tables for its layers.
+fn gemma4_body(model: &Scope<'_>, windows: Windows, decoder: bool) -> Result<Transformer> {
     let (norm, size) = (NormKind::rms(model)?, model.keys.get("embedding_length_per_layer_input")?);
-    let inputs = (size > 0).then(|| LayerInputs::load(model, norm, size)).transpose()?;
+    let inputs = (size > 0).then(|| LayerInputs::load(model, norm, size, decoder)).transpose()?;
     let first_sharing = model.dims.blocks().saturating_sub(model.keys.or("attention.shared_kv_layers", 0)?);
-    let mut attentions = Attentions { windows: Windows::sliding(model, 6)?, first_sharing, sources: [None; 2] };
-    model.declare(|traits| traits.only_windows_look_ahead = true);
-    let mut decoder = Transformer::decoder(model, norm, |layer| {
+    let mut attentions = Attentions { windows, first_sharing, sources: [None; 2] };
+    let mut body = Transformer::encoder(model, norm, |layer| {
         let mixing = Residual::pre_norm(norm.named(layer, "attn_norm")?, attentions.load(layer, norm)?);
         let pointwise = match ExpertsSpec::present(layer)? {
             true => Residual::plain(dense_and_experts(layer, norm)?),
@@ -125,8 +127,25 @@ fn gemma4(model: &Scope<'_>) -> Assembled {
         }
         Ok((own, times_weight(layer.optional("layer_output_scale.weight", [1])?)))
     })?;
-    decoder.embedding.token_scale = embedding_scale(model);
-    decoder.capped(model, 30.0)?.boxed()
+    body.embedding.token_scale = embedding_scale(model);
+    Ok(body)
+}
+
+fn gemma4(model: &Scope<'_>) -> Assembled {
+    model.declare(|traits| traits.lookahead = Lookahead::WithWindows);
+    gemma4_body(model, Windows::sliding(model, 6)?, true)?.with_head(model)?.capped(model, 30.0)?.boxed()
+}
+
+fn gemma_embedding(model: &Scope<'_>) -> Assembled {
+    model.declare(|traits| (traits.bidirectional, traits.forgetful) = (true, true));
+    let (width, windows) =
+        (model.dims.width, Windows::new(model, Windows::size(model, 0)?.map(Window::Symmetric), 6, false)?);
+    let projection = Linear::plain(model, "output", [width, model.keys.or("embedding_length_out", width)?])?;
+    Transformer {
+        pooler: Pooler { classifier: None, projections: vec![projection] },
+        ..gemma4_body(model, windows, false)?
+    }
+    .boxed()
 }
 
 /// Gemma 3n keeps four residual streams, `[width, entries, 4]`. A layer works on the first, and guesses the others.
@@ -195,7 +214,7 @@ fn gemma3n_layer(
 
 fn gemma3n(model: &Scope<'_>) -> Assembled {
     let (norm, width, last) = (NormKind::rms(model)?, model.dims.width, model.dims.layers.saturating_sub(1));
-    let inputs = LayerInputs::load(model, norm, 256)?;
+    let inputs = LayerInputs::load(model, norm, 256, true)?;
     let spread = model.at(Site::Layer(0)).weight("altup_proj.weight", [width, width, STREAMS - 1])?;
     let gather = model.weight("altup_unembd_proj.weight", [width, width, STREAMS - 1])?;
     let mut attentions = Attentions { windows: Windows::sliding(model, 5)?, first_sharing: 20, sources: [None; 2] };

@@ -2,6 +2,7 @@
 
 use super::mamba::attends;
 use super::prelude::*;
+use super::routed::experts_over_dense;
 
 pub const ALL: Family = &[
     ("qwen35", qwen35),
@@ -14,18 +15,25 @@ pub const ALL: Family = &[
 ];
 
 /// Whether a layer is recurrent. Unless the file says otherwise, all but the last of each `period` are.
-fn is_linear(layer: &Scope<'_>, period: usize) -> Result<bool> {
+pub fn is_linear(layer: &Scope<'_>, period: usize) -> Result<bool> {
     let usual = !layer.ends_period(layer.keys.or("full_attention_interval", period)?);
-    Ok(layer.setting("attention.recurrent_layers")?.unwrap_or(usual))
+    Ok(!layer.predicts() && layer.setting("attention.recurrent_layers")?.unwrap_or(usual))
 }
 
 /// Attention in which each head's query is followed by a gate for its result.
-fn gated_attention(layer: &Scope<'_>, norm: NormKind, mode: RopeMode) -> Result<impl Block + use<>> {
+pub fn gated_attention(
+    layer: &Scope<'_>,
+    norm: NormKind,
+    mode: RopeMode,
+    indexer: Option<PooledIndexer>,
+) -> Result<impl Block + use<>> {
     let spec = AttentionSpec::rotary(layer, mode)?.normed(norm);
     let ([queries, keys, values], size) = (spec.widths(), spec.key_size);
     let projections = Projections::load(layer, spec.width, [2 * queries, keys, values], spec.bias, false)?;
-    let attention = spec.load_around(layer, projections)?;
+    let mut attention = spec.load_around(layer, projections)?;
+    attention.scores.selective = indexer.is_some();
     Ok(step(move |pass, x| {
+        indexer.iter().for_each(|indexer| indexer.select(pass, x, x));
         let [both, k, v] = attention.projections.apply(pass, x);
         let [q, gate] = both.unflatten(0, 2 * size).split([size; 2]);
         let heads = [attention.heads[0].forward(pass, q), attention.prepare(pass, 1, k), attention.prepare(pass, 2, v)];
@@ -67,9 +75,14 @@ impl Pair {
 }
 
 /// With `grouped`, all that belongs to one key head lies together.
-fn qwen_delta(layer: &Scope<'_>, norm: NormKind, grouped: bool, epsilon: f32) -> Result<impl Block + use<>> {
+pub fn qwen_delta(
+    layer: &Scope<'_>,
+    norm: NormKind,
+    grouped: bool,
+    epsilon: f32,
+    gate: Unary,
+) -> Result<impl Block + use<>> {
     let StateSpace { taps, state_size: size, heads, groups: key_heads, .. } = StateSpace::of(layer)?;
-    let (gate, output_name) = (Unary::SILU, "ssm_out");
     let spec = DeltaSpec {
         size,
         key_heads,
@@ -81,7 +94,7 @@ fn qwen_delta(layer: &Scope<'_>, norm: NormKind, grouped: bool, epsilon: f32) ->
         epsilon,
         bound: None,
         rate_is_row: true,
-        output_name,
+        output_name: "ssm_out",
     };
     let [queries, keys, values] = spec.widths();
     let channels = queries + keys + values;
@@ -105,20 +118,23 @@ fn qwen_delta(layer: &Scope<'_>, norm: NormKind, grouped: bool, epsilon: f32) ->
     }))
 }
 
-fn qwen(model: &Scope<'_>, mode: RopeMode, grouped: bool, epsilon: Option<f32>) -> Result<Transformer> {
+pub fn qwen_feed_forward(layer: &Scope<'_>) -> Result<Box<dyn Block>> {
+    Ok(match layer.dims.experts {
+        0 => FeedForward::swiglu(layer)?.boxed(),
+        _ if !layer.offers("ffn_up_shexp.weight") => ExpertsSpec::of(layer)?.load(layer)?.boxed(),
+        _ => ExpertsSpec { shared_gate: true, ..ExpertsSpec::of(layer)?.with_shared(layer)? }.load(layer)?.boxed(),
+    })
+}
+
+pub fn qwen(model: &Scope<'_>, mode: RopeMode, grouped: bool, epsilon: Option<f32>) -> Result<Transformer> {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["ffn_norm.weight"]);
         let mixer = match is_linear(layer, 4)? {
-            true => qwen_delta(layer, norm, grouped, epsilon.unwrap_or(norm.epsilon()))?.boxed(),
-            false => gated_attention(layer, norm, mode)?.boxed(),
+            true => qwen_delta(layer, norm, grouped, epsilon.unwrap_or(norm.epsilon()), Unary::SILU)?.boxed(),
+            false => gated_attention(layer, norm, mode, None)?.boxed(),
         };
-        let feed_forward = match model.dims.experts {
-            0 => FeedForward::swiglu(layer)?.boxed(),
-            _ if !layer.offers("ffn_up_shexp.weight") => ExpertsSpec::of(layer)?.load(layer)?.boxed(),
-            _ => ExpertsSpec { shared_gate: true, ..ExpertsSpec::of(layer)?.with_shared(layer)? }.load(layer)?.boxed(),
-        };
-        Layer::pre_norm(layer, norm, mixer, feed_forward)
+        Layer::pre_norm(layer, norm, mixer, qwen_feed_forward(layer)?)
     })
 }
 
@@ -139,6 +155,8 @@ fn clover(model: &Scope<'_>) -> Assembled {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KimiGates {
     LowRank,
+    /// The same, as in GLM: decays may have a bound.
+    BoundedLowRank,
     LowRankDecay,
     FullRank,
 }
@@ -158,9 +176,9 @@ pub fn kimi_delta(layer: &Scope<'_>, norm: NormKind, gates: KimiGates) -> Result
         fine_decay: true,
         gate: Unary::SIGMOID,
         norm,
-        epsilon: norm.epsilon(),
+        epsilon: if gates == KimiGates::BoundedLowRank { 1e-6 } else { norm.epsilon() },
         bound: bound.map(|bound| [bound, if gates == KimiGates::FullRank { 1.0 } else { -1.0 }]),
-        rate_is_row: gates == KimiGates::LowRankDecay,
+        rate_is_row: matches!(gates, KimiGates::LowRankDecay | KimiGates::BoundedLowRank),
         output_name: "attn_output",
     };
     layer.ignore(&["attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias"]);
@@ -172,7 +190,7 @@ pub fn kimi_delta(layer: &Scope<'_>, norm: NormKind, gates: KimiGates) -> Result
         anyhow::Ok((down, Linear::plain(layer, &format!("{name}_b"), [size, size * heads])?).boxed())
     };
     let (steps, gate) = match gates {
-        KimiGates::LowRank => (low_rank("ssm_f")?, low_rank("ssm_g")?),
+        KimiGates::LowRank | KimiGates::BoundedLowRank => (low_rank("ssm_f")?, low_rank("ssm_g")?),
         KimiGates::LowRankDecay => (low_rank("ssm_f")?, full("ssm_g")?),
         KimiGates::FullRank => (full("ssm_f_a")?, full("ssm_g_a")?),
     };
@@ -207,12 +225,27 @@ pub fn sigmoid_gate(layer: &Scope<'_>, len: usize) -> Result<Box<dyn Block>> {
     Ok((Linear::plain(layer, "attn_gate", [layer.dims.width, len])?, step(|_, x| x.unary(Unary::SIGMOID))).boxed())
 }
 
+/// Experts or a dense block, within the limits that the file gives. `dense_key` has those of all but routed experts.
+pub fn clamped_feed_forward(
+    layer: &Scope<'_>,
+    clamped: fn(f32) -> Activation,
+    dense_key: &str,
+) -> Result<Box<dyn Block>> {
+    let activation = Activation::silu_within(layer, dense_key, clamped)?;
+    if !ExpertsSpec::present(layer)? {
+        return Ok(FeedForwardSpec { activation, ..FeedForwardSpec::of(layer) }.load(layer)?.boxed());
+    }
+    let mut experts = ExpertsSpec::from_file(layer, Gating::Sigmoid)?.activated(activation);
+    experts.expert.activation = Activation::silu_within(layer, "swiglu_clamp_exp", clamped)?;
+    experts_over_dense(layer, experts)
+}
+
 fn bailing(model: &Scope<'_>) -> Assembled {
     let (norm, mode) = (NormKind::rms(model)?, Adjacent.unless_sectioned(model)?);
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
         layer.ignore_factors("attn_q attn_gate attn_output");
-        let mixer = if attends(layer) {
+        let mixer = if attends(layer) || model.predicts() {
             let spec = LatentSpec::of(layer, norm, Some(Rope::load(layer, mode)?))?;
             let mut attention = spec.load(layer)?;
             attention.gate = Some(sigmoid_gate(layer, spec.heads)?);
@@ -220,16 +253,12 @@ fn bailing(model: &Scope<'_>) -> Assembled {
         } else {
             kimi_delta(layer, norm, KimiGates::FullRank)?.boxed()
         };
-        let limited = |key| Activation::silu_within(layer, key, Activation::SiluThenClamped);
-        let activation = limited("swiglu_clamp_shexp")?;
-        let feed_forward = if ExpertsSpec::present(layer)? {
-            let mut experts = ExpertsSpec::from_file(layer, Gating::Sigmoid)?.activated(activation);
-            experts.expert.activation = limited("swiglu_clamp_exp")?;
-            experts.load(layer)?.boxed()
-        } else {
-            FeedForwardSpec { activation, ..FeedForwardSpec::of(layer) }.load(layer)?.boxed()
-        };
-        Layer::pre_norm(layer, norm, mixer, feed_forward)
+        Layer::pre_norm(
+            layer,
+            norm,
+            mixer,
+            clamped_feed_forward(layer, Activation::SiluThenClamped, "swiglu_clamp_shexp")?,
+        )
     })?
     .boxed()
 }

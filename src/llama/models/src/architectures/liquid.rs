@@ -1,25 +1,55 @@
 //! Liquid AI's models, in which most layers mix tokens by a short convolution.
 
+use super::decision::{encoder_layers, with_typed_head};
 use super::mamba::attends;
 use super::prelude::*;
 
 pub const ALL: Family = &[("lfm2", lfm2), ("lfm2moe", lfm2), ("lfm3", lfm3)];
 
 /// A convolution between two gates.
-fn short_convolution(layer: &Scope<'_>, centred: bool) -> Result<Box<dyn Block>> {
-    let (width, taps) = (layer.dims.width, layer.keys.get("shortconv.l_cache")?);
+fn gated(layer: &Scope<'_>, convolution: impl Block + 'static) -> Result<Box<dyn Block>> {
+    let width = layer.dims.width;
     let input = Linear::plain(layer, "shortconv.in_proj", [width, 3 * width])?;
-    let convolution = Convolution::load(layer, "shortconv.conv", [taps, width], Bias::Unusual)?;
     let gated = step(move |pass, x| {
         let [before, after, x] = input.forward(pass, x).split([width; 3]);
-        after * convolution.apply(pass, before * x, centred)
+        after * convolution.forward(pass, before * x)
     });
     Ok((gated, Linear::plain(layer, "shortconv.out_proj", [width, width])?).boxed())
 }
 
+fn short_convolution(layer: &Scope<'_>, centred: bool) -> Result<Box<dyn Block>> {
+    let shape = [layer.keys.get("shortconv.l_cache")?, layer.dims.width];
+    let convolution = Convolution::load(layer, "shortconv.conv", shape, Bias::Unusual)?;
+    gated(layer, step(move |pass, x| convolution.apply(pass, x, centred)))
+}
+
+/// An encoder under a decision head. What it makes of an image or a sound does not depend on the text.
+fn lfm2_deciding(model: &Scope<'_>, n_layers: usize) -> Assembled {
+    let norm = NormKind::rms(model)?;
+    let layers = Stack::load(model, n_layers, |layer| {
+        let mixer = if attends(layer) {
+            let mut attention =
+                AttentionSpec { cached: false, ..AttentionSpec::rotary(layer, Halves)? }.normed(norm).load(layer)?;
+            attention.scores.barrier = Barrier::TextFromMedia;
+            attention.boxed()
+        } else {
+            let kernel = layer.weight("shortconv.conv.weight", [layer.size("shortconv.l_cache")?, model.dims.width])?;
+            gated(layer, step(move |pass, x| depthwise(pass, x, pass.weight(kernel), true)))?
+        };
+        Layer::pre_norm(layer, norm, mixer, FeedForward::swiglu(layer)?)
+    })?;
+    let encoder = Transformer {
+        norm: Some(norm.named(model, "token_embd_norm")?),
+        ..Transformer::new(Embedding::load(model)?, layers)
+    };
+    with_typed_head(model, encoder, n_layers, Barrier::Kinds)
+}
+
 fn lfm2(model: &Scope<'_>) -> Assembled {
+    if let Some(n_layers) = encoder_layers(model)? {
+        return lfm2_deciding(model, n_layers);
+    }
     let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(Window::Sliding));
-    ensure!(model.keys.or("decision.block_count", 0)? == 0_usize, "decision heads are not supported");
     model.declare(|traits| traits.window = window);
     let body = Transformer::bare(model, |layer| {
         let mixer = match attends(layer) {
@@ -35,7 +65,10 @@ fn lfm2(model: &Scope<'_>) -> Assembled {
 
 fn lfm3(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 0)?);
-    ensure!(model.dims.causal, "decision heads are not supported");
+    // A decision model reads a batch at once, and still looks only back through its windows.
+    if !model.dims.causal {
+        model.declare(|traits| (traits.forgetful, traits.lookahead) = (true, Lookahead::WithoutWindows));
+    }
     Transformer::decoder(model, norm, |layer| {
         let mixer = if attends(layer) {
             let spec = AttentionSpec::rotary(layer, Halves)?.normed(norm).gated(GateSpan::Head);

@@ -117,11 +117,19 @@ fn baichuan(model: &Scope<'_>) -> Assembled {
 
 fn refact(model: &Scope<'_>) -> Assembled {
     model.ignore(&["rope_"]);
-    let attention = |layer: &Scope<'_>, _| {
-        layer.ignore(&["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]);
-        Ok(AttentionSpec { max_bias: 8.0, ..AttentionSpec::of(layer) })
-    };
-    dense(model, attention)?.boxed()
+    let norm = NormKind::rms(model)?;
+    Transformer::decoder(model, norm, |layer| {
+        layer.ignore(&["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias", "ffn_gate_inp."]);
+        layer.ignore(&["ffn_gate_exps.", "ffn_up_exps.", "ffn_down_exps."]);
+        let attention = AttentionSpec { max_bias: 8.0, ..AttentionSpec::of(layer) }.load(layer)?;
+        let feed_forward = match model.dims.experts {
+            0 => FeedForward::swiglu(layer)?.boxed(),
+            // llama.cpp passes the experts over, and keeps the activation.
+            _ => activation(Unary::SILU).boxed(),
+        };
+        Layer::pre_norm(layer, norm, attention, feed_forward)
+    })?
+    .boxed()
 }
 
 /// Nemotron's pruned Llamas. A layer may have one matrix in place of attention, or neither, or nothing at all.

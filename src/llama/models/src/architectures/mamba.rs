@@ -73,30 +73,38 @@ fn falcon(model: &Scope<'_>) -> Assembled {
     .boxed()
 }
 
-/// Each layer has one branch, of one of three kinds.
+fn nemotron_experts(layer: &Scope<'_>) -> Result<Experts> {
+    layer.ignore(&["ffn_gate_exps.weight"]);
+    let count = layer.shape("ffn_gate_inp.weight").map_or(layer.dims.experts, |shape| shape[1]);
+    let router = RouterSpec { count, gating: Gating::Sigmoid, ..RouterSpec::from_file(layer, Gating::Sigmoid)? };
+    let spec = ExpertsSpec { router, ..ExpertsSpec::of(layer)?.with_shared(layer)? };
+    spec.activated(Activation::ReluSquared).in_latent_space(layer)?.load(layer)
+}
+
+/// Each layer has one branch, of one of three kinds. A block that predicts further tokens has two.
 fn nemotron(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::Rms(NormKind::rms(model).or_else(|_| NormKind::layer(model))?.epsilon());
-    Transformer::decoder(model, norm, |layer| {
+    let mut decoder = Transformer::decoder(model, norm, |layer| {
+        let attention = || AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::of(layer) }.load(layer);
+        if model.predicts() {
+            layer.ignore(&["ffn_norm.weight"]);
+            return Ok(Layer::pre_norm(layer, norm, attention()?, nemotron_experts(layer)?)?.boxed());
+        }
         let branch = match layer.of(&model.dims.hidden) {
-            0 if attends(layer) => {
-                AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::of(layer) }.load(layer)?.boxed()
-            }
+            0 if attends(layer) => attention()?.boxed(),
             0 => Mamba2::load(layer, norm)?.boxed(),
             _ if model.dims.experts == 0 => {
                 FeedForwardSpec::ungated(layer, Activation::ReluSquared).load(layer)?.boxed()
             }
-            _ => {
-                layer.ignore(&["ffn_gate_exps.weight"]);
-                let count = layer.shape("ffn_gate_inp.weight").map_or(model.dims.experts, |shape| shape[1]);
-                let router =
-                    RouterSpec { count, gating: Gating::Sigmoid, ..RouterSpec::from_file(layer, Gating::Sigmoid)? };
-                let spec = ExpertsSpec { router, ..ExpertsSpec::of(layer)?.with_shared(layer)? };
-                spec.activated(Activation::ReluSquared).in_latent_space(layer)?.load(layer)?.boxed()
-            }
+            _ => nemotron_experts(layer)?.boxed(),
         };
-        Ok(Residual::pre_norm(norm.named(layer, "attn_norm")?, branch))
-    })?
-    .boxed()
+        Ok(Residual::pre_norm(norm.named(layer, "attn_norm")?, branch).boxed())
+    })?;
+    for (predictor, index) in decoder.predictors.iter_mut().zip(model.dims.layers..) {
+        let last_norm = norm.named(&model.layer(index).within("nextn."), "shared_head_norm")?;
+        predictor.finish = Some(Steps::of(Norm { kind: NormKind::layer(model)?, ..last_norm }));
+    }
+    decoder.boxed()
 }
 
 /// The first Mamba's block, with heads.

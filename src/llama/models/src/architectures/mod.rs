@@ -1,9 +1,14 @@
 //! One function for each architecture, in files by family.
 
+mod audio;
 mod bert;
 mod cohere;
+mod compressed;
+mod decision;
 mod deepseek;
 mod diffusion;
+mod draft_heads;
+mod drafts;
 mod exaone;
 mod gemma;
 mod gemma_nano;
@@ -11,28 +16,33 @@ mod glm;
 mod gpt;
 mod granite;
 mod hunyuan;
+mod inkling;
 mod linear;
 mod liquid;
 mod llama;
 mod looped;
 mod mamba;
+mod metis;
 mod mistral;
 mod muse;
 mod olmo;
 mod phi;
 mod qwen;
+mod qwen4;
 mod routed;
 mod rwkv;
 mod sandwich;
+mod sparse;
 mod speech;
 mod streams;
 mod t5;
 mod unusual;
 mod windowed;
+mod zyphra;
 
 use anyhow::Result;
 
-use crate::{Network, Scope};
+use crate::{Dimensions, Network, Scope, Source};
 
 pub(crate) type Assembled = Result<Box<dyn Network>>;
 /// A name in `general.architecture`, and the function that assembles such a model.
@@ -40,10 +50,14 @@ type Entry = (&'static str, fn(&Scope<'_>) -> Assembled);
 pub(crate) type Family = &'static [Entry];
 
 const FAMILIES: &[Family] = &[
+    audio::ALL,
     bert::ALL,
     cohere::ALL,
+    compressed::ALL,
+    decision::ALL,
     deepseek::ALL,
     diffusion::ALL,
+    drafts::ALL,
     exaone::ALL,
     gemma::ALL,
     gemma_nano::ALL,
@@ -51,24 +65,29 @@ const FAMILIES: &[Family] = &[
     gpt::ALL,
     granite::ALL,
     hunyuan::ALL,
+    inkling::ALL,
     linear::ALL,
     liquid::ALL,
     llama::ALL,
     looped::ALL,
     mamba::ALL,
+    metis::ALL,
     mistral::ALL,
     muse::ALL,
     olmo::ALL,
     phi::ALL,
+    qwen4::ALL,
     qwen::ALL,
     routed::ALL,
     rwkv::ALL,
     sandwich::ALL,
+    sparse::ALL,
     speech::ALL,
     streams::ALL,
     t5::ALL,
     unusual::ALL,
     windowed::ALL,
+    zyphra::ALL,
 ];
 
 /// Every name that llama.cpp 1.0.0 knows, in the order of its `llm_arch`.
@@ -87,6 +106,62 @@ pub(crate) const UNMIXED: &[&str] = &[
     "inkling2",
     "inkling2_loop",
 ];
+
+/// Those whose blocks after the last layer are layers that predict further tokens.
+pub(crate) const PREDICTING: &[&str] = &[
+    "bailingmoe3",
+    "cohere2moe",
+    "deepseek2",
+    "deepseek32",
+    "deepseek4",
+    "glm-dsa",
+    "glm4moe",
+    "glm5-next",
+    "hy_v3",
+    "mellum",
+    "mimo2",
+    "nemotron_h_moe",
+    "qwen35",
+    "qwen35moe",
+    "qwen3next",
+    "qwen4exp",
+    "step35",
+    "xing4_0",
+];
+
+/// Those whose recurrent states a context may ask to take back.
+pub(crate) const REVERSIBLE: &[&str] = &[
+    "bailingmoe3",
+    "clover_moe",
+    "deepseek4",
+    "deepseek41",
+    "glm5-next",
+    "inkling2",
+    "inkling2_loop",
+    "kimi-k3",
+    "kimi-k31",
+    "lfm2",
+    "lfm2moe",
+    "lfm3",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "qwen35",
+    "qwen35moe",
+    "qwen4exp",
+];
+
+/// Corrects the sizes of the few architectures in which the usual keys mean something else.
+pub(crate) fn adjust_dimensions(name: &str, source: &Source<'_>, dims: &mut Dimensions) -> Result<()> {
+    let has_predictor =
+        source.synthetic || source.tensors.contains_key(&format!("blk.{}.nextn.eh_proj.weight", dims.layers));
+    match name {
+        // Early files count a block that they do not have.
+        "deepseek4" | "deepseek41" if !has_predictor => (dims.layers, dims.next_token_layers) = (dims.blocks(), 0),
+        "wavtokenizer-dec" => dims.width = source.keys.get("features_length")?,
+        _ => {}
+    }
+    Ok(())
+}
 
 pub(crate) fn implemented() -> impl Iterator<Item = &'static Entry> {
     FAMILIES.iter().copied().flatten()

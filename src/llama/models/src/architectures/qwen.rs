@@ -56,9 +56,13 @@ fn qwen3_layer(layer: &Scope<'_>, norm: NormKind, mode: RopeMode) -> Result<Laye
     Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, mode)?.normed(norm).load(layer)?, feed_forward(layer)?)
 }
 
+pub fn qwen3_decoder(model: &Scope<'_>) -> Result<Transformer> {
+    let norm = NormKind::rms(model)?;
+    Transformer::decoder(model, norm, |layer| qwen3_layer(layer, norm, Halves))
+}
+
 fn qwen3(model: &Scope<'_>) -> Assembled {
-    let (norm, pooler) = (NormKind::rms(model)?, Pooler::load(model, Classifier::of_answers(model)?)?);
-    Transformer { pooler, ..Transformer::decoder(model, norm, |layer| qwen3_layer(layer, norm, Halves))? }.boxed()
+    Transformer { pooler: Pooler::load(model, Classifier::of_answers(model)?)?, ..qwen3_decoder(model)? }.boxed()
 }
 
 /// An image's vectors carry more features, which are added after each of the first layers.

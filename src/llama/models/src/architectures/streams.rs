@@ -4,8 +4,14 @@ use super::deepseek::yarn_multiplier;
 use super::linear::{KimiGates, kimi_delta, sigmoid_gate};
 use super::mamba::attends;
 use super::prelude::*;
+use super::sparse::select;
 
-pub const ALL: Family = &[("kimi-k3", kimi), ("limite", limite), ("xing4_0", xing)];
+pub const ALL: Family = &[
+    ("kimi-k3", |model| kimi(model, false)),
+    ("kimi-k31", |model| kimi(model, true)),
+    ("limite", limite),
+    ("xing4_0", xing),
+];
 
 /// From `[width, streams, entries]` and `[streams, sums, entries]` to the weighted sums, each after the other in a row.
 fn blend<'g>(streams: Tensor<'g>, weights: Tensor<'g>) -> Tensor<'g> {
@@ -35,19 +41,16 @@ fn kimi_feed_forward(layer: &Scope<'_>, norm: NormKind) -> Result<Box<dyn Block>
 }
 
 /// The stream is banked and begun anew every few layers. Each branch attends over the bank and the stream.
-fn kimi(model: &Scope<'_>) -> Assembled {
-    const BANK: &str = "the banked streams";
+fn kimi(model: &Scope<'_>, indexed: bool) -> Assembled {
     let (norm, period): (_, usize) = (NormKind::rms(model)?, model.keys.get("attn_res.block_size")?);
     let reader = |scope: &Scope<'_>, name: &str, wanted: bool| {
         let query =
             (period > 0).then(|| scope.weight(&format!("{name}_res_score.weight"), [model.dims.width])).transpose()?;
-        anyhow::Ok(query.filter(|_| wanted).map(|query| {
-            step(move |pass, x| {
-                let all = pass.recall(BANK).concat(x.unflatten(1, 1), 1);
-                let scores = (all.rms_norm(norm.epsilon()) * pass.weight(query)).sum_rows();
-                blend(all, scores.reshape([all.dim(1), 1, x.dim(1)]).softmax())
-            })
-        }))
+        anyhow::Ok(
+            query.filter(|_| wanted).map(|query| {
+                step(move |pass, x| Bank::attend(Bank::with(pass, x), pass.weight(query), norm.epsilon()))
+            }),
+        )
     };
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
@@ -55,7 +58,14 @@ fn kimi(model: &Scope<'_>) -> Assembled {
         layer.ignore_factors("attn_q attn_k attn_v attn_gate attn_output ssm_beta");
         layer.ignore_factors("ffn_gate ffn_up ffn_down ffn_gate_shexp ffn_up_shexp ffn_down_shexp");
         let mixer = if attends(layer) {
-            let mut attention = LatentSpec::of(layer, norm, None)?.load(layer)?;
+            let spec = LatentSpec::of(layer, norm, None)?;
+            let mut attention = spec.load(layer)?;
+            if indexed {
+                let epsilon = model.keys.or("attention.layer_norm_epsilon", 1e-5)?;
+                let indexer =
+                    IndexerSpec { query_rank: spec.query_rank, rope: None, epsilon, rotation: Rotation::Never };
+                select(layer, &mut attention, || indexer.load(layer))?;
+            }
             let len = attention.mixed_width();
             attention.gate = layer.offers("attn_gate.weight").then(|| sigmoid_gate(layer, len)).transpose()?;
             attention.boxed()
@@ -68,8 +78,7 @@ fn kimi(model: &Scope<'_>) -> Assembled {
         let own = step(move |pass, x| {
             let (mixed, banks) = (mixing.forward(pass, x), period > 0 && index.is_multiple_of(period));
             if banks {
-                let new = x.unflatten(1, 1);
-                pass.remember(BANK, if index == 0 { new } else { pass.recall(BANK).concat(new, 1) });
+                Bank::push(pass, x, index == 0);
             }
             let x = if banks { mixed } else { x + mixed };
             x + pointwise.forward(pass, x)
@@ -150,45 +159,37 @@ fn limite(model: &Scope<'_>) -> Assembled {
     Transformer { head: Some((Linear::head(model)?, cap).boxed()), ..decoder }.boxed()
 }
 
-/// A hyper-connection around a branch. Its input and result have all the streams of an entry in one row.
-fn connected<B: Block>(layer: &Scope<'_>, name: &str, norm: NormKind, branch: B) -> Result<impl Block + use<B>> {
-    let (keys, width, own) = (layer.keys, layer.dims.width, layer.within(&format!("hc_{name}_")));
-    let (epsilon, rounds) = (keys.get("hyper_connection.epsilon")?, keys.get("hyper_connection.sinkhorn_iterations")?);
-    let n_mixes = (2 + STREAMS) * STREAMS;
-    let to_mixes = (norm, Linear::plain(&own, "fn", [STREAMS * width, n_mixes])?);
-    let (base, scale) = (own.weight("base.weight", [n_mixes])?, own.weight("scale.weight", [3])?);
-    Ok(step(move |pass, x| {
-        let (mixes, base, scale) = (to_mixes.forward(pass, x), pass.weight(base), pass.weight(scale));
-        let [read, write] = [0, 1].map(|part| {
-            let logits = mixes.narrow(0, part * STREAMS, STREAMS) * scale.narrow(0, part, 1);
-            (logits + base.narrow(0, part * STREAMS, STREAMS)).unary(Unary::SIGMOID)
-        });
-        let streams = x.unflatten(0, width);
-        let change = branch.forward(pass, blend(streams, read.unflatten(1, 1))).unflatten(1, 1).repeat(streams.shape());
-        blend(streams, mixes.stream_mixing(scale, base, epsilon, rounds))
-            + (change * (write * 2.0).unflatten(0, 1)).flatten_rows()
-    }))
+/// A block that predicts further tokens has one stream.
+pub fn connected_layer(
+    layer: &Scope<'_>,
+    norm: NormKind,
+    mixing: Mixing,
+    mixer: impl Block + 'static,
+    feed_forward: impl Block + 'static,
+) -> Result<Box<dyn Block>> {
+    Ok(match layer.predicts() {
+        true => Layer::pre_norm(layer, norm, mixer, feed_forward)?.boxed(),
+        false => Connection::layer(layer, norm, mixing, mixer, feed_forward)?.boxed(),
+    })
 }
 
-/// The only number of streams that ggml can mix.
-const STREAMS: usize = 4;
+/// With streams that start alike, and end in their mean.
+pub fn averaged(model: &Scope<'_>, decoder: Transformer) -> Assembled {
+    if model.predicts() {
+        return decoder.boxed();
+    }
+    let (streams, spread) = spread_streams(model)?;
+    Transformer { open: Steps::of(spread), close: Steps::of(step(move |_, x| stream_mean(x, streams))), ..decoder }
+        .boxed()
+}
 
 fn xing(model: &Scope<'_>) -> Assembled {
-    let (norm, width, yarn_multiplier) =
-        (NormKind::rms(model)?, model.dims.width, Some(yarn_multiplier(model, false)?));
-    ensure!(model.keys.get::<usize>("hyper_connection.count")? == STREAMS, "a model must have {STREAMS} streams");
+    let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(yarn_multiplier(model, false)?));
     model.ignore_factors("output");
-    Transformer::decoder(model, norm, |layer| {
+    let decoder = Transformer::decoder(model, norm, |layer| {
         let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))? };
-        let mixing = connected(layer, "attn", norm, (norm.named(layer, "attn_norm")?, spec.load(layer)?))?;
         let experts = ExpertsSpec::from_file(layer, Gating::Softmax)?.load_or_dense(layer)?;
-        let pointwise = connected(layer, "ffn", norm, (norm.named(layer, "ffn_norm")?, experts))?;
-        let (first, last) = (layer.index() == 0, layer.index() + 1 == model.dims.layers);
-        Ok(step(move |pass, x| {
-            let x = mixing.forward(pass, if first { x.repeat([STREAMS * width, x.dim(1)]) } else { x });
-            let x = pointwise.forward(pass, x);
-            if last { Route::sum(x.unflatten(0, width)) * (STREAMS as f32).recip() } else { x }
-        }))
-    })?
-    .boxed()
+        connected_layer(layer, norm, Mixing::Transposed, spec.load(layer)?, experts)
+    })?;
+    averaged(model, decoder)
 }

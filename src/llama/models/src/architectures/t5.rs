@@ -42,7 +42,7 @@ fn half(model: &Scope<'_>, stage: Stage) -> Result<Transformer> {
         let own = RelativeBias::load(layer, !decodes)?;
         position_bias = position_bias.or(own);
         let spec = AttentionSpec { scale: Some(1.0), output_name: "attn_o", ..AttentionSpec::of(layer) };
-        let attention = AttentionSpec { cached: decodes, position_bias: own.or(position_bias), ..spec.clone() };
+        let attention = AttentionSpec { cached: decodes, position_bias: own.or(position_bias), ..spec };
         let mut mixing = vec![Residual::pre_norm(norm.load(layer, "attn_norm", width)?, attention.load(layer)?)];
         if decodes {
             let cross = layer.within("cross_");

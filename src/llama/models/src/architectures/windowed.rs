@@ -1,5 +1,6 @@
 //! Decoders with experts and a norm before each branch, in which most layers have a window.
 
+use super::linear::clamped_feed_forward;
 use super::prelude::*;
 use super::routed::experts_over_dense;
 
@@ -37,41 +38,36 @@ fn gpt_oss(model: &Scope<'_>) -> Assembled {
 fn mimo2(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 6)?);
     let value_scale = model.keys.factor("attention.value_scale")?;
-    Transformer::decoder(model, norm, |layer| {
+    let decoder = Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["attn_q.bias", "attn_k.bias", "attn_v.bias"]);
         let attention = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Local)?;
         let router = RouterSpec { gating: Gating::Sigmoid, preference: Bias::Optional, ..RouterSpec::of(layer) };
-        let experts = experts_over_dense(layer, ExpertsSpec { router, ..ExpertsSpec::of(layer)? })?;
+        let experts = match model.predicts() {
+            true => FeedForward::swiglu(layer)?.boxed(),
+            false => experts_over_dense(layer, ExpertsSpec { router, ..ExpertsSpec::of(layer)? })?,
+        };
         Layer::pre_norm(
             layer,
             norm,
             (AttentionSpec { sinks: true, ..attention }.load(layer)?, times(value_scale)),
             experts,
         )
-    })?
-    .boxed()
+    })?;
+    Transformer { hands_over_early: true, ..decoder }.boxed()
 }
 
 /// In the layers without a window, only half of each head turns.
 fn step35(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 4)?);
-    Transformer::decoder(model, norm, |layer| {
+    let decoder = Transformer::decoder(model, norm, |layer| {
         let mut spec = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Local)?;
         spec.rope = spec.rope.map(|rope| Rope { dims: rope.dims / if spec.window.is_some() { 1 } else { 2 }, ..rope });
         spec.norm = layer.offers("attn_q_norm.weight").then_some((norm, NormSpan::Head));
         spec.gate = layer.offers("attn_gate.weight").then_some((Unary::SIGMOID, GateSpan::Head));
-        let limited = |key| Activation::silu_within(layer, key, Activation::SiluThenClamped);
-        let (routed, dense) = (limited("swiglu_clamp_exp")?, limited("swiglu_clamp_shexp")?);
-        let feed_forward = if ExpertsSpec::present(layer)? {
-            let mut experts = ExpertsSpec::from_file(layer, Gating::Sigmoid)?.activated(dense);
-            experts.expert.activation = routed;
-            experts_over_dense(layer, experts)?
-        } else {
-            FeedForwardSpec { activation: dense, ..FeedForwardSpec::of(layer) }.load(layer)?.boxed()
-        };
+        let feed_forward = clamped_feed_forward(layer, Activation::SiluThenClamped, "swiglu_clamp_shexp")?;
         Layer::pre_norm(layer, norm, spec.load(layer)?, feed_forward)
-    })?
-    .boxed()
+    })?;
+    Transformer { hands_over_early: true, ..decoder }.boxed()
 }
 
 /// What the models below share: norms on the heads, and experts whose results outgrow F16.

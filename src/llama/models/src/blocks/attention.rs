@@ -4,9 +4,9 @@ use anyhow::{Result, bail, ensure};
 use ggml_client::{Tensor, Unary};
 
 use super::{
-    Bias, Block, Linear, NormKind, Projections, RelativeBias, Rope, RopeMode, Scores, Steps, WindowRope, step,
+    Barrier, Bias, Block, Linear, NormKind, Projections, RelativeBias, Rope, RopeMode, Scores, Steps, WindowRope, step,
 };
-use crate::{CacheLayer, Pass, Scope, Window};
+use crate::{CacheLayer, Pass, Rotation, Scope, Window};
 
 /// What the norms of queries and keys cover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum GateSpan {
     Head,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct AttentionSpec {
     pub width: usize,
     pub heads: usize,
@@ -47,6 +47,8 @@ pub struct AttentionSpec {
     pub rope: Option<Rope>,
     /// Whether keys and values are kept for later batches.
     pub cached: bool,
+    /// Whether keys that serve as values too are rotated in a quantized cache. Others always are.
+    pub rotated: bool,
     pub window: Option<Window>,
     /// The factor of the scores, if it is not one over the root of the key size.
     pub scale: Option<f32>,
@@ -77,6 +79,7 @@ impl AttentionSpec {
             norm: None,
             rope: None,
             cached: true,
+            rotated: false,
             window: None,
             scale: None,
             soft_cap: 0.0,
@@ -141,7 +144,17 @@ impl AttentionSpec {
         let Self { heads, kv_heads, key_size, value_size, rope, window, soft_cap, max_bias, position_bias, .. } = *self;
         self.check_heads()?;
         let (value_size, windowed) = ((value_size > 0).then_some(value_size), window.is_some());
-        let cache = CacheLayer { layer: layer.index(), windowed, heads: kv_heads, key_size, value_size, rope };
+        let rotation = if value_size.is_some() || self.rotated { Rotation::IfQuantized } else { Rotation::Never };
+        let cache = CacheLayer {
+            layer: layer.index(),
+            windowed,
+            index: false,
+            rotation,
+            heads: kv_heads,
+            key_size,
+            value_size,
+            rope,
+        };
         let sinks = if self.sinks { Scope::optional } else { Scope::if_present };
         Ok(Scores {
             cache: self.cached.then(|| layer.cache(cache)),
@@ -151,6 +164,8 @@ impl AttentionSpec {
             max_bias,
             sinks: sinks(layer, "attn_sinks.weight", [heads])?,
             selective: false,
+            barrier: Barrier::Questions,
+            distances: None,
             position_bias,
             cache_scales: [layer.if_present("attn_k.k_scale", [1])?, layer.if_present("attn_v.v_scale", [1])?],
         })
@@ -199,7 +214,7 @@ impl AttentionSpec {
             rows,
             head_sizes: [key_size, key_size, value_size],
             heads: each_head,
-            scores: Self { rope, ..self.clone() }.load_scores(layer)?,
+            scores: Self { rope, ..*self }.load_scores(layer)?,
             mixed: Steps::default(),
             gate: self.gate.map(load_gate).transpose()?,
             output: Linear::load(layer, self.output_name, [heads * value_size, width], self.output_bias)?,
@@ -209,8 +224,7 @@ impl AttentionSpec {
     /// Attention whose keys and values come from the encoder.
     pub fn load_cross(&self, layer: &Scope<'_>) -> Result<CrossAttention> {
         layer.declare(|traits| traits.cross_attention = true);
-        let Attention { projections, head_sizes, scores, output, .. } =
-            Self { cached: false, ..self.clone() }.load(layer)?;
+        let Attention { projections, head_sizes, scores, output, .. } = Self { cached: false, ..*self }.load(layer)?;
         let Projections::Split(matrices) = projections else { bail!("cross-attention cannot have a fused matrix") };
         Ok(CrossAttention { matrices, head_sizes, scores, output })
     }
@@ -240,6 +254,12 @@ impl Attention {
         pass.name(self.heads[part].forward(pass, rows.unflatten(0, self.head_sizes[part])), name)
     }
 
+    /// Keeps the keys and values of `x`, which has no queries.
+    pub fn store<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) {
+        let [_, k, v] = self.projections.apply(pass, x);
+        self.scores.store(pass, [self.prepare(pass, 1, k), self.prepare(pass, 2, v)]);
+    }
+
     /// All that follows the projections of `x`.
     pub fn attend<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, projected: [Tensor<'g>; 3]) -> Tensor<'g> {
         self.finish(pass, x, self.scores.attend(pass, [0, 1, 2].map(|part| self.prepare(pass, part, projected[part]))))
@@ -254,7 +274,7 @@ impl Attention {
 }
 
 /// Multiplies each row by a row of factors, each of which covers an equal run of it.
-pub(super) fn apply_gate<'g>(mixed: Tensor<'g>, factors: Tensor<'g>) -> Tensor<'g> {
+pub fn apply_gate<'g>(mixed: Tensor<'g>, factors: Tensor<'g>) -> Tensor<'g> {
     match mixed.dim(0) / factors.dim(0).max(1) {
         1 => mixed * factors,
         run => (mixed.unflatten(0, run) * factors.unflatten(0, 1)).flatten_rows(),

@@ -16,7 +16,7 @@ impl CacheView<'_> {
     }
 
     /// The entries' cells, with streams `stream_len` apart.
-    fn cells<'g>(&self, pass: &Pass<'g>, stream_len: usize) -> Tensor<'g> {
+    pub(super) fn cells<'g>(&self, pass: &Pass<'g>, stream_len: usize) -> Tensor<'g> {
         let (cache, n_cells) = (self.cache, self.keys.shape()[1]);
         pass.input(format_args!("attn_inp_cells_{cache}_{stream_len}"), [pass.n_entries()], move |step, out| {
             for (out, cell) in out.iter_mut().zip(step.memory.cells(cache)) {
@@ -25,7 +25,7 @@ impl CacheView<'_> {
         })
     }
 
-    fn store_rows<'g>(&self, pass: &Pass<'g>, target: &Stored, rows: Tensor<'g>) {
+    pub(super) fn store_rows<'g>(&self, pass: &Pass<'g>, target: &Stored, rows: Tensor<'g>) {
         let [width, n_cells, n_streams, _] = target.shape();
         let all_streams = pass.graph.import(target).reshape([width, n_cells * n_streams]);
         all_streams.set_rows(rows.flatten_rows(), self.cells(pass, n_cells)).emit();

@@ -93,7 +93,11 @@ impl DeltaRule {
         let operands = [q, k, v.unflatten(0, size), log_decay, writes.unary(Unary::SIGMOID).unflatten(0, 1)];
         let y = by_group(pass, |group| {
             let [q, k, v, log_decay, rate] = operands.map(|operand| in_group(operand, group, 2));
-            self.state.keep(pass, group, self.state.read(pass, group).delta_rule([q, k, v], log_decay, rate))
+            self.state.keep(
+                pass,
+                group,
+                self.state.read(pass, group).delta_rule([q, k, v], log_decay, rate, State::snapshots(pass, group)),
+            )
         });
         let gated = self.norm.forward(pass, y.unflatten(0, size)) * gate.unary(self.spec.gate).unflatten(0, size);
         pass.name(self.output.forward(pass, gated.flatten_rows()), "linear_attn_out")

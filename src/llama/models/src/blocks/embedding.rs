@@ -23,7 +23,12 @@ impl Embedding {
     }
 
     pub fn named(model: &Scope<'_>, name: &str) -> Result<Self> {
-        let tokens = model.at(Site::Input).weight(name, [model.dims.width, model.dims.vocab])?;
+        Self::sized(model, name, model.dims.vocab)
+    }
+
+    /// From a table that may have more rows than there are tokens.
+    pub fn sized(model: &Scope<'_>, name: &str, rows: usize) -> Result<Self> {
+        let tokens = model.at(Site::Input).weight(name, [model.dims.width, rows])?;
         model.declare(|traits| traits.token_table = Some(tokens));
         Ok(Self { tokens, token_scale: 1.0, scale: 1.0, token_types: None, positions: None, norm: None })
     }
@@ -61,7 +66,11 @@ impl Embedding {
     }
 
     fn look_up<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
-        let ids = Self::ids(pass);
+        self.rows(pass, Self::ids(pass))
+    }
+
+    /// The rows of some tokens.
+    pub fn rows<'g>(&self, pass: &Pass<'g>, ids: Tensor<'g>) -> Tensor<'g> {
         let mut rows = pass.weight(self.tokens).rows(ids);
         for LowRank { a, b, scale } in pass.host.adapters(self.tokens) {
             rows = rows + pass.graph.import(b).matmul(pass.graph.import(a).rows(ids)) * scale;

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use ggml_client::Tensor;
 
-use super::{AttentionSpec, Block, Indexer, Linear, Norm, NormKind, Rope, Scores, Steps};
+use super::{AttentionSpec, Block, Linear, Norm, NormKind, Rope, Scores, Selector, Steps};
 use crate::{Pass, Scope, Window};
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct LatentSpec {
     pub heads: usize,
     /// The size of the vector that queries come from, or 0 if they come straight from the input.
@@ -23,6 +23,11 @@ pub struct LatentSpec {
     pub window: Option<Window>,
     /// If the scores grow with the square of YaRN's magnitude: how fast that does.
     pub yarn_multiplier: Option<f32>,
+    /// Zeros after each kept key, in a layer that has no shared part in a model whose others do.
+    pub padding: usize,
+    /// The attention of an earlier layer, whose cache this one reads in place of its own.
+    pub source: Option<Scores>,
+    pub sinks: bool,
 }
 
 impl LatentSpec {
@@ -44,6 +49,9 @@ impl LatentSpec {
             rope,
             window: None,
             yarn_multiplier: None,
+            padding: 0,
+            source: None,
+            sinks: false,
         })
     }
 
@@ -64,7 +72,8 @@ impl LatentSpec {
         let cached = AttentionSpec {
             heads,
             kv_heads,
-            key_size: before_shared + shared_size,
+            key_size: before_shared + shared_size + self.padding,
+            sinks: self.sinks,
             value_size: cached_values,
             rope: self.rope.map(|rope| Rope { offset: before_shared, ..rope }),
             window: self.window,
@@ -79,17 +88,20 @@ impl LatentSpec {
             ));
         }
         let (query_name, query_input) = if query_rank > 0 { ("attn_q_b", query_rank) } else { ("attn_q", width) };
+        let load_compression = || {
+            let matrix = Linear::plain(layer, "attn_kv_a_mqa", [width, rank + shared_size])?;
+            anyhow::Ok((matrix, norm.load(layer, "attn_kv_a_norm", rank)?))
+        };
         Ok(LatentAttention {
-            spec: self.clone(),
+            spec: *self,
             query_latent,
             queries: Linear::plain(layer, query_name, [query_input, heads * key_size])?,
             query_steps: Steps::default(),
-            compress: Linear::plain(layer, "attn_kv_a_mqa", [width, rank + shared_size])?,
-            latent_norm: norm.load(layer, "attn_kv_a_norm", rank)?,
+            compress: self.source.is_none().then(load_compression).transpose()?,
             shared_norm: None,
             indexer: None,
             expansion,
-            scores: cached.load_scores(layer)?,
+            scores: self.source.map_or_else(|| cached.load_scores(layer), Ok)?,
             gate: None,
             output: Linear::plain(layer, "attn_output", [heads * value_size, width])?,
         })
@@ -112,11 +124,10 @@ pub struct LatentAttention {
     queries: Linear,
     /// Applied to the finished queries.
     pub query_steps: Steps,
-    compress: Linear,
-    latent_norm: Norm,
+    compress: Option<(Linear, Norm)>,
     /// Applied to the part of the keys that all heads share, before it turns.
     pub shared_norm: Option<Norm>,
-    pub indexer: Option<Indexer>,
+    pub indexer: Option<Box<dyn Selector>>,
     expansion: Expansion,
     pub scores: Scores,
     /// From the input to a factor for each mixed value, or for each head.
@@ -140,34 +151,54 @@ impl LatentAttention {
         Scores { scale: self.scores.scale * self.spec.yarn_multiplier.map_or(1.0, magnitude).powi(2), ..self.scores }
     }
 
+    fn join<'g>(&self, own: Tensor<'g>, shared: impl FnOnce() -> Tensor<'g>) -> Tensor<'g> {
+        if self.spec.shared_size == 0 {
+            own.contiguous().pad([self.spec.padding, 0, 0, 0])
+        } else {
+            own.concat(shared(), 0)
+        }
+    }
+
+    /// The keys and values that are kept of `x`, unless the layer reads another's.
+    pub fn keys_and_values<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Option<[Tensor<'g>; 2]> {
+        let (LatentSpec { heads, rank, key_size, value_size, shared_size, rope, .. }, (compress, norm)) =
+            (self.spec, self.compress?);
+        let (own_size, n) = (key_size - shared_size, x.dim(1));
+        let both = pass.name(compress.forward(pass, x), "kv_cmpr_pe");
+        let latent = norm.forward(pass, both.narrow(0, 0, rank));
+        let shared =
+            || (self.shared_norm, rope).forward(pass, both.narrow(0, rank, shared_size).unflatten(0, shared_size));
+        Some(match &self.expansion {
+            Expansion::Absorbed { .. } => {
+                [self.join(latent.reshape([rank, 1, n]), shared), latent.reshape([rank, 1, n])]
+            }
+            Expansion::Explicit(matrix) => {
+                let [k, v] =
+                    matrix.forward(pass, latent).unflatten(0, own_size + value_size).split([own_size, value_size]);
+                [self.join(k, || shared().repeat([shared_size, heads, n])), v.copy()]
+            }
+        })
+    }
+
     /// `query_latent` is what [`query_latent`](Self::query_latent) makes of `x`.
     pub fn attend<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, query_latent: Tensor<'g>) -> Tensor<'g> {
         let LatentSpec { heads, rank, key_size, value_size, shared_size, rope, .. } = self.spec;
-        let (own_size, n) = (key_size - shared_size, x.dim(1));
+        let own_size = key_size - shared_size;
         let q = pass.name(self.queries.forward(pass, query_latent), "q").unflatten(0, key_size);
-        let both = pass.name(self.compress.forward(pass, x), "kv_cmpr_pe");
-        let latent = self.latent_norm.forward(pass, both.narrow(0, 0, rank));
-        let with_shared = |own: Tensor<'g>, shared: &dyn Fn() -> Tensor<'g>| {
-            if shared_size == 0 { own.contiguous() } else { own.concat(shared(), 0) }
+        let mix = |own| {
+            let q = self.join(own, || rope.forward(pass, q.narrow(0, own_size, shared_size)));
+            let q = pass.name(self.query_steps.forward(pass, q), "Qcur");
+            match self.keys_and_values(pass, x) {
+                Some([k, v]) => self.scaled_scores(pass).attend(pass, [q, k, v]),
+                None => self.scaled_scores(pass).attend_again(pass, q, rank),
+            }
         };
-        let shared_query = || rope.forward(pass, q.narrow(0, own_size, shared_size));
-        let shared_key =
-            || (self.shared_norm, rope).forward(pass, both.narrow(0, rank, shared_size).unflatten(0, shared_size));
-        let finish = |own| pass.name(self.query_steps.forward(pass, with_shared(own, &shared_query)), "Qcur");
-
         let mixed = match &self.expansion {
             Expansion::Absorbed { keys, values } => {
-                let (q, latent) =
-                    (finish(per_head(pass, keys, q.narrow(0, 0, own_size))), latent.reshape([rank, 1, n]));
-                let mixed = self.scaled_scores(pass).attend(pass, [q, with_shared(latent, &shared_key), latent]);
-                per_head(pass, values, mixed.unflatten(0, rank)).reshape([heads * value_size, n])
+                let mixed = mix(per_head(pass, keys, q.narrow(0, 0, own_size)));
+                per_head(pass, values, mixed.unflatten(0, rank)).reshape([heads * value_size, x.dim(1)])
             }
-            Expansion::Explicit(matrix) => {
-                let expanded = matrix.forward(pass, latent).unflatten(0, own_size + value_size);
-                let k = with_shared(expanded.narrow(0, 0, own_size), &|| shared_key().repeat([shared_size, heads, n]));
-                let v = expanded.narrow(0, own_size, value_size).copy();
-                self.scaled_scores(pass).attend(pass, [finish(q.narrow(0, 0, own_size)), k, v])
-            }
+            Expansion::Explicit(_) => mix(q.narrow(0, 0, own_size)),
         };
         let gated = self.gate.as_ref().map_or(mixed, |gate| super::attention::apply_gate(mixed, gate.forward(pass, x)));
         pass.name(self.output.forward(pass, gated), "attn_out")

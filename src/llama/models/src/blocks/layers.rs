@@ -131,7 +131,7 @@ impl Block for Parallel {
     }
 }
 
-/// Layers, one after another. Its result has a row for each output.
+/// Layers, one after another. As a block, its result has a row for each output.
 pub struct Stack(pub Vec<Box<dyn Block>>);
 
 impl Stack {
@@ -149,26 +149,29 @@ impl Stack {
     }
 }
 
-impl Block for Stack {
-    fn forward<'g>(&self, pass: &Pass<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
+impl Stack {
+    /// Runs the layers. The last may drop the rows of entries that are no outputs, unless `keep_rows`.
+    pub fn run<'g>(&self, pass: &Pass<'g>, mut x: Tensor<'g>, keep_rows: bool) -> Tensor<'g> {
         let count = self.0.len();
         pass.remember(Self::INPUT, x);
-        let last_is_tapped = pass.options.tapped_layers.contains(&count);
+        let keep_rows = keep_rows || pass.options.tapped_layers.contains(&count);
         for (index, layer) in self.0.iter().enumerate() {
             pass.tap(index, x);
-            pass.enter(Some(index), index + 1 == count && !last_is_tapped);
+            pass.enter(Some(index), index + 1 == count && !keep_rows);
             x = layer.forward(pass, x);
             x = pass.host.steering(index).map_or(x, |vector| x + pass.graph.import(vector));
             // Emitting each layer keeps ggml's recursive walk of the graph shallow.
             x = pass.name(x, "l_out").emit();
         }
-        if last_is_tapped {
-            pass.tap(count, x);
-            pass.enter(None, true);
-        }
-        let [x] = pass.crop([x]);
+        pass.tap(count, x);
         pass.enter(None, false);
         x
+    }
+}
+
+impl Block for Stack {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        pass.only_outputs([self.run(pass, x, false)])[0]
     }
 }
 

@@ -86,6 +86,11 @@ impl Linear {
         Self::load(scope, name, shape, Bias::Unusual)
     }
 
+    /// A matrix that has a bias.
+    pub fn biased(scope: &Scope<'_>, name: &str, shape: [usize; 2]) -> Result<Self> {
+        Self::load(scope, name, shape, Bias::Required)
+    }
+
     /// A matrix that only some files have, of whatever shape.
     pub fn as_found(scope: &Scope<'_>, name: &str) -> Result<Option<Self>> {
         scope
@@ -97,14 +102,16 @@ impl Linear {
     /// The matrix that gives logits. Where a file has none, the token table serves.
     pub fn head(model: &Scope<'_>) -> Result<Self> {
         let shape = [model.dims.width, model.dims.vocab];
-        match Self::optional(model, "output", shape, Bias::Unusual)? {
-            Some(own) => Ok(own),
-            None => Ok(Self {
+        let head = match Self::optional(model, "output", shape, Bias::Unusual)? {
+            Some(own) => own,
+            None => Self {
                 weight: model.weight("token_embd.weight", shape)?,
                 scale: None,
                 bias: Bias::Unusual.load(model, "output", [shape[1]])?,
-            }),
-        }
+            },
+        };
+        model.declare(|traits| traits.head = [Some(head.weight), head.scale]);
+        Ok(head)
     }
 
     /// Applies several matrices to one input. Their products are adjacent in the graph, where back ends fuse them.

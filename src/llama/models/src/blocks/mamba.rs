@@ -36,8 +36,13 @@ impl Scan {
         let (x, maps) = (x.unflatten(0, x.dim(0) / self.heads), maps.map(|map| map.unflatten(0, self.state_size)));
         let y = by_group(pass, |group| {
             let (table, maps) = (self.state.table(pass, group), maps.map(|map| in_group(map, group, 2)));
-            let results =
-                in_group(x, group, 2).selective_scan(table, in_group(steps, group, 1), by_head(self.decay), maps);
+            let results = in_group(x, group, 2).selective_scan(
+                table,
+                in_group(steps, group, 1),
+                by_head(self.decay),
+                maps,
+                State::snapshots(pass, group),
+            );
             self.state.keep(pass, group, results)
         });
         y + (x * by_head(self.skip)).flatten_rows()

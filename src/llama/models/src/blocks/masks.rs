@@ -5,7 +5,28 @@ use std::ops::Range;
 
 use ggml_client::{Element, Tensor, f16};
 
-use crate::{Columns, Entry, Pass, Place, Span, Step, Window};
+use crate::{Columns, Entry, Lookahead, Pass, Place, Span, Step, Window, WindowAnchor};
+
+/// Which entries of one sequence are hidden from each other, where there is no cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barrier {
+    /// Questions that are packed after one shared state, in layers without a window.
+    Questions,
+    /// Tokens from vectors.
+    TextFromMedia,
+    /// Each of those kinds from the other.
+    Kinds,
+}
+
+impl Barrier {
+    fn hides(self, query: &Entry, key: &Entry) -> bool {
+        match self {
+            Self::Questions => ![0, query.decision_group].contains(&key.decision_group),
+            Self::TextFromMedia => query.token.is_none() && key.token.is_some(),
+            Self::Kinds => query.token.is_some() != key.token.is_some(),
+        }
+    }
+}
 
 /// The queries of one attention node, and where their keys come from.
 #[derive(Clone, Copy)]
@@ -15,7 +36,9 @@ pub(super) struct Sight {
     pub cache: Option<usize>,
     pub window: Option<Window>,
     /// Whatever the context says.
-    pub always_causal: bool,
+    always_causal: bool,
+    anchor: WindowAnchor,
+    pub barrier: Barrier,
 }
 
 /// A part of inputs' names, which differs between sights that cannot share them.
@@ -23,7 +46,7 @@ impl fmt::Display for Sight {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kept = if self.cache.is_some() { "" } else { "_uncached" };
         let windowed = if self.window.is_some() { "_swa" } else { "" };
-        write!(formatter, "{kept}{windowed}_{}", self.span.queries.first)
+        write!(formatter, "{kept}{windowed}_{}_{}", self.barrier as u8, self.span.queries.first)
     }
 }
 
@@ -48,13 +71,28 @@ impl Seen<'_> {
 }
 
 impl Sight {
+    pub fn new(pass: &Pass<'_>, span: Span, cache: Option<usize>, window: Option<Window>) -> Self {
+        let always_causal = match pass.traits.lookahead {
+            Lookahead::All => false,
+            Lookahead::WithWindows => window.is_none(),
+            Lookahead::WithoutWindows => window.is_some(),
+            Lookahead::None => true,
+        };
+        Self { span, cache, window, always_causal, anchor: pass.traits.window_anchor, barrier: Barrier::Questions }
+    }
+
     fn shape(&self) -> [usize; 4] {
         [self.span.n_columns, self.span.queries.slice_len, 1, self.span.queries.slices]
     }
 
-    fn visible(&self, places: &[Place], query: &Entry, causal: bool) -> Range<usize> {
-        let place = query.place();
-        let Range { start, end } = self.window.map_or(0..places.len(), |it| it.reach(places, place.position.into()));
+    /// `first` is the first entry of the query's sequence in the micro-batch.
+    fn visible(&self, places: &[Place], [first, query]: [&Entry; 2], causal: bool) -> Range<usize> {
+        let place = if self.anchor == WindowAnchor::Block { first } else { query }.place();
+        let Range { mut start, end } =
+            self.window.map_or(0..places.len(), |it| it.reach(places, place.position.into()));
+        if self.anchor == WindowAnchor::QueryAndBlock && !causal {
+            start = start.min(places.partition_point(|&key| key < first.place()));
+        }
         let past = if causal { places.partition_point(|&key| key <= place) } else { end };
         start..end.min(past).max(start)
     }
@@ -65,10 +103,12 @@ impl Sight {
         for slice in self.span.queries.slices() {
             let entries = &step.batch.entries[slice];
             let own: Vec<Place> = entries.iter().filter(|_| self.cache.is_none()).map(Entry::place).collect();
+            let mut first = &entries[0];
             for (query, row) in entries.iter().zip(&mut rows) {
+                first = if first.sequence() == query.sequence() { first } else { query };
                 let history = self.cache.map(|cache| step.memory.history(cache, query.sequence()));
                 let places = history.map_or(&own[..], |history| history.places);
-                let seen = self.visible(places, query, step.causal || self.always_causal);
+                let seen = self.visible(places, [first, query], step.causal || self.always_causal);
                 let columns = match (history, self.span.columns) {
                     (Some(history), Columns::Listed) => {
                         let (skipped, lead) = history.listing(self.window, entries[0].positions[0]);
@@ -101,13 +141,10 @@ impl Sight {
                     SeenColumns::From(first) => row[first..][..seen.places.len()].fill(open),
                     SeenColumns::Scattered(cells) => cells.iter().for_each(|&cell| row[cell as usize] = open),
                 }
-                // Questions that are packed after one shared state do not see each other.
-                if query.decision_group != 0 && self.cache.is_none() && self.window.is_none() {
-                    let rivals = row
-                        .iter_mut()
-                        .zip(entries)
-                        .filter(|(_, key)| ![0, query.decision_group].contains(&key.decision_group));
-                    rivals.for_each(|(column, _)| *column = closed);
+                let asks = query.decision_group != 0 && self.window.is_none();
+                if self.cache.is_none() && (asks || self.barrier != Barrier::Questions) {
+                    let hidden = row.iter_mut().zip(entries).filter(|(_, key)| self.barrier.hides(query, key));
+                    hidden.for_each(|(column, _)| *column = closed);
                 }
             });
         })

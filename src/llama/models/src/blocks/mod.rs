@@ -4,6 +4,7 @@
 //! choices, override what differs, and `load` it. What no setting covers is a [`step`] of the architecture's own.
 
 mod attention;
+mod block_indexer;
 mod cache;
 mod cached_experts;
 mod delta;
@@ -16,35 +17,51 @@ mod layers;
 mod linear;
 mod mamba;
 mod masks;
+mod neighbours;
+mod ngrams;
 mod norm;
+mod pooled_indexer;
 mod pooling;
+mod predictor;
 mod projections;
 mod recurrent;
 mod rope;
 mod router;
 mod scores;
+mod selection;
+mod streams;
+mod summaries;
 mod transformer;
 mod windows;
 
-pub use attention::{Attention, AttentionSpec, CrossAttention, GateSpan, NormSpan};
+pub use attention::{Attention, AttentionSpec, CrossAttention, GateSpan, NormSpan, apply_gate};
+pub use block_indexer::BlockIndexer;
 pub use cached_experts::{CachedExperts, Chosen, Misses};
 pub use delta::{DeltaInputs, DeltaRule, DeltaSpec};
 pub use embedding::Embedding;
 pub use experts::{Experts, ExpertsSpec};
 pub use feed_forward::{Activation, FeedForward, FeedForwardSpec, Gate};
 use ggml_client::Tensor;
-pub use indexer::Indexer;
+pub use indexer::{Indexer, IndexerSpec};
 pub use latent::{LatentAttention, LatentSpec};
 pub use layers::{Layer, Parallel, Residual, Stack};
 pub use linear::{Bias, Linear};
 pub use mamba::{Mamba, Mamba2, Scan};
+pub use masks::Barrier;
+pub use neighbours::{depthwise, neighbours};
+pub use ngrams::{NGrams, signed_root_gate};
 pub use norm::{Norm, NormKind};
+pub use pooled_indexer::PooledIndexer;
 pub use pooling::{Classifier, Pooler, Pooling};
+pub use predictor::Predictor;
 pub use projections::Projections;
 pub use recurrent::{Convolution, State, StateSpace, Tail, by_group, in_group};
 pub use rope::{Rope, RopeMode, Temperature, WindowRope};
 pub use router::{Gating, Route, Router, RouterSpec};
 pub use scores::{RelativeBias, Scores};
+pub use selection::{Selector, closed, open};
+pub use streams::{Bank, Connection, Mixing, spread_streams, stream_mean};
+pub use summaries::{Summaries, Summarized};
 pub use transformer::Transformer;
 pub use windows::Windows;
 
@@ -63,6 +80,12 @@ pub trait Block: Send + Sync {
 }
 
 impl Block for Box<dyn Block> {
+    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.as_ref().forward(pass, x)
+    }
+}
+
+impl<B: Block> Block for std::sync::Arc<B> {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.as_ref().forward(pass, x)
     }
@@ -87,6 +110,10 @@ impl<A: Block, B: Block> Block for (A, B) {
 pub struct Steps(Vec<Box<dyn Block>>);
 
 impl Steps {
+    pub fn of(block: impl Block + 'static) -> Self {
+        Self(vec![block.boxed()])
+    }
+
     pub fn push(&mut self, block: impl Block + 'static) {
         self.0.push(block.boxed());
     }
@@ -113,6 +140,11 @@ pub fn step(forward: impl for<'g> Fn(&Pass<'g>, Tensor<'g>) -> Tensor<'g> + Send
     }
 
     Function(forward)
+}
+
+/// A block that applies a function to each element.
+pub fn activation(function: ggml_client::Unary) -> impl Block {
+    step(move |_, x| x.unary(function))
 }
 
 /// A block that multiplies by a number.

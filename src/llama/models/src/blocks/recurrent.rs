@@ -52,15 +52,23 @@ impl State {
         table.rows(rows)
     }
 
-    /// Keeps the second of an operator's results, and returns the first.
+    /// How many states a group leaves: the last, and in a short slice each earlier one too, for going back to.
+    pub fn snapshots(pass: &Pass<'_>, group: Group) -> usize {
+        if group.slice_len <= pass.options.drafting.rollback + 1 { group.slice_len } else { 1 }
+    }
+
+    /// Keeps the second of an operator's results, which has each snapshot of every sequence, and returns the first.
     pub fn keep<'g>(self, pass: &Pass<'g>, group: Group, [result, states]: [Tensor<'g>; 2]) -> Tensor<'g> {
         if let Some(table) = self.stored(pass) {
-            let rows = pass.input(format_args!("inp_state_to_{}", group.first), [group.slices], move |step, out| {
-                for (out, slice) in out.iter_mut().zip(group.slices()) {
-                    *out = step.batch.entries[slice.start].sequence() as i64;
+            let (count, stride) = (Self::snapshots(pass, group) * group.slices, pass.options.drafting.rollback + 1);
+            let rows = pass.input(format_args!("inp_state_to_{}", group.first), [count], move |step, out| {
+                for (back, rows) in out.chunks_exact_mut(group.slices).enumerate() {
+                    for (row, slice) in rows.iter_mut().zip(group.slices()) {
+                        *row = (step.batch.entries[slice.start].sequence() * stride + back) as i64;
+                    }
                 }
             });
-            table.set_rows(states.reshape([self.0.width, group.slices]), rows).emit();
+            table.set_rows(states.reshape([self.0.width, count]), rows).emit();
         }
         result
     }
@@ -75,21 +83,34 @@ pub struct Tail {
 
 impl Tail {
     pub fn load(layer: &Scope<'_>, len: usize, channels: usize) -> Self {
-        Self { state: State(layer.state(StatePart::Tail, len * channels)), len }
+        Self::in_part(layer, StatePart::Tail, len, channels)
+    }
+
+    pub fn in_part(layer: &Scope<'_>, part: StatePart, len: usize, channels: usize) -> Self {
+        Self { state: State(layer.state(part, len * channels)), len }
+    }
+
+    /// Keeps the tails that end with each of the last steps, which lie along `dim`.
+    fn keep<'g>(self, pass: &Pass<'g>, group: Group, all: Tensor<'g>, dim: usize) {
+        let tails = (0..State::snapshots(pass, group)).map(|back| all.narrow(dim, group.slice_len - back, self.len));
+        let tails = tails.reduce(|tails, earlier| tails.concat(earlier, 2)).expect("there is a last");
+        self.state.keep(pass, group, [all, tails]);
     }
 
     /// A group's entries after those that came before, as `[steps, channels, sequences]`.
     pub fn extend<'g>(self, pass: &Pass<'g>, group: Group, x: Tensor<'g>) -> Tensor<'g> {
         let before = self.state.read(pass, group).reshape([self.len, x.dim(0), group.slices]);
         let all = before.concat(in_group(x, group, 1).transpose(), 0);
-        self.state.keep(pass, group, [all, all.narrow(0, group.slice_len, self.len)])
+        self.keep(pass, group, all, 0);
+        all
     }
 
     /// For a tail of one: each entry's predecessor in its sequence.
     pub fn previous<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
         by_group(pass, |group| {
             let all = self.state.read(pass, group).unflatten(1, 1).concat(in_group(x, group, 1), 1);
-            self.state.keep(pass, group, [all.narrow(1, 0, group.slice_len), all.narrow(1, group.slice_len, 1)])
+            self.keep(pass, group, all, 1);
+            all.narrow(1, 0, group.slice_len)
         })
     }
 }
@@ -154,11 +175,7 @@ pub struct StateSpace {
 
 impl StateSpace {
     pub fn of(layer: &Scope<'_>) -> Result<Self> {
-        let size = |key: &str| {
-            let size: usize = layer.keys.get(key)?;
-            ensure!((1..1 << 20).contains(&size), "'{key}' cannot be {size}");
-            Ok(size)
-        };
+        let size = |key| layer.size(key);
         Ok(Self {
             taps: size("ssm.conv_kernel")?,
             inner: size("ssm.inner_size")?,

@@ -76,7 +76,7 @@ pub struct Router {
     pub spec: RouterSpec,
     /// From the input to a logit for each expert.
     pub logits: Box<dyn Block>,
-    preference: Option<Weight>,
+    pub preference: Option<Weight>,
     /// The groups that the experts form, and how many of those an entry may draw on. There is no limit below 2.
     groups: [usize; 2],
 }
@@ -117,11 +117,21 @@ impl Router {
     }
 
     /// `relabel` may change which experts the chosen ones stand for.
-    /// GPU back ends recognise this sequence of nodes, and run it as one kernel.
     pub fn route_logits<'g>(
         &self,
         pass: &Pass<'g>,
         logits: Tensor<'g>,
+        relabel: impl Fn(Tensor<'g>) -> Tensor<'g>,
+    ) -> Route<'g> {
+        self.route_preferring(pass, logits, self.preference, relabel)
+    }
+
+    /// GPU back ends recognise this sequence of nodes, and run it as one kernel.
+    pub fn route_preferring<'g>(
+        &self,
+        pass: &Pass<'g>,
+        logits: Tensor<'g>,
+        preference: Option<Weight>,
         relabel: impl Fn(Tensor<'g>) -> Tensor<'g>,
     ) -> Route<'g> {
         let RouterSpec { count, used, gating, normalize, scale, by_logits, .. } = self.spec;
@@ -133,8 +143,7 @@ impl Router {
             Gating::SoftmaxOfChosen => logits,
         };
         let merits = if by_logits { logits } else { scores };
-        let merits =
-            self.within_best_groups(self.preference.map_or(merits, |preference| merits + pass.weight(preference)));
+        let merits = self.within_best_groups(preference.map_or(merits, |preference| merits + pass.weight(preference)));
         let ids = relabel(pass.name(merits.sorted_top_k(used), "ffn_moe_topk"));
         let mut weights = pass.name(scores.reshape([1, count, n]).rows(ids), "ffn_moe_weights").reshape([used, n]);
         if gating == Gating::SoftmaxOfChosen {

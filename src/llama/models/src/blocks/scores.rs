@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ggml_abi::ggml_prec;
 use ggml_client::{AttentionParams, Stored, Tensor, Type};
 
-use super::masks::{Sight, cross_mask};
+use super::masks::{Barrier, Sight, cross_mask};
 use crate::{CacheSlot, CacheView, Columns, Group, Pass, Scope, Span, Weight, Window};
 
 /// T5's positions: a learned score for each head and each bucket of distances.
@@ -62,8 +62,12 @@ pub struct Scores {
     /// ALiBi's largest bias, or 0.
     pub max_bias: f32,
     pub sinks: Option<Weight>,
-    /// Whether queries see only the keys that an [`Indexer`](super::Indexer) has picked.
+    /// Whether queries see only the keys that a [`Selector`](super::Selector) has picked.
     pub selective: bool,
+    pub barrier: Barrier,
+    /// If each query has scores of its own for the nearest keys: for how many. Its sinks are then 0.
+    /// See [`Self::DISTANCE_SCORES`].
+    pub distances: Option<usize>,
     pub position_bias: Option<RelativeBias>,
     /// What keys and values are divided by to fit a cache of 8-bit floats.
     pub cache_scales: [Option<Weight>; 2],
@@ -86,7 +90,76 @@ fn slices_of(x: Tensor<'_>, group: Group) -> Tensor<'_> {
     x.narrow(2, group.first, group.n_entries()).unflatten(2, group.slice_len).permute([0, 2, 1, 3])
 }
 
+/// A rotation is its own inverse, and turning both the queries and the keys leaves the scores as they were.
+pub(super) fn rotate<'g>(pass: &Pass<'g>, x: Tensor<'g>, matrix: Option<&Stored>) -> Tensor<'g> {
+    matrix.map_or(x, |matrix| x.hadamard(pass.graph.import(matrix)))
+}
+
+/// Kept keys, neither quantized nor rotated.
+pub(super) fn plain_keys<'g>(pass: &Pass<'g>, keys: Tensor<'g>, rotation: Option<&Stored>) -> Tensor<'g> {
+    if matches!(keys.ty(), Type::F16 | Type::F32) { keys } else { rotate(pass, keys.cast(Type::F32), rotation) }
+}
+
 impl Scores {
+    /// The name under which a layer with `distances` remembers its `[heads, distances + 1, entries]`.
+    /// The last score is for all other keys.
+    pub const DISTANCE_SCORES: &str = "the scores by distance";
+
+    /// The mask of one node, which may have a part for each head or each key head.
+    fn mask<'g>(&self, pass: &Pass<'g>, sight: Sight) -> Tensor<'g> {
+        let plain = || sight.mask(pass, self.fused(pass), self.max_bias > 0.0);
+        if self.selective && sight.cache.is_some() {
+            return pass.recall(super::selection::name(sight.span));
+        }
+        let Some(count) = self.distances.map(|count| count as i32) else { return plain() };
+        let nearness =
+            sight.by_distance(pass, "distance", move |ahead| if (0..count).contains(&-ahead) { -ahead } else { count });
+        let ([columns, queries, _, slices], group) = (nearness.shape(), sight.span.queries);
+        let table = pass.recall(Self::DISTANCE_SCORES).narrow(2, group.first, group.n_entries());
+        let scores = table.rows(nearness.reshape([columns, queries * slices]));
+        let scores = scores.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).copy();
+        (scores + sight.mask(pass, false, false)).cast(if self.fused(pass) { Type::F16 } else { Type::F32 })
+    }
+
+    /// Puts keys and values in the cache, for later queries.
+    pub fn store<'g>(&self, pass: &Pass<'g>, [k, v]: [Tensor<'g>; 2]) {
+        let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else { return };
+        let [key_scale, value_scale] = self.scales(pass, &cache);
+        // Emitted together with the queries, the three stay in one run of nodes on their device.
+        let v = rotate(pass, value_scale.map_or(v, |scale| v / scale), cache.value_rotation).emit();
+        cache.store(pass, rotate(pass, key_scale.map_or(k, |scale| k / scale), cache.key_rotation).emit(), v);
+    }
+
+    fn scales<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>) -> [Option<Tensor<'g>>; 2] {
+        let applies = [Some(cache.keys), cache.values].map(|part| part.is_some_and(|it| it.ty() == Type::F8_E4M3));
+        [0, 1].map(|part| self.cache_scales[part].filter(|_| applies[part]).map(|scale| pass.weight(scale)))
+    }
+
+    /// Attends to the cache, whose keys serve as values, and to the further ones that `more` gives for a node.
+    /// Those are `[size, columns, 1, slices]`, with an F16 mask.
+    pub fn attend_with<'g>(
+        &self,
+        pass: &Pass<'g>,
+        [q, k]: [Tensor<'g>; 2],
+        more: impl Fn(Span) -> [Tensor<'g>; 2],
+    ) -> Tensor<'g> {
+        let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else {
+            return self.attend(pass, [q, k, k]);
+        };
+        self.store(pass, [k, k]);
+        let mixed = pass.outline.spans[cache.cache].iter().map(|&span| {
+            let [further, their_mask] = more(span);
+            let near = plain_keys(pass, cache.read(pass, cache.keys, q.dim(0), span), cache.key_rotation);
+            let keys = near.concat(further.cast(near.ty()), 1);
+            let keys = if self.fused(pass) { keys.cast(Type::F16) } else { keys };
+            let mask =
+                Sight::new(pass, span, Some(cache.cache), self.window).mask(pass, true, false).concat(their_mask, 0);
+            let operands = Operands { keys, values: keys, transposed: false, mask, rows: None, bias: None };
+            self.mix(pass, slices_of(q, span.queries), operands).emit()
+        });
+        mixed.reduce(|all, next| all.concat(next, 1)).unwrap_or_else(|| pass.graph.fail("the micro-batch is empty"))
+    }
+
     fn fused(&self, pass: &Pass<'_>) -> bool {
         pass.options.flash_attention && self.position_bias.is_none()
     }
@@ -142,19 +215,9 @@ impl Scores {
         new: Option<[Tensor<'g>; 2]>,
         value_size: usize,
     ) -> Tensor<'g> {
-        // A rotation is its own inverse, and turning both the queries and the keys leaves the scores as they were.
-        let rotate = |x: Tensor<'g>, matrix: Option<&Stored>| matrix.map_or(x, |it| x.hadamard(pass.graph.import(it)));
-        let scale = |target: Option<&Stored>, scale: Option<Weight>| {
-            scale.filter(|_| target.is_some_and(|it| it.ty() == Type::F8_E4M3)).map(|scale| pass.weight(scale))
-        };
-        let (key_scale, value_scale) =
-            (scale(Some(cache.keys), self.cache_scales[0]), scale(cache.values, self.cache_scales[1]));
-        let q = rotate(key_scale.map_or(q, |scale| q * scale), cache.key_rotation).emit();
-        if let Some([k, v]) = new {
-            // Emitted together, the three stay in one run of nodes on their device.
-            let v = rotate(value_scale.map_or(v, |scale| v / scale), cache.value_rotation).emit();
-            cache.store(pass, rotate(key_scale.map_or(k, |scale| k / scale), cache.key_rotation).emit(), v);
-        }
+        let [key_scale, value_scale] = self.scales(pass, cache);
+        let q = rotate(pass, key_scale.map_or(q, |scale| q * scale), cache.key_rotation).emit();
+        new.into_iter().for_each(|new| self.store(pass, new));
         let spans = pass.outline.spans[cache.cache].iter().copied();
         let mixed = self.each_span(pass, q, Some(cache.cache), spans, |span| {
             let keys = cache.read(pass, cache.keys, q.dim(0), span);
@@ -164,7 +227,8 @@ impl Scores {
                 None => (keys, keys.narrow(0, 0, value_size), false),
             }
         });
-        pass.name(rotate(value_scale.map_or(mixed, |scale| mixed * scale), cache.value_rotation), "kqv_out")
+        let rotation = if cache.values.is_some() { cache.value_rotation } else { cache.key_rotation };
+        pass.name(rotate(pass, value_scale.map_or(mixed, |scale| mixed * scale), rotation), "kqv_out")
     }
 
     fn each_span<'g>(
@@ -175,17 +239,24 @@ impl Scores {
         spans: impl Iterator<Item = Span>,
         read: impl Fn(Span) -> (Tensor<'g>, Tensor<'g>, bool),
     ) -> Tensor<'g> {
-        let always_causal = pass.traits.only_windows_look_ahead && self.window.is_none();
         let mixed = spans.map(|span| {
-            let (sight, (keys, values, transposed)) =
-                (Sight { span, cache, window: self.window, always_causal }, read(span));
-            let mask = match self.selective && cache.is_some() {
-                true => pass.recall(super::indexer::selection(span)),
-                false => sight.mask(pass, self.fused(pass), self.max_bias > 0.0),
-            };
+            let mut sight = Sight::new(pass, span, cache, self.window);
+            sight.barrier = self.barrier;
+            let ((keys, values, transposed), mask, q) =
+                (read(span), self.mask(pass, sight), slices_of(q, span.queries));
             let bias = self.position_bias.map(|bias| bias.scores(pass, sight));
-            let operands = Operands { keys, values, transposed, mask, rows: sight.rows(pass), bias };
-            self.mix(pass, slices_of(q, span.queries), operands).emit()
+            // ggml would deal the parts of a mask out to the heads in turn, so each key head gets a node of its own.
+            let n_parts = if mask.dim(2) == q.dim(2) { 1 } else { mask.dim(2) };
+            let parts = (0..n_parts).map(|part| {
+                let [q, keys, values, mask] =
+                    [q, keys, values, mask].map(|x| x.narrow(2, part * x.dim(2) / n_parts, x.dim(2) / n_parts));
+                self.mix(
+                    pass,
+                    q,
+                    Operands { keys, values, transposed, mask: mask.contiguous(), rows: sight.rows(pass), bias },
+                )
+            });
+            parts.reduce(|all, next| all.concat(next, 0)).expect("there is a part").emit()
         });
         mixed.reduce(|all, next| all.concat(next, 1)).unwrap_or_else(|| pass.graph.fail("the micro-batch is empty"))
     }
@@ -194,7 +265,9 @@ impl Scores {
     fn mix<'g>(&self, pass: &Pass<'g>, q: Tensor<'g>, operands: Operands<'g>) -> Tensor<'g> {
         let Operands { keys, values, transposed, mask, rows, bias } = operands;
         let Self { scale, soft_cap, max_bias, .. } = *self;
-        let mut params = AttentionParams { scale, soft_cap, max_bias, sinks: self.sinks.map(|it| pass.weight(it)) };
+        let zeros = || self.distances.map(|_| pass.graph.filled([q.dim(2)], 0.0));
+        let sinks = self.sinks.map(|it| pass.weight(it)).or_else(zeros);
+        let mut params = AttentionParams { scale, soft_cap, max_bias, sinks };
         let by_entry = if self.fused(pass) {
             q.flash_attention([keys, values, mask], rows, &params)
         } else {

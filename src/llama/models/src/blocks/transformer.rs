@@ -3,12 +3,20 @@
 use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
-use super::{Block, Embedding, Linear, Norm, NormKind, Pooler, Stack, step};
+use super::{Block, Embedding, Linear, Norm, NormKind, Pooler, Predictor, Stack, Steps, step};
 use crate::{Network, Output, Pass, Scope};
 
 pub struct Transformer {
     pub embedding: Embedding,
+    /// Between the embedding and the first layer.
+    pub open: Steps,
     pub layers: Stack,
+    /// In a network that predicts further tokens, one of these runs in place of the layers.
+    pub predictors: Vec<Predictor>,
+    /// Between the last layer and the norm.
+    pub close: Steps,
+    /// Whether a draft gets the last layer's result, and not the norm's.
+    pub hands_over_early: bool,
     pub norm: Option<Norm>,
     pub head: Option<Box<dyn Block>>,
     pub logit_scale: f32,
@@ -20,12 +28,40 @@ pub struct Transformer {
 impl Transformer {
     /// One with no final norm and no logits.
     pub fn new(embedding: Embedding, layers: Stack) -> Self {
-        Self { embedding, layers, norm: None, head: None, logit_scale: 1.0, logit_cap: 0.0, pooler: Pooler::default() }
+        let (open, predictors, close, hands_over_early) = Default::default();
+        Self {
+            embedding,
+            open,
+            layers,
+            predictors,
+            close,
+            hands_over_early,
+            norm: None,
+            head: None,
+            logit_scale: 1.0,
+            logit_cap: 0.0,
+            pooler: Pooler::default(),
+        }
     }
 
     /// Token embeddings, and the layers that `load` makes.
     pub fn bare<B: Block + 'static>(model: &Scope<'_>, load: impl FnMut(&Scope<'_>) -> Result<B>) -> Result<Self> {
         Ok(Self::new(Embedding::load(model)?, Stack::load(model, model.dims.layers, load)?))
+    }
+
+    /// The same, or if they are what is being assembled, the blocks that predict further tokens.
+    pub fn layered<B: Block + 'static>(
+        model: &Scope<'_>,
+        norm: NormKind,
+        mut load: impl FnMut(&Scope<'_>) -> Result<B>,
+    ) -> Result<Self> {
+        if !model.predicts() {
+            return Self::bare(model, load);
+        }
+        let blocks = (model.dims.layers..model.dims.blocks()).map(|index| model.layer(index));
+        let predictors =
+            blocks.map(|block| Predictor::load(&block, norm, load(&block)?.boxed())).collect::<Result<_>>()?;
+        Ok(Self { predictors, ..Self::new(Embedding::load(model)?, Stack(Vec::new())) })
     }
 
     /// With a final norm too.
@@ -34,7 +70,7 @@ impl Transformer {
         norm: NormKind,
         load: impl FnMut(&Scope<'_>) -> Result<B>,
     ) -> Result<Self> {
-        Ok(Self { norm: Some(norm.named(model, "output_norm")?), ..Self::bare(model, load)? })
+        Ok(Self { norm: Some(norm.named(model, "output_norm")?), ..Self::layered(model, norm, load)? })
     }
 
     /// A language model: with a final norm and logits.
@@ -81,10 +117,25 @@ fn impossible(logits: Tensor<'_>, count: usize) -> Tensor<'_> {
 
 impl Network for Transformer {
     fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        let x = self.layers.forward(pass, self.embedding.forward(pass));
-        let hidden = self.norm.map_or(x, |norm| norm.forward(pass, x).named("result_norm"));
-        let logits =
-            self.head.as_ref().map(|head| (head.forward(pass, hidden) * self.logit_scale).soft_cap(self.logit_cap));
+        let predictor = self.predictors.get(pass.options.drafting.predictor);
+        let x = match predictor {
+            Some(predictor) => predictor.run(pass, &self.embedding),
+            None => self.layers.run(pass, self.open.forward(pass, self.embedding.forward(pass)), pass.hands_over_all()),
+        };
+        let finish = |x| match predictor.and_then(|it| it.finish.as_ref()) {
+            Some(own) => own.forward(pass, self.close.forward(pass, x)),
+            None => self.norm.forward(pass, self.close.forward(pass, x)),
+        };
+        let hand_over = |x| {
+            pass.hand_over(x);
+            pass.only_outputs([x])[0]
+        };
+        let x = if pass.hands_over_all() { x } else { pass.only_outputs([x])[0] };
+        let hidden =
+            if self.hands_over_early { finish(hand_over(x)) } else { hand_over(finish(x)) }.named("result_norm");
+        let own_head = predictor.and_then(|it| it.head.as_ref()).map(|head| head as &dyn Block);
+        let logits = (own_head.or(self.head.as_deref()))
+            .map(|head| (head.forward(pass, hidden) * self.logit_scale).soft_cap(self.logit_cap));
         Output { hidden, logits: logits.map(|logits| logits.named("result_output")) }
     }
 

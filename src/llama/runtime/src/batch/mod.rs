@@ -3,6 +3,8 @@
 mod rules;
 mod split;
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use llama_models::{Entry, Sequences};
 pub(crate) use rules::Rules;
@@ -15,6 +17,9 @@ pub struct BatchLimits {
     pub n_tokens: usize,
     /// The length of a vector.
     pub width: usize,
+    /// The length of a vector that is encoded, and of the state that an entry may carry.
+    pub encoded_width: usize,
+    pub state_width: Option<usize>,
     /// The positions that a vector has: four under M-RoPE.
     pub n_positions: usize,
 }
@@ -31,14 +36,14 @@ pub enum AddError {
 pub struct Batch {
     limits: BatchLimits,
     entries: Vec<Entry>,
-    /// Where each entry's vector starts, if it has one.
-    vector_starts: Vec<Option<usize>>,
-    vectors: Vec<f32>,
+    /// Where each entry's vector and state lie among the values, if it has them.
+    extras: Vec<[Option<Range<usize>>; 2]>,
+    values: Vec<f32>,
 }
 
 impl Batch {
     pub fn new(limits: BatchLimits) -> Self {
-        Self { limits, entries: Vec::new(), vector_starts: Vec::new(), vectors: Vec::new() }
+        Self { limits, entries: Vec::new(), extras: Vec::new(), values: Vec::new() }
     }
 
     pub fn limits(&self) -> BatchLimits {
@@ -52,9 +57,9 @@ impl Batch {
     /// Keeps the first `len` entries.
     pub fn truncate(&mut self, len: usize) {
         self.entries.truncate(len);
-        self.vector_starts.truncate(len);
+        self.extras.truncate(len);
         if len == 0 {
-            self.vectors.clear();
+            self.values.clear();
         }
     }
 
@@ -70,7 +75,7 @@ impl Batch {
         }
         let sequences = Sequences::only(self.sequence(sequence)?);
         self.entries.push(Entry { index, sequences, ..Entry::default() });
-        self.vector_starts.push(None);
+        self.extras.push([None, None]);
         Ok(index)
     }
 
@@ -96,14 +101,32 @@ impl Batch {
     }
 
     pub fn set_vector(&mut self, index: usize, vector: &[f32]) -> Result<()> {
-        self.entry(index)?;
-        let (len, width) = (vector.len(), self.limits.width);
-        ensure!(len == width, "the embedding has {len} values, not {width}");
-        ensure!(self.vector_starts[index].is_none(), "entry {index} has an embedding already");
-        self.vectors.try_reserve(len)?;
-        self.vector_starts[index] = Some(self.vectors.len());
-        self.vectors.extend_from_slice(vector);
+        let (len, BatchLimits { width, encoded_width, .. }) = (vector.len(), self.limits);
+        ensure!(len == width || len == encoded_width, "the embedding has {len} values, not {width}");
+        self.attach(index, 0, vector)
+    }
+
+    pub fn set_state(&mut self, index: usize, state: &[f32]) -> Result<()> {
+        let (len, width) = (state.len(), self.limits.state_width.context("this context's entries carry no states")?);
+        ensure!(len == width, "the state has {len} values, not {width}");
+        self.attach(index, 1, state)
+    }
+
+    fn attach(&mut self, index: usize, part: usize, values: &[f32]) -> Result<()> {
+        let free = self.entry(index)?.row.is_none() && self.extras[index][part].is_none();
+        ensure!(free, "entry {index} has {} already", ["an embedding", "a state"][part]);
+        self.values.try_reserve(values.len())?;
+        self.extras[index][part] = Some(self.values.len()..self.values.len() + values.len());
+        self.values.extend_from_slice(values);
         Ok(())
+    }
+
+    /// Names a row that another context keeps on its device: the state of a token, or else the entry's vector.
+    pub fn set_row(&mut self, index: usize, row: i32) -> Result<()> {
+        let row = u32::try_from(row).ok().context("a row cannot be negative")?;
+        let free = self.entry(index)?.row.is_none() && self.extras[index][1].is_none();
+        ensure!(free, "entry {index} has a state already");
+        self.entry(index).map(|entry| entry.row = Some(row))
     }
 
     /// How many positions an entry takes: one for a token.
@@ -151,8 +174,15 @@ impl Batch {
 pub(crate) mod tests {
     use super::*;
 
-    pub const LIMITS: BatchLimits =
-        BatchLimits { capacity: 4096, n_sequences: 4, n_tokens: 10, width: 2, n_positions: 1 };
+    pub const LIMITS: BatchLimits = BatchLimits {
+        capacity: 4096,
+        n_sequences: 4,
+        n_tokens: 10,
+        width: 2,
+        encoded_width: 2,
+        state_width: None,
+        n_positions: 1,
+    };
 
     /// A batch of tokens, from each one's sequences and position.
     pub fn batch_of(entries: &[(&[i32], i32)]) -> Batch {

@@ -10,6 +10,8 @@ use super::Batch;
 pub(crate) struct Rules<'a> {
     /// Whether tokens and vectors may be mixed.
     pub mixed: bool,
+    /// The length of a vector that stands in a token's place.
+    pub width: usize,
     /// Whether an entry may be in several sequences, and whether those may then part.
     pub sharing: bool,
     pub branching: bool,
@@ -52,19 +54,21 @@ impl Batch {
     }
 
     fn check_contents(&self, rules: &Rules<'_>) -> Result<()> {
-        let mut kinds = self
-            .entries
-            .iter()
-            .zip(&self.vector_starts)
-            .map(|(entry, vector)| (entry.token.is_some(), vector.is_some()));
-        let first = kinds.clone().next().unwrap_or_default();
-        kinds.by_ref().enumerate().try_for_each(|(index, kind)| {
-            ensure!(kind != (false, false), "entry {index} has neither a token nor an embedding");
+        let kind = |at: usize| (self.entries[at].token.is_some(), self.extras[at][0].is_some());
+        let carried = |at: usize| (self.entries[at].row.is_some(), self.extras[at][1].is_some());
+        let (first, is_row) = (kind(0), carried(0).0 && self.limits.state_width.is_none());
+        (0..self.entries.len()).try_for_each(|index| {
+            let kind = kind(index);
+            ensure!(carried(index) == carried(0), "if one entry has a state or a row, all must");
+            ensure!(kind != (false, false) || carried(0).0, "entry {index} has neither a token nor an embedding");
+            ensure!(!is_row || kind == (false, false), "entry {index} cannot have a row too");
             ensure!(
                 kind == first || kind == (first.1, first.0),
                 "if one entry has both a token and an embedding, all must"
             );
             ensure!(kind == first || rules.mixed, "this model takes no batch with both tokens and embeddings");
+            let len = self.extras[index][0].as_ref().map_or(rules.width, ExactSizeIterator::len);
+            ensure!(len == rules.width, "entry {index} has an embedding of {len} values, not {}", rules.width);
             Ok(())
         })
     }
@@ -111,7 +115,8 @@ mod tests {
     /// Sequences 0 and 1 hold positions 0 to 4.
     fn verdict(batch: &Batch) -> String {
         let held = |sequence| (sequence < 2).then_some(0..=4);
-        let rules = Rules { mixed: false, sharing: true, branching: true, position_limit: Some(100), held: &held };
+        let rules =
+            Rules { mixed: false, width: 2, sharing: true, branching: true, position_limit: Some(100), held: &held };
         batch.check(&rules).map_or_else(|error| error.to_string(), |()| "fine".into())
     }
 

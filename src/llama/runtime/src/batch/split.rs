@@ -1,5 +1,7 @@
 //! Cutting a batch into micro-batches.
 
+use std::ops::Range;
+
 use llama_models::{Entry, Group, MicroBatch};
 
 use super::Batch;
@@ -11,15 +13,23 @@ impl Batch {
     }
 
     /// The same, but a micro-batch also ends where sequences part, so that each has one recurrent state to go on from.
-    pub(crate) fn split_at_branches(&self, size: usize, all_outputs: bool) -> Vec<MicroBatch> {
+    /// It does not end within a sequence's last few entries if there are so few that they can be taken back.
+    pub(crate) fn split_at_branches(&self, size: usize, all_outputs: bool, rollback: usize) -> Vec<MicroBatch> {
         let (mut parts, mut rest) = (Vec::new(), &self.entries[..]);
         while !rest.is_empty() {
             let mut company = vec![None; self.limits.n_sequences];
             let stays = |entry: &&Entry| {
                 entry.sequences.iter().all(|id| *company[id].get_or_insert(entry.sequences) == entry.sequences)
             };
+            let mut len = rest.iter().take(size).take_while(stays).count();
+            let like_last = |entry: &&Entry| entry.sequences == rest[len - 1].sequences;
+            let before = rest[..len].iter().rev().take_while(like_last).count();
+            let after = rest[len..].iter().take(rollback + 1).take_while(like_last).count();
+            if after > 0 && before + after <= rollback + 1 && before < len {
+                len -= before;
+            }
             let run;
-            (run, rest) = rest.split_at(rest.iter().take(size).take_while(stays).count());
+            (run, rest) = rest.split_at(len);
             parts.push(self.arrange(run, all_outputs));
         }
         parts
@@ -41,21 +51,24 @@ impl Batch {
         }
         let mut outputs: Vec<usize> = (0..entries.len()).filter(|&at| entries[at].output).collect();
         outputs.sort_by_key(|&at| entries[at].index);
-        MicroBatch { vectors: self.gather_vectors(&entries), entries, groups, outputs }
+        let vector = |entry: &Entry| self.extras[entry.index][0].clone();
+        // A vector beside a token is its state.
+        let beside = |entry: &Entry| {
+            vector(entry).filter(|it| entry.token.is_some() && Some(it.len()) == self.limits.state_width)
+        };
+        let vectors = self.gather(&entries, |entry| vector(entry).filter(|_| entry.token.is_none()));
+        let states = self.gather(&entries, |entry| self.extras[entry.index][1].clone().or_else(|| beside(entry)));
+        MicroBatch { vectors, states, entries, groups, outputs }
     }
 
-    fn gather_vectors(&self, entries: &[Entry]) -> Vec<f32> {
-        if entries.iter().all(|entry| entry.token.is_some()) {
-            return Vec::new();
+    /// A row for each entry, of zeros where it has none. Empty if none has one.
+    fn gather(&self, entries: &[Entry], place: impl Fn(&Entry) -> Option<Range<usize>>) -> Vec<f32> {
+        let Some(width) = entries.iter().find_map(&place).map(|range| range.len()) else { return Vec::new() };
+        let mut rows = vec![0.0; entries.len() * width];
+        for (entry, row) in entries.iter().zip(rows.chunks_exact_mut(width)) {
+            place(entry).into_iter().for_each(|range| row.copy_from_slice(&self.values[range]));
         }
-        let width = self.limits.width;
-        let mut vectors = vec![0.0; entries.len() * width];
-        for (entry, row) in entries.iter().zip(vectors.chunks_exact_mut(width)) {
-            if let (None, Some(start)) = (entry.token, self.vector_starts[entry.index]) {
-                row.copy_from_slice(&self.vectors[start..][..width]);
-            }
-        }
-        vectors
+        rows
     }
 }
 
@@ -63,6 +76,14 @@ impl Batch {
 mod tests {
     use super::super::tests::batch_of;
     use super::*;
+
+    #[test]
+    fn entries_that_may_be_taken_back_stay_together() {
+        let batch = batch_of(&[(&[0], 0), (&[0], 1), (&[0], 2), (&[1], 0), (&[1], 1), (&[1], 2)]);
+        let lens =
+            |rollback| batch.split_at_branches(4, true, rollback).iter().map(|it| it.entries.len()).collect::<Vec<_>>();
+        assert_eq!([lens(1), lens(2)], [[4, 2], [3, 3]]);
+    }
 
     #[test]
     fn sequences_are_gathered_and_outputs_keep_their_order() {

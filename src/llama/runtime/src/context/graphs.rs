@@ -4,12 +4,12 @@ use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
 use llama_models::blocks::CachedExperts;
 use llama_models::{
-    CacheSlot, CacheView, Feed, History, Host, LowRank, MicroBatch, Outline, Pass, Ports, Recall, Site, Span, Stage,
-    StateSlot, Weight,
+    CacheSlot, CacheView, Carried, Entry, Feed, History, Host, Lent, LowRank, MicroBatch, Outline, Pass, Ports, Recall,
+    Shelf, Site, Span, Stage, StateSlot, SummarySlot, SummaryView, Weight,
 };
 
-use super::Context;
 use super::sampling::SampledPorts;
+use super::{Context, Links};
 use crate::Memory;
 use crate::adapters::Adapters;
 use crate::model::Body;
@@ -31,6 +31,7 @@ pub(super) struct Resources<'a> {
     adapters: &'a Adapters,
     memory: Option<&'a Memory>,
     moe_cache: Option<&'a MoeCache>,
+    links: &'a Links,
     pin: bool,
 }
 
@@ -48,7 +49,20 @@ impl Host for Resources<'_> {
     }
 
     fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>> {
-        self.memory.map(|memory| memory.view(slot))
+        let borrowed = self.body.definition.traits.draft.borrows_memory;
+        Some(self.memory?.view(if borrowed { self.memory?.last_slot(slot.0 == 1)? } else { slot }))
+    }
+
+    fn summary(&self, slot: SummarySlot) -> Option<SummaryView<'_>> {
+        self.memory?.summary(slot)
+    }
+
+    fn shelf(&self, shelf: Shelf) -> Option<&Stored> {
+        self.links.shelves[shelf as usize].as_ref()
+    }
+
+    fn lent(&self, what: Lent) -> Option<&Stored> {
+        self.links.lent(what)
     }
 
     fn state(&self, slot: StateSlot) -> Option<&Stored> {
@@ -81,6 +95,10 @@ impl Recall for NoMemory {
         History { places: &[], cells: &[], straight: true, stream_start: 0 }
     }
 
+    fn token_before(&self, _: &Entry, _: usize) -> Option<Option<i32>> {
+        None
+    }
+
     fn state_row(&self, _: usize) -> usize {
         0
     }
@@ -92,7 +110,14 @@ impl Context {
         let pin = !body.devices.accelerators.is_empty()
             && (outline.n_entries < OFFLOAD_ENTRIES || body.devices.all_offloaded());
         let memory = self.memory.as_ref().filter(|_| cached && outline.stage == Stage::Decode);
-        Ok(Resources { body, adapters: &self.adapters, memory, moe_cache: self.moe_cache.as_ref(), pin })
+        Ok(Resources {
+            body,
+            adapters: &self.adapters,
+            memory,
+            moe_cache: self.moe_cache.as_ref(),
+            links: &self.links,
+            pin,
+        })
     }
 
     /// The model's graph for an outline, with whatever `extend` adds to it.
@@ -103,8 +128,8 @@ impl Context {
         extend: impl Fn(&Graph, &Ports) -> T,
     ) -> Result<(Graph, (Ports, T))> {
         let resources = self.resources(outline, cached)?;
-        let definition = &resources.body.definition;
-        Ok(Graph::build(definition.graph_size(), |graph| {
+        let definition = resources.body.network(self.links.predicts);
+        Ok(Graph::build(resources.body.definition.graph_size(), |graph| {
             let ports = definition.build(Pass::new(graph, &resources, outline, &self.options, &definition.traits));
             let added = extend(graph, &ports);
             (ports, added)
@@ -112,14 +137,19 @@ impl Context {
     }
 
     pub(super) fn outline(&self, stage: Stage, batch: &MicroBatch, spans: Vec<Vec<Span>>) -> Outline {
-        let feed = match batch.vectors.is_empty() {
+        let feed = match batch.entries.iter().all(|entry| entry.token.is_some()) {
             true => Feed::Tokens,
             false if batch.entries.iter().all(|entry| entry.token.is_none()) => Feed::Vectors,
             false => Feed::Mixed,
         };
         let n_encoded = if stage == Stage::Decode { self.encoded.sequences.len() } else { 0 };
         let (n_entries, n_outputs, groups) = (batch.entries.len(), batch.outputs.len(), batch.groups.clone());
-        Outline { stage, feed, n_entries, n_outputs, groups, spans, n_encoded }
+        let carried = match batch.entries[0].row {
+            Some(_) => Carried::Rows,
+            None if batch.states.is_empty() => Carried::Nothing,
+            None => Carried::Values,
+        };
+        Outline { stage, feed, carried, n_entries, n_outputs, groups, spans, n_encoded }
     }
 
     /// Makes sure that the scheduler holds the graph for a micro-batch.

@@ -1,5 +1,6 @@
 //! A context: one model at work, with its own memory, devices and results.
 
+mod drafting;
 mod graphs;
 mod outputs;
 mod params;
@@ -15,11 +16,13 @@ use std::ffi::c_void;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use drafting::Links;
+pub use drafting::Target;
 use ggml_client::{BufferType, Callback, Graph, Scheduler, SchedulerParams, Threads};
 use graphs::Loaded;
 use llama_models::blocks::Pooling;
-use llama_models::{Encoded, Options, Site};
+use llama_models::{Encoded, Options, Site, Traits};
 pub use outputs::Outputs;
 pub use params::{ContextParams, FlashAttention, Sizes};
 pub use process::ProcessError;
@@ -54,6 +57,7 @@ pub struct Context {
     samplers: HashMap<usize, Box<dyn GraphSampler>>,
     memory: Option<Memory>,
     moe_cache: Option<MoeCache>,
+    links: Links,
     encoded: Encoded,
     outputs: Outputs,
     /// The data of the states that were saved on the devices, by the id that each was saved under.
@@ -75,14 +79,27 @@ impl Context {
         self.options.pooling
     }
 
+    /// How many tokens a recurrent state can be taken back by.
+    pub fn rollback(&self) -> usize {
+        self.options.drafting.rollback
+    }
+
+    /// Those of the network that the context runs.
+    fn traits(&self) -> &Traits {
+        self.model.body().map_or(&self.model.traits, |body| &body.network(self.links.predicts).traits)
+    }
+
     pub fn batch_limits(&self) -> BatchLimits {
-        let Model { dims, traits, .. } = &*self.model;
+        let (dims, traits) = (&self.model.dims, self.traits());
+        let encoded_width = traits.draft.feature_width.unwrap_or(traits.input_width);
         let Sizes { batch: capacity, sequences: n_sequences, .. } = self.sizes;
         BatchLimits {
             capacity,
             n_sequences,
             n_tokens: dims.vocab,
-            width: traits.input_width,
+            width: if traits.draft.variant.is_some() { encoded_width } else { traits.input_width },
+            encoded_width,
+            state_width: traits.draft.state_width,
             n_positions: traits.n_positions(),
         }
     }
@@ -116,15 +133,6 @@ impl Context {
         if std::mem::replace(&mut self.options.embeddings, wanted) != wanted {
             self.loaded = None;
         }
-    }
-
-    /// Whether to keep each entry's input to a layer. One past the last layer stands for that one's output.
-    pub fn set_tap(&mut self, layer: usize, wanted: bool) -> Result<()> {
-        ensure!(layer <= self.model.dims.layers, "the model has no layer {layer}");
-        self.options.tapped_layers.retain(|&tapped| tapped != layer);
-        self.options.tapped_layers.extend(wanted.then_some(layer));
-        self.loaded = None;
-        Ok(())
     }
 
     /// The adapters must be this model's.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::Pooling;
-use llama_models::{MicroBatch, Options};
+use llama_models::{Handover, MicroBatch, Options};
 
 use super::graphs::Loaded;
 use super::sampling::SampledRow;
@@ -67,6 +67,8 @@ pub struct Outputs {
     n_tokens: usize,
     logits: Table,
     embeddings: Table,
+    /// Those that are handed over to a draft.
+    states: Table,
     /// For each entry of the batch, its row if it is an output that has been computed.
     rows: Vec<Option<usize>>,
     /// The rows that have been computed, and that the batch has in all.
@@ -89,6 +91,7 @@ impl Outputs {
             n_tokens,
             logits,
             embeddings,
+            states: Table::default(),
             rows,
             n_rows: 0,
             n_expected: 0,
@@ -138,9 +141,17 @@ impl Outputs {
         if let Some(port) = loaded.ports.embeddings.filter(|_| pooled) {
             self.pool(&scheduler.read(port), port, batch, options.pooling);
         }
+        self.states.present = false;
+        if let Some(port) = loaded.ports.states {
+            let (first, count) = match options.drafting.handover {
+                Some(Handover::All) => (batch.first_index(), self.rows.len()),
+                _ => (self.n_rows, self.n_expected),
+            };
+            let (buffer, row_bytes) = (self.states.reserve(port.shape[0], count, self.pinned)?, 4 * port.shape[0]);
+            scheduler.download(port, 0, buffer, first * row_bytes, port.shape[1] * row_bytes);
+        }
         for &(layer, port) in &loaded.ports.taps {
-            let (width, all) = (port.shape[0], self.taps.entry(layer).or_default());
-            all.resize(all.len().max(width * self.rows.len()), 0.0);
+            let (width, all) = (port.shape[0], self.room_for_tap(layer, port.shape[0]));
             for (entry, row) in batch.entries.iter().zip(scheduler.read::<f32>(port).chunks_exact(width)) {
                 all[entry.index * width..][..width].copy_from_slice(row);
             }
@@ -194,7 +205,27 @@ impl Outputs {
         self.pooled.get_mut(&sequence).map(|pooled| &mut pooled.values[..])
     }
 
-    pub fn tap(&mut self, layer: usize) -> Option<&mut [f32]> {
+    /// The states that were handed over.
+    pub fn states(&self) -> Option<*mut f32> {
+        self.states.row(0)
+    }
+
+    /// An entry's state, where there is one `of_all` entries or only of the outputs.
+    pub(super) fn state(&self, index: i32, of_all: bool) -> Result<Option<*mut f32>> {
+        let entry = || {
+            usize::try_from(index).ok().filter(|&it| it < self.rows.len()).context("the last batch has no such entry")
+        };
+        Ok(self.states.row(if of_all { entry()? } else { self.row(index)? }))
+    }
+
+    /// A row for each entry of the batch.
+    pub(super) fn room_for_tap(&mut self, layer: usize, width: usize) -> &mut [f32] {
+        let (all, len) = (self.taps.entry(layer).or_default(), width * self.rows.len());
+        all.resize(all.len().max(len), 0.0);
+        &mut all[..len]
+    }
+
+    pub(super) fn tap(&mut self, layer: usize) -> Option<&mut [f32]> {
         self.taps.get_mut(&layer).map(Vec::as_mut_slice)
     }
 

@@ -1,12 +1,14 @@
 //! What a caller asks of a context, and what that comes to for a model.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use ggml_client::{Callback, SchedulerParams, Type};
 use llama_models::blocks::Pooling;
 use llama_models::{MAX_SEQUENCES, RopeRequest};
 
+use super::Target;
 use crate::memory::PADDING;
 use crate::{Model, MoeCacheParams};
 
@@ -51,6 +53,12 @@ pub struct ContextParams {
     /// Whether all sequences share one stream of cells.
     pub unified: bool,
     pub moe_cache: MoeCacheParams,
+    /// Whether to run the blocks that predict further tokens.
+    pub predicts: bool,
+    /// How many tokens a recurrent state can be taken back by, where the architecture allows it.
+    pub rollback: usize,
+    /// The context that a draft model reads from.
+    pub target: Option<Arc<dyn Target>>,
     pub timed: bool,
     pub scheduler: SchedulerParams,
     pub abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,

@@ -50,12 +50,29 @@ impl Context {
 
     /// Encoding reads a batch all at once and keeps nothing of it. A model without a memory can only do that.
     pub fn process(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
+        let has_rows = self.borrow_rows(batch).map_err(ProcessError::Invalid)?;
+        let outcome = self.with_memory(|context| context.process_parts(stage, batch)).map_err(ProcessError::Invalid)?;
+        if has_rows {
+            self.scheduler.synchronize();
+        }
+        outcome
+    }
+
+    /// The memory, if a batch adds to it.
+    fn growing_memory(&mut self, stage: Stage) -> Option<&mut Memory> {
+        let grows = stage == Stage::Decode && !self.borrows_memory();
+        self.memory.as_mut().filter(|_| grows)
+    }
+
+    fn process_parts(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
         let stage = if self.memory.is_some() { stage } else { Stage::Encode };
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
-        let recurrent = self.memory.as_ref().is_some_and(Memory::is_recurrent);
-        let split = if recurrent { Batch::split_at_branches } else { Batch::split };
-        let parts = split(batch, self.sizes.micro_batch, self.wants_all_outputs(stage));
-        if stage == Stage::Decode && !self.memory.as_ref().is_some_and(|memory| memory.has_room(&parts)) {
+        let (size, all_outputs) = (self.sizes.micro_batch, self.wants_all_outputs(stage));
+        let parts = match self.memory.as_ref().is_some_and(Memory::is_recurrent) {
+            true => batch.split_at_branches(size, all_outputs, self.rollback()),
+            false => batch.split(size, all_outputs),
+        };
+        if self.growing_memory(stage).is_some_and(|memory| !memory.has_room(&parts)) {
             return Err(ProcessError::NoRoom(batch.entries().len()));
         }
         self.stopwatch.start(batch.entries().len());
@@ -65,7 +82,7 @@ impl Context {
         self.scheduler.set_abort_callback(self.abort);
         for part in &parts {
             if let Err(error) = self.run(stage, part) {
-                self.memory.iter_mut().filter(|_| stage == Stage::Decode).for_each(|memory| memory.retract(part));
+                self.growing_memory(stage).into_iter().for_each(|memory| memory.retract(part));
                 return Err(error.into());
             }
         }
@@ -78,7 +95,7 @@ impl Context {
         let fits =
             limits.n_sequences <= own.n_sequences && n_entries <= own.capacity && limits.n_tokens <= own.n_tokens;
         ensure!(
-            fits && (limits.width, limits.n_positions) == (own.width, own.n_positions),
+            fits && (limits.state_width, limits.n_positions) == (own.state_width, own.n_positions),
             "the batch was made for another context"
         );
         let at_once = stage == Stage::Encode || !self.causal;
@@ -90,6 +107,7 @@ impl Context {
 
         let memory = self.memory.as_ref().filter(|_| stage == Stage::Decode);
         batch.check(&Rules {
+            width: if stage == Stage::Encode { own.encoded_width } else { own.width },
             mixed: body.architecture.takes_mixed_batches(),
             sharing: memory.is_none_or(Memory::is_unified),
             branching: memory.is_some(),
@@ -108,7 +126,10 @@ impl Context {
     }
 
     fn run(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
-        let spans = self.memory.as_mut().filter(|_| stage == Stage::Decode).map(|memory| memory.admit(batch));
+        let spans = match self.growing_memory(stage) {
+            Some(memory) => Some(memory.admit(batch)),
+            None => self.memory.as_ref().filter(|_| stage == Stage::Decode).map(|memory| memory.spans(batch)),
+        };
         self.load(self.outline(stage, batch, spans.unwrap_or_default()), batch)?;
         let loaded = self.loaded.as_ref().expect("it was just loaded");
 
@@ -125,7 +146,7 @@ impl Context {
             self.encoded = Encoded { rows: self.scheduler.read(port), sequences };
         }
         self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;
-        if stage == Stage::Decode && self.memory.as_ref().is_some_and(Memory::is_recurrent) {
+        if self.growing_memory(stage).is_some_and(|memory| memory.is_recurrent()) {
             if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
                 self.scheduler.synchronize();
             }

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use ggml_abi::{ggml_backend_dev_type, ggml_cgraph};
 use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, SchedulerParams, Threads};
 use llama_models::blocks::Pooling;
-use llama_models::{Columns, Group, Options, Outline, RopeOptions, RopeScaling, Site, Stage};
+use llama_models::{Columns, Drafting, Group, Options, Outline, RopeOptions, RopeScaling, Site, Stage};
 
-use super::{Context, ContextParams, FlashAttention, Outputs, Sizes, Stopwatch};
+use super::{Context, ContextParams, FlashAttention, Links, Outputs, Sizes, Stopwatch};
 use crate::memory::{MemoryParams, PADDING};
 use crate::model::SplitMode;
 use crate::moe_cache::MoeCache;
 use crate::storage::{distinct, log_size, storages};
 use crate::{Memory, Model};
+
+const MAX_ROLLBACK: usize = 1024;
 
 /// The bytes that a context has in one kind of memory.
 pub struct Usage {
@@ -24,9 +26,10 @@ pub struct Usage {
     pub compute: usize,
 }
 
-fn start_backends(model: &Model) -> Result<Backends> {
+/// A draft also needs the devices that its target's tensors lie on.
+fn start_backends(model: &Model, target: Option<&Model>) -> Result<Backends> {
     let cpu = Device::cpu().context("no CPU back end is loaded: call ggml_backend_load_all first")?;
-    let others = model.devices().iter().copied().filter(|&device| device != cpu);
+    let others = [model].into_iter().chain(target).flat_map(Model::devices).copied().filter(|&device| device != cpu);
     let others = distinct(others.chain(Device::of_kind(ggml_backend_dev_type::ACCEL)));
     let staging = model.body().ok().and_then(|body| body.devices.pinned()).unwrap_or_else(|| cpu.buffer_type());
     let devices: Vec<_> =
@@ -39,6 +42,9 @@ impl Context {
         let causal = params.causal.unwrap_or(model.dims.causal && !model.traits.bidirectional);
         let sizes = params.sizes.resolve(model.trained_context(), causal, params.unified)?;
         let flash_attention = params.flash_attention_for(&model)?;
+        let links = Links::new(&model, params)?;
+        let rollback = if model.traits.reversible { params.rollback } else { 0 };
+        ensure!(rollback <= MAX_ROLLBACK, "n_rs_seq is {rollback}, and at most {MAX_ROLLBACK} are possible");
         let options = Options {
             flash_attention: flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention,
             embeddings: params.embeddings,
@@ -46,15 +52,17 @@ impl Context {
             sequence_room: sizes.sequence,
             rope: RopeOptions::new(&model.dims, &model.traits, &params.rope),
             tapped_layers: Vec::new(),
+            drafting: Drafting { rollback, ..Drafting::default() },
         };
         let pinned = model.body().ok().and_then(|body| body.devices.home(Site::Output).host_buffer_type());
         let pipelined = model.body().is_ok_and(|body| body.devices.form_pipeline()) && params.offload_cache;
+        let backends = start_backends(&model, links.target_model.as_deref())?;
         let mut context = Self {
             sizes,
             causal,
             threads: params.threads.map(Threads::new),
             abort: params.abort,
-            scheduler: Scheduler::new(start_backends(&model)?, SchedulerParams { pipelined, ..params.scheduler }),
+            scheduler: Scheduler::new(backends, SchedulerParams { pipelined, ..params.scheduler }),
             scheduler_params: params.scheduler,
             loaded: None,
             options,
@@ -62,6 +70,7 @@ impl Context {
             samplers: Default::default(),
             memory: None,
             moe_cache: None,
+            links,
             encoded: Default::default(),
             outputs: Outputs::new(pinned, model.dims.vocab),
             snapshots: Default::default(),
@@ -76,7 +85,7 @@ impl Context {
             context.make_memory(params, flash_attention)?;
             context.moe_cache = MoeCache::new(&context.model, params.moe_cache)?;
             context.log_settings(params);
-            context.reserve_within_means()?;
+            context.with_memory(Self::reserve_within_means)??;
         }
         let RopeOptions { scale, original_context, .. } = context.options.rope;
         let dims = &context.model.dims;
@@ -111,6 +120,8 @@ impl Context {
         let window_capacity =
             window.map_or(sizes.sequence, |it| sizes.sequence.min(it.size() * sharers + sizes.micro_batch));
         let mut layout = MemoryParams {
+            predicts: self.links.predicts,
+            rollback: self.rollback(),
             capacity: sizes.sequence,
             window_capacity: window_capacity.next_multiple_of(PADDING),
             n_streams: sizes.context / sizes.sequence,
@@ -123,7 +134,7 @@ impl Context {
             offload: params.offload_cache,
             imaginary: true,
         };
-        if self.options.flash_attention && !body.devices.accelerators.is_empty() {
+        if self.options.flash_attention && !body.devices.accelerators.is_empty() && !self.borrows_memory() {
             self.memory = Memory::new(body, model.dims.layers, &layout)?;
             self.options.flash_attention =
                 asked == FlashAttention::On || self.devices_attend(Columns::Cells { stream: 0 })?;

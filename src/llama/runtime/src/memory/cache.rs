@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::Rope;
-use llama_models::{CacheLayer, Entry, MicroBatch, Sequences};
+use llama_models::{CacheLayer, Entry, MicroBatch, Rotation, Sequences};
 
 use super::MemoryParams;
 use super::cells::{Cell, Cells, Positions};
@@ -26,13 +26,15 @@ pub struct Cache {
     pub cells: Cells,
     pub layers: Vec<Layer>,
     pub transposed: bool,
+    /// Whether it holds the keys of indexers.
+    pub index: bool,
     /// The sizes of the Hadamard matrices for keys and values, or 0.
     pub rotation_sizes: [usize; 2],
     /// The cells of the micro-batch that was admitted last, counting through all streams.
     pub taken: Vec<usize>,
 }
 
-fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored> {
+pub fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored> {
     let spec = TensorSpec::new(format!("cache_rotation_{size}"), Type::F32, [size, size]);
     let matrix = Storage::single(spec, if imaginary { Backing::Imaginary(home) } else { Backing::Unfilled(home) })?;
     matrix.storage().mark_as_weights();
@@ -47,8 +49,9 @@ fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored> {
 
 /// Quantized heads are rotated if all have one size: keys by the largest power of two in it, values by the least.
 fn rotation_sizes(layers: &[(&CacheLayer, BufferType)], params: &MemoryParams) -> [usize; 2] {
+    let always = layers.iter().any(|(layer, _)| layer.rotation == Rotation::Always);
     let size = |ty: Type, sizes: Vec<usize>, most: usize| match sizes[..] {
-        [size] if params.rotate && ty.is_quantized() && size.is_multiple_of(LEAST_ROTATION) => {
+        [size] if (always || params.rotate && ty.is_quantized()) && size.is_multiple_of(LEAST_ROTATION) => {
             most.min(1 << size.trailing_zeros())
         }
         _ => 0,
@@ -91,14 +94,21 @@ impl Cache {
             values: layer.value_size.map(|_| plane(params.transposed)),
             key_size: layer.key_size,
             rope: layer.rope,
-            // Keys that serve as values too are stored as they are.
             rotations: rotations
                 .iter()
-                .find(|(at, _)| *at == home && layer.value_size.is_some())
+                .find(|(at, _)| *at == home && layer.rotation != Rotation::Never)
                 .map(|(_, pair)| pair.clone())
                 .unwrap_or_default(),
         });
-        Ok(Self { cells, layers: layers.collect(), transposed: params.transposed, rotation_sizes, taken: Vec::new() })
+        let index = wanted.iter().any(|(layer, _)| layer.index);
+        Ok(Self {
+            index,
+            cells,
+            layers: layers.collect(),
+            transposed: params.transposed,
+            rotation_sizes,
+            taken: Vec::new(),
+        })
     }
 
     /// Every layer's keys, and then the values.

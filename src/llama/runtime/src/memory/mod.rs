@@ -8,6 +8,7 @@ mod spans;
 mod state;
 mod states;
 mod stream;
+mod summaries;
 
 use std::ops::RangeInclusive;
 
@@ -17,11 +18,13 @@ use cells::Cells;
 pub use cells::Positions;
 use ggml_client::{BufferType, Storage, Stored, Type};
 use llama_models::{
-    CacheSlot, CacheView, Columns, Group, History, MicroBatch, Recall, Sequences, Site, Span, StateSlot,
+    CacheSlot, CacheView, Columns, Entry, Group, History, MicroBatch, Recall, Sequences, Site, Span, StateSlot,
+    SummarySlot, SummaryView,
 };
 pub(crate) use spans::PADDING;
 use states::States;
 pub(crate) use stream::{Reader, Sink, Snapshot, Writer};
+use summaries::Summaries;
 
 use crate::model::Body;
 use crate::storage::storages;
@@ -29,6 +32,10 @@ use crate::storage::storages;
 const EVERYWHERE: Positions = 0..i64::MAX;
 
 pub(crate) struct MemoryParams {
+    /// Whether it is for the network that predicts further tokens.
+    pub predicts: bool,
+    /// How many tokens a recurrent state can be taken back by.
+    pub rollback: usize,
     /// The cells of one stream, and of one in the cache for layers with a window.
     pub capacity: usize,
     pub window_capacity: usize,
@@ -47,12 +54,17 @@ pub(crate) struct MemoryParams {
 }
 
 pub struct Memory {
-    /// One for the layers that see everything, and if the model has a window one for those that do not.
+    /// One for the layers that see everything. If the model has them, one follows for indexers, and one for layers
+    /// with a window.
     caches: Vec<Cache>,
     /// For each of the definition's slots, its cache and its layer there.
     slots: Vec<(usize, usize)>,
-    /// `None` if the model has no recurrent layers.
+    /// `None` if the model has neither recurrent layers nor summaries.
     states: Option<States>,
+    summaries: Option<Summaries>,
+    sequences_apart: bool,
+    /// Whether saved states name each cell's token.
+    saves_tokens: bool,
     unified: bool,
     listable: bool,
     /// Whether a token has a height and width as well as a position.
@@ -62,43 +74,65 @@ pub struct Memory {
 impl Memory {
     /// `None` if the model keeps nothing between batches.
     pub(crate) fn new(body: &Body, n_layers: usize, params: &MemoryParams) -> Result<Option<Self>> {
-        let (wanted, traits) = (&body.definition.caches, &body.definition.traits);
-        if wanted.is_empty() && body.definition.states.is_empty() {
+        let network = body.network(params.predicts);
+        let (wanted, traits) = (&network.caches, &network.traits);
+        if wanted.is_empty() && network.states.is_empty() {
             return Ok(None);
         }
         let home = |layer| match params.offload {
             true => body.devices.home(Site::Layer(layer)).buffer_type(),
             false => BufferType::cpu(),
         };
-        let recurrent: Vec<_> = body.definition.states.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let states = (!recurrent.is_empty())
-            .then(|| States::new(&recurrent, params.n_sequences, n_layers, params.imaginary))
+        let recurrent: Vec<_> = network.states.iter().map(|layer| (layer, home(layer.layer))).collect();
+        let summarized: Vec<_> = network.summaries.iter().map(|layer| (layer, home(layer.layer))).collect();
+        let summaries = (!traits.summaries.is_empty())
+            .then(|| Summaries::new(&traits.summaries, &summarized, params))
             .transpose()?;
-        let kinds = match traits.window {
+        let states = (!recurrent.is_empty() || summaries.is_some())
+            .then(|| States::new(&recurrent, n_layers, params))
+            .transpose()?;
+        let mut kinds = match traits.window {
             _ if wanted.is_empty() => Vec::new(),
             Some(_) if !traits.single_cache => vec![(params.capacity, None), (params.window_capacity, traits.window)],
             window => vec![(params.capacity, window)],
         };
+        if wanted.iter().any(|layer| layer.index) {
+            kinds.insert(1, kinds[0]);
+        }
         let mut members = vec![Vec::new(); kinds.len()];
         let mut slots = Vec::new();
         for layer in wanted {
-            let cache = if layer.windowed { kinds.len() - 1 } else { 0 };
+            let cache = if layer.windowed { kinds.len() - 1 } else { usize::from(layer.index) };
             slots.push((cache, members[cache].len()));
             members[cache].push((layer, home(layer.layer)));
         }
-        let caches = members.iter().zip(kinds).map(|(layers, (capacity, window))| {
-            Cache::new(Cells::new(capacity, params.n_streams, window), layers, params)
-        });
+        // Summaries are found by sequence, so each has a stream of its own.
+        let n_streams = if summaries.is_some() { params.n_sequences } else { params.n_streams };
+        let caches = members
+            .iter()
+            .zip(kinds)
+            .map(|(layers, (capacity, window))| Cache::new(Cells::new(capacity, n_streams, window), layers, params));
         let (unified, listable, spatial) =
-            (wanted.is_empty() || params.n_streams == 1, params.listable, traits.n_positions() > 1);
-        Ok(Some(Self { caches: caches.collect::<Result<_>>()?, slots, states, unified, listable, spatial }))
+            (wanted.is_empty() || n_streams == 1, params.listable, traits.n_positions() > 1);
+        let (sequences_apart, saves_tokens) = (traits.sequences_apart, spatial || traits.recalls_tokens);
+        Ok(Some(Self {
+            caches: caches.collect::<Result<_>>()?,
+            slots,
+            states,
+            summaries,
+            sequences_apart,
+            saves_tokens,
+            unified,
+            listable,
+            spatial,
+        }))
     }
 
     fn cells_mut(&mut self) -> impl Iterator<Item = &mut Cells> {
         self.caches.iter_mut().map(|cache| &mut cache.cells)
     }
 
-    fn n_sequences(&self) -> usize {
+    pub(crate) fn n_sequences(&self) -> usize {
         self.states.as_ref().map_or_else(|| self.caches[0].cells.n_sequences(), |states| states.ends.len())
     }
 
@@ -127,20 +161,21 @@ impl Memory {
         }
     }
 
-    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back, it changes nothing
+    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back too far, it changes nothing
     /// and returns false.
     pub fn remove(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
         let sequences = sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
-        let possible = self.states.iter().all(|states| sequences.clone().all(|it| states.can_remove(it, positions)));
+        let in_summaries = |end: i32| self.summaries.is_some() && !positions.is_empty() && positions.end <= end.into();
+        let possible = self.states.iter().all(|states| {
+            sequences.clone().all(|it| states.can_remove(it, positions) && !states.ends[it].is_some_and(in_summaries))
+        });
         sequences.filter(|_| possible).for_each(|sequence| self.forget(sequence, positions));
         possible
     }
 
     fn forget(&mut self, sequence: usize, positions: &Positions) {
         self.cells_mut().for_each(|cells| cells.remove(sequence, positions));
-        if let Some(states) = self.states.as_mut().filter(|states| states.ends_within(sequence, positions)) {
-            states.ends[sequence] = None;
-        }
+        self.states.iter_mut().for_each(|states| states.remove(sequence, positions));
     }
 
     /// Removes every other sequence.
@@ -150,20 +185,29 @@ impl Memory {
 
     /// A recurrent state is copied whole, whatever the positions.
     pub fn copy(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
+        let positions = if self.summaries.is_some() { &EVERYWHERE } else { positions };
         let fits = self.caches.iter().all(|cache| cache.can_copy(source, target, positions));
         ensure!(fits, "sequence {target} has no room for the copy");
+        if let Some((summaries, states)) =
+            self.summaries.as_ref().zip(self.states.as_ref()).filter(|_| source != target)
+        {
+            summaries.copy(source, target, states.ends[source])?;
+        }
         self.states.iter_mut().filter(|_| source != target).try_for_each(|states| states.copy(source, target))?;
         self.caches.iter_mut().filter(|_| source != target).try_for_each(|cache| cache.copy(source, target, positions))
     }
 
     /// Whether tokens can be moved and still be seen as they would have been.
     pub fn can_shift(&self) -> bool {
-        !self.spatial && self.caches.iter().all(|cache| cache.cells.capacity == self.caches[0].cells.capacity)
+        !self.spatial
+            && self.summaries.is_none()
+            && self.caches.iter().all(|cache| cache.cells.capacity == self.caches[0].cells.capacity)
     }
 
     /// Gives tokens other positions. Their keys are turned before they are next read.
     pub fn move_tokens(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) -> Result<()> {
         ensure!(!self.spatial, "tokens cannot be moved under M-RoPE");
+        ensure!(self.summaries.is_none(), "tokens cannot be moved once they are in summaries");
         self.cells_mut().for_each(|cells| cells.move_tokens(sequence, positions, &to));
         if let Some(states) = self.states.as_mut().filter(|states| states.ends_within(sequence, positions)) {
             states.ends[sequence] = states.ends[sequence].map(&to).filter(|&end| end >= 0);
@@ -180,15 +224,19 @@ impl Memory {
     }
 
     pub(crate) fn state_tensors(&self) -> impl Iterator<Item = &Stored> {
-        self.states.iter().flat_map(States::planes).map(|plane| &plane.tensor)
+        self.states
+            .iter()
+            .flat_map(States::planes)
+            .chain(self.summaries.iter().flat_map(Summaries::planes))
+            .map(|plane| &plane.tensor)
     }
 
     /// The tensors of the caches that hold any token.
     pub fn tensors_in_use(&self) -> impl Iterator<Item = &Stored> {
         let in_use = |cache: &&Cache| (0..cache.cells.n_streams()).any(|stream| !cache.cells.stream(stream).is_empty());
-        let states = self.states.iter().filter(|states| states.ends.iter().any(Option::is_some));
-        let planes = self.caches.iter().filter(in_use).flat_map(Cache::planes).chain(states.flat_map(States::planes));
-        planes.map(|plane| &plane.tensor)
+        let has_states = self.states.iter().any(|states| states.ends.iter().any(Option::is_some));
+        let planes = self.caches.iter().filter(in_use).flat_map(Cache::planes);
+        planes.map(|plane| &plane.tensor).chain(self.state_tensors().filter(move |_| has_states))
     }
 
     pub(crate) fn storages(&self) -> Vec<&Storage> {
@@ -207,13 +255,20 @@ impl Memory {
     }
 
     pub(crate) fn has_room(&self, batches: &[MicroBatch]) -> bool {
-        self.caches.iter().all(|cache| cache.has_room(batches))
+        let mut entries = batches.iter().flat_map(|batch| &batch.entries);
+        self.summaries.iter().all(|summaries| entries.all(|entry| (entry.positions[0] as usize) < summaries.capacity))
+            && self.caches.iter().all(|cache| cache.has_room(batches))
     }
 
     /// Gives a micro-batch its cells, and returns each cache's attention nodes.
     pub(crate) fn admit(&mut self, batch: &MicroBatch) -> Vec<Vec<Span>> {
         self.caches.iter_mut().for_each(|cache| cache.admit(batch));
-        self.caches.iter().map(|cache| cache.cells.spans(batch, self.listable)).collect()
+        self.spans(batch)
+    }
+
+    /// Each cache's attention nodes, for queries that see what it holds now.
+    pub(crate) fn spans(&self, batch: &MicroBatch) -> Vec<Vec<Span>> {
+        self.caches.iter().map(|cache| cache.cells.spans(batch, self.listable, self.sequences_apart)).collect()
     }
 
     /// Records that the last micro-batch was computed. If it had shared entries, the devices must be idle.
@@ -240,6 +295,15 @@ impl Memory {
         self.states.as_ref()?.layers[slot.index][slot.part as usize].as_ref().map(|plane| &plane.tensor)
     }
 
+    pub(crate) fn summary(&self, slot: SummarySlot) -> Option<SummaryView<'_>> {
+        self.summaries.as_ref().map(|summaries| summaries.view(slot))
+    }
+
+    /// The slot of the last layer that has a window, or of the last that has none.
+    pub(crate) fn last_slot(&self, windowed: bool) -> Option<CacheSlot> {
+        self.slots.iter().rposition(|&(cache, _)| self.caches[cache].cells.window.is_some() == windowed).map(CacheSlot)
+    }
+
     pub(crate) fn view(&self, slot: CacheSlot) -> CacheView<'_> {
         let (cache, layer) = self.slots[slot.0];
         let (layer, transposed) = (&self.caches[cache].layers[layer], self.caches[cache].transposed);
@@ -256,6 +320,13 @@ impl Recall for Memory {
 
     fn history(&self, cache: usize, sequence: usize) -> History<'_> {
         self.caches[cache].cells.history(sequence)
+    }
+
+    fn token_before(&self, entry: &Entry, distance: usize) -> Option<Option<i32>> {
+        let cells = &self.caches.last()?.cells;
+        let history = cells.history(entry.sequence());
+        let cell = *history.cells.get(history.rank(entry.place()).checked_sub(distance)?)?;
+        Some(cells.stream(cells.stream_of(entry.sequence()))[cell as usize].token)
     }
 
     fn state_row(&self, sequence: usize) -> usize {

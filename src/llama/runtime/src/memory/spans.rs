@@ -8,11 +8,12 @@ use super::cells::Cells;
 pub const PADDING: usize = 256;
 
 impl Cells {
-    /// The micro-batch must have its cells already. `listable` says whether attention can take a list of rows.
-    pub fn spans(&self, batch: &MicroBatch, listable: bool) -> Vec<Span> {
-        if !listable && self.n_streams() == 1 {
+    /// The micro-batch must have its cells already. `listable` says whether attention can take a list of rows, and
+    /// `apart` that sequences in one stream get a node each.
+    pub fn spans(&self, batch: &MicroBatch, listable: bool, apart: bool) -> Vec<Span> {
+        if !listable && !apart && self.n_streams() == 1 {
             let queries = Group { first: 0, slices: 1, slice_len: batch.entries.len() };
-            let n_columns = self.stream(0).len().next_multiple_of(PADDING);
+            let n_columns = self.stream(0).len().max(1).next_multiple_of(PADDING);
             return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_columns }];
         }
         let mut spans = Vec::new();
@@ -25,7 +26,7 @@ impl Cells {
                 spans.push(Span {
                     queries: group,
                     columns: Columns::Listed,
-                    n_columns: longest.next_multiple_of(PADDING),
+                    n_columns: longest.max(1).next_multiple_of(PADDING),
                 });
                 continue;
             }
@@ -34,7 +35,7 @@ impl Cells {
                 let queries = Group { first, slices: run.len(), ..group };
                 let longest = run.iter().map(|leader| self.extent(leader.sequence())).max().unwrap_or(0);
                 let columns = Columns::Cells { stream: self.stream_of(run[0].sequence()) };
-                spans.push(Span { queries, columns, n_columns: longest.next_multiple_of(PADDING) });
+                spans.push(Span { queries, columns, n_columns: longest.max(1).next_multiple_of(PADDING) });
                 first += queries.n_entries();
             }
         }
@@ -70,7 +71,7 @@ mod tests {
         let entries: Vec<_> = sequences.chunks(1).map(|sequence| (sequence, 0)).collect();
         let (batch, mut cells) = (batch_of(&entries).split(8, false).remove(0), Cells::new(256, n_streams, None));
         batch.entries.iter().for_each(|entry| _ = cells.insert(entry.into()));
-        cells.spans(&batch, listable).iter().map(|span| (span.columns, span.queries.slices)).collect()
+        cells.spans(&batch, listable, false).iter().map(|span| (span.columns, span.queries.slices)).collect()
     }
 
     #[test]

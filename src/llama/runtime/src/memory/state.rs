@@ -2,7 +2,8 @@
 //!
 //! For each cache: the number of streams, and for each stream the number of its cells. Unless that is 0, there follow
 //! each cell's place and sequences, the cache's layout, every layer's keys, and every layer's values. The recurrent
-//! states come after the caches.
+//! states come after the caches, and in a model that has them, before the indexers' cache. A model with summaries has
+//! a header first, and those in place of the states.
 
 use anyhow::{Context, Result, ensure};
 use llama_models::{Place, Sequences};
@@ -10,12 +11,27 @@ use llama_models::{Place, Sequences};
 use super::cache::Cache;
 use super::cells::{Cell, Cells};
 use super::plane::Plane;
-use super::states::SavedStates;
+use super::states::{SavedStates, States};
 use super::stream::{Payload, Reader, Writer};
+use super::summaries::{SavedSummaries, Summaries};
 use super::{EVERYWHERE, Memory};
 
 /// A state that has been read and checked in full, so that applying it cannot go wrong halfway.
-pub(crate) struct Restoration<'a>(Vec<(usize, Cells, Vec<StreamData<'a>>)>, Option<SavedStates<'a>>);
+#[derive(Default)]
+pub(crate) struct Restoration<'a> {
+    sequence: Option<usize>,
+    caches: Vec<(usize, Cells, Vec<StreamData<'a>>)>,
+    states: Option<SavedStates<'a>>,
+    summaries: Option<SavedSummaries<'a>>,
+}
+
+enum Section<'a> {
+    /// Constant numbers.
+    Header([u32; 3]),
+    Cache(usize),
+    States(&'a States),
+    Summaries(&'a Summaries, &'a States),
+}
 
 struct StreamData<'a> {
     stream: usize,
@@ -25,11 +41,27 @@ struct StreamData<'a> {
 }
 
 impl Memory {
-    /// Saves one sequence, or all. A partial state has only what cannot be had again by removing later tokens.
+    /// What a state has, in order. A partial one has only what cannot be had again by removing later tokens.
+    fn sections(&self, partial: bool) -> Vec<Section<'_>> {
+        let caches = (0..self.caches.len()).filter(|&at| !partial || self.caches[at].cells.window.is_some());
+        let (late, early): (Vec<_>, Vec<_>) = caches.partition(|&at| self.caches[at].index && self.states.is_some());
+        let header =
+            self.summaries.as_ref().map(|_| Section::Header([u32::from_le_bytes(*b"DSV4"), 1, partial.into()]));
+        let states = self.states.as_ref().map(|states| {
+            self.summaries.as_ref().map_or(Section::States(states), |summaries| Section::Summaries(summaries, states))
+        });
+        let [early, late] = [early, late].map(|caches| caches.into_iter().map(Section::Cache));
+        header.into_iter().chain(early).chain(states).chain(late).collect()
+    }
+
+    /// Saves one sequence, or all.
     pub(crate) fn save(&self, out: &mut Writer<'_>, sequence: Option<usize>, partial: bool) -> Result<()> {
-        let mut caches = self.caches.iter().filter(|cache| !partial || cache.cells.window.is_some());
-        caches.try_for_each(|cache| cache.save(out, sequence, self.spatial))?;
-        self.states.iter().try_for_each(|states| states.save(out, sequence))
+        self.sections(partial).into_iter().try_for_each(|section| match section {
+            Section::Header(numbers) => out.put(&numbers),
+            Section::Cache(at) => self.caches[at].save(out, sequence, self.saves_tokens),
+            Section::States(states) => states.save(out, sequence),
+            Section::Summaries(summaries, states) => summaries.save(out, sequence, partial, &states.ends),
+        })
     }
 
     pub(crate) fn read_state<'a>(
@@ -38,23 +70,45 @@ impl Memory {
         sequence: Option<usize>,
         partial: bool,
     ) -> Result<Restoration<'a>> {
-        let caches = self.caches.iter().enumerate().filter(|(_, cache)| !partial || cache.cells.window.is_some());
-        let read = |(index, cache): (usize, &Cache)| {
-            cache.read(input, sequence, self.spatial).map(|(cells, data)| (index, cells, data))
-        };
-        let caches = caches.map(read).collect::<Result<_>>()?;
-        Ok(Restoration(caches, self.states.as_ref().map(|states| states.read(input, sequence)).transpose()?))
+        let mut all = Restoration { sequence, ..Restoration::default() };
+        for section in self.sections(partial) {
+            match section {
+                Section::Header(numbers) => numbers.into_iter().try_for_each(|it| input.expect(it, "the header"))?,
+                Section::Cache(at) => {
+                    let (cells, data) = self.caches[at].read(input, sequence, self.saves_tokens, self.spatial)?;
+                    all.caches.push((at, cells, data));
+                }
+                Section::States(states) => all.states = Some(states.read(input, sequence)?),
+                Section::Summaries(summaries, _) => all.summaries = Some(summaries.read(input, sequence, partial)?),
+            }
+        }
+        // An indexer's mask serves the attention, so both must have each token in the same cell.
+        let find =
+            |index| all.caches.iter().find(|(at, ..)| self.caches[*at].index == index).map(|(_, cells, _)| cells);
+        if let Some((own, index)) = find(false).zip(find(true)) {
+            let alike = (0..own.n_streams()).all(|stream| own.stream(stream) == index.stream(stream));
+            ensure!(alike, "the state's indexers have other tokens than its attention");
+        }
+        Ok(all)
     }
 
     pub(crate) fn restore(&mut self, restoration: Restoration<'_>) -> Result<()> {
-        for (index, cells, streams) in restoration.0 {
+        for (index, cells, streams) in restoration.caches {
             let cache = &mut self.caches[index];
             for StreamData { stream, cells, payloads } in streams {
                 cache.planes().zip(payloads).try_for_each(|(plane, payload)| payload.write(plane, stream, &cells))?;
             }
             cache.cells = cells;
         }
-        self.states.iter_mut().zip(restoration.1).try_for_each(|(states, saved)| states.restore(saved))
+        let Some(states) = &mut self.states else { return Ok(()) };
+        if let Some((summaries, saved)) = self.summaries.as_ref().zip(restoration.summaries) {
+            let window = &self.caches[self.caches.len() - 1].cells;
+            for sequence in restoration.sequence.map_or(0..states.ends.len(), |only| only..only + 1) {
+                states.reset(sequence, window.positions(sequence).map(|held| *held.end()));
+            }
+            summaries.restore(saved, &states.ends)?;
+        }
+        restoration.states.map_or(Ok(()), |saved| states.restore(saved))
     }
 }
 
@@ -81,7 +135,7 @@ impl Cache {
         }
     }
 
-    fn save(&self, out: &mut Writer<'_>, sequence: Option<usize>, spatial: bool) -> Result<()> {
+    fn save(&self, out: &mut Writer<'_>, sequence: Option<usize>, with_tokens: bool) -> Result<()> {
         out.put(&[self.cells.n_streams() as u32])?;
         for stream in 0..self.cells.n_streams() {
             let indices = self.cells_to_save(stream, sequence);
@@ -92,7 +146,7 @@ impl Cache {
             for cell in indices.iter().map(|&index| &self.cells.stream(stream)[index as usize]) {
                 let owners = sequence.map_or(cell.owners, Sequences::only);
                 out.put(&[cell.place.position, owners.len() as i32])?;
-                if spatial {
+                if with_tokens {
                     out.put(&[cell.place.x, cell.place.y, cell.token.unwrap_or(-1)])?;
                 }
                 owners.iter().try_for_each(|owner| out.put(&[owner as i32]))?;
@@ -112,6 +166,7 @@ impl Cache {
         &self,
         input: &mut Reader<'a>,
         sequence: Option<usize>,
+        with_tokens: bool,
         spatial: bool,
     ) -> Result<(Cells, Vec<StreamData<'a>>)> {
         let mut cells = if sequence.is_some() { self.cells.clone() } else { self.cells.emptied() };
@@ -127,8 +182,9 @@ impl Cache {
             ensure!(sequence.is_none() || streams.is_empty(), "the state has more than one sequence");
             let stream = sequence.map_or(stream, |sequence| cells.stream_of(sequence));
             ensure!(cells.make_room(stream, count), "the state has {count} tokens, and there is no room for so many");
-            let read =
-                (0..count).map(|_| read_cell(input, &cells, stream, sequence, spatial)).collect::<Result<Vec<_>>>()?;
+            let read = (0..count)
+                .map(|_| read_cell(input, &cells, stream, sequence, [with_tokens, spatial]))
+                .collect::<Result<Vec<_>>>()?;
             let indices = cells.insert_all(stream, &read);
             self.layout().into_iter().try_for_each(|(value, what)| input.expect(value, what))?;
             let payloads = self.planes().map(|plane| {
@@ -152,10 +208,11 @@ fn read_cell(
     cells: &Cells,
     stream: usize,
     sequence: Option<usize>,
-    spatial: bool,
+    [with_tokens, spatial]: [bool; 2],
 ) -> Result<Cell> {
     let [position, n_owners] = input.get::<[i32; 2]>()?;
-    let [x, y, token] = if spatial { input.get()? } else { [0, 0, -1] };
+    let [x, y, token] = if with_tokens { input.get()? } else { [0, 0, -1] };
+    let [x, y] = if spatial { [x, y] } else { [0, 0] };
     let most = if sequence.is_some() { 1 } else { cells.n_sequences() as i32 };
     ensure!(
         position >= 0 && (1..=most).contains(&n_owners),

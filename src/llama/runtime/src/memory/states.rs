@@ -1,27 +1,33 @@
 //! The states of recurrent layers.
 //!
-//! Each sequence has a row of its own in every table. One more row is never written, and empty sequences start from it.
+//! Each sequence has a run of rows in every table: its state, and then those of the tokens before, as far as it can be
+//! taken back. One more row is never written, and empty sequences start from it.
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::{Backing, BufferType, TensorSpec, Type};
 use llama_models::{MicroBatch, StateLayer};
 
-use super::Positions;
 use super::plane::Plane;
 use super::stream::{Payload, Reader, Writer};
+use super::{MemoryParams, Positions};
 use crate::storage::allocate;
 
 pub struct States {
-    /// For each layer its two parts, where it has them.
-    pub layers: Vec<[Option<Plane>; 2]>,
+    /// For each layer its parts, where it has them.
+    pub layers: Vec<[Option<Plane>; 3]>,
     /// Each sequence's last position.
     pub ends: Vec<Option<i32>>,
+    /// For each sequence, the tokens that have been taken back, and those that still can be.
+    taken_back: Vec<usize>,
+    reach: Vec<usize>,
+    rollback: usize,
     /// The layers of the whole model, which saved states name.
     model_layers: usize,
 }
 
 /// Saved states that have been read and checked in full.
 pub struct SavedStates<'a> {
+    sequence: Option<usize>,
     ends: Vec<Option<i32>>,
     /// The row that each saved state goes to, and the further sequences that share it.
     rows: Vec<u32>,
@@ -30,41 +36,60 @@ pub struct SavedStates<'a> {
 }
 
 impl States {
-    pub fn new(
-        wanted: &[(&StateLayer, BufferType)],
-        n_sequences: usize,
-        model_layers: usize,
-        imaginary: bool,
-    ) -> Result<Self> {
+    pub fn new(wanted: &[(&StateLayer, BufferType)], model_layers: usize, params: &MemoryParams) -> Result<Self> {
+        let MemoryParams { n_sequences, rollback, imaginary, .. } = *params;
         let mut specs = Vec::new();
         for &(layer, home) in wanted {
-            for (part, width) in ["r", "s"].into_iter().zip(layer.widths).filter(|&(_, width)| width > 0) {
+            for (part, width) in ["r", "s", "p"].into_iter().zip(layer.widths).filter(|&(_, width)| width > 0) {
                 let name = format!("cache_{part}_l{}", layer.layer);
-                specs.push((home, TensorSpec::new(name, Type::F32, [width, n_sequences + 1])));
+                specs.push((home, TensorSpec::new(name, Type::F32, [width, n_sequences * (rollback + 1) + 1])));
             }
         }
         let mut tensors = allocate(&specs, if imaginary { Backing::Imaginary } else { Backing::Zeroed })?.into_iter();
         let mut plane = |width| (width > 0).then(|| tensors.next())?.map(|tensor| Plane { tensor, transposed: false });
         let layers = wanted.iter().map(|(layer, _)| layer.widths.map(&mut plane)).collect();
-        Ok(Self { layers, ends: vec![None; n_sequences], model_layers })
+        // A model that repeats layers has more than its file counts.
+        let model_layers = wanted.last().map_or(0, |(last, _)| last.layer + 1).max(model_layers);
+        let (taken_back, reach) = (vec![0; n_sequences], vec![0; n_sequences]);
+        Ok(Self { layers, ends: vec![None; n_sequences], taken_back, reach, rollback, model_layers })
     }
 
-    /// Every layer's first part, and then the second.
-    fn parts(&self) -> impl Iterator<Item = Option<&Plane>> {
-        (0..2).flat_map(|part| self.layers.iter().map(move |layer| layer[part].as_ref()))
+    /// The parts in the order in which they are saved, and whether their type is. Every tail comes first.
+    fn parts(&self) -> impl Iterator<Item = (Option<&Plane>, bool)> {
+        let tails = self.layers.iter().flat_map(|[tail, _, extra]| [(tail.as_ref(), true), (extra.as_ref(), false)]);
+        let matrices = self.layers.iter().map(|[_, matrix, _]| (matrix.as_ref(), true));
+        tails.filter(|&(plane, typed)| typed || plane.is_some()).chain(matrices)
     }
 
     pub fn planes(&self) -> impl Iterator<Item = &Plane> {
-        self.parts().flatten()
+        self.parts().filter_map(|(plane, _)| plane)
+    }
+
+    fn first_row(&self, sequence: usize) -> usize {
+        sequence * (self.rollback + 1)
     }
 
     pub fn row(&self, sequence: usize) -> usize {
-        if self.ends[sequence].is_some() { sequence } else { self.ends.len() }
+        self.ends[sequence]
+            .map_or(self.first_row(self.ends.len()), |_| self.first_row(sequence) + self.taken_back[sequence])
     }
 
-    /// A state cannot lose its last tokens and keep earlier ones.
+    /// Gives a sequence another end, from which there is no way back.
+    pub fn reset(&mut self, sequence: usize, end: Option<i32>) {
+        (self.ends[sequence], self.taken_back[sequence], self.reach[sequence]) = (end, 0, 0);
+    }
+
+    /// A state can lose its last tokens and keep earlier ones only once after each batch, and only a few.
     pub fn can_remove(&self, sequence: usize, positions: &Positions) -> bool {
-        positions.start == 0 || !self.ends_within(sequence, positions)
+        let end = self.ends[sequence].filter(|_| positions.start > 0 && self.ends_within(sequence, positions));
+        end.is_none_or(|end| i64::from(end) - positions.start < self.reach[sequence] as i64)
+    }
+
+    /// [`can_remove`](Self::can_remove) must allow it.
+    pub fn remove(&mut self, sequence: usize, positions: &Positions) {
+        let Some(end) = self.ends[sequence].filter(|_| self.ends_within(sequence, positions)) else { return };
+        self.reset(sequence, (positions.start > 0).then(|| positions.start as i32 - 1));
+        self.taken_back[sequence] = (i64::from(end) + 1 - positions.start) as usize;
     }
 
     pub fn ends_within(&self, sequence: usize, positions: &Positions) -> bool {
@@ -72,15 +97,23 @@ impl States {
     }
 
     pub fn copy(&mut self, source: usize, target: usize) -> Result<()> {
-        self.ends[target] = self.ends[source];
+        self.reset(target, self.ends[source]);
+        let [from, to] = [self.row(source), self.first_row(target)].map(|row| [row as u32]);
         let mut planes = self.planes().filter(|_| self.ends[source].is_some());
-        planes.try_for_each(|plane| plane.copy_to((0, &[source as u32]), plane, (0, &[target as u32])))
+        planes.try_for_each(|plane| plane.copy_to((0, &from), plane, (0, &to)))
     }
 
     /// Records a micro-batch that has been computed. Sequences that shared its entries get the first one's state.
     pub fn advance(&mut self, batch: &MicroBatch) -> Result<()> {
-        for last in batch.slices().map(|slice| &batch.entries[slice.end - 1]) {
-            self.ends[last.sequence()] = Some(last.positions[0]);
+        for slice in batch.slices() {
+            let (last, len) = (&batch.entries[slice.end - 1], slice.len());
+            self.reset(last.sequence(), Some(last.positions[0]));
+            self.reach[last.sequence()] = match self.layers.is_empty() {
+                // Then the states are the rings of summaries, which have room for so many more tokens.
+                true => len.min(self.rollback),
+                false if len <= self.rollback + 1 => len - 1,
+                false => 0,
+            };
             last.sequences.iter().skip(1).try_for_each(|other| self.copy(last.sequence(), other))?;
         }
         Ok(())
@@ -95,10 +128,10 @@ impl States {
         for &(row, end) in &saved {
             if sequence.is_some() { out.put(&[end, 0])? } else { out.put(&[end, 1, row as i32])? }
         }
-        let rows: Vec<u32> = saved.into_iter().map(|(row, _)| row).collect();
+        let rows: Vec<u32> = saved.into_iter().map(|(sequence, _)| self.row(sequence as usize) as u32).collect();
         out.put(&[0, self.model_layers as u32])?;
-        self.parts().try_for_each(|plane| {
-            out.put(&[Type::F32 as i32])?;
+        self.parts().try_for_each(|(plane, typed)| {
+            typed.then(|| out.put(&[Type::F32 as i32])).transpose()?;
             out.put(&[plane.map_or(0, Plane::cell_bytes) as u64])?;
             plane.filter(|_| !rows.is_empty()).map_or(Ok(()), |plane| out.put_cells(plane, 0, &rows))
         })
@@ -122,23 +155,23 @@ impl States {
                     Some(end);
             }
             let (&first, others) = owners.split_first().context("the state has a part that is in no sequence")?;
-            rows.push(first as u32);
+            rows.push(self.first_row(first) as u32);
             copies.extend(others.iter().map(|&other| (first, other)));
         }
         input.expect(0_u32, "the transposition of recurrent states")?;
         input.expect(self.model_layers as u32, "the number of layers")?;
         let mut payloads = Vec::new();
-        for plane in self.parts() {
-            input.expect(Type::F32 as i32, "the type of recurrent states")?;
+        for (plane, typed) in self.parts() {
+            typed.then(|| input.expect(Type::F32 as i32, "the type of recurrent states")).transpose()?;
             input.expect(plane.map_or(0, Plane::cell_bytes) as u64, "the size of a recurrent state")?;
             payloads.extend(plane.filter(|_| count > 0).map(|plane| input.cells(plane, count)).transpose()?);
         }
-        Ok(SavedStates { ends, rows, copies, payloads })
+        Ok(SavedStates { sequence, ends, rows, copies, payloads })
     }
 
-    pub fn restore(&mut self, SavedStates { ends, rows, copies, payloads }: SavedStates<'_>) -> Result<()> {
+    pub fn restore(&mut self, SavedStates { sequence, ends, rows, copies, payloads }: SavedStates<'_>) -> Result<()> {
         self.planes().zip(payloads).try_for_each(|(plane, payload)| payload.write(plane, 0, &rows))?;
-        self.ends = ends;
+        sequence.map_or(0..ends.len(), |only| only..only + 1).for_each(|it| self.reset(it, ends[it]));
         copies.into_iter().try_for_each(|(source, target)| self.copy(source, target))
     }
 }

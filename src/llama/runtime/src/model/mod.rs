@@ -16,7 +16,7 @@ use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
 use llama_models::{Architecture, Definition, Dimensions, Keys, Source, Traits};
 
 use crate::ModelFile;
-use crate::storage::{distinct, log_size, mebibytes, storages};
+use crate::storage::{distinct, log_size, mebibytes, storages, zeroed};
 
 /// Whether weights are used where they lie in the file's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +40,8 @@ pub struct LoadParams {
     pub lazy_from: usize,
     pub vocab_only: bool,
     pub check_tensors: bool,
+    /// Whether to load the blocks that predict further tokens.
+    pub with_predictors: bool,
     /// Works out where everything would go, and allocates nothing.
     pub imaginary: bool,
 }
@@ -70,6 +72,23 @@ pub struct Model {
     pub(crate) load_times_us: [i64; 2],
     trained_context: AtomicUsize,
     body: Option<Body>,
+}
+
+/// Operators trust the indices that they are given.
+fn check_indices(table: &Stored, bound: usize) -> Result<()> {
+    let mut bytes = zeroed(table.bytes())?;
+    table.read(0, &mut bytes);
+    let value = |index: &[u8]| index.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+    let in_range = bytes.chunks_exact(table.ty().block_bytes()).all(|index| value(index) < bound as u64);
+    ensure!(in_range, "the tensor '{}' has an index that is not below {bound}", table.name());
+    Ok(())
+}
+
+impl Body {
+    /// The network that a context runs, which may be the one that predicts further tokens.
+    pub fn network(&self, predicts: bool) -> &Definition {
+        self.definition.predictor.as_deref().filter(|_| predicts).unwrap_or(&self.definition)
+    }
 }
 
 impl Model {
@@ -106,20 +125,25 @@ impl Model {
             Architecture::from_name(name).with_context(|| format!("the architecture '{name}' is unknown"))?;
         let folded = self.file.header.entries().any(|(key, _)| key.as_bytes().starts_with(b"prism.hadamard."));
         ensure!(!folded, "weights with a Hadamard transform folded in are not supported");
-        self.dims = Dimensions::read(self.keys(), self.dims.vocab)?;
 
         let synthetic = self.file.shards.is_empty();
         let listed = self.file.header.tensors().iter().filter(|_| synthetic);
         let specs = listed.map(|info| TensorSpec::new(info.name.to_string(), info.ty, info.ne));
         let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
-        let definition =
-            architecture.define(&Source { keys: self.keys(), tensors: &tensors, synthetic }, &self.dims)?;
+        let keys = Keys { header: &self.file.header, architecture: &self.architecture_name };
+        let source = Source { keys, tensors: &tensors, synthetic, with_predictors: params.with_predictors };
+        self.dims = architecture.dimensions(&source, self.dims.vocab)?;
+        let definition = architecture.define(&source, &self.dims)?;
 
         let devices = Devices::choose(params, &definition, self.dims.blocks())?;
         let mapped = transfer::uses_mapping(&self.file, &devices, params)?;
         let places = placement::choose(&definition, &self.dims, &devices, params, mapped)?;
         let weights = transfer::load(&self.file, &definition.weights, &places, params, mapped, progress)?;
+        let filled = definition.weights.iter().zip(&weights).filter(|_| !synthetic && !params.imaginary);
+        filled
+            .filter_map(|(spec, table)| spec.bound.map(|bound| check_indices(table, bound)))
+            .collect::<Result<()>>()?;
         for storage in storages(&weights) {
             log_size(storage.place(), "model", storage.bytes());
         }

@@ -9,8 +9,8 @@ use ggml_abi::ggml_backend_dev_type as Kind;
 use ggml_client::{Backing, BufferType, Device, Graph, Op, Storage, Stored, Tensor};
 use llama_models::blocks::Pooling;
 use llama_models::{
-    CacheSlot, CacheView, Definition, Dimensions, Host, LowRank, Options, Outline, Pass, RopeOptions, Stage, StateSlot,
-    Weight, WeightSpec,
+    CacheSlot, CacheView, Definition, Dimensions, Drafting, Host, LowRank, Options, Outline, Pass, RopeOptions, Stage,
+    StateSlot, Weight, WeightSpec,
 };
 
 use super::{Devices, LoadParams};
@@ -63,11 +63,18 @@ fn trial_graph(definition: &Definition, dims: &Dimensions, trial: &Trial) -> Res
         sequence_room: 0,
         rope,
         tapped_layers,
+        drafting: Default::default(),
     };
     let stages = [Stage::Decode, Stage::Encode].into_iter().take(1 + usize::from(definition.traits.has_encoder));
     let describe = |graph: &Graph| {
         for outline in stages.clone().map(|stage| Outline::of_prompt(stage, TRIAL_ENTRIES, TRIAL_ENTRIES)) {
             definition.build(Pass::new(graph, trial, &outline, &options, &definition.traits));
+        }
+        let further = definition.predictor.as_deref().or(Some(definition).filter(|it| it.traits.predicts));
+        for (network, predictor) in further.into_iter().cycle().zip(0..dims.next_token_layers) {
+            let outline = Outline::of_prompt(Stage::Decode, TRIAL_ENTRIES, TRIAL_ENTRIES);
+            let options = Options { drafting: Drafting { predictor, ..options.drafting }, ..options.clone() };
+            network.build(Pass::new(graph, trial, &outline, &options, &network.traits));
         }
     };
     Ok(Graph::build(definition.graph_size(), describe)?.0)

@@ -1,0 +1,117 @@
+//! What the kinds of sparse attention share: making a mask from the keys that were picked.
+
+use anyhow::Result;
+use ggml_client::{Element, Graph, Tensor, Type};
+
+use super::Rope;
+use super::masks::Sight;
+use crate::{CacheLayer, CacheSlot, History, Pass, Rotation, Scope, Span};
+
+/// Picks the keys that each query may see, in this layer and in later ones that have no selector.
+pub trait Selector: Send + Sync {
+    /// `latent` is the vector that the layer's queries come from.
+    fn select<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, latent: Tensor<'g>);
+}
+
+/// The name of the mask that was last made for a node's queries.
+pub(super) fn name(span: Span) -> String {
+    format!("the selection for {}", span.queries.first)
+}
+
+/// An indexer's head count, head size, and the keys that it picks.
+pub(super) fn sizes(layer: &Scope<'_>) -> Result<[usize; 3]> {
+    let [heads, size, limit] =
+        ["head_count", "key_length", "top_k"].map(|key| layer.size(&format!("attention.indexer.{key}")));
+    Ok([heads?, size?, limit?])
+}
+
+/// Declares the cache of an indexer's keys.
+pub(super) fn index_cache(
+    layer: &Scope<'_>,
+    sizes: (usize, Option<usize>),
+    rope: Option<Rope>,
+    rotation: Rotation,
+) -> CacheSlot {
+    layer.declare(|traits| traits.explicit_scores = true);
+    let (key_size, value_size) = sizes;
+    layer.cache(CacheLayer {
+        layer: layer.index(),
+        windowed: false,
+        index: true,
+        rotation,
+        heads: 1,
+        key_size,
+        value_size,
+        rope,
+    })
+}
+
+/// A mask that shows nothing.
+pub fn closed(graph: &Graph, shape: [usize; 4]) -> Tensor<'_> {
+    graph.filled(shape, f32::NEG_INFINITY)
+}
+
+/// Overwrites an F32 mask with zeros in the columns that each of its rows has picked.
+pub fn open<'g>(mask: Tensor<'g>, picks: Tensor<'g>) -> Tensor<'g> {
+    let (count, rows) = (picks.dim(0), mask.n_elements() / mask.dim(0));
+    let zeros = mask.graph().filled([1, count, rows], 0.0);
+    mask.reshape([1, mask.dim(0), rows]).set_rows(zeros, picks.reshape([count, rows])).reshape(mask.shape())
+}
+
+/// Makes what a node's queries would see, less what `picked` closes, the mask for selective attention.
+pub(super) fn keep<'g>(pass: &Pass<'g>, cache: usize, span: Span, picked: Option<Tensor<'g>>) {
+    let (sight, half) = (Sight::new(pass, span, Some(cache), None), pass.options.flash_attention);
+    let mask = picked.map_or_else(|| sight.mask(pass, half, false), |picked| picked + sight.mask(pass, false, false));
+    pass.remember(name(span), mask.cast(if half { Type::F16 } else { Type::F32 }));
+}
+
+/// A node whose slices each have one sequence, with that sequence's keys in order and in runs of `run`.
+#[derive(Clone, Copy)]
+pub(super) struct Runs {
+    pub cache: usize,
+    pub span: Span,
+    pub run: usize,
+}
+
+impl Runs {
+    /// `[len * slices]`: for each slice, the cells of so many keys, counting through all streams.
+    pub fn cells<'g>(self, pass: &Pass<'g>, len: usize, rank: impl Fn(usize) -> usize + Send + 'static) -> Tensor<'g> {
+        pass.per_slice("inp_ranked_cells", self.span.queries, len, move |step, entries, out| {
+            let History { cells, stream_start, .. } = step.memory.history(self.cache, entries[0].sequence());
+            (0..)
+                .zip(out)
+                .for_each(|(at, out)| *out = stream_start as i32 + cells[rank(at).min(cells.len() - 1)] as i32);
+        })
+    }
+
+    /// `[len, queries, 1, slices]`, where each row is a function of its query's rank.
+    pub fn by_rank<'g, T: Element>(
+        self,
+        pass: &Pass<'g>,
+        name: &str,
+        len: usize,
+        fill: impl Fn(usize, &mut [T]) + Send + 'static,
+    ) -> Tensor<'g> {
+        let group = self.span.queries;
+        let rows = pass.per_slice(name, group, len * group.slice_len, move |step, entries, out| {
+            let history = step.memory.history(self.cache, entries[0].sequence());
+            entries
+                .iter()
+                .zip(out.chunks_exact_mut(len))
+                .for_each(|(query, row)| fill(history.rank(query.place()), row));
+        });
+        rows.reshape([len, group.slice_len, 1, group.slices])
+    }
+
+    /// From a mask `[runs, queries, heads, slices]` to the one with a column for each key.
+    pub fn widen<'g>(self, pass: &Pass<'g>, mask: Tensor<'g>) -> Tensor<'g> {
+        let ([n_runs, queries, heads, slices], n_columns) = (mask.shape(), self.span.n_columns);
+        let runs = pass.per_slice("inp_run_of_cell", self.span.queries, n_columns, move |step, entries, out| {
+            out.fill(0);
+            let cells = step.memory.history(self.cache, entries[0].sequence()).cells;
+            cells.iter().enumerate().for_each(|(rank, &cell)| out[cell as usize] = (rank / self.run) as i32);
+        });
+        let by_run = mask.reshape([n_runs, queries * heads, slices]).transpose().copy();
+        by_run.rows(runs.reshape([n_columns, slices])).transpose().reshape([n_columns, queries, heads, slices])
+    }
+}

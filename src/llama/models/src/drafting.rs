@@ -1,0 +1,151 @@
+//! What passes between a model and the smaller one that drafts tokens for it.
+//!
+//! The target hands over its last hidden states, or the inputs of some of its layers. They go through the host, or
+//! stay on a [`Shelf`] on the device, whose rows the draft's entries then name.
+
+use ggml_client::{Stored, Tensor, Type};
+
+use crate::{Feed, Pass};
+
+/// The entries whose states are handed over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    Outputs,
+    All,
+}
+
+/// What a context has been told of drafting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drafting {
+    pub handover: Option<Handover>,
+    /// Which of the blocks that predict further tokens is run.
+    pub predictor: usize,
+    /// How many tokens a recurrent state can be taken back by.
+    pub rollback: usize,
+}
+
+/// What the entries of a micro-batch bring from an earlier stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carried {
+    Nothing,
+    Values,
+    Rows,
+}
+
+/// A table on the device, with a row for each entry of the last batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shelf {
+    /// The tapped layers' inputs, one after another.
+    Taps,
+    States,
+}
+
+/// What a draft may borrow from its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lent {
+    Tokens,
+    Head,
+    HeadScale,
+    Shelf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftVariant {
+    DFlash,
+    DFlash2,
+    DSpark,
+    LiLiCorr,
+}
+
+/// What a network needs of a target. Most need nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Draft {
+    pub target_layers: Vec<i32>,
+    /// The width of those layers' inputs together, which is that of the vectors that are encoded.
+    pub feature_width: Option<usize>,
+    /// The width of the state that an entry may carry.
+    pub state_width: Option<usize>,
+    /// Any of these decodes features too.
+    pub variant: Option<DraftVariant>,
+    /// The candidates that a selector keeps for each position.
+    pub candidates: usize,
+    pub borrows_weights: bool,
+    /// It attends to the target's cache: slot 0 is the last layer without a window there, and 1 the last with one.
+    pub borrows_memory: bool,
+}
+
+impl<'g> Pass<'g> {
+    /// A matrix of the target's, which must have at least so many rows.
+    pub fn lent(&self, what: Lent, [width, rows]: [usize; 2]) -> Tensor<'g> {
+        match self.host.lent(what).map(|stored| self.graph.import(stored)) {
+            Some(matrix) if matrix.dim(0) == width && matrix.dim(1) >= rows => matrix,
+            Some(matrix) => {
+                self.graph.fail(format!("the draft needs [{width}, {rows}], and its target has {matrix:?}"))
+            }
+            // Only a graph that is never run has no target.
+            None => self.graph.input(Type::F32, [width, rows]),
+        }
+    }
+
+    fn named_rows(&self, width: usize) -> Tensor<'g> {
+        self.lent(Lent::Shelf, [width, 1]).rows(self.per_entry("inp_rows", |entry| entry.row.unwrap_or(0) as i32))
+    }
+
+    /// The state that each entry carries, or zeros.
+    pub fn states(&self) -> Tensor<'g> {
+        let shape = [self.traits.draft.state_width.unwrap_or(1), self.n_entries()];
+        match self.outline.carried {
+            Carried::Nothing => self.graph.filled(shape, 0.0),
+            Carried::Values => self.input("inp_h", shape, |step, out| out.copy_from_slice(&step.batch.states)),
+            Carried::Rows => self.named_rows(shape[0]),
+        }
+    }
+
+    /// The target's features that are a draft's entries. Tokens, which callers warm up with, have zeros.
+    pub fn features(&self) -> Tensor<'g> {
+        let shape = [self.traits.draft.feature_width.unwrap_or(1), self.n_entries()];
+        match (self.outline.feed, self.outline.carried) {
+            (Feed::Tokens, _) => self.graph.filled(shape, 0.0),
+            (_, Carried::Rows) => self.named_rows(shape[0]),
+            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.batch.vectors)),
+        }
+    }
+
+    /// Whether rows must be kept for entries that are no outputs, until the states have been handed over.
+    pub fn hands_over_all(&self) -> bool {
+        self.options.drafting.handover == Some(Handover::All)
+    }
+
+    fn shelve(&self, shelf: &Stored, column: usize, x: Tensor<'g>) {
+        let rows = self.per_entry("inp_batch_index", |entry| entry.index as i64);
+        self.graph.import(shelf).narrow(0, column, x.dim(0)).set_rows(x, rows).emit();
+    }
+
+    /// Gives the caller a network's states, if they are wanted.
+    pub fn hand_over(&self, x: Tensor<'g>) {
+        let rows = match (self.options.drafting.handover, self.host.shelf(Shelf::States)) {
+            (None, _) => return,
+            (Some(Handover::All), Some(shelf)) => return self.shelve(shelf, 0, x),
+            (Some(Handover::Outputs), _) if self.is_cropped() => x.contiguous(),
+            (Some(Handover::Outputs), _) => x.rows(self.output_ids()),
+            (Some(Handover::All), None) => x.rows(self.input("inp_batch_order", [self.n_entries()], |step, out| {
+                let first = step.batch.first_index();
+                step.batch.entries.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
+            })),
+        };
+        self.states.set(Some(rows.output()));
+    }
+
+    /// Keeps a layer's input for the caller, if that is wanted. Of several streams, it is their mean.
+    pub(crate) fn tap(&self, layer: usize, x: Tensor<'g>) {
+        let tapped = &self.options.tapped_layers;
+        if !tapped.contains(&layer) {
+            return;
+        }
+        let x = self.traits.streams.map_or(x, |streams| crate::blocks::stream_mean(x, streams));
+        match self.host.shelf(Shelf::Taps) {
+            Some(shelf) => self.shelve(shelf, tapped.iter().filter(|&&other| other < layer).count() * x.dim(0), x),
+            None => self.taps.borrow_mut().push((layer, x.output())),
+        }
+    }
+}
