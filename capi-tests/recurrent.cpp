@@ -70,15 +70,34 @@ static void states(llama_model * model) {
     for (llama_seq_id sequence : {1, 2}) CHECK(near(decode(context, {{sequence, 10, 14}}), alone(model)));
 }
 
+// A draft of four tokens is checked, and the last three are taken back.
+static void rollback(llama_model * model) {
+    const auto context = start(model, [](auto & params) { params.n_rs_seq = 3; });
+    const llama_memory_t memory = llama_get_memory(context.get());
+    CHECK(llama_n_rs_seq(context.get()) == 3);
+    decode(context, {{1, 0, 9}, {0, 0, 6, 1}});
+    decode(context, {{1, 9, 10}, {1, 10, 13, 2}, {0, 6, 10, 1}});
+    CHECK(!llama_memory_seq_rm(memory, 1, 9, -1) && llama_memory_seq_rm(memory, 1, 10, -1) && last_position(context, 1) == 9);
+    CHECK(restore(context, save(context, 1), 2));
+    for (llama_seq_id sequence : {1, 2}) CHECK(near(decode(context, {{sequence, 10, 14}}), alone(model)));
+}
+
 int main(int argc, char ** argv) {
     const std::map<std::string, void (*)(llama_model *)> cases{
         {"batches", batches}, {"removal", removal}, {"copies", copies}, {"shared prompt", shared_prompt}, {"states", states},
     };
     Tests tests;
-    for (const std::string name : {"mamba", "mamba2", "rwkv6", "rwkv7", "qwen35", "lfm3", "kimi-linear", "minimax-01"}) {
-        for (const auto & test : cases) {
-            tests.emplace_back(name + ": " + test.first, [=] { test.second(load(blueprints().at(name).write(name)).get()); });
-        }
+    const auto add = [&](const std::string & name, const std::string & what, void (*test)(llama_model *)) {
+        tests.emplace_back(name + ": " + what, [=] { test(load(blueprints().at(name).write(name)).get()); });
+    };
+    for (const char * name : {"mamba", "mamba2", "rwkv6", "rwkv7", "qwen35", "lfm3", "kimi-linear", "minimax-01", "inkling2", "zaya1", "metis16"}) {
+        for (const auto & [what, test] : cases) add(name, what, test);
+    }
+    for (const char * name : {"glm5-next", "qwen4exp", "kimi-k31", "deepseek4", "deepseek41"}) {
+        for (const char * what : {"batches", "copies", "states"}) add(name, what, cases.at(what));
+    }
+    for (const char * name : {"qwen35", "qwen4exp", "nemotron_h", "lfm2", "kimi-k3", "glm5-next", "inkling2", "deepseek4", "deepseek41"}) {
+        add(name, "rollback", rollback);
     }
     return run_tests(tests, argc, argv);
 }

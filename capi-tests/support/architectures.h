@@ -3,7 +3,7 @@
 
 #include <sstream>
 
-#include "models.h"
+#include "runs.h"
 
 // Where both have a key, the second's value counts.
 inline Settings operator+(const Settings & first, Settings second) {
@@ -14,6 +14,7 @@ inline Settings operator+(const Settings & first, Settings second) {
 inline std::map<std::string, Blueprint> blueprints() {
     using Counts = std::vector<int>;
     using Flags = std::vector<bool>;
+    using Wide = std::vector<uint64_t>;
     const Settings dense{{".attention.head_count_kv", 2}, {".feed_forward_length", 128}, {".rope.dimension_sections", Counts{12, 10, 10, 0}}};
     const Settings grouped = dense + Settings{{".attention.head_count_kv", 1}};
     const Settings experts = grouped + Settings{
@@ -39,6 +40,25 @@ inline std::map<std::string, Blueprint> blueprints() {
         {".attention.iclr_lora_rank", 16}, {".attention.value_residual_mix_lora_rank", 8}, {".attention.gate_lora_rank", 32},
     };
     const Settings per_layer{{".embedding_length_per_layer_input", 256}, {".attention.key_length_swa", 64}, {".attention.value_length_swa", 64}};
+    const Settings streams{{".hyper_connection.count", 4}, {".hyper_connection.sinkhorn_iterations", 3}, {".hyper_connection.epsilon", 1e-6}};
+    const Settings hashed{
+        {".ple.layers", Counts{1}}, {".ple.ngram_size", 3}, {".ple.heads_per_ngram", 2}, {".embedding_length_per_layer_input", 32},
+        {".ple.layer_multipliers", Wide{0x9e3779b97f4a7, 0x123456789abcd, 0x2545f4914f6cd}},
+        {".ple.head_offsets", Wide{0, 11, 24, 41}}, {".ple.head_vocab_sizes", Wide{11, 13, 17, 19}},
+    };
+    const Settings compressed = shared + low_rank + streams + Settings{
+        {".attention.key_length", 64}, {".attention.value_length", 64}, {".attention.sliding_window", 8}, {".expert_gating_func", 4},
+        {".attention.output_group_count", 2}, {".attention.output_lora_rank", 32}, {".attention.compress_rope_freq_base", 500.0},
+        {".attention.indexer.head_count", 16}, {".attention.indexer.key_length", 128}, {".attention.indexer.top_k", 6}, {".swiglu_clamp_exp", 1.5},
+        {".hash_layer_count", 0},
+    };
+    const Settings inkling = experts + window + Settings{
+        {".shortconv.l_cache", 3}, {".attention.relative_length", 16}, {".attention.relative_extent", 16}, {".attention.qk_clip", 6.0},
+        {".attention.relative_clip", 3.0}, {".attention.log_scale_floor", 8}, {".attention.log_scale_alpha", 0.1}, {".attn_res.block_size", 2},
+        {".activation.situ_beta", 2.0}, {".activation.situ_linear_beta", 3.0}, {".vocab_size_unpadded", N_VOCAB},
+    };
+    Counts spelling(N_VOCAB);
+    for (int token = 0; token < N_VOCAB; token++) spelling[token] = token / 2;
     const Settings t5 = dense + Settings{{".attention.relative_buckets_count", 32}};
 
     std::map<std::string, Blueprint> all;
@@ -122,15 +142,77 @@ inline std::map<std::string, Blueprint> blueprints() {
     add("limite", grouped + period + Settings{
         {".attention.scale", 0.1}, {".mudd.tap_count", 2}, {".mudd.feed_forward_length", 32}, {".mudd.tap_indices", Counts{-1, -1, 0, 1, 0, 2}},
     });
-    add("xing4_0", late + latent + Settings{
-        {".hyper_connection.count", 4}, {".hyper_connection.sinkhorn_iterations", 3}, {".hyper_connection.epsilon", 1e-6},
-    });
+    add("xing4_0", late + latent + streams);
 
+    add("kimi-k31", all["kimi-k3"].settings + indexed + turns);
+    add("glm5-next", indexed + scan + turns + streams + Settings{
+        {".attention.key_length", 32}, {".rope.dimension_count", 0}, {".attention.indexer.kpool", 4}, {".kda.gate_lower_bound", -5.0},
+    });
+    add("hy_v4", indexed + streams + Settings{{".hyper_connection.magnitude", 2.0}, {".attention.indexer.types", Flags{true, false, true}}});
+    add("minimax-m3", indexed + late + Settings{
+        {".attention.key_length", 64}, {".attention.value_length", 64}, {".attention.indexer.head_count", 1}, {".attention.indexer.top_k", 3},
+        {".attention.indexer.block_size", 4}, {".attention.indexer.local_blocks", 1},
+    });
+    add("mistral-large4", indexed + Settings{
+        {".attention.q_lora_rank", 0}, {".attention.rope_pattern", Flags{true, false, true}}, {".attention.kv_source_map", Counts{0, 1, 0}},
+        {".attention.indexer.types", Flags{true, true, false}}, {".expert_gating_func", 1},
+    });
+    add("qwen4exp", shared + delta + streams + hashed + Settings{
+        {".hyper_connection.low_rank", 32}, {".attention.compress_ratios", Counts{0, 4, 0}}, {".attention.indexer.head_count", 4},
+        {".attention.indexer.key_length", 64}, {".attention.indexer.top_k", 12}, {".ple.eos_token_id", 5}, {".ple.conv_kernel", 2},
+        {".ple.layers", Counts{0}},
+    });
+    add("deepseek4", compressed + Settings{{".attention.compress_ratios", Counts{0, 4, 128}}, {".hash_layer_count", 1}});
+    add("deepseek41", compressed + hashed + Settings{
+        {".block_count", 4}, {".attention.compress_ratios", Counts{2, 2, 1, 1}}, {".attention.kv_source_layers", Counts{0, 2}},
+        {".attention.indexer.source_layers", Counts{0, 2, 3}}, {".attention.indexer.candidate_source_layer", 2L},
+        {".attention.indexer.candidate_block_size", 4}, {".attention.indexer.candidate_top_k_blocks", 4},
+        {".engram.pad_token_id", 2}, {".engram.token_map", spelling},
+    });
+    add("inkling2", inkling);
+    add("inkling2_loop", inkling + Settings{
+        {".attn_res.block_size", 1}, {".loop.start", 1}, {".loop.end", 2}, {".loop.count", 3}, {".loop.gate_rank", 16},
+    });
+    add("metis16", shared + heads + streams + Settings{
+        {".block_count", 4}, {".attention.head_count_kv", Counts{1, 0, 1, 0}}, {".moe_latent_size", 64}, {".ssm.norm_epsilon", 1e-5},
+        {".metis.pass_count", 2}, {".metis.memory_length", 32}, {".metis.route_length", 16}, {".metis.continuation_logit_limit", 4.0},
+        {".attention.pass_lora_rank", 8},
+    });
+    add("zaya1", experts + dense + Settings{
+        {".attention.head_count", 4}, {".expert_used_count", 1}, {".router_hidden_size", 32}, {".ssm.conv_kernel", 2}, {".rope.dimension_count", 16},
+    });
+    add("zonos3", experts + delta + Settings{
+        {".leading_dense_block_count", 1}, {".moe_latent_size", 64}, {".ssm.group_count", 4},
+    });
+    add("graniteswitch", grouped + scaled + Settings{
+        {".adapters.count", 2}, {".adapters.lora_rank", 8}, {".adapters.token_ids_activate", Counts{token_at(7), token_at(25)}},
+        {".adapters.token_ids_substitute", Counts{1, 2}},
+    });
+    add("plm", dense + low_rank, "^output.weight");
+    add("gemma-embedding2", encoder + window + per_layer + Settings{{".embedding_length_out", 64}});
+    add("kokoro tiny-voca", encoder);
+    add("wavtokenizer-dec", encoder + Settings{
+        {".embedding_length", 66}, {".features_length", 64}, {".posnet.embedding_length", 64}, {".posnet.block_count", 6}, {".block_count", 6},
+        {".convnext.embedding_length", 64}, {".convnext.block_count", 6}, {".attention.group_norm_groups", 8}, {".attention.group_norm_epsilon", 1e-6},
+        {".attention.head_count", 1}, {".attention.head_count_kv", 1},
+    });
+    add("vllm-decision2", grouped + Settings{{".attention.causal", true}}, "^cls");
+    add("clef", grouped + delta + Settings{{".decision.block_count", 1}, {".decision.routing_block_count", 1}, {".decision.head_count", 2}});
+
+    all["deepseek4"].edit = [](Weights & weights) { weights["blk.0.ffn_gate_tid2eid.weight"] = indices({2, N_VOCAB}, GGML_TYPE_I32, 4); };
+    for (const char * name : {"metis16", "zaya1", "inkling2", "inkling2_loop"}) all[name].edit = fuse_experts;
+    // Encoders under a head that scores each entry once for each type of question.
+    const Settings deciding{{".block_count", 4}, {".decision.block_count", 1}, {".attention.causal", false}, {"tokenizer.ggml.token_type_count", 3}};
+    all["modern-bert deciding"] = {"modern-bert", all["modern-bert"].settings + deciding, "scale$|(blk.[012]|output|embd).*norm.bias"};
+    all["lfm2 deciding"] = {"lfm2", all["lfm2"].settings + deciding + Settings{{".attention.head_count_kv", Counts{0, 1, 0, 2}}}, "scale$"};
+    all["lfm3 deciding"] = all["lfm3"];
+    all["lfm3 deciding"].settings[".attention.causal"] = false;
     all["falcon-h1"].renamed = {"(ffn_norm).weight", "$1"};
     all["plamo2"].renamed = all["plamo3"].renamed = {"((post|ssm)_.*norm).weight", "$1"};
     all["hy_v3"].renamed = {"(exp_probs_b).bias", "$1"};
     all["seed_oss"].renamed = {"ffn_norm", "post_attention_norm"};
-    all["gemma4"].added = all["lfm3"].added = {{"rope_freqs.weight", {32}}};
+    all["gemma4"].added = all["lfm3"].added = all["lfm3 deciding"].added = {{"rope_freqs.weight", {32}}};
+    all["mistral-large4"].added = {{"rope_freqs.weight", {16}}};
     all["gemma3n"].added = {{"blk.20.attn_k.weight", {WIDTH, 64}}, {"blk.20.attn_v.weight", {WIDTH, 64}}, {"blk.20.attn_k_norm.weight", {64}}};
     all["phi2"].added = all["phimoe"].added = {{"output.bias", {N_VOCAB}}};
     all["phimoe"].added["output_norm.bias"] = {WIDTH};

@@ -10,13 +10,16 @@
 
 constexpr int N_VOCAB = 96, WIDTH = 128, N_LAYERS = 3;
 
-using Setting = std::variant<int, double, bool, std::string, std::vector<int>, std::vector<bool>>;
+// An int is written as U32, and a long as I32.
+using Setting = std::variant<int, long, double, bool, std::string, std::vector<int>, std::vector<bool>, std::vector<uint64_t>>;
 // A key that starts with a dot follows the architecture's name.
 using Settings = std::map<std::string, Setting>;
 
 struct Weight {
     std::vector<int64_t> shape;
     Floats values;
+    // I32 or I64, for a table of indices.
+    ggml_type type = GGML_TYPE_F32;
 };
 
 using Weights = std::map<std::string, Weight>;
@@ -34,6 +37,43 @@ inline Weight seeded(const std::string & name, std::vector<int64_t> shape) {
     return {shape, values};
 }
 
+// Each row has different indices below `bound`, which is no multiple of 7.
+inline Weight indices(std::vector<int64_t> shape, ggml_type type, int bound) {
+    Weight table = seeded("", shape);
+    for (size_t at = 0; at < table.values.size(); at++) table.values[at] = (at / shape[0] + at % shape[0] * 7) % bound;
+    return {table.shape, table.values, type};
+}
+
+// Wherever there are tensors for all the `parts`, puts one in their place that has the rows of each in turn.
+inline void fuse(Weights & weights, const std::vector<std::string> & parts, const std::string & whole) {
+    for (const auto & [name, first] : Weights(weights)) {
+        const size_t at = name.find(parts[0]);
+        const auto other = [&, name = name](const std::string & part) { return std::string(name).replace(at, parts[0].size(), part); };
+        if (at == name.npos || !std::all_of(parts.begin(), parts.end(), [&](auto & part) { return weights.count(other(part)); })) continue;
+        Weight fused{first.shape, {}};
+        const bool is_bias = name.find(".bias") != name.npos;
+        const int64_t n_matrices = first.shape[is_bias ? 1 : 2];
+        for (int64_t matrix = 0; matrix < n_matrices; matrix++) {
+            for (const std::string & part : parts) {
+                const Floats & values = weights[other(part)].values;
+                const size_t len = values.size() / n_matrices;
+                fused.values.insert(fused.values.end(), values.begin() + matrix * len, values.begin() + (matrix + 1) * len);
+            }
+        }
+        fused.shape[!is_bias] = fused.values.size() / n_matrices / (is_bias ? 1 : first.shape[0]);
+        for (const std::string & part : parts) weights.erase(other(part));
+        weights[other(whole)] = fused;
+    }
+}
+
+inline void fuse_attention(Weights & weights) {
+    fuse(weights, {".attn_q.", ".attn_k.", ".attn_v."}, ".attn_qkv.");
+}
+
+inline void fuse_experts(Weights & weights) {
+    fuse(weights, {"ffn_gate_exps.", "ffn_up_exps."}, "ffn_gate_up_exps.");
+}
+
 using Metadata = std::unique_ptr<gguf_context, void (*)(gguf_context *)>;
 
 inline Metadata metadata(const std::string & architecture, const Settings & settings) {
@@ -43,11 +83,15 @@ inline Metadata metadata(const std::string & architecture, const Settings & sett
         const std::string full = name[0] == '.' ? architecture + name : name;
         const char * key = full.c_str();
         if (auto * count = std::get_if<int>(&setting)) gguf_set_val_u32(file.get(), key, *count);
+        if (auto * index = std::get_if<long>(&setting)) gguf_set_val_i32(file.get(), key, *index);
         if (auto * number = std::get_if<double>(&setting)) gguf_set_val_f32(file.get(), key, *number);
         if (auto * flag = std::get_if<bool>(&setting)) gguf_set_val_bool(file.get(), key, *flag);
         if (auto * text = std::get_if<std::string>(&setting)) gguf_set_val_str(file.get(), key, text->c_str());
         if (auto * list = std::get_if<std::vector<int>>(&setting)) {
             gguf_set_arr_data(file.get(), key, GGUF_TYPE_INT32, list->data(), list->size());
+        }
+        if (auto * list = std::get_if<std::vector<uint64_t>>(&setting)) {
+            gguf_set_arr_data(file.get(), key, GGUF_TYPE_UINT64, list->data(), list->size());
         }
         if (auto * list = std::get_if<std::vector<bool>>(&setting)) {
             const std::vector<char> bytes(list->begin(), list->end());
@@ -60,12 +104,15 @@ inline Metadata metadata(const std::string & architecture, const Settings & sett
 // Matrices are stored as `type`, and vectors as F32.
 inline void write_gguf(const std::string & path, const Metadata & file, const Weights & weights, ggml_type type = GGML_TYPE_F32) {
     size_t bytes = ggml_tensor_overhead();
-    for (const auto & [name, weight] : weights) bytes += 2 * ggml_tensor_overhead() + sizeof(float) * weight.values.size();
+    for (const auto & [name, weight] : weights) bytes += 2 * ggml_tensor_overhead() + sizeof(int64_t) * weight.values.size();
     const std::unique_ptr<ggml_context, void (*)(ggml_context *)> arena(ggml_init({bytes, nullptr, false}), ggml_free);
     for (const auto & [name, weight] : weights) {
-        const ggml_type own = weight.shape[1] > 1 ? type : GGML_TYPE_F32;
+        const bool is_matrix = weight.type == GGML_TYPE_F32 && weight.shape[1] > 1;
+        const ggml_type own = is_matrix && weight.shape[0] % ggml_blck_size(type) == 0 ? type : weight.type;
         ggml_tensor * tensor = ggml_set_name(ggml_new_tensor(arena.get(), own, GGML_MAX_DIMS, weight.shape.data()), name.c_str());
-        ggml_quantize_chunk(own, weight.values.data(), tensor->data, 0, ggml_nrows(tensor), tensor->ne[0], nullptr);
+        if (own == GGML_TYPE_I32) std::copy(weight.values.begin(), weight.values.end(), (int32_t *) tensor->data);
+        else if (own == GGML_TYPE_I64) std::copy(weight.values.begin(), weight.values.end(), (int64_t *) tensor->data);
+        else ggml_quantize_chunk(own, weight.values.data(), tensor->data, 0, ggml_nrows(tensor), tensor->ne[0], nullptr);
         gguf_add_tensor(file.get(), tensor);
     }
     CHECK(gguf_write_to_file(file.get(), path.c_str(), false));
@@ -81,6 +128,7 @@ struct Blueprint {
     // Tensors that llama.cpp requires and we do not, and a pattern in names with what it has in its place.
     std::map<std::string, std::vector<int64_t>> added = {};
     std::pair<std::string, std::string> renamed = {"^$", ""};
+    std::function<void(Weights &)> edit = {};
 
     Metadata header() const {
         Settings all = settings;
@@ -105,13 +153,16 @@ struct Blueprint {
         const auto add = [](ggml_tensor * tensor, void * all) {
             static_cast<Weights *>(all)->emplace(tensor->name, seeded(tensor->name, {tensor->ne, tensor->ne + GGML_MAX_DIMS}));
         };
-        CHECK(llama_model_ptr(llama_model_init_from_user(header().get(), add, &all, llama_model_default_params())));
+        llama_model_params params = llama_model_default_params();
+        params.load_mtp = true;
+        CHECK(llama_model_ptr(llama_model_init_from_user(header().get(), add, &all, params)));
         const std::regex unwanted(without), pattern(renamed.first);
         Weights kept;
         for (const auto & [name, weight] : all) {
             if (!std::regex_search(name, unwanted)) kept[std::regex_replace(name, pattern, renamed.second)] = weight;
         }
         for (const auto & [name, shape] : added) kept[name] = seeded(name, shape);
+        if (edit) edit(kept);
         return kept;
     }
 
