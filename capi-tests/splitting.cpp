@@ -127,7 +127,7 @@ static void every_decoder_can_be_split_by_tensors() {
         if (blueprint.settings.count(".attention.causal")) continue;
         const std::string path = blueprint.write(name);
         const auto whole = load(path);
-        if (llama_model_has_encoder(whole.get()) || llama_model_is_diffusion(whole.get())) continue;
+        if (llama_model_has_encoder(whole.get()) || !llama_get_memory(start(whole.get()).get())) continue;
         if (!near(run(whole), run(load_on(test_devices(), path, by_tensors)), 0.02)) failed += " " + name;
         std::filesystem::remove(path);
     }
