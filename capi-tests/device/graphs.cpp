@@ -76,6 +76,10 @@ static void add_types() {
         add(std::string("cache of ") + ggml_type_name(type), EXACT,
             [=] { return OP(set_rows, any({64, 6}, type), any({64, 3}), listed({4, 0, 5})); });
     }
+    add("cache of values halfway between two codes", EXACT, [] {
+        ggml_tensor * sixths = filled(GGML_TYPE_F32, {64, 3}, [](float value) { return 0.7f * std::round(6 * value); });
+        return OP(set_rows, any({64, 6}, GGML_TYPE_Q8_0), sixths, listed({4, 0, 5}));
+    });
 }
 
 static void add_products() {
@@ -133,6 +137,9 @@ static void add_fusions() {
         add("fused routing by softmax" + count, EXACT, [=] { return routed(tokens, ggml_soft_max, false); });
         add("fused routing by sigmoid" + count, EXACT, [=] { return routed(tokens, ggml_sigmoid, true); });
     }
+    add("fused rounding after attention", BYTES, [] {
+        return OP(mul_mat, any({192, 9}, GGML_TYPE_Q4_0), OP(reshape_2d, attention(2, 300, 64, 48, GGML_TYPE_F16), 192, 2));
+    });
     add("fused rotation and cache", HALVES, [] {
         ggml_tensor * keys = OP(reshape_2d, rope(GGML_ROPE_TYPE_NEOX, 16), 72, 5);
         return OP(set_rows, any({72, 9}, GGML_TYPE_F16), keys, listed({8, 0, 3, 4, 1}));

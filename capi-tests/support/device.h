@@ -1,4 +1,4 @@
-// The device under test, which TEST_DEVICE names.
+// The device under test, the first that TEST_DEVICES lists.
 #pragma once
 
 #include "check.h"
@@ -8,9 +8,10 @@
 inline ggml_backend_dev_t device() {
     static const ggml_backend_dev_t found = [] {
         ggml_backend_load_all();
-        return getenv("TEST_DEVICE") ? ggml_backend_dev_by_name(getenv("TEST_DEVICE")) : nullptr;
+        const std::string names = getenv("TEST_DEVICES") ? getenv("TEST_DEVICES") : "";
+        return ggml_backend_dev_by_name(names.substr(0, names.find(',')).c_str());
     }();
-    if (!found) throw Failure{"TEST_DEVICE names no device"};
+    if (!found) throw Failure{"TEST_DEVICES names no device"};
     return found;
 }
 

@@ -45,6 +45,16 @@ void store_token_group(Address address, Group group) {
 }
 
 #if defined(ENCODES)
+// `a / b` rounded as on the CPU. A GPU's may be two units off, which moves a value that lies halfway between two codes.
+float exact_quotient(float a, float b) {
+    float rough = a / b;
+    if (!(min(min(abs(a), abs(b)), abs(rough)) > 1e-37f && max(abs(a), abs(rough)) < 1e38f)) return rough;
+    Wide dividend = Wide((as_uint(a) & 0x7fffffu) | 0x800000u) << 26;
+    Wide divisor = Wide((as_uint(b) & 0x7fffffu) | 0x800000u);
+    uint digits = uint(dividend / divisor) | (dividend % divisor != Wide(0u) ? 1u : 0u);
+    return as_float(as_uint(float(digits)) + (as_uint(a) & 0xff800000u) - (as_uint(b) & 0xff800000u) - (26u << 23));
+}
+
 struct Codes {
     uint codes[32];
 };
@@ -57,12 +67,17 @@ void store_nibbles(Address address, Codes all) {
 }
 
 #if ENCODES == Q8_0
+// As in the CPU's caches, a tie goes to the even integer.
+uint nearest_byte(float value) {
+    return signed_byte(abs(value - trunc(value)) == 0.5f ? 2.0f * round_away(0.5f * value) : value);
+}
+
 void store_block(Address block, Group group) {
-    float scale = abs(peak_of(group)) / 127.0f;
-    float steps = inverse_or_zero(scale);
-    store16(block, to_half(scale));
+    float peak = abs(peak_of(group));
+    float steps = peak < 4e-37f ? 0.0f : exact_quotient(127.0f, peak);
+    store16(block, to_half(exact_quotient(peak, 127.0f)));
     UNROLL for (uint i = 0u; i < 32u; i += 2u) {
-        uint pair = signed_byte(group.values[i] * steps) | (signed_byte(group.values[i + 1u] * steps) << 8);
+        uint pair = nearest_byte(group.values[i] * steps) | (nearest_byte(group.values[i + 1u] * steps) << 8);
         store16(block + (2u + i), pair);
     }
 }
@@ -121,8 +136,8 @@ void store_block(Address block, Group group) {
         if (has_least) least = min(least, group.values[i]);
         greatest = max(greatest, group.values[i]);
     }
-    float scale = has_least ? (greatest - least) / top : peak_of(group) / -centre;
-    float steps = inverse_or_zero(scale);
+    float scale = has_least ? exact_quotient(greatest - least, top) : peak_of(group) / -centre;
+    float steps = abs(scale) < 1.2e-38f ? 0.0f : exact_quotient(1.0f, scale);
     Codes all;
     uint fifth = 0u;
     UNROLL for (uint i = 0u; i < 32u; i++) {

@@ -46,7 +46,7 @@ void compute() {
         Group group;
         UNROLL for (uint i = 0u; i < 32u; i++) group.values[i] = (get(ROWS, with_x(row, first + i)) - mean) * factor;
         UNROLL for (uint i = 0u; i < 32u; i++) group.values[i] = emit(with_x(row, first + i), group.values[i]);
-        store_token_group(row_at(QUANTIZED, row) + first / 32u * TOKEN_GROUP_BYTES, group);
+        store_token_group(QUANTIZED.data + (Address(GROUP) * len + first) / 32u * TOKEN_GROUP_BYTES, group);
     }
 #else
     for (uint i = LOCAL; i < len; i += THREADS) {

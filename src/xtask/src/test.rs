@@ -63,15 +63,15 @@ fn summarize(results: Vec<Result>) -> Result {
     Ok(())
 }
 
-/// Runs the programs in `capi-tests/device` on a device of the libraries that are built, perhaps only the tests with
-/// a word in their names.
+/// Runs the programs in `capi-tests/device`, and that of the MoE cache, on a device of the libraries that are built.
+/// With a word, only the tests that have it in their names run.
 pub fn on_device(name: &str, word: Option<&str>) -> Result {
     let folder = root().join("capi-tests/device");
-    let sources = files(&folder, &["cpp"])?;
+    let sources = [files(&folder, &["cpp"])?, vec![root().join("capi-tests/moe_cache.cpp")]].concat();
     build_ahead(&sources);
     let usual = sources.into_iter().map(|source| (source, None));
     for (source, variable) in usual.chain([(folder.join("models.cpp"), Some(("GUANACO_GPU_INVARIANT", "1")))]) {
-        run_program(&source, &[], |program| program.args(word).env("TEST_DEVICE", name).envs(variable))?;
+        run_program(&source, &[], |program| program.args(word).env("TEST_DEVICES", name).envs(variable))?;
     }
     println!("all tests passed on {name}");
     Ok(())

@@ -135,7 +135,10 @@ impl Physical {
         if sets_subgroup {
             threads = threads.min(v13.max_compute_workgroup_subgroups.saturating_mul(subgroup));
         }
+        let is_software = basics.device_type == vk::PhysicalDeviceType::CPU;
+        // A software driver only emulates the matrix unit, which is slower than doing without.
         let has_matrices = env::var_os("GGML_VK_DISABLE_COOPMAT").is_none()
+            && (!is_software || env::var_os("GUANACO_VK_EMULATED_COOPMAT").is_some())
             && features.for_matrices().iter().all(|is_offered| **is_offered == vk::TRUE);
         let limits = Limits {
             subgroup: subgroup as usize,
@@ -177,7 +180,7 @@ impl Physical {
             handle,
             facts,
             uuid: v11.device_uuid,
-            is_software: basics.device_type == vk::PhysicalDeviceType::CPU,
+            is_software,
             compiler: format!("{:?}", (basics.pipeline_cache_uuid, basics.device_id, basics.driver_version)),
             pushed_bytes: basics.limits.max_push_constants_size as usize,
             sets_subgroup,

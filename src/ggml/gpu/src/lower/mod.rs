@@ -13,7 +13,7 @@ mod rope;
 mod rows;
 mod sorting;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::VecDeque;
 
@@ -101,14 +101,14 @@ struct Lowering<'a> {
     scratch_bytes: usize,
     /// Tokens that an earlier product has converted, and their copies.
     converted: Vec<(View, Form, View)>,
-    /// The result of the last call, if that is a norm which could quantize it too.
-    normalized: Option<View>,
+    /// The result of the last call, if its kernel can also round it for a product.
+    roundable: Option<View>,
 }
 
 impl<'a> Lowering<'a> {
     fn new(target: &'a Target, addresses: &'a Addresses<'a>) -> Self {
         let (limits, is_invariant, calls, converted) = (&target.limits, target.is_invariant, Vec::new(), Vec::new());
-        Self { limits, is_invariant, addresses, calls, scratch_used: 0, scratch_bytes: 0, converted, normalized: None }
+        Self { limits, is_invariant, addresses, calls, scratch_used: 0, scratch_bytes: 0, converted, roundable: None }
     }
 
     fn view(&self, tensor: Tensor) -> Option<View> {
@@ -135,14 +135,16 @@ impl<'a> Lowering<'a> {
     fn push(&mut self, call: Call) -> Option<()> {
         call.is_possible().then_some(())?;
         self.converted.retain(|(source, ..)| !call.overwrites(&source.bytes()));
-        self.normalized = None;
+        self.roundable = None;
         self.calls.extend((!call.is_empty()).then_some(call));
         Some(())
     }
 
     /// A kernel with a thread for each element of the result.
     fn each_element(&mut self, call: Call, output: &Output) -> Option<()> {
-        self.push(output.attach(call).items(output.view.len()))
+        self.push(output.attach(call).items(output.view.len()))?;
+        self.roundable = Some(output.view).filter(|result| result.len() > 0);
+        Some(())
     }
 
     /// Adds a step's calls, or none of them.
@@ -156,7 +158,7 @@ impl<'a> Lowering<'a> {
         if outcome.is_none() {
             self.calls.truncate(before);
             self.converted.clear();
-            self.normalized = None;
+            self.roundable = None;
         }
         outcome
     }

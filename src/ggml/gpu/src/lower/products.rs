@@ -161,9 +161,8 @@ impl Lowering<'_> {
             Form::Halves => self.scratch(ggml_type::F16, [len.next_multiple_of(8) + 8, n1, n2, n3]),
         };
         let call = match form {
-            Form::Bytes if self.normalized.is_some_and(|rows| is_same_rows(rows, tokens)) => {
-                let [_, n1, n2, n3] = self.normalized?.ne;
-                self.calls.pop()?.writes_raw("QUANTIZED", copy.reshaped([copy.ne[0], n1, n2, n3]))
+            Form::Bytes if self.roundable.is_some_and(|result| are_same_floats(result, tokens)) => {
+                self.calls.pop()?.writes_raw("QUANTIZED", copy)
             }
             Form::Bytes => call.writes_raw("QUANTIZED", copy).items(tokens.len() / 32).only_if(tokens.len() < 1 << 31),
             Form::Halves => call.writes_raw("HALVES", copy).groups(tokens.rows(), self.threads_for_row(len / 4)),
@@ -174,7 +173,8 @@ impl Lowering<'_> {
     }
 }
 
-/// Whether two views list the same rows, however they are grouped.
-fn is_same_rows(a: View, b: View) -> bool {
-    a == b || (a.is_contiguous() && b.is_contiguous() && a.ne[0] == b.ne[0] && a.ty == b.ty && a.bytes() == b.bytes())
+/// Whether two views list the same floats in the same order, whatever their shapes.
+fn are_same_floats(a: View, b: View) -> bool {
+    [a, b].iter().all(|view| view.is_contiguous() && view.ty == ggml_type::F32 && view.len() < 1 << 31)
+        && a.bytes() == b.bytes()
 }

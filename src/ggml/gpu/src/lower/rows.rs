@@ -40,7 +40,7 @@ impl Lowering<'_> {
         }
         let call = call.number("epsilon", node.param(0)).when(node.op() == ggml_op::NORM, |call| call.flag("CENTRED"));
         self.push(self.by_row(call.when(node.op() == ggml_op::L2_NORM, |call| call.flag("BY_LENGTH")), rows))?;
-        self.normalized = Some(output.view).filter(|result| result.ty == ggml_type::F32);
+        self.roundable = Some(output.view).filter(|result| result.ne[0].is_multiple_of(32));
         Some(())
     }
 

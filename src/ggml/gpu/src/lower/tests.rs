@@ -7,7 +7,7 @@ use ggml_core::{Context, graph};
 use super::{Addresses, Target};
 use crate::driver::Limits;
 
-const LIMITS: Limits =
+pub const LIMITS: Limits =
     Limits { subgroup: 32, threads: 1024, shared_bytes: 48 << 10, groups: 65535, cores: 64, matrix: Some([16; 3]) };
 const TARGET: Target = Target { limits: LIMITS, is_invariant: false };
 

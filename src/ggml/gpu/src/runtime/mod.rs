@@ -5,6 +5,8 @@ mod buffer;
 mod card;
 mod device;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
