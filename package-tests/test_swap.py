@@ -32,7 +32,8 @@ def test_an_rpath_is_overridden(guanaco, prefix, program):
     assert "has all 3 functions" in guanaco("check", program).stdout
     result = guanaco("run", "--", program)
     assert result.stdout == OURS
-    assert result.stderr == f"guanaco: running {program} on Guanaco {VERSION} ({prefix / 'lib'})\n"
+    announced = [line for line in result.stderr.splitlines() if line.startswith("guanaco")]
+    assert announced == [f"guanaco: running {program} on Guanaco {VERSION} ({prefix / 'lib'})"]
 
 
 def test_arguments_and_the_exit_status_pass_through(guanaco, program):

@@ -34,7 +34,8 @@ static std::pair<std::string, std::function<void()>> decoder(std::string name, B
 }
 
 static void some_layers() {
-    CHECK(near(converse(start(plain_model())), converse(start(offloaded("plain.gguf", 2).get()))));
+    const Floats expected = converse(start(plain_model()));
+    CHECK(near(expected, converse(start(offloaded("plain.gguf", 2).get()))));
 }
 
 static void shifted_cache() {

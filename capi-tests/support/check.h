@@ -108,6 +108,7 @@ inline int run_tests(const Tests & tests, int argc, char ** argv) {
         errors.clear();
         try {
             test();
+            if (argc > 1) printf("passed %s\n", name.c_str());
         } catch (const Failure & failure) {
             fprintf(stderr, "FAILED %s: %s\n", name.c_str(), failure.what.c_str());
             for (const std::string & error : errors) fprintf(stderr, "  %s", error.c_str());

@@ -64,9 +64,14 @@ fn summarize(results: Vec<Result>) -> Result {
 }
 
 /// Runs the programs in `capi-tests/device`, and that of the MoE cache, on a device of the libraries that are built.
-/// With a word, only the tests that have it in their names run.
+/// Two devices with a comma between them run that of splitting instead. With a word, only the tests that have it in
+/// their names run.
 pub fn on_device(name: &str, word: Option<&str>) -> Result {
     let folder = root().join("capi-tests/device");
+    if name.contains(',') {
+        let source = root().join("capi-tests/splitting.cpp");
+        return run_program(&source, &[], |program| program.args(word).env("TEST_DEVICES", name));
+    }
     let sources = [files(&folder, &["cpp"])?, vec![root().join("capi-tests/moe_cache.cpp")]].concat();
     build_ahead(&sources);
     let usual = sources.into_iter().map(|source| (source, None));
