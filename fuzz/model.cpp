@@ -23,7 +23,10 @@ static llama_model_ptr load_as_file(const Bytes & header) {
 }
 
 static llama_model_ptr load_as_implied(const Metadata & header) {
-    const auto fill = [](ggml_tensor * tensor, void *) { ggml_backend_tensor_set(tensor, weight_bytes().data(), 0, ggml_nbytes(tensor)); };
+    const auto fill = [](ggml_tensor * tensor, void *) {
+        if (tensor->type == GGML_TYPE_I32) return ggml_backend_tensor_memset(tensor, 0, 0, ggml_nbytes(tensor));
+        ggml_backend_tensor_set(tensor, weight_bytes().data(), 0, ggml_nbytes(tensor));
+    };
     llama_model_params params = llama_model_default_params();
     params.no_alloc = true;
     const llama_model_ptr measured(llama_model_init_from_user(header.get(), fill, nullptr, params));
@@ -77,6 +80,9 @@ static std::vector<Bytes> seeds() {
         CHECK(model);
         if (llama_model_size(model.get()) > MAX_WEIGHT_BYTES - (1 << 20)) continue;
         all.push_back(header_bytes(header));
+        // A file's weights are all floats, which as indices are out of range.
+        const auto is_index = [](const auto & entry) { return entry.second.type == GGML_TYPE_I32; };
+        if (std::any_of(entries.begin(), entries.end(), is_index)) continue;
         for (const auto & entry : entries) list_tensor(header, entry.second);
         all.push_back(header_bytes(header));
     }
