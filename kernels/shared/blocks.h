@@ -26,17 +26,19 @@ uint funnel(uint low, uint high, uint shift) {
 }
 
 // Most blocks are aligned only to two bytes. Whole words cost fewer loads, and these touch none that holds no byte
-// of the range.
+// of the range. They subtract to align, since a 64-bit mask crashes lavapipe's compiler with subgroups of 16.
 uint unaligned32(Address address) {
-    Address words = ~Address(3u);
-    return funnel(load32(address & words), load32((address + 3u) & words), 8u * (uint(address) & 3u));
+    uint extra = uint(address) & 3u;
+    Address first = address - extra;
+    return funnel(load32(first), load32(first + (extra == 0u ? 0u : 4u)), 8u * extra);
 }
 
 uvec4 unaligned128(Address address) {
-    Address first = address & ~Address(3u);
-    uint shift = 8u * (uint(address) & 3u);
+    uint extra = uint(address) & 3u;
+    Address first = address - extra;
+    uint shift = 8u * extra;
     uvec4 low = uvec4(load32(first), load32(first + 4u), load32(first + 8u), load32(first + 12u));
-    uvec4 high = uvec4(low.y, low.z, low.w, load32((address + 15u) & ~Address(3u)));
+    uvec4 high = uvec4(low.y, low.z, low.w, load32(first + (extra == 0u ? 12u : 16u)));
     return (low >> shift) | ((high << 1u) << (31u - shift));
 }
 
