@@ -2,6 +2,9 @@
 #include "support/architectures.h"
 #include "support/runs.h"
 
+// From llama.cpp's llama-ext.h, which it does not install.
+std::vector<ggml_tensor *> llama_memory_get_tensors(llama_memory_t memory);
+
 using Bytes = std::vector<uint8_t>;
 
 static Bytes save(const llama_context_ptr & context, llama_seq_id sequence, llama_state_seq_flags flags = 0) {
@@ -70,6 +73,18 @@ static void states(llama_model * model) {
     for (llama_seq_id sequence : {1, 2}) CHECK(near(decode(context, {{sequence, 10, 14}}), alone(model)));
 }
 
+static void stale_states(llama_model * model) {
+    const auto context = start(model);
+    int n_spoilt = 0;
+    for (ggml_tensor * tensor : llama_memory_get_tensors(llama_get_memory(context.get()))) {
+        if (!std::regex_search(tensor->name, std::regex("^cache_[rsp]_l|_state_"))) continue;
+        ggml_backend_tensor_memset(tensor, 0xff, 0, ggml_nbytes(tensor));
+        n_spoilt++;
+    }
+    decode(context, {{0, 0, 10}});
+    CHECK(n_spoilt > 0 && near(decode(context, {{0, 10, 14}}), alone(model)));
+}
+
 // A draft of four tokens is checked, and the last three are taken back.
 static void rollback(llama_model * model) {
     const auto context = start(model, [](auto & params) { params.n_rs_seq = 3; });
@@ -85,6 +100,7 @@ static void rollback(llama_model * model) {
 int main(int argc, char ** argv) {
     const std::map<std::string, void (*)(llama_model *)> cases{
         {"batches", batches}, {"removal", removal}, {"copies", copies}, {"shared prompt", shared_prompt}, {"states", states},
+        {"stale", stale_states},
     };
     Tests tests;
     const auto add = [&](const std::string & name, const std::string & what, void (*test)(llama_model *)) {
@@ -94,7 +110,7 @@ int main(int argc, char ** argv) {
         for (const auto & [what, test] : cases) add(name, what, test);
     }
     for (const char * name : {"glm5-next", "qwen4exp", "kimi-k31", "deepseek4", "deepseek41"}) {
-        for (const char * what : {"batches", "copies", "states"}) add(name, what, cases.at(what));
+        for (const char * what : {"batches", "copies", "states", "stale"}) add(name, what, cases.at(what));
     }
     for (const char * name : {"qwen35", "qwen4exp", "nemotron_h", "lfm2", "kimi-k3", "glm5-next", "inkling2", "deepseek4", "deepseek41"}) {
         add(name, "rollback", rollback);

@@ -176,9 +176,7 @@ unsafe extern "C" fn guanaco_memory_tensors(
     list: *mut c_void,
     add: unsafe extern "C" fn(*mut c_void, *mut ggml_tensor, ggml_backend_buffer_t),
 ) {
-    let collect = |memory: &mut Memory| -> Result<Vec<_>> {
-        Ok(if only_in_use { memory.tensors_in_use().cloned().collect() } else { memory.tensors().cloned().collect() })
-    };
+    let collect = |memory: &mut Memory| Ok(memory.expose(only_in_use));
     // SAFETY: the caller's promise, and the shim gave this function with this list.
     unsafe {
         let tensors = guard(None, || memory::with(mem, true, collect)).unwrap_or_default();

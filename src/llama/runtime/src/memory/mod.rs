@@ -63,6 +63,8 @@ pub struct Memory {
     states: Option<States>,
     summaries: Option<Summaries>,
     sequences_apart: bool,
+    /// Whether a caller has had the tensors, and so may have written to any part of them.
+    exposed: bool,
     /// Whether saved states name each cell's token.
     saves_tokens: bool,
     unified: bool,
@@ -121,6 +123,7 @@ impl Memory {
             states,
             summaries,
             sequences_apart,
+            exposed: false,
             saves_tokens,
             unified,
             listable,
@@ -161,8 +164,8 @@ impl Memory {
         }
     }
 
-    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back too far, it changes nothing
-    /// and returns false.
+    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back too far, it changes
+    /// nothing and returns false.
     pub fn remove(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
         let sequences = sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
         let in_summaries = |end: i32| self.summaries.is_some() && !positions.is_empty() && positions.end <= end.into();
@@ -215,7 +218,13 @@ impl Memory {
         Ok(())
     }
 
-    pub fn tensors(&self) -> impl Iterator<Item = &Stored> {
+    /// The tensors for a caller to work on: all, or those of the caches that hold any token.
+    pub fn expose(&mut self, only_in_use: bool) -> Vec<Stored> {
+        self.exposed = true;
+        if only_in_use { self.tensors_in_use().cloned().collect() } else { self.tensors().cloned().collect() }
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Stored> {
         self.cache_tensors().chain(self.state_tensors())
     }
 
@@ -231,8 +240,7 @@ impl Memory {
             .map(|plane| &plane.tensor)
     }
 
-    /// The tensors of the caches that hold any token.
-    pub fn tensors_in_use(&self) -> impl Iterator<Item = &Stored> {
+    fn tensors_in_use(&self) -> impl Iterator<Item = &Stored> {
         let in_use = |cache: &&Cache| (0..cache.cells.n_streams()).any(|stream| !cache.cells.stream(stream).is_empty());
         let has_states = self.states.iter().any(|states| states.ends.iter().any(Option::is_some));
         let planes = self.caches.iter().filter(in_use).flat_map(Cache::planes);
@@ -263,6 +271,7 @@ impl Memory {
     /// Gives a micro-batch its cells, and returns each cache's attention nodes.
     pub(crate) fn admit(&mut self, batch: &MicroBatch) -> Vec<Vec<Span>> {
         self.caches.iter_mut().for_each(|cache| cache.admit(batch));
+        self.states.iter().filter(|_| self.exposed).for_each(|states| states.renew_start(batch));
         self.spans(batch)
     }
 

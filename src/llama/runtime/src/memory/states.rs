@@ -74,6 +74,14 @@ impl States {
             .map_or(self.first_row(self.ends.len()), |_| self.first_row(sequence) + self.taken_back[sequence])
     }
 
+    /// Zeroes the row that empty sequences start from, if the batch has any.
+    pub fn renew_start(&self, batch: &MicroBatch) {
+        let starts = batch.entries.iter().any(|entry| self.ends[entry.sequence()].is_none());
+        for plane in self.planes().filter(|_| starts) {
+            plane.write(0, &[self.first_row(self.ends.len()) as u32], &vec![0; plane.cell_bytes()]);
+        }
+    }
+
     /// Gives a sequence another end, from which there is no way back.
     pub fn reset(&mut self, sequence: usize, end: Option<i32>) {
         (self.ends[sequence], self.taken_back[sequence], self.reach[sequence]) = (end, 0, 0);

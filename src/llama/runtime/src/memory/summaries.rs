@@ -58,7 +58,8 @@ impl Summaries {
             ensure!(width.is_multiple_of(key_type.block_len()), "rows of {width} cannot be cached as {key_type}");
             let rows = (key_type, [width, room(capacity, kinds[kind]), n_sequences]);
             let ring = (Type::F32, [kinds[kind].ingredient_width, kinds[kind].reach + params.rollback, n_sequences]);
-            for (part, (ty, shape)) in [rows, ring, ring].into_iter().enumerate() {
+            // Tools take `_state_` to mean that a tensor is not read before it is written.
+            for (part, (ty, shape)) in [("rows", rows), ("state_values", ring), ("state_logits", ring)] {
                 specs.push((home, TensorSpec::new(format!("cache_summary{kind}_{part}_l{layer}"), ty, shape)));
             }
         }
