@@ -12,8 +12,7 @@ int main(int argc, char ** argv) {
     for (const auto & entry : blueprints()) {
         tests.emplace_back("'" + entry.first + "'", [entry] {
             const auto & [name, blueprint] = entry;
-            // Gemma 3n's 21 layers magnify the differences between two builds of ggml.
-            expect_recorded(RECORDED, name, results(load(blueprint.write(name)).get(), blueprint), name == "gemma3n" ? 0.1 : 0.02);
+            expect_recorded(RECORDED, name, results(load(blueprint.write(name)).get(), blueprint), 0.02);
         });
     }
     return run_tests(tests, argc, argv);

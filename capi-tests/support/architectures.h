@@ -200,6 +200,13 @@ inline std::map<std::string, Blueprint> blueprints() {
     add("clef", grouped + delta + Settings{{".decision.block_count", 1}, {".decision.routing_block_count", 1}, {".decision.head_count", 2}});
 
     all["deepseek4"].edit = [](Weights & weights) { weights["blk.0.ffn_gate_tid2eid.weight"] = indices({2, N_VOCAB}, GGML_TYPE_I32, 4); };
+    // It does not scale its scores. Were they so large, its 21 layers would magnify the rounding of GELU.
+    all["gemma3n"].edit = [](Weights & weights) {
+        for (auto & [name, weight] : weights) {
+            if (name.find("attn_q_norm") == name.npos && name.find("post_ffw_norm") == name.npos) continue;
+            for (float & value : weight.values) value *= 0.25f;
+        }
+    };
     for (const char * name : {"metis16", "zaya1", "inkling2", "inkling2_loop"}) all[name].edit = fuse_experts;
     // Encoders under a head that scores each entry once for each type of question.
     const Settings deciding{{".block_count", 4}, {".decision.block_count", 1}, {".attention.causal", false}, {"tokenizer.ggml.token_type_count", 3}};
