@@ -11,7 +11,8 @@
 constexpr int N_VOCAB = 96, WIDTH = 128, N_LAYERS = 3;
 
 // An int is written as U32, and a long as I32.
-using Setting = std::variant<int, long, double, bool, std::string, std::vector<int>, std::vector<bool>, std::vector<uint64_t>>;
+using Setting = std::variant<int, long, double, bool, std::string, std::vector<int>, std::vector<bool>, std::vector<uint64_t>,
+                             std::vector<std::string>>;
 // A key that starts with a dot follows the architecture's name.
 using Settings = std::map<std::string, Setting>;
 
@@ -92,6 +93,11 @@ inline Metadata metadata(const std::string & architecture, const Settings & sett
         }
         if (auto * list = std::get_if<std::vector<uint64_t>>(&setting)) {
             gguf_set_arr_data(file.get(), key, GGUF_TYPE_UINT64, list->data(), list->size());
+        }
+        if (auto * list = std::get_if<std::vector<std::string>>(&setting)) {
+            std::vector<const char *> texts;
+            for (const std::string & text : *list) texts.push_back(text.c_str());
+            gguf_set_arr_str(file.get(), key, texts.data(), texts.size());
         }
         if (auto * list = std::get_if<std::vector<bool>>(&setting)) {
             const std::vector<char> bytes(list->begin(), list->end());

@@ -97,6 +97,7 @@ unsafe extern "C" {
     pub fn ggml_mul_mat_set_hint(product: Tensor, hint: ggml_op_hint);
     pub fn ggml_out_prod(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_prec_set_acc(product: Tensor, precision: ggml_prec) -> bool;
+    pub fn ggml_prec_set_src(product: Tensor, precision: ggml_prec, source: c_int) -> bool;
     pub fn ggml_soft_max_ext(context: Context, a: Tensor, mask: Option<Tensor>, scale: f32, max_bias: f32) -> Tensor;
     pub fn ggml_soft_max_add_sinks(soft_max: Tensor, sinks: Option<Tensor>);
     pub fn ggml_rope_set_offset(rope: Tensor, offset: c_int) -> Tensor;

@@ -41,7 +41,7 @@ pub struct Keys<'a> {
 
 impl Keys<'_> {
     fn full_name(self, key: &str) -> String {
-        let shared = ["general.", "tokenizer.", "split.", "adapter.", "xielu.", "lilicorr."]
+        let shared = ["general.", "tokenizer.", "split.", "adapter.", "xielu.", "lilicorr.", "prism."]
             .iter()
             .any(|group| key.starts_with(group));
         if shared { key.to_owned() } else { format!("{}.{key}", self.architecture) }

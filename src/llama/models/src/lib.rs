@@ -12,6 +12,7 @@ mod batch;
 pub mod blocks;
 mod dimensions;
 mod drafting;
+mod folding;
 mod keys;
 mod layout;
 mod needs;
@@ -24,6 +25,7 @@ mod traits;
 pub use batch::{Encoded, Entry, Group, MAX_SEQUENCES, MicroBatch, Place, Sequences};
 pub use dimensions::{Dimensions, RopeScaling};
 pub use drafting::{Carried, Draft, DraftVariant, Drafting, Handover, Lent, Shelf};
+pub use folding::Fold;
 pub use keys::{FromValue, Keys};
 pub use layout::{Columns, History, Span, Window};
 pub use needs::{
@@ -32,5 +34,5 @@ pub use needs::{
 pub use pass::{CacheView, Feed, Host, Input, LowRank, Options, Outline, Pass, Recall, Stage, Step, SummaryView};
 pub use registry::{Architecture, Definition, Network, Output, Ports};
 pub use rope_options::{RopeOptions, RopeRequest};
-pub use scope::{Scope, Site, Source, Weight, WeightSpec};
+pub use scope::{Constant, Scope, Site, Source, Weight, WeightSpec};
 pub use traits::{Lookahead, Traits, WindowAnchor};

@@ -5,13 +5,15 @@ use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Port, Tensor};
 
 use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimensions, implemented};
 use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
-use crate::{CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, WeightSpec};
+use crate::{
+    CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, Weight, WeightSpec, folding,
+};
 
 /// Converters write these beside weights, for kernels and caches that may not be in use.
 const OPTIONAL_SUFFIXES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
@@ -127,7 +129,7 @@ impl Architecture {
         if predicts && !only_predicts && source.with_predictors {
             definition.predictor = Some(Box::new(self.assemble(source, dims, true, &mut all)?));
         }
-        let Declarations { weights, ignored, .. } = all;
+        let Declarations { mut weights, ignored, .. } = all;
 
         let used: HashSet<&str> = weights.iter().map(|weight| weight.tensor.name.as_str()).collect();
         let expected = |tensor: &str| {
@@ -140,8 +142,22 @@ impl Architecture {
         {
             bail!("the tensor '{stray}' has no place in a '{name}' model with these settings");
         }
+        let (wide_inputs, folds) = (wide_inputs(source, &weights)?, folding::declare(source, &mut weights)?);
+        for traits in [&mut definition.traits].into_iter().chain(definition.predictor.as_mut().map(|it| &mut it.traits))
+        {
+            (traits.wide_inputs, traits.folds) = (wide_inputs.clone(), folds.clone());
+        }
         Ok(Definition { weights, ..definition })
     }
+}
+
+/// The weights that the file marks as unfit for inputs of 4 bits.
+fn wide_inputs(source: &Source<'_>, weights: &[WeightSpec]) -> Result<HashSet<Weight>> {
+    let Some(names) = source.keys.list::<String>("general.tensor_extra.name")? else { return Ok(HashSet::new()) };
+    let fit: Vec<bool> = source.keys.required_list("general.tensor_extra.prec_a4")?;
+    ensure!(fit.len() == names.len(), "the arrays in 'general.tensor_extra' differ in length");
+    let unfit: HashSet<&String> = names.iter().zip(fit).filter_map(|(name, fit)| (!fit).then_some(name)).collect();
+    Ok((0..weights.len()).filter(|&at| unfit.contains(&weights[at].tensor.name)).map(Weight).collect())
 }
 
 /// A network, and what it needs.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::{TensorSpec, Type};
@@ -31,7 +32,7 @@ pub enum Site {
 }
 
 /// An index into [`Definition::weights`](crate::Definition::weights).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Weight(pub usize);
 
 pub struct WeightSpec {
@@ -41,6 +42,13 @@ pub struct WeightSpec {
     pub lazy: bool,
     /// If the elements are indices: the length of what they point into.
     pub bound: Option<usize>,
+    /// Its values, if they follow from the metadata and are no tensor of the file.
+    pub constant: Option<Constant>,
+}
+
+pub enum Constant {
+    Hadamard,
+    Values(Arc<[f32]>),
 }
 
 #[derive(Default)]
@@ -158,7 +166,7 @@ impl<'a> Scope<'a> {
         tensor.ty = found.map_or(Type::F32, |found| found.ty);
         ensure!(tensor.bytes().is_some_and(|bytes| bytes > 0), "the tensor '{name}' cannot have the shape {shape:?}");
         let weights = &mut self.declarations.borrow_mut().weights;
-        weights.push(WeightSpec { tensor, site: self.site, lazy: false, bound: None });
+        weights.push(WeightSpec { tensor, site: self.site, lazy: false, bound: None, constant: None });
         Ok(Weight(weights.len() - 1))
     }
 

@@ -1,6 +1,8 @@
 //! What sets an architecture apart, as far as code outside it must know.
 
-use crate::{Draft, RopeRequest, SummaryKind, Weight, Window};
+use std::collections::{HashMap, HashSet};
+
+use crate::{Draft, Fold, RopeRequest, SummaryKind, Weight, Window};
 
 /// The layers that see later entries when causal attention is off.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +81,9 @@ pub struct Traits {
     pub token_table: Option<Weight>,
     /// The matrix that gives logits, and its factor.
     pub head: [Option<Weight>; 2],
+    pub folds: HashMap<Weight, Fold>,
+    /// The matrices whose inputs must not be rounded to fewer than 8 bits.
+    pub wide_inputs: HashSet<Weight>,
 }
 
 impl Traits {

@@ -62,6 +62,7 @@ impl Lora {
             // A change to the token table does not reach an output matrix that is tied to it.
             let is_table = name == "token_embd.weight";
             indices.retain(|&index| !is_table || body.definition.weights[index].site == Site::Input);
+            indices.retain(|&index| !is_table || !model.traits.folds.contains_key(&Weight(index)));
             let weight = &body.weights[*indices.first().with_context(|| format!("'{name}' cannot be adapted"))?];
             ensure!(fits(weight.shape(), a.shape, b.shape, is_table), "the factors of '{name}' are for another model");
             let home = weight.storage().buffer_type().device().map_or_else(BufferType::cpu, |it| it.buffer_type());

@@ -48,3 +48,15 @@ pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     bytes.resize(len, 0);
     Ok(bytes)
 }
+
+/// Makes a square F32 tensor the normalised Hadamard matrix of its size, which is a power of two.
+pub fn fill_hadamard(matrix: &Stored) -> Result<()> {
+    let size = matrix.shape()[0];
+    let magnitude = (size as f32).sqrt().recip();
+    let is_even = |at: usize| ((at / size) & (at % size)).count_ones().is_multiple_of(2);
+    let mut values = Vec::new();
+    values.try_reserve_exact(size * size)?;
+    values.extend((0..size * size).map(|at| if is_even(at) { magnitude } else { -magnitude }));
+    matrix.write(0, &values);
+    Ok(())
+}

@@ -58,4 +58,11 @@ impl<'g> Tensor<'g> {
         unsafe { sys::ggml_prec_set_acc(self.raw, precision) };
         self
     }
+
+    /// Lets a product round its second operand to this precision, and to none below it.
+    pub fn round_input_to(self, precision: ggml_prec) -> Self {
+        // SAFETY: the node is live.
+        unsafe { sys::ggml_prec_set_src(self.raw, precision, 1) };
+        self
+    }
 }

@@ -71,7 +71,8 @@ impl Embedding {
 
     /// The rows of some tokens.
     pub fn rows<'g>(&self, pass: &Pass<'g>, ids: Tensor<'g>) -> Tensor<'g> {
-        let mut rows = pass.weight(self.tokens).rows(ids);
+        let stored = pass.weight(self.tokens).rows(ids);
+        let mut rows = pass.traits.folds.get(&self.tokens).map_or(stored, |fold| fold.restore(pass, stored));
         for LowRank { a, b, scale } in pass.host.adapters(self.tokens) {
             rows = rows + pass.graph.import(b).matmul(pass.graph.import(a).rows(ids)) * scale;
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ggml_abi::ggml_prec;
-use ggml_client::Tensor;
+use ggml_client::{Tensor, Type};
 
 use super::{Block, Chosen};
 use crate::{LowRank, Pass, Scope, Weight};
@@ -122,7 +122,15 @@ impl Linear {
         x: Tensor<'g>,
         chosen: Option<Chosen<'g>>,
     ) -> [Tensor<'g>; N] {
-        let products = linears.map(|linear| linear.product(pass, x, chosen));
+        let mut transformed = None;
+        let products = linears.map(|linear| {
+            let fold = pass.traits.folds.get(&linear.weight);
+            linear.multiply(
+                pass,
+                fold.map_or(x, |fold| *transformed.get_or_insert_with(|| fold.input(pass, x))),
+                chosen,
+            )
+        });
         if N > 1 {
             products.iter().for_each(|product| _ = product.emit());
         }
@@ -131,8 +139,20 @@ impl Linear {
 
     /// By the matrix alone.
     pub(super) fn product<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
+        self.multiply(pass, pass.traits.folds.get(&self.weight).map_or(x, |fold| fold.input(pass, x)), chosen)
+    }
+
+    /// By the matrix as the file has it.
+    fn multiply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
         let product = chosen.map_or_else(|| pass.weight(self.weight).matmul(x), |it| it.product(pass, self.weight, x));
-        if pass.traits.wide_sums { product.accumulate_in(ggml_prec::BF16) } else { product }
+        let product = if pass.traits.wide_inputs.contains(&self.weight) {
+            product.round_input_to(ggml_prec::Q8)
+        } else {
+            product
+        };
+        // NVFP4's factor comes afterwards, so its sums can be far larger than its results.
+        let wide_sums = pass.traits.wide_sums || pass.host.weight(self.weight).ty() == Type::NVFP4;
+        if wide_sums { product.accumulate_in(ggml_prec::BF16) } else { product }
     }
 
     /// From the product `y` of `x` to the result.

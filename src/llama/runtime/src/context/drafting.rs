@@ -56,7 +56,7 @@ impl Links {
         let links = Self { predicts: params.predicts, target, target_model, ..Self::default() };
         let lends = [Lent::Tokens, Lent::Head].into_iter().all(|what| links.lent(what).is_some());
         let has_values = links.target_model.iter().all(|it| it.real_body().is_ok()) || model.real_body().is_err();
-        ensure!(!needed || lends && has_values, "the target has no token table and output matrix to lend");
+        ensure!(!needed || lends && has_values, "the target has no plain token table and output matrix to lend");
         Ok(links)
     }
 
@@ -68,6 +68,8 @@ impl Links {
             Lent::Head => traits()?.head[0],
             Lent::HeadScale => traits()?.head[1],
         };
+        // A draft would not undo a transform that is folded in.
+        let weight = weight.filter(|weight| traits().is_some_and(|traits| !traits.folds.contains_key(weight)));
         Some(&self.target_model.as_ref()?.body().ok()?.weights[weight?.0])
     }
 }

@@ -8,7 +8,7 @@ use llama_models::{CacheLayer, Entry, MicroBatch, Rotation, Sequences};
 use super::MemoryParams;
 use super::cells::{Cell, Cells, Positions};
 use super::plane::Plane;
-use crate::storage::{allocate, distinct};
+use crate::storage::{allocate, distinct, fill_hadamard};
 
 /// The size of the rotation for values, and the least for keys.
 const LEAST_ROTATION: usize = 64;
@@ -38,11 +38,8 @@ pub fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored
     let spec = TensorSpec::new(format!("cache_rotation_{size}"), Type::F32, [size, size]);
     let matrix = Storage::single(spec, if imaginary { Backing::Imaginary(home) } else { Backing::Unfilled(home) })?;
     matrix.storage().mark_as_weights();
-    let magnitude = (size as f32).sqrt().recip();
-    let element =
-        |at: usize| if ((at / size) & (at % size)).count_ones().is_multiple_of(2) { magnitude } else { -magnitude };
     if !imaginary {
-        matrix.write(0, &(0..size * size).map(element).collect::<Vec<f32>>());
+        fill_hadamard(&matrix)?;
     }
     Ok(matrix)
 }

@@ -16,7 +16,7 @@ use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
 use llama_models::{Architecture, Definition, Dimensions, Keys, Source, Traits};
 
 use crate::ModelFile;
-use crate::storage::{distinct, log_size, mebibytes, storages, zeroed};
+use crate::storage::{log_size, mebibytes, storages, zeroed};
 
 /// Whether weights are used where they lie in the file's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,8 +123,6 @@ impl Model {
         ensure!(name != "clip", "this is a multimodal projector, which goes with a model and cannot be loaded as one");
         let architecture =
             Architecture::from_name(name).with_context(|| format!("the architecture '{name}' is unknown"))?;
-        let folded = self.file.header.entries().any(|(key, _)| key.as_bytes().starts_with(b"prism.hadamard."));
-        ensure!(!folded, "weights with a Hadamard transform folded in are not supported");
 
         let synthetic = self.file.shards.is_empty();
         let listed = self.file.header.tensors().iter().filter(|_| synthetic);
@@ -190,10 +188,16 @@ impl Model {
         self.trained_context.store(positions, Ordering::Relaxed);
     }
 
+    /// Each use of a weight that is no constant.
+    fn parameters(&self) -> impl Iterator<Item = (&TensorSpec, &Stored)> {
+        let all = self.body.iter().flat_map(|body| body.definition.weights.iter().zip(&body.weights));
+        all.filter(|(spec, _)| spec.constant.is_none()).map(|(spec, weight)| (&spec.tensor, weight))
+    }
+
     /// Each tensor that holds weights, once. A tied one may have a copy on another device.
     pub fn weights(&self) -> Vec<&Stored> {
         let mut seen = std::collections::HashSet::new();
-        self.body.iter().flat_map(|body| &body.weights).filter(|weight| seen.insert(weight.as_ptr())).collect()
+        self.parameters().map(|(_, weight)| weight).filter(|weight| seen.insert(weight.as_ptr())).collect()
     }
 
     /// Every tensor of the file, or without a file every weight.
@@ -202,8 +206,7 @@ impl Model {
             return self.file.tensors().iter().map(|tensor| &tensor.spec).collect();
         }
         let mut seen = std::collections::HashSet::new();
-        let specs = self.body.iter().flat_map(|body| &body.definition.weights).map(|weight| &weight.tensor);
-        specs.filter(|spec| seen.insert(&spec.name)).collect()
+        self.parameters().map(|(spec, _)| spec).filter(|spec| seen.insert(&spec.name)).collect()
     }
 
     /// The parameters, and their bytes.
@@ -219,6 +222,6 @@ impl Model {
     }
 
     pub(crate) fn storages(&self) -> Vec<&Storage> {
-        distinct(self.weights().into_iter().map(Stored::storage))
+        storages(self.body.iter().flat_map(|body| &body.weights))
     }
 }

@@ -116,6 +116,9 @@ struct Chooser<'a> {
 impl Chooser<'_> {
     fn choose(&mut self, usage: &Usage<'_>) -> BufferType {
         let name = &usage.spec.tensor.name;
+        if usage.spec.constant.is_some() {
+            return self.devices.home(usage.spec.site).buffer_type();
+        }
         match self.overrides.iter().find(|(pattern, _)| pattern.find(name).is_some()) {
             Some(&(_, wanted)) if wanted != BufferType::cpu() => wanted,
             Some(_) => self.on_host(usage),

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use ggml_client::{Backing, BufferType, Device, Storage, Stored, sys};
-use llama_models::WeightSpec;
+use llama_models::{Constant, WeightSpec};
 
 use super::placement::Place;
 use super::{Cancelled, Devices, LoadParams, Mapping};
 use crate::file::Access;
-use crate::storage::{distinct, zeroed};
+use crate::storage::{distinct, fill_hadamard, zeroed};
 use crate::{FileTensor, ModelFile};
 
 /// A weight is copied in pieces of about this size, so that little of it is in memory twice.
@@ -166,7 +166,7 @@ pub(super) fn load(
         let spec: &WeightSpec = spec;
         let index = *known.entry((spec.tensor.name.clone(), place.buffer_type.as_ptr())).or_insert(items.len());
         if index == items.len() {
-            let source = file.tensor(&spec.tensor.name).ok();
+            let source = file.tensor(&spec.tensor.name).ok().filter(|_| spec.constant.is_none());
             let lazy = spec.lazy && source.is_some_and(|it| it.range.len() >= params.lazy_from);
             let mappable = source.is_some_and(|it| (mapped || lazy) && it.range.start.is_multiple_of(ALIGNMENT));
             let in_place = borrowers[&place.buffer_type.as_ptr()].filter(|_| mappable);
@@ -178,6 +178,13 @@ pub(super) fn load(
     let indices: Vec<usize> = specs.iter().zip(places).map(&mut item_of).collect();
     let tensors = allocate(file, &items, params.imaginary)?;
 
+    for (item, target) in items.iter().zip(&tensors).filter(|_| !params.imaginary) {
+        match &item.spec.constant {
+            Some(Constant::Hadamard) => fill_hadamard(target)?,
+            Some(Constant::Values(values)) => target.write(0, values),
+            None => {}
+        }
+    }
     let sourced = items.iter().zip(&tensors).filter(|_| !params.imaginary);
     let mut work: Vec<_> = sourced.filter_map(|(item, target)| Some((item, item.source?, target))).collect();
     work.sort_by_key(|(_, source, _)| (source.shard, source.range.start));
