@@ -8,7 +8,7 @@ use ggml_core::{Context, TENSOR_OVERHEAD, graph};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::Memory;
-use super::operands::{Inspector, is_aligned};
+use super::operands::{Inspector, is_aligned, may_share_memory};
 use crate::protocol::{Description, invalid};
 
 pub struct StoredGraph {
@@ -20,6 +20,11 @@ pub struct StoredGraph {
 
 /// With strides of 0, a few bytes can pose as a vast tensor. It may be this large, or as large as its buffer.
 const MAX_REPEATED_BYTES: usize = 256 << 20;
+
+fn overlap(a: Tensor, b: Tensor) -> bool {
+    let end = |tensor: Tensor| tensor.data().addr() + tensor.n_bytes();
+    a.buffer() == b.buffer() && a.data().addr().max(b.data().addr()) < end(a).min(end(b))
+}
 
 fn check_work(node: Tensor, device: Device, inspector: &mut Inspector) -> io::Result<()> {
     for tensor in node.sources().chain([node]) {
@@ -34,6 +39,9 @@ fn check_work(node: Tensor, device: Device, inspector: &mut Inspector) -> io::Re
         }
     }
     inspector.check(node)?;
+    if let Some(source) = node.sources().find(|&source| overlap(node, source) && !may_share_memory(node.op())) {
+        return Err(invalid(format!("{:?} cannot write {node:?} over its operand {source:?}", node.op_name())));
+    }
     if !device.supports(node) {
         return Err(invalid(format!("{:?} cannot compute {:?} for {node:?}", device.name(), node.op_name())));
     }

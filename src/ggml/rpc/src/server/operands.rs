@@ -11,7 +11,7 @@ use ggml_abi::ggml_type::*;
 use ggml_abi::*;
 use ggml_core::build::Target::New;
 use ggml_core::build::{Attention, Region, Rope, Window, amend};
-use ggml_core::{Context, TENSOR_OVERHEAD};
+use ggml_core::{Context, TENSOR_OVERHEAD, alloc};
 
 use crate::protocol::invalid;
 
@@ -259,6 +259,13 @@ fn recurrence(context: Context, node: Tensor) -> Tensor {
         RWKV_WKV7 => context.rwkv7(sources(node)),
         _ => context.gated_linear_attention(sources(node), 1.0),
     }
+}
+
+/// Whether the allocator or a builder can put an operator's result where an operand is.
+pub fn may_share_memory(op: ggml_op) -> bool {
+    alloc::can_compute_in_place(op)
+        || matches!(op, DUP | SIN | COS | LEAKY_RELU | NORM | L2_NORM | GROUP_NORM | ADD_REL_POS | SLEEP)
+        || matches!(op, CPY | ACC | SET | SET_ROWS | OPT_STEP_SGD | OPT_STEP_ADAMW)
 }
 
 /// Whether a tensor's rows are whole blocks, and each of those lies where its type may.

@@ -127,12 +127,24 @@ fn attempt(device: Device, recipe: fn(Context) -> Tensor, change: impl FnOnce(Te
     true
 }
 
-#[test]
-fn no_node_makes_a_server_write_astray_or_end() {
+fn served_cpu() -> Device {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     thread::spawn(move || Server { devices: vec![cpu_device()], n_threads: 1, cache: None }.serve(&listener));
-    let device = Remotes::new(ggml_cpu::registration()).server(&address).unwrap().device(0).unwrap();
+    Remotes::new(ggml_cpu::registration()).server(&address).unwrap().device(0).unwrap()
+}
+
+#[test]
+fn a_result_lies_over_an_operand_only_if_the_operator_works_in_place() {
+    let device = served_cpu();
+    let overlay = |node: Tensor| field!(node.data = node.src(0).unwrap().data().cast());
+    assert!(attempt(device, |c| c.arithmetic(ADD, floats(c, &[8, 8]), floats(c, &[8, 8]), New), overlay));
+    assert!(!attempt(device, |c| c.mul_mat(floats(c, &[8, 8]), floats(c, &[8, 8])), overlay));
+}
+
+#[test]
+fn no_node_makes_a_server_write_astray_or_end() {
+    let device = served_cpu();
     let rounds = std::env::var("TEST_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
     let (mut random, mut n_computed) = (Random(1), 0);
     for (index, &recipe) in RECIPES.iter().enumerate() {
