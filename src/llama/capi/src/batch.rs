@@ -110,6 +110,10 @@ pub extern "C" fn llama_batch_get_one(tokens: *mut llama_token, n_tokens: i32) -
 
 /// Programs replace and free single arrays themselves, so these come from C's allocator.
 fn zeros<T>(len: usize, failed: &mut bool) -> *mut T {
+    // The other arrays of an impossible batch are vast too, and some allocators would fill them.
+    if *failed {
+        return ptr::null_mut();
+    }
     // SAFETY: `calloc` takes any sizes.
     let data = unsafe { libc::calloc(len.max(1), size_of::<T>()) };
     *failed |= data.is_null();
