@@ -48,7 +48,7 @@ static std::map<std::string, Blueprint> forms() {
     add("with factors", {"llama", "qwen3moe", "qwen35"}, [](auto & it) { it.without = "^$"; });
     add("with experts", {"llama", "mistral3"}, with({{".expert_count", 4}, {".expert_used_count", 2}}));
     add("with the old key for scaling", {"llama"}, with({{".rope.scale_linear", 4.0}}));
-    add("with YaRN", {"qwen3", "gpt-oss", "deepseek2", "gemma3"}, with({
+    add("with YaRN", {"qwen3", "gpt-oss", "deepseek2", "deepseek32", "glm-dsa", "gemma3", "lfm3"}, with({
         {".rope.scaling.type", std::string("yarn")}, {".rope.scaling.factor", 4.0}, {original, 256}, {".rope.scaling.yarn_log_multiplier", 0.07},
     }));
     add("with LongRoPE", {"phi3"}, [&](Blueprint & it) {

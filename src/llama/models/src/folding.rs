@@ -1,6 +1,6 @@
 //! Weights that a file holds with a Hadamard transform folded in, which spreads outliers before they are quantized.
 //!
-//! Such a matrix is `W D H`. `D` flips some signs and `H` mixes each block of a row, and each is its own inverse. So the
+//! Such a matrix is `W D H`. `D` flips some signs, `H` mixes each block of a row, and each is its own inverse. So the
 //! product with `H D x` is `W x`, and a row `z` of such a table stands for `D H z`.
 
 use std::collections::{HashMap, HashSet};

@@ -7,8 +7,8 @@ pub const ALL: Family = &[
     ("deepseek", deepseek),
     ("deepseek2", |model| deepseek2(model, true)),
     ("deepseek2-ocr", deepseek_ocr),
-    ("deepseek32", |model| sparse(model, Halves, |_| Ok(true))),
-    ("glm-dsa", |model| sparse(model, Adjacent, has_glm_indexer)),
+    ("deepseek32", |model| sparse(model, Halves, yarn_multiplier(model, false)?, |_| Ok(true))),
+    ("glm-dsa", |model| sparse(model, Adjacent, 0.0, has_glm_indexer)),
     ("dots3note", dots),
     ("mistral4", |model| deepseek2(model, false)),
     ("minicpm3", minicpm3),
@@ -66,8 +66,13 @@ fn indexer(layer: &Scope<'_>, LatentSpec { query_rank, .. }: LatentSpec, rope: R
 }
 
 /// Attention sees only the keys that an indexer picks. Its heads turn in the given mode.
-fn sparse(model: &Scope<'_>, mode: RopeMode, has_indexer: fn(&Scope<'_>) -> Result<bool>) -> Assembled {
-    let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(yarn_multiplier(model, mode == Halves)?));
+fn sparse(
+    model: &Scope<'_>,
+    mode: RopeMode,
+    multiplier: f32,
+    has_indexer: fn(&Scope<'_>) -> Result<bool>,
+) -> Assembled {
+    let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(multiplier));
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
         let rope = Rope::load(layer, Adjacent)?;

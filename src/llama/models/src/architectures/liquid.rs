@@ -72,9 +72,7 @@ fn lfm3(model: &Scope<'_>) -> Assembled {
     Transformer::decoder(model, norm, |layer| {
         let mixer = if attends(layer) {
             let spec = AttentionSpec::rotary(layer, Halves)?.normed(norm).gated(GateSpan::Head);
-            let mut spec = spec.within(layer, windows.at(layer), WindowRope::Trained)?;
-            spec.rope.iter_mut().filter(|_| spec.window.is_some()).for_each(|rope| rope.factors = [None; 2]);
-            spec.load(layer)?.boxed()
+            spec.within(layer, windows.at(layer), WindowRope::Local)?.load(layer)?.boxed()
         } else {
             short_convolution(layer, false)?
         };
