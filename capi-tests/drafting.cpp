@@ -161,6 +161,20 @@ static void assisted() {
     CHECK(last_position(target, 0) == PROMPT - 1);
 }
 
+// The encoder has more outputs than a sampler may read, and a context that takes no states is offered one.
+static void callers_habits() {
+    const auto model = load_whole("eagle3", drafts().at("eagle3"));
+    const llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
+    llama_sampler_chain_add(chain.get(), llama_sampler_init_top_k(10));
+    const auto target = tapped_target();
+    const auto draft = start(model.get(), [&](auto & params) { params.ctx_other = target.get(), params.n_outputs_max_per_seq = 1; });
+    CHECK(llama_set_sampler(draft.get(), 0, chain.get()));
+    const Floats state(WIDTH);
+    run_tokens(target, {0, 0, PROMPT}, [&](llama_batch_ext * batch, int index) { return !llama_batch_ext_set_embd_state(batch, index, row(state, 0, WIDTH)); });
+    pass_features(target, draft, LLAMA_PROCESS_TYPE_ENCODE);
+    CHECK(errors.empty());
+}
+
 static void refusals() {
     llama_context_params params = small_params();
     const auto borrower = load_whole("dflash", drafts().at("dflash"));
@@ -193,6 +207,6 @@ int main(int argc, char ** argv) {
             CHECK(near(values.back(), flash(model.get(), true).back()));
         });
     }
-    tests.insert(tests.end(), {{"'assistant'", assisted}, {"refusals", refusals}});
+    tests.insert(tests.end(), {{"'assistant'", assisted}, {"habits", callers_habits}, {"refusals", refusals}});
     return run_tests(tests, argc, argv);
 }

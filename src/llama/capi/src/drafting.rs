@@ -165,6 +165,10 @@ pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
     idx: i32,
     embd: llama_embd,
 ) -> bool {
+    // Callers offer states to every context, so this is no error.
+    if batch.as_ref().is_some_and(|batch| batch.0.limits().state_width.is_none()) {
+        return false;
+    }
     // SAFETY: the caller's promise.
     guard(false, || change(batch, idx, |batch, index| batch.set_state(index, unsafe { embd.values() }?)))
 }

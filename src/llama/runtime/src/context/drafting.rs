@@ -50,7 +50,10 @@ impl Links {
             "the model has no layers for multi-token prediction, or was loaded without load_mtp"
         );
         let needed = traits.draft.borrows_weights || traits.draft.borrows_memory;
-        ensure!(params.target.is_some() || !needed, "this {name} model needs its target's context as ctx_other");
+        ensure!(
+            params.target.is_some() || !needed,
+            "this {name} model needs its target's context as ctx_other (a tool that fits memory goes on without)"
+        );
         let target = params.target.clone().filter(|_| needed || traits.draft.variant.is_some());
         let target_model = target.as_deref().map(|target| visit(target, |it| Ok(it.model.clone()))).transpose()?;
         let links = Self { predicts: params.predicts, target, target_model, ..Self::default() };

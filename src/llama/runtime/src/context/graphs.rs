@@ -154,7 +154,7 @@ impl Context {
 
     /// Makes sure that the scheduler holds the graph for a micro-batch.
     pub(super) fn load(&mut self, outline: Outline, batch: &MicroBatch) -> Result<()> {
-        let sampled_by = self.samplers_of(batch);
+        let sampled_by = self.samplers_of(outline.stage, batch);
         if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by)
             && self.scheduler.rewind()
         {

@@ -122,7 +122,7 @@ impl Context {
                 "a sequence must be encoded before it is decoded"
             );
         }
-        self.check_sampling(batch, self.wants_all_outputs(stage))
+        self.check_sampling(stage, batch)
     }
 
     fn run(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use ggml_client::{Element, Graph, Port, Scheduler, Tensor, Type};
-use llama_models::{MicroBatch, Ports};
+use llama_models::{MicroBatch, Ports, Stage};
 
 use super::Context;
 use crate::Batch;
@@ -58,8 +58,9 @@ impl SampledPorts {
 }
 
 impl Context {
-    pub(super) fn check_sampling(&self, batch: &Batch, all_outputs: bool) -> Result<()> {
-        for &sequence in self.samplers.keys() {
+    pub(super) fn check_sampling(&self, stage: Stage, batch: &Batch) -> Result<()> {
+        let all_outputs = self.wants_all_outputs(stage);
+        for &sequence in self.samplers.keys().filter(|_| self.samples(stage)) {
             let outputs = batch
                 .entries()
                 .iter()
@@ -73,9 +74,14 @@ impl Context {
         Ok(())
     }
 
+    /// An encoder gives no logits.
+    fn samples(&self, stage: Stage) -> bool {
+        !self.samplers.is_empty() && (stage == Stage::Decode || !self.traits().has_encoder)
+    }
+
     /// For each output, the sequence whose sampler reads it.
-    pub(super) fn samplers_of(&self, batch: &MicroBatch) -> Vec<Option<usize>> {
-        let outputs = batch.outputs.iter().filter(|_| !self.samplers.is_empty());
+    pub(super) fn samplers_of(&self, stage: Stage, batch: &MicroBatch) -> Vec<Option<usize>> {
+        let outputs = batch.outputs.iter().filter(|_| self.samples(stage));
         outputs
             .map(|&entry| Some(batch.entries[entry].sequence()).filter(|it| self.samplers.contains_key(it)))
             .collect()

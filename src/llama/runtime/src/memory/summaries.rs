@@ -1,7 +1,7 @@
 //! The summaries of runs of tokens, and the ingredients of those that are still to be made.
 //!
-//! Rows are found by position, so there are no books. The rings are longer than a summary reaches by the tokens that can
-//! be taken back, and so nothing has to be undone then.
+//! Rows are found by position, so there are no books. The rings are longer than a summary reaches by the tokens that
+//! can be taken back, and so nothing has to be undone then.
 
 use anyhow::{Result, ensure};
 use ggml_client::{Backing, BufferType, Stored, TensorSpec, Type};
