@@ -91,7 +91,8 @@ static void add_products() {
                       filled(GGML_TYPE_I32, {3, tokens}, [](float value) { return std::floor(3 * value + 2); }));
         });
     }
-    add("product in large tiles", BYTES, [] { return OP(mul_mat, any({32, 130}, GGML_TYPE_Q8_0), any({32, 130, 16})); });
+    add("product in large tiles", BYTES, [] { return OP(mul_mat, any({96, 130}, GGML_TYPE_Q4_1), any({96, 130, 16})); });
+    add("product of halves in large tiles", HALVES, [] { return OP(mul_mat, any({32, 130}, GGML_TYPE_F16), any({32, 130, 16})); });
     add("product beyond the range of halves", BYTES,
         [] { return OP(mul_mat, any({64, 9}, GGML_TYPE_Q8_0), OP(scale, any({64, 12}), 1e6f)); });
 }
@@ -107,6 +108,7 @@ static ggml_tensor * attention(int tokens, int cells, int key_len, int value_len
 static void add_long_rows() {
     add("attention in splits", HALVES, [] { return attention(1, 700, 64, 64, GGML_TYPE_F16); });
     add("attention of a prompt", HALVES, [] { return attention(37, 150, 72, 40, GGML_TYPE_F16); });
+    add("attention of long heads", HALVES, [] { return attention(20, 70, 128, 128, GGML_TYPE_F16); });
     add("attention of latents", HALVES, [] { return attention(9, 70, 576, 512, GGML_TYPE_F16); });
     add("attention on a quantized cache", BYTES, [] { return attention(2, 150, 64, 64, GGML_TYPE_Q8_0); });
     add("vocabulary softmax", EXACT, [] { return OP(cumsum, OP(soft_max, any({20000, 2}))); });

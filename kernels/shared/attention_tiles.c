@@ -47,10 +47,10 @@ void multiply_keys(Work work) {
         stage_strip(KEYS, work.keys, strip, KEY_EIGHTS);
         barrier();
         UNROLL for (uint i = 0u; i < FRAGMENTS_EACH; i++) {
-            uint fragment = i * SUBGROUPS + LOCAL / SUBGROUP;
-            uint query = fragment / (CELLS / MATRIX_N) * MATRIX_M;
-            uint cell = fragment % (CELLS / MATRIX_N) * MATRIX_N;
-            if (fragment < SCORE_FRAGMENTS) {
+            uint which = i * SUBGROUPS + LOCAL / SUBGROUP;
+            uint query = which / (CELLS / MATRIX_N) * MATRIX_M;
+            uint cell = which % (CELLS / MATRIX_N) * MATRIX_N;
+            if (which < SCORE_FRAGMENTS) {
                 for (uint k = 0u; k < STRIP / 8u; k += MATRIX_K / 8u) {
                     Left left;
                     Right right;
@@ -69,9 +69,9 @@ void multiply_keys(Work work) {
 void multiply_values(Work work, uint strip) {
     stage_strip(VALUES, work.values, strip, VALUE_EIGHTS);
     barrier();
-    for (uint fragment = LOCAL / SUBGROUP; fragment < VALUE_FRAGMENTS; fragment += SUBGROUPS) {
-        uint query = fragment / (STRIP / MATRIX_N) * MATRIX_M;
-        uint place = fragment % (STRIP / MATRIX_N) * MATRIX_N;
+    for (uint which = LOCAL / SUBGROUP; which < VALUE_FRAGMENTS; which += SUBGROUPS) {
+        uint query = which / (STRIP / MATRIX_N) * MATRIX_M;
+        uint place = which % (STRIP / MATRIX_N) * MATRIX_N;
         Sums sums;
         CLEAR_SUMS(sums);
         for (uint cell = 0u; cell < CELLS; cell += MATRIX_K) {

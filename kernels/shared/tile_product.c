@@ -24,16 +24,16 @@ Address token_row(uvec4 at) {
     return row_at(TOKENS, uvec4(0u, at.y % TOKENS.ne.y, at.z, at.w));
 }
 
-#if defined(USES_MATRIX_UNIT)
+#if defined(IN_INTEGERS)
+#include "tiles/bytes.h"
+#elif defined(USES_MATRIX_UNIT)
 #include "tiles/halves.h"
 #else
 #include "tiles/floats.h"
 #endif
 
-void multiply_tile(Span span, uvec4 matrix, uint first_row, uint eights) {
-    matrix.y = min(first_row + LOCAL / 2u, RESULT.ne.x - 1u);
-    Address weights = row_at(WEIGHTS, matrix);
-    Address token = token_row(place_of_token(span, min(span.first + LOCAL / 2u, span.end - 1u)));
+#if !defined(IN_INTEGERS)
+Totals multiply_lines(Address weights, Address token, uint eights, uint tokens) {
     Totals totals = no_totals();
     Piece next[4];
     for (uint done = 0u; done < eights + 4u; done += 4u) {
@@ -51,9 +51,17 @@ void multiply_tile(Span span, uvec4 matrix, uint first_row, uint eights) {
                 next[2u + i] = get_piece(TOKENS, token, index);
             }
         }
-        if (done > 0u) totals = with_staged(totals, span.end - span.first);
+        if (done > 0u) totals = with_staged(totals, tokens);
     }
-    emit_tile(totals, span, first_row);
+    return totals;
+}
+#endif
+
+void multiply_tile(Span span, uvec4 matrix, uint first_row, uint eights) {
+    matrix.y = min(first_row + LOCAL / 2u, RESULT.ne.x - 1u);
+    Address weights = row_at(WEIGHTS, matrix);
+    Address token = token_row(place_of_token(span, min(span.first + LOCAL / 2u, span.end - 1u)));
+    emit_tile(multiply_lines(weights, token, eights, span.end - span.first), span, first_row);
 }
 
 void compute() {

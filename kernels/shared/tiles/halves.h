@@ -1,46 +1,25 @@
-// The tile of a product on the matrix unit. Subgroups form a grid that is ACROSS wide along the rows, and each holds
-// DOWN_EACH by ACROSS_EACH fragments of sums. Tokens are the left operand, so that a fragment's lines are runs of
-// the result.
+// The tile of a product of halves, on the matrix unit.
 
 // Rows are a vector longer than their values, so that neighbours lie in other banks.
 #define PITCH 5u
-#define SUBGROUPS (THREADS / SUBGROUP)
-#define ACROSS_EACH (TILE / MATRIX_N / ACROSS)
-#define DOWN_EACH (TILE / MATRIX_M / (SUBGROUPS / ACROSS))
-#define FRAGMENT (MATRIX_M * MATRIX_N)
 
 struct Staged {
     uvec4 weights[TILE * PITCH];
     uvec4 tokens[TILE * PITCH];
-    float sums[SUBGROUPS * FRAGMENT];
+    float sums[THREADS / SUBGROUP * MATRIX_M * MATRIX_N];
 };
 SHARED(Staged, s);
+
+#define factor_of_token(at) as_float(load32(token_row(at) + 2u * (TOKENS.ne.x - 8u)))
+#include "tiles/fragments.h"
 
 #define Piece uvec4
 #define no_piece() uvec4(0u)
 #define get_piece get_halves
 
-struct Totals {
-    Sums sums[DOWN_EACH * ACROSS_EACH];
-};
-
-Totals no_totals() {
-    Totals totals;
-    UNROLL for (uint i = 0u; i < DOWN_EACH * ACROSS_EACH; i++) CLEAR_SUMS(totals.sums[i]);
-    return totals;
-}
-
 void stage(uint line, uint index, uvec4 weights, uvec4 token) {
     s.weights[line * PITCH + index] = weights;
     s.tokens[line * PITCH + index] = token;
-}
-
-uint token_of_fragment(uint down) {
-    return (down * (SUBGROUPS / ACROSS) + LOCAL / SUBGROUP / ACROSS) * MATRIX_M;
-}
-
-uint row_of_fragment(uint across) {
-    return (across * ACROSS + LOCAL / SUBGROUP % ACROSS) * MATRIX_N;
 }
 
 Totals with_staged(Totals totals, uint tokens) {
@@ -60,23 +39,4 @@ Totals with_staged(Totals totals, uint tokens) {
         }
     }
     return totals;
-}
-
-// A fragment's layout is not known, so it goes through shared memory.
-void emit_tile(Totals totals, Span span, uint first_row) {
-    uint mine = LOCAL / SUBGROUP * FRAGMENT;
-    for (uint fragment = 0u; fragment < DOWN_EACH * ACROSS_EACH; fragment++) {
-        barrier();
-        UNROLL for (uint i = 0u; i < DOWN_EACH * ACROSS_EACH; i++) {
-            if (i == fragment) STORE_SUMS(totals.sums[i], s.sums, mine, MATRIX_N);
-        }
-        barrier();
-        for (uint i = LOCAL % SUBGROUP; i < FRAGMENT; i += SUBGROUP) {
-            uint token = span.first + token_of_fragment(fragment / ACROSS_EACH) + i / MATRIX_N;
-            uint row = first_row + row_of_fragment(fragment % ACROSS_EACH) + i % MATRIX_N;
-            if (token >= span.end || row >= RESULT.ne.x) continue;
-            uvec4 at = with_x(place_of_token(span, token), row);
-            emit(at, s.sums[mine + i] * as_float(load32(token_row(at) + 2u * (TOKENS.ne.x - 8u))));
-        }
-    }
 }

@@ -11,6 +11,8 @@ pub enum Error {
     /// The device cannot be used again.
     #[error("the device is lost ({0})")]
     Lost(String),
+    #[error("its abort callback asked to stop")]
+    Aborted,
     #[error("{0}")]
     Other(String),
 }
@@ -32,6 +34,8 @@ pub struct Limits {
     pub cores: usize,
     /// M, N and K of the matrix unit's products of halves, if the prelude has one. Each is 8 or 16.
     pub matrix: Option<[usize; 3]>,
+    /// Whether the prelude has `multiply_bytes` too.
+    pub multiplies_bytes: bool,
 }
 
 pub struct Facts {

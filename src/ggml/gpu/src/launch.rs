@@ -33,6 +33,8 @@ pub struct Launch {
     pub grid: [u32; 2],
     /// The bytes of the struct that `PARAMETERS` declares: a multiple of 8.
     pub parameters: Vec<u8>,
+    /// A byte of each piece of memory that it may use.
+    pub addresses: Vec<u64>,
 }
 
 /// A launch in the making.
@@ -230,10 +232,11 @@ impl Call {
             parameters.extend(bits.to_le_bytes());
         }
         parameters.resize(parameters.len().next_multiple_of(8), 0);
+        let addresses = call.operands.iter().map(|(_, view)| view.address).chain([grids]).collect();
         let call = call.define("PARAMETERS", fields).define("PARAMETER_BYTES", parameters.len());
         let Self { file, definitions, .. } = call.constant("THREADS", threads).constant("SUBGROUP", limits.subgroup);
         let height = groups.div_ceil(limits.groups);
         let grid = [groups.div_ceil(height), height].map(|side| side as u32);
-        Launch { source: Source { file, threads, definitions }, grid, parameters }
+        Launch { source: Source { file, threads, definitions }, grid, parameters, addresses }
     }
 }

@@ -16,5 +16,5 @@ mod view;
 mod waves;
 
 pub use launch::Launch;
-pub use runtime::family;
+pub use runtime::{family, with_queue};
 pub use source::Source;

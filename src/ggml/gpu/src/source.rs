@@ -9,7 +9,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = &files! {
     "attention.h" "blocks.h" "each_element.h" "encode.h" "floats.h" "math.h" "operand.h" "reduce.h" "result.h" "rows.h"
     "tensor.h" "formats/k.h" "formats/lattices.h" "formats/legacy.h" "formats/low_bit.h" "formats/tables.h"
-    "tiles/floats.h" "tiles/halves.h"
+    "tiles/bytes.h" "tiles/floats.h" "tiles/fragments.h" "tiles/halves.h"
     "attention_few.c" "attention_merge.c" "attention_tiles.c" "copy.c" "group_by_expert.c" "norm.c" "rearrange.c"
     "resample.c" "rope.c" "route.c" "scan.c" "set_rows.c" "soft_max.c" "solve.c" "sort.c" "sparse.c" "streams.c"
     "sums.c" "tile_product.c" "tokens.c" "vector_product.c" "windows.c"

@@ -147,6 +147,7 @@ impl Physical {
             groups: basics.limits.max_compute_work_group_count[..2].iter().min().map_or(1, |&count| count as usize),
             cores: if cores.shader_sm_count > 0 { cores.shader_sm_count as usize } else { USUAL_CORES },
             matrix: has_matrices.then(|| matrix_shape(api, handle)).flatten(),
+            multiplies_bytes: false,
         };
         if !v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE) || subgroup < 4 {
             return Err(lacks("shuffles among four threads"));

@@ -9,6 +9,8 @@ use crate::view::View;
 
 /// Up to this many tokens, a product is bound by reading its weights.
 const FEW_TOKENS: usize = 8;
+/// Up to here a launch that only rounds tokens costs more than the idle threads of a kernel that does so on the side.
+const MOST_FUSED_VALUES: usize = 1 << 18;
 /// What `store_token_group` makes of 32 values.
 const TOKEN_GROUP_BYTES: usize = 48;
 
@@ -36,6 +38,18 @@ fn precision(node: Tensor) -> ggml_prec {
 /// Whether each matrix has too few tokens to fill a tile. `experts` is their number, if ids choose among them.
 fn has_few_tokens([_, n1, n2, _]: [usize; 4], experts: Option<usize>) -> bool {
     experts.map_or(n1 <= FEW_TOKENS, |experts| n2 <= FEW_TOKENS || n1 * n2 <= 2 * experts)
+}
+
+/// Whether 32 weights share their scale. With more scales, applying them costs what a product of bytes saves.
+fn has_a_scale_for_each_group(ty: ggml_type) -> bool {
+    use ggml_type::*;
+    ty.is_quantized() && !matches!(ty, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S | NVFP4)
+}
+
+/// Whether a decoder's runs may have an offset.
+fn has_offsets(ty: ggml_type) -> bool {
+    use ggml_type::*;
+    !matches!(ty, Q8_0 | IQ4_NL | IQ4_XS | MXFP4 | IQ2_XXS | IQ3_XXS | IQ3_S)
 }
 
 /// Whether two nodes are products that one launch can compute side by side.
@@ -127,8 +141,12 @@ impl Lowering<'_> {
         let layout = sides.into_iter().find_map(|tile| Some((tile, self.subgroups_across(tile)?)));
 
         let mut call = output.attach(Call::new("tile_product.c"));
+        let in_integers = layout.is_some()
+            && self.limits.multiplies_bytes
+            && has_a_scale_for_each_group(weights.ty)
+            && precision != ggml_prec::F16;
         if let Some((_, across)) = layout {
-            tokens = self.converted(tokens, Form::Halves)?;
+            tokens = self.converted(tokens, if in_integers { Form::Bytes } else { Form::Halves })?;
             call = call.on_matrix_unit(self.limits.matrix?).constant("ACROSS", across);
         }
         if let Some(ids) = ids {
@@ -136,7 +154,11 @@ impl Lowering<'_> {
             call = call.reads_indices("MEMBERS", members).reads_indices("BOUNDS", bounds);
         }
         let tile = layout.map_or(64, |(tile, _)| tile);
-        call = call.reads_rows("WEIGHTS", weights).reads_rows("TOKENS", tokens).constant("TILE", tile);
+        call = call.reads_rows("WEIGHTS", weights).constant("TILE", tile);
+        call = match in_integers {
+            true => call.flag("IN_INTEGERS").define("HAS_OFFSETS", has_offsets(weights.ty)).reads_raw("TOKENS", tokens),
+            false => call.reads_rows("TOKENS", tokens),
+        };
         self.push(call.groups(tiles(tile), 2 * tile))
     }
 
@@ -161,7 +183,10 @@ impl Lowering<'_> {
             Form::Halves => self.scratch(ggml_type::F16, [len.next_multiple_of(8) + 8, n1, n2, n3]),
         };
         let call = match form {
-            Form::Bytes if self.roundable.is_some_and(|result| are_same_floats(result, tokens)) => {
+            Form::Bytes
+                if tokens.len() <= MOST_FUSED_VALUES
+                    && self.roundable.is_some_and(|result| are_same_floats(result, tokens)) =>
+            {
                 self.calls.pop()?.writes_raw("QUANTIZED", copy)
             }
             Form::Bytes => call.writes_raw("QUANTIZED", copy).items(tokens.len() / 32).only_if(tokens.len() < 1 << 31),

@@ -7,8 +7,15 @@ use ggml_core::{Context, graph};
 use super::{Addresses, Target};
 use crate::driver::Limits;
 
-pub const LIMITS: Limits =
-    Limits { subgroup: 32, threads: 1024, shared_bytes: 48 << 10, groups: 65535, cores: 64, matrix: Some([16; 3]) };
+pub const LIMITS: Limits = Limits {
+    subgroup: 32,
+    threads: 1024,
+    shared_bytes: 48 << 10,
+    groups: 65535,
+    cores: 64,
+    matrix: Some([16; 3]),
+    multiplies_bytes: false,
+};
 const TARGET: Target = Target { limits: LIMITS, is_invariant: false };
 
 /// The kernels of each wave. Every tensor has memory of its own, unless `build` gives it another's.

@@ -137,6 +137,11 @@ impl<G: Gpu> Runner<G> {
     }
 }
 
+/// Gives a driver the queue of a back end, if that is one of its own.
+pub fn with_queue<G: Gpu, T>(backend: Option<Backend>, action: impl FnOnce(&mut G::Queue) -> T) -> Option<T> {
+    Some(action(lock(&backend?.downcast::<Runner<G>>()?.stream).queue()))
+}
+
 impl<G: Gpu> BackendImpl for Runner<G> {
     fn name(&self) -> &CStr {
         &self.card.name
@@ -157,6 +162,7 @@ impl<G: Gpu> BackendImpl for Runner<G> {
         });
         outcome.map_err(|cause| {
             match cause {
+                Error::Aborted => return ggml_status::ABORTED,
                 Error::Lost(_) => self.card.fail(&cause),
                 _ => error!("{} cannot compute a graph: {cause}", self.card.name.to_string_lossy()),
             }

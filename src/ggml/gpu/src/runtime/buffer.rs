@@ -68,6 +68,7 @@ impl<G: Gpu> Block<G> {
             size: bytes.len(),
             memory: memory.into(),
         };
+        card.note_pinned(&block.memory);
         Some(Buffer::new(ty, bytes.len(), block))
     }
 

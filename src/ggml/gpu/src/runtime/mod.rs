@@ -10,6 +10,7 @@ mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use backend::with_queue;
 pub use device::family;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
