@@ -16,7 +16,7 @@ use source::Source;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Each header, with the files and folders below `src/` that define what it declares.
-const HEADERS: [(&str, &[&str]); 9] = [
+const HEADERS: [(&str, &[&str]); 11] = [
     ("ggml.h", &["ggml/abi/src/base", "ggml/capi/src/base"]),
     ("gguf.h", &["ggml/abi/src/gguf.rs", "ggml/capi/src/gguf"]),
     ("ggml-alloc.h", &["ggml/abi/src/alloc.rs", "ggml/capi/src/alloc.rs"]),
@@ -24,6 +24,8 @@ const HEADERS: [(&str, &[&str]); 9] = [
     ("ggml-cpu.h", &["ggml/abi/src/cpu.rs", "ggml/capi/src/cpu"]),
     ("ggml-opt.h", &["ggml/abi/src/opt.rs", "ggml/capi/src/opt"]),
     ("ggml-rpc.h", &["ggml/abi/src/rpc.rs", "ggml/capi/src/rpc.rs"]),
+    ("ggml-cuda.h", &["ggml/cuda/src/capi.rs"]),
+    ("ggml-metal.h", &["ggml/metal/src/capi.rs"]),
     ("ggml-vulkan.h", &["ggml/vulkan/src/capi.rs"]),
     ("llama.h", &["llama/capi/src"]),
 ];

@@ -18,10 +18,13 @@ pub enum Part {
     Redirect,
     Command,
     Vulkan,
+    Cuda,
+    /// It is built for tests, and never laid out.
+    Emulator,
 }
 
 impl Part {
-    pub const ALL: [Self; 5] = [Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan];
+    pub const ALL: [Self; 6] = [Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda];
 
     fn package(self) -> &'static str {
         match self {
@@ -30,6 +33,8 @@ impl Part {
             Self::Redirect => "guanaco-redirect",
             Self::Command => "guanaco",
             Self::Vulkan => "ggml-vulkan",
+            Self::Cuda => "ggml-cuda",
+            Self::Emulator => "ggml-emulator",
         }
     }
 
@@ -44,6 +49,8 @@ impl Part {
                 link::library("llama")
             }
             Self::Vulkan => link::plugin("vulkan"),
+            Self::Cuda => link::plugin("cuda"),
+            Self::Emulator => Ok(()),
             Self::Redirect => install(&target("release/libguanaco_redirect.so"), &target("dist/lib")),
             Self::Command => install(&target("release/guanaco"), &target("dist/bin")),
         }

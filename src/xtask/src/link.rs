@@ -67,20 +67,25 @@ pub fn library(name: &str) -> Result {
 
 /// Links `libggml-NAME.so` from the crate `ggml-NAME`. libggml finds it by that name, and programs by its soname.
 pub fn plugin(name: &str) -> Result {
+    let file = plugin_into(&target("dist/lib"), name, &[])?;
+    let soname = path(&format!("ggml-{name}"));
+    if !soname.is_symlink() {
+        symlink(file.file_name().unwrap_or_default().as_ref(), &soname)?;
+    }
+    Ok(())
+}
+
+/// The same in any folder, with some objects besides.
+pub fn plugin_into(folder: &Path, name: &str, objects: &[PathBuf]) -> Result<PathBuf> {
     let (archive, exports) = (target(format!("release/libggml_{name}.a")), root().join("src/xtask/plugin.map"));
     let mut linker = linker(&format!("ggml-{name}"));
     linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
     linker.arg("-Wl,--gc-sections,--strip-debug,-Bsymbolic-functions,-z,nodelete,-z,noexecstack");
-    linker.arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive");
+    linker.arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive").args(objects);
     // In llama.cpp's own layout it is this library that has the log.
     linker.arg("-Wl,--no-as-needed").arg(path("ggml-base")).arg("-Wl,--as-needed").args(SYSTEM_LIBRARIES);
-    let file = format!("libggml-{name}.so");
-    make(&target("dist/lib").join(&file), &[archive, exports], &mut linker)?;
-    let soname = path(&format!("ggml-{name}"));
-    if !soname.is_symlink() {
-        symlink(file.as_ref(), &soname)?;
-    }
-    Ok(())
+    let file = folder.join(format!("libggml-{name}.so"));
+    make(&file, &[&[archive, exports], objects].concat(), &mut linker).map(|()| file)
 }
 
 fn empty_library(name: &str, mut linker: Command) -> Result {
@@ -126,6 +131,9 @@ pub fn program(source: &Path) -> Result<PathBuf> {
         (cxx(), "-std=c++17")
     };
     compiler.args([standard, "-O1", "-Wall", "-pthread", "-I"]).arg(&include).arg(source).arg("-L").arg(&lib);
+    if source.parent().is_some_and(|folder| folder.ends_with("capi-tests/cuda")) {
+        compiler.arg("-lggml-cuda");
+    }
     compiler.args(["-lllama", "-lggml", "-lm", "-ldl", "-Xlinker", "-rpath", "-Xlinker"]).arg(&lib);
     let folder = source.parent().unwrap_or(root());
     let mut inputs = [files(&include, &["h"])?, files(folder, &["h"])?, vec![source.to_owned()]].concat();

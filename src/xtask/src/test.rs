@@ -21,7 +21,7 @@ const VALGRIND: [&str; 7] = [
 ];
 
 /// Builds programs on every core, so that they are up to date when their turn comes. A failure shows again then.
-fn build_ahead(sources: &[PathBuf]) {
+pub fn build_ahead(sources: &[PathBuf]) {
     let waiting = Mutex::new(sources.iter());
     let next = || waiting.lock().ok()?.next();
     thread::scope(|scope| {
@@ -54,7 +54,7 @@ fn replay(source: &Path) -> Result {
     run_program(source, &[], |program| program.args(inputs))
 }
 
-fn summarize(results: Vec<Result>) -> Result {
+pub fn summarize(results: Vec<Result>) -> Result {
     let failures: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
     if !failures.is_empty() {
         return Err(failures.join("\n").into());

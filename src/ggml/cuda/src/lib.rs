@@ -1,0 +1,21 @@
+//! The CUDA back end: a driver for `ggml-gpu`, on CUDA's driver API and NVRTC. Both are loaded at run time.
+
+mod adapter;
+mod capi;
+mod context;
+mod device;
+mod memory;
+mod nvrtc;
+mod queue;
+mod recording;
+
+/// What libggml calls when it loads the plug-in. With no device it stands aside, so that a program's own can be loaded.
+#[unsafe(no_mangle)]
+extern "C" fn ggml_backend_init() -> Option<ggml_backend::Registration> {
+    Some(capi::ggml_backend_cuda_reg()).filter(|family| family.device_count() > 0)
+}
+
+/// Whether a variable is set to anything but 0.
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+}

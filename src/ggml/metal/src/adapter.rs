@@ -1,0 +1,59 @@
+//! Finding the GPU.
+
+use std::ffi::CString;
+
+use ggml_backend::warn;
+use ggml_gpu::driver::{Adapter, Facts, Result};
+use objc2::rc::autoreleasepool;
+use objc2_metal::{MTLCopyAllDevices, MTLDevice, MTLGPUFamily};
+
+use crate::Object;
+use crate::device::Device;
+use crate::language::LIMITS;
+
+pub struct Chip {
+    raw: Object<dyn MTLDevice>,
+    facts: Facts,
+}
+
+pub fn adapters() -> Vec<Chip> {
+    autoreleasepool(|_| MTLCopyAllDevices().into_iter().filter_map(Chip::new).collect())
+}
+
+impl Chip {
+    fn new(raw: Object<dyn MTLDevice>) -> Option<Self> {
+        let name = raw.name().to_string();
+        // The first brings SIMD-group matrices, and the second GPU addresses.
+        if !raw.supportsFamily(MTLGPUFamily::Apple7) || !raw.supportsFamily(MTLGPUFamily::Metal3) {
+            warn!("Metal is not used on {name}: the kernels need Apple silicon and macOS 13");
+            return None;
+        }
+        let facts = Facts {
+            description: CString::new(name).unwrap_or_default(),
+            pci_address: None,
+            // It is, but programs that are written for llama.cpp look for Metal among the others.
+            is_integrated: false,
+            maps_files: true,
+            largest_allocation: raw.maxBufferLength(),
+            limits: LIMITS,
+        };
+        Some(Self { raw, facts })
+    }
+}
+
+impl Adapter for Chip {
+    type Gpu = Device;
+
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn memory(&self) -> (usize, usize) {
+        let total = self.raw.recommendedMaxWorkingSetSize() as usize;
+        (total.saturating_sub(self.raw.currentAllocatedSize()), total)
+    }
+
+    fn open(&self) -> Result<Device> {
+        Ok(Device { raw: self.raw.clone(), buffers: Default::default() })
+    }
+}

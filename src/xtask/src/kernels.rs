@@ -1,0 +1,172 @@
+//! `cargo xtask test-kernels`: all that can be tested of CUDA and Metal without their hardware.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Instant;
+use std::{env, fs, thread};
+
+use crate::dist::{self, Part};
+use crate::tools::{cxx, empty_folder, files, make, root, run, target, with_dist};
+use crate::{Result, link, test};
+
+const NVRTC_PACKAGE: &str = "nvidia-cuda-nvrtc==13.5.79";
+const APPLE: &str = "aarch64-apple-darwin";
+
+struct Job {
+    name: String,
+    command: Command,
+}
+
+/// Runs the jobs on every core, in their order.
+fn run_all(jobs: Vec<Job>) -> Vec<Result> {
+    let (waiting, failures) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
+    let work = || {
+        for Job { name, mut command } in std::iter::from_fn(|| waiting.lock().ok()?.next()) {
+            let (start, outcome) = (Instant::now(), command.status());
+            let is_ok = outcome.as_ref().is_ok_and(|status| status.success());
+            println!("test {name} ... {} ({:.0?})", if is_ok { "ok" } else { "FAILED" }, start.elapsed());
+            if !is_ok && let Ok(mut failures) = failures.lock() {
+                failures.push(format!("{name}: {}", outcome.map_or_else(|it| it.to_string(), |it| it.to_string())));
+            }
+        }
+    };
+    thread::scope(|scope| (0..cores()).for_each(|_| drop(scope.spawn(work))));
+    failures.into_inner().unwrap_or_default().into_iter().map(|failure| Err(failure.into())).collect()
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn here(path: &str) -> PathBuf {
+    target("emulator").join(path)
+}
+
+struct Emulator {
+    sources: PathBuf,
+    /// For compiled kernels. It is named after the emulator's own sources.
+    cache: PathBuf,
+    metal_plugin: PathBuf,
+}
+
+impl Emulator {
+    fn build() -> Result<Self> {
+        let sources = root().join("kernels/emulator");
+        let others = vec![sources.join("metal_stdlib"), root().join("kernels/cuda/vectors.h")];
+        let inputs = [files(&sources, &["h", "cpp"])?, others].concat();
+        let compiler = |kind: &str| {
+            let mut compiler = cxx();
+            compiler.current_dir(&sources).args(["-std=c++17", "-O1", "-Wall", "-fPIC", kind]);
+            compiler
+        };
+        let fibers = here("fibers.o");
+        make(&fibers, &inputs, compiler("-c").arg("fibers.cpp"))?;
+        make(
+            &here("libcuda.so"),
+            &inputs,
+            compiler("-shared").args(["mock_driver.cpp", "mock_nvrtc.cpp"]).arg(&fibers),
+        )?;
+
+        let mut hasher = DefaultHasher::new();
+        inputs.iter().try_for_each(|input| fs::read(input).map(|bytes| bytes.hash(&mut hasher)))?;
+        let cache = here(&format!("compiled/{:x}", hasher.finish()));
+        if !cache.exists() {
+            empty_folder(&here("compiled"))?;
+            fs::create_dir(&cache)?;
+        }
+        ["images", "texts"].into_iter().try_for_each(|folder| empty_folder(&here(folder)))?;
+        Ok(Self { metal_plugin: link::plugin_into(&here(""), "emulator", &[fibers])?, sources, cache })
+    }
+
+    /// A program of `capi-tests`, on a mock card of some compute capability or else on Metal's kernels.
+    fn job(&self, source: &str, capability: Option<u32>, word: Option<&str>, variable: Option<&str>) -> Result<Job> {
+        let device = capability.map_or("Metal".into(), |number| format!("sm_{number}"));
+        let name = [Some(source), Some(&device), word, variable].into_iter().flatten().collect::<Vec<_>>().join(" ");
+        let folder = here("scratch").join(name.replace('/', " "));
+        empty_folder(&folder)?;
+        let mut command = Command::new(link::program(&root().join("capi-tests").join(source))?);
+        with_dist(&mut command).args(word).current_dir(folder).envs(variable.map(|name| (name, "1")));
+        command.env("EMULATOR_SOURCES", &self.sources).env("EMULATOR_CACHE", &self.cache);
+        command.env("GGML_VK_VISIBLE_DEVICES", "").env("GUANACO_KERNEL_CACHE", here("images"));
+        match capability {
+            Some(number) => command
+                .env("LD_LIBRARY_PATH", env::join_paths([here(""), target("dist/lib")])?)
+                .env("GUANACO_NVRTC", here("libcuda.so"))
+                .env("MOCK_CUDA_CAPABILITY", number.to_string())
+                .env("MOCK_CUDA_TEXTS", here("texts"))
+                .env("TEST_DEVICES", "CUDA0"),
+            None => command.env("GGML_BACKEND_PATH", &self.metal_plugin).env("TEST_DEVICES", "Emulated0"),
+        };
+        Ok(Job { name, command })
+    }
+
+    fn jobs(&self, word: Option<&str>) -> Result<Vec<Job>> {
+        let programs = ["device/graphs.cpp", "device/models.cpp", "device/transfers.cpp", "cuda/functions.cpp"];
+        test::build_ahead(&programs.map(|source| root().join("capi-tests").join(source)));
+        let [graphs, models, transfers, functions] = programs;
+        [
+            self.job(graphs, None, word, None),
+            self.job(graphs, Some(90), word, None),
+            self.job(models, None, word, None),
+            self.job(models, Some(90), word, None),
+            self.job(models, Some(90), word, Some("GUANACO_GPU_INVARIANT")),
+            self.job(transfers, Some(90), word, None),
+            self.job(functions, Some(90), word, None),
+            // Turing has smaller instructions for its tensor cores.
+            self.job(graphs, Some(75), word.or(Some("product")), None),
+        ]
+        .into_iter()
+        .collect()
+    }
+}
+
+/// `GUANACO_NVRTC`, or else NVIDIA's package from PyPI.
+fn nvrtc() -> Result<PathBuf> {
+    if let Some(chosen) = env::var_os("GUANACO_NVRTC") {
+        return Ok(chosen.into());
+    }
+    let library = target("nvrtc/nvidia/cu13/lib/libnvrtc.so.13");
+    if !library.exists() {
+        let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", NVRTC_PACKAGE, "--target"];
+        run(Command::new("python3").args(install).arg(target("nvrtc")))?;
+    }
+    Ok(library)
+}
+
+/// The real compiler, on each text that the mock one was given.
+fn compilations() -> Result<Vec<Job>> {
+    let (library, texts) = (nvrtc()?, files(&here("texts"), &["cu"])?);
+    let on_turing = |text: &&PathBuf| fs::read_to_string(text).is_ok_and(|text| text.contains("#define TILE 128u"));
+    let job = |capability: &str, texts: Vec<&PathBuf>| {
+        let mut command = Command::new(target("release/nvrtc-report"));
+        // NVRTC would take what it has compiled before from the driver's cache, and give no figures.
+        command.arg(&library).arg(capability).args(texts).env("CUDA_CACHE_DISABLE", "1");
+        Job { name: format!("NVRTC sm_{capability}"), command }
+    };
+    let all = || texts.iter().collect();
+    Ok(vec![job("80", all()), job("90", all()), job("75", texts.iter().filter(on_turing).collect())])
+}
+
+/// Clippy for macOS, with the toolchain that `.ci/other-systems` uses too.
+fn metal_lint() -> Result<Job> {
+    run(Command::new(root().join(".ci/rust-for-others")).arg(target("rust-for-others")))?;
+    let tools = target("rust-for-others/bin");
+    let mut command = Command::new(tools.join("cargo"));
+    let path = env::var_os("PATH").unwrap_or_default();
+    command.env("PATH", env::join_paths([tools.clone()].into_iter().chain(env::split_paths(&path)))?);
+    command.env("RUSTC", tools.join("rustc")).env_remove("CARGO").current_dir(root());
+    command.args(["clippy", "--quiet", "--locked", "--package", "ggml-metal", "--target", APPLE, "--target-dir"]);
+    command.arg(target("others")).args(["--", "-D", "warnings"]);
+    Ok(Job { name: format!("clippy ggml-metal {APPLE}"), command })
+}
+
+/// With a word, only the tests that have it in their names are run, and only their kernels compiled.
+pub fn test(word: Option<&str>) -> Result {
+    // With fewer parts, cargo would choose other features and compile everything again.
+    dist::build(&[Part::ALL.as_slice(), &[Part::Emulator]].concat())?;
+    let mut results = run_all(Emulator::build()?.jobs(word)?);
+    results.extend(run_all([metal_lint()?].into_iter().chain(compilations()?).collect()));
+    test::summarize(results)
+}
