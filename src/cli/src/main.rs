@@ -2,6 +2,8 @@
 
 mod convert;
 #[cfg(target_os = "linux")]
+mod doctor;
+#[cfg(target_os = "linux")]
 mod swap;
 
 use std::process::ExitCode;
@@ -16,6 +18,8 @@ enum Command {
     Check(swap::Check),
     Convert(convert::Convert),
     #[cfg(target_os = "linux")]
+    Doctor(doctor::Doctor),
+    #[cfg(target_os = "linux")]
     Run(swap::Run),
 }
 
@@ -24,6 +28,8 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Command::Check(check) => check.run(),
         Command::Convert(convert) => convert.run(),
+        #[cfg(target_os = "linux")]
+        Command::Doctor(doctor) => doctor.run(),
         #[cfg(target_os = "linux")]
         Command::Run(run) => run.run(),
     };

@@ -32,7 +32,7 @@ pub struct Run {
 }
 
 /// The `lib` folder beside this command's `bin`.
-fn library_folder() -> Result<PathBuf> {
+pub fn library_folder() -> Result<PathBuf> {
     let folder = env::current_exe()?.ancestors().nth(2).context("this command lies in no folder")?.join("lib");
     for name in SONAMES.iter().chain([&HOOK]) {
         let missing = || format!("{name} is not in {}: keep the bin and lib folders together", folder.display());

@@ -1,0 +1,127 @@
+//! `guanaco doctor`: which back ends work on this machine, and how fast.
+
+mod api;
+mod bandwidth;
+mod bench;
+mod graph;
+mod model;
+mod operators;
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::{mem, ptr};
+
+use anyhow::{Result, ensure};
+use api::{Api, Device};
+use ggml_abi::{CEnum, ggml_log_level};
+use indicatif::HumanBytes;
+
+/// Our GPU back ends: the name that each registers, and the one that people and its plug-in's file use.
+const GPU_FAMILIES: [(&str, &str); 3] = [("CUDA", "CUDA"), ("Vulkan", "Vulkan"), ("MTL", "Metal")];
+
+/// List the back ends, say why any is absent, and check and time each device
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// Also run a seeded model of 1.2 billion weights. It takes 2.5 GB of the temporary folder
+    #[arg(long)]
+    bench: bool,
+
+    /// Check only this device, such as CUDA0
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+}
+
+static LOG: Mutex<Vec<(Option<ggml_log_level>, String)>> = Mutex::new(Vec::new());
+
+unsafe extern "C" fn keep(level: CEnum<ggml_log_level>, text: *const c_char, _: *mut c_void) {
+    // SAFETY: the log passes a C string.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy().trim_end().to_owned();
+    LOG.lock().unwrap_or_else(PoisonError::into_inner).push((level.get(), text));
+}
+
+fn take_log() -> Vec<(Option<ggml_log_level>, String)> {
+    mem::take(&mut LOG.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// A failure, with the errors that the libraries have logged for it.
+fn explain(failure: &anyhow::Error) -> String {
+    let errors = take_log().into_iter().filter(|(level, _)| *level == Some(ggml_log_level::ERROR));
+    errors.fold(format!("FAILED: {failure:#}"), |text, (_, line)| format!("{text}\n    {line}"))
+}
+
+/// Says what each back end has found. The plug-ins give their reasons to the log as they start.
+fn list_families(devices: &[Device], folder: &Path) {
+    let log = take_log();
+    let names = |family: &str| -> Vec<_> {
+        devices.iter().filter(|device| device.family == family).map(|device| device.name.as_str()).collect()
+    };
+    let mut families = GPU_FAMILIES.to_vec();
+    for device in devices {
+        if !families.iter().any(|family| family.0 == device.family) {
+            families.push((&device.family, &device.family));
+        }
+    }
+    for (family, title) in families {
+        let (found, file) = (names(family).join(", "), format!("libggml-{}.so", title.to_lowercase()));
+        let state = match () {
+            _ if !found.is_empty() => found,
+            _ if title == "Metal" => "no device: it needs macOS".into(),
+            _ if !folder.join(&file).exists() => format!("no device: {file} is not in {}", folder.display()),
+            _ => "no device".into(),
+        };
+        println!("{title:<8}{state}");
+        let is_about_it = |line: &str| {
+            let names_it = line.contains(title) || line.contains(&file) || title == "Vulkan" && line.contains("_VK_");
+            // libggml adds that to a plug-in's own reason.
+            names_it && !line.ends_with("it cannot run on this machine")
+        };
+        let remarks = log.iter().filter(|(level, line)| *level != Some(ggml_log_level::INFO) && is_about_it(line));
+        remarks.for_each(|(_, line)| println!("        {line}"));
+    }
+}
+
+/// Prints a line of the report, and gives the value if there is one.
+fn report<T>(title: &str, outcome: Result<T>, describe: impl FnOnce(&T) -> String) -> Option<T> {
+    println!("  {title:<34}{}", outcome.as_ref().map_or_else(explain, describe));
+    take_log();
+    outcome.ok()
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        let folder = crate::swap::library_folder()?;
+        let api = Api::load(&folder)?;
+        // SAFETY: the callback takes no data, and may be called from any thread.
+        unsafe { (api.llama_log_set)(Some(keep), ptr::null_mut()) };
+        let mut devices = Device::all(&api);
+        list_families(&devices, &folder);
+        if let Some(name) = &self.device {
+            devices.retain(|device| device.name.eq_ignore_ascii_case(name));
+            ensure!(!devices.is_empty(), "there is no device {name}");
+        }
+        let failed: Vec<_> = devices.iter().filter(|device| !self.examine(device)).map(|it| it.name.as_str()).collect();
+        ensure!(failed.is_empty(), "not all is well with {}", failed.join(" and "));
+        println!("\nall is well");
+        Ok(())
+    }
+
+    /// Whether all went well.
+    fn examine(&self, device: &Device) -> bool {
+        let [free, total] = device.memory().map(|bytes| HumanBytes(bytes as u64));
+        println!("\n{}: {}, {free} free of {total}", device.name, device.description);
+        let mut is_well = true;
+        for case in operators::cases() {
+            let describe =
+                |error: &Option<f64>| error.map_or("left to the CPU".into(), |it| format!("ok, error {it:.0e}"));
+            is_well &= report(&case.name, case.compare(device), describe).is_some();
+        }
+        let measured = report("memory bandwidth", bandwidth::measure(device), |rate| format!("{:.1} GB/s", rate / 1e9));
+        let Some(bandwidth) = measured else { return false };
+        for mix in model::MIXES.iter().filter(|_| self.bench) {
+            let describe = |speed: &bench::Speed| speed.describe(bandwidth);
+            is_well &= report(&format!("1B model in {}", mix.name), bench::measure(device, mix), describe).is_some();
+        }
+        is_well
+    }
+}
