@@ -99,3 +99,15 @@ fn relative_error(expected: &[f32], found: &[f32]) -> f64 {
     let squares = expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
     (expected.iter().zip(found).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>() / squares).sqrt()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_is_a_share_of_the_result_and_shows_a_nan() {
+        assert_eq!(relative_error(&[3.0, 4.0], &[3.0, 4.0]), 0.0);
+        assert!((relative_error(&[3.0, 4.0], &[3.0, 4.5]) - 0.1).abs() < 1e-9);
+        assert!(relative_error(&[3.0, 4.0], &[3.0, f32::NAN]).is_nan());
+    }
+}
