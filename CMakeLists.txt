@@ -3,6 +3,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(guanaco LANGUAGES NONE)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    message(FATAL_ERROR "Guanaco's CMake targets need Linux")
+endif()
+
 find_program(GUANACO_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" DOC "Rust's build tool, from https://rustup.rs" REQUIRED)
 set(cargo_folder "${CMAKE_CURRENT_BINARY_DIR}/cargo")
 if(DEFINED ENV{CARGO_TARGET_DIR})

@@ -1,8 +1,10 @@
 //! The `guanaco` command.
 
 mod convert;
-#[cfg(target_os = "linux")]
+#[cfg(unix)]
 mod doctor;
+#[cfg(unix)]
+mod installation;
 #[cfg(target_os = "linux")]
 mod swap;
 
@@ -17,7 +19,7 @@ enum Command {
     #[cfg(target_os = "linux")]
     Check(swap::Check),
     Convert(convert::Convert),
-    #[cfg(target_os = "linux")]
+    #[cfg(unix)]
     Doctor(doctor::Doctor),
     #[cfg(target_os = "linux")]
     Run(swap::Run),
@@ -28,7 +30,7 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Command::Check(check) => check.run(),
         Command::Convert(convert) => convert.run(),
-        #[cfg(target_os = "linux")]
+        #[cfg(unix)]
         Command::Doctor(doctor) => doctor.run(),
         #[cfg(target_os = "linux")]
         Command::Run(run) => run.run(),

@@ -1,5 +1,6 @@
 //! `cargo xtask dist`: what ships, in `target/dist/{lib,include,bin}`.
 
+use crate::linker::IS_MACOS;
 use crate::tools::{cargo, files, install, root, run, target};
 use crate::{Result, link};
 
@@ -19,12 +20,17 @@ pub enum Part {
     Command,
     Vulkan,
     Cuda,
+    Metal,
     /// It is built for tests, and never laid out.
     Emulator,
 }
 
 impl Part {
-    pub const ALL: [Self; 6] = [Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda];
+    /// Those that this system has.
+    pub const ALL: &[Self] = match IS_MACOS {
+        true => &[Self::Ggml, Self::Llama, Self::Command, Self::Metal],
+        false => &[Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda],
+    };
 
     fn package(self) -> &'static str {
         match self {
@@ -34,6 +40,7 @@ impl Part {
             Self::Command => "guanaco",
             Self::Vulkan => "ggml-vulkan",
             Self::Cuda => "ggml-cuda",
+            Self::Metal => "ggml-metal",
             Self::Emulator => "ggml-emulator",
         }
     }
@@ -50,6 +57,7 @@ impl Part {
             }
             Self::Vulkan => link::plugin("vulkan"),
             Self::Cuda => link::plugin("cuda"),
+            Self::Metal => link::plugin("metal"),
             Self::Emulator => Ok(()),
             Self::Redirect => install(&target("release/libguanaco_redirect.so"), &target("dist/lib")),
             Self::Command => install(&target("release/guanaco"), &target("dist/bin")),
@@ -58,11 +66,15 @@ impl Part {
 }
 
 pub fn build(parts: &[Part]) -> Result {
-    if !cfg!(target_os = "linux") {
-        return Err("the libraries can be linked only on Linux so far".into());
+    if !cfg!(target_os = "linux") && !IS_MACOS {
+        return Err("the libraries can be linked only on Linux and macOS".into());
+    }
+    if let Some(part) = parts.iter().find(|part| !Part::ALL.contains(part) && **part != Part::Emulator) {
+        return Err(format!("{} is not for this system", part.package()).into());
     }
     run(cargo().args(["build", "--release"]).args(parts.iter().flat_map(|part| ["--package", part.package()])))?;
-    for (source, folder) in COPIED {
+    // The packages name Linux's files.
+    for (source, folder) in COPIED.into_iter().filter(|(source, _)| !(IS_MACOS && source.starts_with("cmake"))) {
         for file in files(&root().join(source), &["h", "cmake", "pc"])? {
             install(&file, &target("dist").join(folder))?;
         }

@@ -36,13 +36,16 @@ fn copy(from: &Path, to: &Path) -> Result {
 
 /// Builds and copies `target/dist`. `place_link` is given each link in it, and the path to make in its stead.
 fn copy_dist(prefix: &Path, place_link: impl Fn(&Path, &Path) -> Result) -> Result {
+    if !cfg!(target_os = "linux") {
+        return Err("installing needs Linux. On macOS, use what `cargo xtask dist` builds in target/dist".into());
+    }
     // Ours are files. llama.cpp's are links to files that we would leave behind, for `ldconfig` to prefer.
     let foreign =
         ["lib/libllama.so.1", "lib/libggml.so.1"].map(|name| prefix.join(name)).into_iter().find(|it| it.is_symlink());
     if let Some(library) = foreign {
         return Err(format!("{} belongs to llama.cpp: remove that, or choose another prefix", library.display()).into());
     }
-    dist::build(&Part::ALL)?;
+    dist::build(Part::ALL)?;
     for from in entries(&target("dist"))? {
         let to = prefix.join(from.strip_prefix(target("dist"))?);
         if from.is_symlink() { place_link(&from, &to) } else { copy(&from, &to) }?;

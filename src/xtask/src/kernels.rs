@@ -165,7 +165,7 @@ fn metal_lint() -> Result<Job> {
 /// With a word, only the tests that have it in their names are run, and only their kernels compiled.
 pub fn test(word: Option<&str>) -> Result {
     // With fewer parts, cargo would choose other features and compile everything again.
-    dist::build(&[Part::ALL.as_slice(), &[Part::Emulator]].concat())?;
+    dist::build(&[Part::ALL, &[Part::Emulator]].concat())?;
     let mut results = run_all(Emulator::build()?.jobs(word)?);
     results.extend(run_all([metal_lint()?].into_iter().chain(compilations()?).collect()));
     test::summarize(results)

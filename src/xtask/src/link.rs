@@ -5,29 +5,21 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use crate::Result;
+use crate::linker::{Linker, plain_name, versioned_name};
 use crate::tools::{cc, cxx, files, make, root, run, symlink, target};
-
-/// What Rust's standard library needs of the system.
-const SYSTEM_LIBRARIES: [&str; 4] = ["-lpthread", "-ldl", "-lm", "-lrt"];
 
 /// The other names of libggml.
 pub const GGML_ALIASES: [&str; 3] = ["ggml-base", "ggml-cpu", "ggml-rpc"];
 
+/// `_Z` and a digit start the C++ functions of the global namespace. Rust's mangled names start with `_ZN`.
+const GGML_EXPORTS: [&str; 7] =
+    ["ggml_*", "gguf_*", "quantize_*", "dequantize_*", "iq2xs_*", "iq3xs_*", "_Z[0-9][0-9]gguf_*"];
+const LLAMA_EXPORTS: [&str; 4] = ["llama_*", "guanaco_version", "_Z[0-9]*llama_*", "_Z[0-9]*llm_*"];
+
 pub fn path(name: &str) -> PathBuf {
-    target(format!("dist/lib/lib{name}.so.1"))
-}
-
-fn linker(name: &str) -> Command {
-    let mut linker = cxx();
-    linker.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]).arg(format!("-Wl,-soname,lib{name}.so.1"));
-    linker
-}
-
-fn depend_on_ggml(linker: &mut Command) {
-    linker.arg("-Wl,--no-as-needed").arg(path("ggml"));
+    target("dist/lib").join(versioned_name(name))
 }
 
 /// Compiles the C++ files in a crate's `shim` folder.
@@ -44,60 +36,42 @@ pub fn compile_shim(name: &str) -> Result<Vec<PathBuf>> {
     files(shim, &["cpp"])?.into_iter().map(compile).collect()
 }
 
-/// Links `libNAME.so.1` from the crate in `src/NAME/capi` and its shim. `src/xtask/NAME.map` lists the exports.
+/// Links libggml or libllama from the crate in `src/NAME/capi` and its shim.
 pub fn library(name: &str) -> Result {
-    let archive = target(format!("release/lib{name}_capi.a"));
-    let exports = root().join(format!("src/xtask/{name}.map"));
-    let shim = compile_shim(name)?;
-
-    let mut linker = linker(name);
-    linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
-    // Threads and thread-local destructors outlive `dlclose`, so the code must stay mapped.
-    linker.arg("-Wl,--gc-sections,--strip-debug,-Bsymbolic-functions,-z,nodelete,-z,noexecstack");
-    linker.args(&shim).arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive");
-    if name == "ggml" {
-        linker.arg("-Wl,--no-undefined");
-    } else {
-        depend_on_ggml(&mut linker);
-    }
-    linker.arg("-Wl,--as-needed").args(SYSTEM_LIBRARIES);
-    make(&path(name), &[shim, vec![archive, exports]].concat(), &mut linker)?;
-    development_link(name, name)
+    let linker = Linker::new(name).holding(&compile_shim(name)?, target(format!("release/lib{name}_capi.a")));
+    let linker = match name {
+        "ggml" => linker.exporting(&GGML_EXPORTS)?.complete(),
+        _ => linker.exporting(&LLAMA_EXPORTS)?.needing(&path("ggml")),
+    };
+    linker.make(&path(name))?;
+    add_link(&plain_name(name), &versioned_name(name))
 }
 
-/// Links `libggml-NAME.so` from the crate `ggml-NAME`. libggml finds it by that name, and programs by its soname.
+/// Links a plug-in from the crate `ggml-NAME`. libggml finds it by its plain name, and programs by the other.
 pub fn plugin(name: &str) -> Result {
-    let file = plugin_into(&target("dist/lib"), name, &[])?;
-    let soname = path(&format!("ggml-{name}"));
-    if !soname.is_symlink() {
-        symlink(file.file_name().unwrap_or_default().as_ref(), &soname)?;
-    }
-    Ok(())
+    plugin_into(&target("dist/lib"), name, &[])?;
+    let library = format!("ggml-{name}");
+    add_link(&versioned_name(&library), &plain_name(&library))
 }
 
 /// The same in any folder, with some objects besides.
 pub fn plugin_into(folder: &Path, name: &str, objects: &[PathBuf]) -> Result<PathBuf> {
-    let (archive, exports) = (target(format!("release/libggml_{name}.a")), root().join("src/xtask/plugin.map"));
-    let mut linker = linker(&format!("ggml-{name}"));
-    linker.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(&exports);
-    linker.arg("-Wl,--gc-sections,--strip-debug,-Bsymbolic-functions,-z,nodelete,-z,noexecstack");
-    linker.arg("-Wl,--whole-archive").arg(&archive).arg("-Wl,--no-whole-archive").args(objects);
-    // In llama.cpp's own layout it is this library that has the log.
-    linker.arg("-Wl,--no-as-needed").arg(path("ggml-base")).arg("-Wl,--as-needed").args(SYSTEM_LIBRARIES);
-    let file = folder.join(format!("libggml-{name}.so"));
-    make(&file, &[&[archive, exports], objects].concat(), &mut linker).map(|()| file)
-}
-
-fn empty_library(name: &str, mut linker: Command) -> Result {
-    make(&path(name), &[], linker.args(["-nostdlib", "-x", "c", "/dev/null"]))
+    let library = format!("ggml-{name}");
+    let file = folder.join(plain_name(&library));
+    Linker::new(&library)
+        .exporting(&["ggml_backend_*"])?
+        .holding(objects, target(format!("release/libggml_{name}.a")))
+        // In llama.cpp's own layout it is this library that has the log.
+        .needing(&path("ggml-base"))
+        .with_frameworks(if name == "metal" { &["Metal", "Foundation"] } else { &[] })
+        .make(&file)?;
+    Ok(file)
 }
 
 /// Another name for libggml. It is an empty library that depends on it, as `ldconfig` would not index a link.
 pub fn ggml_alias(name: &str) -> Result {
-    let mut linker = linker(name);
-    depend_on_ggml(&mut linker);
-    empty_library(name, linker)?;
-    development_link(name, "ggml")
+    Linker::new(name).standing_for(Some(&path("ggml"))).make(&path(name))?;
+    add_link(&plain_name(name), &versioned_name("ggml"))
 }
 
 /// Stands in for a link to a library in the same folder: opening it opens that one, and finds its symbols.
@@ -109,14 +83,13 @@ pub fn forwarder(library: &Path, output: &Path) -> Result {
 
 /// Lets libllama be linked without building libggml, for use with another libggml.
 pub fn ggml_placeholder() -> Result {
-    if path("ggml").exists() { Ok(()) } else { empty_library("ggml", linker("ggml")) }
+    if path("ggml").exists() { Ok(()) } else { Linker::new("ggml").standing_for(None).make(&path("ggml")) }
 }
 
-/// The name that `-lNAME` finds.
-fn development_link(name: &str, library: &str) -> Result {
-    let link = target(format!("dist/lib/lib{name}.so"));
+fn add_link(name: &str, file: &str) -> Result {
+    let link = target("dist/lib").join(name);
     if fs::symlink_metadata(&link).is_err() {
-        symlink(format!("lib{library}.so.1").as_ref(), &link)?;
+        symlink(file.as_ref(), &link)?;
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ mod dist;
 mod install;
 mod kernels;
 mod link;
+mod linker;
 mod test;
 mod tools;
 
@@ -20,7 +21,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 const USAGE: &str = "usage: cargo xtask TASK
 
   dist [--only PART]          build the libraries, headers and programs into target/dist, or one of
-                              ggml, llama, vulkan, cuda and guanaco
+                              ggml, llama, vulkan, cuda, metal and guanaco
   install --prefix DIR        copy those, and the static libraries, into DIR/{bin,include,lib}
   package                     put the same into an archive in target/package
   bench --against DIR ARGS    run the llama-bench of a llama.cpp build, with ARGS, on its libraries and on ours
@@ -38,12 +39,14 @@ fn headers(flags: &[&str]) -> Result {
 
 fn run(arguments: &[&str]) -> Result {
     match arguments {
-        ["dist"] => dist::build(&Part::ALL),
+        ["dist"] => dist::build(Part::ALL),
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
+        ["dist", "--only", "guanaco"] if linker::IS_MACOS => dist::build(&[Part::Command]),
         ["dist", "--only", "guanaco"] => dist::build(&[Part::Redirect, Part::Command]),
         ["dist", "--only", "vulkan"] => dist::build(&[Part::Ggml, Part::Vulkan]),
         ["dist", "--only", "cuda"] => dist::build(&[Part::Ggml, Part::Cuda]),
+        ["dist", "--only", "metal"] => dist::build(&[Part::Ggml, Part::Metal]),
         ["install", "--prefix", prefix] => install::everything(prefix.as_ref()),
         ["install", "--prefix", prefix, "--for-wheel"] => install::for_wheel(prefix.as_ref()),
         ["package"] => install::package(),

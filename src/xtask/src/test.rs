@@ -83,7 +83,7 @@ pub fn on_device(name: &str, word: Option<&str>) -> Result {
 }
 
 pub fn run() -> Result {
-    dist::build(&Part::ALL)?;
+    dist::build(Part::ALL)?;
     // In release, so that the kernels are built once. The generator of the headers is tested by running it.
     let rust_tests = ["test", "--release", "--workspace", "--exclude", "headers", "--no-fail-fast"];
     let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];

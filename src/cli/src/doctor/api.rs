@@ -9,6 +9,8 @@ use anyhow::{Context as _, Result, ensure};
 use ggml_abi::*;
 use libloading::Library;
 
+pub const LIBLLAMA: &str = if cfg!(target_os = "macos") { "libllama.1.dylib" } else { "libllama.so.1" };
+
 pub type Context = *mut ggml_context;
 pub type Pointer = *mut c_void;
 
@@ -39,7 +41,7 @@ macro_rules! functions {
 
         impl Api {
             pub fn load(folder: &Path) -> Result<Self> {
-                let path = folder.join("libllama.so.1");
+                let path = folder.join(LIBLLAMA);
                 // SAFETY: the library is ours, and is never closed. It and the libggml that it loads have these types.
                 unsafe {
                     let library = Library::new(&path).with_context(|| format!("cannot open {}", path.display()))?;

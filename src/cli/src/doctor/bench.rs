@@ -1,6 +1,7 @@
 //! Timing the seeded model on a device.
 
 use std::ffi::CString;
+use std::io::Seek;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 use std::{env, ptr, slice};
@@ -81,12 +82,14 @@ impl Session<'_> {
 pub fn measure(device: &Device, mix: &Mix) -> Result<Speed> {
     // The file has no name, so nothing is left of it if the command is interrupted.
     let written = || -> Result<_> {
-        let file = tempfile::tempfile()?;
+        let mut file = tempfile::tempfile()?;
         let weight_bytes = model::write(mix, &file)?;
+        // On macOS, whoever opens it again shares this position.
+        file.rewind()?;
         Ok((file, weight_bytes))
     };
     let (file, weight_bytes) = written().with_context(|| format!("cannot write to {}", env::temp_dir().display()))?;
-    let (api, path) = (device.api, CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?);
+    let (api, path) = (device.api, CString::new(format!("/dev/fd/{}", file.as_raw_fd()))?);
     let devices = [if device.is_cpu() { ptr::null_mut() } else { device.raw }, ptr::null_mut()];
     // SAFETY: the list ends with null. The context is freed before its model.
     unsafe {

@@ -7,6 +7,7 @@ mod graph;
 mod model;
 mod operators;
 
+use std::env::consts::DLL_SUFFIX;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
@@ -63,10 +64,10 @@ fn list_families(devices: &[Device], folder: &Path) {
         }
     }
     for (family, title) in families {
-        let (found, file) = (names(family).join(", "), format!("libggml-{}.so", title.to_lowercase()));
+        let (found, file) = (names(family).join(", "), format!("libggml-{}{DLL_SUFFIX}", title.to_lowercase()));
         let state = match () {
             _ if !found.is_empty() => found,
-            _ if title == "Metal" => "no device: it needs macOS".into(),
+            _ if title == "Metal" && !cfg!(target_os = "macos") => "no device: it needs macOS".into(),
             _ if !folder.join(&file).exists() => format!("no device: {file} is not in {}", folder.display()),
             _ => "no device".into(),
         };
@@ -90,7 +91,7 @@ fn report<T>(title: &str, outcome: Result<T>, describe: impl FnOnce(&T) -> Strin
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
-        let folder = crate::swap::library_folder()?;
+        let folder = crate::installation::library_folder([api::LIBLLAMA])?;
         let api = Api::load(&folder)?;
         // SAFETY: the callback takes no data, and may be called from any thread.
         unsafe { (api.llama_log_set)(Some(keep), ptr::null_mut()) };

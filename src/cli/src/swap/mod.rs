@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use guanaco_redirect::{HOOK, SONAMES};
 use survey::Survey;
 
@@ -31,14 +31,8 @@ pub struct Run {
     words: Vec<OsString>,
 }
 
-/// The `lib` folder beside this command's `bin`.
-pub fn library_folder() -> Result<PathBuf> {
-    let folder = env::current_exe()?.ancestors().nth(2).context("this command lies in no folder")?.join("lib");
-    for name in SONAMES.iter().chain([&HOOK]) {
-        let missing = || format!("{name} is not in {}: keep the bin and lib folders together", folder.display());
-        ensure!(folder.join(name).is_file(), missing());
-    }
-    Ok(folder)
+fn library_folder() -> Result<PathBuf> {
+    crate::installation::library_folder(SONAMES.into_iter().chain([HOOK]))
 }
 
 /// Finds a program as a shell does.
