@@ -63,7 +63,7 @@ pub fn plugin_into(folder: &Path, name: &str, objects: &[PathBuf]) -> Result<Pat
         .holding(objects, target(format!("release/libggml_{name}.a")))
         // In llama.cpp's own layout it is this library that has the log.
         .needing(&path("ggml-base"))
-        .with_frameworks(if name == "metal" { &["Metal", "Foundation"] } else { &[] })
+        .with_flags(if name == "metal" { &["-framework", "Metal", "-framework", "Foundation", "-lobjc"] } else { &[] })
         .make(&file)?;
     Ok(file)
 }

@@ -90,8 +90,8 @@ impl Linker {
         self
     }
 
-    pub fn with_frameworks(mut self, frameworks: &[&str]) -> Self {
-        self.command.args(frameworks.iter().flat_map(|name| ["-framework", name]));
+    pub fn with_flags(mut self, flags: &[&str]) -> Self {
+        self.command.args(flags);
         self
     }
 

@@ -17,6 +17,7 @@ macro_rules! unroll {
 macro_rules! register_operations {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)+) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe, reason = "some bodies call only safe wrappers")]
         fn $name(self, $($argument: $kind),*) -> $result {
             // SAFETY: `self` proves that the CPU has these instructions, and they work on registers alone.
             unsafe { $body }
