@@ -72,7 +72,7 @@ pub struct Traits {
     pub draft: Draft,
     /// Products must be summed in more range than F16 has.
     pub wide_sums: bool,
-    /// Some attention has to see its scores, so it cannot be one fused node.
+    /// Some attention computes with its keys or scores outside a fused node, so it cannot take a list of cells.
     pub explicit_scores: bool,
     /// No attention may be one fused node, so values are cached as separate products want them.
     pub lacks_flash_attention: bool,

@@ -194,7 +194,6 @@ fn inkling(model: &Scope<'_>, looped: bool) -> Assembled {
     };
     let aligned = !looped || start.is_multiple_of(period) && end.is_multiple_of(period);
     ensure!(start < end && end <= dims.layers && aligned, "layers {start} to {end} cannot be repeated");
-    model.declare(|traits| traits.explicit_scores = true);
     (start..end).filter(|_| looped).for_each(|index| model.layer(index).ignore(&["loop_"]));
     let mut layers = Stack::load(model, dims.layers + (count - 1) * (end - start), |slot| {
         let index = slot.index().checked_sub(dims.layers).map_or(slot.index(), |again| start + again % (end - start));

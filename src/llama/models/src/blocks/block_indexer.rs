@@ -48,18 +48,11 @@ impl Selector for BlockIndexer {
         let [q, k] = (self.projections)
             .map(|(matrix, norm)| (norm, self.rope).forward(pass, matrix.forward(pass, x).unflatten(0, size)));
         view.store_rows(pass, view.keys, k);
-        let all = pass.graph.import(view.keys);
-        let all = all.reshape([size, all.n_elements() / size]);
         for &span in &pass.outline.spans[view.cache] {
             let (runs, n_runs, group) =
                 (Runs { cache: view.cache, span, run }, span.n_columns.div_ceil(run), span.queries);
             let picked = (n_runs > limit && pass.options.flash_attention).then(|| {
-                let keys = all.rows(runs.cells(pass, n_runs * run, |rank| rank)).reshape([
-                    size,
-                    n_runs * run,
-                    1,
-                    group.slices,
-                ]);
+                let keys = runs.keys(pass, &view, n_runs * run).reshape([size, n_runs * run, 1, group.slices]);
                 let past = runs.by_rank(pass, "inp_past_keys", n_runs * run, |rank, row| {
                     row.fill(f32::NEG_INFINITY);
                     row[..=rank].fill(0.0);

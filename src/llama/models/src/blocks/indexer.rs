@@ -5,9 +5,9 @@ use ggml_client::Tensor;
 
 use super::masks::Sight;
 use super::scores::rotate;
-use super::selection::{self, Selector, closed, open};
+use super::selection::{self, Runs, Selector, closed, open};
 use super::{Block, Linear, Norm, NormKind, Rope, Steps, in_group};
-use crate::{CacheSlot, Pass, Rotation, Scope};
+use crate::{CacheSlot, Columns, Pass, Rotation, Scope};
 
 #[derive(Clone, Copy)]
 pub struct IndexerSpec {
@@ -62,7 +62,10 @@ impl Selector for Indexer {
             let picked = (span.n_columns > self.limit).then(|| {
                 let (mask, group) =
                     (Sight::new(pass, span, Some(cache.cache), None).mask(pass, true, false), span.queries);
-                let keys = cache.read(pass, cache.keys, self.size, span).permute([0, 2, 1, 3]);
+                let keys = match span.columns {
+                    Columns::Listed => Runs { cache: cache.cache, span, run: 1 }.keys(pass, &cache, span.n_columns),
+                    _ => cache.read(pass, cache.keys, self.size, span).permute([0, 2, 1, 3]),
+                };
                 let weights = in_group(weights, group, 1).reshape([q.dim(1), group.slice_len, 1, group.slices]);
                 let picks = in_group(q, group, 2).index_scores(keys, weights, mask).top_k(self.limit);
                 open(closed(pass.graph, mask.shape()), picks)

@@ -5,7 +5,7 @@ use ggml_client::{Element, Graph, Tensor, Type};
 
 use super::Rope;
 use super::masks::Sight;
-use crate::{CacheLayer, CacheSlot, History, Pass, Rotation, Scope, Span};
+use crate::{CacheLayer, CacheSlot, CacheView, Columns, History, Pass, Rotation, Scope, Span};
 
 /// Picks the keys that each query may see, in this layer and in later ones that have no selector.
 pub trait Selector: Send + Sync {
@@ -32,7 +32,6 @@ pub(super) fn index_cache(
     rope: Option<Rope>,
     rotation: Rotation,
 ) -> CacheSlot {
-    layer.declare(|traits| traits.explicit_scores = true);
     let (key_size, value_size) = sizes;
     layer.cache(CacheLayer {
         layer: layer.index(),
@@ -84,6 +83,13 @@ impl Runs {
         })
     }
 
+    /// `[size, 1, len, slices]`: the first keys of each slice.
+    pub fn keys<'g>(self, pass: &Pass<'g>, view: &CacheView<'_>, len: usize) -> Tensor<'g> {
+        let all = pass.graph.import(view.keys);
+        let (size, cells) = (all.dim(0), self.cells(pass, len, |rank| rank));
+        all.reshape([size, all.n_elements() / size]).rows(cells).reshape([size, 1, len, self.span.queries.slices])
+    }
+
     /// `[len, queries, 1, slices]`, where each row is a function of its query's rank.
     pub fn by_rank<'g, T: Element>(
         self,
@@ -108,8 +114,10 @@ impl Runs {
         let ([n_runs, queries, heads, slices], n_columns) = (mask.shape(), self.span.n_columns);
         let runs = pass.per_slice("inp_run_of_cell", self.span.queries, n_columns, move |step, entries, out| {
             out.fill(0);
-            let cells = step.memory.history(self.cache, entries[0].sequence()).cells;
-            cells.iter().enumerate().for_each(|(rank, &cell)| out[cell as usize] = (rank / self.run) as i32);
+            for (rank, &cell) in step.memory.history(self.cache, entries[0].sequence()).cells.iter().enumerate() {
+                let column = if self.span.columns == Columns::Listed { rank } else { cell as usize };
+                out[column] = (rank / self.run) as i32;
+            }
         });
         let by_run = mask.reshape([n_runs, queries * heads, slices]).transpose().copy();
         by_run.rows(runs.reshape([n_columns, slices])).transpose().reshape([n_columns, queries, heads, slices])
