@@ -13,7 +13,7 @@ def doctor(prefix, *words, **options):
 def test_each_absent_back_end_has_a_reason_and_the_cpu_is_checked(prefix):
     report = doctor(prefix).stdout
     assert re.search(r"^CUDA +no device\n +CUDA is absent: ", report, re.MULTILINE)
-    assert re.search(r"^Vulkan +no device\n +\S", report, re.MULTILINE)
+    assert re.search(r"^Vulkan +no device\n +.*GGML_VK_VISIBLE_DEVICES is empty$", report, re.MULTILINE)
     assert re.search(r"^Metal +no device: it needs macOS$", report, re.MULTILINE)
     assert re.search(r"product, Q4_K, 80 tokens +ok", report)
     assert re.search(r"memory bandwidth +[\d.]+ GB/s", report)

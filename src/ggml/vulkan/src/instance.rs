@@ -40,11 +40,16 @@ pub fn adapters() -> Vec<Physical> {
     let numbers: Option<Vec<_>> =
         chosen.as_ref().map(|list| list.split([',', ' ']).filter(|word| !word.is_empty()).collect());
     // An empty list spares a program even the drivers' start.
-    let Some(api) = numbers.as_ref().is_none_or(|numbers| !numbers.is_empty()).then(|| API.as_ref()).flatten() else {
+    if numbers.as_ref().is_some_and(Vec::is_empty) {
+        debug!("Vulkan is absent: GGML_VK_VISIBLE_DEVICES is empty");
         return Vec::new();
-    };
+    }
+    let Some(api) = API.as_ref() else { return Vec::new() };
     // SAFETY: the instance is valid.
     let all = unsafe { api.instance.enumerate_physical_devices() }.unwrap_or_default();
+    if all.is_empty() {
+        debug!("Vulkan is absent: the drivers show no device");
+    }
     let mut adapters: Vec<Physical> = Vec::new();
     if let Some(numbers) = numbers {
         for number in numbers {
