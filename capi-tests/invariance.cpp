@@ -1,4 +1,6 @@
 // In every architecture, a token's logits are the same bits whatever is computed beside it.
+#include <set>
+
 #include "support/architectures.h"
 
 // Past the 256 columns that a graph starts with.
@@ -53,9 +55,12 @@ static void same_bits(const std::string & name, const Blueprint & blueprint) {
 }
 
 int main(int argc, char ** argv) {
+    // Under valgrind all would take hours, so one stands for each of plain, windowed, sparse and hybrid memory.
+    const std::set<std::string> few = {"llama", "gemma3", "deepseek32", "qwen35"};
     Tests tests;
     for (const auto & entry : blueprints()) {
         if (entry.second.settings.count(".attention.causal")) continue;
+        if (getenv("UNDER_VALGRIND") && !few.count(entry.first)) continue;
         tests.emplace_back("'" + entry.first + "'", [entry] { same_bits(entry.first, entry.second); });
     }
     return run_tests(tests, argc, argv);

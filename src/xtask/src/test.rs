@@ -109,7 +109,9 @@ pub fn memcheck(names: &[&str]) -> Result {
     dist::build(&[Part::Ggml, Part::Llama])?;
     tools::run(cargo().args(["build", "--release", "--package", "ggml-tests", "--example", "ggml_mock"]))?;
     build_ahead(&sources);
-    summarize(sources.iter().map(|source| run_program(source, &VALGRIND, |it| it.env("UNDER_VALGRIND", "1"))).collect())
+    let suppressions = format!("--suppressions={}", root().join("capi-tests/support/valgrind.supp").display());
+    let valgrind = [VALGRIND.as_slice(), &[&suppressions]].concat();
+    summarize(sources.iter().map(|source| run_program(source, &valgrind, |it| it.env("UNDER_VALGRIND", "1"))).collect())
 }
 
 pub fn growth() -> Result {
