@@ -19,7 +19,8 @@ impl Storage {
         let made = make(*context);
         let buffer = alloc::allocate_context(*context, memory);
         match &buffer {
-            Some(buffer) => buffer.clear(0),
+            // Clearing the buffer would give its pages back, which valgrind does not know to be zeroing.
+            Some(_) => context.tensors().for_each(tensor::zero),
             None if alloc::context_size(*context, memory) > 0 => out_of_memory(),
             None => {}
         }
