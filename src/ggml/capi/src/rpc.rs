@@ -26,7 +26,6 @@ impl RegistrationImpl for Family {
         match name.to_bytes() {
             b"ggml_backend_rpc_add_server" => ggml_backend_rpc_add_server as *mut c_void,
             b"ggml_backend_rpc_start_server" => ggml_backend_rpc_start_server as *mut c_void,
-            b"guanaco_backend_has_failed" => ggml_rpc::has_failed as *mut c_void,
             _ => ptr::null_mut(),
         }
     }

@@ -50,11 +50,23 @@ pub enum Error {
     NoBackend(String),
     #[error("the abort callback stopped the computation")]
     Aborted,
+    /// What it held, and what was read from it since, is void.
+    #[error("the device {0} has failed")]
+    DeviceFailed(String),
     #[error("the computation failed")]
     ComputeFailed,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// So many zeros, or an error if there is no room for them.
+pub fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    let out_of_memory = |_| Error::OutOfMemory { place: "host".into(), bytes: len.saturating_mul(size_of::<T>()) };
+    values.try_reserve_exact(len).map_err(out_of_memory)?;
+    values.resize(len, T::default());
+    Ok(values)
+}
 
 /// Microseconds on ggml's clock.
 pub fn time_us() -> i64 {

@@ -153,7 +153,7 @@ impl Optimizer {
         }
         // SAFETY: the graph is allocated and filled, and `result` is as promised.
         unsafe { sys::ggml_opt_eval(self.raw, result) };
-        Ok(())
+        self.scheduler.backends().status()
     }
 }
 

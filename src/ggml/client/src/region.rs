@@ -1,6 +1,7 @@
 //! Copying parts of stored tensors.
 
 use crate::graph::Arena;
+use crate::storage::synchronize_buffer;
 use crate::{Result, Stored, sys};
 
 /// `count` pieces of a tensor, each of `size` bytes, the first at `offset` and the others `stride` apart.
@@ -26,7 +27,7 @@ impl Region<'_> {
     }
 
     /// Copies the pieces to `data`, `data_stride` apart.
-    pub fn read(&self, data: &mut [u8], data_stride: usize) {
+    pub fn read(&self, data: &mut [u8], data_stride: usize) -> Result<()> {
         self.check(data.len(), data_stride);
         let Self { tensor, offset, size, count, stride } = *self;
         // SAFETY: every piece lies inside both the tensor and the data.
@@ -41,6 +42,7 @@ impl Region<'_> {
                 data_stride,
             )
         };
+        synchronize_buffer(tensor.raw)
     }
 
     /// Fills the pieces from `data`, in which they lie `data_stride` apart.
@@ -79,8 +81,8 @@ impl Region<'_> {
             }
         } else {
             // Two strided transfers beat thousands of tiny copies on the device.
-            let mut staging = vec![0; self.size * self.count];
-            self.read(&mut staging, self.size);
+            let mut staging = crate::zeros(self.size * self.count)?;
+            self.read(&mut staging, self.size)?;
             target.write(&staging, self.size);
         }
         Ok(())

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use ggml_abi::*;
 
 use crate::delivery::{Dispatch, Round, dispatch};
+use crate::storage::synchronize_buffer;
 use crate::{BufferType, Courier, Device, Element, Error, Graph, Port, Result, Storage, Stored, sys};
 
 /// The most back ends that one of ggml's schedulers takes.
@@ -65,6 +66,7 @@ impl Threads {
 type SetThreads = unsafe extern "C" fn(ggml_backend_t, c_int);
 type SetPool = unsafe extern "C" fn(ggml_backend_t, ggml_threadpool_t);
 type SetAbort = unsafe extern "C" fn(ggml_backend_t, ggml_abort_callback, *mut c_void);
+type HasFailed = unsafe extern "C" fn(ggml_backend_t) -> bool;
 
 struct Backend {
     raw: ggml_backend_t,
@@ -73,6 +75,8 @@ struct Backend {
     set_threads: Option<SetThreads>,
     set_pool: Option<SetPool>,
     set_abort: Option<SetAbort>,
+    /// Only Guanaco's backends offer it. llama.cpp's end the process when a transfer fails.
+    has_failed: Option<HasFailed>,
 }
 
 impl Drop for Backend {
@@ -104,7 +108,7 @@ impl Backends {
         }
         let start = |&(device, compute_memory): &(Device, BufferType)| {
             let registry = device.registry();
-            // SAFETY: the device is valid, and those are the types of the three functions.
+            // SAFETY: the device is valid, and those are the types of the four functions.
             unsafe {
                 let raw = sys::ggml_backend_dev_init(device.as_ptr(), ptr::null());
                 if raw.is_null() {
@@ -117,6 +121,7 @@ impl Backends {
                     set_threads: registry.and_then(|it| it.function(c"ggml_backend_set_n_threads")),
                     set_pool: registry.and_then(|it| it.function(c"ggml_backend_cpu_set_threadpool")),
                     set_abort: registry.and_then(|it| it.function(c"ggml_backend_set_abort_callback")),
+                    has_failed: registry.and_then(|it| it.function(c"guanaco_backend_has_failed")),
                 })
             }
         };
@@ -125,6 +130,13 @@ impl Backends {
 
     fn iter(&self) -> impl Iterator<Item = &Backend> {
         self.0.0.iter()
+    }
+
+    /// Fails if a device has lost any work or transfer that has been waited for, and from then on. It does not wait.
+    pub fn status(&self) -> Result<()> {
+        // SAFETY: the backend is live.
+        let has_failed = |backend: &&Backend| backend.has_failed.is_some_and(|ask| unsafe { ask(backend.raw) });
+        self.iter().find(has_failed).map_or(Ok(()), |backend| Err(Error::DeviceFailed(backend.device.to_string())))
     }
 
     /// Whether any of the devices can compute a node.
@@ -400,7 +412,9 @@ impl Scheduler {
             sys::ggml_backend_sched_set_copy_callback(self.raw, None, ptr::null_mut());
             status
         };
-        state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        let delivered = state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.backends.status()?;
+        delivered?;
         match status.get() {
             Some(ggml_status::SUCCESS) => Ok(()),
             Some(ggml_status::ABORTED) => Err(Error::Aborted),
@@ -410,7 +424,7 @@ impl Scheduler {
     }
 
     /// Starts to copy `bytes` of an output, from byte `from`, to byte `to` of a tensor in host memory.
-    /// They are there after [`synchronize`](Self::synchronize).
+    /// They are there after [`synchronize`](Self::synchronize), if [`Backends::status`] is then good.
     pub fn download(&mut self, output: Port, from: usize, target: &Stored, to: usize, bytes: usize) {
         let Some(tensor) = self.allocated(output) else { return };
         target.check_range(to, bytes);
@@ -425,14 +439,16 @@ impl Scheduler {
     }
 
     /// Waits for an output and copies it.
-    pub fn read<T: Element>(&mut self, output: Port) -> Vec<T> {
+    pub fn read<T: Element>(&mut self, output: Port) -> Result<Vec<T>> {
         assert!(output.ty == T::TYPE);
-        let Some(tensor) = self.allocated(output) else { return Vec::new() };
+        let Some(tensor) = self.allocated(output) else { return Ok(Vec::new()) };
         self.synchronize();
-        let mut values = vec![T::default(); tensor.n_elements()];
+        self.backends.status()?;
+        let mut values = crate::zeros::<T>(tensor.n_elements())?;
         // SAFETY: the vector is no larger than the tensor, and any bits make a `T`.
         unsafe { sys::ggml_backend_tensor_get(tensor, values.as_mut_ptr().cast(), 0, size_of_val(&values[..])) };
-        values
+        synchronize_buffer(tensor)?;
+        Ok(values)
     }
 
     /// Waits until all work has ended.

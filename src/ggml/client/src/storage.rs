@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use ggml_abi::{Tensor as Raw, ggml_backend_buffer_t, ggml_backend_buffer_usage, ggml_tensor, ggml_tensor_flag};
+use ggml_abi::{
+    CEnum, Tensor as Raw, ggml_backend_buffer_t, ggml_backend_buffer_usage, ggml_status, ggml_tensor, ggml_tensor_flag,
+};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::graph::Arena;
@@ -149,6 +151,27 @@ impl Shared {
     }
 }
 
+/// Waits until what was written to a tensor's buffer has arrived. Fails if that, or anything read from it, was lost.
+///
+/// Only Guanaco's backends offer this. llama.cpp's end the process when a transfer fails.
+pub(crate) fn synchronize_buffer(tensor: Raw) -> Result<()> {
+    type Synchronize = unsafe extern "C" fn(ggml_backend_buffer_t) -> CEnum<ggml_status>;
+    if tensor.data().is_null() {
+        return Ok(());
+    }
+    // SAFETY: a tensor with data has a live buffer, whose type is never freed.
+    let buffer_type = unsafe { BufferType::from_raw(sys::ggml_backend_buffer_get_type(tensor.buffer())) };
+    let Some(device) = buffer_type.and_then(BufferType::device) else { return Ok(()) };
+    // SAFETY: that is the function's type.
+    let function =
+        device.registry().and_then(|it| unsafe { it.function::<Synchronize>(c"guanaco_buffer_synchronize") });
+    // SAFETY: the buffer is live.
+    match function.map(|synchronize| unsafe { synchronize(tensor.buffer()) }) {
+        Some(status) if status != ggml_status::SUCCESS => Err(Error::DeviceFailed(device.to_string())),
+        _ => Ok(()),
+    }
+}
+
 /// Tensors that were given memory together. Clones share them, and the last one frees them.
 #[derive(Clone)]
 pub struct Storage(Arc<Shared>);
@@ -217,6 +240,11 @@ impl Storage {
         let mapped = |&buffer| unsafe { owned_text(sys::ggml_backend_buffer_name(buffer)) };
         let name = self.0.buffers.first().filter(|_| !self.0.writable).and_then(mapped);
         name.unwrap_or_else(|| self.0.buffer_type.to_string())
+    }
+
+    /// Waits until all that was written or copied to the tensors has arrived. Fails if their device has lost any of it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.tensors.chunk_by(|a, b| a.buffer() == b.buffer()).try_for_each(|run| synchronize_buffer(run[0]))
     }
 
     /// Tells schedulers to compute where these tensors lie.
@@ -332,7 +360,7 @@ impl Stored {
         assert!(inside && self.has_data(), "{self:?} has no {bytes} bytes at {offset}");
     }
 
-    /// Copies `data` to the tensor, from byte `offset` on.
+    /// Copies `data` to the tensor, from byte `offset` on. [`Storage::synchronize`] says whether it arrived.
     pub fn write<T: Element>(&self, offset: usize, data: &[T]) {
         if !data.is_empty() {
             self.check_range(offset, size_of_val(data));
@@ -343,12 +371,13 @@ impl Stored {
     }
 
     /// Fills `data` from byte `offset` on. The tensor must not lie in an extra buffer type.
-    pub fn read<T: Element>(&self, offset: usize, data: &mut [T]) {
+    pub fn read<T: Element>(&self, offset: usize, data: &mut [T]) -> Result<()> {
         if !data.is_empty() {
             self.check_range(offset, size_of_val(data));
             // SAFETY: both ranges are valid, and any bits make a `T`.
             unsafe { sys::ggml_backend_tensor_get(self.raw, data.as_mut_ptr().cast(), offset, size_of_val(data)) };
         }
+        synchronize_buffer(self.raw)
     }
 }
 

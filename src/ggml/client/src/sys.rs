@@ -268,6 +268,7 @@ unsafe extern "C" {
     pub fn ggml_backend_alloc_ctx_tensors_from_buft_size(context: Context, buft: Buft) -> usize;
     pub fn ggml_backend_buffer_free(buffer: Buffer);
     pub fn ggml_backend_buffer_name(buffer: Buffer) -> *const c_char;
+    pub fn ggml_backend_buffer_get_type(buffer: Buffer) -> Buft;
     pub fn ggml_backend_buffer_get_size(buffer: Buffer) -> usize;
     pub fn ggml_backend_buffer_is_host(buffer: Buffer) -> bool;
     pub fn ggml_backend_buffer_clear(buffer: Buffer, value: u8);

@@ -110,11 +110,21 @@ impl BackendImpl for MetaBackend {
         let index = self.prepare(graph, &mut prepared)?;
         let plan = &prepared.plans[index].1;
         plan.produced.iter().for_each(|(owner, layout)| owner.set_layout(layout));
-        plan.steps.iter().try_for_each(|step| self.run(step))
+        for step in &plan.steps {
+            self.run(step)?;
+            if self.has_failed() {
+                return Err(ggml_status::FAILED);
+            }
+        }
+        Ok(())
     }
 
     fn synchronize(&self) {
         self.members.iter().for_each(|member| member.synchronize());
+    }
+
+    fn has_failed(&self) -> bool {
+        self.members.iter().any(|member| member.has_failed())
     }
 }
 

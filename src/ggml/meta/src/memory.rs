@@ -277,6 +277,10 @@ impl BufferImpl for MetaBuffer {
         Ok(())
     }
 
+    fn synchronize(&self) -> Status {
+        self.parts.iter().try_for_each(|part| part.synchronize())
+    }
+
     fn reset(&self) {
         lock(&self.layouts).retain(|tensor, _| self.fixed.contains_key(tensor));
     }

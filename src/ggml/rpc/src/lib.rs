@@ -6,5 +6,5 @@ mod client;
 mod protocol;
 mod server;
 
-pub use client::{Remotes, has_failed, is_remote};
+pub use client::{Remotes, is_remote};
 pub use server::Server;

@@ -79,7 +79,7 @@ pub extern "C" fn llama_set_nextn_layer_offset(ctx: Handle<llama_context>, offse
 /// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_nextn(ctx: Handle<llama_context>) -> *mut f32 {
-    guard(ptr::null_mut(), || Ok(lock(ctx.get())?.outputs().states().unwrap_or_default()))
+    guard(ptr::null_mut(), || Ok(lock(ctx.get())?.outputs()?.states().unwrap_or_default()))
 }
 
 /// The kept state of entry `i` of the last batch, or NULL.
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn llama_get_embeddings_nextn_rows(
         let mut context = lock(ctx.get())?;
         let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
         // SAFETY: the caller's promise.
-        shelf.read(offset, unsafe { array_mut(out, len, "out") }?);
+        shelf.read(offset, unsafe { array_mut(out, len, "out") }?)?;
         Ok(true)
     })
 }
@@ -125,6 +125,7 @@ pub unsafe extern "C" fn llama_set_embeddings_nextn_rows(
         let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
         // SAFETY: the caller's promise.
         shelf.write(offset, unsafe { array(data, len, "data") }?);
+        shelf.storage().synchronize()?;
         Ok(true)
     })
 }

@@ -98,8 +98,10 @@ pub unsafe extern "C" fn llama_memory_seq_cp(
     p0: llama_pos,
     p1: llama_pos,
 ) {
-    let copy =
-        |memory: &mut Memory| memory.copy(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1));
+    let copy = |memory: &mut Memory| {
+        memory.copy(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1))?;
+        memory.synchronize()
+    };
     // SAFETY: the caller's promise.
     guard(None, || unsafe { change(mem, true, copy) });
 }

@@ -1,4 +1,5 @@
-//! The results of the last batch. The context owns them, and the next batch overwrites them.
+//! The results of the last batch. The context owns them, and the next batch overwrites them. If a device
+//! failed before they had arrived, every function here fails.
 //!
 //! An index `i` is that of an entry in the batch. A negative one counts back from the last output.
 
@@ -14,7 +15,7 @@ use crate::types::{LLAMA_TOKEN_NULL, llama_seq_id, llama_token};
 /// A row of logits for each output, in the batch's order. NULL if the batch gave none.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_logits(ctx: Handle<llama_context>) -> *mut f32 {
-    guard(null_mut(), || Ok(lock(ctx.get())?.outputs().logits(0).unwrap_or_default()))
+    guard(null_mut(), || Ok(lock(ctx.get())?.outputs()?.logits(0).unwrap_or_default()))
 }
 
 /// The logits of entry `i`, or what a sampler in the graph left of them. A negative `i` counts back from the last
@@ -23,7 +24,7 @@ pub extern "C" fn llama_get_logits(ctx: Handle<llama_context>) -> *mut f32 {
 pub extern "C" fn llama_get_logits_ith(ctx: Handle<llama_context>, i: i32) -> *mut f32 {
     guard(null_mut(), || {
         let mut context = lock(ctx.get())?;
-        let outputs = context.outputs();
+        let outputs = context.outputs()?;
         let sampled = outputs.sampled(i)?.and_then(|row| address(&mut row.logits));
         sampled.or(outputs.logits(outputs.row(i)?)).context("the last batch gave no logits")
     })
@@ -32,7 +33,7 @@ pub extern "C" fn llama_get_logits_ith(ctx: Handle<llama_context>, i: i32) -> *m
 /// An embedding for each output, in the batch's order. NULL unless the context gives embeddings without pooling.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings(ctx: Handle<llama_context>) -> *mut f32 {
-    guard(null_mut(), || Ok(lock(ctx.get())?.outputs().embedding(0).unwrap_or_default()))
+    guard(null_mut(), || Ok(lock(ctx.get())?.outputs()?.embedding(0).unwrap_or_default()))
 }
 
 /// The embedding of entry `i`, counted as for `llama_get_logits_ith`, or NULL.
@@ -40,7 +41,7 @@ pub extern "C" fn llama_get_embeddings(ctx: Handle<llama_context>) -> *mut f32 {
 pub extern "C" fn llama_get_embeddings_ith(ctx: Handle<llama_context>, i: i32) -> *mut f32 {
     guard(null_mut(), || {
         let mut context = lock(ctx.get())?;
-        let outputs = context.outputs();
+        let outputs = context.outputs()?;
         outputs.embedding(outputs.row(i)?).context("the last batch gave no embeddings of single entries")
     })
 }
@@ -48,7 +49,7 @@ pub extern "C" fn llama_get_embeddings_ith(ctx: Handle<llama_context>, i: i32) -
 /// A sequence's pooled embedding, or under `LLAMA_POOLING_TYPE_RANK` its scores. NULL if the last batch gave none.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_seq(ctx: Handle<llama_context>, seq_id: llama_seq_id) -> *mut f32 {
-    guard(null_mut(), || Ok(lock(ctx.get())?.outputs().pooled(seq_id as usize).and_then(address).unwrap_or_default()))
+    guard(null_mut(), || Ok(lock(ctx.get())?.outputs()?.pooled(seq_id as usize).and_then(address).unwrap_or_default()))
 }
 
 /// Whether to keep each entry's input to layer `lid`. One past the last layer stands for that one's output.
@@ -61,7 +62,7 @@ pub extern "C" fn llama_set_embeddings_layer_inp(ctx: Handle<llama_context>, lid
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_layer_inp(ctx: Handle<llama_context>, lid: u32) -> *mut f32 {
     guard(null_mut(), || {
-        lock(ctx.get())?.tap(lid as usize).and_then(address).context("that layer's inputs were not kept")
+        lock(ctx.get())?.tap(lid as usize)?.and_then(address).context("that layer's inputs were not kept")
     })
 }
 
@@ -71,7 +72,7 @@ fn address<T>(values: &mut [T]) -> Option<*mut T> {
 
 /// Reads what a sampler in the graph made of an entry. `None` if the context has no such samplers.
 fn sampled<T>(ctx: Handle<llama_context>, i: i32, read: impl FnOnce(&mut SampledRow) -> T) -> Result<Option<T>> {
-    Ok(lock(ctx.get())?.outputs().sampled(i)?.map(read))
+    Ok(lock(ctx.get())?.outputs()?.sampled(i)?.map(read))
 }
 
 /// The token that a sampler in the graph chose for entry `i`, or `LLAMA_TOKEN_NULL`. The sampler moves on when tokens
@@ -111,8 +112,9 @@ pub extern "C" fn llama_get_sampled_logits_count_ith(ctx: Handle<llama_context>,
 pub extern "C" fn llama_get_sampled_candidates_ith(ctx: Handle<llama_context>, i: i32) -> *mut llama_token {
     guard(null_mut(), || {
         let mut context = lock(ctx.get())?;
-        let kept = context.outputs().sampled(i).ok().flatten().and_then(|row| address(&mut row.candidates));
-        Ok(kept.unwrap_or_else(|| context.outputs().every_token().as_mut_ptr()))
+        let outputs = context.outputs()?;
+        let kept = outputs.sampled(i).ok().flatten().and_then(|row| address(&mut row.candidates));
+        Ok(kept.unwrap_or_else(|| outputs.every_token().as_mut_ptr()))
     })
 }
 

@@ -9,7 +9,7 @@ use ggml_client::{Backing, BufferType, Stored, TensorSpec, Type};
 use ggml_gguf::Header;
 use llama_models::{Keys, LowRank, Site, Weight};
 
-use crate::storage::{allocate, log_size, storages, zeroed};
+use crate::storage::{allocate, log_size, storages, synchronize, zeroed};
 use crate::{Model, ModelFile};
 
 /// A low-rank change to some of a model's matrices.
@@ -76,6 +76,7 @@ impl Lora {
             file.read(file.tensor(&spec.name)?, 0, &mut data)?;
             tensor.write(0, &data);
         }
+        synchronize(&tensors)?;
         storages(&tensors).iter().for_each(|storage| log_size(storage.place(), "LoRA", storage.bytes()));
         let pairs = targets.into_iter().zip(tensors.as_chunks::<2>().0);
         Ok(Self {
@@ -120,6 +121,7 @@ impl Adapters {
         };
         let tensors = allocate(&chosen.iter().map(spec).collect::<Vec<_>>(), Backing::Unfilled)?;
         chosen.iter().zip(&tensors).for_each(|((_, vector), tensor)| tensor.write(0, vector));
+        synchronize(&tensors)?;
         self.steering = chosen.iter().map(|&(layer, _)| layer).zip(tensors).collect();
         Ok(())
     }

@@ -21,6 +21,11 @@ pub fn storages<'a>(tensors: impl IntoIterator<Item = &'a Stored>) -> Vec<&'a St
     distinct(tensors.into_iter().map(Stored::storage))
 }
 
+/// Waits until all that was written to some tensors has arrived, and fails if a device has lost any of it.
+pub fn synchronize<'a>(tensors: impl IntoIterator<Item = &'a Stored>) -> Result<()> {
+    Ok(storages(tensors).into_iter().try_for_each(Storage::synchronize)?)
+}
+
 /// The first of each value, where there are few different ones.
 pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut found = Vec::new();
@@ -43,10 +48,7 @@ pub fn log_size(place: impl std::fmt::Display, purpose: &str, bytes: usize) {
 
 /// Zeroed bytes, or an error if there is no room for them.
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
+    Ok(ggml_client::zeros(len)?)
 }
 
 /// Makes a square F32 tensor the normalised Hadamard matrix of its size, which is a power of two.

@@ -39,7 +39,7 @@ impl Backend {
     pub fn compute(self, graph: Graph) -> Status {
         let result = self.compute_async(graph);
         self.synchronize();
-        result
+        result.and_then(|()| self.status())
     }
 
     /// Computes some of a graph's nodes, and waits for them.
@@ -48,7 +48,7 @@ impl Backend {
         let mut view = graph.view(nodes);
         let result = status(call!(self.graph_compute(&mut view)));
         self.synchronize();
-        result
+        result.and_then(|()| self.status())
     }
 
     pub fn create_plan(self, graph: Graph) -> ggml_backend_graph_plan_t {

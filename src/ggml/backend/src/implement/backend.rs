@@ -20,6 +20,11 @@ pub trait BackendImpl: Any + Send + Sync {
     /// Waits for all queued work.
     fn synchronize(&self) {}
 
+    /// Whether any work or transfer that has been waited for was lost. It must not wait, and once true must stay so.
+    fn has_failed(&self) -> bool {
+        false
+    }
+
     /// # Safety
     /// The bytes stay valid until the back end has been waited for.
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {

@@ -108,6 +108,12 @@ pub trait BufferImpl: Any + Send + Sync {
 
     /// Forgets the tensors that `init_tensor` was told of.
     fn reset(&self) {}
+
+    /// Waits until every write, fill and copy to the buffer has arrived. It fails if one of those or any read was lost,
+    /// and from then on. It is called after each read, so it must be cheap when nothing is under way.
+    fn synchronize(&self) -> Status {
+        Ok(())
+    }
 }
 
 table! { Buffer, BufferImpl, this, buffer;

@@ -28,7 +28,8 @@ table! { Registration, RegistrationImpl, this, family;
     fn device_at(index: usize) -> Option<Device> { family.devices(this).get(index).copied() }
     fn procedure(name: *const c_char) -> *mut c_void {
         // SAFETY: the interface passes a C string.
-        family.procedure(unsafe { CStr::from_ptr(name) })
+        let name = unsafe { CStr::from_ptr(name) };
+        crate::failure::procedure(name).unwrap_or_else(|| family.procedure(name))
     }
 }
 

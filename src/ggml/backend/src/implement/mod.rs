@@ -29,10 +29,14 @@ macro_rules! table {
         impl $handle {
             /// The value given to `new`, if the handle comes from there and the value is a `T`.
             pub fn downcast<T: $trait>(&self) -> Option<&T> {
+                self.implementation().and_then(|object| super::downcast(object))
+            }
+
+            pub(crate) fn implementation(&self) -> Option<&dyn $trait> {
                 let is_ours = self.is_implemented_here();
                 let context = ggml_abi::field!(self.context).cast::<Box<dyn $trait>>();
                 // SAFETY: as in the table's functions.
-                is_ours.then(|| unsafe { &**context }).and_then(|object| super::downcast(object))
+                is_ours.then(|| unsafe { &**context })
             }
         }
     };

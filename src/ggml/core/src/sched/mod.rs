@@ -9,7 +9,6 @@ mod run;
 mod split;
 
 use std::cell::RefCell;
-use std::ffi::c_void;
 
 use assign::Assignment;
 use ggml_abi::{Graph, Tensor, ggml_backend_dev_type, ggml_status};
@@ -21,8 +20,6 @@ use crate::alloc::{Fit, GraphAllocator};
 /// How many computations can be under way at once, each with its own copies of the inputs, in a pipelined scheduler.
 const PIPELINE_DEPTH: usize = 4;
 
-type FailureCheck = extern "C" fn(Backend) -> bool;
-
 /// One of the scheduler's back ends.
 struct Lane {
     backend: Backend,
@@ -32,17 +29,11 @@ struct Lane {
     done: Vec<Owned<Event>>,
     /// If the back end can read results while it computes: when those reads are done.
     prefetched: Option<Owned<Event>>,
-    failure_check: Option<FailureCheck>,
 }
 
 impl Lane {
     fn can_use(&self, memory: BufferType) -> bool {
         self.backend.device().can_use(memory)
-    }
-
-    /// A read cannot fail, so a back end whose device can go away offers this question instead.
-    fn has_failed(&self) -> bool {
-        self.failure_check.is_some_and(|check| check(self.backend))
     }
 
     fn supports(&self, node: Tensor) -> bool {
@@ -118,11 +109,7 @@ impl Scheduler {
             require!(device.can_use(memory), "{backend} cannot compute in {memory} memory");
             let done = (0..n_copies).map(|_| pipelined.then(|| device.new_event()).flatten());
             let prefetched = (backends.len() > 1 && backend.reads_async()).then(|| device.new_event()).flatten();
-            let check = device.registration().map(|family| family.procedure(c"guanaco_backend_has_failed"));
-            // SAFETY: the procedure of that name has this type.
-            let failure_check =
-                check.and_then(|check| unsafe { std::mem::transmute::<*mut c_void, Option<FailureCheck>>(check) });
-            Lane { backend, memory, done: done.collect::<Option<_>>().unwrap_or_default(), prefetched, failure_check }
+            Lane { backend, memory, done: done.collect::<Option<_>>().unwrap_or_default(), prefetched }
         };
         let memories: Vec<_> = backends.iter().map(|&(_, memory)| memory).collect();
         let state = State {
@@ -281,7 +268,7 @@ impl Scheduler {
     pub fn compute(&self, graph: Graph) -> Status {
         let result = self.compute_async(graph);
         self.synchronize();
-        result
+        result.and_then(|()| self.backends().try_for_each(Backend::status))
     }
 
     /// Waits for every back end.

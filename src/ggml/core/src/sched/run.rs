@@ -1,6 +1,6 @@
 //! Computing a plan: for each split, its copies and then its nodes.
 
-use ggml_abi::{ggml_status, ggml_tensor_flag};
+use ggml_abi::ggml_tensor_flag;
 use ggml_backend::transfer::{self, Rows};
 use ggml_backend::{Backend, Buffer, Status};
 
@@ -24,9 +24,9 @@ pub fn run(lanes: &[Lane], plan: &Plan, callbacks: &Callbacks) -> Status {
         }
         run.needed(split).filter(|input| is_host_weight(input)).for_each(|input| run.copy(split, input));
 
-        if run.needed(split).any(|input| lanes[input.source_lane].has_failed()) {
-            return Err(ggml_status::FAILED);
-        }
+        // A copy has no way to fail, so its two ends are asked.
+        run.needed(split).try_for_each(|input| lanes[input.source_lane].backend.status())?;
+        lane.backend.status()?;
 
         match &callbacks.eval {
             None => lane.backend.compute_async(split.graph())?,

@@ -11,7 +11,8 @@ use ggml_core::alloc::may_take_extra_room;
 use ggml_core::tensor::is_weight;
 use rustc_hash::FxHashMap;
 
-use super::connection::{Connection, Endpoint};
+use super::connection::Connection;
+use super::endpoint::Endpoint;
 use super::lock;
 use crate::protocol::*;
 
@@ -163,12 +164,16 @@ impl BufferImpl for RemoteBuffer {
         handle_of(src, &self.connection).is_some()
             && self.connection.ask::<u8>(CopyTensor { src: self.describe(src), dst: self.describe(dst) }) != Some(0)
     }
+
+    fn synchronize(&self) -> Status {
+        self.connection.confirm()
+    }
 }
 
 impl Drop for RemoteBuffer {
     fn drop(&mut self) {
         // A server may drop all its graphs with any buffer.
-        let mut graphs = lock(&self.connection.graphs);
+        let Some(mut graphs) = self.connection.graphs() else { return };
         graphs.values_mut().flat_map(|graphs| graphs.values_mut()).for_each(|is_usable| *is_usable = false);
         self.connection.tell(Free { buffer: self.handle }, &[]);
         self.connection.wait(u64::MAX);

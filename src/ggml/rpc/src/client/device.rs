@@ -4,15 +4,14 @@ use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ggml_abi::{
-    Graph, Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_guid, ggml_op, ggml_status, ggml_tensor_flag,
-};
+use ggml_abi::{Graph, Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_guid, ggml_op, ggml_tensor_flag};
 use ggml_backend::implement::{BackendImpl, DeviceImpl, EventImpl};
 use ggml_backend::transfer::{self, Rows};
 use ggml_backend::{Backend, BufferType, Device, Event, Owned, Status};
 
 use super::buffer::{RemoteMemory, describe, handle_of};
-use super::connection::{Connection, Endpoint};
+use super::connection::Connection;
+use super::endpoint::Endpoint;
 use super::{c_string, graph};
 use crate::protocol::{Get, GetAlignment, GetMaxSize, GetMemory};
 
@@ -21,11 +20,6 @@ static GUID: ggml_guid = *b"guanaco RPC 10.0";
 /// Whether a back end works on a server's device.
 pub fn is_remote(backend: Backend) -> bool {
     backend.downcast::<RemoteBackend>().is_some()
-}
-
-/// Whether a back end has lost its server, so that what was read from it may be void.
-pub extern "C" fn has_failed(backend: Backend) -> bool {
-    backend.downcast::<RemoteBackend>().is_some_and(|remote| remote.connection.has_failed())
 }
 
 pub struct RemoteDevice {
@@ -132,16 +126,20 @@ impl BackendImpl for RemoteBackend {
 
     fn compute(&self, graph: Graph) -> Status {
         graph::send(graph, &self.connection, self.device)?;
-        // Reading a result cannot fail, so this is the last chance to tell the caller that there is none.
+        // A caller that does not ask whether its reads failed has no later chance to learn that there is no result.
         let has_results = graph.nodes().iter().any(|node| node.has_flag(ggml_tensor_flag::OUTPUT) && !node.is_empty());
         if has_results {
-            self.connection.ask::<u64>(GetAlignment { device: self.device }).ok_or(ggml_status::FAILED)?;
+            self.connection.confirm()?;
         }
         Ok(())
     }
 
     fn synchronize(&self) {
         self.connection.wait(self.connection.ticket());
+    }
+
+    fn has_failed(&self) -> bool {
+        self.connection.has_failed()
     }
 
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
@@ -152,11 +150,14 @@ impl BackendImpl for RemoteBackend {
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
         let request =
             Get { tensor: describe(tensor, &self.connection), offset: offset as u64, size: bytes.len() as u64 };
-        // SAFETY: the caller's promise.
+        // `compute` has already waited for an output. Reading that at once lets the call that made it report a loss.
+        let is_queued = handle_of(tensor, &self.connection).is_some() && !tensor.has_flag(ggml_tensor_flag::OUTPUT);
+        // SAFETY: the caller keeps the bytes valid until it has waited for the backend.
         unsafe {
-            match handle_of(tensor, &self.connection) {
-                Some(_) => _ = self.connection.ask_later(request, bytes),
-                None => transfer::read_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())),
+            if is_queued {
+                self.connection.ask_later(request, bytes);
+            } else {
+                transfer::read_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len()));
             }
         }
     }

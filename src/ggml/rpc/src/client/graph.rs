@@ -6,7 +6,6 @@ use rustc_hash::FxHashSet;
 
 use super::buffer::{describe, handle_of, id};
 use super::connection::Connection;
-use super::lock;
 use crate::protocol::{Compute, Description, MAX_CACHED_GRAPHS, Recompute};
 
 /// Why the server could not use a tensor.
@@ -60,7 +59,7 @@ fn encode(graph: Graph, connection: &Connection) -> Result<Vec<u8>, ggml_status>
 /// Starts a computation. A graph that the server has seen goes as its `uid` alone.
 pub fn send(graph: Graph, connection: &Connection, device: u32) -> Status {
     let (uid, n_nodes) = (graph.uid(), graph.nodes().len() as u32);
-    let mut devices = lock(&connection.graphs);
+    let mut devices = connection.graphs().ok_or(ggml_status::FAILED)?;
     let graphs = devices.entry(device).or_default();
     if graphs.get(&uid) == Some(&true) {
         connection.tell(Recompute { device, uid }, &[]);

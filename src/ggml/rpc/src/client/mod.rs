@@ -3,14 +3,16 @@
 mod buffer;
 mod connection;
 mod device;
+mod endpoint;
 mod graph;
+mod socket;
 
 use std::ffi::{CStr, CString};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use connection::Endpoint;
 use device::RemoteDevice;
-pub use device::{has_failed, is_remote};
+pub use device::is_remote;
+use endpoint::Endpoint;
 use ggml_backend::implement::RegistrationImpl;
 use ggml_backend::{Device, Registration};
 

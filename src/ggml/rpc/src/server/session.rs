@@ -112,7 +112,9 @@ impl<'a> Session<'a> {
         if len as u64 == self.unread { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
+    /// A client takes any reply to mean that its earlier requests were done, so none is sent once a device has failed.
     fn reply<T: Pod>(&mut self, value: T) -> io::Result<()> {
+        self.queues.iter().try_for_each(|queue| queue.backend.status()).map_err(failed)?;
         self.writer.write_all(&(size_of::<T>() as u64).to_ne_bytes())?;
         self.writer.write_all(bytemuck::bytes_of(&value))?;
         self.writer.flush()
@@ -279,6 +281,7 @@ impl<'a> Session<'a> {
         for (start, len) in pieces(offset, size, count, stride) {
             self.piece.resize(self.piece.len().max(len), 0);
             transfer::read(tensor, start, &mut self.piece[..len]);
+            Buffer::of(tensor).map_or(Ok(()), Buffer::synchronize).map_err(failed)?;
             self.writer.write_all(&self.piece[..len])?;
         }
         self.writer.flush()

@@ -111,7 +111,7 @@ impl Context {
                 "the target's cache is not the draft's kind"
             );
             target.apply_shifts()?;
-            target.synchronize();
+            target.finish_work()?;
             (self.memory, self.options.flash_attention) = (target.memory.take(), target.options.flash_attention);
             Ok(work(Loan(self, target).0))
         })
@@ -125,7 +125,7 @@ impl Context {
             None => (&self.links.state_source, Shelf::States, draft.state_width),
         };
         let shelf = visit(source.as_deref().context("the context has no source of rows")?, |source| {
-            source.synchronize();
+            source.finish_work()?;
             source.links.shelves[shelf as usize].clone().context("the source keeps no rows on its device")
         })?;
         let device = shelf.storage().buffer_type().device();
@@ -192,16 +192,16 @@ impl Context {
     }
 
     /// Each entry's input to a layer, in the batch's order.
-    pub fn tap(&mut self, layer: usize) -> Option<&mut [f32]> {
-        self.synchronize();
+    pub fn tap(&mut self, layer: usize) -> Result<Option<&mut [f32]>> {
+        self.outputs()?;
         let (tapped, width) = (&self.options.tapped_layers, self.model.dims.width);
         if let Some(shelf) = self.links.shelves[Shelf::Taps as usize].as_ref().filter(|_| tapped.contains(&layer)) {
             let column = tapped.iter().filter(|&&other| other < layer).count() * width;
             for (entry, row) in self.outputs.room_for_tap(layer, width).chunks_exact_mut(width).enumerate() {
-                shelf.read(4 * (entry * shelf.shape()[0] + column), row);
+                shelf.read(4 * (entry * shelf.shape()[0] + column), row)?;
             }
         }
-        self.outputs.tap(layer)
+        Ok(self.outputs.tap(layer))
     }
 
     pub fn set_handover(&mut self, handover: Option<Handover>) -> Result<()> {
@@ -219,7 +219,7 @@ impl Context {
 
     /// The shelf of states, and where some rows lie in it: their first byte, and their number of values.
     pub fn shelved_states(&mut self, first: i64, count: i64) -> Result<(&Stored, usize, usize)> {
-        self.synchronize();
+        self.finish_work()?;
         let shelf = self.links.shelves[Shelf::States as usize].as_ref().context("no states stay on the device")?;
         let [width, rows, ..] = shelf.shape();
         ensure!(first >= 0 && count >= 0 && count <= rows as i64 - first, "there are {rows} rows of states");
@@ -238,6 +238,6 @@ impl Context {
     /// The state that was handed over for an entry of the last batch.
     pub fn state(&mut self, index: i32) -> Result<Option<*mut f32>> {
         let of_all = self.options.drafting.handover == Some(Handover::All);
-        self.outputs().state(index, of_all)
+        self.outputs()?.state(index, of_all)
     }
 }

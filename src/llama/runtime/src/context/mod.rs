@@ -119,10 +119,20 @@ impl Context {
         self.stopwatch.stop();
     }
 
-    /// The results of the last batch, once they are there.
-    pub fn outputs(&mut self) -> &mut Outputs {
+    /// [`synchronize`](Self::synchronize), for a caller that will rely on the work. It fails if a device has.
+    pub fn finish_work(&mut self) -> Result<()> {
         self.synchronize();
-        &mut self.outputs
+        Ok(self.scheduler.backends().status()?)
+    }
+
+    /// The results of the last batch, once they are there. It fails if a device failed before they were.
+    pub fn outputs(&mut self) -> Result<&mut Outputs> {
+        self.synchronize();
+        if self.outputs.are_pending {
+            self.scheduler.backends().status()?;
+            self.outputs.are_pending = false;
+        }
+        Ok(&mut self.outputs)
     }
 
     pub fn set_abort_callback(&mut self, abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {

@@ -79,6 +79,8 @@ pub struct Outputs {
     taps: HashMap<usize, Vec<f32>>,
     sampled: Vec<SampledRow>,
     pub(super) has_samplers: bool,
+    /// Whether it is still unknown if the devices have delivered the last batch's results.
+    pub(super) are_pending: bool,
     /// 0, 1, 2 and so on, made when first asked for.
     every_token: Vec<i32>,
 }
@@ -99,6 +101,7 @@ impl Outputs {
             taps,
             sampled,
             has_samplers: false,
+            are_pending: false,
             every_token,
         }
     }
@@ -115,6 +118,10 @@ impl Outputs {
         (self.n_rows, self.n_expected) = (0, parts.iter().map(|part| part.outputs.len()).sum());
         self.pooled.clear();
         self.sampled.clear();
+        for table in [&mut self.logits, &mut self.embeddings, &mut self.states] {
+            table.present = false;
+        }
+        self.are_pending = true;
     }
 
     /// Fetches the results of a micro-batch. Logits and embeddings may still be on their way afterwards.
@@ -139,7 +146,7 @@ impl Outputs {
             }
         }
         if let Some(port) = loaded.ports.embeddings.filter(|_| pooled) {
-            self.pool(&scheduler.read(port), port, batch, options.pooling);
+            self.pool(&scheduler.read(port)?, port, batch, options.pooling);
         }
         self.states.present = false;
         if let Some(port) = loaded.ports.states {
@@ -152,13 +159,15 @@ impl Outputs {
         }
         for &(layer, port) in &loaded.ports.taps {
             let (width, all) = (port.shape[0], self.room_for_tap(layer, port.shape[0]));
-            for (entry, row) in batch.entries.iter().zip(scheduler.read::<f32>(port).chunks_exact(width)) {
+            for (entry, row) in batch.entries.iter().zip(scheduler.read::<f32>(port)?.chunks_exact(width)) {
                 all[entry.index * width..][..width].copy_from_slice(row);
             }
         }
         if !loaded.sampled.is_empty() {
             self.sampled.resize_with(self.n_rows, SampledRow::default);
-            self.sampled.extend(loaded.sampled.iter().map(|ports| ports.read(scheduler)));
+            for ports in &loaded.sampled {
+                self.sampled.push(ports.read(scheduler)?);
+            }
         }
         for &entry in &batch.outputs {
             self.rows[batch.entries[entry].index] = Some(self.n_rows);

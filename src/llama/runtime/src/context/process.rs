@@ -66,6 +66,7 @@ impl Context {
 
     fn process_parts(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
         let stage = if self.memory.is_some() { stage } else { Stage::Encode };
+        self.scheduler.backends().status().map_err(anyhow::Error::from)?;
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
         let (size, all_outputs) = (self.sizes.micro_batch, self.wants_all_outputs(stage));
         let parts = match self.memory.as_ref().is_some_and(Memory::is_recurrent) {
@@ -143,9 +144,10 @@ impl Context {
 
         if let Some(port) = loaded.ports.encoded {
             let sequences = batch.outputs.iter().map(|&entry| batch.entries[entry].sequences).collect();
-            self.encoded = Encoded { rows: self.scheduler.read(port), sequences };
+            self.encoded = Encoded { rows: self.scheduler.read(port)?, sequences };
         }
         self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;
+        self.scheduler.backends().status()?;
         if self.growing_memory(stage).is_some_and(|memory| memory.is_recurrent()) {
             if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
                 self.scheduler.synchronize();

@@ -44,16 +44,16 @@ pub trait GraphSampler: Send {
 }
 
 impl SampledPorts {
-    pub(super) fn read(&self, scheduler: &mut Scheduler) -> SampledRow {
-        fn values<T: Element>(scheduler: &mut Scheduler, port: Option<Port>) -> Vec<T> {
-            port.map(|port| scheduler.read(port)).unwrap_or_default()
+    pub(super) fn read(&self, scheduler: &mut Scheduler) -> Result<SampledRow> {
+        fn values<T: Element>(scheduler: &mut Scheduler, port: Option<Port>) -> Result<Vec<T>> {
+            Ok(port.map(|port| scheduler.read(port)).transpose()?.unwrap_or_default())
         }
-        SampledRow {
-            token: values(scheduler, self.token).first().copied(),
-            logits: values(scheduler, self.logits),
-            probabilities: values(scheduler, self.probabilities),
-            candidates: values(scheduler, self.candidates),
-        }
+        Ok(SampledRow {
+            token: values(scheduler, self.token)?.first().copied(),
+            logits: values(scheduler, self.logits)?,
+            probabilities: values(scheduler, self.probabilities)?,
+            candidates: values(scheduler, self.candidates)?,
+        })
     }
 }
 

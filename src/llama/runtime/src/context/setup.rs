@@ -86,6 +86,11 @@ impl Context {
             context.moe_cache = MoeCache::new(&context.model, params.moe_cache)?;
             context.log_settings(params);
             context.with_memory(Self::reserve_within_means)??;
+            let cached_experts = context.moe_cache.iter().flat_map(MoeCache::storages);
+            let memory = context.memory.iter().flat_map(Memory::storages);
+            for storage in context.model.storages().into_iter().chain(memory).chain(cached_experts) {
+                storage.synchronize()?;
+            }
         }
         let RopeOptions { scale, original_context, .. } = context.options.rope;
         let dims = &context.model.dims;

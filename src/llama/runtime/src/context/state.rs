@@ -10,8 +10,9 @@ use anyhow::{Context as _, Result, ensure};
 use memmap2::Mmap;
 
 use super::Context;
-use crate::memory::{Reader, Sink, Writer};
+use crate::memory::{Memory, Reader, Sink, Writer};
 use crate::replace_file;
+use crate::storage::synchronize;
 
 const SEQUENCE_MARKER: u32 = 0xaf14_3cd8;
 /// The magic number and version of a file with a whole state, and of one with a sequence's.
@@ -79,9 +80,9 @@ impl Context {
 
     /// A state has no way to say that keys are still to be turned.
     fn settle(&mut self) -> Result<()> {
+        self.finish_work()?;
         self.apply_shifts()?;
-        self.synchronize();
-        Ok(())
+        self.finish_work()
     }
 
     pub fn state_size(&self, options: StateOptions) -> Result<usize> {
@@ -92,6 +93,7 @@ impl Context {
     pub fn save_state(&mut self, buffer: &mut [u8], options: StateOptions) -> Result<usize> {
         self.settle()?;
         let Writer { len, snapshot, .. } = self.write_buffer(Sink::Buffer(buffer), options)?;
+        synchronize(snapshot.iter().flatten().map(|plane| &plane.tensor))?;
         self.snapshots.extend(options.sequence.zip(snapshot));
         Ok(len)
     }
@@ -110,7 +112,7 @@ impl Context {
 
     /// Returns the bytes that are left over. If `exact`, there must be none.
     fn read_state(&mut self, bytes: &[u8], options: StateOptions, saved_as: Option<i32>, exact: bool) -> Result<usize> {
-        self.synchronize();
+        self.finish_work()?;
         let mut input = Reader::new(bytes);
         if options.on_device {
             let kept = saved_as.and_then(|id| self.snapshots.get(&id));
@@ -126,6 +128,7 @@ impl Context {
             self.memory.as_ref().map(|memory| memory.read_state(&mut input, sequence, options.partial)).transpose()?;
         ensure!(!exact || input.rest.is_empty(), "{} bytes follow the state", input.rest.len());
         self.memory.as_mut().zip(restoration).map(|(memory, restoration)| memory.restore(restoration)).transpose()?;
+        self.memory.iter().try_for_each(Memory::synchronize)?;
         Ok(input.rest.len())
     }
 

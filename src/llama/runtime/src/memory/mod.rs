@@ -253,6 +253,11 @@ impl Memory {
         storages(self.tensors().chain(rotations))
     }
 
+    /// Waits until all that was written or copied to the tensors has arrived, and fails if a device has lost any of it.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.storages().into_iter().try_for_each(Storage::synchronize)?)
+    }
+
     /// Whether an entry can be in several sequences.
     pub(crate) fn is_unified(&self) -> bool {
         self.unified

@@ -50,10 +50,11 @@ impl Plane {
         }
     }
 
-    pub fn read(&self, stream: usize, cells: &[u32], packed: &mut [u8]) {
+    pub fn read(&self, stream: usize, cells: &[u32], packed: &mut [u8]) -> Result<()> {
         for (first, at, len) in runs(cells, |at| at as u32) {
-            self.region(stream, first, len).read(&mut packed[at * self.unit()..], cells.len() * self.unit());
+            self.region(stream, first, len).read(&mut packed[at * self.unit()..], cells.len() * self.unit())?;
         }
+        Ok(())
     }
 
     pub fn write(&self, stream: usize, cells: &[u32], packed: &[u8]) {

@@ -51,10 +51,10 @@ impl<'a> Writer<'a> {
         match (&mut self.sink, &mut self.snapshot) {
             (Sink::Count, _) => {}
             (_, Some(snapshot)) => snapshot.push(plane.snapshot(stream, cells)?),
-            (Sink::Buffer(buffer), None) => plane.read(stream, cells, room(buffer, self.len, len)?),
+            (Sink::Buffer(buffer), None) => plane.read(stream, cells, room(buffer, self.len, len)?)?,
             (Sink::File(file), None) => {
                 let mut staging = zeroed(len)?;
-                plane.read(stream, cells, &mut staging);
+                plane.read(stream, cells, &mut staging)?;
                 file.write_all(&staging)?;
             }
         }

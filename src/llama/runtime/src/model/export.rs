@@ -23,7 +23,7 @@ impl Model {
     /// Reads from memory, where training may have changed a weight, or from the file if it was repacked or left there.
     fn read(&self, name: &str, loaded: Option<&Stored>, offset: usize, data: &mut [u8]) -> Result<()> {
         match loaded.filter(|weight| is_plain(weight) && weight.has_data()) {
-            Some(weight) => weight.read(offset, data),
+            Some(weight) => weight.read(offset, data)?,
             None => self.file.read(self.file.tensor(name)?, offset, data)?,
         }
         Ok(())

@@ -77,7 +77,7 @@ pub struct Model {
 /// Operators trust the indices that they are given.
 fn check_indices(table: &Stored, bound: usize) -> Result<()> {
     let mut bytes = zeroed(table.bytes())?;
-    table.read(0, &mut bytes);
+    table.read(0, &mut bytes)?;
     let value = |index: &[u8]| index.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
     let in_range = bytes.chunks_exact(table.ty().block_bytes()).all(|index| value(index) < bound as u64);
     ensure!(in_range, "the tensor '{}' has an index that is not below {bound}", table.name());
@@ -143,6 +143,7 @@ impl Model {
             .filter_map(|(spec, table)| spec.bound.map(|bound| check_indices(table, bound)))
             .collect::<Result<()>>()?;
         for storage in storages(&weights) {
+            storage.synchronize()?;
             log_size(storage.place(), "model", storage.bytes());
         }
         self.traits = definition.traits.clone();

@@ -183,7 +183,7 @@ impl MoeCache {
         for (original, twin) in companions.iter().zip(banks.split_off(family.matrices().len())) {
             if !body.imaginary {
                 let mut bytes = zeroed(original.bytes())?;
-                original.read(0, &mut bytes);
+                original.read(0, &mut bytes)?;
                 twin.write(0, &bytes);
             }
             self.roles.insert(original.id(), Role::Companion(twin));
