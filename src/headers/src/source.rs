@@ -72,7 +72,7 @@ pub struct Source {
 impl Source {
     fn new(text: &str) -> Self {
         let names = |pattern: &str| regex(pattern).captures_iter(text).map(|found| found[1].to_owned()).collect();
-        let signatures = regex(r#"(?m)^pub (?:unsafe )?extern "C" fn [^{]+"#);
+        let signatures = regex(r#"(?m)^pub (?:unsafe )?extern "C(?:-unwind)?" fn [^{]+"#);
         let code = signatures.replace_all(text, |found: &regex_lite::Captures| {
             SIGNATURE_RULES
                 .iter()
@@ -88,7 +88,7 @@ impl Source {
             code: code.into_owned(),
             types: names(r"(?m)^pub (?:struct|enum|union|type|const) ((?i:ggml|gguf|llama|rpc)_\w+)[ :(;]"),
             functions: names(
-                r#"#\[unsafe\(no_mangle\)\]\n(?:#.*\n)*pub (?:unsafe )?extern "C" fn ((?:ggml|gguf|guanaco|llama)_\w+)"#,
+                r#"#\[unsafe\(no_mangle\)\]\n(?:#.*\n)*pub (?:unsafe )?extern "C(?:-unwind)?" fn ((?:ggml|gguf|guanaco|llama)_\w+)"#,
             ),
         }
     }

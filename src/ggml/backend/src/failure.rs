@@ -2,7 +2,7 @@
 //!
 //! In ggml's interface a read, a write, a copy and a wait return nothing. So every registration that this crate
 //! implements offers two more functions through `get_proc_address`, which a caller asks before it trusts a transfer.
-//! A backend that lacks them, as llama.cpp's do, ends the process when a transfer fails.
+//! A backend that lacks them, as llama.cpp's do, throws or ends the process when a transfer fails.
 //!
 //! ```c
 //! bool guanaco_backend_has_failed(ggml_backend_t backend);

@@ -5,6 +5,7 @@
 //! Nothing here needs the rest of libggml, so a plug-in can link this crate too.
 
 pub mod abort;
+pub mod exception;
 pub mod failure;
 mod handles;
 pub mod host;

@@ -7,6 +7,7 @@ use std::sync::{PoisonError, RwLock};
 
 pub use ggml_abi::ggml_log_level as Level;
 use ggml_abi::{CEnum, ggml_log_callback};
+use ggml_exception::{MayThrow, catch};
 
 #[derive(Clone, Copy)]
 struct Sink(ggml_log_callback, *mut c_void);
@@ -45,8 +46,9 @@ pub fn callback() -> (ggml_log_callback, *mut c_void) {
 /// Logs text as it is.
 pub fn text(level: CEnum<Level>, text: &CStr) {
     if let (Some(callback), data) = callback() {
+        // A line that cannot be logged is dropped, as there is nowhere to report that.
         // SAFETY: the promise made to `set_callback`.
-        unsafe { callback(level, text.as_ptr(), data) }
+        let _ = catch(|| unsafe { callback.may_throw()(level, text.as_ptr(), data) });
     }
 }
 

@@ -27,7 +27,7 @@ impl Allocator {
 
 /// Starts placing tensors at the beginning of a buffer.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_tallocr_new(buffer: Arg<Buffer>) -> ggml_tallocr {
+pub extern "C-unwind" fn ggml_tallocr_new(buffer: Arg<Buffer>) -> ggml_tallocr {
     ggml_tallocr {
         buffer: buffer.as_ptr(),
         base: buffer.base().cast(),
@@ -38,7 +38,7 @@ pub extern "C" fn ggml_tallocr_new(buffer: Arg<Buffer>) -> ggml_tallocr {
 
 /// Gives a tensor the buffer's next bytes. It aborts if there are too few.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_tallocr_alloc(
+pub unsafe extern "C-unwind" fn ggml_tallocr_alloc(
     mut talloc: Arg<&mut ggml_tallocr>,
     tensor: Arg<Tensor>,
 ) -> CEnum<ggml_status> {
@@ -49,13 +49,16 @@ pub unsafe extern "C" fn ggml_tallocr_alloc(
 
 /// A graph allocator for one type of memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_gallocr_new(buft: Arg<BufferType>) -> Box<Allocator> {
+pub extern "C-unwind" fn ggml_gallocr_new(buft: Arg<BufferType>) -> Box<Allocator> {
     Box::new(Allocator { allocator: GraphAllocator::new(&[*buft], false), lifetimes: Lifetimes::default() })
 }
 
 /// A graph allocator for several types of memory.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_gallocr_new_n(bufts: *mut ggml_backend_buffer_type_t, n_bufs: c_int) -> Box<Allocator> {
+pub unsafe extern "C-unwind" fn ggml_gallocr_new_n(
+    bufts: *mut ggml_backend_buffer_type_t,
+    n_bufs: c_int,
+) -> Box<Allocator> {
     // SAFETY: the array holds that many types.
     let allocator = GraphAllocator::new(&unsafe { handles(bufts, size(n_bufs)) }, false);
     Box::new(Allocator { allocator, lifetimes: Lifetimes::default() })
@@ -63,14 +66,14 @@ pub unsafe extern "C" fn ggml_gallocr_new_n(bufts: *mut ggml_backend_buffer_type
 
 /// Frees an allocator and its buffers.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_gallocr_free(galloc: Option<Box<Allocator>>) {
+pub extern "C-unwind" fn ggml_gallocr_free(galloc: Option<Box<Allocator>>) {
     drop(galloc);
 }
 
 /// Allocates buffers for the largest graph, so that later graphs need no more. The graph is not changed. False if there
 /// is not enough memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_gallocr_reserve(galloc: Arg<&mut Allocator>, graph: Arg<Graph>) -> bool {
+pub extern "C-unwind" fn ggml_gallocr_reserve(galloc: Arg<&mut Allocator>, graph: Arg<Graph>) -> bool {
     // SAFETY: both arrays are null.
     unsafe { ggml_gallocr_reserve_n(galloc, graph, ptr::null(), ptr::null()) }
 }
@@ -78,7 +81,7 @@ pub extern "C" fn ggml_gallocr_reserve(galloc: Arg<&mut Allocator>, graph: Arg<G
 /// `ggml_gallocr_reserve` with the index of a buffer type for each node and each leaf. NULL means the first type for
 /// all.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_gallocr_reserve_n(
+pub unsafe extern "C-unwind" fn ggml_gallocr_reserve_n(
     mut galloc: Arg<&mut Allocator>,
     graph: Arg<Graph>,
     node_buffer_ids: *const c_int,
@@ -92,7 +95,7 @@ pub unsafe extern "C" fn ggml_gallocr_reserve_n(
 
 /// Stores in `sizes` the bytes of each buffer type that `ggml_gallocr_reserve_n` would allocate.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_gallocr_reserve_n_size(
+pub unsafe extern "C-unwind" fn ggml_gallocr_reserve_n_size(
     mut galloc: Arg<&mut Allocator>,
     graph: Arg<Graph>,
     node_buffer_ids: *const c_int,
@@ -112,7 +115,7 @@ pub unsafe extern "C" fn ggml_gallocr_reserve_n_size(
 /// Gives memory to the graph's tensors that have none, until the next call. With one buffer type it reserves as needed;
 /// with several it fails if the graph does not fit what was reserved.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_gallocr_alloc_graph(mut galloc: Arg<&mut Allocator>, graph: Arg<Graph>) -> bool {
+pub extern "C-unwind" fn ggml_gallocr_alloc_graph(mut galloc: Arg<&mut Allocator>, graph: Arg<Graph>) -> bool {
     let Allocator { allocator, lifetimes } = &mut **galloc;
     lifetimes.record_graph(*graph, |_| 0, |_| 0);
     allocator.allocate(lifetimes).is_ok()
@@ -120,7 +123,7 @@ pub extern "C" fn ggml_gallocr_alloc_graph(mut galloc: Arg<&mut Allocator>, grap
 
 /// The bytes allocated for a buffer type. Memory that equal types share is counted for the first.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_gallocr_get_buffer_size(galloc: Arg<&Allocator>, buffer_id: c_int) -> usize {
+pub extern "C-unwind" fn ggml_gallocr_get_buffer_size(galloc: Arg<&Allocator>, buffer_id: c_int) -> usize {
     require!(size(buffer_id) < galloc.allocator.n_types(), "the allocator has no buffer type {buffer_id}");
     galloc.allocator.allocated_size(size(buffer_id))
 }
@@ -128,7 +131,7 @@ pub extern "C" fn ggml_gallocr_get_buffer_size(galloc: Arg<&Allocator>, buffer_i
 /// Allocates a buffer for the tensors of a `no_alloc` context that have no memory. NULL if there are none, or on
 /// failure.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_alloc_ctx_tensors_from_buft(
+pub extern "C-unwind" fn ggml_backend_alloc_ctx_tensors_from_buft(
     ctx: Arg<Context>,
     buft: Arg<BufferType>,
 ) -> Option<Owned<Buffer>> {
@@ -137,12 +140,18 @@ pub extern "C" fn ggml_backend_alloc_ctx_tensors_from_buft(
 
 /// The bytes that `ggml_backend_alloc_ctx_tensors_from_buft` would allocate.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_alloc_ctx_tensors_from_buft_size(ctx: Arg<Context>, buft: Arg<BufferType>) -> usize {
+pub extern "C-unwind" fn ggml_backend_alloc_ctx_tensors_from_buft_size(
+    ctx: Arg<Context>,
+    buft: Arg<BufferType>,
+) -> usize {
     alloc::context_size(*ctx, *buft)
 }
 
 /// `ggml_backend_alloc_ctx_tensors_from_buft` in the memory that a back end computes in.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_alloc_ctx_tensors(ctx: Arg<Context>, backend: Arg<Backend>) -> Option<Owned<Buffer>> {
+pub extern "C-unwind" fn ggml_backend_alloc_ctx_tensors(
+    ctx: Arg<Context>,
+    backend: Arg<Backend>,
+) -> Option<Owned<Buffer>> {
     alloc::allocate_context(*ctx, backend.device().buffer_type())
 }

@@ -2,6 +2,7 @@
 //!
 //! Their doc comments become the headers' comments, so they speak to a C programmer. What C must promise about a
 //! pointer is in the type that receives it (see [`boundary`]); a function is `unsafe` only if it also takes a raw one.
+//! It is `C-unwind` if an exception from a backend or a callback, the abort callback included, can pass through it.
 
 mod alloc;
 mod backend;
@@ -19,6 +20,7 @@ mod prelude {
     pub use std::ffi::{c_char, c_int, c_void};
     pub use std::ptr;
 
+    pub use ::ggml_backend::exception::{MayThrow, catch_logged, catch_status};
     pub use ::ggml_backend::implement::raw_status;
     pub use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, abort, error, require};
     pub use ggml_abi::*;

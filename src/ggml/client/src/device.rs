@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::{fmt, iter, ptr};
 
 use ggml_abi::*;
+use ggml_exception::catch;
 
 use crate::{Stored, owned_text, sys};
 
@@ -43,14 +44,18 @@ macro_rules! answer {
 impl Registry {
     pub fn all() -> impl Iterator<Item = Self> {
         // SAFETY: the index is below ggml's count, and registries are never freed.
-        (0..sys::ggml_backend_reg_count())
-            .filter_map(|index| unsafe { Self::from_raw(sys::ggml_backend_reg_get(index)) })
+        unsafe {
+            (0..sys::ggml_backend_reg_count()).filter_map(|index| Self::from_raw(sys::ggml_backend_reg_get(index)))
+        }
     }
 
     /// Loads the back ends that ggml can find, unless the program has registered some.
     pub fn load_if_empty() {
-        if sys::ggml_backend_reg_count() == 0 {
-            sys::ggml_backend_load_all();
+        // SAFETY: neither function asks anything of its caller.
+        unsafe {
+            if sys::ggml_backend_reg_count() == 0 {
+                sys::ggml_backend_load_all();
+            }
         }
     }
 
@@ -71,10 +76,11 @@ impl Registry {
 
     /// Names and values that describe the build and the hardware.
     pub fn features(self) -> Option<Vec<(String, String)>> {
-        type Features = unsafe extern "C" fn(ggml_backend_reg_t) -> *const ggml_backend_feature;
+        type Features = unsafe extern "C-unwind" fn(ggml_backend_reg_t) -> *const ggml_backend_feature;
         // SAFETY: that is the function's type, and its list ends with a null name.
         unsafe {
-            let list = self.function::<Features>(c"ggml_backend_get_features")?(self.as_ptr());
+            let features = self.function::<Features>(c"ggml_backend_get_features")?;
+            let list = catch(|| features(self.as_ptr())).ok()?;
             let entry = |index| Some((owned_text((*list.add(index)).name)?, owned_text((*list.add(index)).value)?));
             (!list.is_null()).then(|| (0..).map_while(entry).collect())
         }
@@ -94,8 +100,9 @@ pub struct Properties {
 impl Device {
     pub fn all() -> impl Iterator<Item = Self> {
         // SAFETY: the index is below ggml's count, and devices are never freed.
-        (0..sys::ggml_backend_dev_count())
-            .filter_map(|index| unsafe { Self::from_raw(sys::ggml_backend_dev_get(index)) })
+        unsafe {
+            (0..sys::ggml_backend_dev_count()).filter_map(|index| Self::from_raw(sys::ggml_backend_dev_get(index)))
+        }
     }
 
     pub fn of_kind(kind: ggml_backend_dev_type) -> impl Iterator<Item = Self> {
@@ -140,11 +147,11 @@ impl Device {
 
     /// Memory that holds weights in a layout of its own, which only some operators can read.
     pub fn extra_buffer_types(self) -> Vec<BufferType> {
-        type List = unsafe extern "C" fn(ggml_backend_dev_t) -> *const ggml_backend_buffer_type_t;
+        type List = unsafe extern "C-unwind" fn(ggml_backend_dev_t) -> *const ggml_backend_buffer_type_t;
         // SAFETY: that is the function's type, and its list, if there is one, ends with null.
         unsafe {
             let function = self.registry().and_then(|it| it.function::<List>(c"ggml_backend_dev_get_extra_bufts"));
-            let list = function.map_or(ptr::null(), |function| function(self.as_ptr()));
+            let list = function.and_then(|function| catch(|| function(self.as_ptr())).ok()).unwrap_or_default();
             (0..).take_while(|_| !list.is_null()).map_while(|index| BufferType::from_raw(*list.add(index))).collect()
         }
     }
@@ -158,7 +165,7 @@ impl Device {
 
     /// Memory that spreads each matrix's rows over the back end's devices, in these proportions.
     pub fn split_buffer_type(self, shares: &[f32]) -> Option<BufferType> {
-        type Split = unsafe extern "C" fn(i32, *const f32) -> ggml_backend_buffer_type_t;
+        type Split = unsafe extern "C-unwind" fn(i32, *const f32) -> ggml_backend_buffer_type_t;
         let registry = self.registry()?;
         let count = ask!(ggml_backend_reg_dev_count(registry));
         let index = (0..count).find(|&index| ask!(ggml_backend_reg_dev_get(registry, index)) == self.as_ptr())?;
@@ -167,7 +174,7 @@ impl Device {
         // SAFETY: that is the function's type, and it gets a share for every device that it may read.
         unsafe {
             let split = registry.function::<Split>(c"ggml_backend_split_buffer_type")?;
-            BufferType::from_raw(split(index as i32, shares.as_ptr()))
+            BufferType::from_raw(catch(|| split(index as i32, shares.as_ptr())).ok()?)
         }
     }
 

@@ -6,6 +6,7 @@
 //!   an [`Error`] from [`Graph::build`] and never reaches ggml, which would abort.
 //! - [`Scheduler`] runs a graph.
 
+mod callback;
 mod combined;
 mod delivery;
 mod device;
@@ -20,16 +21,18 @@ mod tensor;
 
 use std::ffi::{CStr, c_char};
 
+pub use callback::Callback;
 pub use combined::Spread;
 pub use delivery::{Courier, Delivery};
 pub use device::{BufferType, Device, Registry};
 pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
+pub use ggml_exception::{Exception, MayThrow, catch, catch_raised};
 pub use graph::{Graph, Port};
 pub use half::f16;
 pub use ops::{AttentionParams, Clock, RopeParams};
 pub use optimizer::{Dataset, Optimizer, OptimizerParams};
 pub use region::Region;
-pub use scheduler::{Backends, Callback, Reallocations, Scheduler, SchedulerParams, Threads};
+pub use scheduler::{Backends, Reallocations, Scheduler, SchedulerParams, Threads};
 pub use storage::{Backing, Storage, Stored, TensorSpec};
 pub use tensor::{Element, Tensor};
 
@@ -55,6 +58,8 @@ pub enum Error {
     DeviceFailed(String),
     #[error("the computation failed")]
     ComputeFailed,
+    #[error(transparent)]
+    Exception(#[from] Exception),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

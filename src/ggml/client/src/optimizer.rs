@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use ggml_abi::*;
 
+use crate::callback::{Guarded, Schedule};
 use crate::graph::Arena;
 use crate::{Callback, Error, Glu, Graph, Op, Port, Result, Scheduler, Tensor, Type, Unary, sys};
 
@@ -83,6 +85,9 @@ pub struct Optimizer {
     /// The backward pass of the loaded graph.
     backward: Option<Arena>,
     scheduler: Scheduler,
+    schedule: Arc<Guarded<Schedule>>,
+    /// Set while ggml has a step open. If an exception leaves it so, ggml would abort on the next.
+    is_in_step: bool,
 }
 
 // SAFETY: ggml ties an optimizer to no thread.
@@ -93,16 +98,17 @@ impl Optimizer {
         // ggml adds the backward pass to a copy of the graph, which is no larger than the original.
         let capacity = 8 * params.n_tensors;
         scheduler.make_room(capacity);
+        let schedule = Guarded::new(params.schedule);
         // SAFETY: the scheduler is kept, and never replaced, since no graph is larger than `capacity`.
         let raw = unsafe {
             let mut settings = sys::ggml_opt_default_params(scheduler.raw, ggml_opt_loss_type::CROSS_ENTROPY);
             (settings.opt_period, settings.optimizer) = (params.period.max(1), params.kind.into());
-            if let (schedule @ Some(_), data) = params.schedule.parts() {
-                (settings.get_opt_pars, settings.get_opt_pars_ud) = (schedule, data);
+            if let (function @ Some(_), data) = schedule.stand_in() {
+                (settings.get_opt_pars, settings.get_opt_pars_ud) = (function, data);
             }
             sys::ggml_opt_init(settings)
         };
-        Self { raw, capacity, backward: None, scheduler }
+        Self { raw, capacity, backward: None, scheduler, schedule, is_in_step: false }
     }
 
     pub fn graph_capacity(&self) -> usize {
@@ -127,6 +133,9 @@ impl Optimizer {
         result: ggml_opt_result_t,
         fill: impl FnOnce(&mut Scheduler),
     ) -> Result<()> {
+        if self.is_in_step {
+            return Err(Error::Operands("an earlier step failed on its device, so training cannot go on".into()));
+        }
         let [classes, rows, ..] = logits.shape;
         if labels.len() != rows || labels.iter().any(|&label| usize::try_from(label).map_or(true, |it| it >= classes)) {
             return Err(Error::Operands(format!("{rows} labels below {classes} are needed")));
@@ -135,6 +144,7 @@ impl Optimizer {
         let arena = Arena::new(2 * self.capacity, 2 * sys::ggml_graph_overhead_custom(self.capacity, true))?;
         let output = graph.tensor(logits).raw;
         let input = graph.nodes().flat_map(|node| node.raw.sources()).find(|it| it.has_flag(ggml_tensor_flag::INPUT));
+        self.is_in_step = true;
         // SAFETY: the graph and the arena are kept until the next step.
         let targets = unsafe {
             sys::ggml_opt_prepare_alloc(self.raw, arena.raw.as_ptr(), graph.raw, input.unwrap_or(output), output);
@@ -153,6 +163,8 @@ impl Optimizer {
         }
         // SAFETY: the graph is allocated and filled, and `result` is as promised.
         unsafe { sys::ggml_opt_eval(self.raw, result) };
+        self.is_in_step = false;
+        self.schedule.check().and(self.scheduler.observer.check())?;
         self.scheduler.backends().status()
     }
 }

@@ -42,6 +42,7 @@ impl Region<'_> {
                 data_stride,
             )
         };
+        tensor.storage.status()?;
         synchronize_buffer(tensor.raw)
     }
 
@@ -52,7 +53,17 @@ impl Region<'_> {
         assert!(tensor.is_writable());
         // SAFETY: every piece lies inside both the tensor and the data.
         unsafe {
-            sys::ggml_backend_tensor_set_2d(tensor.raw, data.as_ptr().cast(), offset, size, count, stride, data_stride)
+            tensor.storage.writing(|| {
+                sys::ggml_backend_tensor_set_2d(
+                    tensor.raw,
+                    data.as_ptr().cast(),
+                    offset,
+                    size,
+                    count,
+                    stride,
+                    data_stride,
+                )
+            })
         };
     }
 
@@ -77,7 +88,7 @@ impl Region<'_> {
                     [self, target].map(|it| sys::ggml_view_1d(arena.raw.as_ptr(), it.tensor.raw, len, it.offset));
                 sys::ggml_backend_view_init(from);
                 sys::ggml_backend_view_init(to);
-                sys::ggml_backend_tensor_copy(from, to);
+                target.tensor.storage.writing(|| sys::ggml_backend_tensor_copy(from, to));
             }
         } else {
             // Two strided transfers beat thousands of tiny copies on the device.

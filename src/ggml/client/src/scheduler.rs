@@ -3,43 +3,21 @@
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ggml_abi::*;
 
+use crate::callback::{Abort, Eval, Guarded};
 use crate::delivery::{Dispatch, Round, dispatch};
 use crate::storage::synchronize_buffer;
-use crate::{BufferType, Courier, Device, Element, Error, Graph, Port, Result, Storage, Stored, sys};
+use crate::{
+    BufferType, Callback, Courier, Device, Element, Error, Exception, Graph, Port, Result, Storage, Stored,
+    catch_raised, sys,
+};
 
 /// The most back ends that one of ggml's schedulers takes.
 const MAX_BACKENDS: usize = 16;
-
-/// A C function with the pointer to pass it.
-#[derive(Clone, Copy)]
-pub struct Callback<F> {
-    function: Option<F>,
-    data: *mut c_void,
-}
-
-// SAFETY: the promise made to `new`.
-unsafe impl<F> Send for Callback<F> {}
-// SAFETY: as above.
-unsafe impl<F> Sync for Callback<F> {}
-
-impl<F: Copy> Callback<F> {
-    pub const NONE: Self = Self { function: None, data: ptr::null_mut() };
-
-    /// # Safety
-    /// While this value or a copy is in use, any thread must be able to call `function` with `data`.
-    pub unsafe fn new(function: Option<F>, data: *mut c_void) -> Self {
-        Self { function, data }
-    }
-
-    pub fn parts(self) -> (Option<F>, *mut c_void) {
-        (self.function, self.data)
-    }
-}
 
 /// The threads that the CPU computes a graph with.
 #[derive(Clone, Copy)]
@@ -92,7 +70,12 @@ impl Drop for Backend {
 #[derive(Clone)]
 pub struct Backends(Arc<Streams>);
 
-struct Streams(Vec<Backend>);
+struct Streams {
+    backends: Vec<Backend>,
+    abort: Arc<Guarded<Abort>>,
+    /// What a backend threw while it was waited for. Its work is then lost.
+    thrown: OnceLock<Exception>,
+}
 
 // SAFETY: a back end is tied to no thread, and only a scheduler, which is not `Sync`, gives it work.
 unsafe impl Send for Streams {}
@@ -125,15 +108,19 @@ impl Backends {
                 })
             }
         };
-        Ok(Self(Arc::new(Streams(devices.iter().map(start).collect::<Result<_>>()?))))
+        let backends = devices.iter().map(start).collect::<Result<_>>()?;
+        Ok(Self(Arc::new(Streams { backends, abort: Guarded::new(Callback::NONE), thrown: OnceLock::new() })))
     }
 
     fn iter(&self) -> impl Iterator<Item = &Backend> {
-        self.0.0.iter()
+        self.0.backends.iter()
     }
 
     /// Fails if a device has lost any work or transfer that has been waited for, and from then on. It does not wait.
     pub fn status(&self) -> Result<()> {
+        if let Some(exception) = self.0.thrown.get() {
+            return Err(exception.clone().into());
+        }
         // SAFETY: the backend is live.
         let has_failed = |backend: &&Backend| backend.has_failed.is_some_and(|ask| unsafe { ask(backend.raw) });
         self.iter().find(has_failed).map_or(Ok(()), |backend| Err(Error::DeviceFailed(backend.device.to_string())))
@@ -182,6 +169,7 @@ pub struct Scheduler {
     pub(crate) raw: ggml_backend_sched_t,
     capacity: usize,
     params: SchedulerParams,
+    pub(crate) observer: Arc<Guarded<Eval>>,
     reallocations: Arc<Reallocations>,
     pub(crate) graph: Option<Graph>,
     /// The graph's stored tensors that several nodes read.
@@ -203,6 +191,7 @@ impl Scheduler {
             raw: ptr::null_mut(),
             capacity: 0,
             params,
+            observer: Guarded::new(params.observer),
             reallocations,
             graph: None,
             reread,
@@ -246,17 +235,18 @@ impl Scheduler {
 
     /// Makes sure that ggml's scheduler can take a graph of so many tensors.
     pub(crate) fn make_room(&mut self, n_tensors: usize) {
-        if n_tensors < self.capacity {
+        if n_tensors < self.capacity && !self.raw.is_null() {
             return;
         }
         self.synchronize();
         self.capacity = (n_tensors + n_tensors / 2).max(GGML_DEFAULT_GRAPH_SIZE);
         let (backends, memory): (Vec<_>, Vec<_>) =
             self.backends.iter().map(|it| (it.raw, it.compute_memory.as_ptr())).unzip();
-        let SchedulerParams { op_offload, pipelined, observer } = self.params;
+        let SchedulerParams { op_offload, pipelined, .. } = self.params;
+        let (observer, observer_data) = self.observer.stand_in();
         // SAFETY: the old scheduler is idle. The back ends, the observer and the counts outlast the new one.
         unsafe {
-            sys::ggml_backend_sched_free(self.raw);
+            sys::ggml_backend_sched_free(std::mem::take(&mut self.raw));
             let count = backends.len() as c_int;
             self.raw = sys::ggml_backend_sched_new(
                 backends.as_ptr(),
@@ -266,7 +256,7 @@ impl Scheduler {
                 pipelined,
                 op_offload,
             );
-            sys::ggml_backend_sched_set_eval_callback(self.raw, observer.function, observer.data);
+            sys::ggml_backend_sched_set_eval_callback(self.raw, observer, observer_data);
             let counts = Arc::as_ptr(&self.reallocations).cast_mut().cast();
             sys::ggml_backend_sched_set_realloc_callback(self.raw, Some(count_reallocation), counts);
         }
@@ -388,19 +378,28 @@ impl Scheduler {
 
     /// Back ends call it between nodes, and stop if it returns true.
     pub fn set_abort_callback(&mut self, callback: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {
+        self.backends.0.abort.replace(callback);
+        let (function, data) = self.backends.0.abort.stand_in();
         for backend in self.backends.iter() {
-            // SAFETY: the back end is live, and the callback is as `Callback::new` was promised.
-            backend.set_abort.inspect(|set| unsafe { set(backend.raw, callback.function, callback.data) });
+            // SAFETY: the backend is live, and what `data` points to is dropped after it.
+            backend.set_abort.inspect(|set| unsafe { set(backend.raw, function, data) });
         }
     }
 
-    /// Starts the loaded graph. A device may still be at work when this returns.
+    /// Starts the loaded graph. A device may still be at work when this returns. An exception from the observer, which
+    /// leaves the results whole, is kept for the next [`compute_with`](Self::compute_with).
     pub fn compute(&mut self) -> Result<()> {
-        self.compute_with(&mut |_| Ok(false))
+        self.start(&mut |_| Ok(false))
     }
 
     /// Like [`compute`](Self::compute), but `courier` is offered each weight that goes from the host to a device.
     pub fn compute_with(&mut self, courier: &mut Courier<'_>) -> Result<()> {
+        let started = self.start(courier);
+        self.observer.check()?;
+        started
+    }
+
+    fn start(&mut self, courier: &mut Courier<'_>) -> Result<()> {
         let graph = self.graph.as_ref().expect("a graph is loaded");
         let round = Round { reread: &self.reread, in_transit: &mut self.in_transit, indices: None };
         let mut state = Dispatch { round, courier, outcome: Ok(Ok(())) };
@@ -408,14 +407,15 @@ impl Scheduler {
         // SAFETY: the graph has its memory, and keeps alive all that it reads. The callback goes before its state does.
         let status = unsafe {
             sys::ggml_backend_sched_set_copy_callback(self.raw, Some(dispatch), (&raw mut state).cast());
-            let status = sys::ggml_backend_sched_graph_compute_async(self.raw, graph.raw);
+            let status = catch_raised(|| sys::ggml_backend_sched_graph_compute_async(self.raw, graph.raw));
             sys::ggml_backend_sched_set_copy_callback(self.raw, None, ptr::null_mut());
             status
         };
         let delivered = state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.backends.status()?;
         delivered?;
-        match status.get() {
+        self.backends.0.abort.check()?;
+        match status?.get() {
             Some(ggml_status::SUCCESS) => Ok(()),
             Some(ggml_status::ABORTED) => Err(Error::Aborted),
             Some(ggml_status::ALLOC_FAILED) => Err(Error::NoComputeBuffers),
@@ -455,7 +455,10 @@ impl Scheduler {
     pub fn synchronize(&mut self) {
         if !self.raw.is_null() {
             // SAFETY: the scheduler is live.
-            unsafe { sys::ggml_backend_sched_synchronize(self.raw) };
+            let waited = catch_raised(|| unsafe { sys::ggml_backend_sched_synchronize(self.raw) });
+            if let Err(exception) = waited {
+                self.backends.0.thrown.get_or_init(|| exception);
+            }
         }
         self.in_transit.clear();
         self.is_busy = false;

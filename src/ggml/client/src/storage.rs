@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ggml_abi::{
     CEnum, Tensor as Raw, ggml_backend_buffer_t, ggml_backend_buffer_usage, ggml_status, ggml_tensor, ggml_tensor_flag,
@@ -56,6 +56,8 @@ struct Shared {
     buffer_type: BufferType,
     bytes: usize,
     writable: bool,
+    /// What a backend threw in a write.
+    thrown: OnceLock<crate::Exception>,
     /// Declared last, so that they outlast the buffers.
     pages: Option<Arc<MmapRaw>>,
     arena: Arena,
@@ -199,7 +201,16 @@ impl Storage {
             unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft_size(arena.raw.as_ptr(), buffer_type.as_ptr()) };
         let writable = matches!(backing, Backing::Unfilled(_) | Backing::Zeroed(_));
         let needs_clearing = matches!(backing, Backing::Zeroed(it) if it != BufferType::cpu());
-        let mut shared = Shared { tensors, buffers: Vec::new(), buffer_type, bytes, writable, pages: None, arena };
+        let mut shared = Shared {
+            tensors,
+            buffers: Vec::new(),
+            buffer_type,
+            bytes,
+            writable,
+            thrown: OnceLock::new(),
+            pages: None,
+            arena,
+        };
         match backing {
             Backing::Nowhere => {}
             Backing::Imaginary(_) => shared.pretend()?,
@@ -242,8 +253,21 @@ impl Storage {
         name.unwrap_or_else(|| self.0.buffer_type.to_string())
     }
 
+    /// Runs a write, which has no result. If the backend throws, the tensors are void from then on.
+    pub(crate) fn writing(&self, write: impl FnOnce()) {
+        if let Err(exception) = crate::catch_raised(write) {
+            self.0.thrown.get_or_init(|| exception);
+        }
+    }
+
+    /// Fails if a write has thrown. It does not wait.
+    pub fn status(&self) -> Result<()> {
+        self.0.thrown.get().map_or(Ok(()), |exception| Err(exception.clone().into()))
+    }
+
     /// Waits until all that was written or copied to the tensors has arrived. Fails if their device has lost any of it.
     pub fn synchronize(&self) -> Result<()> {
+        self.status()?;
         self.0.tensors.chunk_by(|a, b| a.buffer() == b.buffer()).try_for_each(|run| synchronize_buffer(run[0]))
     }
 
@@ -271,7 +295,7 @@ impl Storage {
             // SAFETY: the buffer is live and writable.
             unsafe {
                 if sys::ggml_backend_buffer_get_size(buffer) > 0 {
-                    sys::ggml_backend_buffer_clear(buffer, 0);
+                    self.writing(|| sys::ggml_backend_buffer_clear(buffer, 0));
                 }
             }
         }
@@ -366,7 +390,9 @@ impl Stored {
             self.check_range(offset, size_of_val(data));
             assert!(self.is_writable());
             // SAFETY: both ranges are valid.
-            unsafe { sys::ggml_backend_tensor_set(self.raw, data.as_ptr().cast(), offset, size_of_val(data)) };
+            self.storage.writing(|| unsafe {
+                sys::ggml_backend_tensor_set(self.raw, data.as_ptr().cast(), offset, size_of_val(data))
+            });
         }
     }
 
@@ -377,6 +403,7 @@ impl Stored {
             // SAFETY: both ranges are valid, and any bits make a `T`.
             unsafe { sys::ggml_backend_tensor_get(self.raw, data.as_mut_ptr().cast(), offset, size_of_val(data)) };
         }
+        self.storage.status()?;
         synchronize_buffer(self.raw)
     }
 }

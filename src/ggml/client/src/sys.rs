@@ -1,17 +1,36 @@
 //! The functions of libggml that this crate calls. The final link decides whose they are.
 //!
 //! [`Tensor`] stands for a pointer that is never null, and `Option<Tensor>` for one that may be.
-#![allow(clippy::too_many_arguments)]
+#![allow(clippy::too_many_arguments, clippy::missing_safety_doc)]
 
 use std::ffi::{c_char, c_int, c_void};
 
 use ggml_abi::*;
+use ggml_exception::{Exception, catch};
 
 type Context = *mut ggml_context;
 type Buft = ggml_backend_buffer_type_t;
 type Buffer = ggml_backend_buffer_t;
 type Dev = ggml_backend_dev_t;
 type Sched = ggml_backend_sched_t;
+
+/// Declares functions that reach a backend or a callback, and so may throw. `$handle` gets the outcome.
+macro_rules! throwing {
+    ($handle:path; $(pub fn $name:ident($($argument:ident: $ty:ty),* $(,)?) $(-> $result:ty)?;)+) => {$(
+        pub unsafe fn $name($($argument: $ty),*) $(-> $result)? {
+            unsafe extern "C-unwind" {
+                fn $name($($argument: $ty),*) $(-> $result)?;
+            }
+            // SAFETY: the caller keeps the promises of the C function.
+            $handle(catch(|| unsafe { $name($($argument),*) }))
+        }
+    )+};
+}
+
+/// The exception unwinds as a panic, to [`catch_raised`](crate::catch_raised) or to the exported function.
+fn raise<T>(outcome: Result<T, Exception>) -> T {
+    outcome.unwrap_or_else(|exception| exception.raise())
+}
 
 unsafe extern "C" {
     pub safe fn ggml_time_init();
@@ -228,14 +247,28 @@ unsafe extern "C" {
     ) -> Tensor;
     pub fn ggml_flash_attn_ext_add_sinks(attention: Tensor, sinks: Option<Tensor>);
 
-    pub safe fn ggml_backend_load_all();
-    pub safe fn ggml_backend_reg_count() -> usize;
+    pub safe fn ggml_backend_cpu_buffer_type() -> Buft;
+}
+
+// Destructors call these, and can do nothing about an exception.
+throwing! {
+    drop;
+    pub fn ggml_backend_free(backend: ggml_backend_t);
+    pub fn ggml_backend_buffer_free(buffer: Buffer);
+    pub fn ggml_backend_sched_free(sched: Sched);
+    pub fn ggml_opt_free(opt: ggml_opt_context_t);
+}
+
+throwing! {
+    raise;
+    pub fn ggml_backend_load_all();
+    pub fn ggml_backend_reg_count() -> usize;
     pub fn ggml_backend_reg_get(index: usize) -> ggml_backend_reg_t;
     pub fn ggml_backend_reg_name(registry: ggml_backend_reg_t) -> *const c_char;
     pub fn ggml_backend_reg_dev_count(registry: ggml_backend_reg_t) -> usize;
     pub fn ggml_backend_reg_dev_get(registry: ggml_backend_reg_t, index: usize) -> Dev;
     pub fn ggml_backend_reg_get_proc_address(registry: ggml_backend_reg_t, name: *const c_char) -> *mut c_void;
-    pub safe fn ggml_backend_dev_count() -> usize;
+    pub fn ggml_backend_dev_count() -> usize;
     pub fn ggml_backend_dev_get(index: usize) -> Dev;
     pub fn ggml_backend_dev_name(device: Dev) -> *const c_char;
     pub fn ggml_backend_dev_type(device: Dev) -> CEnum<ggml_backend_dev_type>;
@@ -255,9 +288,7 @@ unsafe extern "C" {
     ) -> Dev;
     pub fn ggml_backend_get_device(backend: ggml_backend_t) -> Dev;
     pub fn ggml_backend_synchronize(backend: ggml_backend_t);
-    pub fn ggml_backend_free(backend: ggml_backend_t);
 
-    pub safe fn ggml_backend_cpu_buffer_type() -> Buft;
     pub fn ggml_backend_cpu_buffer_from_ptr(data: *mut c_void, size: usize) -> Buffer;
     pub fn ggml_backend_buft_name(buft: Buft) -> *const c_char;
     pub fn ggml_backend_buft_get_device(buft: Buft) -> Dev;
@@ -266,7 +297,6 @@ unsafe extern "C" {
     pub fn ggml_backend_buft_alloc_buffer(buft: Buft, size: usize) -> Buffer;
     pub fn ggml_backend_alloc_ctx_tensors_from_buft(context: Context, buft: Buft) -> Buffer;
     pub fn ggml_backend_alloc_ctx_tensors_from_buft_size(context: Context, buft: Buft) -> usize;
-    pub fn ggml_backend_buffer_free(buffer: Buffer);
     pub fn ggml_backend_buffer_name(buffer: Buffer) -> *const c_char;
     pub fn ggml_backend_buffer_get_type(buffer: Buffer) -> Buft;
     pub fn ggml_backend_buffer_get_size(buffer: Buffer) -> usize;
@@ -321,7 +351,6 @@ unsafe extern "C" {
         parallel: bool,
         op_offload: bool,
     ) -> Sched;
-    pub fn ggml_backend_sched_free(sched: Sched);
     pub fn ggml_backend_sched_reset(sched: Sched);
     pub fn ggml_backend_sched_synchronize(sched: Sched);
     pub fn ggml_backend_sched_reserve(sched: Sched, graph: *mut ggml_cgraph) -> bool;
@@ -350,7 +379,6 @@ unsafe extern "C" {
 
     pub fn ggml_opt_default_params(sched: Sched, loss: ggml_opt_loss_type) -> ggml_opt_params;
     pub fn ggml_opt_init(params: ggml_opt_params) -> ggml_opt_context_t;
-    pub fn ggml_opt_free(opt: ggml_opt_context_t);
     pub fn ggml_opt_prepare_alloc(
         opt: ggml_opt_context_t,
         context: Context,

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ggml_abi::{
     GGML_DEFAULT_N_THREADS, Graph, ggml_abort_callback, ggml_cplan, ggml_guid, ggml_threadpool, ggml_threadpool_params,
 };
+use ggml_backend::exception::{MayThrow, catch};
 use ggml_backend::implement::BackendImpl;
 use ggml_backend::{Backend, Device, Owned, Status, abort};
 
@@ -35,7 +36,10 @@ pub fn default_plan(n_threads: c_int, threadpool: *mut ggml_threadpool) -> ggml_
 pub unsafe fn compute(executor: &mut Executor, graph: Graph, plan: &ggml_cplan) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
-        let should_stop = &|| plan.abort_callback.is_some_and(|callback| callback(plan.abort_callback_data));
+        let should_stop = &|| match plan.abort_callback {
+            Some(callback) => catch(|| callback.may_throw()(plan.abort_callback_data)),
+            None => Ok(false),
+        };
         let (pool, threads) = (pool(plan.threadpool), plan.n_threads.max(1) as usize);
         executor.run(graph, &Settings { threads, pool, is_plain: plan.use_ref, should_stop })
     }

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ggml_abi::{GGML_MAX_SRC, Graph, Tensor, ggml_status, ggml_tensor};
+use ggml_backend::exception::Exception;
 use ggml_backend::{Status, error, transfer};
 
 use crate::failure::report;
@@ -23,7 +24,7 @@ pub struct Settings<'a> {
     /// Compute each node by itself, with the plain twins of the fast kernels.
     pub is_plain: bool,
     /// Asked after each step.
-    pub should_stop: &'a dyn Fn() -> bool,
+    pub should_stop: &'a dyn Fn() -> Result<bool, Exception>,
 }
 
 /// What is kept from one graph to the next: threads and plans.
@@ -57,7 +58,7 @@ impl Executor {
             // SAFETY: the caller's promise, and the plan has checked what fusing demands.
             let computed = catch_unwind(AssertUnwindSafe(|| unsafe { compute(step, settings.is_plain, &workers) }));
             computed.map_err(|cause| report(step.node(), &*cause))?;
-            if (settings.should_stop)() {
+            if (settings.should_stop)().map_err(|exception| report(step.node(), &exception))? {
                 return Err(ggml_status::ABORTED);
             }
         }

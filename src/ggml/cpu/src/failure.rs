@@ -5,6 +5,7 @@ use std::panic::resume_unwind;
 
 use ggml_abi::{Tensor, ggml_status};
 use ggml_backend::error;
+use ggml_backend::exception::Exception;
 
 pub enum Failure {
     /// Working memory of this many bytes cannot be had.
@@ -26,7 +27,7 @@ pub fn checked_index(index: i64, limit: usize) -> usize {
     if (0..limit as i64).contains(&index) { index as usize } else { Failure::BadIndex { index, limit }.raise() }
 }
 
-/// Logs a [`Failure`] or a panic.
+/// Logs a [`Failure`], a callback's exception or a panic.
 #[cold]
 pub fn report(node: Tensor, cause: &(dyn Any + Send)) -> ggml_status {
     match cause.downcast_ref() {
@@ -38,7 +39,9 @@ pub fn report(node: Tensor, cause: &(dyn Any + Send)) -> ggml_status {
             error!("cannot compute {node:?}: index {index} is not below {limit}")
         }
         None => {
-            let message = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref().copied());
+            let exception = cause.downcast_ref().map(Exception::to_string);
+            let message =
+                exception.as_ref().or(cause.downcast_ref()).map(String::as_str).or(cause.downcast_ref().copied());
             error!("cannot compute {node:?}: {}", message.unwrap_or("unknown cause"));
         }
     }

@@ -8,17 +8,26 @@ use std::{ptr, slice};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ggml_abi::{CEnum, Enumeration};
+use ggml_client::{Exception, catch};
 
-/// Runs the body of an exported function. An error or a panic is logged under the function's name, and gives `failure`.
+/// Runs the body of an exported function. An error, a panic or a raised exception is logged under the function's
+/// name, and gives `failure`.
 pub fn guard<T, F: FnOnce() -> Result<T>>(failure: T, body: F) -> T {
     crate::logging::install();
-    let outcome = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(anyhow!("internal error")));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
+        Err(payload.downcast::<Exception>().map_or_else(|_| anyhow!("internal error"), |exception| anyhow!(*exception)))
+    });
     outcome.unwrap_or_else(|error| {
         // A closure's type is named after the function that it is written in.
         let function = type_name::<F>().rsplit("::").find(|part| part.starts_with("llama_")).unwrap_or("libllama");
         log::error!("{function}: {error:#}");
         failure
     })
+}
+
+/// Calls a function of the program's. A C++ exception from it unwinds as a panic, to [`guard`].
+pub(crate) fn call_back<T>(call: impl FnOnce() -> T) -> T {
+    catch(call).unwrap_or_else(|exception| exception.raise())
 }
 
 /// A pointer that must not be null.

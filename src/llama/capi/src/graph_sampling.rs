@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use ggml_client::Tensor;
 use llama_runtime::{Context, GraphSampler, Sampled};
 
-use crate::boundary::{Handle, guard};
+use crate::boundary::{Handle, call_back, guard};
 use crate::context::{llama_context, lock};
 use crate::sampler::{
     backend_begin, backend_n_tensors, llama_sampler, llama_sampler_chain_get, llama_sampler_chain_n,
@@ -44,7 +44,7 @@ impl GraphSampler for Attached {
 
     fn begin_graph(&self) {
         // SAFETY: the function is the live chain's own.
-        self.interface().backend_reset.inspect(|reset| unsafe { reset(self.chain.as_ptr()) });
+        self.interface().backend_reset.inspect(|reset| call_back(|| unsafe { reset(self.chain.as_ptr()) }));
     }
 
     fn build<'g>(&self, logits: Tensor<'g>) -> Sampled<Tensor<'g>> {
@@ -54,7 +54,9 @@ impl GraphSampler for Attached {
         let mut data = llama_sampler_data { logits: logits.as_ptr(), probs: none, sampled: none, candidates: none };
         // SAFETY: the function is the live chain's own, and the tensors that it leaves are in this graph.
         let [token, logits, probabilities, candidates] = unsafe {
-            self.interface().backend_apply.inspect(|apply| apply(self.chain.as_ptr(), tensors, nodes, &mut data));
+            self.interface()
+                .backend_apply
+                .inspect(|apply| call_back(|| apply(self.chain.as_ptr(), tensors, nodes, &mut data)));
             [data.sampled, data.logits, data.probs, data.candidates].map(|tensor| graph.adopt(tensor))
         };
         Sampled { token, logits, probabilities, candidates }
@@ -62,7 +64,7 @@ impl GraphSampler for Attached {
 
     fn fill_inputs(&self) {
         // SAFETY: the function is the live chain's own, and the graph that it added to has memory.
-        self.interface().backend_set_input.inspect(|fill| unsafe { fill(self.chain.as_ptr()) });
+        self.interface().backend_set_input.inspect(|fill| call_back(|| unsafe { fill(self.chain.as_ptr()) }));
     }
 }
 
@@ -88,7 +90,7 @@ impl llama_sampler_seq_config {
                 .interface()
                 .backend_init
                 .filter(|_| llama_sampler_chain_n(sampler) > 0)
-                .map(|init| init(sampler, home, outputs))
+                .map(|init| call_back(|| init(sampler, home, outputs)))
                 .map(|_| attached)
         };
         let accepted = attached.is_some();

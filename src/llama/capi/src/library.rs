@@ -27,7 +27,10 @@ pub extern "C" fn guanaco_version() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_backend_init() {
     sys::ggml_time_init();
-    Registry::load_if_empty();
+    guard((), || {
+        Registry::load_if_empty();
+        Ok(())
+    });
 }
 
 /// Frees the tables that quantizing made.
@@ -90,14 +93,16 @@ pub extern "C" fn llama_supports_mlock() -> bool {
 pub extern "C" fn llama_supports_gpu_offload() -> bool {
     let is_gpu =
         |device: Device| matches!(device.kind(), Some(ggml_backend_dev_type::GPU | ggml_backend_dev_type::IGPU));
-    llama_supports_rpc() || Device::all().any(is_gpu)
+    llama_supports_rpc() || guard(false, || Ok(Device::all().any(is_gpu)))
 }
 
 /// Whether ggml has its RPC back end.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_rpc() -> bool {
-    Registry::load_if_empty();
-    Registry::all().any(|registry| registry.name() == "RPC")
+    guard(false, || {
+        Registry::load_if_empty();
+        Ok(Registry::all().any(|registry| registry.name() == "RPC"))
+    })
 }
 
 /// Each back end's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
@@ -109,7 +114,8 @@ pub extern "C" fn llama_print_system_info() -> *const c_char {
             registry.features()?.iter().map(|(name, value)| format!("{name} = {value} | ")).collect();
         Some(format!("{} : {features}", registry.name()))
     };
-    let text = CString::new(Registry::all().filter_map(describe).collect::<String>()).unwrap_or_default();
+    let text =
+        guard(CString::default(), || Ok(CString::new(Registry::all().filter_map(describe).collect::<String>())?));
     let mut answers = ANSWERS.lock().unwrap_or_else(PoisonError::into_inner);
     if answers.last() != Some(&text) {
         answers.push(text);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, Once, PoisonError};
 use std::{panic, ptr};
 
 use ggml_abi::{CEnum, ggml_log_callback, ggml_log_level};
-use ggml_client::{Callback, sys};
+use ggml_client::{Callback, MayThrow, catch, sys};
 use log::{Level, LevelFilter, Metadata, Record};
 
 type Sink = Callback<unsafe extern "C" fn(CEnum<ggml_log_level>, *const c_char, *mut c_void)>;
@@ -28,8 +28,9 @@ fn sink() -> (unsafe extern "C" fn(CEnum<ggml_log_level>, *const c_char, *mut c_
 /// Logs text as it is, with no newline added.
 pub(crate) fn write(level: ggml_log_level, text: &str) {
     let (text, (function, data)) = (CString::new(text.replace('\0', "\\0")).unwrap_or_default(), sink());
+    // A line that cannot be logged is dropped, as there is nowhere to report that.
     // SAFETY: the program gave this function with this pointer.
-    unsafe { function(level.into(), text.as_ptr(), data) };
+    let _ = catch(|| unsafe { function.may_throw()(level.into(), text.as_ptr(), data) });
 }
 
 struct Logger;

@@ -8,10 +8,10 @@ use ggml_abi::{
     CEnum, ggml_opt_dataset_t, ggml_opt_epoch_callback, ggml_opt_get_optimizer_params, ggml_opt_optimizer_type,
     ggml_opt_result_t, ggml_tensor,
 };
-use ggml_client::{Callback, Dataset, Stored, time_us};
+use ggml_client::{Callback, Dataset, MayThrow, Stored, time_us};
 use llama_runtime::TrainingParams;
 
-use crate::boundary::{Handle, guard, known, required};
+use crate::boundary::{Handle, call_back, guard, known, required};
 use crate::context::{llama_context, lock};
 use crate::model::llama_model;
 
@@ -57,7 +57,9 @@ pub unsafe extern "C" fn llama_opt_init(
         let (example_len, kind) = (n_ctx_train as usize, known(optimizer_type, "optimizer_type")?);
         // SAFETY: the caller gave each function with its pointer, and promises to leave the model to this thread.
         unsafe {
-            let filter = &|weight: &Stored| param_filter.is_none_or(|filter| filter(weight.as_ptr(), param_filter_ud));
+            let filter = &|weight: &Stored| {
+                param_filter.is_none_or(|filter| call_back(|| filter.may_throw()(weight.as_ptr(), param_filter_ud)))
+            };
             let schedule = Callback::new(get_opt_pars, get_opt_pars_ud);
             lock(lctx.get())?.start_training(&TrainingParams { example_len, filter, kind, schedule })
         }
@@ -89,9 +91,10 @@ pub unsafe extern "C" fn llama_opt_epoch(
             let (started, total, mut done) = (time_us(), (indices.len() * n_steps) as i64, 0);
             let mut report = |optimizer| {
                 done += 1;
-                // SAFETY: the caller's function gets the caller's own objects, and the live optimizer.
-                callback
-                    .inspect(|callback| unsafe { callback(train, optimizer, dataset, result, done, total, started) });
+                if let Some(callback) = callback.map(MayThrow::may_throw) {
+                    // SAFETY: the caller's function gets the caller's own objects, and the live optimizer.
+                    call_back(|| unsafe { callback(train, optimizer, dataset, result, done, total, started) });
+                }
             };
             for index in indices {
                 let example = examples.integers(index, example_len);

@@ -7,6 +7,7 @@ use ggml_abi::*;
 
 use super::{Device, Free, Status, status, text};
 use crate::abort;
+use crate::exception::{MayThrow, catch_logged};
 
 handle! {
     /// A queue of work on a device.
@@ -103,13 +104,13 @@ impl Backend {
     pub fn try_copy_async(self, from: Backend, src: Tensor, dst: Tensor) -> bool {
         // SAFETY: all four handles are valid.
         field!(self.iface.cpy_tensor_async)
-            .is_some_and(|copy| unsafe { copy(from.as_ptr(), self.as_ptr(), src.as_ptr(), dst.as_ptr()) })
+            .is_some_and(|copy| unsafe { copy.may_throw()(from.as_ptr(), self.as_ptr(), src.as_ptr(), dst.as_ptr()) })
     }
 }
 
 impl Free for Backend {
     unsafe fn free(self) {
-        call!(self.free());
+        catch_logged("free a backend", || call!(self.free()));
     }
 }
 
@@ -139,6 +140,6 @@ impl Event {
 impl Free for Event {
     unsafe fn free(self) {
         let device = self.device();
-        call!(device.event_free(self.as_ptr()));
+        catch_logged("free an event", || call!(device.event_free(self.as_ptr())));
     }
 }

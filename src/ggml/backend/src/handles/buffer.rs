@@ -6,6 +6,8 @@ use std::fmt;
 use ggml_abi::*;
 
 use super::{Device, Free, Owned, Status, own, status, text};
+use crate::exception::{catch_logged, catch_status};
+use crate::implement::entry;
 use crate::{abort, require};
 
 handle! {
@@ -29,13 +31,14 @@ impl BufferType {
             // SAFETY: an empty buffer's functions are never called.
             return Some(unsafe { Buffer::from_parts(self, Default::default(), std::ptr::null_mut(), 0) });
         }
-        own(adopt!(Buffer, call!(self.alloc_buffer(size))))
+        own(adopt!(Buffer, catch_logged("allocate a buffer", || call!(self.alloc_buffer(size)))?))
     }
 
     /// The type's own way to allocate several tensors, if it has one.
     pub fn alloc_in_own_way(self, tensors: &[Tensor]) -> Option<Option<Owned<Buffer>>> {
         // The function does not write to the list.
-        let buffer = try_call!(self.alloc_buffer_n(tensors.as_ptr().cast_mut().cast(), tensors.len() as c_int))?;
+        let alloc = || try_call!(self.alloc_buffer_n(tensors.as_ptr().cast_mut().cast(), tensors.len() as c_int));
+        let buffer = catch_logged("allocate a buffer", alloc).unwrap_or(Some(std::ptr::null_mut()))?;
         Some(own(adopt!(Buffer, buffer)))
     }
 
@@ -142,7 +145,7 @@ impl Buffer {
 
     /// Tells the buffer of a tensor that lies in it.
     pub fn init_tensor(self, tensor: Tensor) -> Status {
-        try_call!(self.init_tensor(tensor.as_ptr())).map_or(Ok(()), status)
+        catch_status("place a tensor", || try_call!(self.init_tensor(tensor.as_ptr())).map_or(Ok(()), status))
     }
 
     /// Gives a tensor the memory at `offset`.
@@ -175,7 +178,7 @@ impl Buffer {
 
 impl Free for Buffer {
     unsafe fn free(self) {
-        try_call!(self.free_buffer());
+        catch_logged("free a buffer", || try_call!(self.free_buffer()));
         // SAFETY: every buffer's struct comes from `from_parts`, and the caller is done with it.
         drop(unsafe { Box::from_raw(self.as_ptr()) });
     }
@@ -187,7 +190,7 @@ impl Buffer {
         require!(!parts.is_empty(), "a buffer of several parts needs at least one");
         let (ty, size) = (parts[0].buffer_type(), parts.iter().map(|part| part.size()).sum());
         let iface =
-            ggml_backend_buffer_i { free_buffer: Some(free_parts), clear: Some(clear_parts), ..Default::default() };
+            ggml_backend_buffer_i { free_buffer: Some(free_parts), clear: entry!(clear_parts), ..Default::default() };
         // SAFETY: the context is what the two functions expect, and no tensor can be placed without a base.
         unsafe { Self::from_parts(ty, iface, Box::into_raw(Box::new(parts)).cast(), size) }
     }
@@ -207,7 +210,7 @@ unsafe extern "C" fn free_parts(buffer: ggml_backend_buffer_t) {
     drop(unsafe { Box::from_raw((*buffer).context.cast::<Vec<Owned<Buffer>>>()) });
 }
 
-unsafe extern "C" fn clear_parts(buffer: ggml_backend_buffer_t, value: u8) {
+unsafe extern "C-unwind" fn clear_parts(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: `from_buffers` made the context.
     unsafe { &*(*buffer).context.cast::<Vec<Owned<Buffer>>>() }.iter().for_each(|part| part.clear(value));
 }

@@ -7,6 +7,7 @@ use ggml_abi::*;
 
 use super::{Backend, Buffer, BufferType, Event, Owned, own, text};
 use crate::abort;
+use crate::exception::catch_logged;
 
 handle! {
     /// A family of devices, such as all CUDA devices.
@@ -78,7 +79,8 @@ impl Device {
     }
 
     pub fn init(self, params: Option<&CStr>) -> Option<Owned<Backend>> {
-        own(adopt!(Backend, call!(self.init_backend(params.map_or(ptr::null(), CStr::as_ptr)))))
+        let params = params.map_or(ptr::null(), CStr::as_ptr);
+        own(adopt!(Backend, catch_logged("start a backend", || call!(self.init_backend(params)))?))
     }
 
     /// The memory that the device computes in.
@@ -94,7 +96,8 @@ impl Device {
     /// # Safety
     /// The memory must stay valid while the buffer is in use.
     pub unsafe fn wrap_host_memory(self, memory: *mut [u8], max_tensor_size: usize) -> Option<Owned<Buffer>> {
-        own(adopt!(Buffer, try_call!(self.buffer_from_host_ptr(memory.cast(), memory.len(), max_tensor_size))?))
+        let wrap = || try_call!(self.buffer_from_host_ptr(memory.cast(), memory.len(), max_tensor_size));
+        own(adopt!(Buffer, catch_logged("wrap host memory", wrap)??))
     }
 
     pub fn supports(self, node: Tensor) -> bool {
@@ -113,6 +116,6 @@ impl Device {
 
     /// `None` if the device has no events.
     pub fn new_event(self) -> Option<Owned<Event>> {
-        own(adopt!(Event, try_call!(self.event_new())?))
+        own(adopt!(Event, catch_logged("make an event", || try_call!(self.event_new()))??))
     }
 }

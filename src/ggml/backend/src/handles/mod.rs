@@ -9,11 +9,12 @@ use ggml_abi::{CEnum, ggml_status};
 /// Calls an optional function of a handle's table with the handle and these arguments. `None` if it is absent.
 ///
 /// A valid handle's functions accept valid handles; whoever passes anything else vouches for it in a comment.
+/// They may throw: see [`exception`](crate::exception).
 macro_rules! try_call {
     ($handle:ident . $function:ident ($($argument:expr),*)) => {
         ggml_abi::field!($handle.iface.$function).map(|function| {
             // SAFETY: see the macro's description.
-            unsafe { function($handle.as_ptr(), $($argument),*) }
+            unsafe { $crate::exception::MayThrow::may_throw(function)($handle.as_ptr(), $($argument),*) }
         })
     };
 }

@@ -84,11 +84,11 @@ table! { Backend, BackendImpl, this, backend;
     fn copy_to(from: Backend, src: Tensor, dst: Tensor) -> bool { backend.copy_async(from, src, dst) }
 }
 
-extern "C" fn copy_async(from: Backend, this: Backend, src: Tensor, dst: Tensor) -> bool {
+extern "C-unwind" fn copy_async(from: Backend, this: Backend, src: Tensor, dst: Tensor) -> bool {
     copy_to(this, from, src, dst)
 }
 
-extern "C" fn free(this: Backend) {
+extern "C-unwind" fn free(this: Backend) {
     // SAFETY: `new` made both, and a back end is freed once.
     unsafe { free_context::<dyn BackendImpl>(Box::from_raw(this.as_ptr()).context) }
 }
@@ -149,7 +149,7 @@ impl Event {
     }
 }
 
-pub(super) extern "C" fn event_synchronize(_: Device, event: Event) {
+pub(super) extern "C-unwind" fn event_synchronize(_: Device, event: Event) {
     if let Some(event) = event.implementation() {
         event.synchronize();
     }

@@ -13,13 +13,14 @@ use ggml_abi::{CEnum, ggml_status};
 use crate::Status;
 
 /// Defines the functions of a table. In each body `$this` is the handle, and `$object` the trait object in its
-/// `context`. Arguments are written as the Rust types that share the C types' layout.
+/// `context`. Arguments are written as the Rust types that share the C types' layout. An exception from another
+/// backend, which the object may call, passes through.
 macro_rules! table {
     ($handle:ty, $trait:path, $this:ident, $object:ident; $(fn $name:ident($($argument:ident: $ty:ty),*) $(-> $result:ty)? $body:block)+) => {
         $(
             // Not inlined, so that its address is unique and can identify our objects.
             #[inline(never)]
-            extern "C" fn $name($this: $handle, $($argument: $ty),*) $(-> $result)? {
+            extern "C-unwind" fn $name($this: $handle, $($argument: $ty),*) $(-> $result)? {
                 // SAFETY: only `new` installs this function, and it puts such a box in the context.
                 let $object = unsafe { &**ggml_abi::field!($this.context).cast::<Box<dyn $trait>>() };
                 $body
@@ -51,6 +52,8 @@ macro_rules! entry {
     };
 }
 
+pub(crate) use entry;
+
 mod backend;
 mod buffer;
 mod device;
@@ -61,7 +64,7 @@ pub use device::{DeviceImpl, RegistrationImpl};
 
 /// # Safety
 /// `F` must be a function pointer whose signature is compatible with the function's.
-unsafe fn erase<F: Copy>(function: *const ()) -> F {
+pub(crate) unsafe fn erase<F: Copy>(function: *const ()) -> F {
     const { assert!(size_of::<F>() == size_of::<*const ()>()) };
     // SAFETY: the caller's promise.
     unsafe { std::mem::transmute_copy(&function) }

@@ -4,19 +4,19 @@ use crate::prelude::*;
 
 /// A short name that no other device has, such as `CUDA0`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_name(device: Arg<Device>) -> *const c_char {
+pub extern "C-unwind" fn ggml_backend_dev_name(device: Arg<Device>) -> *const c_char {
     device.name().as_ptr()
 }
 
 /// What the hardware calls itself.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_description(device: Arg<Device>) -> *const c_char {
+pub extern "C-unwind" fn ggml_backend_dev_description(device: Arg<Device>) -> *const c_char {
     device.description().as_ptr()
 }
 
 /// The device's memory, in bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_memory(device: Arg<Device>, free: Out<usize>, total: Out<usize>) {
+pub extern "C-unwind" fn ggml_backend_dev_memory(device: Arg<Device>, free: Out<usize>, total: Out<usize>) {
     let memory = device.memory();
     store(free, memory.0);
     store(total, memory.1);
@@ -24,43 +24,43 @@ pub extern "C" fn ggml_backend_dev_memory(device: Arg<Device>, free: Out<usize>,
 
 /// The kind of device.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_type(device: Arg<Device>) -> CEnum<ggml_backend_dev_type> {
+pub extern "C-unwind" fn ggml_backend_dev_type(device: Arg<Device>) -> CEnum<ggml_backend_dev_type> {
     device.kind()
 }
 
 /// Everything about the device.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_get_props(device: Arg<Device>, props: Out<ggml_backend_dev_props>) {
+pub extern "C-unwind" fn ggml_backend_dev_get_props(device: Arg<Device>, props: Out<ggml_backend_dev_props>) {
     store(props, device.properties());
 }
 
 /// The device's family.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_backend_reg(device: Arg<Device>) -> Option<Registration> {
+pub extern "C-unwind" fn ggml_backend_dev_backend_reg(device: Arg<Device>) -> Option<Registration> {
     device.registration()
 }
 
 /// A new back end on the device, or NULL. `params` is NULL or the device's own settings.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_init(device: Arg<Device>, params: Option<Text>) -> Option<Owned<Backend>> {
+pub extern "C-unwind" fn ggml_backend_dev_init(device: Arg<Device>, params: Option<Text>) -> Option<Owned<Backend>> {
     device.init(params.as_ref().map(Text::c_str))
 }
 
 /// The memory that the device computes in.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_buffer_type(device: Arg<Device>) -> BufferType {
+pub extern "C-unwind" fn ggml_backend_dev_buffer_type(device: Arg<Device>) -> BufferType {
     device.buffer_type()
 }
 
 /// Host memory that the device copies from faster, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_host_buffer_type(device: Arg<Device>) -> Option<BufferType> {
+pub extern "C-unwind" fn ggml_backend_dev_host_buffer_type(device: Arg<Device>) -> Option<BufferType> {
     device.host_buffer_type()
 }
 
 /// A buffer of the device over the caller's memory, which must outlive it. NULL if the device cannot do that.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_dev_buffer_from_host_ptr(
+pub unsafe extern "C-unwind" fn ggml_backend_dev_buffer_from_host_ptr(
     device: Arg<Device>,
     memory: *mut c_void,
     size: usize,
@@ -72,42 +72,42 @@ pub unsafe extern "C" fn ggml_backend_dev_buffer_from_host_ptr(
 
 /// Whether the device can compute this node.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_supports_op(device: Arg<Device>, op: ConstArg<Tensor>) -> bool {
+pub extern "C-unwind" fn ggml_backend_dev_supports_op(device: Arg<Device>, op: ConstArg<Tensor>) -> bool {
     device.supports(*op)
 }
 
 /// Whether the device can compute on tensors in this memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_supports_buft(device: Arg<Device>, buft: Arg<BufferType>) -> bool {
+pub extern "C-unwind" fn ggml_backend_dev_supports_buft(device: Arg<Device>, buft: Arg<BufferType>) -> bool {
     device.can_use(*buft)
 }
 
 /// Whether the node is so much work that copying its weights to the device pays.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_offload_op(device: Arg<Device>, op: ConstArg<Tensor>) -> bool {
+pub extern "C-unwind" fn ggml_backend_dev_offload_op(device: Arg<Device>, op: ConstArg<Tensor>) -> bool {
     device.wants_offload(*op)
 }
 
 /// The family's name, such as `CUDA`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_name(reg: Arg<Registration>) -> *const c_char {
+pub extern "C-unwind" fn ggml_backend_reg_name(reg: Arg<Registration>) -> *const c_char {
     reg.name().as_ptr()
 }
 
 /// How many devices the family has.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_dev_count(reg: Arg<Registration>) -> usize {
+pub extern "C-unwind" fn ggml_backend_reg_dev_count(reg: Arg<Registration>) -> usize {
     reg.device_count()
 }
 
 /// One of them, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_dev_get(reg: Arg<Registration>, index: usize) -> Option<Device> {
+pub extern "C-unwind" fn ggml_backend_reg_dev_get(reg: Arg<Registration>, index: usize) -> Option<Device> {
     reg.device(index)
 }
 
 /// A function of the family beyond the common interface, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_get_proc_address(reg: Arg<Registration>, name: Arg<Text>) -> *mut c_void {
+pub extern "C-unwind" fn ggml_backend_reg_get_proc_address(reg: Arg<Registration>, name: Arg<Text>) -> *mut c_void {
     reg.procedure(name.c_str())
 }

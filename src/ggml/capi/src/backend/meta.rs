@@ -9,7 +9,9 @@ type Recipe = (Vec<Device>, [usize; 2]);
 
 /// The axis as a digit, or the enumerator's name without its prefix.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_meta_split_axis_name(split_axis: CEnum<ggml_backend_meta_split_axis>) -> *const c_char {
+pub extern "C-unwind" fn ggml_backend_meta_split_axis_name(
+    split_axis: CEnum<ggml_backend_meta_split_axis>,
+) -> *const c_char {
     use ggml_backend_meta_split_axis::*;
     let name = match split_axis.get().unwrap_or(UNKNOWN) {
         DIM_0 => c"0",
@@ -27,7 +29,7 @@ pub extern "C" fn ggml_backend_meta_split_axis_name(split_axis: CEnum<ggml_backe
 /// A device whose members each hold, and compute with, a slice of every large tensor. `get_split_state` is asked about
 /// each tensor of a context when that is allocated. The same arguments give the same device, which is never freed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_meta_device(
+pub unsafe extern "C-unwind" fn ggml_backend_meta_device(
     devs: *mut ggml_backend_dev_t,
     n_devs: usize,
     get_split_state: ggml_backend_meta_get_split_state_t,
@@ -41,7 +43,9 @@ pub unsafe extern "C" fn ggml_backend_meta_device(
     let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
     made.iter().find(|(known, _)| *known == recipe).map(|&(_, device)| device).unwrap_or_else(|| {
         // SAFETY: the caller vouches for its callback.
-        let divider = move |tensor: Tensor| unsafe { divide(tensor.as_ptr(), ptr::with_exposed_provenance_mut(data)) };
+        let divider = move |tensor: Tensor| unsafe {
+            divide.may_throw()(tensor.as_ptr(), ptr::with_exposed_provenance_mut(data))
+        };
         let device = ggml_meta::device(recipe.0.clone(), Arc::new(divider));
         made.push((recipe, device));
         device

@@ -47,7 +47,7 @@ unsafe fn load(path: &Path) -> Option<Registration> {
 
 /// Adds a family and its devices.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_register(reg: Option<Registration>) {
+pub extern "C-unwind" fn ggml_backend_register(reg: Option<Registration>) {
     if let Some(reg) = reg {
         registry().register(reg);
     }
@@ -55,61 +55,61 @@ pub extern "C" fn ggml_backend_register(reg: Option<Registration>) {
 
 /// Adds one device.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_device_register(device: Arg<Device>) {
+pub extern "C-unwind" fn ggml_backend_device_register(device: Arg<Device>) {
     registry().register_device(*device);
 }
 
 /// How many families there are.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_count() -> usize {
+pub extern "C-unwind" fn ggml_backend_reg_count() -> usize {
     registry().registrations().len()
 }
 
 /// One of them, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_get(index: usize) -> Option<Registration> {
+pub extern "C-unwind" fn ggml_backend_reg_get(index: usize) -> Option<Registration> {
     registry().registrations().get(index).copied()
 }
 
 /// The family of this name, in either case, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_reg_by_name(name: Arg<Text>) -> Option<Registration> {
+pub extern "C-unwind" fn ggml_backend_reg_by_name(name: Arg<Text>) -> Option<Registration> {
     registry().registration_named(name.bytes())
 }
 
 /// How many devices there are.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_count() -> usize {
+pub extern "C-unwind" fn ggml_backend_dev_count() -> usize {
     registry().devices().len()
 }
 
 /// One of them, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_get(index: usize) -> Option<Device> {
+pub extern "C-unwind" fn ggml_backend_dev_get(index: usize) -> Option<Device> {
     registry().devices().get(index).copied()
 }
 
 /// The device of this name, in either case, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_by_name(name: Arg<Text>) -> Option<Device> {
+pub extern "C-unwind" fn ggml_backend_dev_by_name(name: Arg<Text>) -> Option<Device> {
     registry().device_named(name.c_str())
 }
 
 /// The first device of this kind, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_dev_by_type(r#type: CEnum<ggml_backend_dev_type>) -> Option<Device> {
+pub extern "C-unwind" fn ggml_backend_dev_by_type(r#type: CEnum<ggml_backend_dev_type>) -> Option<Device> {
     registry().first_device(r#type)
 }
 
 /// A new back end on the device of this name, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_init_by_name(name: Arg<Text>, params: Option<Text>) -> Option<Owned<Backend>> {
+pub extern "C-unwind" fn ggml_backend_init_by_name(name: Arg<Text>, params: Option<Text>) -> Option<Owned<Backend>> {
     registry().device_named(name.c_str())?.init(params.as_ref().map(Text::c_str))
 }
 
 /// A new back end on the first device of this kind, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_init_by_type(
+pub extern "C-unwind" fn ggml_backend_init_by_type(
     r#type: CEnum<ggml_backend_dev_type>,
     params: Option<Text>,
 ) -> Option<Owned<Backend>> {
@@ -118,20 +118,20 @@ pub extern "C" fn ggml_backend_init_by_type(
 
 /// A new back end on a discrete GPU, else an integrated one, else the CPU.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_init_best() -> Option<Owned<Backend>> {
+pub extern "C-unwind" fn ggml_backend_init_best() -> Option<Owned<Backend>> {
     registry().best_device()?.init(None)
 }
 
 /// Loads and registers a plug-in. On failure it logs why, and returns NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_load(path: Arg<Text>) -> Option<Registration> {
+pub unsafe extern "C-unwind" fn ggml_backend_load(path: Arg<Text>) -> Option<Registration> {
     // SAFETY: the caller trusts the library.
     unsafe { load(path.path()) }
 }
 
 /// Forgets a family and its devices. A plug-in's code stays loaded.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_unload(reg: Option<Registration>) {
+pub extern "C-unwind" fn ggml_backend_unload(reg: Option<Registration>) {
     if let Some(reg) = reg {
         registry().unregister(reg);
     }
@@ -139,7 +139,7 @@ pub extern "C" fn ggml_backend_unload(reg: Option<Registration>) {
 
 /// `ggml_backend_load_all_from_path` for the folder of the program. The current directory is not searched.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_load_all() {
+pub unsafe extern "C-unwind" fn ggml_backend_load_all() {
     // SAFETY: the caller trusts its own folder.
     unsafe { ggml_backend_load_all_from_path(None) }
 }
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn ggml_backend_load_all() {
 /// Loads from a folder one `libggml-NAME.so` for each family that is not registered yet, and then the file that
 /// `GGML_BACKEND_PATH` names. Plug-ins beside libggml are loaded without any call.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_load_all_from_path(dir_path: Option<Text>) {
+pub unsafe extern "C-unwind" fn ggml_backend_load_all_from_path(dir_path: Option<Text>) {
     let programs = || Some(std::env::current_exe().ok()?.parent()?.to_owned());
     let folder = dir_path.map(|folder| folder.path().to_owned()).or_else(programs);
     // SAFETY: the caller trusts the folder, and the user the variable.

@@ -9,7 +9,7 @@ use crate::prelude::*;
 /// With `parallel`, a computation can start before the last has ended. With `op_offload`, a device may take large nodes
 /// whose weights are in host memory. `graph_size` is no limit.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_sched_new(
+pub unsafe extern "C-unwind" fn ggml_backend_sched_new(
     backends: *mut ggml_backend_t,
     bufts: *mut ggml_backend_buffer_type_t,
     n_backends: c_int,
@@ -33,20 +33,20 @@ pub unsafe extern "C" fn ggml_backend_sched_new(
 
 /// Frees a scheduler and its buffers, but not its back ends.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_free(sched: Option<Box<Scheduler>>) {
+pub extern "C-unwind" fn ggml_backend_sched_free(sched: Option<Box<Scheduler>>) {
     drop(sched);
 }
 
 /// Allocates buffers for the largest graph, so that later graphs need no more, and resets the scheduler. False on
 /// failure.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_reserve(sched: Arg<&Scheduler>, measure_graph: Arg<Graph>) -> bool {
-    sched.reserve(*measure_graph).is_ok()
+pub extern "C-unwind" fn ggml_backend_sched_reserve(sched: Arg<&Scheduler>, measure_graph: Arg<Graph>) -> bool {
+    catch_logged("reserve memory for a graph", || sched.reserve(*measure_graph).is_ok()).unwrap_or(false)
 }
 
 /// Stores in `sizes` the bytes that `ggml_backend_sched_reserve` would allocate for each back end.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_sched_reserve_size(
+pub unsafe extern "C-unwind" fn ggml_backend_sched_reserve_size(
     sched: Arg<&Scheduler>,
     measure_graph: Arg<Graph>,
     sizes: *mut usize,
@@ -59,43 +59,46 @@ pub unsafe extern "C" fn ggml_backend_sched_reserve_size(
 
 /// How many back ends it has.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_n_backends(sched: Arg<&Scheduler>) -> c_int {
+pub extern "C-unwind" fn ggml_backend_sched_get_n_backends(sched: Arg<&Scheduler>) -> c_int {
     sched.backends().len() as c_int
 }
 
 /// One of them, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_backend(sched: Arg<&Scheduler>, i: c_int) -> Option<Backend> {
+pub extern "C-unwind" fn ggml_backend_sched_get_backend(sched: Arg<&Scheduler>, i: c_int) -> Option<Backend> {
     sched.backends().nth(i as usize)
 }
 
 /// How many runs of nodes on one back end the last graph has.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_n_splits(sched: Arg<&Scheduler>) -> c_int {
+pub extern "C-unwind" fn ggml_backend_sched_get_n_splits(sched: Arg<&Scheduler>) -> c_int {
     sched.n_splits() as c_int
 }
 
 /// How many computations can be under way at once.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_n_copies(sched: Arg<&Scheduler>) -> c_int {
+pub extern "C-unwind" fn ggml_backend_sched_get_n_copies(sched: Arg<&Scheduler>) -> c_int {
     sched.n_copies() as c_int
 }
 
 /// The memory that a back end computes in.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_buffer_type(sched: Arg<&Scheduler>, backend: Arg<Backend>) -> BufferType {
+pub extern "C-unwind" fn ggml_backend_sched_get_buffer_type(
+    sched: Arg<&Scheduler>,
+    backend: Arg<Backend>,
+) -> BufferType {
     sched.buffer_type(*backend)
 }
 
 /// The bytes allocated in that memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_buffer_size(sched: Arg<&Scheduler>, backend: Arg<Backend>) -> usize {
+pub extern "C-unwind" fn ggml_backend_sched_get_buffer_size(sched: Arg<&Scheduler>, backend: Arg<Backend>) -> usize {
     sched.buffer_size(*backend)
 }
 
 /// Chooses the back end for a tensor of the next graph, until the scheduler is reset.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_set_tensor_backend(
+pub extern "C-unwind" fn ggml_backend_sched_set_tensor_backend(
     sched: Arg<&Scheduler>,
     node: Arg<Tensor>,
     backend: Arg<Backend>,
@@ -105,7 +108,7 @@ pub extern "C" fn ggml_backend_sched_set_tensor_backend(
 
 /// The back end that a tensor has been given, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_get_tensor_backend(
+pub extern "C-unwind" fn ggml_backend_sched_get_tensor_backend(
     sched: Arg<&Scheduler>,
     node: Option<Tensor>,
 ) -> Option<Backend> {
@@ -115,60 +118,65 @@ pub extern "C" fn ggml_backend_sched_get_tensor_backend(
 /// Gives each tensor a back end and splits the graph, without allocating. Nodes that need the copy of a source get it
 /// as their source.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_split_graph(sched: Arg<&Scheduler>, graph: Arg<Graph>) {
+pub extern "C-unwind" fn ggml_backend_sched_split_graph(sched: Arg<&Scheduler>, graph: Arg<Graph>) {
     // A failure is logged, and allocating the graph would meet it again.
     let _ = sched.split(*graph);
 }
 
 /// Splits a graph and gives its tensors memory, so that its inputs can be set. False on failure.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_alloc_graph(sched: Arg<&Scheduler>, graph: Arg<Graph>) -> bool {
-    sched.allocate(*graph).is_ok()
+pub extern "C-unwind" fn ggml_backend_sched_alloc_graph(sched: Arg<&Scheduler>, graph: Arg<Graph>) -> bool {
+    catch_logged("allocate a graph", || sched.allocate(*graph).is_ok()).unwrap_or(false)
 }
 
 /// Computes the allocated graph, and waits for it. If none is allocated, `graph` is allocated first.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_graph_compute(sched: Arg<&Scheduler>, graph: Arg<Graph>) -> CEnum<ggml_status> {
-    raw_status(sched.compute(*graph))
+pub extern "C-unwind" fn ggml_backend_sched_graph_compute(
+    sched: Arg<&Scheduler>,
+    graph: Arg<Graph>,
+) -> CEnum<ggml_status> {
+    raw_status(catch_status("compute a graph", || sched.compute(*graph)))
 }
 
 /// `ggml_backend_sched_graph_compute` without the wait.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_graph_compute_async(
+pub extern "C-unwind" fn ggml_backend_sched_graph_compute_async(
     sched: Arg<&Scheduler>,
     graph: Arg<Graph>,
 ) -> CEnum<ggml_status> {
-    raw_status(sched.compute_async(*graph))
+    raw_status(catch_status("compute a graph", || sched.compute_async(*graph)))
 }
 
 /// Waits for every back end.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_synchronize(sched: Arg<&Scheduler>) {
+pub extern "C-unwind" fn ggml_backend_sched_synchronize(sched: Arg<&Scheduler>) {
     sched.synchronize();
 }
 
 /// Forgets the graph and the choices of back ends, to make way for another graph.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_sched_reset(sched: Arg<&Scheduler>) {
+pub extern "C-unwind" fn ggml_backend_sched_reset(sched: Arg<&Scheduler>) {
     sched.reset();
 }
 
 /// Lets `callback` watch nodes being computed. NULL ends that.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_sched_set_eval_callback(
+pub unsafe extern "C-unwind" fn ggml_backend_sched_set_eval_callback(
     sched: Arg<&Scheduler>,
     callback: ggml_backend_sched_eval_callback,
     user_data: *mut c_void,
 ) {
     sched.callbacks.borrow_mut().eval = callback.map(|callback| -> EvalCallback {
         // SAFETY: the caller vouches for its callback.
-        Box::new(move |node, moment| unsafe { callback(node.as_ptr(), moment == Moment::Before, user_data) })
+        Box::new(move |node, moment| unsafe {
+            callback.may_throw()(node.as_ptr(), moment == Moment::Before, user_data)
+        })
     });
 }
 
 /// Lets `callback` copy only what is needed of weights in host memory. NULL ends that.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_sched_set_copy_callback(
+pub unsafe extern "C-unwind" fn ggml_backend_sched_set_copy_callback(
     sched: Arg<&Scheduler>,
     callback: ggml_backend_sched_copy_callback,
     user_data: *mut c_void,
@@ -176,14 +184,14 @@ pub unsafe extern "C" fn ggml_backend_sched_set_copy_callback(
     sched.callbacks.borrow_mut().copy = callback.map(|callback| -> CopyCallback {
         // SAFETY: the caller vouches for its callback.
         Box::new(move |backend, src, dst, graph| unsafe {
-            callback(backend.as_ptr(), src.as_ptr(), dst.as_ptr(), graph.as_ptr(), user_data)
+            callback.may_throw()(backend.as_ptr(), src.as_ptr(), dst.as_ptr(), graph.as_ptr(), user_data)
         })
     });
 }
 
 /// Tells `callback` of each graph that does not fit what was reserved. NULL ends that.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_sched_set_realloc_callback(
+pub unsafe extern "C-unwind" fn ggml_backend_sched_set_realloc_callback(
     sched: Arg<&Scheduler>,
     callback: ggml_backend_sched_realloc_callback,
     user_data: *mut c_void,
@@ -192,7 +200,7 @@ pub unsafe extern "C" fn ggml_backend_sched_set_realloc_callback(
         Box::new(move |sched, graph, why| {
             let sched = ptr::from_ref(sched).cast_mut().cast();
             // SAFETY: the caller vouches for its callback.
-            unsafe { callback(sched, graph.as_ptr(), why.backends_changed, why.size_changed, user_data) }
+            unsafe { callback.may_throw()(sched, graph.as_ptr(), why.backends_changed, why.size_changed, user_data) }
         })
     });
 }

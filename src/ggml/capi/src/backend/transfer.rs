@@ -6,14 +6,19 @@ use crate::prelude::*;
 
 /// Writes `size` bytes of a tensor, from its byte `offset` on. Here and below, a range outside the tensor aborts.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_set(tensor: Arg<Tensor>, data: *const c_void, offset: usize, size: usize) {
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_set(
+    tensor: Arg<Tensor>,
+    data: *const c_void,
+    offset: usize,
+    size: usize,
+) {
     // SAFETY: the caller has that many bytes.
     unsafe { transfer::write_rows(*tensor, data.cast(), Rows::one(offset, size)) }
 }
 
 /// Reads `size` bytes of a tensor, from its byte `offset` on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_get(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_get(
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
     offset: usize,
@@ -25,13 +30,13 @@ pub unsafe extern "C" fn ggml_backend_tensor_get(
 
 /// Sets `size` bytes of a tensor to `value`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_tensor_memset(tensor: Arg<Tensor>, value: u8, offset: usize, size: usize) {
+pub extern "C-unwind" fn ggml_backend_tensor_memset(tensor: Arg<Tensor>, value: u8, offset: usize, size: usize) {
     transfer::fill(*tensor, offset, size, value);
 }
 
 /// Writes `n_copies` ranges of `size` bytes, evenly spaced in the tensor and in `data`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_set_2d(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d(
     tensor: Arg<Tensor>,
     data: *const c_void,
     offset: usize,
@@ -47,7 +52,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_set_2d(
 
 /// Reads such ranges.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_get_2d(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d(
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
     offset: usize,
@@ -63,7 +68,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_get_2d(
 
 /// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the back end has been waited for.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_set_async(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_async(
     backend: Arg<Backend>,
     tensor: Arg<Tensor>,
     data: *const c_void,
@@ -76,7 +81,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_set_async(
 
 /// Queues `ggml_backend_tensor_get`. `data` is complete once the back end has been waited for.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_get_async(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_async(
     backend: Arg<Backend>,
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
@@ -89,7 +94,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_get_async(
 
 /// Queues `ggml_backend_tensor_set_2d`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_set_2d_async(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d_async(
     backend: Arg<Backend>,
     tensor: Arg<Tensor>,
     data: *const c_void,
@@ -106,7 +111,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_set_2d_async(
 
 /// Queues `ggml_backend_tensor_get_2d`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_get_2d_async(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d_async(
     backend: Arg<Backend>,
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
@@ -139,7 +144,7 @@ unsafe fn pieces<P>(tensors: *const P, [offsets, sizes, host_offsets]: [*const u
 /// Writes one range of each tensor, from `data` plus its entry in `data_offsets`, in as few transfers as the buffers
 /// allow.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_set_n(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_n(
     tensors: *const *mut ggml_tensor,
     data: *const c_void,
     offsets: *const usize,
@@ -153,7 +158,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_set_n(
 
 /// Reads such ranges.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_get_n(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_n(
     tensors: *const *const ggml_tensor,
     data: *mut c_void,
     offsets: *const usize,
@@ -167,13 +172,13 @@ pub unsafe extern "C" fn ggml_backend_tensor_get_n(
 
 /// Copies between two tensors of the same layout, in any buffers.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_tensor_copy(src: ConstArg<Tensor>, dst: Arg<Tensor>) {
+pub extern "C-unwind" fn ggml_backend_tensor_copy(src: ConstArg<Tensor>, dst: Arg<Tensor>) {
     transfer::copy(*src, *dst);
 }
 
 /// `ggml_backend_tensor_copy` for several pairs, in as few transfers as the buffers allow.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_backend_tensor_copy_n(
+pub unsafe extern "C-unwind" fn ggml_backend_tensor_copy_n(
     srcs: *const *const ggml_tensor,
     dsts: *const *mut ggml_tensor,
     n_tensors: usize,
@@ -185,7 +190,7 @@ pub unsafe extern "C" fn ggml_backend_tensor_copy_n(
 
 /// Copies after the work queued on both back ends, and before whatever `backend_dst` is given next.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_backend_tensor_copy_async(
+pub extern "C-unwind" fn ggml_backend_tensor_copy_async(
     backend_src: Arg<Backend>,
     backend_dst: Arg<Backend>,
     src: ConstArg<Tensor>,

@@ -7,20 +7,20 @@ use crate::prelude::*;
 
 /// The softmax of each row.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_soft_max(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_soft_max(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.soft_max(*a, None, 1.0, 0.0, New)
 }
 
 /// `ggml_soft_max` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_soft_max_inplace(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_soft_max_inplace(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.soft_max(*a, None, 1.0, 0.0, InPlace)
 }
 
 /// The softmax of each row of `scale * a + slope * mask`. The mask may be NULL. Each head's ALiBi slope follows from
 /// `max_bias`, and is 1 if that is 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_soft_max_ext(
+pub extern "C-unwind" fn ggml_soft_max_ext(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     mask: Option<Tensor>,
@@ -32,7 +32,7 @@ pub extern "C" fn ggml_soft_max_ext(
 
 /// `ggml_soft_max_ext` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_soft_max_ext_inplace(
+pub extern "C-unwind" fn ggml_soft_max_ext_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     mask: Option<Tensor>,
@@ -44,20 +44,26 @@ pub extern "C" fn ggml_soft_max_ext_inplace(
 
 /// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_soft_max_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
+pub extern "C-unwind" fn ggml_soft_max_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
     amend::set_soft_max_sinks(*a, sinks);
 }
 
 /// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
 /// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, n_dims: c_int, mode: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_rope(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    n_dims: c_int,
+    mode: c_int,
+) -> Tensor {
     ctx.rope(*a, *b, None, Rope::plain(n_dims, mode), New)
 }
 
 /// `ggml_rope` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_inplace(
+pub extern "C-unwind" fn ggml_rope_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -70,7 +76,7 @@ pub extern "C" fn ggml_rope_inplace(
 /// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
 /// pair.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_ext(
+pub extern "C-unwind" fn ggml_rope_ext(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -97,7 +103,7 @@ pub extern "C" fn ggml_rope_ext(
 
 /// `ggml_rope_ext` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_ext_inplace(
+pub extern "C-unwind" fn ggml_rope_ext_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -125,7 +131,7 @@ pub extern "C" fn ggml_rope_ext_inplace(
 /// `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
 /// four `sections` say how many pairs each turns.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_multi(
+pub extern "C-unwind" fn ggml_rope_multi(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -153,7 +159,7 @@ pub extern "C" fn ggml_rope_multi(
 
 /// `ggml_rope_multi` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_multi_inplace(
+pub extern "C-unwind" fn ggml_rope_multi_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -181,7 +187,7 @@ pub extern "C" fn ggml_rope_multi_inplace(
 
 /// The inverse rotation of `ggml_rope_ext`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_ext_back(
+pub extern "C-unwind" fn ggml_rope_ext_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -208,7 +214,7 @@ pub extern "C" fn ggml_rope_ext_back(
 
 /// The inverse rotation of `ggml_rope_multi`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_multi_back(
+pub extern "C-unwind" fn ggml_rope_multi_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -248,14 +254,14 @@ fn settings(
 
 /// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_set_offset(a: Arg<Tensor>, n_offs: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_rope_set_offset(a: Arg<Tensor>, n_offs: c_int) -> Tensor {
     amend::set_rope_offset(*a, n_offs);
     *a
 }
 
 /// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rope_set_truncate(a: Arg<Tensor>, truncate: bool) -> Tensor {
+pub extern "C-unwind" fn ggml_rope_set_truncate(a: Arg<Tensor>, truncate: bool) -> Tensor {
     amend::set_rope_truncation(*a, truncate);
     *a
 }
@@ -264,7 +270,7 @@ pub extern "C" fn ggml_rope_set_truncate(a: Arg<Tensor>, truncate: bool) -> Tens
 /// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
 /// sequences]`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_ext(
+pub extern "C-unwind" fn ggml_flash_attn_ext(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
     k: Arg<Tensor>,
@@ -280,7 +286,7 @@ pub extern "C" fn ggml_flash_attn_ext(
 /// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
 /// that each column of the mask stands for. A negative row is padding, and must be masked.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_ext_rows(
+pub extern "C-unwind" fn ggml_flash_attn_ext_rows(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
     k: Arg<Tensor>,
@@ -296,25 +302,25 @@ pub extern "C" fn ggml_flash_attn_ext_rows(
 
 /// The same as `ggml_prec_get_acc`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_ext_get_prec(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
+pub extern "C-unwind" fn ggml_flash_attn_ext_get_prec(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
     build::accumulator_precision(*a)
 }
 
 /// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_ext_set_n_kv_max(a: Arg<Tensor>, n_kv_max: i32) {
+pub extern "C-unwind" fn ggml_flash_attn_ext_set_n_kv_max(a: Arg<Tensor>, n_kv_max: i32) {
     amend::set_max_visible_cells(*a, n_kv_max);
 }
 
 /// Gives the attention `a` one more score for each head, which has no value.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_ext_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
+pub extern "C-unwind" fn ggml_flash_attn_ext_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
     amend::set_attention_sinks(*a, sinks);
 }
 
 /// Always aborts: ggml defines no gradient for fused attention.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_flash_attn_back(
+pub extern "C-unwind" fn ggml_flash_attn_back(
     _ctx: Arg<Context>,
     _q: Arg<Tensor>,
     _k: Arg<Tensor>,
@@ -328,7 +334,7 @@ pub extern "C" fn ggml_flash_attn_back(
 /// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
 /// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_lightning_indexer(
+pub extern "C-unwind" fn ggml_lightning_indexer(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
     k: Arg<Tensor>,
@@ -342,7 +348,7 @@ pub extern "C" fn ggml_lightning_indexer(
 /// pick with a `score` of minus infinity does not count, `blocks` lists the columns that each pick stands for, and
 /// `extra` lists columns that stay in any case.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_top_k_mask(
+pub extern "C-unwind" fn ggml_top_k_mask(
     ctx: Arg<Context>,
     mask: Arg<Tensor>,
     top_k: Arg<Tensor>,

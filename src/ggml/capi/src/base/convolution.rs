@@ -11,7 +11,7 @@ fn half(kernel: Tensor, dim: usize) -> c_int {
 /// The patches of `b` that the kernel `a` covers, one a row. Here and in the convolutions, `s`, `p` and `d` are the
 /// stride, padding and dilation of each dimension.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_im2col(
+pub extern "C-unwind" fn ggml_im2col(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -29,7 +29,7 @@ pub extern "C" fn ggml_im2col(
 
 /// `ggml_im2col` in three dimensions. The last dimension of both operands holds groups of `n_channels`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_im2col_3d(
+pub extern "C-unwind" fn ggml_im2col_3d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -50,13 +50,13 @@ pub extern "C" fn ggml_im2col_3d(
 
 /// Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_col2im_1d(ctx: Arg<Context>, a: Arg<Tensor>, s0: c_int, oc: c_int, p0: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_col2im_1d(ctx: Arg<Context>, a: Arg<Tensor>, s0: c_int, oc: c_int, p0: c_int) -> Tensor {
     ctx.col2im_1d(*a, s0, size(oc), size(p0))
 }
 
 /// The kernel `[width, channels, filters]` on `[length, channels, batch]`, as a matrix product.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_1d(
+pub extern "C-unwind" fn ggml_conv_1d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -69,13 +69,19 @@ pub extern "C" fn ggml_conv_1d(
 
 /// `ggml_conv_1d`, padded by half the kernel.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_1d_ph(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, s: c_int, d: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_conv_1d_ph(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    b: Arg<Tensor>,
+    s: c_int,
+    d: c_int,
+) -> Tensor {
     ctx.conv_1d(*a, *b, Window::new([s], [half(*a, 0)], [d]))
 }
 
 /// Each channel of `[length, channels]` with its own filter of `[width, 1, channels]`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_1d_dw(
+pub extern "C-unwind" fn ggml_conv_1d_dw(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -88,7 +94,7 @@ pub extern "C" fn ggml_conv_1d_dw(
 
 /// `ggml_conv_1d_dw`, padded by half the kernel.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_1d_dw_ph(
+pub extern "C-unwind" fn ggml_conv_1d_dw_ph(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -100,7 +106,7 @@ pub extern "C" fn ggml_conv_1d_dw_ph(
 
 /// The transposed convolution with a kernel of `[width, filters, channels]`. `p0` must be 0, and `d0` 1.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_transpose_1d(
+pub extern "C-unwind" fn ggml_conv_transpose_1d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -113,7 +119,7 @@ pub extern "C" fn ggml_conv_transpose_1d(
 
 /// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d(
+pub extern "C-unwind" fn ggml_conv_2d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -129,19 +135,19 @@ pub extern "C" fn ggml_conv_2d(
 
 /// `ggml_conv_2d` on patches that do not overlap, without padding.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d_sk_p0(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_conv_2d_sk_p0(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.conv_2d(*a, *b, Window::new([0, 1].map(|dim| a.ne()[dim] as c_int), [0; 2], [1; 2]))
 }
 
 /// `ggml_conv_2d` with a stride of 1, padded by half the kernel.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d_s1_ph(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_conv_2d_s1_ph(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.conv_2d(*a, *b, Window::new([1; 2], [half(*a, 0), half(*a, 1)], [1; 2]))
 }
 
 /// `ggml_conv_2d` in one node, without the memory for patches.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d_direct(
+pub extern "C-unwind" fn ggml_conv_2d_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -157,7 +163,7 @@ pub extern "C" fn ggml_conv_2d_direct(
 
 /// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d_dw(
+pub extern "C-unwind" fn ggml_conv_2d_dw(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -173,7 +179,7 @@ pub extern "C" fn ggml_conv_2d_dw(
 
 /// `ggml_conv_2d_dw` in one node. If the input has its channels innermost, so does the result.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_2d_dw_direct(
+pub extern "C-unwind" fn ggml_conv_2d_dw_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -189,7 +195,7 @@ pub extern "C" fn ggml_conv_2d_dw_direct(
 
 /// The transposed convolution with a kernel of `[width, height, filters, channels]`, without padding.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_transpose_2d_p0(
+pub extern "C-unwind" fn ggml_conv_transpose_2d_p0(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -201,7 +207,7 @@ pub extern "C" fn ggml_conv_transpose_2d_p0(
 /// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
 /// product.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_3d(
+pub extern "C-unwind" fn ggml_conv_3d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,
@@ -221,7 +227,7 @@ pub extern "C" fn ggml_conv_3d(
 
 /// `ggml_conv_3d` in one node.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_conv_3d_direct(
+pub extern "C-unwind" fn ggml_conv_3d_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Arg<Tensor>,

@@ -15,7 +15,7 @@ fn call<F>(fun: Option<F>, n_tasks: c_int, userdata: *mut c_void) -> ggml_custom
 
 /// A result like `a` that `fun` computes on the CPU, on up to `n_tasks` threads at once.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom1(
+pub unsafe extern "C-unwind" fn ggml_map_custom1(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     fun: ggml_custom1_op_t,
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn ggml_map_custom1(
 
 /// `ggml_map_custom1` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom1_inplace(
+pub unsafe extern "C-unwind" fn ggml_map_custom1_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     fun: ggml_custom1_op_t,
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn ggml_map_custom1_inplace(
 
 /// `ggml_map_custom1` with two sources.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom2(
+pub unsafe extern "C-unwind" fn ggml_map_custom2(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Option<Tensor>,
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn ggml_map_custom2(
 
 /// `ggml_map_custom2` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom2_inplace(
+pub unsafe extern "C-unwind" fn ggml_map_custom2_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Option<Tensor>,
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn ggml_map_custom2_inplace(
 
 /// `ggml_map_custom1` with three sources.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom3(
+pub unsafe extern "C-unwind" fn ggml_map_custom3(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Option<Tensor>,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn ggml_map_custom3(
 
 /// `ggml_map_custom3` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_map_custom3_inplace(
+pub unsafe extern "C-unwind" fn ggml_map_custom3_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     b: Option<Tensor>,
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn ggml_map_custom3_inplace(
 
 /// A result of any type and shape that `fun` computes from the sources `args`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_custom_4d(
+pub unsafe extern "C-unwind" fn ggml_custom_4d(
     ctx: Arg<Context>,
     r#type: CEnum<ggml_type>,
     ne0: i64,
@@ -119,7 +119,7 @@ pub unsafe extern "C" fn ggml_custom_4d(
 
 /// `ggml_custom_4d` in the memory of `a`, which is its first source, before `args`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_custom_inplace(
+pub unsafe extern "C-unwind" fn ggml_custom_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
     args: *mut *mut ggml_tensor,

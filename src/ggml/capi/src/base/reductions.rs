@@ -7,102 +7,107 @@ use crate::prelude::*;
 
 /// The sum of all elements.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_sum(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_sum(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.sum(*a)
 }
 
 /// The sum of each row.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_sum_rows(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_sum_rows(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.sum_rows(*a)
 }
 
 /// The running sum along each row.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_cumsum(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_cumsum(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.cumulative_sum(*a)
 }
 
 /// The mean of each row.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_mean(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_mean(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.mean(*a)
 }
 
 /// How many elements of `a` equal those of `b`, as an `I64`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_count_equal(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_count_equal(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.count_equal(*a, *b)
 }
 
 /// Each row with mean 0 and variance 1.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(NORM, *a, eps, New)
 }
 
 /// `ggml_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(NORM, *a, eps, InPlace)
 }
 
 /// Each row divided by its root mean square.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rms_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_rms_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(RMS_NORM, *a, eps, New)
 }
 
 /// `ggml_rms_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_rms_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_rms_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(RMS_NORM, *a, eps, InPlace)
 }
 
 /// Each row divided by its length, or by `eps` if that is more.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_l2_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_l2_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(L2_NORM, *a, eps, New)
 }
 
 /// `ggml_l2_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_l2_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_l2_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.normalize(L2_NORM, *a, eps, InPlace)
 }
 
 /// Each of `n_groups` groups of channels (dimension 2) with mean 0 and variance 1.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_group_norm(ctx: Arg<Context>, a: Arg<Tensor>, n_groups: c_int, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_group_norm(ctx: Arg<Context>, a: Arg<Tensor>, n_groups: c_int, eps: f32) -> Tensor {
     ctx.group_norm(*a, n_groups, eps, New)
 }
 
 /// `ggml_group_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_group_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, n_groups: c_int, eps: f32) -> Tensor {
+pub extern "C-unwind" fn ggml_group_norm_inplace(
+    ctx: Arg<Context>,
+    a: Arg<Tensor>,
+    n_groups: c_int,
+    eps: f32,
+) -> Tensor {
     ctx.group_norm(*a, n_groups, eps, InPlace)
 }
 
 /// The index of the largest element in each row of a matrix.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_argmax(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
+pub extern "C-unwind" fn ggml_argmax(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.argmax(*a)
 }
 
 /// The indices that sort each row.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_argsort(ctx: Arg<Context>, a: Arg<Tensor>, order: CEnum<ggml_sort_order>) -> Tensor {
+pub extern "C-unwind" fn ggml_argsort(ctx: Arg<Context>, a: Arg<Tensor>, order: CEnum<ggml_sort_order>) -> Tensor {
     ctx.argsort(*a, known(order))
 }
 
 /// The indices of each row's `k` largest elements, largest first.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_argsort_top_k(ctx: Arg<Context>, a: Arg<Tensor>, k: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_argsort_top_k(ctx: Arg<Context>, a: Arg<Tensor>, k: c_int) -> Tensor {
     ctx.sorted_top_k(*a, size(k))
 }
 
 /// The indices of each row's `k` largest elements, in any order.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_top_k(ctx: Arg<Context>, a: Arg<Tensor>, k: c_int) -> Tensor {
+pub extern "C-unwind" fn ggml_top_k(ctx: Arg<Context>, a: Arg<Tensor>, k: c_int) -> Tensor {
     ctx.top_k(*a, size(k))
 }

@@ -70,10 +70,11 @@ unsafe fn compute(graph: Graph, plan: &ggml_cplan) -> CEnum<ggml_status> {
         /// Taken out while in use, since a custom operator may compute a graph of its own.
         static IDLE: Cell<Option<Executor>> = const { Cell::new(None) };
     }
-    let mut executor = IDLE.take().unwrap_or_default();
+    // In an exit handler or a later thread-local destructor `IDLE` is gone, and the executor lasts for this call.
+    let mut executor = IDLE.try_with(Cell::take).ok().flatten().unwrap_or_default();
     // SAFETY: the caller's promise.
     let status = unsafe { backend::compute(&mut executor, graph, plan) };
-    IDLE.set(Some(executor));
+    let _ = IDLE.try_with(|idle| idle.set(Some(executor)));
     raw_status(status)
 }
 

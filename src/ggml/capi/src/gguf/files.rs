@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::{self, BufReader, Read, Write};
 
+use ::ggml_backend::exception::{Exception, catch};
 use ggml_core::gguf::{File, Tensors};
 use libc::FILE;
 
@@ -60,10 +61,14 @@ struct Fetcher<F> {
     max_len: usize,
 }
 
-impl<F: FnMut(&mut [u8], u64) -> usize> Read for Fetcher<F> {
+impl<F: FnMut(&mut [u8], u64) -> Result<usize, Exception>> Read for Fetcher<F> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let len = bytes.len().min(self.max_len);
-        let count = if len == 0 { 0 } else { (self.fetch)(&mut bytes[..len], self.position).min(len) };
+        let count = if len == 0 {
+            0
+        } else {
+            (self.fetch)(&mut bytes[..len], self.position).map_err(io::Error::other)?.min(len)
+        };
         self.position += count as u64;
         Ok(count)
     }
@@ -141,9 +146,10 @@ pub unsafe extern "C" fn gguf_init_from_callback(
     params: gguf_init_params,
 ) -> Option<Box<File>> {
     let callback = callback?;
-    // SAFETY: the caller vouches for its callback.
-    let fetch =
-        |bytes: &mut [u8], offset| unsafe { callback(userdata, bytes.as_mut_ptr().cast(), offset, bytes.len()) };
+    let fetch = |bytes: &mut [u8], offset| {
+        // SAFETY: the caller vouches for its callback.
+        catch(|| unsafe { callback.may_throw()(userdata, bytes.as_mut_ptr().cast(), offset, bytes.len()) })
+    };
     let source = Fetcher { fetch, position: 0, max_len: if max_chunk_read == 0 { usize::MAX } else { max_chunk_read } };
     // SAFETY: the caller's promise.
     unsafe { read("a GGUF stream", Ok((source.take(max_expected_size), (0, max_expected_size))), params) }

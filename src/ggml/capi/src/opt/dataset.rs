@@ -7,7 +7,7 @@ use crate::prelude::*;
 /// Room for `ndata` examples of `ne_datapoint` elements, each with `ne_label` (which may be 0) of label. They are
 /// shuffled in shards of `ndata_shard`. NULL if there is not enough memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_init(
+pub extern "C-unwind" fn ggml_opt_dataset_init(
     type_data: CEnum<ggml_type>,
     type_label: CEnum<ggml_type>,
     ne_datapoint: i64,
@@ -26,38 +26,42 @@ pub extern "C" fn ggml_opt_dataset_init(
 
 /// Frees a dataset and its tensors.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_free(dataset: Option<Box<Dataset>>) {
+pub extern "C-unwind" fn ggml_opt_dataset_free(dataset: Option<Box<Dataset>>) {
     drop(dataset);
 }
 
 /// How many examples it has.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_ndata(dataset: Arg<&Dataset>) -> i64 {
+pub extern "C-unwind" fn ggml_opt_dataset_ndata(dataset: Arg<&Dataset>) -> i64 {
     dataset.n_examples() as i64
 }
 
 /// The examples, one a row, in host memory for the caller to fill.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_data(dataset: Arg<&Dataset>) -> Tensor {
+pub extern "C-unwind" fn ggml_opt_dataset_data(dataset: Arg<&Dataset>) -> Tensor {
     dataset.data
 }
 
 /// Their labels, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_labels(dataset: Arg<&Dataset>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_dataset_labels(dataset: Arg<&Dataset>) -> Option<Tensor> {
     dataset.labels
 }
 
 /// Shuffles the first `idata` examples, or all if that is negative.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_shuffle(mut opt_ctx: Arg<&mut Trainer>, mut dataset: Arg<&mut Dataset>, idata: i64) {
+pub extern "C-unwind" fn ggml_opt_dataset_shuffle(
+    mut opt_ctx: Arg<&mut Trainer>,
+    mut dataset: Arg<&mut Dataset>,
+    idata: i64,
+) {
     opt_ctx.shuffle(&mut dataset, idata.try_into().ok());
 }
 
 /// Copies batch number `ibatch` into tensors, whose size is that of a batch. `labels_batch` is NULL if there are no
 /// labels.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_dataset_get_batch(
+pub extern "C-unwind" fn ggml_opt_dataset_get_batch(
     dataset: Arg<&Dataset>,
     data_batch: Arg<Tensor>,
     labels_batch: Option<Tensor>,
@@ -68,7 +72,7 @@ pub extern "C" fn ggml_opt_dataset_get_batch(
 
 /// Copies batch number `ibatch` into host memory, where a batch of examples has `nb_data_batch` bytes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_opt_dataset_get_batch_host(
+pub unsafe extern "C-unwind" fn ggml_opt_dataset_get_batch_host(
     dataset: Arg<&Dataset>,
     data_batch: *mut c_void,
     nb_data_batch: usize,

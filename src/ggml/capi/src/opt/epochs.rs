@@ -11,7 +11,7 @@ use crate::prelude::*;
 /// Trains a static model on the first `idata_split` examples (all, if that is negative), and evaluates it on the rest.
 /// The results and callbacks may be NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_opt_epoch(
+pub unsafe extern "C-unwind" fn ggml_opt_epoch(
     opt_ctx: ggml_opt_context_t,
     dataset: ggml_opt_dataset_t,
     result_train: ggml_opt_result_t,
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn ggml_opt_epoch(
             // SAFETY: as above, the result is null or valid, and the caller vouches for its callback.
             unsafe {
                 (*trainer).run_batch(&*examples, index, train, result.cast::<Outcome>().as_mut());
-                callback.inspect(|callback| callback(train, opt_ctx, dataset, result, done, count, start));
+                callback.inspect(|callback| callback.may_throw()(train, opt_ctx, dataset, result, done, count, start));
             }
         }
     }
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn ggml_opt_epoch_callback_progress_bar(
 /// `val_split` of them for evaluation. `inputs` must have memory, and its rows are one batch. `get_opt_pars` gets a
 /// pointer to the epoch's number, an `int64_t` from 1.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_opt_fit(
+pub unsafe extern "C-unwind" fn ggml_opt_fit(
     backend_sched: ggml_backend_sched_t,
     ctx_compute: Arg<Context>,
     inputs: Arg<Tensor>,

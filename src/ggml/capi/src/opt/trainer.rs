@@ -23,7 +23,7 @@ pub unsafe extern "C" fn ggml_opt_get_constant_optimizer_params(userdata: *mut c
 
 /// Settings for a step of AdamW after each batch, with a new graph for each.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_default_params(
+pub extern "C-unwind" fn ggml_opt_default_params(
     backend_sched: ggml_backend_sched_t,
     loss_type: CEnum<ggml_opt_loss_type>,
 ) -> ggml_opt_params {
@@ -44,7 +44,7 @@ pub extern "C" fn ggml_opt_default_params(
 /// A training context. All that the settings point to must outlive it. Examples lie along dimension 1 of the model's
 /// inputs and outputs.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_opt_init(params: ggml_opt_params) -> Box<Trainer<'static>> {
+pub unsafe extern "C-unwind" fn ggml_opt_init(params: ggml_opt_params) -> Box<Trainer<'static>> {
     // SAFETY: the caller's promise.
     let (scheduler, context, inputs, outputs) = unsafe {
         (
@@ -72,80 +72,80 @@ pub unsafe extern "C" fn ggml_opt_init(params: ggml_opt_params) -> Box<Trainer<'
         period: size(params.opt_period),
         optimizer: known(params.optimizer),
         // SAFETY: the caller vouches for its callback.
-        schedule: Box::new(move || unsafe { schedule(params.get_opt_pars_ud) }),
+        schedule: Box::new(move || unsafe { schedule.may_throw()(params.get_opt_pars_ud) }),
     };
     Box::new(Trainer::new(scheduler, settings, fixed))
 }
 
 /// Frees a training context.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_free(opt_ctx: Option<Box<Trainer>>) {
+pub extern "C-unwind" fn ggml_opt_free(opt_ctx: Option<Box<Trainer>>) {
     drop(opt_ctx);
 }
 
 /// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_reset(mut opt_ctx: Arg<&mut Trainer>, optimizer: bool) {
+pub extern "C-unwind" fn ggml_opt_reset(mut opt_ctx: Arg<&mut Trainer>, optimizer: bool) {
     opt_ctx.reset(optimizer);
 }
 
 /// Whether the model was given once, and not for each batch.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_static_graphs(opt_ctx: Arg<&Trainer>) -> bool {
+pub extern "C-unwind" fn ggml_opt_static_graphs(opt_ctx: Arg<&Trainer>) -> bool {
     opt_ctx.is_fixed()
 }
 
 /// The model's inputs. Unless the graphs are static, this and the next five last only for one batch.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_inputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_inputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.model()?.inputs)
 }
 
 /// The model's outputs.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_outputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_outputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.model()?.outputs)
 }
 
 /// What the outputs should be, for the caller to set. NULL if the loss needs none.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_labels(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_labels(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.labels
 }
 
 /// The loss.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_loss(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_loss(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.loss()?.value)
 }
 
 /// Each example's likeliest class. NULL unless the loss is the cross entropy.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_pred(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_pred(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.predictions
 }
 
 /// How many of those are right. NULL unless the loss is the cross entropy.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_ncorrect(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_ncorrect(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.n_correct
 }
 
 /// The tensor in which a parameter's gradient adds up until the next step, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_grad_acc(opt_ctx: Arg<&Trainer>, node: Arg<Tensor>) -> Option<Tensor> {
+pub extern "C-unwind" fn ggml_opt_grad_acc(opt_ctx: Arg<&Trainer>, node: Arg<Tensor>) -> Option<Tensor> {
     opt_ctx.accumulator(*node)
 }
 
 /// The context's optimizer.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_context_optimizer_type(opt_ctx: Arg<&Trainer>) -> CEnum<ggml_opt_optimizer_type> {
+pub extern "C-unwind" fn ggml_opt_context_optimizer_type(opt_ctx: Arg<&Trainer>) -> CEnum<ggml_opt_optimizer_type> {
     opt_ctx.optimizer().into()
 }
 
 /// `adamw` or `sgd`.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_optimizer_name(optimizer: CEnum<ggml_opt_optimizer_type>) -> *const c_char {
+pub extern "C-unwind" fn ggml_opt_optimizer_name(optimizer: CEnum<ggml_opt_optimizer_type>) -> *const c_char {
     let name = match optimizer.get() {
         Some(ggml_opt_optimizer_type::ADAMW) => c"adamw",
         Some(ggml_opt_optimizer_type::SGD) => c"sgd",
@@ -157,7 +157,7 @@ pub extern "C" fn ggml_opt_optimizer_name(optimizer: CEnum<ggml_opt_optimizer_ty
 /// Gives the model for the next batch, unless the graphs are static. `ctx_compute` needs room for the backward pass and
 /// two copies of the graph.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_prepare_alloc(
+pub extern "C-unwind" fn ggml_opt_prepare_alloc(
     mut opt_ctx: Arg<&mut Trainer>,
     ctx_compute: Arg<Context>,
     gf: Arg<Graph>,
@@ -169,12 +169,12 @@ pub extern "C" fn ggml_opt_prepare_alloc(
 
 /// Allocates the next batch, with gradients if `backward`. Set its inputs and labels after this.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_alloc(mut opt_ctx: Arg<&mut Trainer>, backward: bool) {
+pub extern "C-unwind" fn ggml_opt_alloc(mut opt_ctx: Arg<&mut Trainer>, backward: bool) {
     opt_ctx.allocate(backward);
 }
 
 /// Computes the allocated batch, takes a step if one is due, and adds the batch to `result` unless that is NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_opt_eval(mut opt_ctx: Arg<&mut Trainer>, result: Option<&mut Outcome>) {
+pub extern "C-unwind" fn ggml_opt_eval(mut opt_ctx: Arg<&mut Trainer>, result: Option<&mut Outcome>) {
     opt_ctx.evaluate(result);
 }

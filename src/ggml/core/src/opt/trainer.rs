@@ -206,7 +206,10 @@ impl<'a> Trainer<'a> {
             self.state.begin_step((self.settings.schedule)());
             self.has_stepped = true;
         }
-        self.scheduler.compute(batch.graph).unwrap_or_else(|status| abort!("a training batch ended with {status:?}"));
+        if let Err(status) = self.scheduler.compute(batch.graph) {
+            // `ggml_opt_eval` has no result, and its caller must not take the batch for computed.
+            ::ggml_backend::exception::throw(&format!("a training batch ended with {status:?}"));
+        }
         if batch.depth != FORWARD {
             self.n_accumulated = (self.n_accumulated + 1) % self.settings.period;
         }

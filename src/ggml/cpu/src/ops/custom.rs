@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::time::{Duration, Instant};
 
 use ggml_abi::{Tensor, ggml_custom_op_t, ggml_custom1_op_t, ggml_custom2_op_t, ggml_custom3_op_t, ggml_op};
+use ggml_backend::exception::{MayThrow, catch};
 
 use super::node::Node;
 
@@ -20,10 +21,13 @@ pub fn call(node: &Node) {
             ($kind:ty $(, $operand:ident)*) => {{
                 // SAFETY: this is the function type of the node's operator.
                 let params = unsafe { tensor.custom_params::<$kind>() };
-                let function = params.fun.expect("a custom operator has a function");
+                let function = params.fun.expect("a custom operator has a function").may_throw();
                 for task in range {
                     // SAFETY: whoever built the node promised that the function takes these arguments.
-                    unsafe { function(tensor.as_ptr(), $($operand,)* task as c_int, tasks as c_int, params.userdata) };
+                    let run = || unsafe {
+                        function(tensor.as_ptr(), $($operand,)* task as c_int, tasks as c_int, params.userdata)
+                    };
+                    catch(run).unwrap_or_else(|exception| exception.raise());
                 }
             }};
         }

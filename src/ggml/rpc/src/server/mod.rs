@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use ggml_abi::ggml_backend_set_n_threads_t;
+use ggml_backend::exception::catch;
 use ggml_backend::{Backend, Device, Owned, info, warn};
 use session::Session;
 
@@ -57,7 +58,7 @@ impl Server {
 
     /// Serves one client until it leaves or breaks the protocol.
     pub fn serve_client(&self, stream: TcpStream) -> io::Result<()> {
-        Session::start(self, stream)?.map_or(Ok(()), Session::run)
+        catch(|| Session::start(self, stream)?.map_or(Ok(()), Session::run)).map_err(io::Error::other)?
     }
 
     fn open_backend(&self, device: Device) -> io::Result<Owned<Backend>> {

@@ -5,14 +5,14 @@ use std::io;
 
 use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_log_level, ggml_tensor, gguf_context};
-use ggml_client::{Registry, sys};
+use ggml_client::{MayThrow, Registry, catch, sys};
 use ggml_gguf::Header;
 use libc::FILE;
 use llama_runtime::{Cancelled, Mapping, Model, ModelFile};
 
-use super::llama_model;
 use super::params::llama_model_params;
-use crate::boundary::{Handle, array, guard, path, required};
+use super::{llama_model, llama_model_free};
+use crate::boundary::{Handle, array, call_back, guard, path, required};
 use crate::logging;
 use crate::types::llama_model_kv_override;
 use crate::vocab::llama_vocab;
@@ -40,7 +40,7 @@ pub(crate) unsafe fn load(
     let mut dots = 0;
     let mut progress = |share: f32| match params.progress_callback {
         // SAFETY: the caller gave this function with this pointer.
-        Some(callback) => unsafe { callback(share, params.progress_callback_user_data) },
+        Some(callback) => call_back(|| unsafe { callback.may_throw()(share, params.progress_callback_user_data) }),
         None => {
             let due = (100.0 * share) as usize;
             if due > dots {
@@ -126,17 +126,16 @@ pub unsafe extern "C" fn llama_model_init_from_user(
 ) -> Handle<llama_model> {
     guard(Handle::NULL, || {
         ensure!(!metadata.is_null(), "the metadata is NULL");
-        let fill = required(set_tensor_data, "set_tensor_data")?;
+        let fill = required(set_tensor_data, "set_tensor_data")?.may_throw();
         // SAFETY: the caller's promise, and the buffer has the size that ggml asked for.
         unsafe {
             let mut bytes = vec![0u8; sys::gguf_get_meta_size(metadata)];
             sys::gguf_get_meta_data(metadata, bytes.as_mut_ptr().cast());
             let model = load(ModelFile::from_header(Header::parse(&bytes).context("the metadata")?), &params, false)?;
             let weights = model.get().map(|model| model.inner.weights()).unwrap_or_default();
-            weights
-                .iter()
-                .filter(|weight| weight.has_data())
-                .for_each(|weight| fill(weight.as_ptr(), set_tensor_data_ud));
+            for weight in weights.iter().filter(|weight| weight.has_data()) {
+                catch(|| fill(weight.as_ptr(), set_tensor_data_ud)).inspect_err(|_| llama_model_free(model))?;
+            }
             Ok(model)
         }
     })

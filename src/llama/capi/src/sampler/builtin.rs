@@ -107,22 +107,22 @@ pub unsafe fn roll_back(sampler: *mut llama_sampler) {
     }
 }
 
-unsafe extern "C" fn name(sampler: *const llama_sampler) -> *const c_char {
+unsafe extern "C-unwind" fn name(sampler: *const llama_sampler) -> *const c_char {
     // SAFETY: the caller's promise.
     unsafe { inspect(sampler) }.map_or(c"(null)", |builtin| &*builtin.name as &CStr).as_ptr()
 }
 
-unsafe extern "C" fn accept(sampler: *mut llama_sampler, token: llama_token) {
+unsafe extern "C-unwind" fn accept(sampler: *mut llama_sampler, token: llama_token) {
     // SAFETY: the caller's promise.
     unsafe { with(sampler, |builtin| builtin.update(|sampler| sampler.accept(token))) }
 }
 
-unsafe extern "C" fn reset(sampler: *mut llama_sampler) {
+unsafe extern "C-unwind" fn reset(sampler: *mut llama_sampler) {
     // SAFETY: the caller's promise.
     unsafe { with(sampler, |builtin| builtin.update(|sampler| sampler.reset())) }
 }
 
-unsafe extern "C" fn apply(sampler: *mut llama_sampler, list: *mut llama_token_data_array) {
+unsafe extern "C-unwind" fn apply(sampler: *mut llama_sampler, list: *mut llama_token_data_array) {
     let body = |builtin: &mut Builtin| {
         // SAFETY: the caller's promise.
         let list = required(unsafe { list.as_mut() }, "the list of candidates")?;
@@ -139,12 +139,12 @@ unsafe extern "C" fn apply(sampler: *mut llama_sampler, list: *mut llama_token_d
     unsafe { with(sampler, body) }
 }
 
-unsafe extern "C" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
+unsafe extern "C-unwind" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
     // SAFETY: the caller's promise.
     unsafe { inspect(sampler) }.map_or(ptr::null_mut(), |builtin| wrap_boxed(builtin.kind, builtin.sampler.clone()))
 }
 
-unsafe extern "C" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
+unsafe extern "C-unwind" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
     // SAFETY: the caller's promise.
     unsafe {
         let state = inspect(source).map(|source| source.sampler.clone());
@@ -152,7 +152,7 @@ unsafe extern "C" fn copy_state(source: *const llama_sampler, target: *mut llama
     }
 }
 
-unsafe extern "C" fn backend_init(
+unsafe extern "C-unwind" fn backend_init(
     sampler: *mut llama_sampler,
     memory: ggml_backend_buffer_type_t,
     n_outputs: u32,
@@ -176,7 +176,7 @@ unsafe extern "C" fn backend_init(
     }
 }
 
-unsafe extern "C" fn backend_apply(
+unsafe extern "C-unwind" fn backend_apply(
     sampler: *mut llama_sampler,
     context: *mut ggml_context,
     graph: *mut ggml_cgraph,
@@ -204,7 +204,7 @@ unsafe extern "C" fn backend_apply(
     }
 }
 
-unsafe extern "C" fn backend_set_input(sampler: *mut llama_sampler) {
+unsafe extern "C-unwind" fn backend_set_input(sampler: *mut llama_sampler) {
     // SAFETY: the caller's promise: the graph that the inputs were made in is still there. The bits fill each input.
     unsafe {
         with(sampler, |Builtin { sampler, inputs, several_outputs, .. }| {
@@ -224,7 +224,7 @@ unsafe extern "C" fn backend_set_input(sampler: *mut llama_sampler) {
     }
 }
 
-unsafe extern "C" fn backend_reset(sampler: *mut llama_sampler) {
+unsafe extern "C-unwind" fn backend_reset(sampler: *mut llama_sampler) {
     // SAFETY: the caller's promise.
     unsafe {
         with(sampler, |builtin| {

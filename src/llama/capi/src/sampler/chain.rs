@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
 
 use super::{
-    builtin, call, context_of, create, free_context, llama_sampler, llama_sampler_accept, llama_sampler_copy,
-    llama_sampler_data, llama_sampler_free, llama_sampler_i, llama_sampler_reset, llama_token_data_array, try_clone,
+    builtin, call, context_of, create, free_context, llama_sampler, llama_sampler_copy, llama_sampler_data,
+    llama_sampler_free, llama_sampler_i, llama_sampler_reset, llama_token_data_array, try_accept, try_clone,
 };
 use crate::boundary::guard;
 use crate::types::llama_token;
@@ -34,7 +34,7 @@ pub struct llama_perf_sampler_data {
 
 /// It is only ever shared, since a custom member may look at its chain while that runs.
 #[derive(Default)]
-struct Chain {
+pub(super) struct Chain {
     /// Null stands for a sampler that could not be made. Sampling without it would ignore, say, a grammar.
     members: RefCell<Vec<*mut llama_sampler>>,
     /// How many of the first members run in a graph.
@@ -53,6 +53,22 @@ impl Chain {
         self.members().take(self.n_in_graph.get())
     }
 
+    /// Tells every member, even if one throws, so that they agree about the text. The error is the first.
+    pub(super) fn accept(&self, token: llama_token) -> Result<()> {
+        let mut outcome = Ok(());
+        self.timed(|| {
+            for member in self.members() {
+                // SAFETY: the chain owns its members.
+                let accepted = unsafe { try_accept(member, token) };
+                if outcome.is_ok() {
+                    outcome = accepted;
+                }
+            }
+        });
+        self.n_accepted.update(|count| count.saturating_add(1));
+        outcome
+    }
+
     fn timed(&self, work: impl FnOnce()) {
         let start = self.is_timed.then(Instant::now);
         work();
@@ -67,7 +83,7 @@ impl Drop for Chain {
     }
 }
 
-unsafe fn as_chain<'a>(sampler: *const llama_sampler) -> Option<&'a Chain> {
+pub(super) unsafe fn as_chain<'a>(sampler: *const llama_sampler) -> Option<&'a Chain> {
     // SAFETY: the caller's promise, and the table says what the context is.
     unsafe { context_of::<Chain>(sampler, &TABLE)?.as_ref() }
 }
@@ -110,7 +126,7 @@ pub(super) unsafe fn are_alike(a: *const llama_sampler, b: *const llama_sampler)
 /// Defines the entries of the table that return nothing. Each has the chain at hand, and may call its members.
 macro_rules! entries {
     ($(fn $name:ident($chain:ident $(, $argument:ident: $ty:ty)*) $body:block)+) => {$(
-        unsafe extern "C" fn $name(sampler: *mut llama_sampler $(, $argument: $ty)*) {
+        unsafe extern "C-unwind" fn $name(sampler: *mut llama_sampler $(, $argument: $ty)*) {
             // SAFETY: the caller's promise, which the members get in turn.
             unsafe { if let Some($chain) = as_chain(sampler) $body }
         }
@@ -119,8 +135,7 @@ macro_rules! entries {
 
 entries! {
     fn accept(chain, token: llama_token) {
-        chain.timed(|| chain.members().for_each(|member| llama_sampler_accept(member, token)));
-        chain.n_accepted.update(|count| count.saturating_add(1));
+        guard((), || chain.accept(token));
     }
 
     fn apply(chain, candidates: *mut llama_token_data_array) {
@@ -152,11 +167,11 @@ entries! {
     }
 }
 
-extern "C" fn name(_: *const llama_sampler) -> *const c_char {
+extern "C-unwind" fn name(_: *const llama_sampler) -> *const c_char {
     c"chain".as_ptr()
 }
 
-unsafe extern "C" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
+unsafe extern "C-unwind" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
     // SAFETY: the caller's promise.
     guard(ptr::null_mut(), || unsafe {
         let (chain, mut clone) = (open(sampler)?, Chain::default());
@@ -168,7 +183,7 @@ unsafe extern "C" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler 
     })
 }
 
-unsafe extern "C" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
+unsafe extern "C-unwind" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
     // SAFETY: the caller's promise.
     unsafe {
         let (Some(source), Some(target)) = (as_chain(source), as_chain(target)) else { return };
@@ -178,7 +193,7 @@ unsafe extern "C" fn copy_state(source: *const llama_sampler, target: *mut llama
     }
 }
 
-unsafe extern "C" fn backend_init(
+unsafe extern "C-unwind" fn backend_init(
     sampler: *mut llama_sampler,
     memory: ggml_backend_buffer_type_t,
     n_outputs: u32,
@@ -189,6 +204,10 @@ unsafe extern "C" fn backend_init(
         let is_whole = chain.members().all(|member| !member.is_null());
         let runs =
             |&member: &*mut llama_sampler| is_whole && call!(member, backend_init, memory, n_outputs) == Some(true);
+        // If a member throws, all run on the CPU.
+        for inner in family(sampler).into_iter().filter_map(|member| as_chain(member)) {
+            inner.n_in_graph.set(0);
+        }
         chain.n_in_graph.set(chain.members().take_while(runs).count());
         // An inner chain that runs only in part runs nowhere but on the CPU.
         for inner in chain.members().skip(chain.n_in_graph.get()).flat_map(|member| family(member)) {

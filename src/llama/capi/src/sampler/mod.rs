@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 pub use chain::*;
 pub use constructors::*;
 use ggml_abi::{ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
+use ggml_client::catch;
 pub use sample::*;
 
 use crate::boundary::{guard, required};
@@ -59,16 +60,16 @@ pub struct llama_sampler_data {
 /// The functions of a kind of sampler. Only `apply` is required, and `clone` and `free` if there is a context.
 #[repr(C)]
 pub struct llama_sampler_i {
-    pub name: Option<unsafe extern "C" fn(smpl: *const llama_sampler) -> *const c_char>,
-    pub accept: Option<unsafe extern "C" fn(smpl: *mut llama_sampler, token: llama_token)>,
-    pub apply: Option<unsafe extern "C" fn(smpl: *mut llama_sampler, cur_p: *mut llama_token_data_array)>,
-    pub reset: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
-    pub clone: Option<unsafe extern "C" fn(smpl: *const llama_sampler) -> *mut llama_sampler>,
+    pub name: Option<unsafe extern "C-unwind" fn(smpl: *const llama_sampler) -> *const c_char>,
+    pub accept: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler, token: llama_token)>,
+    pub apply: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler, cur_p: *mut llama_token_data_array)>,
+    pub reset: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler)>,
+    pub clone: Option<unsafe extern "C-unwind" fn(smpl: *const llama_sampler) -> *mut llama_sampler>,
     /// Frees the context only.
-    pub free: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
+    pub free: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler)>,
     /// Says whether the sampler can run in a graph on this kind of memory, with so many outputs of one sequence.
     pub backend_init: Option<
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             smpl: *mut llama_sampler,
             buft: ggml_backend_buffer_type_t,
             n_outputs_max_per_seq: u32,
@@ -76,7 +77,7 @@ pub struct llama_sampler_i {
     >,
     /// Adds nodes that take note of the selected token.
     pub backend_accept: Option<
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             smpl: *mut llama_sampler,
             ctx: *mut ggml_context,
             gf: *mut ggml_cgraph,
@@ -85,7 +86,7 @@ pub struct llama_sampler_i {
     >,
     /// Adds the sampler's nodes for one output.
     pub backend_apply: Option<
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             smpl: *mut llama_sampler,
             ctx: *mut ggml_context,
             gf: *mut ggml_cgraph,
@@ -93,11 +94,11 @@ pub struct llama_sampler_i {
         ),
     >,
     /// Fills the sampler's input tensors before each run of the graph.
-    pub backend_set_input: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
+    pub backend_set_input: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler)>,
     /// Forgets the tensors of a graph that is about to be replaced.
-    pub backend_reset: Option<unsafe extern "C" fn(smpl: *mut llama_sampler)>,
+    pub backend_reset: Option<unsafe extern "C-unwind" fn(smpl: *mut llama_sampler)>,
     /// Copies what has been learnt from the text, but leaves `dst` its own tensors.
-    pub copy_state: Option<unsafe extern "C" fn(src: *const llama_sampler, dst: *mut llama_sampler)>,
+    pub copy_state: Option<unsafe extern "C-unwind" fn(src: *const llama_sampler, dst: *mut llama_sampler)>,
 }
 
 /// One step from logits to a token, or a chain of such steps. Only one thread may use it at a time.
@@ -107,7 +108,8 @@ pub struct llama_sampler {
     pub ctx: llama_sampler_context_t,
 }
 
-/// Calls an entry of a sampler's table, if there is a sampler, a table and such an entry.
+/// Calls an entry of a sampler's table, if there is a sampler, a table and such an entry. An exception passes
+/// through a chain, and the exported function catches it.
 macro_rules! call {
     ($sampler:expr, $entry:ident $(, $argument:expr)*) => {
         $crate::sampler::table($sampler).and_then(|table| table.$entry).map(|entry| entry($sampler $(, $argument)*))
@@ -132,7 +134,7 @@ unsafe fn context_of<T>(sampler: *const llama_sampler, table: &'static llama_sam
 }
 
 /// The `free` entry for what [`create`] makes.
-unsafe extern "C" fn free_context<T>(sampler: *mut llama_sampler) {
+unsafe extern "C-unwind" fn free_context<T>(sampler: *mut llama_sampler) {
     // SAFETY: the entry is only in tables for contexts of this type.
     drop(unsafe { Box::from_raw((*sampler).ctx.cast::<T>()) });
 }
@@ -148,38 +150,52 @@ pub extern "C" fn llama_sampler_init(iface: *mut llama_sampler_i, ctx: llama_sam
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_name(smpl: *const llama_sampler) -> *const c_char {
     // SAFETY: the caller's promise.
-    unsafe { call!(smpl, name) }.unwrap_or(c"(null)".as_ptr())
+    guard(None, || Ok(catch(|| unsafe { call!(smpl, name) })?)).unwrap_or(c"(null)".as_ptr())
 }
 
 /// Tells the sampler that a token was added to the text.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_accept(smpl: *mut llama_sampler, token: llama_token) {
     // SAFETY: the caller's promise.
-    unsafe { call!(smpl, accept, token) };
+    guard((), || unsafe { try_accept(smpl, token) });
 }
 
-/// Lets the sampler work on the candidates.
+unsafe fn try_accept(sampler: *mut llama_sampler, token: llama_token) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match chain::as_chain(sampler) {
+            Some(chain) => chain.accept(token),
+            None => Ok(catch(|| _ = call!(sampler, accept, token))?),
+        }
+    }
+}
+
+/// Lets the sampler work on the candidates. If a custom one throws, none is selected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_apply(smpl: *mut llama_sampler, cur_p: *mut llama_token_data_array) {
-    guard((), || {
-        ensure!(!cur_p.is_null(), "the list of candidates is NULL");
-        // SAFETY: the caller's promise.
-        ensure!(smpl.is_null() || unsafe { call!(smpl, apply, cur_p) }.is_some(), "the sampler has no apply function");
-        Ok(())
-    });
+    // SAFETY: the caller's promise.
+    guard((), || unsafe { try_apply(smpl, cur_p) });
+}
+
+unsafe fn try_apply(sampler: *mut llama_sampler, candidates: *mut llama_token_data_array) -> Result<()> {
+    ensure!(!candidates.is_null(), "the list of candidates is NULL");
+    // SAFETY: the caller's promise, and the list is not null.
+    let called = unsafe { catch(|| call!(sampler, apply, candidates)).inspect_err(|_| (*candidates).selected = -1) }?;
+    ensure!(sampler.is_null() || called.is_some(), "the sampler has no apply function");
+    Ok(())
 }
 
 /// Makes the sampler forget the text, and start its random numbers again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_reset(smpl: *mut llama_sampler) {
     // SAFETY: the caller's promise.
-    unsafe { call!(smpl, reset) };
+    guard(None, || Ok(catch(|| unsafe { call!(smpl, reset) })?));
 }
 
 unsafe fn try_clone(sampler: *const llama_sampler) -> Result<*mut llama_sampler> {
     // SAFETY: the caller's promise.
     let (&llama_sampler { iface, ctx }, clone) =
-        unsafe { (required(sampler.as_ref(), "the sampler")?, call!(sampler, clone)) };
+        unsafe { (required(sampler.as_ref(), "the sampler")?, catch(|| call!(sampler, clone))?) };
     let clone = clone.or_else(|| ctx.is_null().then(|| llama_sampler_init(iface, ctx)));
     clone.filter(|clone| !clone.is_null()).context("the sampler cannot be cloned")
 }
@@ -200,7 +216,7 @@ pub unsafe extern "C" fn llama_sampler_copy(src: *const llama_sampler, dst: *mut
     // SAFETY: the caller's promise.
     guard((), || unsafe {
         ensure!(chain::are_alike(src, dst), "the samplers are of different kinds");
-        if call!(src, copy_state, dst).is_none() {
+        if catch(|| call!(src, copy_state, dst))?.is_none() {
             let clone = try_clone(src)?;
             ptr::swap(clone, dst);
             llama_sampler_free(clone);
@@ -215,7 +231,7 @@ pub unsafe extern "C" fn llama_sampler_free(smpl: *mut llama_sampler) {
     if !smpl.is_null() {
         // SAFETY: the caller's promise; every sampler comes from `llama_sampler_init`.
         unsafe {
-            call!(smpl, free);
+            guard(None, || Ok(catch(|| call!(smpl, free))?));
             drop(Box::from_raw(smpl));
         }
     }

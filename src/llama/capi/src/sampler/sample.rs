@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{llama_sampler, llama_sampler_accept, llama_sampler_apply, llama_token_data, llama_token_data_array};
+use super::{llama_sampler, llama_token_data, llama_token_data_array, try_accept, try_apply};
 use crate::boundary::{Handle, array, guard};
 use crate::context::llama_context;
 use crate::outputs::*;
@@ -36,7 +36,7 @@ unsafe fn select(sampler: *mut llama_sampler, candidates: &mut [llama_token_data
         llama_token_data_array { data: candidates.as_mut_ptr(), size: candidates.len(), selected: -1, sorted: false };
     // SAFETY: the caller's promise, and a sampler leaves a valid list.
     let left = unsafe {
-        llama_sampler_apply(sampler, &raw mut list);
+        try_apply(sampler, &raw mut list)?;
         array(list.data, list.size, "the list of candidates")?
     };
     Ok(left
@@ -47,8 +47,8 @@ unsafe fn select(sampler: *mut llama_sampler, candidates: &mut [llama_token_data
 
 /// Selects a token from output `idx` of the last decode, accepts it and returns it. -1 is the last output.
 ///
-/// It returns `LLAMA_TOKEN_NULL` if that output has no logits or nothing is selected. If the sampler runs in the
-/// context's graph, take a sequence's outputs in order and skip none.
+/// It returns `LLAMA_TOKEN_NULL` if that output has no logits, nothing is selected or a custom sampler throws. If the
+/// sampler runs in the context's graph, take a sequence's outputs in order and skip none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_sample(
     smpl: *mut llama_sampler,
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn llama_sampler_sample(
         if token == LLAMA_TOKEN_NULL {
             token = select(smpl, &mut gather(ctx, idx)?)?;
         }
-        llama_sampler_accept(smpl, token);
+        try_accept(smpl, token)?;
         Ok(token)
     })
 }

@@ -28,13 +28,19 @@ pub enum ProcessError {
 
 impl From<anyhow::Error> for ProcessError {
     fn from(error: anyhow::Error) -> Self {
-        use ggml_client::Error::{Aborted, NoComputeBuffers, OutOfMemory};
+        use ggml_client::Error::{Aborted, Exception, NoComputeBuffers, OutOfMemory};
         match error.downcast_ref() {
             Some(Aborted) => Self::Aborted,
             Some(NoComputeBuffers | OutOfMemory { .. }) => Self::OutOfMemory(error),
+            Some(Exception(exception)) if exception.is_out_of_memory => Self::OutOfMemory(error),
             _ => Self::Failed(error),
         }
     }
+}
+
+/// Runs `body`, in which an exception from a backend or a callback becomes an error like any other.
+fn or_exception(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    ggml_client::catch_raised(body).map_err(ggml_client::Error::Exception)?
 }
 
 impl Context {
@@ -67,6 +73,7 @@ impl Context {
     fn process_parts(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
         let stage = if self.memory.is_some() { stage } else { Stage::Encode };
         self.scheduler.backends().status().map_err(anyhow::Error::from)?;
+        self.memory.iter().try_for_each(Memory::status)?;
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
         let (size, all_outputs) = (self.sizes.micro_batch, self.wants_all_outputs(stage));
         let parts = match self.memory.as_ref().is_some_and(Memory::is_recurrent) {
@@ -77,12 +84,12 @@ impl Context {
             return Err(ProcessError::NoRoom(batch.entries().len()));
         }
         self.stopwatch.start(batch.entries().len());
-        self.apply_shifts()?;
+        or_exception(|| self.apply_shifts())?;
         self.samplers.values().for_each(|sampler| sampler.begin_batch());
         self.outputs.begin(&parts);
         self.scheduler.set_abort_callback(self.abort);
         for part in &parts {
-            if let Err(error) = self.run(stage, part) {
+            if let Err(error) = or_exception(|| self.run(stage, part)) {
                 self.growing_memory(stage).into_iter().for_each(|memory| memory.retract(part));
                 return Err(error.into());
             }

@@ -258,6 +258,11 @@ impl Memory {
         Ok(self.storages().into_iter().try_for_each(Storage::synchronize)?)
     }
 
+    /// Fails if a backend has thrown while a tensor was written. It does not wait.
+    pub fn status(&self) -> Result<()> {
+        Ok(self.storages().into_iter().try_for_each(Storage::status)?)
+    }
+
     /// Whether an entry can be in several sequences.
     pub(crate) fn is_unified(&self) -> bool {
         self.unified

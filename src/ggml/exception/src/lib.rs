@@ -1,0 +1,134 @@
+//! C++ exceptions, which a program's callbacks and llama.cpp's libggml and backends may throw.
+//!
+//! One may unwind through Rust frames, whose destructors run, if the call that throws has the type `extern "C-unwind"`:
+//! see [`MayThrow`]. It ends the process if it reaches an `extern "C"` function or `catch_unwind`, so [`catch`] must
+//! come first.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::panic::{self, AssertUnwindSafe};
+use std::{fmt, mem};
+
+unsafe extern "C-unwind" {
+    fn guanaco_try(
+        body: unsafe extern "C-unwind" fn(*mut c_void),
+        caught: unsafe extern "C" fn(*mut c_void, *const c_char, bool),
+        state: *mut c_void,
+    );
+    fn guanaco_throw(message: *const c_char) -> !;
+}
+
+/// What is kept of an exception that was caught.
+#[derive(Clone, Debug)]
+pub struct Exception {
+    pub message: String,
+    /// Whether it was a `std::bad_alloc`.
+    pub is_out_of_memory: bool,
+}
+
+impl fmt::Display for Exception {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a C++ exception was thrown: {}", self.message)
+    }
+}
+
+impl std::error::Error for Exception {}
+
+impl Exception {
+    /// Goes on unwinding, now as a panic that prints nothing, for [`catch_raised`] or `catch_unwind` to stop.
+    #[cold]
+    pub fn raise(self) -> ! {
+        panic::resume_unwind(Box::new(self))
+    }
+}
+
+/// Runs `body` in a C++ `try` block. Keep code that may panic outside of it: C++ ends the process if a panic passes
+/// this block while the program is handling an exception of its own.
+pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
+    struct State<T, F> {
+        body: Option<F>,
+        outcome: Option<Result<T, Exception>>,
+    }
+
+    unsafe extern "C-unwind" fn run<T, F: FnOnce() -> T>(state: *mut c_void) {
+        // SAFETY: `guanaco_try` passes on the pointer to the state below, which nothing else uses meanwhile.
+        let state = unsafe { &mut *state.cast::<State<T, F>>() };
+        state.outcome = state.body.take().map(|body| Ok(body()));
+    }
+
+    unsafe extern "C" fn caught<T, F>(state: *mut c_void, message: *const c_char, is_out_of_memory: bool) {
+        // SAFETY: as in `run`, and `what()` gives a C string that lasts as long as its exception.
+        let (state, message) = unsafe { (&mut *state.cast::<State<T, F>>(), CStr::from_ptr(message)) };
+        state.outcome = Some(Err(Exception { message: message.to_string_lossy().into_owned(), is_out_of_memory }));
+    }
+
+    let mut state = State { body: Some(body), outcome: None };
+    // SAFETY: both functions are for a state of this type.
+    unsafe { guanaco_try(run::<T, F>, caught::<T, F>, (&raw mut state).cast()) };
+    state.outcome.expect("the body either returned or threw")
+}
+
+/// Runs `body`, and gives back an exception that it [raised](Exception::raise). Any other panic goes on.
+pub fn catch_raised<T>(body: impl FnOnce() -> T) -> Result<T, Exception> {
+    panic::catch_unwind(AssertUnwindSafe(body))
+        .map_err(|payload| *payload.downcast().unwrap_or_else(|other| panic::resume_unwind(other)))
+}
+
+/// Throws a `std::runtime_error`.
+#[cold]
+pub fn throw(message: &str) -> ! {
+    let message = CString::new(message).unwrap_or_default();
+    // SAFETY: it is a C string, which the exception copies.
+    unsafe { guanaco_throw(message.as_ptr()) }
+}
+
+/// A pointer to a C function, which Rust assumes never to unwind.
+pub trait MayThrow {
+    type Unwinding;
+
+    /// The same function, to be called without that assumption.
+    fn may_throw(self) -> Self::Unwinding;
+}
+
+macro_rules! implement_may_throw {
+    ($(($($argument:ident)*))+) => {$(
+        impl<R, $($argument),*> MayThrow for unsafe extern "C" fn($($argument),*) -> R {
+            type Unwinding = unsafe extern "C-unwind" fn($($argument),*) -> R;
+
+            #[inline]
+            fn may_throw(self) -> Self::Unwinding {
+                // SAFETY: a "C" function may be called through a "C-unwind" pointer of the same signature.
+                unsafe { mem::transmute::<Self, Self::Unwinding>(self) }
+            }
+        }
+    )+};
+}
+
+implement_may_throw! {
+    () (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G) (A B C D E F G H) (A B C D E F G H I)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn an_exception_releases_locks_and_keeps_its_message() {
+        let lock = Mutex::new(());
+        let outcome = catch(|| {
+            let _held = lock.lock();
+            throw("stop")
+        });
+        assert_eq!(outcome.unwrap_err().message, "stop");
+        assert!(lock.try_lock().is_ok());
+        assert_eq!(catch(|| 7).unwrap(), 7);
+    }
+
+    #[test]
+    fn only_a_raised_exception_is_given_back() {
+        let exception = catch(|| throw("stop")).unwrap_err();
+        assert_eq!(catch_raised(|| exception.raise()).unwrap_err().message, "stop");
+        assert!(panic::catch_unwind(|| catch_raised(|| panic!("a bug"))).is_err());
+    }
+}
