@@ -74,6 +74,7 @@ unsafe fn compute(step: &Step, is_plain: bool, workers: &Workers) {
         match *step {
             Step::Operator(node, operator) => operator(&Node::new(node, workers)),
             Step::Attention(node) => attention::compute(node, is_plain, workers),
+            Step::UnfusedAttention(node) => attention::unfused::compute(node, is_plain, workers),
             Step::Products(ref nodes) => products::compute(Products::Separate(nodes), is_plain, workers),
             Step::Gated { gates, products, glu } => {
                 products::compute(Products::Gated { gates, products, glu }, is_plain, workers)

@@ -12,6 +12,8 @@ const LOOKAHEAD: usize = 8;
 pub enum Step {
     Operator(Tensor, Operator),
     Attention(Tensor),
+    /// The `MUL_MAT` of values by a softmax.
+    UnfusedAttention(Tensor),
     /// Products that share their tokens.
     Products(Vec<Tensor>),
     /// Two products and the `GLU` of them, which alone is stored.
@@ -35,6 +37,7 @@ impl Step {
         let step = match (ops::find(node), node.op()) {
             (Some(operator), _) => Self::Operator(node, operator),
             (None, ggml_op::FLASH_ATTN_EXT) if attention::supports(node) => Self::Attention(node),
+            _ if attention::unfused::supports(node) => Self::UnfusedAttention(node),
             _ if products::is_product(node) && products::supports(node) => Self::Products(vec![node]),
             _ => return None,
         };
@@ -45,7 +48,9 @@ impl Step {
     /// The last node whose result the step gives.
     pub fn node(&self) -> Tensor {
         match *self {
-            Self::Operator(node, _) | Self::Attention(node) | Self::Unpacking(node) => node,
+            Self::Operator(node, _) | Self::Attention(node) | Self::UnfusedAttention(node) | Self::Unpacking(node) => {
+                node
+            }
             Self::Gated { glu: node, .. } | Self::WeightedNorm { product: node, .. } => node,
             Self::Products(ref nodes) => nodes[nodes.len() - 1],
         }

@@ -8,8 +8,10 @@ mod plain;
 mod segment;
 #[cfg(test)]
 mod tests;
+pub mod unfused;
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use ggml_abi::{Tensor, ggml_type};
 use ggml_simd::Kernels;
@@ -125,7 +127,44 @@ impl<'a> Attention<'a> {
         (slice * self.queries.ne[1] + token) * self.queries.ne[2] + head
     }
 
+    /// A block's queries share their values, each with a weight of 0 for those that are masked from it. That does not
+    /// hide NaN or infinity, so a query that got NaN is computed again in a block of its own, which skips such cells.
     fn attend(&self, kernels: &Kernels, results: Results, workers: &Workers) {
+        let doubtful = self.attend_in_blocks(kernels, results, workers);
+        if doubtful.is_empty() {
+            return;
+        }
+        workers.for_each(doubtful.len(), self.cells() * self.values.ne[0] / 4, |indices, scratch| {
+            let (mut desk, [partial, total]) = Desk::new(self, kernels, 1, scratch);
+            for &query @ [token, head, slice] in &doubtful[indices] {
+                let block = Block { tokens: token..token + 1, heads: head..head + 1, slice };
+                self.walk_segments(&mut desk, &block, partial, total);
+                // SAFETY: each query is listed once, and the results overlap no operand.
+                unsafe { self.write_result(results, query, total) };
+            }
+        });
+    }
+
+    /// Merges a block's partials over all segments into `totals`.
+    fn walk_segments(&self, desk: &mut Desk, block: &Block, partials: &mut [f32], totals: &mut [f32]) {
+        desk.take_queries(block);
+        segment::clear(self, totals);
+        for segment in 0..self.cells().div_ceil(SEGMENT) {
+            desk.attend(block, segment, partials, false);
+            segment::merge(self, &partials[..block.len() * segment::partial_len(self)], totals);
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be using the query's row of the results, and they must overlap no operand.
+    unsafe fn write_result(&self, results: Results, query: [usize; 3], total: &mut [f32]) {
+        let values = segment::finish(total, self.sink_for(query[1]));
+        // SAFETY: the row is this thread's, as required above.
+        unsafe { results.write(self.result_row(query), 0, &values[..self.values.ne[0]]) };
+    }
+
+    /// Returns the queries whose NaN may have come from a cell that only their neighbours see.
+    fn attend_in_blocks(&self, kernels: &Kernels, results: Results, workers: &Workers) -> Vec<[usize; 3]> {
         let [key_len, tokens, heads, slices] = self.queries.ne;
         let shares_a_head =
             |group: &usize| [self.keys, self.values].iter().all(|kv| (heads / kv.ne[2]).is_multiple_of(*group));
@@ -143,11 +182,14 @@ impl<'a> Attention<'a> {
         let (blocks, queries) = (groups * runs, tokens.div_ceil(runs) * group);
         let segments = self.cells().div_ceil(SEGMENT);
         let segment_nanos = SEGMENT * (key_len + self.values.ne[0]) * (queries + 4) / 48;
+        let doubtful = Mutex::new(Vec::new());
         let finish = |block: &Block, totals: &mut [f32]| {
             for (query, total) in block.queries().zip(totals.chunks_exact_mut(segment::partial_len(self))) {
-                let values = segment::finish(total, self.sink_for(query[1]));
+                if segment::has_nan_values(total) {
+                    doubtful.lock().unwrap_or_else(PoisonError::into_inner).push(query);
+                }
                 // SAFETY: each query belongs to one block, and the results overlap no operand.
-                unsafe { results.write(self.result_row(query), 0, &values[..self.values.ne[0]]) };
+                unsafe { self.write_result(results, query, total) };
             }
         };
 
@@ -156,18 +198,14 @@ impl<'a> Attention<'a> {
             && (queries <= FEW_QUERIES || blocks < wanted_items)
             && 4 * partials_len * blocks * segments <= MOST_PARTIAL_BYTES;
         if !is_split {
-            return workers.for_each(blocks, segment_nanos * segments, |indices, scratch| {
+            workers.for_each(blocks, segment_nanos * segments, |indices, scratch| {
                 let (mut desk, [partials, totals]) = Desk::new(self, kernels, queries, scratch);
                 for block in indices.map(block) {
-                    desk.take_queries(&block);
-                    segment::clear(self, totals);
-                    for segment in 0..segments {
-                        desk.attend(&block, segment, partials, false);
-                        segment::merge(self, &partials[..block.len() * segment::partial_len(self)], totals);
-                    }
+                    self.walk_segments(&mut desk, &block, partials, totals);
                     finish(&block, totals);
                 }
             });
+            return doubtful.into_inner().unwrap_or_else(PoisonError::into_inner);
         }
         workers.with_shared(|shared| {
             let [partials] = shared.slices([partials_len * blocks * segments]);
@@ -195,5 +233,6 @@ impl<'a> Attention<'a> {
                 }
             });
         });
+        doubtful.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 }

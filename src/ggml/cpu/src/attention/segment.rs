@@ -67,6 +67,12 @@ pub fn merge(attention: &Attention, partials: &[f32], totals: &mut [f32]) {
     }
 }
 
+/// Whether a merged partial has NaN that came from the values, and not from the weights.
+pub fn has_nan_values(total: &mut [f32]) -> bool {
+    let (values, trailer) = split(total);
+    !trailer[1].is_nan() && values.iter().fold(false, |found, value| found | value.is_nan())
+}
+
 /// Turns the merged partial of all segments into the query's result.
 pub fn finish(total: &mut [f32], sink: Option<f32>) -> &[f32] {
     let (values, trailer) = split(total);

@@ -117,7 +117,10 @@ pub fn soft_max(node: &Node) {
         vectorized! {
             math::scale(out, scale);
             if let Some(mask) = mask {
-                math::add_scaled(out, slope, mask);
+                // A masked score may be NaN, which adding would keep.
+                for (score, &bias) in out.iter_mut().zip(mask) {
+                    *score = if bias == f32::NEG_INFINITY { bias } else { *score + slope * bias };
+                }
             }
             math::soft_max(out, sink);
         }
