@@ -103,6 +103,33 @@ static void decoding_under_a_cap() {
     }, 4 * MIB);
 }
 
+// The batch's vectors are copied twice before any graph is built.
+static void embeddings_under_a_cap() {
+    constexpr int N_ENTRIES = 4096, N_EMBD = 4096;
+    const Settings settings{{".embedding_length", N_EMBD}, {".block_count", 1}, {".attention.key_length", 32}, {".attention.value_length", 32}};
+    const llama_model_ptr model = load(Blueprint{"llama", settings}.write("long vectors"));
+    const auto context = start(model.get(), [](auto & params) { params.n_ctx = params.n_batch = N_ENTRIES, params.n_seq_max = 1; });
+    llama_set_abort_callback(context.get(), [](void *) { return true; }, nullptr);
+    Floats vectors(N_ENTRIES * N_EMBD);
+    under_rising_caps([&] {
+        const int status = llama_decode(context.get(), {N_ENTRIES, nullptr, vectors.data(), nullptr, nullptr, nullptr, nullptr});
+        if (status != 2 && status != -2) abort();
+        return status == 2;
+    }, 24 * MIB);
+}
+
+// What does not fit is the logits, which must be found out before the recurrent states are overwritten.
+static void recurrent_states_under_a_cap() {
+    const Settings settings{{".vocab_size", 30000}, {".block_count", 1}, {".ssm.conv_kernel", 4}, {".ssm.inner_size", 2 * WIDTH},
+                            {".ssm.state_size", 8}, {".ssm.time_step_rank", 8}};
+    const llama_model_ptr model = load(Blueprint{"mamba", settings, "scale$"}.write("wide mamba"));
+    const auto context = start(model.get()), twin = start(model.get());
+    for (const auto * each : {&context, &twin}) decode(*each, {{0, 0, 2}});
+    const Floats expected = decode(twin, {{0, 2, 200}});
+    if (const Limit cap(RLIMIT_AS, address_space() + 8 * MIB); true) CHECK(process(context, {{0, 2, 200}}) == -2);
+    CHECK(last_position(context, 0) == 1 && decode(context, {{0, 2, 200}}) == expected);
+}
+
 static std::map<std::string, std::string> folder_contents() {
     std::map<std::string, std::string> contents;
     for (const auto & entry : std::filesystem::directory_iterator("disk")) {
@@ -150,6 +177,8 @@ int main(int argc, char ** argv) {
             {"a vocabulary under a cap", a_vocabulary_under_a_cap},
             {"a context under a cap", a_context_under_a_cap},
             {"decoding under a cap", decoding_under_a_cap},
+            {"embeddings under a cap", embeddings_under_a_cap},
+            {"recurrent states under a cap", recurrent_states_under_a_cap},
         });
     }
     return run_tests(tests, argc, argv);

@@ -54,6 +54,51 @@ static void same_bits(const std::string & name, const Blueprint & blueprint) {
     CHECK(name == "grok" ? near(interleaved, expected) : interleaved == expected);
 }
 
+// Windows are forgotten and their cells reused, and indexers pick among many keys, each at other times.
+static void same_bits_past_the_window(const std::string & name, const Blueprint & blueprint) {
+    const auto model = load(decaying(blueprint).write(name));
+    const auto last_logits = [&](uint32_t n_ubatch, uint32_t n_sequences) {
+        const auto context = start(model.get(), [&](auto & params) {
+            params.n_ctx = 768 * n_sequences, params.n_batch = 768, params.n_ubatch = n_ubatch, params.n_seq_max = n_sequences;
+            params.swa_full = false;
+        });
+        const llama_seq_id sequence = n_sequences - 1;
+        const Floats prompt = decode(context, {{sequence, 0, 650}});
+        return prompt + decode(context, {{sequence, 650, 651}});
+    };
+    CHECK(last_logits(512, 1) == last_logits(48, 2));
+}
+
+// Sequences 0 and 1 share their first ten tokens.
+static void same_mean(llama_model * model) {
+    const auto means = [&](uint32_t n_ubatch) {
+        const auto context = start(model, [&](auto & params) {
+            params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_MEAN, params.n_ubatch = n_ubatch, params.kv_unified = true;
+        });
+        llama_batch batch = llama_batch_init(120, 0, 2);
+        for (int & at = batch.n_tokens; at < 120; at++) {
+            const llama_seq_id sequence = at < 45 ? 0 : at < 90 ? 1 : 2;
+            batch.pos[at] = at - std::array{0, 35, 90}[sequence], batch.token[at] = token_at(batch.pos[at], sequence), batch.logits[at] = true;
+            batch.n_seq_id[at] = at < 10 ? 2 : 1, batch.seq_id[at][0] = sequence, batch.seq_id[at][1] = 1;
+        }
+        const int status = llama_decode(context.get(), batch);
+        llama_batch_free(batch);
+        CHECK(status == 0);
+        Floats all;
+        for (llama_seq_id sequence : {0, 1, 2}) all = all + floats(llama_get_embeddings_seq(context.get(), sequence), WIDTH);
+        return all;
+    };
+    const Floats expected = means(256);
+    for (uint32_t n_ubatch : {1, 7, 64}) CHECK(means(n_ubatch) == expected);
+
+    const auto unpooled = start(model, [](auto & params) { params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_NONE; });
+    CHECK(process(unpooled, {{0, 0, 10}, {0, 10, 55, 1}}) == 0);
+    const Floats rows = floats(llama_get_embeddings(unpooled.get()), 55 * WIDTH);
+    Floats mean(WIDTH);
+    for (size_t at = 0; at < rows.size(); at++) mean[at % WIDTH] += rows[at] / 55;
+    CHECK(near(mean, floats(&expected[WIDTH], WIDTH), 1e-5));
+}
+
 int main(int argc, char ** argv) {
     // Under valgrind all would take hours, so one stands for each of plain, windowed, sparse and hybrid memory.
     const std::set<std::string> few = {"llama", "gemma3", "deepseek32", "qwen35"};
@@ -62,6 +107,13 @@ int main(int argc, char ** argv) {
         if (entry.second.settings.count(".attention.causal")) continue;
         if (getenv("UNDER_VALGRIND") && !few.count(entry.first)) continue;
         tests.emplace_back("'" + entry.first + "'", [entry] { same_bits(entry.first, entry.second); });
+        const Settings & settings = entry.second.settings;
+        const bool has_window = settings.count(".attention.sliding_window") || settings.count(".attention.indexer.top_k");
+        if (!has_window || getenv("UNDER_VALGRIND")) continue;
+        tests.emplace_back("'" + entry.first + "' past its window", [entry] { same_bits_past_the_window(entry.first, entry.second); });
+    }
+    for (const std::string name : {"llama", "qwen35"}) {
+        tests.emplace_back("the mean of '" + name + "'", [name] { same_mean(load(blueprints().at(name).write(name)).get()); });
     }
     return run_tests(tests, argc, argv);
 }

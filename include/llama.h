@@ -777,6 +777,9 @@ bool llama_batch_ext_set_pos(struct llama_batch_ext *batch, int32_t idx, const l
 // - 1 if the memory has no room, and -1 if the batch is invalid, with the context as it was;
 // - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The micro-batches that were
 //   finished stay in the memory: see `llama_memory_seq_pos_max`.
+//
+// Recurrent states survive an abort. If -2 or -3 comes from a graph that was overwriting them, continuing their
+// sequences gives -1 until those are removed or restored.
 int32_t llama_process(struct llama_context *ctx, enum llama_process_type kind, struct llama_batch_ext *batch);
 
 //
@@ -1221,7 +1224,7 @@ int32_t llama_split_prefix(char *split_prefix,
                            int32_t split_count);
 
 //
-// The results of the last batch. The context owns them, and the next batch overwrites them.
+// The results of the last batch. The context owns them, and the next batch overwrites them. If a device
 //
 
 // A row of logits for each output, in the batch's order. NULL if the batch gave none.

@@ -7,12 +7,13 @@
 //!
 //! `GGML_MOCK_LINK` limits their queued uploads to so many megabytes a second.
 
-use std::ffi::CStr;
-use std::sync::LazyLock;
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use ggml_backend::implement::RegistrationImpl;
 use ggml_backend::{Device, Registration};
-use ggml_tests::mock::{self, Options};
+use ggml_tests::mock::{self, Options, Record};
 
 struct Pair([Device; 2]);
 
@@ -24,11 +25,24 @@ impl RegistrationImpl for Pair {
     fn devices(&self, _: Registration) -> &[Device] {
         &self.0
     }
+
+    fn procedure(&self, name: &CStr) -> *mut c_void {
+        if name == c"ggml_mock_set_failed" { set_failed as *mut c_void } else { std::ptr::null_mut() }
+    }
+}
+
+static RECORDS: Mutex<Vec<Arc<Record>>> = Mutex::new(Vec::new());
+
+/// Makes one of the two report that it has failed, or no longer.
+extern "C" fn set_failed(index: usize, has_failed: bool) {
+    RECORDS.lock().unwrap()[index].has_failed.store(has_failed, Ordering::Relaxed);
 }
 
 fn device(name: &'static CStr) -> Device {
     let link_rate = std::env::var("GGML_MOCK_LINK").map_or(f64::INFINITY, |rate| rate.parse::<f64>().unwrap() * 1e6);
-    mock::device(Options { name, offload_rows: 32, link_rate, ..Options::default() }).0
+    let (device, record) = mock::device(Options { name, offload_rows: 32, link_rate, ..Options::default() });
+    RECORDS.lock().unwrap().push(record);
+    device
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,8 @@ pub struct Record {
     pub bytes_read: AtomicUsize,
     /// The `uid` of each graph, and 0 for a queued read or write.
     pub queued: Mutex<Vec<u64>>,
+    /// A test sets this to have the device report that it has failed.
+    pub has_failed: AtomicBool,
 }
 
 struct Family;
@@ -183,6 +185,10 @@ impl BufferImpl for Block {
         // SAFETY: that is the block.
         unsafe { self.start.write_bytes(value, self.size) }
     }
+
+    fn synchronize(&self) -> Status {
+        if self.record.has_failed.load(Ordering::Relaxed) { Err(ggml_status::FAILED) } else { Ok(()) }
+    }
 }
 
 impl Drop for Block {
@@ -267,6 +273,10 @@ impl BackendImpl for MockBackend {
 
     fn synchronize(&self) {
         self.queue.run_until(usize::MAX);
+    }
+
+    fn has_failed(&self) -> bool {
+        self.record.has_failed.load(Ordering::Relaxed)
     }
 
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {

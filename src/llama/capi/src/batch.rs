@@ -4,7 +4,7 @@ use std::ptr;
 
 use anyhow::{Context, Result, ensure};
 use llama_models::Stage;
-use llama_runtime::{Batch, BatchLimits};
+use llama_runtime::{Batch, BatchLimits, ProcessError};
 
 use crate::batch_ext::status;
 use crate::boundary::{Handle, array, guard, required, terminated};
@@ -87,18 +87,20 @@ impl llama_batch {
         Ok(batch)
     }
 
-    unsafe fn process(
-        &self,
-        context: Option<&llama_context>,
-        stage: Stage,
-    ) -> Result<Result<(), llama_runtime::ProcessError>> {
-        // SAFETY: the caller's promise.
-        let mut batch = unsafe { self.convert(required(context, "the context")?.limits, stage) }?;
-        let mut context = lock(context)?;
-        if self.pos.is_null() {
-            context.continue_sequences(stage, &mut batch)?;
-        }
-        Ok(context.process(stage, &batch))
+    /// # Safety
+    /// Each array must be null or as long as the batch says.
+    unsafe fn process(&self, context: Option<&llama_context>, stage: Stage) -> Result<(), ProcessError> {
+        let prepare = || {
+            // SAFETY: the arrays are as this function requires.
+            let mut batch = unsafe { self.convert(required(context, "the context")?.limits, stage) }?;
+            let context = lock(context)?;
+            if self.pos.is_null() {
+                context.continue_sequences(stage, &mut batch)?;
+            }
+            Ok((context, batch))
+        };
+        let (mut context, batch) = prepare().map_err(ProcessError::before_start)?;
+        context.process(stage, &batch)
     }
 }
 
@@ -169,12 +171,12 @@ pub unsafe extern "C" fn llama_batch_free(batch: llama_batch) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_encode(ctx: Handle<llama_context>, batch: llama_batch) -> i32 {
     // SAFETY: the caller's promise.
-    guard(-1, || status("llama_encode", unsafe { batch.process(ctx.get(), Stage::Encode) }?))
+    guard(-1, || status("llama_encode", unsafe { batch.process(ctx.get(), Stage::Encode) }))
 }
 
 /// `llama_process` with `LLAMA_PROCESS_TYPE_DECODE`, for a plain batch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_decode(ctx: Handle<llama_context>, batch: llama_batch) -> i32 {
     // SAFETY: the caller's promise.
-    guard(-1, || status("llama_decode", unsafe { batch.process(ctx.get(), Stage::Decode) }?))
+    guard(-1, || status("llama_decode", unsafe { batch.process(ctx.get(), Stage::Decode) }))
 }

@@ -177,6 +177,9 @@ pub(crate) fn status(function: &str, outcome: Result<(), ProcessError>) -> Resul
 /// - 1 if the memory has no room, and -1 if the batch is invalid, with the context as it was;
 /// - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The micro-batches that were
 ///   finished stay in the memory: see `llama_memory_seq_pos_max`.
+///
+/// Recurrent states survive an abort. If -2 or -3 comes from a graph that was overwriting them, continuing their
+/// sequences gives -1 until those are removed or restored.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_process(
     ctx: Handle<llama_context>,

@@ -1,11 +1,12 @@
 //! Building one graph: what blocks may ask of the runtime, and how they declare inputs.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fmt::Display;
 
 use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
-use crate::blocks::{CachedExperts, Pooling};
+use crate::blocks::{CachedExperts, Pooling, RowSum};
 use crate::{
     CacheSlot, Carried, Drafting, Encoded, Group, History, Lent, MicroBatch, RopeOptions, Shelf, Span, StateSlot,
     SummarySlot, Traits, Weight,
@@ -61,6 +62,13 @@ pub struct Options {
     /// The layers whose inputs the caller wants. One past the last stands for the last one's output.
     pub tapped_layers: Vec<usize>,
     pub drafting: Drafting,
+}
+
+impl Options {
+    /// Whether a batch gives one embedding for each sequence.
+    pub fn pools(&self) -> bool {
+        self.embeddings && self.pooling != Pooling::None
+    }
 }
 
 /// One adapter's change to a weight: `scale * b * a`.
@@ -145,6 +153,9 @@ pub trait Recall {
     /// The row that a sequence's recurrent state is read from.
     fn state_row(&self, sequence: usize) -> usize;
 
+    /// The row that its new state is written to. Those of the tokens before go to the rows that follow.
+    fn next_state_row(&self, sequence: usize) -> usize;
+
     /// The token that lies so many before an entry's own, and `Some(None)` if that is a vector.
     fn token_before(&self, entry: &crate::Entry, distance: usize) -> Option<Option<i32>>;
 }
@@ -155,6 +166,8 @@ pub struct Step<'a> {
     pub causal: bool,
     pub memory: &'a dyn Recall,
     pub encoded: &'a Encoded,
+    /// For mean pooling: by sequence, what the batch's earlier micro-batches have added up.
+    pub sums: &'a HashMap<usize, RowSum>,
 }
 
 /// Fills one input of the loaded graph.
@@ -172,6 +185,7 @@ pub struct Pass<'g> {
     may_crop: Cell<bool>,
     cropped: Cell<bool>,
     pub(crate) states: Cell<Option<Port>>,
+    pub(crate) sums: Cell<Option<Port>>,
     shared: RefCell<Vec<(String, Tensor<'g>)>>,
     pub(crate) inputs: RefCell<Vec<Input>>,
     pub(crate) taps: RefCell<Vec<(usize, Port)>>,
@@ -185,8 +199,8 @@ impl<'g> Pass<'g> {
         options: &'g Options,
         traits: &'g Traits,
     ) -> Self {
-        let (layer, may_crop, cropped, states, shared, inputs, taps) = Default::default();
-        Self { graph, host, outline, options, traits, layer, may_crop, cropped, states, shared, inputs, taps }
+        let (layer, may_crop, cropped, states, sums, shared, inputs, taps) = Default::default();
+        Self { graph, host, outline, options, traits, layer, may_crop, cropped, states, sums, shared, inputs, taps }
     }
 
     pub fn n_entries(&self) -> usize {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Port, Tensor};
 
 use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimensions, implemented};
-use crate::blocks::{Pooler, Pooling};
+use crate::blocks::Pooler;
 use crate::scope::Declarations;
 use crate::{
     CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, Weight, WeightSpec, folding,
@@ -180,6 +180,8 @@ pub struct Ports {
     pub logits: Option<Port>,
     /// A row for each output, or with pooling for each slice.
     pub embeddings: Option<Port>,
+    /// With mean pooling: for each slice, the sum of its sequence's rows so far.
+    pub sums: Option<Port>,
     /// What an encoder leaves for its decoder.
     pub encoded: Option<Port>,
     /// The inputs of the tapped layers, with a row for each entry.
@@ -198,18 +200,18 @@ impl Definition {
         let Output { hidden, logits } = self.network.forward(&pass);
         let options = pass.options;
         let for_decoder = self.traits.cross_attention && logits.is_none();
-        let pooled = options.embeddings && options.pooling != Pooling::None;
         let embeddings = match options.embeddings {
             true => Some(self.network.pooler().apply(&pass, hidden).output()),
             false => for_decoder.then(|| hidden.output()),
         };
-        let logits = logits.filter(|_| !pooled).map(Tensor::output);
+        let logits = logits.filter(|_| !options.pools()).map(Tensor::output);
         hidden.emit();
         let encoded = for_decoder.then(|| hidden.output());
         Ports {
             inputs: pass.inputs.take(),
             logits,
             embeddings,
+            sums: pass.sums.get(),
             encoded,
             taps: pass.taps.take(),
             states: pass.states.get(),

@@ -64,6 +64,8 @@ pub struct Traits {
     pub recalls_tokens: bool,
     /// No attention node may serve several sequences from one stream of cells.
     pub sequences_apart: bool,
+    /// Attention copies the keys in its window together, in the order of their positions.
+    pub gathers_window: bool,
     pub summaries: Vec<SummaryKind>,
     /// The residual streams that each row of the layers holds, if there are several.
     pub streams: Option<usize>,

@@ -143,7 +143,11 @@ impl WindowedAttention {
             rope(layer, far.is_some())?,
             [heads * size / n_groups, layer.size("attention.output_lora_rank")?, n_groups],
         );
-        layer.declare(|traits| (traits.window, traits.explicit_scores) = (Some(window), true));
+        layer.declare(|traits| {
+            traits.window = Some(window);
+            traits.explicit_scores = true;
+            traits.gathers_window = true;
+        });
         let cached = AttentionSpec {
             kv_heads: 1,
             value_size: 0,
@@ -181,18 +185,18 @@ impl Block for WindowedAttention {
         let (latent, k) = (self.latent.forward(pass, x), self.keys(pass, x));
         let q = self.queries.1.forward(pass, self.queries.0.forward(pass, latent).unflatten(0, self.size));
         let q = turn_ends(pass, self.rope, q, pass.positions());
-        let mixed = match &self.far {
-            None => self.scores.attend(pass, [q, k, k]),
-            Some(far) => {
-                far.makers.forward(pass, x);
-                far.picker.iter().for_each(|picker| picker.pick(pass, x, latent));
-                self.scores.attend_with(pass, [q, k], |span| {
-                    let Summarized { rows, mask } = far.summaries.read(pass, span);
-                    let mask = if far.selective { pass.recall(picks_name(span)) } else { mask };
-                    [far.summaries.plain(pass, rows.narrow(0, 0, self.size)), mask]
-                })
+        if let Some(far) = &self.far {
+            far.makers.forward(pass, x);
+            if let Some(picker) = &far.picker {
+                picker.pick(pass, x, latent);
             }
-        };
+        }
+        let mixed = self.scores.attend_with(pass, [q, k], |span| {
+            let far = self.far.as_ref()?;
+            let Summarized { rows, mask } = far.summaries.read(pass, span);
+            let mask = if far.selective { pass.recall(picks_name(span)) } else { mask };
+            Some([far.summaries.plain(pass, rows.narrow(0, 0, self.size)), mask])
+        });
         // The values were turned as keys, which turning the other way undoes.
         let backwards = pass.per_entry("inp_pos_back", |entry| -entry.positions[0]);
         let (mixed, (matrices, shape)) =

@@ -167,20 +167,30 @@ impl Sight {
 
     /// For [`Columns::Listed`]: the cell behind each column of each slice, or -1.
     pub fn rows<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
+        self.list(pass, "attn_inp_kv_rows", [self.span.n_columns, self.span.queries.slices], |_| -1)
+    }
+
+    /// The same as one row of indices, in which an empty column names the slice's first key.
+    pub fn cells_to_gather<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
+        self.list(pass, "attn_inp_kv_cells", [self.span.n_columns * self.span.queries.slices, 1], |first| first)
+    }
+
+    /// `padding` is given a slice's first cell.
+    fn list<'g>(self, pass: &Pass<'g>, name: &str, shape: [usize; 2], padding: fn(i32) -> i32) -> Option<Tensor<'g>> {
         let (Span { queries, columns, n_columns }, cache) = (self.span, self.cache?);
         let fill = move |step: &Step<'_>, out: &mut [i32]| {
             for (slice, list) in queries.slices().zip(out.chunks_exact_mut(n_columns)) {
                 let first = &step.batch.entries[slice.start];
                 let history = step.memory.history(cache, first.sequence());
                 let (skipped, lead) = history.listing(self.window, first.positions[0]);
-                list.fill(-1);
+                let row_of = |cell: u32| (history.stream_start + cell as usize) as i32;
+                list.fill(padding(history.cells.get(skipped).map_or(0, |&cell| row_of(cell))));
                 for (row, &cell) in list[lead..].iter_mut().zip(&history.cells[skipped..]) {
-                    *row = (history.stream_start + cell as usize) as i32;
+                    *row = row_of(cell);
                 }
             }
         };
-        (columns == Columns::Listed)
-            .then(|| pass.input(format_args!("attn_inp_kv_rows{self}"), [n_columns, queries.slices], fill))
+        (columns == Columns::Listed).then(|| pass.input(format_args!("{name}{self}"), shape, fill))
     }
 }
 

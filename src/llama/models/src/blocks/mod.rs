@@ -52,7 +52,7 @@ pub use neighbours::{depthwise, neighbours};
 pub use ngrams::{NGrams, signed_root_gate};
 pub use norm::{Norm, NormKind};
 pub use pooled_indexer::PooledIndexer;
-pub use pooling::{Classifier, Pooler, Pooling};
+pub use pooling::{Classifier, Pooler, Pooling, RowSum};
 pub use predictor::Predictor;
 pub use projections::Projections;
 pub use recurrent::{Convolution, State, StateSpace, Tail, by_group, in_group};

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use ggml_client::{Tensor, Unary};
 
-use super::{Bias, Block, Linear, Norm};
+use super::{Bias, Block, Linear, Norm, in_group};
 use crate::{Group, Keys, Pass, Scope};
 
 /// How a sequence's rows become one.
@@ -120,16 +120,39 @@ fn output_rows(outputs: &[usize]) -> Vec<i32> {
     rows
 }
 
-/// Each slice is summed by itself, so that its mean does not depend on its neighbours.
+/// The sum of some of a sequence's rows.
+#[derive(Clone)]
+pub struct RowSum {
+    pub values: Vec<f32>,
+    pub n_rows: usize,
+}
+
+/// The mean of each slice's sequence so far. Rows are added one by one to the sum that earlier micro-batches left, so
+/// the bits depend neither on where the batch is cut nor on the other sequences.
 fn means<'g>(pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
     let order =
         pass.input("inp_mean", [pass.n_entries()], |step, out| out.copy_from_slice(&output_rows(&step.batch.outputs)));
     let by_slice = hidden.rows(order);
-    let mean = |group: &Group| {
-        let slices = by_slice.narrow(1, group.first, group.n_entries()).unflatten(1, group.slice_len);
-        slices.transpose().copy().sum_rows().reshape([hidden.dim(0), group.slices]) * (group.slice_len as f32).recip()
+    let width = hidden.dim(0);
+    let sum = |&group: &Group| {
+        let earlier = pass.per_slice("inp_earlier_sum", group, width, |step, entries, out| {
+            match step.sums.get(&entries[0].sequence()) {
+                Some(sum) => out.copy_from_slice(&sum.values),
+                None => out.fill(0.0),
+            }
+        });
+        let rows = earlier.reshape([width, 1, group.slices]).concat(in_group(by_slice, group, 1), 1);
+        rows.transpose().copy().running_sum().narrow(0, group.slice_len, 1).reshape([width, group.slices])
     };
-    pass.outline.groups.iter().map(mean).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden)
+    let sums = pass.outline.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
+    pass.sums.set(Some(sums.output()));
+    let shares = pass.input("inp_mean_share", [1, sums.dim(1)], |step, out| {
+        for (share, slice) in out.iter_mut().zip(step.batch.slices()) {
+            let earlier = step.sums.get(&step.batch.entries[slice.start].sequence()).map_or(0, |sum| sum.n_rows);
+            *share = ((earlier + slice.len()) as f32).recip();
+        }
+    });
+    sums * shares
 }
 
 fn ends<'g>(pass: &Pass<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {

@@ -60,11 +60,11 @@ impl State {
     /// Keeps the second of an operator's results, which has each snapshot of every sequence, and returns the first.
     pub fn keep<'g>(self, pass: &Pass<'g>, group: Group, [result, states]: [Tensor<'g>; 2]) -> Tensor<'g> {
         if let Some(table) = self.stored(pass) {
-            let (count, stride) = (Self::snapshots(pass, group) * group.slices, pass.options.drafting.rollback + 1);
+            let count = Self::snapshots(pass, group) * group.slices;
             let rows = pass.input(format_args!("inp_state_to_{}", group.first), [count], move |step, out| {
                 for (back, rows) in out.chunks_exact_mut(group.slices).enumerate() {
                     for (row, slice) in rows.iter_mut().zip(group.slices()) {
-                        *row = (step.batch.entries[slice.start].sequence() * stride + back) as i64;
+                        *row = (step.memory.next_state_row(step.batch.entries[slice.start].sequence()) + back) as i64;
                     }
                 }
             });

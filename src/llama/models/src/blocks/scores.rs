@@ -135,29 +135,44 @@ impl Scores {
         [0, 1].map(|part| self.cache_scales[part].filter(|_| applies[part]).map(|scale| pass.weight(scale)))
     }
 
-    /// Attends to the cache, whose keys serve as values, and to the further ones that `more` gives for a node.
-    /// Those are `[size, columns, 1, slices]`, with an F16 mask.
+    /// Attends to the window, whose keys serve as values, and to any further keys that `more` gives for a node.
+    /// Those are `[size, columns, 1, slices]`, with an F16 mask. The model must declare `gathers_window`.
     pub fn attend_with<'g>(
         &self,
         pass: &Pass<'g>,
         [q, k]: [Tensor<'g>; 2],
-        more: impl Fn(Span) -> [Tensor<'g>; 2],
+        more: impl Fn(Span) -> Option<[Tensor<'g>; 2]>,
     ) -> Tensor<'g> {
         let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else {
             return self.attend(pass, [q, k, k]);
         };
         self.store(pass, [k, k]);
         let mixed = pass.outline.spans[cache.cache].iter().map(|&span| {
-            let [further, their_mask] = more(span);
-            let near = plain_keys(pass, cache.read(pass, cache.keys, q.dim(0), span), cache.key_rotation);
-            let keys = near.concat(further.cast(near.ty()), 1);
-            let keys = if self.fused(pass) { keys.cast(Type::F16) } else { keys };
-            let mask =
-                Sight::new(pass, span, Some(cache.cache), self.window).mask(pass, true, false).concat(their_mask, 0);
+            let sight = Sight::new(pass, span, Some(cache.cache), self.window);
+            let mut keys = self.gather_keys(pass, &cache, sight);
+            let mut mask = sight.mask(pass, true, false);
+            if let Some([further, their_mask]) = more(span) {
+                keys = keys.concat(further.cast(keys.ty()), 1);
+                mask = mask.concat(their_mask, 0);
+            }
             let operands = Operands { keys, values: keys, transposed: false, mask, rows: None, bias: None };
             self.mix(pass, slices_of(q, span.queries), operands).emit()
         });
-        mixed.reduce(|all, next| all.concat(next, 1)).unwrap_or_else(|| pass.graph.fail("the micro-batch is empty"))
+        let mixed = mixed.reduce(|all, next| all.concat(next, 1));
+        pass.name(mixed.unwrap_or_else(|| pass.graph.fail("the micro-batch is empty")), "kqv_out")
+    }
+
+    /// The listed keys of one head as `[size, columns, 1, slices]`, neither quantized nor rotated. Where a key lies in a
+    /// window's cache depends on the batches before, and in the list it does not.
+    fn gather_keys<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>, sight: Sight) -> Tensor<'g> {
+        let [size, n_cells, n_streams, _] = cache.keys.shape();
+        let cells = sight.cells_to_gather(pass).unwrap_or_else(|| pass.graph.fail("the window's cells are not listed"));
+        let keys = pass.graph.import(cache.keys).reshape([size, n_cells * n_streams]).rows(cells);
+        let [key_scale, _] = self.scales(pass, cache);
+        let keys = rotate(pass, keys, cache.key_rotation);
+        let keys = key_scale.map_or(keys, |scale| keys * scale);
+        let ty = if self.fused(pass) || cache.keys.ty() == Type::F16 { Type::F16 } else { Type::F32 };
+        keys.cast(ty).reshape([size, sight.span.n_columns, 1, sight.span.queries.slices])
     }
 
     fn fused(&self, pass: &Pass<'_>) -> bool {

@@ -122,11 +122,16 @@ impl Summaries {
 
     /// `span` is one of the cache with a window.
     pub fn read<'g>(self, pass: &Pass<'g>, span: Span) -> Summarized<'g> {
-        let (Some(view), Columns::Cells { stream }) = (pass.host.summary(self.slot), span.columns) else {
+        let group = span.queries;
+        // The cache without a window has the same nodes, and every token.
+        let whole = pass.outline.spans[0].iter().find(|it| it.queries == group);
+        let (Some(view), Some(&Span { columns: Columns::Cells { stream }, n_columns: n_tokens, .. })) =
+            (pass.host.summary(self.slot), whole)
+        else {
             pass.graph.fail("summaries are read by sequence")
         };
-        let (run, group, table) = (self.kind.run, span.queries, pass.graph.import(view.rows));
-        let n_tokens = pass.outline.spans[0].iter().find(|it| it.queries == group).map_or(0, |it| it.n_columns);
+        let run = self.kind.run;
+        let table = pass.graph.import(view.rows);
         let n_columns = n_tokens.div_ceil(run).next_multiple_of(PADDING).min(table.dim(1));
         let mask = pass.per_slice(
             format_args!("inp_summary_mask_{run}"),

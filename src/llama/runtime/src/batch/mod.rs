@@ -115,7 +115,10 @@ impl Batch {
     fn attach(&mut self, index: usize, part: usize, values: &[f32]) -> Result<()> {
         let free = self.entry(index)?.row.is_none() && self.extras[index][part].is_none();
         ensure!(free, "entry {index} has {} already", ["an embedding", "a state"][part]);
-        self.values.try_reserve(values.len())?;
+        let bytes = size_of_val(&self.values[..]) + size_of_val(values);
+        self.values
+            .try_reserve(values.len())
+            .map_err(|_| ggml_client::Error::OutOfMemory { place: "host".into(), bytes })?;
         self.extras[index][part] = Some(self.values.len()..self.values.len() + values.len());
         self.values.extend_from_slice(values);
         Ok(())

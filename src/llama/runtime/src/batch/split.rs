@@ -2,19 +2,20 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use llama_models::{Entry, Group, MicroBatch};
 
 use super::Batch;
 
 impl Batch {
     /// Each micro-batch is a run of the caller's entries, so outputs come out in the caller's order.
-    pub(crate) fn split(&self, size: usize, all_outputs: bool) -> Vec<MicroBatch> {
+    pub(crate) fn split(&self, size: usize, all_outputs: bool) -> Result<Vec<MicroBatch>> {
         self.entries.chunks(size).map(|run| self.arrange(run, all_outputs)).collect()
     }
 
     /// The same, but a micro-batch also ends where sequences part, so that each has one recurrent state to go on from.
     /// It does not end within a sequence's last few entries if there are so few that they can be taken back.
-    pub(crate) fn split_at_branches(&self, size: usize, all_outputs: bool, rollback: usize) -> Vec<MicroBatch> {
+    pub(crate) fn split_at_branches(&self, size: usize, all_outputs: bool, rollback: usize) -> Result<Vec<MicroBatch>> {
         let (mut parts, mut rest) = (Vec::new(), &self.entries[..]);
         while !rest.is_empty() {
             let mut company = vec![None; self.limits.n_sequences];
@@ -30,13 +31,13 @@ impl Batch {
             }
             let run;
             (run, rest) = rest.split_at(len);
-            parts.push(self.arrange(run, all_outputs));
+            parts.push(self.arrange(run, all_outputs)?);
         }
-        parts
+        Ok(parts)
     }
 
     /// Puts each sequence's entries together, and sequences of one length side by side.
-    fn arrange(&self, run: &[Entry], all_outputs: bool) -> MicroBatch {
+    fn arrange(&self, run: &[Entry], all_outputs: bool) -> Result<MicroBatch> {
         let mut lengths = vec![0; self.limits.n_sequences];
         run.iter().for_each(|entry| lengths[entry.sequence()] += 1);
         let length = |entry: &Entry| lengths[entry.sequence()];
@@ -56,19 +57,19 @@ impl Batch {
         let beside = |entry: &Entry| {
             vector(entry).filter(|it| entry.token.is_some() && Some(it.len()) == self.limits.state_width)
         };
-        let vectors = self.gather(&entries, |entry| vector(entry).filter(|_| entry.token.is_none()));
-        let states = self.gather(&entries, |entry| self.extras[entry.index][1].clone().or_else(|| beside(entry)));
-        MicroBatch { vectors, states, entries, groups, outputs }
+        let vectors = self.gather(&entries, |entry| vector(entry).filter(|_| entry.token.is_none()))?;
+        let states = self.gather(&entries, |entry| self.extras[entry.index][1].clone().or_else(|| beside(entry)))?;
+        Ok(MicroBatch { vectors, states, entries, groups, outputs })
     }
 
     /// A row for each entry, of zeros where it has none. Empty if none has one.
-    fn gather(&self, entries: &[Entry], place: impl Fn(&Entry) -> Option<Range<usize>>) -> Vec<f32> {
-        let Some(width) = entries.iter().find_map(&place).map(|range| range.len()) else { return Vec::new() };
-        let mut rows = vec![0.0; entries.len() * width];
+    fn gather(&self, entries: &[Entry], place: impl Fn(&Entry) -> Option<Range<usize>>) -> Result<Vec<f32>> {
+        let Some(width) = entries.iter().find_map(&place).map(|range| range.len()) else { return Ok(Vec::new()) };
+        let mut rows = ggml_client::zeros(entries.len() * width)?;
         for (entry, row) in entries.iter().zip(rows.chunks_exact_mut(width)) {
             place(entry).into_iter().for_each(|range| row.copy_from_slice(&self.values[range]));
         }
-        rows
+        Ok(rows)
     }
 }
 
@@ -80,15 +81,16 @@ mod tests {
     #[test]
     fn entries_that_may_be_taken_back_stay_together() {
         let batch = batch_of(&[(&[0], 0), (&[0], 1), (&[0], 2), (&[1], 0), (&[1], 1), (&[1], 2)]);
-        let lens =
-            |rollback| batch.split_at_branches(4, true, rollback).iter().map(|it| it.entries.len()).collect::<Vec<_>>();
+        let lens = |rollback| {
+            batch.split_at_branches(4, true, rollback).unwrap().iter().map(|it| it.entries.len()).collect::<Vec<_>>()
+        };
         assert_eq!([lens(1), lens(2)], [[4, 2], [3, 3]]);
     }
 
     #[test]
     fn sequences_are_gathered_and_outputs_keep_their_order() {
         let batch = batch_of(&[(&[2], 0), (&[1], 0), (&[2], 1), (&[0], 0), (&[1], 1)]);
-        let [first, second] = &batch.split(4, true)[..] else { panic!("not two micro-batches") };
+        let [first, second] = &batch.split(4, true).unwrap()[..] else { panic!("not two micro-batches") };
         assert_eq!(first.entries.iter().map(|entry| entry.index).collect::<Vec<_>>(), [3, 1, 0, 2]);
         assert_eq!(
             first.groups,

@@ -102,6 +102,10 @@ impl Recall for NoMemory {
     fn state_row(&self, _: usize) -> usize {
         0
     }
+
+    fn next_state_row(&self, _: usize) -> usize {
+        0
+    }
 }
 
 impl Context {

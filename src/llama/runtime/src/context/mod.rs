@@ -128,11 +128,24 @@ impl Context {
     /// The results of the last batch, once they are there. It fails if a device failed before they were.
     pub fn outputs(&mut self) -> Result<&mut Outputs> {
         self.synchronize();
+        self.receive_outputs()?;
+        Ok(&mut self.outputs)
+    }
+
+    /// Takes the first look at the last batch's results. The devices must be idle.
+    fn receive_outputs(&mut self) -> Result<()> {
         if self.outputs.are_pending {
             self.scheduler.backends().status()?;
             self.outputs.are_pending = false;
+            if let Some(memory) = self.memory.as_mut().filter(|_| self.outputs.has_nan()) {
+                memory.suspect(self.outputs.sequences);
+            }
         }
-        Ok(&mut self.outputs)
+        Ok(())
+    }
+
+    fn is_abortable(&self) -> bool {
+        self.abort.parts().0.is_some()
     }
 
     pub fn set_abort_callback(&mut self, abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorSpec, Type};
-use llama_models::blocks::Pooling;
-use llama_models::{Handover, MicroBatch, Options};
+use llama_models::blocks::{Pooling, RowSum};
+use llama_models::{Handover, MicroBatch, Options, Ports, Sequences};
 
 use super::graphs::Loaded;
 use super::sampling::SampledRow;
@@ -31,34 +31,21 @@ impl Table {
             self.buffers.last().inspect(|outgrown| outgrown.storage().clear());
             self.buffers.push(buffer);
         }
-        (self.width, self.present) = (width, true);
+        self.width = width;
         Ok(&self.buffers[self.buffers.len() - 1])
+    }
+
+    /// Starts to fetch an output's first `n_rows` rows, to the rows from `first` on. They must have been reserved.
+    fn download(&mut self, scheduler: &mut Scheduler, port: Port, first: usize, n_rows: usize) {
+        self.present = true;
+        if let Some(buffer) = self.buffers.last().filter(|_| n_rows > 0) {
+            scheduler.download(port, 0, buffer, 4 * self.width * first, 4 * self.width * n_rows);
+        }
     }
 
     fn row(&self, row: usize) -> Option<*mut f32> {
         let start = self.buffers.last().filter(|_| self.present)?.host_address()?;
         Some(start.cast::<f32>().wrapping_add(row * self.width))
-    }
-}
-
-/// A sequence's pooled embedding, and the entries that have gone into it.
-struct Pooled {
-    values: Vec<f32>,
-    n_entries: usize,
-}
-
-impl Pooled {
-    /// Takes in what a later micro-batch made of more of the sequence.
-    fn extend(&mut self, pooling: Pooling, later: &[f32], n_entries: usize) {
-        self.n_entries += n_entries;
-        let share = n_entries as f32 / self.n_entries as f32;
-        match pooling {
-            Pooling::Mean => {
-                self.values.iter_mut().zip(later).for_each(|(mean, later)| *mean += share * (later - *mean))
-            }
-            Pooling::First => {}
-            _ => self.values.copy_from_slice(later),
-        }
     }
 }
 
@@ -74,7 +61,11 @@ pub struct Outputs {
     /// The rows that have been computed, and that the batch has in all.
     n_rows: usize,
     n_expected: usize,
-    pooled: HashMap<usize, Pooled>,
+    /// Those of the batch.
+    pub(super) sequences: Sequences,
+    /// By sequence: the pooled embedding, and for a mean what has been added up.
+    pooled: HashMap<usize, Vec<f32>>,
+    pub(super) sums: HashMap<usize, RowSum>,
     /// By layer, a row for each entry.
     taps: HashMap<usize, Vec<f32>>,
     sampled: Vec<SampledRow>,
@@ -97,7 +88,9 @@ impl Outputs {
             rows,
             n_rows: 0,
             n_expected: 0,
+            sequences: Sequences::default(),
             pooled,
+            sums: HashMap::new(),
             taps,
             sampled,
             has_samplers: false,
@@ -116,12 +109,30 @@ impl Outputs {
         self.rows.clear();
         self.rows.resize(parts.iter().map(|part| part.entries.len()).sum(), None);
         (self.n_rows, self.n_expected) = (0, parts.iter().map(|part| part.outputs.len()).sum());
+        let slices = parts.iter().flat_map(|part| part.entries.chunk_by(|a, b| a.sequences == b.sequences));
+        self.sequences = slices.flat_map(|entries| entries[0].sequences.iter()).collect();
         self.pooled.clear();
+        self.sums.clear();
         self.sampled.clear();
         for table in [&mut self.logits, &mut self.embeddings, &mut self.states] {
             table.present = false;
         }
         self.are_pending = true;
+    }
+
+    /// Makes room for the batch's results. It comes before the graph, since a recurrent state cannot be taken back after.
+    pub(super) fn reserve(&mut self, ports: &Ports, options: &Options) -> Result<()> {
+        let n_states = if options.drafting.handover == Some(Handover::All) { self.rows.len() } else { self.n_expected };
+        for (table, port, n_rows) in [
+            (&mut self.logits, ports.logits, self.n_expected),
+            (&mut self.embeddings, ports.embeddings.filter(|_| !options.pools()), self.n_expected),
+            (&mut self.states, ports.states, n_states),
+        ] {
+            if let Some(port) = port {
+                table.reserve(port.shape[0], n_rows, self.pinned)?;
+            }
+        }
+        Ok(())
     }
 
     /// Fetches the results of a micro-batch. Logits and embeddings may still be on their way afterwards.
@@ -132,30 +143,22 @@ impl Outputs {
         batch: &MicroBatch,
         options: &Options,
     ) -> Result<()> {
-        let pooled = options.embeddings && options.pooling != Pooling::None;
         let all_sampled = !loaded.sampled.is_empty() && loaded.sampled.iter().all(|ports| ports.logits.is_some());
-        let embeddings = loaded.ports.embeddings.filter(|_| !pooled);
-        for (table, port, needed) in
-            [(&mut self.logits, loaded.ports.logits, !all_sampled), (&mut self.embeddings, embeddings, true)]
-        {
-            table.present = false;
-            let Some(port) = port else { continue };
-            let (buffer, row_bytes) = (table.reserve(port.shape[0], self.n_expected, self.pinned)?, 4 * port.shape[0]);
-            if needed {
-                scheduler.download(port, 0, buffer, self.n_rows * row_bytes, batch.outputs.len() * row_bytes);
-            }
+        if let Some(port) = loaded.ports.logits {
+            self.logits.download(scheduler, port, self.n_rows, if all_sampled { 0 } else { batch.outputs.len() });
         }
-        if let Some(port) = loaded.ports.embeddings.filter(|_| pooled) {
-            self.pool(&scheduler.read(port)?, port, batch, options.pooling);
+        match loaded.ports.embeddings {
+            Some(port) if options.pools() => self.pool(&scheduler.read(port)?, port.shape[0], batch, options.pooling),
+            Some(port) => self.embeddings.download(scheduler, port, self.n_rows, batch.outputs.len()),
+            None => {}
         }
-        self.states.present = false;
+        if let Some(port) = loaded.ports.sums {
+            self.keep_sums(&scheduler.read(port)?, port.shape[0], batch);
+        }
         if let Some(port) = loaded.ports.states {
-            let (first, count) = match options.drafting.handover {
-                Some(Handover::All) => (batch.first_index(), self.rows.len()),
-                _ => (self.n_rows, self.n_expected),
-            };
-            let (buffer, row_bytes) = (self.states.reserve(port.shape[0], count, self.pinned)?, 4 * port.shape[0]);
-            scheduler.download(port, 0, buffer, first * row_bytes, port.shape[1] * row_bytes);
+            let first =
+                if options.drafting.handover == Some(Handover::All) { batch.first_index() } else { self.n_rows };
+            self.states.download(scheduler, port, first, port.shape[1]);
         }
         for &(layer, port) in &loaded.ports.taps {
             let (width, all) = (port.shape[0], self.room_for_tap(layer, port.shape[0]));
@@ -176,14 +179,39 @@ impl Outputs {
         Ok(())
     }
 
-    fn pool(&mut self, values: &[f32], port: Port, batch: &MicroBatch, pooling: Pooling) {
-        for (slice, values) in batch.slices().zip(values.chunks_exact(port.shape[0])) {
+    fn pool(&mut self, values: &[f32], width: usize, batch: &MicroBatch, pooling: Pooling) {
+        for (slice, values) in batch.slices().zip(values.chunks_exact(width)) {
             for sequence in batch.entries[slice.end - 1].sequences.iter() {
-                let known =
-                    self.pooled.entry(sequence).and_modify(|pooled| pooled.extend(pooling, values, slice.len()));
-                known.or_insert_with(|| Pooled { values: values.to_vec(), n_entries: slice.len() });
+                if pooling != Pooling::First || !self.pooled.contains_key(&sequence) {
+                    self.pooled.insert(sequence, values.to_vec());
+                }
             }
         }
+    }
+
+    fn keep_sums(&mut self, values: &[f32], width: usize, batch: &MicroBatch) {
+        for (slice, values) in batch.slices().zip(values.chunks_exact(width)) {
+            let last = &batch.entries[slice.end - 1];
+            let n_rows = slice.len() + self.sums.get(&last.sequence()).map_or(0, |earlier| earlier.n_rows);
+            for sequence in last.sequences.iter() {
+                self.sums.insert(sequence, RowSum { values: values.to_vec(), n_rows });
+            }
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.n_rows == 0
+    }
+
+    /// A NaN in the hidden state spreads over its whole row, so only first values are looked at. They must have arrived.
+    pub(super) fn has_nan(&self) -> bool {
+        let first_value = |row: usize| {
+            let sampled = self.sampled.get(row).and_then(|sampled| sampled.logits.first().copied());
+            // SAFETY: the tables have `n_rows` rows, to which no transfer is under way.
+            sampled.or_else(|| self.logits(row).or(self.embedding(row)).map(|row| unsafe { row.read() }))
+        };
+        let pooled = self.pooled.values().filter_map(|values| values.first().copied());
+        (0..self.n_rows).filter_map(first_value).chain(pooled).any(f32::is_nan)
     }
 
     /// The row of an entry of the batch. A negative index counts back from the last output.
@@ -211,7 +239,7 @@ impl Outputs {
     }
 
     pub fn pooled(&mut self, sequence: usize) -> Option<&mut [f32]> {
-        self.pooled.get_mut(&sequence).map(|pooled| &mut pooled.values[..])
+        self.pooled.get_mut(&sequence).map(Vec::as_mut_slice)
     }
 
     /// The states that were handed over.

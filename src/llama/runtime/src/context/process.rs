@@ -43,6 +43,13 @@ fn or_exception(body: impl FnOnce() -> Result<()>) -> Result<()> {
     ggml_client::catch_raised(body).map_err(ggml_client::Error::Exception)?
 }
 
+impl ProcessError {
+    /// For an error from before a batch has started: it is the batch's fault, unless memory or a device failed.
+    pub fn before_start(error: anyhow::Error) -> Self {
+        if error.is::<ggml_client::Error>() { error.into() } else { Self::Invalid(error) }
+    }
+}
+
 impl Context {
     /// Gives a batch's entries the positions that follow their sequences.
     pub fn continue_sequences(&self, stage: Stage, batch: &mut Batch) -> Result<()> {
@@ -56,8 +63,9 @@ impl Context {
 
     /// Encoding reads a batch all at once and keeps nothing of it. A model without a memory can only do that.
     pub fn process(&mut self, stage: Stage, batch: &Batch) -> Result<(), ProcessError> {
-        let has_rows = self.borrow_rows(batch).map_err(ProcessError::Invalid)?;
-        let outcome = self.with_memory(|context| context.process_parts(stage, batch)).map_err(ProcessError::Invalid)?;
+        let has_rows = self.borrow_rows(batch).map_err(ProcessError::before_start)?;
+        let outcome =
+            self.with_memory(|context| context.process_parts(stage, batch)).map_err(ProcessError::before_start)?;
         if has_rows {
             self.scheduler.synchronize();
         }
@@ -76,24 +84,45 @@ impl Context {
         self.memory.iter().try_for_each(Memory::status)?;
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
         let (size, all_outputs) = (self.sizes.micro_batch, self.wants_all_outputs(stage));
-        let parts = match self.memory.as_ref().is_some_and(Memory::is_recurrent) {
-            true => batch.split_at_branches(size, all_outputs, self.rollback()),
-            false => batch.split(size, all_outputs),
+        // A recurrent state and a pooled embedding both go on from one value for each sequence.
+        let pools_in_parts = self.options.pools() && self.causal && stage == Stage::Decode;
+        let parts = if pools_in_parts || self.memory.as_ref().is_some_and(Memory::is_recurrent) {
+            batch.split_at_branches(size, all_outputs, self.rollback())?
+        } else {
+            batch.split(size, all_outputs)?
         };
         if self.growing_memory(stage).is_some_and(|memory| !memory.has_room(&parts)) {
             return Err(ProcessError::NoRoom(batch.entries().len()));
         }
         self.stopwatch.start(batch.entries().len());
         or_exception(|| self.apply_shifts())?;
+        or_exception(|| self.prepare_memory(stage))?;
         self.samplers.values().for_each(|sampler| sampler.begin_batch());
         self.outputs.begin(&parts);
         self.scheduler.set_abort_callback(self.abort);
-        for part in &parts {
-            if let Err(error) = or_exception(|| self.run(stage, part)) {
-                self.growing_memory(stage).into_iter().for_each(|memory| memory.retract(part));
-                return Err(error.into());
-            }
+        Ok(parts.iter().try_for_each(|part| self.run(stage, part))?)
+    }
+
+    /// Clears stale NaN out of the memory, and has it preserve what an abort would destroy.
+    fn prepare_memory(&mut self, stage: Stage) -> Result<()> {
+        let Some(memory) = self.growing_memory(stage) else { return Ok(()) };
+        // The results may show that the cells which were just freed hold NaN.
+        if memory.take_has_just_freed() && self.outputs.are_pending && !self.outputs.is_empty() {
+            self.scheduler.synchronize();
+            self.receive_outputs()?;
         }
+        let is_abortable = self.is_abortable();
+        let Some(memory) = &mut self.memory else { return Ok(()) };
+        if memory.may_have_stale_nan() {
+            self.scheduler.synchronize();
+            memory.zero_free_cells()?;
+        }
+        if is_abortable && memory.needs_room_to_preserve() {
+            self.scheduler.synchronize();
+            self.loaded = None;
+            memory.make_room_to_preserve();
+        }
+        memory.preserve(is_abortable);
         Ok(())
     }
 
@@ -122,6 +151,10 @@ impl Context {
             position_limit: self.model.traits.position_limit,
             held: &|sequence| memory?.positions(sequence),
         })?;
+        if let Some(memory) = memory.filter(|memory| memory.is_recurrent()) {
+            let mut sequences = batch.entries().iter().flat_map(|entry| entry.sequences.iter());
+            sequences.try_for_each(|sequence| memory.check_intact(sequence))?;
+        }
         if stage == Stage::Decode && self.model.traits.cross_attention {
             let encoded = |sequence| self.encoded.sequences.iter().any(|owners| owners.contains(sequence));
             let mut slices = batch.entries().chunk_by(|a, b| a.sequences == b.sequences);
@@ -134,15 +167,54 @@ impl Context {
     }
 
     fn run(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+        if let Err(error) = or_exception(|| self.prepare(stage, batch)) {
+            if let Some(memory) = self.growing_memory(stage) {
+                memory.retract(batch);
+            }
+            return Err(error);
+        }
+        if let Err(error) = or_exception(|| self.compute(stage, batch)) {
+            self.scheduler.synchronize();
+            if let Some(memory) = self.growing_memory(stage) {
+                memory.recover(batch);
+            }
+            return Err(error);
+        }
+        if self.growing_memory(stage).is_some_and(|memory| memory.is_recurrent()) {
+            if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
+                self.scheduler.synchronize();
+            }
+            or_exception(|| self.memory.iter_mut().try_for_each(|memory| memory.commit(batch)))?;
+        }
+        Ok(())
+    }
+
+    /// Gives a micro-batch its cells, its graph and room for its results. No tensor of the memory changes yet.
+    fn prepare(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
         let spans = match self.growing_memory(stage) {
             Some(memory) => Some(memory.admit(batch)),
             None => self.memory.as_ref().filter(|_| stage == Stage::Decode).map(|memory| memory.spans(batch)),
         };
         self.load(self.outline(stage, batch, spans.unwrap_or_default()), batch)?;
         let loaded = self.loaded.as_ref().expect("it was just loaded");
+        self.outputs.reserve(&loaded.ports, &self.options)?;
+        if self.growing_memory(stage).is_some_and(|memory| memory.needs_backup(batch)) {
+            self.scheduler.synchronize();
+            self.memory.iter_mut().try_for_each(|memory| memory.back_up(batch))?;
+        }
+        Ok(())
+    }
 
+    fn compute(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+        let loaded = self.loaded.as_ref().expect("the micro-batch was prepared");
         let memory = self.memory.as_ref().map_or(&NoMemory as &dyn Recall, |memory| memory);
-        let step = Step { batch, causal: self.causal && stage == Stage::Decode, memory, encoded: &self.encoded };
+        let step = Step {
+            batch,
+            causal: self.causal && stage == Stage::Decode,
+            memory,
+            encoded: &self.encoded,
+            sums: &self.outputs.sums,
+        };
         loaded.ports.inputs.iter().for_each(|fill| fill(&mut self.scheduler, &step));
         self.feed_samplers(&loaded.sampled_by);
         self.scheduler.use_threads(self.threads[usize::from(batch.entries.len() > 1)]);
@@ -154,13 +226,6 @@ impl Context {
             self.encoded = Encoded { rows: self.scheduler.read(port)?, sequences };
         }
         self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;
-        self.scheduler.backends().status()?;
-        if self.growing_memory(stage).is_some_and(|memory| memory.is_recurrent()) {
-            if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
-                self.scheduler.synchronize();
-            }
-            self.memory.iter_mut().try_for_each(|memory| memory.commit(batch))?;
-        }
-        Ok(())
+        Ok(self.scheduler.backends().status()?)
     }
 }

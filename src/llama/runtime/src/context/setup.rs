@@ -138,6 +138,7 @@ impl Context {
             rotate: model.rotates_cache.load(Ordering::Relaxed),
             offload: params.offload_cache,
             imaginary: true,
+            abortable: self.is_abortable(),
         };
         if self.options.flash_attention && !body.devices.accelerators.is_empty() && !self.borrows_memory() {
             self.memory = Memory::new(body, model.dims.layers, &layout)?;

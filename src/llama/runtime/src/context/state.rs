@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 use memmap2::Mmap;
 
 use super::Context;
-use crate::memory::{Memory, Reader, Sink, Writer};
+use crate::memory::{Reader, Sink, Writer};
 use crate::replace_file;
 use crate::storage::synchronize;
 
@@ -128,7 +128,6 @@ impl Context {
             self.memory.as_ref().map(|memory| memory.read_state(&mut input, sequence, options.partial)).transpose()?;
         ensure!(!exact || input.rest.is_empty(), "{} bytes follow the state", input.rest.len());
         self.memory.as_mut().zip(restoration).map(|(memory, restoration)| memory.restore(restoration)).transpose()?;
-        self.memory.iter().try_for_each(Memory::synchronize)?;
         Ok(input.rest.len())
     }
 

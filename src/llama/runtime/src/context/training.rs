@@ -108,7 +108,7 @@ impl Context {
         self.scheduler.set_abort_callback(Callback::NONE);
         self.scheduler.use_threads(self.threads[1]);
         let step_len = example_len / n_steps;
-        for (part, labels) in batch.split(step_len, true).iter().zip(labels.chunks(step_len)) {
+        for (part, labels) in batch.split(step_len, true)?.iter().zip(labels.chunks(step_len)) {
             // SAFETY: as required above.
             report(unsafe { self.step(part, labels, n_steps > 1, train, result) }?);
         }
@@ -135,7 +135,7 @@ impl Context {
         })?;
 
         let memory = self.memory.as_ref().map_or(&NoMemory as &dyn Recall, |memory| memory);
-        let step = Step { batch, causal: self.causal, memory, encoded: &self.encoded };
+        let step = Step { batch, causal: self.causal, memory, encoded: &self.encoded, sums: &self.outputs.sums };
         let fill = |scheduler: &mut Scheduler| ports.inputs.iter().for_each(|fill| fill(scheduler, &step));
         let logits = ports.logits.context("the model gives no logits")?;
         let optimizer = &mut self.trainer.as_mut().expect("its sizes were known").optimizer;

@@ -32,6 +32,8 @@ pub struct Cache {
     pub rotation_sizes: [usize; 2],
     /// The cells of the micro-batch that was admitted last, counting through all streams.
     pub taken: Vec<usize>,
+    /// For each stream, how many of its first cells may hold anything but zeros.
+    n_written: Vec<usize>,
 }
 
 pub fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored> {
@@ -100,6 +102,7 @@ impl Cache {
         let index = wanted.iter().any(|(layer, _)| layer.index);
         Ok(Self {
             index,
+            n_written: vec![0; cells.n_streams()],
             cells,
             layers: layers.collect(),
             transposed: params.transposed,
@@ -128,6 +131,25 @@ impl Cache {
 
     pub fn admit(&mut self, batch: &MicroBatch) {
         self.taken = admit(&mut self.cells, batch).expect("the room was checked");
+        self.note_written();
+    }
+
+    /// Whoever fills cells calls this.
+    pub fn note_written(&mut self) {
+        for (stream, n_written) in self.n_written.iter_mut().enumerate() {
+            *n_written = self.cells.stream(stream).len().max(*n_written);
+        }
+    }
+
+    pub fn zero_free_cells(&mut self) -> Result<()> {
+        for stream in 0..self.cells.n_streams() {
+            let cells = self.cells.stream(stream);
+            let is_free = |&at: &u32| cells.get(at as usize).is_none_or(|cell| cell.owners.is_empty());
+            let free: Vec<u32> = (0..self.n_written[stream] as u32).filter(is_free).collect();
+            self.planes().try_for_each(|plane| plane.zero(stream, &free))?;
+            self.n_written[stream] = cells.len();
+        }
+        Ok(())
     }
 
     /// Undoes [`admit`](Self::admit).
@@ -154,6 +176,7 @@ impl Cache {
         let copies: Vec<Cell> =
             from.iter().map(|&at| Cell { owners, ..self.cells.stream(source)[at as usize] }).collect();
         let to = self.cells.insert_all(target, &copies);
+        self.note_written();
         self.planes().try_for_each(|plane| plane.copy_to((source, &from), plane, (target, &to)))
     }
 }

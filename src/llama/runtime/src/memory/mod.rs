@@ -3,8 +3,10 @@
 mod cache;
 mod cells;
 mod plane;
+mod recovery;
 mod shift;
 mod spans;
+mod stale;
 mod state;
 mod states;
 mod stream;
@@ -18,10 +20,13 @@ use cells::Cells;
 pub use cells::Positions;
 use ggml_client::{BufferType, Storage, Stored, Type};
 use llama_models::{
-    CacheSlot, CacheView, Columns, Entry, Group, History, MicroBatch, Recall, Sequences, Site, Span, StateSlot,
-    SummarySlot, SummaryView,
+    CacheSlot, CacheView, Columns, Entry, Group, History, MicroBatch, Recall, Site, Span, StateSlot, SummarySlot,
+    SummaryView,
 };
+use recovery::Recovery;
 pub(crate) use spans::PADDING;
+use spans::SpanRules;
+use stale::Stale;
 use states::States;
 pub(crate) use stream::{Reader, Sink, Snapshot, Writer};
 use summaries::Summaries;
@@ -51,6 +56,8 @@ pub(crate) struct MemoryParams {
     /// Whether a layer's cache lies on its device, and not on the host.
     pub offload: bool,
     pub imaginary: bool,
+    /// Whether the context has an abort callback from the start.
+    pub abortable: bool,
 }
 
 pub struct Memory {
@@ -62,13 +69,14 @@ pub struct Memory {
     /// `None` if the model has neither recurrent layers nor summaries.
     states: Option<States>,
     summaries: Option<Summaries>,
-    sequences_apart: bool,
+    recovery: Recovery,
+    stale: Stale,
+    span_rules: SpanRules,
     /// Whether a caller has had the tensors, and so may have written to any part of them.
     exposed: bool,
     /// Whether saved states name each cell's token.
     saves_tokens: bool,
     unified: bool,
-    listable: bool,
     /// Whether a token has a height and width as well as a position.
     spatial: bool,
 }
@@ -114,24 +122,29 @@ impl Memory {
             .iter()
             .zip(kinds)
             .map(|(layers, (capacity, window))| Cache::new(Cells::new(capacity, n_streams, window), layers, params));
-        let (unified, listable, spatial) =
-            (wanted.is_empty() || n_streams == 1, params.listable, traits.n_positions() > 1);
-        let (sequences_apart, saves_tokens) = (traits.sequences_apart, spatial || traits.recalls_tokens);
+        let spatial = traits.n_positions() > 1;
         Ok(Some(Self {
             caches: caches.collect::<Result<_>>()?,
             slots,
             states,
             summaries,
-            sequences_apart,
+            recovery: Recovery::default(),
+            stale: Stale::default(),
+            span_rules: SpanRules {
+                listable: params.listable,
+                sequences_apart: traits.sequences_apart,
+                gathers_window: traits.gathers_window,
+            },
             exposed: false,
-            saves_tokens,
-            unified,
-            listable,
+            saves_tokens: spatial || traits.recalls_tokens,
+            unified: wanted.is_empty() || n_streams == 1,
             spatial,
         }))
     }
 
+    /// For a change that may free cells.
     fn cells_mut(&mut self) -> impl Iterator<Item = &mut Cells> {
+        self.stale.note_freed();
         self.caches.iter_mut().map(|cache| &mut cache.cells)
     }
 
@@ -186,18 +199,28 @@ impl Memory {
         (0..self.n_sequences()).filter(|&other| other != sequence).for_each(|other| self.forget(other, &EVERYWHERE));
     }
 
-    /// A recurrent state is copied whole, whatever the positions.
+    /// A recurrent state is copied whole, whatever the positions. If it is lost, so is the copy.
     pub fn copy(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
         let positions = if self.summaries.is_some() { &EVERYWHERE } else { positions };
         let fits = self.caches.iter().all(|cache| cache.can_copy(source, target, positions));
         ensure!(fits, "sequence {target} has no room for the copy");
-        if let Some((summaries, states)) =
-            self.summaries.as_ref().zip(self.states.as_ref()).filter(|_| source != target)
-        {
+        if source == target {
+            return Ok(());
+        }
+        self.stale.note_copy(source, target);
+        let outcome = self.copy_tensors(source, target, positions);
+        if let (Err(_), Some(states)) = (&outcome, &mut self.states) {
+            states.lose(target);
+        }
+        outcome.and_then(|()| self.check_intact(target))
+    }
+
+    fn copy_tensors(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
+        if let Some((summaries, states)) = self.summaries.as_ref().zip(self.states.as_ref()) {
             summaries.copy(source, target, states.ends[source])?;
         }
-        self.states.iter_mut().filter(|_| source != target).try_for_each(|states| states.copy(source, target))?;
-        self.caches.iter_mut().filter(|_| source != target).try_for_each(|cache| cache.copy(source, target, positions))
+        self.states.iter_mut().try_for_each(|states| states.copy(source, target))?;
+        self.caches.iter_mut().try_for_each(|cache| cache.copy(source, target, positions))
     }
 
     /// Whether tokens can be moved and still be seen as they would have been.
@@ -287,27 +310,12 @@ impl Memory {
 
     /// Each cache's attention nodes, for queries that see what it holds now.
     pub(crate) fn spans(&self, batch: &MicroBatch) -> Vec<Vec<Span>> {
-        self.caches.iter().map(|cache| cache.cells.spans(batch, self.listable, self.sequences_apart)).collect()
-    }
-
-    /// Records that the last micro-batch was computed. If it had shared entries, the devices must be idle.
-    pub(crate) fn commit(&mut self, batch: &MicroBatch) -> Result<()> {
-        self.states.iter_mut().try_for_each(|states| states.advance(batch))
-    }
-
-    /// Takes back the cells of the last micro-batch, which was not computed. Recurrent states may have been changed in
-    /// some layers, so their sequences are forgotten.
-    pub(crate) fn retract(&mut self, batch: &MicroBatch) {
-        self.caches.iter_mut().for_each(|cache| cache.retract(batch));
-        if self.is_recurrent() {
-            let sequences: Sequences = batch.entries.iter().flat_map(|entry| entry.sequences.iter()).collect();
-            sequences.iter().for_each(|sequence| self.forget(sequence, &EVERYWHERE));
-        }
+        self.caches.iter().map(|cache| cache.cells.spans(batch, self.span_rules)).collect()
     }
 
     /// The attention nodes of one slice that sees a full stream.
     pub(crate) fn widest_spans(&self, queries: Group, columns: Columns) -> Vec<Vec<Span>> {
-        self.caches.iter().map(|cache| vec![Span { queries, columns, n_columns: cache.cells.capacity }]).collect()
+        self.caches.iter().map(|cache| vec![cache.cells.widest_span(queries, columns, self.span_rules)]).collect()
     }
 
     pub(crate) fn state(&self, slot: StateSlot) -> Option<&Stored> {
@@ -350,5 +358,9 @@ impl Recall for Memory {
 
     fn state_row(&self, sequence: usize) -> usize {
         self.states.as_ref().map_or(0, |states| states.row(sequence))
+    }
+
+    fn next_state_row(&self, sequence: usize) -> usize {
+        self.states.as_ref().map_or(0, |states| states.next_row(sequence))
     }
 }

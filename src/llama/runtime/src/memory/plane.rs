@@ -3,6 +3,8 @@
 use anyhow::Result;
 use ggml_client::{Backing, Region, Storage, Stored, TensorSpec};
 
+use crate::storage::zeroed;
+
 /// A tensor `[width, cells, streams]`. Outside it, some of its cells are packed the way that it holds a stream.
 #[derive(Clone)]
 pub struct Plane {
@@ -61,6 +63,15 @@ impl Plane {
         for (first, at, len) in runs(cells, |at| at as u32) {
             self.region(stream, first, len).write(&packed[at * self.unit()..], cells.len() * self.unit());
         }
+    }
+
+    pub fn zero(&self, stream: usize, cells: &[u32]) -> Result<()> {
+        const CELLS_PER_WRITE: usize = 1024;
+        let zeros = zeroed(cells.len().min(CELLS_PER_WRITE) * self.cell_bytes())?;
+        for part in cells.chunks(CELLS_PER_WRITE) {
+            self.write(stream, part, &zeros);
+        }
+        Ok(())
     }
 
     /// Each side is a stream and some of its cells.

@@ -7,11 +7,34 @@ use super::cells::Cells;
 /// Columns come in multiples of this, so that one graph serves so many tokens in a row.
 pub const PADDING: usize = 256;
 
+/// What a context's attention nodes can read.
+#[derive(Clone, Copy, Default)]
+pub struct SpanRules {
+    /// Attention can take a list of rows.
+    pub listable: bool,
+    /// Sequences in one stream get a node each.
+    pub sequences_apart: bool,
+    /// The graph copies a window's keys together by a list, so it always gets one.
+    pub gathers_window: bool,
+}
+
 impl Cells {
-    /// The micro-batch must have its cells already. `listable` says whether attention can take a list of rows, and
-    /// `apart` that sequences in one stream get a node each.
-    pub fn spans(&self, batch: &MicroBatch, listable: bool, apart: bool) -> Vec<Span> {
-        if !listable && !apart && self.n_streams() == 1 {
+    /// The node of one slice that sees a full stream.
+    pub fn widest_span(&self, queries: Group, columns: Columns, rules: SpanRules) -> Span {
+        match self.window.filter(|_| rules.gathers_window) {
+            Some(window) => {
+                // A list starts with up to `PADDING` empty columns.
+                let n_keys = self.capacity.min(window.size() + queries.slice_len);
+                Span { queries, columns: Columns::Listed, n_columns: n_keys.next_multiple_of(PADDING) + PADDING }
+            }
+            None => Span { queries, columns, n_columns: self.capacity },
+        }
+    }
+
+    /// The micro-batch must have its cells already.
+    pub fn spans(&self, batch: &MicroBatch, rules: SpanRules) -> Vec<Span> {
+        let SpanRules { listable, sequences_apart, gathers_window } = rules;
+        if !listable && !sequences_apart && !gathers_window && self.n_streams() == 1 {
             let queries = Group { first: 0, slices: 1, slice_len: batch.entries.len() };
             let n_columns = self.stream(0).len().max(1).next_multiple_of(PADDING);
             return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_columns }];
@@ -33,9 +56,13 @@ impl Cells {
             let mut first = group.first;
             for run in leaders.chunk_by(adjacent) {
                 let queries = Group { first, slices: run.len(), ..group };
-                let longest = run.iter().map(|leader| self.extent(leader.sequence())).max().unwrap_or(0);
-                let columns = Columns::Cells { stream: self.stream_of(run[0].sequence()) };
-                spans.push(Span { queries, columns, n_columns: longest.max(1).next_multiple_of(PADDING) });
+                let (columns, longest) = if gathers_window && self.window.is_some() {
+                    (Columns::Listed, run.iter().map(|leader| self.list_len(leader)).max())
+                } else {
+                    let stream = self.stream_of(run[0].sequence());
+                    (Columns::Cells { stream }, run.iter().map(|leader| self.extent(leader.sequence())).max())
+                };
+                spans.push(Span { queries, columns, n_columns: longest.unwrap_or(0).max(1).next_multiple_of(PADDING) });
                 first += queries.n_entries();
             }
         }
@@ -69,9 +96,14 @@ mod tests {
 
     fn columns(n_streams: usize, sequences: &[i32], listable: bool) -> Vec<(Columns, usize)> {
         let entries: Vec<_> = sequences.chunks(1).map(|sequence| (sequence, 0)).collect();
-        let (batch, mut cells) = (batch_of(&entries).split(8, false).remove(0), Cells::new(256, n_streams, None));
+        let (batch, mut cells) =
+            (batch_of(&entries).split(8, false).unwrap().remove(0), Cells::new(256, n_streams, None));
         batch.entries.iter().for_each(|entry| _ = cells.insert(entry.into()));
-        cells.spans(&batch, listable, false).iter().map(|span| (span.columns, span.queries.slices)).collect()
+        cells
+            .spans(&batch, SpanRules { listable, ..SpanRules::default() })
+            .iter()
+            .map(|span| (span.columns, span.queries.slices))
+            .collect()
     }
 
     #[test]

@@ -56,6 +56,7 @@ impl Memory {
 
     /// Saves one sequence, or all.
     pub(crate) fn save(&self, out: &mut Writer<'_>, sequence: Option<usize>, partial: bool) -> Result<()> {
+        sequence.map_or(0..self.n_sequences(), |only| only..only + 1).try_for_each(|it| self.check_intact(it))?;
         self.sections(partial).into_iter().try_for_each(|section| match section {
             Section::Header(numbers) => out.put(&numbers),
             Section::Cache(at) => self.caches[at].save(out, sequence, self.saves_tokens),
@@ -92,13 +93,27 @@ impl Memory {
         Ok(all)
     }
 
+    /// If a device fails to take the data, the sequences are half written, so they are removed.
     pub(crate) fn restore(&mut self, restoration: Restoration<'_>) -> Result<()> {
+        let sequences = restoration.sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
+        self.stale.note_freed();
+        let outcome = self.write_restoration(restoration).and_then(|()| self.synchronize());
+        if outcome.is_err() {
+            for sequence in sequences {
+                self.forget(sequence, &EVERYWHERE);
+            }
+        }
+        outcome
+    }
+
+    fn write_restoration(&mut self, restoration: Restoration<'_>) -> Result<()> {
         for (index, cells, streams) in restoration.caches {
             let cache = &mut self.caches[index];
             for StreamData { stream, cells, payloads } in streams {
                 cache.planes().zip(payloads).try_for_each(|(plane, payload)| payload.write(plane, stream, &cells))?;
             }
             cache.cells = cells;
+            cache.note_written();
         }
         let Some(states) = &mut self.states else { return Ok(()) };
         if let Some((summaries, saved)) = self.summaries.as_ref().zip(restoration.summaries) {

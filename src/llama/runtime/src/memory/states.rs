@@ -2,6 +2,10 @@
 //!
 //! Each sequence has a run of rows in every table: its state, and then those of the tokens before, as far as it can be
 //! taken back. One more row is never written, and empty sequences start from it.
+//!
+//! A graph updates a state in place, layer by layer, so one that stops halfway has destroyed it. Where graphs may be
+//! aborted, each sequence therefore has a second run. A graph reads one run and writes the other, and they change roles
+//! once it has finished.
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::{Backing, BufferType, TensorSpec, Type};
@@ -10,7 +14,7 @@ use llama_models::{MicroBatch, StateLayer};
 use super::plane::Plane;
 use super::stream::{Payload, Reader, Writer};
 use super::{MemoryParams, Positions};
-use crate::storage::allocate;
+use crate::storage::{allocate, synchronize};
 
 pub struct States {
     /// For each layer its parts, where it has them.
@@ -21,6 +25,13 @@ pub struct States {
     taken_back: Vec<usize>,
     reach: Vec<usize>,
     rollback: usize,
+    /// For each sequence, whether a failed graph or copy has overwritten some of its state.
+    overwritten: Vec<bool>,
+    /// Whether the tables have the second runs, and for each sequence whether its state lies in that one.
+    has_second_runs: bool,
+    in_second_run: Vec<bool>,
+    /// Whether graphs write to the run that they do not read.
+    alternates: bool,
     /// The layers of the whole model, which saved states name.
     model_layers: usize,
 }
@@ -35,14 +46,18 @@ pub struct SavedStates<'a> {
     payloads: Vec<Payload<'a>>,
 }
 
+fn n_rows(n_sequences: usize, rollback: usize, has_second_runs: bool) -> usize {
+    n_sequences * (rollback + 1) * (1 + usize::from(has_second_runs)) + 1
+}
+
 impl States {
     pub fn new(wanted: &[(&StateLayer, BufferType)], model_layers: usize, params: &MemoryParams) -> Result<Self> {
-        let MemoryParams { n_sequences, rollback, imaginary, .. } = *params;
+        let MemoryParams { n_sequences, rollback, imaginary, abortable, .. } = *params;
         let mut specs = Vec::new();
         for &(layer, home) in wanted {
             for (part, width) in ["r", "s", "p"].into_iter().zip(layer.widths).filter(|&(_, width)| width > 0) {
                 let name = format!("cache_{part}_l{}", layer.layer);
-                specs.push((home, TensorSpec::new(name, Type::F32, [width, n_sequences * (rollback + 1) + 1])));
+                specs.push((home, TensorSpec::new(name, Type::F32, [width, n_rows(n_sequences, rollback, abortable)])));
             }
         }
         let mut tensors = allocate(&specs, if imaginary { Backing::Imaginary } else { Backing::Zeroed })?.into_iter();
@@ -50,8 +65,64 @@ impl States {
         let layers = wanted.iter().map(|(layer, _)| layer.widths.map(&mut plane)).collect();
         // A model that repeats layers has more than its file counts.
         let model_layers = wanted.last().map_or(0, |(last, _)| last.layer + 1).max(model_layers);
-        let (taken_back, reach) = (vec![0; n_sequences], vec![0; n_sequences]);
-        Ok(Self { layers, ends: vec![None; n_sequences], taken_back, reach, rollback, model_layers })
+        Ok(Self {
+            layers,
+            ends: vec![None; n_sequences],
+            taken_back: vec![0; n_sequences],
+            reach: vec![0; n_sequences],
+            rollback,
+            overwritten: vec![false; n_sequences],
+            has_second_runs: abortable,
+            in_second_run: vec![false; n_sequences],
+            alternates: false,
+            model_layers,
+        })
+    }
+
+    pub fn lacks_second_runs(&self) -> bool {
+        !self.has_second_runs && !self.layers.is_empty()
+    }
+
+    /// Moves the states to tables that have the second runs. On failure nothing changes.
+    pub fn add_second_runs(&mut self) -> Result<()> {
+        let n_rows = n_rows(self.ends.len(), self.rollback, true);
+        let old = || self.layers.iter().flatten().flatten();
+        let spec = |plane: &Plane| {
+            let spec = TensorSpec::new(plane.tensor.name().to_string(), Type::F32, [plane.width(), n_rows]);
+            (plane.tensor.storage().buffer_type(), spec)
+        };
+        let tensors = allocate(&old().map(spec).collect::<Vec<_>>(), Backing::Zeroed)?;
+        let new: Vec<Plane> = tensors.into_iter().map(|tensor| Plane { tensor, transposed: false }).collect();
+        let live = (0..self.ends.len()).filter(|&sequence| self.ends[sequence].is_some());
+        let runs = live.map(|sequence| self.first_row(sequence) as u32);
+        let rows: Vec<u32> = runs.flat_map(|first| first..=first + self.rollback as u32).collect();
+        for (from, to) in old().zip(&new) {
+            from.copy_to((0, &rows), to, (0, &rows))?;
+        }
+        synchronize(new.iter().map(|plane| &plane.tensor))?;
+        for (plane, larger) in self.layers.iter_mut().flatten().flatten().zip(new) {
+            *plane = larger;
+        }
+        self.has_second_runs = true;
+        Ok(())
+    }
+
+    /// Whether graphs should leave the states that they start from as they are, if there is room for that.
+    pub fn preserve(&mut self, wanted: bool) {
+        self.alternates = wanted && self.has_second_runs;
+    }
+
+    pub fn are_updated_in_place(&self) -> bool {
+        !self.alternates && !self.layers.is_empty()
+    }
+
+    /// Until it is removed or replaced, a lost state cannot be continued, saved or copied.
+    pub fn lose(&mut self, sequence: usize) {
+        self.overwritten[sequence] = true;
+    }
+
+    pub fn is_lost(&self, sequence: usize) -> bool {
+        self.overwritten[sequence] && self.ends[sequence].is_some()
     }
 
     /// The parts in the order in which they are saved, and whether their type is. Every tail comes first.
@@ -65,30 +136,48 @@ impl States {
         self.parts().filter_map(|(plane, _)| plane)
     }
 
+    /// The row that is never written. It lies between the first runs and the second.
+    fn zero_row(&self) -> usize {
+        self.ends.len() * (self.rollback + 1)
+    }
+
+    fn run(&self, sequence: usize, is_second: bool) -> usize {
+        sequence * (self.rollback + 1) + if is_second { self.zero_row() + 1 } else { 0 }
+    }
+
     fn first_row(&self, sequence: usize) -> usize {
-        sequence * (self.rollback + 1)
+        self.run(sequence, self.in_second_run[sequence])
+    }
+
+    /// The first row of the run that a graph writes.
+    pub fn next_row(&self, sequence: usize) -> usize {
+        self.run(sequence, self.in_second_run[sequence] != self.alternates)
     }
 
     pub fn row(&self, sequence: usize) -> usize {
-        self.ends[sequence]
-            .map_or(self.first_row(self.ends.len()), |_| self.first_row(sequence) + self.taken_back[sequence])
+        self.ends[sequence].map_or(self.zero_row(), |_| self.first_row(sequence) + self.taken_back[sequence])
     }
 
     /// Zeroes the row that empty sequences start from, if the batch has any.
     pub fn renew_start(&self, batch: &MicroBatch) {
         let starts = batch.entries.iter().any(|entry| self.ends[entry.sequence()].is_none());
         for plane in self.planes().filter(|_| starts) {
-            plane.write(0, &[self.first_row(self.ends.len()) as u32], &vec![0; plane.cell_bytes()]);
+            plane.write(0, &[self.zero_row() as u32], &vec![0; plane.cell_bytes()]);
         }
     }
 
     /// Gives a sequence another end, from which there is no way back.
     pub fn reset(&mut self, sequence: usize, end: Option<i32>) {
         (self.ends[sequence], self.taken_back[sequence], self.reach[sequence]) = (end, 0, 0);
+        self.overwritten[sequence] = false;
     }
 
-    /// A state can lose its last tokens and keep earlier ones only once after each batch, and only a few.
+    /// A state can lose its last tokens and keep earlier ones only once after each batch, and only a few. A lost one
+    /// can only go whole.
     pub fn can_remove(&self, sequence: usize, positions: &Positions) -> bool {
+        if self.is_lost(sequence) {
+            return positions.start <= 0 && self.ends_within(sequence, positions);
+        }
         let end = self.ends[sequence].filter(|_| positions.start > 0 && self.ends_within(sequence, positions));
         end.is_none_or(|end| i64::from(end) - positions.start < self.reach[sequence] as i64)
     }
@@ -104,27 +193,36 @@ impl States {
         self.ends[sequence].is_some_and(|end| positions.contains(&end.into()))
     }
 
+    /// The copy of a lost state is lost too, and so is one that fails.
     pub fn copy(&mut self, source: usize, target: usize) -> Result<()> {
         self.reset(target, self.ends[source]);
+        self.overwritten[target] = true;
         let [from, to] = [self.row(source), self.first_row(target)].map(|row| [row as u32]);
-        let mut planes = self.planes().filter(|_| self.ends[source].is_some());
-        planes.try_for_each(|plane| plane.copy_to((0, &from), plane, (0, &to)))
+        if self.ends[source].is_some() {
+            self.planes().try_for_each(|plane| plane.copy_to((0, &from), plane, (0, &to)))?;
+        }
+        self.overwritten[target] = self.overwritten[source];
+        Ok(())
     }
 
     /// Records a micro-batch that has been computed. Sequences that shared its entries get the first one's state.
     pub fn advance(&mut self, batch: &MicroBatch) -> Result<()> {
+        let mut outcome = Ok(());
         for slice in batch.slices() {
             let (last, len) = (&batch.entries[slice.end - 1], slice.len());
             self.reset(last.sequence(), Some(last.positions[0]));
+            self.in_second_run[last.sequence()] ^= self.alternates;
             self.reach[last.sequence()] = match self.layers.is_empty() {
                 // Then the states are the rings of summaries, which have room for so many more tokens.
                 true => len.min(self.rollback),
                 false if len <= self.rollback + 1 => len - 1,
                 false => 0,
             };
-            last.sequences.iter().skip(1).try_for_each(|other| self.copy(last.sequence(), other))?;
+            for other in last.sequences.iter().skip(1) {
+                outcome = outcome.and(self.copy(last.sequence(), other));
+            }
         }
-        Ok(())
+        outcome
     }
 
     /// Writes the number of states, each one's position and sequences, and then the tables' rows.

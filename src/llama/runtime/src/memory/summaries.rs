@@ -11,7 +11,7 @@ use super::cache::hadamard;
 use super::plane::Plane;
 use super::stream::{Payload, Reader, Writer};
 use super::{MemoryParams, PADDING};
-use crate::storage::allocate;
+use crate::storage::{allocate, zeroed};
 
 /// The versions of the two parts of a saved state.
 const ROWS_VERSION: u32 = 2;
@@ -35,6 +35,20 @@ pub struct Summaries {
 
 /// Data that has been read and checked: its layer, its plane there, its sequence and its number of rows.
 pub struct SavedSummaries<'a>(Vec<([usize; 4], Payload<'a>)>);
+
+/// Rows of a ring, as they were before a graph that overwrites them.
+pub struct RingBackup {
+    ring: Plane,
+    sequence: usize,
+    rows: Vec<u32>,
+    bytes: Vec<u8>,
+}
+
+impl RingBackup {
+    pub fn restore(&self) {
+        self.ring.write(self.sequence, &self.rows, &self.bytes);
+    }
+}
 
 /// What stands before a plane's data, after its type.
 fn sizes(plane: &Plane, n_rows: usize) -> [u64; 3] {
@@ -100,6 +114,27 @@ impl Summaries {
                 plane.copy_to((source, &rows), plane, (target, &rows))
             })
         })
+    }
+
+    /// Reads the rows of the rings that `len` tokens from position `start` on will overwrite.
+    pub fn back_up(&self, sequence: usize, start: usize, len: usize) -> Result<Vec<RingBackup>> {
+        let back_up = |ring: &Plane| {
+            let ring_len = ring.tensor.shape()[1];
+            let rows: Vec<u32> = (start..start + len.min(ring_len)).map(|at| (at % ring_len) as u32).collect();
+            let mut bytes = zeroed(rows.len() * ring.cell_bytes())?;
+            ring.read(sequence, &rows, &mut bytes)?;
+            Ok(RingBackup { ring: ring.clone(), sequence, rows, bytes })
+        };
+        self.layers.iter().flat_map(|layer| &layer.planes[1..]).map(back_up).collect()
+    }
+
+    /// Zeroes the rows past those of a sequence that ends at `end`.
+    pub fn zero_unused(&self, sequence: usize, end: Option<i32>) -> Result<()> {
+        for Layer { kind, planes: [rows, ..], .. } in &self.layers {
+            let unused: Vec<u32> = (self.n_rows(*kind, end) as u32..rows.tensor.shape()[1] as u32).collect();
+            rows.zero(sequence, &unused)?;
+        }
+        Ok(())
     }
 
     fn of_kind(&self, kind: usize) -> Vec<(usize, &Layer)> {
