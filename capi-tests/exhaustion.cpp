@@ -171,7 +171,7 @@ static void a_full_disk_loses_no_file() {
 int main(int argc, char ** argv) {
     Tests tests{{"a full disk loses no file", a_full_disk_loses_no_file}};
     // Valgrind itself needs the address space that a cap takes away.
-    if (!getenv("UNDER_VALGRIND")) {
+    if (!under_valgrind()) {
         tests.insert(tests.end(), {
             {"loading under a cap", loading_under_a_cap},
             {"a vocabulary under a cap", a_vocabulary_under_a_cap},

@@ -105,7 +105,7 @@ int main(int argc, char ** argv) {
     Tests tests;
     for (const auto & entry : blueprints()) {
         if (entry.second.settings.count(".attention.causal")) continue;
-        if (getenv("UNDER_VALGRIND") && !few.count(entry.first)) continue;
+        if (under_valgrind() && !few.count(entry.first)) continue;
         tests.emplace_back("'" + entry.first + "'", [entry] { same_bits(entry.first, entry.second); });
         const Settings & settings = entry.second.settings;
         const bool has_window = settings.count(".attention.sliding_window") || settings.count(".attention.indexer.top_k");

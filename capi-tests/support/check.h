@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -76,10 +77,13 @@ inline Fingerprint fingerprint(const Floats & values) {
     return sums;
 }
 
-// With RECORD set, prints the line for the file in recorded/ instead. See README.md.
+// Whether the program was run with --record. See README.md.
+inline bool is_recording = false;
+
+// When recording, prints the line for the file in recorded/ instead.
 inline void expect_recorded(const Recorded & recorded, const std::string & name, const Floats & values, double error = 0.01) {
     const Fingerprint found = fingerprint(values);
-    if (getenv("RECORD")) {
+    if (is_recording) {
         printf("{\"%s\", {%.5g, %.5g, %.5g, %.5g, %.5g, %.5g}},\n", name.c_str(), found[0], found[1], found[2], found[3],
                found[4], found[5]);
         fflush(stdout);
@@ -94,26 +98,37 @@ inline void expect_recorded(const Recorded & recorded, const std::string & name,
 
 using Tests = std::vector<std::pair<std::string, std::function<void()>>>;
 
+inline bool under_valgrind() {
+    return getenv("LD_PRELOAD") && strstr(getenv("LD_PRELOAD"), "vgpreload");
+}
+
+// The exit status of a program that has no test of the name that was asked for. xtask knows it too.
+constexpr int NO_TEST_MATCHES = 77;
+
 // Runs the tests whose names contain the program's argument, or all.
 inline int run_tests(const Tests & tests, int argc, char ** argv) {
+    is_recording = argc > 1 && !strcmp(argv[1], "--record");
+    const char * word = argc > 1 + is_recording ? argv[1 + is_recording] : nullptr;
     llama_log_set([](ggml_log_level level, const char * text, void *) {
         static std::mutex mutex;
         const std::lock_guard lock(mutex);
         if (level == GGML_LOG_LEVEL_ERROR) errors.push_back(text);
     }, nullptr);
     llama_backend_init();
-    int n_failed = 0;
+    int n_run = 0, n_failed = 0;
     for (const auto & [name, test] : tests) {
-        if (argc > 1 && name.find(argv[1]) == std::string::npos) continue;
+        if (word && name.find(word) == std::string::npos) continue;
+        n_run++;
         errors.clear();
         try {
             test();
-            if (argc > 1) printf("passed %s\n", name.c_str());
+            if (word && !is_recording) printf("passed %s\n", name.c_str());
         } catch (const Failure & failure) {
             fprintf(stderr, "FAILED %s: %s\n", name.c_str(), failure.what.c_str());
             for (const std::string & error : errors) fprintf(stderr, "  %s", error.c_str());
             n_failed++;
         }
     }
+    if (n_run == 0) return fprintf(stderr, "no test matches '%s'\n", word ? word : ""), NO_TEST_MATCHES;
     return n_failed > 0;
 }

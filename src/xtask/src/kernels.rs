@@ -21,19 +21,21 @@ struct Job {
 
 /// Runs the jobs on every core, in their order.
 fn run_all(jobs: Vec<Job>) -> Vec<Result> {
-    let (waiting, failures) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
+    let waiting = Mutex::new(jobs.into_iter());
     let work = || {
+        let mut outcomes = Vec::new();
         for Job { name, mut command } in std::iter::from_fn(|| waiting.lock().ok()?.next()) {
-            let (start, outcome) = (Instant::now(), command.status());
-            let is_ok = outcome.as_ref().is_ok_and(|status| status.success());
-            println!("test {name} ... {} ({:.0?})", if is_ok { "ok" } else { "FAILED" }, start.elapsed());
-            if !is_ok && let Ok(mut failures) = failures.lock() {
-                failures.push(format!("{name}: {}", outcome.map_or_else(|it| it.to_string(), |it| it.to_string())));
-            }
+            let start = Instant::now();
+            let result = run(&mut command);
+            println!("test {name} ... {} ({:.0?})", test::verdict(&result), start.elapsed());
+            outcomes.push(result);
         }
+        outcomes
     };
-    thread::scope(|scope| (0..cores()).for_each(|_| drop(scope.spawn(work))));
-    failures.into_inner().unwrap_or_default().into_iter().map(|failure| Err(failure.into())).collect()
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..cores()).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("running a job does not panic")).collect()
+    })
 }
 
 fn cores() -> usize {
@@ -166,7 +168,7 @@ fn metal_lint() -> Result<Job> {
 pub fn test(word: Option<&str>) -> Result {
     // With fewer parts, cargo would choose other features and compile everything again.
     dist::build(&[Part::ALL, &[Part::Emulator]].concat())?;
-    let mut results = run_all(Emulator::build()?.jobs(word)?);
+    let mut results = test::drop_unmatched(run_all(Emulator::build()?.jobs(word)?))?;
     results.extend(run_all([metal_lint()?].into_iter().chain(compilations()?).collect()));
     test::summarize(results)
 }

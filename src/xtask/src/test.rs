@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
-use std::{fs, thread};
+use std::{fmt, fs, thread};
 
 use crate::dist::{self, Part};
 use crate::tools::{self, cargo, files, root, target, with_dist};
@@ -19,6 +19,40 @@ const VALGRIND: [&str; 7] = [
     "--show-leak-kinds=definite,indirect",
     "--errors-for-leak-kinds=definite,indirect",
 ];
+
+/// A program of `capi-tests` has no test with the word that was asked for.
+#[derive(Debug)]
+pub struct NoTestMatches;
+
+impl NoTestMatches {
+    pub const STATUS: i32 = 77;
+}
+
+impl fmt::Display for NoTestMatches {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("no test has that word in its name")
+    }
+}
+
+impl std::error::Error for NoTestMatches {}
+
+fn is_unmatched(result: &Result) -> bool {
+    result.as_ref().is_err_and(|error| error.is::<NoTestMatches>())
+}
+
+pub fn verdict(result: &Result) -> &'static str {
+    match result {
+        Ok(()) => "ok",
+        Err(_) if is_unmatched(result) => "no such test",
+        Err(_) => "FAILED",
+    }
+}
+
+/// Of several programs that are given one word, it is enough that one has such a test.
+pub fn drop_unmatched(mut results: Vec<Result>) -> Result<Vec<Result>> {
+    results.retain(|result| !is_unmatched(result));
+    if results.is_empty() { Err(NoTestMatches.into()) } else { Ok(results) }
+}
 
 /// Builds programs on every core, so that they are up to date when their turn comes. A failure shows again then.
 pub fn build_ahead(sources: &[PathBuf]) {
@@ -44,7 +78,7 @@ fn run_program(source: &Path, tool: &[&str], configure: impl FnOnce(&mut Command
         tools::run(configure(with_dist(Command::new(words[0]).args(&words[1..]).current_dir(&folder))))?;
         Ok(fs::remove_dir_all(folder)?)
     });
-    println!("test {} ... {}", source.strip_prefix(root())?.display(), if result.is_ok() { "ok" } else { "FAILED" });
+    println!("test {} ... {}", source.strip_prefix(root())?.display(), verdict(&result));
     result
 }
 
@@ -75,11 +109,11 @@ pub fn on_device(name: &str, word: Option<&str>) -> Result {
     let sources = [files(&folder, &["cpp"])?, vec![root().join("capi-tests/moe_cache.cpp")]].concat();
     build_ahead(&sources);
     let usual = sources.into_iter().map(|source| (source, None));
+    let mut results = Vec::new();
     for (source, variable) in usual.chain([(folder.join("models.cpp"), Some(("GUANACO_GPU_INVARIANT", "1")))]) {
-        run_program(&source, &[], |program| program.args(word).env("TEST_DEVICES", name).envs(variable))?;
+        results.push(run_program(&source, &[], |program| program.args(word).env("TEST_DEVICES", name).envs(variable)));
     }
-    println!("all tests passed on {name}");
-    Ok(())
+    summarize(drop_unmatched(results)?)
 }
 
 pub fn run() -> Result {
@@ -111,7 +145,7 @@ pub fn memcheck(names: &[&str]) -> Result {
     build_ahead(&sources);
     let suppressions = format!("--suppressions={}", root().join("capi-tests/support/valgrind.supp").display());
     let valgrind = [VALGRIND.as_slice(), &[&suppressions]].concat();
-    summarize(sources.iter().map(|source| run_program(source, &valgrind, |it| it.env("UNDER_VALGRIND", "1"))).collect())
+    summarize(sources.iter().map(|source| run_program(source, &valgrind, |program| program)).collect())
 }
 
 pub fn growth() -> Result {

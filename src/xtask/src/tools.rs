@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
 use crate::Result;
+use crate::test::NoTestMatches;
 
 /// The root of the workspace.
 pub fn root() -> &'static Path {
@@ -47,6 +48,7 @@ pub fn run(command: &mut Command) -> Result {
     let line = words.join(" ");
     match command.status() {
         Ok(status) if status.success() => Ok(()),
+        Ok(status) if status.code() == Some(NoTestMatches::STATUS) => Err(NoTestMatches.into()),
         Ok(status) => Err(format!("`{line}` failed ({status})").into()),
         Err(error) => Err(format!("cannot run {}: {error}", program.display()).into()),
     }
