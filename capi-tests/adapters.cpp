@@ -72,6 +72,19 @@ static void wrong_adapters() {
     CHECK(llama_set_adapters_lora(start(window_model()).get(), &foreign, 1, &scale) == -1 && logged("not one of this model's"));
 }
 
+// The last layer only predicts further tokens, so it is in the file and not in the graph.
+static void adapter_of_an_unused_matrix() {
+    const auto model = load(Blueprint{"llama", {{".nextn_predict_layers", 1}}, Blueprint().without, GGML_TYPE_F32,
+                                      {{"blk.2.attn_q.weight", {WIDTH, WIDTH}}}}.write("unused"));
+    Weights used, narrow;
+    add_factors(used, "blk.0.attn_q", {WIDTH, 4}, {4, WIDTH});
+    Weights both = used;
+    add_factors(both, "blk.2.attn_q", {WIDTH, 4}, {4, WIDTH});
+    add_factors(narrow, "blk.2.attn_q", {64, 4}, {4, WIDTH});
+    CHECK(logits_with(model.get(), {adapter(model.get(), both)}, {1.0f}) == logits_with(model.get(), {adapter(model.get(), used)}, {1.0f}));
+    CHECK(!adapter(model.get(), narrow) && logged("for another model"));
+}
+
 static void freed_while_in_use() {
     auto model = load(Blueprint().write("plain"));
     Weights weights;
@@ -92,6 +105,7 @@ int main(int argc, char ** argv) {
         {"adapter of experts", adapter_of_experts},
         {"control vectors", control_vectors},
         {"wrong adapters", wrong_adapters},
+        {"adapter of an unused matrix", adapter_of_an_unused_matrix},
         {"freed while in use", freed_while_in_use},
     }, argc, argv);
 }

@@ -66,6 +66,25 @@ static void every_way_to_load() {
     }
 }
 
+static void a_stream_with_no_descriptor() {
+    const std::string path = QUANTIZED.write("quantized");
+    const Floats expected = converse(start(load(path).get()));
+    for (const llama_load_mode mode : {LLAMA_LOAD_MODE_NONE, llama_model_default_params().load_mode}) {
+        std::string bytes = "archive" + read_file(path);
+        FILE * stream = fmemopen(bytes.data(), bytes.size(), "rb");
+        fseek(stream, 7, SEEK_SET);
+        llama_model_params params = llama_model_default_params();
+        params.load_mode = mode, params.n_gpu_layers = 0;
+        const llama_model_ptr model(llama_model_load_from_file_ptr(stream, params));
+        CHECK(model && ftell(stream) == 7);
+        fclose(stream);
+        bytes.assign(bytes.size(), 0);
+        CHECK(converse(start(model.get())) == expected);
+        llama_model_save_to_file(model.get(), "streamed.gguf");
+        CHECK(errors.empty() && read_file("streamed.gguf") == read_file(path));
+    }
+}
+
 static void split_models() {
     const Weights all = Blueprint().weights();
     const auto middle = std::next(all.begin(), 10);
@@ -137,6 +156,7 @@ int main(int argc, char ** argv) {
         {"files that are no model", files_that_are_no_model},
         {"models that do not add up", models_that_do_not_add_up},
         {"every way to load", every_way_to_load},
+        {"a stream with no descriptor", a_stream_with_no_descriptor},
         {"split models", split_models},
         {"saving over the loaded file", saving_over_the_loaded_file},
         {"overriding metadata", overriding_metadata},

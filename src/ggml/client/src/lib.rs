@@ -33,7 +33,7 @@ pub use ops::{AttentionParams, Clock, RopeParams};
 pub use optimizer::{Dataset, Optimizer, OptimizerParams};
 pub use region::Region;
 pub use scheduler::{Backends, Reallocations, Scheduler, SchedulerParams, Threads};
-pub use storage::{Backing, Storage, Stored, TensorSpec};
+pub use storage::{Backing, MappedAt, Storage, Stored, TensorSpec};
 pub use tensor::{Element, Tensor};
 
 #[derive(Debug, thiserror::Error)]

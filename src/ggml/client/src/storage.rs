@@ -1,7 +1,6 @@
 //! Tensors that outlive a graph.
 
 use std::fmt;
-use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
@@ -13,9 +12,6 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::graph::Arena;
 use crate::tensor::padded;
 use crate::{BufferType, Device, Element, Error, Result, Type, owned_text, sys};
-
-/// Mapped tensors further apart than this get separate buffers, since some devices pin all that a buffer spans.
-const MAX_GAP: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorSpec {
@@ -46,8 +42,14 @@ pub enum Backing {
     Unfilled(BufferType),
     /// Zeros. In plain host memory, a page costs nothing until it is written.
     Zeroed(BufferType),
-    /// Read-only memory, with each tensor at its offset, which the device can use in place.
-    Mapped { device: Device, map: Arc<MmapRaw>, offsets: Vec<usize> },
+    /// Read-only memory that the device can use in place, with a location for each tensor.
+    Mapped { device: Device, locations: Vec<MappedAt> },
+}
+
+/// Where a tensor lies in a mapping. Consecutive tensors in one mapping share a buffer, which spans all of it.
+pub struct MappedAt {
+    pub map: Arc<MmapRaw>,
+    pub offset: usize,
 }
 
 struct Shared {
@@ -60,6 +62,7 @@ struct Shared {
     thrown: OnceLock<crate::Exception>,
     /// Declared last, so that they outlast the buffers.
     pages: Option<Arc<MmapRaw>>,
+    file_maps: Vec<Arc<MmapRaw>>,
     arena: Arena,
 }
 
@@ -127,25 +130,24 @@ impl Shared {
         Ok(())
     }
 
-    fn map(&mut self, device: Device, map: Arc<MmapRaw>, offsets: &[usize]) -> Result<()> {
-        assert_eq!(offsets.len(), self.tensors.len());
-        let mut placed: Vec<(Range<usize>, Raw)> =
-            offsets.iter().zip(&self.tensors).map(|(&at, &it)| (at..at.saturating_add(it.n_bytes()), it)).collect();
-        placed.sort_by_key(|(range, _)| range.start);
-        let (base, len) = (map.as_mut_ptr(), map.len());
-        (self.pages, self.bytes) = (Some(map), 0);
-        for cluster in placed.chunk_by(|(a, _), (b, _)| b.start <= a.end.saturating_add(MAX_GAP)) {
-            let start = cluster[0].0.start;
-            let (end, largest) = cluster.iter().fold((0, 0), |(e, l), (it, _)| (it.end.max(e), it.len().max(l)));
-            assert!(end <= len, "a tensor lies past the end of the mapping");
-            self.bytes += end - start;
-            // SAFETY: the cluster lies in the mapping, which outlasts the buffer.
+    fn map(&mut self, device: Device, locations: Vec<MappedAt>) -> Result<()> {
+        assert_eq!(locations.len(), self.tensors.len());
+        let placed: Vec<(MappedAt, Raw)> = locations.into_iter().zip(self.tensors.iter().copied()).collect();
+        self.bytes = 0;
+        for cluster in placed.chunk_by(|(a, _), (b, _)| Arc::ptr_eq(&a.map, &b.map)) {
+            let map = cluster[0].0.map.clone();
+            let fits = |(at, tensor): &(MappedAt, Raw)| at.offset.saturating_add(tensor.n_bytes()) <= map.len();
+            assert!(cluster.iter().all(fits), "a tensor lies past the end of the mapping");
+            let largest = cluster.iter().map(|(_, tensor)| tensor.n_bytes()).max().unwrap_or(0);
+            let (base, len) = (map.as_mut_ptr(), map.len());
+            self.bytes += len;
+            self.file_maps.push(map);
+            // SAFETY: the tensors lie in the mapping, which outlasts the buffer.
             unsafe {
-                let data = base.add(start).cast();
                 let buffer =
-                    self.keep(sys::ggml_backend_dev_buffer_from_host_ptr(device.as_ptr(), data, end - start, largest))?;
-                for (range, tensor) in cluster {
-                    sys::ggml_backend_tensor_alloc(buffer, *tensor, base.add(range.start).cast());
+                    self.keep(sys::ggml_backend_dev_buffer_from_host_ptr(device.as_ptr(), base.cast(), len, largest))?;
+                for (at, tensor) in cluster {
+                    sys::ggml_backend_tensor_alloc(buffer, *tensor, base.add(at.offset).cast());
                 }
             }
         }
@@ -209,6 +211,7 @@ impl Storage {
             writable,
             thrown: OnceLock::new(),
             pages: None,
+            file_maps: Vec::new(),
             arena,
         };
         match backing {
@@ -217,7 +220,7 @@ impl Storage {
             _ if bytes == 0 => shared.pretend()?,
             Backing::Zeroed(_) if !needs_clearing => shared.allocate_pages()?,
             Backing::Unfilled(_) | Backing::Zeroed(_) => shared.allocate()?,
-            Backing::Mapped { device, map, offsets } => shared.map(device, map, &offsets)?,
+            Backing::Mapped { device, locations } => shared.map(device, locations)?,
         }
         let storage = Self(Arc::new(shared));
         if needs_clearing {
@@ -396,7 +399,7 @@ impl Stored {
         }
     }
 
-    /// Fills `data` from byte `offset` on. The tensor must not lie in an extra buffer type.
+    /// Fills `data` from byte `offset` on. The tensor must not lie in one of llama.cpp's extra buffer types.
     pub fn read<T: Element>(&self, offset: usize, data: &mut [T]) -> Result<()> {
         if !data.is_empty() {
             self.check_range(offset, size_of_val(data));

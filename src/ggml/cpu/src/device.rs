@@ -88,9 +88,9 @@ impl DeviceImpl for Processor {
             .get_or_init(|| system::processor_name().and_then(|name| CString::new(name).ok()).unwrap_or(c"CPU".into()))
     }
 
-    /// All memory counts as free, since what the system caches gives way.
     fn memory(&self) -> (usize, usize) {
-        (system::total_memory(), system::total_memory())
+        let memory = ggml_os::host_memory();
+        (memory.free, memory.total)
     }
 
     fn kind(&self) -> ggml_backend_dev_type {

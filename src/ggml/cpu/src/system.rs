@@ -15,18 +15,6 @@ pub fn processor_name() -> Option<String> {
     Some(name.trim().to_owned())
 }
 
-/// 0 where the system does not say.
-pub fn total_memory() -> usize {
-    #[cfg(unix)]
-    // SAFETY: the function has no requirements.
-    return [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE]
-        .map(|name| unsafe { libc::sysconf(name) }.max(0) as usize)
-        .iter()
-        .product();
-    #[cfg(not(unix))]
-    0
-}
-
 /// Whether [`place_on_nodes`] has found several memory nodes.
 pub extern "C" fn is_numa() -> bool {
     IS_NUMA.load(Ordering::Relaxed)

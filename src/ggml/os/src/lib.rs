@@ -2,10 +2,16 @@
 //!
 //! `unix.rs` and `windows.rs` have the same functions, which the first documents.
 
+#[cfg(target_os = "linux")]
+mod cgroup;
+mod memory;
 mod replace;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
-pub use replace::replace_file;
+#[cfg(target_os = "linux")]
+pub use cgroup::cpu_quota;
+pub use memory::{HostMemory, host_memory};
+pub use replace::{MappedFileGuard, replace_file};
 pub use system::*;

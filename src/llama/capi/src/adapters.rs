@@ -11,8 +11,8 @@ use llama_runtime::{Lora, ModelFile};
 use crate::boundary::{Handle, array, guard, path, required, write_text};
 use crate::context::{llama_context, lock};
 use crate::model::llama_model;
-use crate::model::load::open_stream;
 use crate::model::metadata::Metadata;
+use crate::model::stream::with_stream;
 use crate::types::llama_token;
 
 /// A low-rank change to a model's matrices. The model frees it, unless the caller does so first.
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn llama_adapter_lora_init_from_file_ptr(
     file: *mut FILE,
 ) -> Handle<llama_adapter_lora> {
     // SAFETY: the caller's promise.
-    guard(Handle::NULL, || load(model, unsafe { open_stream(file) }?))
+    guard(Handle::NULL, || unsafe { with_stream(file, |file| load(model, file)) })
 }
 
 /// Frees an adapter whose model still lives. Contexts that use it go on doing so.

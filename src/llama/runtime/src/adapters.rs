@@ -57,8 +57,16 @@ impl Lora {
                 continue;
             }
             let b = &file.tensor(&format!("{name}.lora_b"))?.spec;
-            let mut indices =
-                uses.get(name).with_context(|| format!("the model has no tensor '{name}' to adapt"))?.clone();
+            let Some(mut indices) = uses.get(name).cloned() else {
+                // The file may hold a matrix that nothing computes with, as in a layer that shares another's KV cache.
+                let unused = model.file.tensor(name).ok();
+                let unused = unused.with_context(|| format!("the model has no tensor '{name}' to adapt"))?;
+                ensure!(
+                    fits(unused.spec.shape, a.shape, b.shape, false),
+                    "the factors of '{name}' are for another model"
+                );
+                continue;
+            };
             // A change to the token table does not reach an output matrix that is tied to it.
             let is_table = name == "token_embd.weight";
             indices.retain(|&index| !is_table || body.definition.weights[index].site == Site::Input);

@@ -18,7 +18,7 @@ pub use context::{
     Context, ContextParams, FlashAttention, GraphSampler, Outputs, ProcessError, Sampled, SampledRow, Sizes, StateFile,
     StateOptions, Target, Timings, TrainingParams, Usage,
 };
-pub use file::{FileTensor, ModelFile, replace_file, split_suffix};
+pub use file::{FileTensor, ModelFile, ReadAt, replace_file, split_suffix};
 pub use memory::{Memory, Positions};
 pub use model::{Cancelled, DeviceParams, LoadParams, Mapping, Model, SplitMode};
 pub use moe_cache::MoeCacheParams;

@@ -1,7 +1,6 @@
 //! The ways to load a model. Each returns NULL if it fails, after one log line that names the cause.
 
 use std::ffi::{c_char, c_void};
-use std::io;
 
 use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_log_level, ggml_tensor, gguf_context};
@@ -11,6 +10,7 @@ use libc::FILE;
 use llama_runtime::{Cancelled, Mapping, Model, ModelFile};
 
 use super::params::llama_model_params;
+use super::stream::with_stream;
 use super::{llama_model, llama_model_free};
 use crate::boundary::{Handle, array, call_back, guard, path, required};
 use crate::logging;
@@ -59,27 +59,6 @@ pub(crate) unsafe fn load(
     }
 }
 
-/// The GGUF that starts at a stream's position, which stays where it is.
-///
-/// # Safety
-/// `file` must be null or an open stream.
-pub(crate) unsafe fn open_stream(file: *mut FILE) -> Result<ModelFile> {
-    ensure!(!file.is_null(), "the file is NULL");
-    // SAFETY: as required above.
-    let (descriptor, position) = unsafe { (libc::fileno(file), ggml_os::ftello(file)) };
-    ensure!(
-        descriptor >= 0 && position >= 0,
-        "the stream is no file that can be read at any offset: {}",
-        io::Error::last_os_error()
-    );
-    // SAFETY: the stream is open, and so its descriptor is too. Flushing lets us see what was written to it.
-    let own = unsafe {
-        libc::fflush(file);
-        ggml_os::duplicate(descriptor)?
-    };
-    ModelFile::from_file(own, position as u64)
-}
-
 /// Loads a GGUF file. For a split model, name the first, as in `NAME-00001-of-00003.gguf`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_model_load_from_file(
@@ -97,7 +76,7 @@ pub unsafe extern "C" fn llama_model_load_from_file_ptr(
     params: llama_model_params,
 ) -> Handle<llama_model> {
     // SAFETY: the caller's promise.
-    guard(Handle::NULL, || unsafe { load(open_stream(file)?, &params, true) })
+    guard(Handle::NULL, || unsafe { with_stream(file, |file| load(file, &params, true)) })
 }
 
 /// Loads a split model from files of any names, given in order.

@@ -5,6 +5,7 @@ pub mod metadata;
 pub mod params;
 pub mod properties;
 pub mod splits;
+pub mod stream;
 
 use std::ffi::{CString, c_char};
 use std::ptr;

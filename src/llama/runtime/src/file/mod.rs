@@ -7,18 +7,20 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::TensorSpec;
 use ggml_gguf::{Header, Text, Value};
-pub(crate) use shard::{Access, Shard};
+pub use shard::ReadAt;
+pub(crate) use shard::{Access, MappedRange, Shard};
 
 /// How the name of one file of a split model ends. `index` counts from 0.
 pub fn split_suffix(index: i64, count: i64) -> String {
     format!("-{:05}-of-{count:05}.gguf", index + 1)
 }
 
-/// Lets `write` fill a new file, which takes the place of `path` only once it is whole.
+/// Replaces the contents of `path` with what `write` writes. A failure leaves the old file as it was.
 pub fn replace_file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
     ggml_os::replace_file(path, write).with_context(|| format!("cannot write {}", path.display()))
 }
@@ -69,7 +71,17 @@ impl ModelFile {
 
     /// Reads a model that starts at byte `start` of an open file.
     pub fn from_file(file: File, start: u64) -> Result<Self> {
-        let (shard, header) = Shard::read(file, start)?;
+        let (shard, header) = Shard::from_file(file, start)?;
+        Self::unsplit(shard, header)
+    }
+
+    /// Reads a model from these bytes of a stream.
+    pub fn from_stream(stream: Arc<dyn ReadAt>, extent: Range<u64>) -> Result<Self> {
+        let (shard, header) = Shard::from_stream(stream, extent)?;
+        Self::unsplit(shard, header)
+    }
+
+    fn unsplit(shard: Shard, header: Header) -> Result<Self> {
         let model = Self::from_shard(shard, header)?;
         ensure!(model.split_count() == 1, "a split model can be loaded only by its paths");
         model.complete()
@@ -136,7 +148,7 @@ impl ModelFile {
     /// A tensor's bytes, from a mapping of its file.
     pub fn data(&self, name: &str) -> Result<&[u8]> {
         let tensor = self.tensor(name)?;
-        self.shards[tensor.shard].mapped(tensor.range.clone())
+        Ok(self.shards[tensor.shard].whole()?.bytes(&tensor.range))
     }
 
     /// Fills `data` from byte `offset` of a tensor on, without mapping its file.

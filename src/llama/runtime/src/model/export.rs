@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ggml_client::{Stored, Type, sys};
+use ggml_client::{Device, Stored, Type, sys};
 use ggml_gguf::{Header, Writer};
 
 use super::Model;
@@ -13,16 +13,17 @@ use crate::storage::zeroed;
 
 const PIECE_BYTES: usize = 8 << 20;
 
-/// Whether its bytes lie as they do in a file.
-fn is_plain(weight: &Stored) -> bool {
+/// Whether reading it gives the bytes that the file has. llama.cpp's repacked weights cannot be read back, but ours can.
+fn is_readable(weight: &Stored) -> bool {
     let buffer_type = weight.storage().buffer_type();
-    buffer_type.is_host() || buffer_type.device().is_some_and(|device| device.buffer_type() == buffer_type)
+    let can_read = |device: Device| device.buffer_type() == buffer_type || device.repack_row_chunk().is_some();
+    buffer_type.is_host() || buffer_type.device().is_some_and(can_read)
 }
 
 impl Model {
-    /// Reads from memory, where training may have changed a weight, or from the file if it was repacked or left there.
+    /// Reads from memory, where training may have changed a weight, or else from the file.
     fn read(&self, name: &str, loaded: Option<&Stored>, offset: usize, data: &mut [u8]) -> Result<()> {
-        match loaded.filter(|weight| is_plain(weight) && weight.has_data()) {
+        match loaded.filter(|weight| is_readable(weight) && weight.has_data()) {
             Some(weight) => weight.read(offset, data)?,
             None => self.file.read(self.file.tensor(name)?, offset, data)?,
         }

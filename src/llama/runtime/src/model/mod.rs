@@ -1,5 +1,6 @@
 //! A model: its settings, its network, and its weights in their places.
 
+mod budget;
 mod devices;
 mod export;
 mod placement;
@@ -10,10 +11,12 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use budget::{Budget, typical_context_bytes};
 pub(crate) use devices::Devices;
 pub use devices::{DeviceParams, SplitMode};
 use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
 use llama_models::{Architecture, Definition, Dimensions, Keys, Source, Traits};
+use transfer::Allocation;
 
 use crate::ModelFile;
 use crate::storage::{log_size, mebibytes, storages, zeroed};
@@ -84,6 +87,11 @@ fn check_indices(table: &Stored, bound: usize) -> Result<()> {
     Ok(())
 }
 
+fn is_out_of_host_memory(error: &anyhow::Error, devices: &Devices) -> bool {
+    let Some(ggml_client::Error::OutOfMemory { place, .. }) = error.downcast_ref() else { return false };
+    devices.cpu.extra_buffer_types().into_iter().chain([BufferType::cpu()]).any(|it| it.to_string() == *place)
+}
+
 impl Body {
     /// The network that a context runs, which may be the one that predicts further tokens.
     pub fn network(&self, predicts: bool) -> &Definition {
@@ -135,9 +143,7 @@ impl Model {
         let definition = architecture.define(&source, &self.dims)?;
 
         let devices = Devices::choose(params, &definition, self.dims.blocks())?;
-        let mapped = transfer::uses_mapping(&self.file, &devices, params)?;
-        let places = placement::choose(&definition, &self.dims, &devices, params, mapped)?;
-        let weights = transfer::load(&self.file, &definition.weights, &places, params, mapped, progress)?;
+        let weights = self.allocate(&definition, &devices, params)?.load(progress)?;
         let filled = definition.weights.iter().zip(&weights).filter(|_| !synthetic && !params.imaginary);
         filled
             .filter_map(|(spec, table)| spec.bound.map(|bound| check_indices(table, bound)))
@@ -152,6 +158,32 @@ impl Model {
         self.body = Some(Body { architecture, definition, weights, devices, imaginary: params.imaginary });
         self.log_summary();
         Ok(())
+    }
+
+    /// Gives each weight its memory. If there is none for the copies, the weights stay in the mapped file.
+    fn allocate<'a>(
+        &'a self,
+        definition: &'a Definition,
+        devices: &Devices,
+        params: &'a LoadParams,
+    ) -> Result<Allocation<'a>> {
+        let mapped = transfer::uses_mapping(&self.file, devices, params)?;
+        let allocate = |budget: &dyn Fn(usize) -> Budget| {
+            let placement = placement::choose(definition, &self.dims, devices, params, mapped, budget)?;
+            Allocation::new(&self.file, &definition.weights, placement, params, mapped)
+        };
+        if !mapped {
+            return allocate(&|_| Budget::UNLIMITED);
+        }
+        let free_bytes = ggml_os::host_memory().free;
+        let context_bytes = typical_context_bytes(definition, &self.dims);
+        match allocate(&|weight_bytes| Budget::new(free_bytes, weight_bytes, context_bytes)) {
+            Err(error) if is_out_of_host_memory(&error, devices) => {
+                log::warn!("llama: {error:#}, so the weights stay in the mapped file");
+                allocate(&|_| Budget::NONE)
+            }
+            allocation => allocation,
+        }
     }
 
     fn log_summary(&self) {

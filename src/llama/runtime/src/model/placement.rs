@@ -13,6 +13,7 @@ use llama_models::{
     StateSlot, Weight, WeightSpec,
 };
 
+use super::budget::Budget;
 use super::{Devices, LoadParams};
 
 /// The batch that devices are asked about.
@@ -23,6 +24,13 @@ pub(super) struct Place {
     pub buffer_type: BufferType,
     /// Only some rows are read for a token, so the others need not be in memory.
     pub sparse: bool,
+}
+
+pub(super) struct Placement {
+    /// One for each of the definition's weights.
+    pub places: Vec<Place>,
+    /// What repacking has left.
+    pub budget: Budget,
 }
 
 /// Weights with no memory, and nothing else.
@@ -102,6 +110,19 @@ impl Usage<'_> {
     }
 }
 
+/// The memory for a weight, and the repacked memory that would be faster if there is room.
+#[derive(Clone, Copy)]
+struct Choice {
+    buffer_type: BufferType,
+    repacked: Option<BufferType>,
+}
+
+impl From<BufferType> for Choice {
+    fn from(buffer_type: BufferType) -> Self {
+        Self { buffer_type, repacked: None }
+    }
+}
+
 struct Chooser<'a> {
     devices: &'a Devices,
     params: &'a LoadParams,
@@ -109,20 +130,18 @@ struct Chooser<'a> {
     overrides: Vec<(regress::Regex, BufferType)>,
     /// Memory in which a matrix has a layout of its own.
     repacked: Vec<BufferType>,
-    /// Repacked weights cannot be paged out, so they get no more than this.
-    repack_room: usize,
 }
 
 impl Chooser<'_> {
-    fn choose(&mut self, usage: &Usage<'_>) -> BufferType {
+    fn choose(&self, usage: &Usage<'_>) -> Choice {
         let name = &usage.spec.tensor.name;
         if usage.spec.constant.is_some() {
-            return self.devices.home(usage.spec.site).buffer_type();
+            return self.devices.home(usage.spec.site).buffer_type().into();
         }
         match self.overrides.iter().find(|(pattern, _)| pattern.find(name).is_some()) {
-            Some(&(_, wanted)) if wanted != BufferType::cpu() => wanted,
+            Some(&(_, wanted)) if wanted != BufferType::cpu() => wanted.into(),
             Some(_) => self.on_host(usage),
-            None => self.on_device(usage).unwrap_or_else(|| self.on_host(usage)),
+            None => self.on_device(usage).map_or_else(|| self.on_host(usage), Choice::from),
         }
     }
 
@@ -133,40 +152,36 @@ impl Chooser<'_> {
         split.into_iter().chain([device.buffer_type()]).chain(extra).find(|&it| usage.suits(it))
     }
 
-    fn on_host(&mut self, usage: &Usage<'_>) -> BufferType {
+    fn on_host(&self, usage: &Usage<'_>) -> Choice {
         let plain = BufferType::cpu();
         if !usage.is_matrix() {
-            return plain;
+            return plain.into();
         }
         let helpers = Device::of_kind(Kind::ACCEL).map(Device::buffer_type);
         if let Some(helper) = helpers.filter(|&it| it != plain).find(|&it| usage.suits(it)) {
-            return helper;
+            return helper.into();
         }
         // A device fetches host weights for a large batch, which it cannot do once they are repacked.
         if self.params.devices.pin && !self.devices.accelerators.is_empty() {
             match self.devices.pinned() {
-                Some(pinned) => return if self.mapped { plain } else { pinned },
-                None if usage.only_by(&[Op::MUL_MAT_ID]) => return plain,
+                Some(pinned) => return Choice::from(if self.mapped { plain } else { pinned }),
+                None if usage.only_by(&[Op::MUL_MAT_ID]) => return plain.into(),
                 None => {}
             }
         }
-        let room = self.repack_room.checked_sub(usage.weight.bytes());
-        let repacked = room.zip(self.repacked.iter().copied().find(|&it| usage.suits(it)));
-        repacked.map_or(plain, |(room, buffer_type)| {
-            self.repack_room = room;
-            buffer_type
-        })
+        Choice { buffer_type: plain, repacked: self.repacked.iter().copied().find(|&it| usage.suits(it)) }
     }
 }
 
-/// A place for each of the definition's weights.
+/// `budget` is told the bytes of the weights that stay in host memory.
 pub(super) fn choose(
     definition: &Definition,
     dims: &Dimensions,
     devices: &Devices,
     params: &LoadParams,
     mapped: bool,
-) -> Result<Vec<Place>> {
+    budget: impl FnOnce(usize) -> Budget,
+) -> Result<Placement> {
     let specs: Vec<_> = definition.weights.iter().map(|weight| weight.tensor.clone()).collect();
     let trial = Trial(Storage::new(&specs, Backing::Nowhere)?.tensors().collect());
     let graph = trial_graph(definition, dims, &trial)?;
@@ -182,28 +197,51 @@ pub(super) fn choose(
         Ok(pattern) => Ok((pattern, *buffer_type)),
         Err(error) => Err(anyhow!("the tensor override '{pattern}' is no regular expression: {error}")),
     };
-    let mut chooser = Chooser {
+    let chooser = Chooser {
         devices,
         params,
         mapped,
         overrides: params.overrides.iter().map(compile).collect::<Result<_>>()?,
         repacked: if params.devices.repack { devices.cpu.extra_buffer_types() } else { Vec::new() },
-        repack_room: if mapped { devices.cpu.properties().free_bytes / 4 * 3 } else { usize::MAX },
     };
+    let choices: Vec<Choice> = usages.iter().map(|usage| chooser.choose(usage)).collect();
 
-    // Every token reads the dense matrices, so they have the first claim on the room, and tables follow their twins.
+    // By name, so that a tied matrix counts once. A table that is left on disk does not count.
+    let mut host_bytes = HashMap::new();
+    for (usage, choice) in usages.iter().zip(&choices) {
+        let is_on_disk = usage.spec.lazy && usage.weight.bytes() >= params.lazy_from;
+        if choice.buffer_type.is_host() && !is_on_disk {
+            host_bytes.insert(&usage.spec.tensor.name, usage.weight.bytes());
+        }
+    }
+    Ok(repack_within(budget(host_bytes.values().sum()), &usages, &choices))
+}
+
+fn repack_within(mut budget: Budget, usages: &[Usage<'_>], choices: &[Choice]) -> Placement {
+    let is_table = |at: usize| usages[at].only_by(&[Op::GET_ROWS]);
+    let is_experts = |at: usize| usages[at].only_by(&[Op::MUL_MAT_ID]);
+    let mut places: Vec<_> =
+        (0..usages.len()).map(|at| Place { buffer_type: choices[at].buffer_type, sparse: is_table(at) }).collect();
+
+    // Every token reads the dense matrices, so they have the first claim. A table follows the matrix tied to it.
     let mut order: Vec<usize> = (0..usages.len()).collect();
-    order.sort_by_key(|&at| (usages[at].only_by(&[Op::GET_ROWS]), usages[at].only_by(&[Op::MUL_MAT_ID])));
-    let mut places = vec![Place { buffer_type: BufferType::cpu(), sparse: false }; usages.len()];
+    order.sort_by_key(|&at| (is_table(at), is_experts(at)));
     let mut repacked = HashMap::new();
     for at in order {
-        let (usage, sparse) = (&usages[at], usages[at].only_by(&[Op::GET_ROWS]));
-        let twin = repacked.get(&usage.spec.tensor.name).copied().filter(|&it| sparse && usage.suits(it));
-        let buffer_type = twin.unwrap_or_else(|| chooser.choose(usage));
-        if chooser.repacked.contains(&buffer_type) {
-            repacked.insert(&usage.spec.tensor.name, buffer_type);
+        let usage = &usages[at];
+        let name = &usage.spec.tensor.name;
+        // When memory is short, the page cache keeps the experts that are used most, and copies would keep any.
+        let wanted = choices[at].repacked.filter(|_| budget.model_fits || !is_experts(at));
+        if let Some(&shared) = repacked.get(name)
+            && (wanted == Some(shared) || is_table(at) && usage.suits(shared))
+        {
+            places[at].buffer_type = shared;
+        } else if let Some(wanted) = wanted
+            && budget.take(usage.weight.bytes())
+        {
+            places[at].buffer_type = wanted;
+            repacked.insert(name, wanted);
         }
-        places[at] = Place { buffer_type, sparse };
     }
-    Ok(places)
+    Placement { places, budget }
 }

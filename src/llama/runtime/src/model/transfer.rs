@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
-use ggml_client::{Backing, BufferType, Device, Storage, Stored, sys};
+use ggml_client::{Backing, BufferType, Device, MappedAt, Storage, Stored, sys};
 use llama_models::{Constant, WeightSpec};
 
-use super::placement::Place;
+use super::placement::{Place, Placement};
 use super::{Cancelled, Devices, LoadParams, Mapping};
-use crate::file::Access;
+use crate::file::{Access, MappedRange, Shard};
 use crate::storage::{distinct, fill_hadamard, zeroed};
 use crate::{FileTensor, ModelFile};
 
@@ -17,14 +17,19 @@ use crate::{FileTensor, ModelFile};
 const PIECE_BYTES: usize = 8 << 20;
 /// What ggml asks of memory that it is lent.
 const ALIGNMENT: usize = 32;
+/// Mapped tensors further apart than this get separate mappings, since some devices pin all that a buffer spans.
+const MAX_GAP: usize = 1 << 16;
+/// If no more than one in this many bytes would stay mapped, they are copied too, and the file may then change.
+const NEGLIGIBLE_SHARE: usize = 8;
 
 pub(super) fn uses_mapping(file: &ModelFile, devices: &Devices, params: &LoadParams) -> Result<bool> {
-    let map_all = || file.shards.iter().try_for_each(|shard| shard.map().map(drop));
+    let try_mapping = || file.shards.iter().try_for_each(|shard| shard.map_briefly(0..1).map(drop));
+    let devices_agree = || devices.accelerators.iter().all(|it| it.properties().can.mmap_support);
     Ok(match params.mapping {
-        _ if file.shards.is_empty() => false,
+        _ if !file.shards.first().is_some_and(Shard::is_file) => false,
         Mapping::Never | Mapping::Uncached => false,
-        Mapping::Always => map_all().map(|()| true)?,
-        Mapping::Auto => devices.accelerators.iter().all(|it| it.properties().can.mmap_support) && map_all().is_ok(),
+        Mapping::Always => try_mapping().map(|()| true)?,
+        Mapping::Auto => devices_agree() && try_mapping().is_ok(),
     })
 }
 
@@ -33,8 +38,10 @@ struct Item<'a> {
     spec: &'a WeightSpec,
     place: Place,
     source: Option<&'a FileTensor>,
-    /// The device that reads it straight from the mapping, if any.
+    /// The device that reads it straight from the file's pages, if any.
     in_place: Option<Device>,
+    /// Those pages, once they are mapped.
+    mapping: Option<MappedRange>,
     lazy: bool,
 }
 
@@ -42,6 +49,11 @@ impl Item<'_> {
     /// Items that agree in this are allocated together.
     fn group(&self) -> (BufferType, Option<usize>) {
         (self.place.buffer_type, self.in_place.and(self.source).map(|source| source.shard))
+    }
+
+    /// Empty for a constant.
+    fn file_range(&self) -> Range<usize> {
+        self.source.map_or(0..0, |source| source.range.clone())
     }
 }
 
@@ -52,23 +64,41 @@ fn borrower(buffer_type: BufferType) -> Option<Device> {
         .filter(|device| device.buffer_type() == buffer_type && device.properties().can.buffer_from_host_ptr)
 }
 
-fn allocate(file: &ModelFile, items: &[Item<'_>], imaginary: bool) -> Result<Vec<Stored>> {
+/// Maps the parts of a shard that hold `members`, and no more, so that a copied weight takes address space only once.
+fn map_items(shard: &Shard, items: &mut [Item<'_>], members: &mut [usize]) -> Result<Vec<MappedAt>> {
+    members.sort_by_key(|&at| items[at].file_range().start);
+    let ranges: Vec<_> = members.iter().map(|&at| (at, items[at].file_range())).collect();
+    let mut locations = Vec::new();
+    for cluster in ranges.chunk_by(|(_, a), (_, b)| b.start <= a.end.saturating_add(MAX_GAP)) {
+        let end = cluster.iter().map(|(_, range)| range.end).max().unwrap_or(0);
+        let mapping = shard.map(cluster[0].1.start..end)?;
+        for (at, range) in cluster {
+            locations.push(MappedAt { map: mapping.map.clone(), offset: range.start - mapping.start });
+            items[*at].mapping = Some(mapping.clone());
+        }
+    }
+    Ok(locations)
+}
+
+fn allocate(file: &ModelFile, items: &mut [Item<'_>], imaginary: bool) -> Result<Vec<Stored>> {
     let mut tensors = vec![None; items.len()];
     for group in distinct(items.iter().map(Item::group)) {
-        let members: Vec<usize> = (0..items.len()).filter(|&at| items[at].group() == group).collect();
-        let specs: Vec<_> = members.iter().map(|&at| items[at].spec.tensor.clone()).collect();
-        let backing = match items[members[0]].in_place.zip(group.1) {
-            _ if imaginary => Backing::Imaginary(group.0),
+        let (buffer_type, mapped_shard) = group;
+        let mut members: Vec<usize> = (0..items.len()).filter(|&at| items[at].group() == group).collect();
+        let backing = match items[members[0]].in_place.zip(mapped_shard) {
+            _ if imaginary => Backing::Imaginary(buffer_type),
             Some((device, shard)) => {
-                let offsets = members.iter().filter_map(|&at| items[at].source).map(|it| it.range.start).collect();
-                Backing::Mapped { device, map: file.shards[shard].map()?.clone(), offsets }
+                Backing::Mapped { device, locations: map_items(&file.shards[shard], items, &mut members)? }
             }
-            None if file.shards.is_empty() => Backing::Zeroed(group.0),
-            None => Backing::Unfilled(group.0),
+            None if file.shards.is_empty() => Backing::Zeroed(buffer_type),
+            None => Backing::Unfilled(buffer_type),
         };
+        let specs: Vec<_> = members.iter().map(|&at| items[at].spec.tensor.clone()).collect();
         let storage = Storage::new(&specs, backing)?;
         storage.mark_as_weights();
-        members.iter().zip(storage.tensors()).for_each(|(&at, tensor)| tensors[at] = Some(tensor));
+        for (&at, tensor) in members.iter().zip(storage.tensors()) {
+            tensors[at] = Some(tensor);
+        }
     }
     Ok(tensors.into_iter().flatten().collect())
 }
@@ -96,20 +126,20 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn fill(&mut self, item: &Item<'_>, source: &FileTensor, target: &Stored) -> Result<()> {
-        let shard = &self.file.shards[source.shard];
-        if item.in_place.is_none() {
-            shard.advise(Access::Soon, &source.range);
-            pieces(target).try_for_each(|piece| self.copy(source, piece, target))?;
-        } else if item.lazy {
-            shard.advise(Access::Random, &source.range);
-            return Ok(());
-        } else {
-            shard.advise(Access::Soon, &source.range);
-            check(self.params, source, shard.mapped(source.range.clone())?)?;
-            // One call that maps every page beats a fault for each, but a table would then count as resident.
-            #[cfg(target_os = "linux")]
-            if !item.place.sparse {
-                shard.advise(Access::Now, &source.range);
+        match &item.mapping {
+            None => pieces(target).try_for_each(|piece| self.copy(source, piece, target))?,
+            Some(mapping) if item.lazy => {
+                mapping.advise(Access::Random, &source.range);
+                return Ok(());
+            }
+            Some(mapping) => {
+                mapping.advise(Access::Soon, &source.range);
+                check(self.params, source, mapping.bytes(&source.range))?;
+                // One call that maps every page beats a fault for each, but a table would then count as resident.
+                #[cfg(target_os = "linux")]
+                if !item.place.sparse {
+                    mapping.advise(Access::Now, &source.range);
+                }
             }
         }
         if self.locking
@@ -124,8 +154,10 @@ impl Copier<'_> {
     fn copy(&mut self, source: &FileTensor, piece: Range<usize>, target: &Stored) -> Result<()> {
         let shard = &self.file.shards[source.shard];
         let in_file = source.range.start + piece.start..source.range.start + piece.end;
-        let data = if self.mapped {
-            shard.mapped(in_file.clone())?
+        let mapping = self.mapped.then(|| shard.map_briefly(in_file.clone())).transpose()?;
+        let data = if let Some(mapping) = &mapping {
+            mapping.advise(Access::Soon, &in_file);
+            mapping.bytes(&in_file)
         } else {
             if self.staging.len() < piece.len() {
                 self.staging = zeroed(piece.len())?;
@@ -135,7 +167,6 @@ impl Copier<'_> {
         };
         check(self.params, source, data)?;
         target.write(piece.start, data);
-        shard.release(&in_file);
         if self.params.mapping == Mapping::Uncached {
             shard.evict(&in_file);
         }
@@ -150,55 +181,95 @@ fn check(params: &LoadParams, tensor: &FileTensor, rows: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A tensor for each spec. Without a file they are zeros.
-pub(super) fn load(
-    file: &ModelFile,
-    specs: &[WeightSpec],
-    places: &[Place],
-    params: &LoadParams,
+/// A model's weights once they have memory, and before they have values.
+pub(super) struct Allocation<'a> {
+    file: &'a ModelFile,
+    params: &'a LoadParams,
     mapped: bool,
-    progress: &mut dyn FnMut(f32) -> bool,
-) -> Result<Vec<Stored>> {
-    let borrowers = distinct(places.iter().map(|place| place.buffer_type));
-    let borrowers: HashMap<_, _> = borrowers.into_iter().map(|it| (it.as_ptr(), borrower(it))).collect();
-    let (mut items, mut known) = (Vec::new(), HashMap::new());
-    let mut item_of = |(spec, &place): (_, &Place)| {
-        let spec: &WeightSpec = spec;
-        let index = *known.entry((spec.tensor.name.clone(), place.buffer_type.as_ptr())).or_insert(items.len());
-        if index == items.len() {
-            let source = file.tensor(&spec.tensor.name).ok().filter(|_| spec.constant.is_none());
-            let lazy = spec.lazy && source.is_some_and(|it| it.range.len() >= params.lazy_from);
-            let mappable = source.is_some_and(|it| (mapped || lazy) && it.range.start.is_multiple_of(ALIGNMENT));
-            let in_place = borrowers[&place.buffer_type.as_ptr()].filter(|_| mappable);
-            items.push(Item { spec, place, source, in_place, lazy });
-        }
-        items[index].place.sparse &= place.sparse;
-        index
-    };
-    let indices: Vec<usize> = specs.iter().zip(places).map(&mut item_of).collect();
-    let tensors = allocate(file, &items, params.imaginary)?;
+    items: Vec<Item<'a>>,
+    /// One for each item.
+    tensors: Vec<Stored>,
+    /// For each weight, its item.
+    indices: Vec<usize>,
+}
 
-    for (item, target) in items.iter().zip(&tensors).filter(|_| !params.imaginary) {
-        match &item.spec.constant {
-            Some(Constant::Hadamard) => fill_hadamard(target)?,
-            Some(Constant::Values(values)) => target.write(0, values),
-            None => {}
+impl<'a> Allocation<'a> {
+    pub fn new(
+        file: &'a ModelFile,
+        specs: &'a [WeightSpec],
+        placement: Placement,
+        params: &'a LoadParams,
+        mapped: bool,
+    ) -> Result<Self> {
+        let Placement { places, mut budget } = placement;
+        let borrowers = distinct(places.iter().map(|place| place.buffer_type));
+        let borrowers: HashMap<_, _> = borrowers.into_iter().map(|it| (it.as_ptr(), borrower(it))).collect();
+        let mut items = Vec::new();
+        let mut indices = Vec::new();
+        let mut known = HashMap::new();
+        for (spec, place) in specs.iter().zip(places) {
+            let index = *known.entry((&spec.tensor.name, place.buffer_type.as_ptr())).or_insert(items.len());
+            if index == items.len() {
+                let source = file.tensor(&spec.tensor.name).ok().filter(|_| spec.constant.is_none());
+                let lazy = spec.lazy && source.is_some_and(|it| it.range.len() >= params.lazy_from);
+                let can_map = |it: &FileTensor| {
+                    file.shards[it.shard].is_file() && !it.range.is_empty() && it.range.start.is_multiple_of(ALIGNMENT)
+                };
+                let is_mapped = (mapped || lazy) && source.is_some_and(can_map);
+                let in_place = borrowers[&place.buffer_type.as_ptr()].filter(|_| is_mapped);
+                items.push(Item { spec, place, source, in_place, mapping: None, lazy });
+            }
+            items[index].place.sparse &= place.sparse;
+            indices.push(index);
         }
+
+        let in_place = || items.iter().filter(|item| item.in_place.is_some());
+        let mapped_bytes: usize = in_place().map(|item| item.file_range().len()).sum();
+        let all_bytes: usize = items.iter().map(|item| item.file_range().len()).sum();
+        if mapped_bytes <= all_bytes / NEGLIGIBLE_SHARE
+            && !in_place().any(|item| item.lazy)
+            && budget.take(mapped_bytes)
+        {
+            for item in &mut items {
+                item.in_place = None;
+            }
+        }
+        let tensors = allocate(file, &mut items, params.imaginary)?;
+        Ok(Self { file, params, mapped, items, tensors, indices })
     }
-    let sourced = items.iter().zip(&tensors).filter(|_| !params.imaginary);
-    let mut work: Vec<_> = sourced.filter_map(|(item, target)| Some((item, item.source?, target))).collect();
-    work.sort_by_key(|(_, source, _)| (source.shard, source.range.start));
-    let (mut done, total) = (0, work.iter().map(|(_, source, _)| source.range.len()).sum::<usize>());
-    let mut copier = Copier { file, params, mapped, staging: Vec::new(), locking: params.lock };
-    for (item, source, target) in work {
-        if !progress(done as f32 / total as f32) {
+
+    /// A tensor for each weight. Without a file they are zeros.
+    pub fn load(self, progress: &mut dyn FnMut(f32) -> bool) -> Result<Vec<Stored>> {
+        if !self.params.imaginary {
+            self.fill(progress)?;
+        }
+        Ok(self.indices.iter().map(|&index| self.tensors[index].clone()).collect())
+    }
+
+    fn fill(&self, progress: &mut dyn FnMut(f32) -> bool) -> Result<()> {
+        let Self { file, params, mapped, .. } = *self;
+        let mut work = Vec::new();
+        for (item, target) in self.items.iter().zip(&self.tensors) {
+            match &item.spec.constant {
+                Some(Constant::Hadamard) => fill_hadamard(target)?,
+                Some(Constant::Values(values)) => target.write(0, values),
+                None => work.extend(item.source.map(|source| (item, source, target))),
+            }
+        }
+        work.sort_by_key(|(_, source, _)| (source.shard, source.range.start));
+        let total: usize = work.iter().map(|(_, source, _)| source.range.len()).sum();
+        let mut done = 0;
+        let mut copier = Copier { file, params, mapped, staging: Vec::new(), locking: params.lock };
+        for (item, source, target) in work {
+            if !progress(done as f32 / total as f32) {
+                bail!(Cancelled);
+            }
+            copier.fill(item, source, target)?;
+            done += source.range.len();
+        }
+        if total > 0 && !progress(1.0) {
             bail!(Cancelled);
         }
-        copier.fill(item, source, target)?;
-        done += source.range.len();
+        Ok(())
     }
-    if total > 0 && !progress(1.0) {
-        bail!(Cancelled);
-    }
-    Ok(indices.into_iter().map(|index| tensors[index].clone()).collect())
 }

@@ -1,0 +1,70 @@
+//! How much host memory may go to copies of weights that could be read from the mapped file instead.
+//!
+//! The system can drop a mapped page and read it again. It cannot drop a copy, so too many copies get the process killed.
+
+use llama_models::{Definition, Dimensions};
+
+/// The context that a load leaves room for, since it cannot know the real one.
+const TYPICAL_N_CTX: usize = 8192;
+const TYPICAL_N_UBATCH: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Budget {
+    /// The bytes that are left for copies.
+    room: usize,
+    /// Whether the weights and a context fit in memory together.
+    pub model_fits: bool,
+}
+
+impl Budget {
+    /// For weights that are copied in any case.
+    pub const UNLIMITED: Self = Self { room: usize::MAX, model_fits: true };
+    pub const NONE: Self = Self { room: 0, model_fits: false };
+
+    pub fn new(free_bytes: usize, weight_bytes: usize, context_bytes: usize) -> Self {
+        let room = free_bytes.saturating_sub(context_bytes.max(free_bytes / 4));
+        let model_fits = weight_bytes.saturating_add(context_bytes) <= free_bytes;
+        // The weights that do not fit pass through the page cache, which needs room too.
+        Self { room: if model_fits { room } else { room / 2 }, model_fits }
+    }
+
+    /// Returns whether there was room.
+    pub fn take(&mut self, bytes: usize) -> bool {
+        let Some(left) = self.room.checked_sub(bytes) else { return false };
+        self.room = left;
+        true
+    }
+}
+
+/// A rough size of a context's F16 KV cache, recurrent state and compute buffer.
+pub(super) fn typical_context_bytes(definition: &Definition, dims: &Dimensions) -> usize {
+    let mut bytes = 0.0;
+    for cache in &definition.caches {
+        let per_token = cache.heads as f64 * (cache.key_size as f64 + cache.value_size.unwrap_or(0) as f64);
+        bytes += 2.0 * per_token * dims.context.min(TYPICAL_N_CTX) as f64;
+    }
+    for state in &definition.states {
+        bytes += state.widths.iter().map(|&width| 4.0 * width as f64).sum::<f64>();
+    }
+    let n_ff = dims.hidden.iter().copied().max().unwrap_or(0);
+    let activations_per_token = 4.0 * (dims.width as f64 + n_ff as f64) + dims.vocab as f64;
+    bytes += 4.0 * activations_per_token * TYPICAL_N_UBATCH as f64;
+    bytes as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_context_and_a_quarter_of_memory_stay_free() {
+        assert_eq!(Budget::new(4000, 800, 500), Budget { room: 3000, model_fits: true });
+        assert_eq!(Budget::new(1400, 800, 500), Budget { room: 900, model_fits: true });
+    }
+
+    #[test]
+    fn a_model_that_does_not_fit_leaves_room_for_the_page_cache() {
+        assert_eq!(Budget::new(600, 800, 500), Budget { room: 50, model_fits: false });
+        assert_eq!(Budget::new(400, 800, 500), Budget::NONE);
+    }
+}
