@@ -6,6 +6,8 @@
 
 mod crew;
 mod placement;
+#[cfg_attr(not(target_os = "linux"), path = "scheduling_elsewhere.rs")]
+mod scheduling;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -34,6 +36,8 @@ struct State {
     /// The workers, and the calling thread's working memory.
     crew: RefCell<(Crew, Scratch)>,
     shared: RefCell<Scratch>,
+    /// The most threads that any caller has had CPUs for. Workers keep those CPUs if a later caller has fewer.
+    usable_threads: usize,
 }
 
 impl Default for Pool {
@@ -47,6 +51,7 @@ impl Pool {
         let state = State {
             crew: RefCell::new((Crew::new(placement.clone()), Scratch::default())),
             shared: RefCell::default(),
+            usable_threads: 1,
         };
         Self { placement, state: Mutex::new(state) }
     }
@@ -64,7 +69,10 @@ impl Pool {
     pub fn workers(&self, threads: usize) -> Workers<'_> {
         let mut state = self.lock();
         state.crew.get_mut().0.replace_after_fork();
-        let threads = threads.clamp(1, self.placement.threads());
+        if threads.min(self.placement.threads()) > state.usable_threads {
+            state.usable_threads = state.usable_threads.max(self.placement.threads_from_here());
+        }
+        let threads = threads.clamp(1, state.usable_threads);
         Workers { state, threads }
     }
 

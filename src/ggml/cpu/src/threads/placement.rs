@@ -1,10 +1,11 @@
 //! How many threads a pool has, and where and how eagerly they run.
 
-use std::num::NonZero;
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use ggml_abi::{GGML_MAX_N_THREADS, ggml_sched_priority, ggml_threadpool_params};
+
+use super::scheduling;
 
 /// How long an idle worker spins for each point of `poll`. The default, 50, outlasts the sampling of a token.
 const SPIN_PER_POLL: Duration = Duration::from_micros(20);
@@ -12,16 +13,13 @@ const SPIN_PER_POLL: Duration = Duration::from_micros(20);
 /// The sets of CPUs that workers without a mask of their own are dealt to in turn.
 static NODES: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
 
-/// CPUs that the process may use, by its affinity and its cgroup's quota. Asked once, since a pool may later pin the
-/// asking thread.
-fn usable_cpus() -> usize {
-    static CPUS: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-    (*CPUS).min(GGML_MAX_N_THREADS)
-}
+/// The most threads that can run at once, whatever their affinity.
+static MAX_THREADS: LazyLock<usize> = LazyLock::new(|| scheduling::max_parallelism().min(GGML_MAX_N_THREADS));
 
 /// Deals the workers that start from now on to these sets of CPUs. Only the first call counts.
 pub fn spread_over_nodes(nodes: Vec<Vec<usize>>) {
-    let _ = NODES.set(nodes);
+    let permitted = nodes.into_iter().map(scheduling::permitted).filter(|cpus| !cpus.is_empty());
+    let _ = NODES.set(permitted.collect());
 }
 
 #[derive(Clone, Debug)]
@@ -29,7 +27,9 @@ pub struct Placement {
     /// What the pool's owner asked for, which may be more than it gets.
     pub requested_threads: usize,
     threads: usize,
-    /// Empty for any.
+    /// Whether there may be more threads than CPUs.
+    oversubscribes: bool,
+    /// Empty if the workers inherit the affinity of the thread that starts them.
     cpus: Vec<usize>,
     has_one_cpu_each: bool,
     priority: ggml_sched_priority,
@@ -38,19 +38,21 @@ pub struct Placement {
 
 impl Default for Placement {
     fn default() -> Self {
-        Self::exactly(usable_cpus())
+        Self::from(&ggml_threadpool_params::new(GGML_MAX_N_THREADS as i32))
     }
 }
 
 impl From<&ggml_threadpool_params> for Placement {
     /// More threads than CPUs would only take turns, so there are never more.
     fn from(params: &ggml_threadpool_params) -> Self {
-        let cpus: Vec<_> = (0..GGML_MAX_N_THREADS).filter(|&cpu| params.cpumask[cpu]).collect();
+        let mask: Vec<_> = (0..GGML_MAX_N_THREADS).filter(|&cpu| params.cpumask[cpu]).collect();
+        let cpus = scheduling::permitted(mask);
         let requested_threads = params.n_threads.max(1) as usize;
-        let threads = requested_threads.min(usable_cpus());
+        let threads = requested_threads.min(*MAX_THREADS);
         Self {
             requested_threads,
             threads: if cpus.is_empty() { threads } else { threads.min(cpus.len()) },
+            oversubscribes: false,
             cpus,
             has_one_cpu_each: params.strict_cpu,
             priority: params.prio.get().unwrap_or(ggml_sched_priority::NORMAL),
@@ -62,61 +64,39 @@ impl From<&ggml_threadpool_params> for Placement {
 impl Placement {
     /// This many threads, however few CPUs there are.
     pub fn exactly(threads: usize) -> Self {
-        Self { threads, ..Self::from(&ggml_threadpool_params::new(threads as i32)) }
+        Self { threads, oversubscribes: true, ..Self::from(&ggml_threadpool_params::new(threads as i32)) }
     }
 
     pub fn threads(&self) -> usize {
         self.threads
     }
 
-    /// Places the calling thread as the pool's thread number `seat`. What the system refuses is left as it was.
-    pub fn apply(&self, seat: usize) {
+    /// How many of the pool's threads would have a CPU of their own, if the calling thread started them now.
+    pub(super) fn threads_from_here(&self) -> usize {
+        if self.oversubscribes || !self.cpus.is_empty() {
+            return self.threads;
+        }
+        let nodes = NODES.get().filter(|nodes| !nodes.is_empty());
+        let n_cpus = match (nodes, scheduling::openmp_cpus()) {
+            (Some(nodes), _) => nodes.iter().map(Vec::len).sum(),
+            (None, []) => scheduling::n_inherited_cpus(),
+            (None, openmp_cpus) => openmp_cpus.len(),
+        };
+        n_cpus.clamp(1, self.threads)
+    }
+
+    /// Places the calling thread as the pool's thread number `index`. What the system refuses is left as it was.
+    pub fn apply(&self, index: usize) {
         let cpus = match (&self.cpus[..], NODES.get()) {
-            ([], Some(nodes)) if !nodes.is_empty() => &nodes[seat % nodes.len()][..],
-            (cpus @ [_, ..], _) if self.has_one_cpu_each => &cpus[seat % cpus.len()..][..1],
+            ([], Some(nodes)) if !nodes.is_empty() => &nodes[index % nodes.len()][..],
+            // OpenMP has bound the host's thread to one CPU, which the workers must not inherit.
+            ([], _) if index > 0 => scheduling::openmp_cpus(),
+            (cpus @ [_, ..], _) if self.has_one_cpu_each => &cpus[index % cpus.len()..][..1],
             (cpus, _) => cpus,
         };
         if !cpus.is_empty() {
-            system::set_affinity(cpus);
+            scheduling::set_affinity(cpus);
         }
-        system::set_priority(self.priority);
+        scheduling::set_priority(self.priority);
     }
-}
-
-#[cfg(target_os = "linux")]
-mod system {
-    use ggml_abi::ggml_sched_priority;
-
-    pub fn set_affinity(cpus: &[usize]) {
-        // SAFETY: a set of zeros is valid, each CPU is within it, and the call reads the size that it is given.
-        unsafe {
-            let mut set: libc::cpu_set_t = std::mem::zeroed();
-            cpus.iter().filter(|&&cpu| cpu < libc::CPU_SETSIZE as usize).for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
-            libc::sched_setaffinity(0, size_of_val(&set), &set);
-        }
-    }
-
-    pub fn set_priority(priority: ggml_sched_priority) {
-        let (policy, level) = match priority {
-            ggml_sched_priority::NORMAL => return,
-            ggml_sched_priority::LOW => (libc::SCHED_BATCH, 0),
-            ggml_sched_priority::MEDIUM => (libc::SCHED_FIFO, 40),
-            ggml_sched_priority::HIGH => (libc::SCHED_FIFO, 80),
-            ggml_sched_priority::REALTIME => (libc::SCHED_FIFO, 90),
-        };
-        // SAFETY: parameters of zeros are valid, and the call only reads them.
-        unsafe {
-            let mut parameters: libc::sched_param = std::mem::zeroed();
-            parameters.sched_priority = level;
-            libc::pthread_setschedparam(libc::pthread_self(), policy, &parameters);
-        }
-    }
-}
-
-/// Elsewhere the system places the threads.
-#[cfg(not(target_os = "linux"))]
-mod system {
-    pub fn set_affinity(_cpus: &[usize]) {}
-
-    pub fn set_priority(_priority: ggml_abi::ggml_sched_priority) {}
 }
