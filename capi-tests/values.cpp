@@ -70,6 +70,17 @@ static void encoder_and_decoder() {
     CHECK(process(start(model.get(), one_sequence), {{0, 0, 1}}) == -1 && logged("must be encoded"));
 }
 
+static void rank_without_a_classifier() {
+    llama_context_params params = small_params();
+    params.pooling_type = LLAMA_POOLING_TYPE_RANK, params.embeddings = true;
+    CHECK(!llama_init_from_model(plain_model(), params) && logged("no classifier"));
+
+    const auto context = start(plain_model(), [](auto & params) { params.pooling_type = LLAMA_POOLING_TYPE_RANK; });
+    CHECK(process(context, {{0, 0, 4}}) == 0);
+    llama_set_embeddings(context.get(), true);
+    CHECK(process(context, {{1, 0, 4}}) < 0 && logged("no classifier") && !llama_get_embeddings_seq(context.get(), 1));
+}
+
 int main(int argc, char ** argv) {
     const Settings experts{{".expert_count", 4}, {".expert_used_count", 2}};
     const Settings yarn{{".rope.scaling.type", std::string("yarn")}, {".rope.scaling.factor", 8.0},
@@ -87,6 +98,7 @@ int main(int argc, char ** argv) {
         {"sliding window", sliding_window},
         {"pooling", pooling},
         {"encoder and decoder", encoder_and_decoder},
+        {"rank without a classifier", rank_without_a_classifier},
         {"mean across micro-batches", mean_across_micro_batches},
     }, argc, argv);
 }

@@ -113,7 +113,8 @@ impl Architecture {
         if predicts {
             traits.draft.state_width = Some(traits.output_width);
         }
-        Ok(Definition { network, weights: Vec::new(), caches, states, summaries, traits, predictor: None })
+        let n_cls_out = dims.classes();
+        Ok(Definition { network, weights: Vec::new(), caches, states, summaries, traits, predictor: None, n_cls_out })
     }
 
     /// Assembles the network, and checks that it accounts for every tensor of the source.
@@ -171,6 +172,8 @@ pub struct Definition {
     pub traits: Traits,
     /// The network that predicts further tokens. Its weights are among this one's.
     pub predictor: Option<Box<Definition>>,
+    /// How many scores rank pooling gives for a sequence.
+    n_cls_out: usize,
 }
 
 /// The ways into and out of a graph.
@@ -196,12 +199,22 @@ impl Definition {
         1024 + 12 * self.weights.len()
     }
 
+    fn embeddings<'g>(&self, pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+        let embeddings = self.network.pooler().apply(pass, hidden);
+        // Without a classifier, the first values of an embedding would pass for scores.
+        let has_classifier = || self.weights.iter().any(|weight| weight.tensor.name == "cls.output.weight");
+        if pass.options.pooling == Pooling::Rank && embeddings.dim(0) != self.n_cls_out && !has_classifier() {
+            pass.graph.fail("rank pooling needs a reranker, and this model has no classifier");
+        }
+        embeddings
+    }
+
     pub fn build(&self, pass: Pass<'_>) -> Ports {
         let Output { hidden, logits } = self.network.forward(&pass);
         let options = pass.options;
         let for_decoder = self.traits.cross_attention && logits.is_none();
         let embeddings = match options.embeddings {
-            true => Some(self.network.pooler().apply(&pass, hidden).output()),
+            true => Some(self.embeddings(&pass, hidden).output()),
             false => for_decoder.then(|| hidden.output()),
         };
         let logits = logits.filter(|_| !options.pools()).map(Tensor::output);
