@@ -12,7 +12,11 @@ int main(int argc, char ** argv) {
     for (const auto & entry : blueprints()) {
         tests.emplace_back("'" + entry.first + "'", [entry] {
             const auto & [name, blueprint] = entry;
-            expect_recorded(RECORDED, name, results(load(blueprint.write(name)).get(), blueprint), 0.02);
+            const auto model = load(blueprint.write(name));
+            expect_recorded(RECORDED, name, results(model.get(), blueprint), 0.02);
+            // llama.cpp aborts on PLM with flash attention, so the record without it stands in.
+            if (name == "plm" && is_recording) return;
+            expect_recorded(RECORDED, name == "plm" ? name : name + " by default", results(model.get(), blueprint, by_default), 0.02);
         });
     }
     return run_tests(tests, argc, argv);

@@ -14,10 +14,17 @@ inline void exactly(llama_context_params & params) {
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
 }
 
+// Flash attention and an F16 KV cache, as programs have them unless they ask.
+inline void by_default(llama_context_params & params) {
+    params.n_seq_max = 1, params.n_ctx = 256;
+}
+
+using Configure = void (*)(llama_context_params &);
+
 // The text ends with a question and three options, which only a decision head looks at.
-inline Floats embeddings(llama_model * model) {
-    const auto context = start(model, [](auto & params) {
-        exactly(params);
+inline Floats embeddings(llama_model * model, Configure configure) {
+    const auto context = start(model, [&](auto & params) {
+        configure(params);
         params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_NONE;
     });
     const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
@@ -32,14 +39,14 @@ inline Floats embeddings(llama_model * model) {
 }
 
 // Logits, or from an encoder its embeddings.
-inline Floats results(llama_model * model, const Blueprint & blueprint) {
+inline Floats results(llama_model * model, const Blueprint & blueprint, Configure configure = exactly) {
     CHECK(model);
     const auto context = start(model, [&](auto & params) {
-        exactly(params);
+        configure(params);
         // Without flash attention it sees every key.
         if (blueprint.architecture == "minimax-m3") params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     });
-    if (blueprint.settings.count(".attention.causal") || !llama_get_memory(context.get())) return embeddings(model);
+    if (blueprint.settings.count(".attention.causal") || !llama_get_memory(context.get())) return embeddings(model, configure);
     if (llama_model_has_encoder(model)) CHECK(process(context, {{0, 0, 30, 1}}, LLAMA_PROCESS_TYPE_ENCODE) == 0);
     // DeepSeek 4 sums up runs of 128 tokens.
     const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(model)), prompt = blueprint.architecture == "deepseek4" ? 126 : 24;
