@@ -137,6 +137,31 @@ static void a_damaged_state_changes_nothing() {
     CHECK(llama_state_seq_get_data(context.get(), small.data(), small.size(), 0) == 0 && logged("does not fit"));
 }
 
+// A retry would rotate again the keys of the layers that were done.
+static void a_failed_shift_is_not_continued() {
+    bool sabotage = false;
+    const auto context = start(plain_model(), [&](auto & params) {
+        params.cb_eval_user_data = &sabotage;
+        params.cb_eval = [](ggml_tensor * node, bool asks, void * sabotage) {
+            const bool strikes = node->op == GGML_OP_SET_ROWS && *static_cast<bool *>(sabotage);
+            if (strikes && !asks) *static_cast<int32_t *>(node->src[1]->data) = 1 << 20;
+            return strikes;
+        };
+    });
+    const llama_memory_t memory = llama_get_memory(context.get());
+    const Floats expected = decode(context, {{0, 0, 12}, {1, 0, 4}});
+    CHECK(llama_memory_seq_rm(memory, 0, 4, 6));
+    llama_memory_seq_add(memory, 0, 6, -1, -2);
+    sabotage = true;
+    CHECK(process(context, {{0, 10, 11}}) == -3);
+    sabotage = false;
+    errors.clear();
+    CHECK(process(context, {{0, 10, 11}}) == -1 && logged("K-shift"));
+    CHECK(llama_state_get_size(context.get()) == 0 && logged("K-shift"));
+    CHECK(llama_memory_seq_rm(memory, 0, 4, -1));
+    for (llama_seq_id sequence : {1, 0}) CHECK(near(decode(context, {{sequence, 4, 12}}), floats(&expected[4 * N_VOCAB], 8 * N_VOCAB)));
+}
+
 int main(int argc, char ** argv) {
     return run_tests({
         {"shifting", shifting},
@@ -146,5 +171,6 @@ int main(int argc, char ** argv) {
         {"a partial state rolls a window back", a_partial_state_rolls_a_window_back},
         {"state files", state_files},
         {"a damaged state changes nothing", a_damaged_state_changes_nothing},
+        {"a failed shift", a_failed_shift_is_not_continued},
     }, argc, argv);
 }

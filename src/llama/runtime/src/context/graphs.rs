@@ -190,7 +190,12 @@ impl Context {
             // Stopping halfway would leave some layers turned and others not.
             self.scheduler.set_abort_callback(Callback::NONE);
             self.scheduler.use_threads(self.threads[1]);
-            self.scheduler.compute()?;
+            if let Err(error) = self.scheduler.compute() {
+                if let Some(memory) = &mut self.memory {
+                    memory.fail_shift(&shift);
+                }
+                return Err(error.into());
+            }
             self.memory.iter_mut().for_each(|memory| memory.settle(&shift));
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Running a batch.
 
 use anyhow::{Result, ensure};
-use llama_models::{Encoded, MicroBatch, Recall, Stage, Step};
+use llama_models::{Encoded, MicroBatch, Recall, Sequences, Stage, Step};
 
 use super::Context;
 use super::graphs::NoMemory;
@@ -151,9 +151,9 @@ impl Context {
             position_limit: self.model.traits.position_limit,
             held: &|sequence| memory?.positions(sequence),
         })?;
-        if let Some(memory) = memory.filter(|memory| memory.is_recurrent()) {
-            let mut sequences = batch.entries().iter().flat_map(|entry| entry.sequences.iter());
-            sequences.try_for_each(|sequence| memory.check_intact(sequence))?;
+        if let Some(memory) = memory {
+            let sequences: Sequences = batch.entries().iter().flat_map(|entry| entry.sequences.iter()).collect();
+            sequences.iter().try_for_each(|sequence| memory.check_intact(sequence))?;
         }
         if stage == Stage::Decode && self.model.traits.cross_attention {
             let encoded = |sequence| self.encoded.sequences.iter().any(|owners| owners.contains(sequence));

@@ -18,11 +18,13 @@ pub struct Cell {
     pub owners: Sequences,
     /// How far the token has moved since its keys were turned.
     pub shift: i32,
+    /// Whether a K-shift stopped halfway, so that only some layers' keys may have been rotated.
+    pub is_damaged: bool,
 }
 
 impl From<&Entry> for Cell {
     fn from(entry: &Entry) -> Self {
-        Self { place: entry.place(), token: entry.token, owners: entry.sequences, shift: 0 }
+        Self { place: entry.place(), token: entry.token, owners: entry.sequences, ..Self::default() }
     }
 }
 
@@ -95,12 +97,14 @@ pub struct Cells {
     tracks: Vec<Track>,
     /// Whether any cell may have a shift.
     moved: bool,
+    /// Whether any cell may be damaged.
+    has_damage: bool,
 }
 
 impl Cells {
     pub fn new(capacity: usize, n_streams: usize, window: Option<Window>) -> Self {
         let tracks = vec![Track::default(); if n_streams == 1 { MAX_SEQUENCES } else { n_streams }];
-        Self { capacity, window, streams: vec![Stream::default(); n_streams], tracks, moved: false }
+        Self { capacity, window, streams: vec![Stream::default(); n_streams], tracks, moved: false, has_damage: false }
     }
 
     pub fn emptied(&self) -> Self {
@@ -258,6 +262,20 @@ impl Cells {
     pub fn settle(&mut self, done: &[(usize, i32)], all: bool) {
         done.iter().for_each(|&(index, _)| self.streams[index / self.capacity].cells[index % self.capacity].shift = 0);
         self.moved &= !all;
+    }
+
+    /// Records that these of [`shifts`](Self::shifts) were begun, and can neither be finished nor done again.
+    pub fn damage(&mut self, begun: &[(usize, i32)]) {
+        self.settle(begun, false);
+        for &(index, _) in begun {
+            self.streams[index / self.capacity].cells[index % self.capacity].is_damaged = true;
+        }
+        self.has_damage = true;
+    }
+
+    pub fn is_damaged(&self, sequence: usize) -> bool {
+        let stream = self.stream(self.stream_of(sequence));
+        self.has_damage && self.tracks[sequence].cells.iter().any(|&index| stream[index as usize].is_damaged)
     }
 }
 

@@ -99,11 +99,15 @@ impl Memory {
         }
     }
 
-    /// Fails if the sequence's recurrent state is lost.
+    /// Fails if the sequence's recurrent state is lost, or any of its keys.
     pub(crate) fn check_intact(&self, sequence: usize) -> Result<()> {
         ensure!(
             !self.states.as_ref().is_some_and(|states| states.is_lost(sequence)),
             "sequence {sequence} lost its recurrent state in an earlier failure: remove all of it, or restore it"
+        );
+        ensure!(
+            !self.caches.iter().any(|cache| cache.cells.is_damaged(sequence)),
+            "sequence {sequence} lost keys in a K-shift that failed: remove the tokens that were moved, or restore it"
         );
         Ok(())
     }

@@ -57,6 +57,11 @@ impl Memory {
         [cells.port(), steps.port()]
     }
 
+    /// The shift's graph may have run in part.
+    pub(crate) fn fail_shift(&mut self, shift: &Shift) {
+        self.caches[shift.cache].cells.damage(&shift.cells);
+    }
+
     pub(crate) fn settle(&mut self, shift: &Shift) {
         self.caches[shift.cache].cells.settle(&shift.cells, shift.last);
     }

@@ -87,7 +87,9 @@ impl Memory {
         let find =
             |index| all.caches.iter().find(|(at, ..)| self.caches[*at].index == index).map(|(_, cells, _)| cells);
         if let Some((own, index)) = find(false).zip(find(true)) {
-            let alike = (0..own.n_streams()).all(|stream| own.stream(stream) == index.stream(stream));
+            let token = |cell: &Cell| (cell.place, cell.token, cell.owners);
+            let alike = (0..own.n_streams())
+                .all(|stream| own.stream(stream).iter().map(token).eq(index.stream(stream).iter().map(token)));
             ensure!(alike, "the state's indexers have other tokens than its attention");
         }
         Ok(all)
@@ -239,5 +241,5 @@ fn read_cell(
         sequence.or(valid).with_context(|| format!("the state's sequence {id} has no place in this context"))
     };
     let owners = (0..n_owners).map(owner).collect::<Result<_>>()?;
-    Ok(Cell { place: Place { position, y, x }, token: (token >= 0).then_some(token), owners, shift: 0 })
+    Ok(Cell { place: Place { position, y, x }, token: (token >= 0).then_some(token), owners, ..Cell::default() })
 }
