@@ -86,6 +86,14 @@ impl Strings {
         self.bytes.push(0);
     }
 
+    /// [`push`](Self::push), or an error if there is no room.
+    pub fn try_push(&mut self, string: &[u8]) -> Result<(), std::collections::TryReserveError> {
+        self.bytes.try_reserve(string.len() + 1)?;
+        self.ends.try_reserve(1)?;
+        self.push(string);
+        Ok(())
+    }
+
     #[inline]
     fn start(&self, index: usize) -> usize {
         index.checked_sub(1).map_or(0, |before| self.ends[before] + 1)

@@ -59,7 +59,9 @@ pub unsafe extern "C" fn llama_token_to_piece(
     special: bool,
 ) -> i32 {
     guard(0, || {
-        let piece = open(vocab)?.piece(token, special).ok_or(Error::NoSuchToken(token))?;
+        let vocab = open(vocab)?;
+        vocab.pieces().map_err(Error::from)?;
+        let piece = vocab.piece(token, special).ok_or(Error::NoSuchToken(token))?;
         let spaces = piece.iter().take(lstrip.max(0) as usize).take_while(|&&byte| byte == b' ').count();
         // SAFETY: the caller's promise.
         unsafe { deliver(&piece[spaces..], buf.cast(), length) }

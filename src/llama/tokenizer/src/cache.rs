@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use foldhash::fast::FixedState;
 
 use crate::Token;
+use crate::fallible::{FallibleVec, Result};
 use crate::packed::{MAX_PACKED, pack};
 use crate::slots::Slots;
 
@@ -36,9 +37,15 @@ impl WordCache {
     /// Each word that the batch is given adds its tokens to `out`: those remembered, or those that `encode` appends.
     pub fn batch<'a, F>(&'a mut self, out: &'a mut Vec<Token>, encode: F) -> Batch<'a, F>
     where
-        F: FnMut(&[u8], &mut Vec<Token>),
+        F: FnMut(&[u8], &mut Vec<Token>) -> Result<()>,
     {
-        Batch { slots: self.0.as_deref_mut().unwrap_or_default(), waiting: Vec::with_capacity(BATCH_LEN), out, encode }
+        Batch {
+            slots: self.0.as_deref_mut().unwrap_or_default(),
+            waiting: Vec::with_capacity(BATCH_LEN),
+            out,
+            encode,
+            outcome: Ok(()),
+        }
     }
 }
 
@@ -54,9 +61,11 @@ pub struct Batch<'a, F> {
     waiting: Vec<Waiting<'a>>,
     out: &'a mut Vec<Token>,
     encode: F,
+    /// After a failure, words are dropped.
+    outcome: Result<()>,
 }
 
-impl<'a, F: FnMut(&[u8], &mut Vec<Token>)> Batch<'a, F> {
+impl<'a, F: FnMut(&[u8], &mut Vec<Token>) -> Result<()>> Batch<'a, F> {
     #[inline(always)]
     pub fn push(&mut self, word: &'a [u8]) {
         let packed = pack(word);
@@ -68,22 +77,34 @@ impl<'a, F: FnMut(&[u8], &mut Vec<Token>)> Batch<'a, F> {
     }
 
     /// Must follow the last word.
+    pub fn finish(mut self) -> Result<()> {
+        self.flush();
+        self.outcome
+    }
+
     #[inline(never)]
-    pub fn flush(&mut self) {
-        let Self { slots, waiting, out, encode } = self;
+    fn flush(&mut self) {
+        if self.outcome.is_ok() {
+            self.outcome = self.encode_waiting();
+        }
+        self.waiting.clear();
+    }
+
+    fn encode_waiting(&mut self) -> Result<()> {
+        let Self { slots, waiting, out, encode, .. } = self;
         std::hint::black_box(
             waiting.iter().filter_map(|it| slots.get(it.slot)).fold(0, |sum, slot| sum ^ slot.word_len),
         );
-        for Waiting { word, packed, slot } in waiting.drain(..) {
+        for &Waiting { word, packed, slot } in waiting.iter() {
             let (slot, start) = (slots.get_mut(slot).filter(|_| word.len() <= MAX_PACKED), out.len());
             match slot {
                 Some(slot) if (slot.word, usize::from(slot.word_len)) == (packed, word.len()) => {
                     // A copy of fixed size needs no call and no loop.
-                    out.extend_from_slice(&slot.tokens);
+                    out.try_extend_from_slice(&slot.tokens)?;
                     out.truncate(start + usize::from(slot.n_tokens));
                 }
                 _ => {
-                    encode(word, out);
+                    encode(word, out)?;
                     if let Some(slot) = slot.filter(|slot| out.len() - start <= slot.tokens.len()) {
                         slot.tokens[..out.len() - start].copy_from_slice(&out[start..]);
                         (slot.word, slot.word_len, slot.n_tokens) =
@@ -92,5 +113,6 @@ impl<'a, F: FnMut(&[u8], &mut Vec<Token>)> Batch<'a, F> {
                 }
             }
         }
+        Ok(())
     }
 }

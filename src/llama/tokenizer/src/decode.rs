@@ -2,8 +2,9 @@
 
 use ggml_gguf::Strings;
 
+use crate::fallible::{self, get_or_build};
 use crate::spelling::{named_byte, unescape_python, unmark_spaces, unspell_bytes};
-use crate::unicode::decode_lossy;
+use crate::unicode::chars_lossy;
 use crate::{Attributes, Error, Kind, Specials, Token, Trie, Vocab};
 
 /// How the file writes an ordinary token.
@@ -31,27 +32,29 @@ pub struct Style {
 
 impl Vocab {
     /// The bytes that a token stands for. A control token has none unless `show_control`.
+    ///
+    /// `None` if there is no such token, or no room for the [`pieces`](Self::pieces).
     pub fn piece(&self, token: Token, show_control: bool) -> Option<&[u8]> {
-        let piece = self.pieces().get(token as usize)?;
+        let piece = self.pieces().ok()?.get(token as usize)?;
         Some(if show_control || !self.attributes(token).intersects(Attributes::HIDDEN) { piece } else { &[] })
     }
 
     /// Every token's bytes, control tokens' too.
-    pub fn pieces(&self) -> &Strings {
-        self.lazy.pieces.get_or_init(|| {
+    pub fn pieces(&self) -> fallible::Result<&Strings> {
+        get_or_build(&self.lazy.pieces, || {
             let (mut pieces, mut piece) = (Strings::default(), Vec::new());
             for (token, text) in (0..).zip(self.texts().iter()) {
                 piece.clear();
                 self.write_piece(token, text, &mut piece);
-                pieces.push(&piece);
+                pieces.try_push(&piece)?;
             }
-            pieces
+            Ok(pieces)
         })
     }
 
     /// All tokens, by their [`pieces`](Self::pieces).
-    pub fn piece_trie(&self) -> &Trie {
-        self.lazy.piece_trie.get_or_init(|| Trie::new((0..).zip(self.pieces().iter())))
+    pub fn piece_trie(&self) -> fallible::Result<&Trie> {
+        get_or_build(&self.lazy.piece_trie, || Trie::new((0..).zip(self.pieces()?.iter())))
     }
 
     fn write_piece(&self, token: Token, text: &[u8], out: &mut Vec<u8>) {
@@ -64,7 +67,7 @@ impl Vocab {
             Spelling::Literal => out.extend(text),
             _ if !is(Attributes::NORMAL) => {}
             Spelling::MarkedSpaces => unmark_spaces(text, out),
-            Spelling::Gpt2 => unspell_bytes(&decode_lossy(text), out),
+            Spelling::Gpt2 => unspell_bytes(chars_lossy(text), out),
         }
     }
 
@@ -73,6 +76,7 @@ impl Vocab {
         if self.kind == Kind::None {
             return Ok(text);
         }
+        self.pieces()?;
         let (mut strip_space, mut strip_mark) = (self.style.space_prefix, self.style.marks_start);
         if specials.frame && self.add_bos && !tokens.is_empty() && tokens.first().copied() == self.roles.bos {
             (tokens, strip_space) = (&tokens[1..], false);

@@ -1,6 +1,7 @@
 //! Vocabularies: text to tokens and back, as a GGUF file's `tokenizer.*` keys describe it.
 //!
 //! Every encoder runs in constant stack, and in time linear in the text (but for the logarithm of a word's length).
+//! All memory that grows with the text is allocated [fallibly](fallible).
 //!
 //! ```
 //! use ggml_gguf::{Header, Strings};
@@ -23,6 +24,7 @@
 mod cache;
 mod decode;
 mod encoders;
+pub mod fallible;
 mod fragments;
 mod index;
 mod load;

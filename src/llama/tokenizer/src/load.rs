@@ -91,7 +91,7 @@ impl Vocab {
             Kind::SentencePiece => Box::new(SentencePiece::new(tokens, self.style.space_prefix)),
             Kind::WordPiece => Box::new(WordPiece::load(metadata, tokens)?),
             Kind::Unigram => Box::new(Unigram::load(metadata, tokens, self.style.space_prefix)?),
-            Kind::Rwkv => Box::new(Greedy::new(self.pieces())),
+            Kind::Rwkv => Box::new(Greedy::new(self.pieces()?)?),
             Kind::Plamo2 | Kind::Plamo3 => Box::new(Plamo::new(tokens, self.kind == Kind::Plamo3)?),
             Kind::Test => Box::new(Hashing),
             Kind::None | Kind::BytePair => return Err(Error::NoTokenizer),
@@ -103,7 +103,7 @@ impl Vocab {
             Kind::SentencePiece => self.tokens.find_byte(b'\n').or_else(|| self.find("\n")),
             _ => {
                 let mut tokens = Vec::new();
-                self.encoder.as_ref()?.encode(b"\n", self.job(false, &mut WordCache::default(), &mut tokens));
+                self.encoder.as_ref()?.encode(b"\n", self.job(false, &mut WordCache::default(), &mut tokens)).ok()?;
                 tokens.first().copied()
             }
         }

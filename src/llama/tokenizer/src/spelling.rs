@@ -2,6 +2,8 @@
 
 use memchr::memmem;
 
+use crate::fallible::Result;
+
 /// SentencePiece's stand-in for a space.
 pub const SPACE_MARK: &str = "\u{2581}";
 
@@ -38,8 +40,8 @@ pub fn spell_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
 }
 
 /// The reverse of [`spell_bytes`]. A character that stands for no byte stands for itself.
-pub fn unspell_bytes(text: &str, out: &mut Vec<u8>) {
-    for c in text.chars() {
+pub fn unspell_bytes(text: impl Iterator<Item = char>, out: &mut Vec<u8>) {
+    for c in text {
         match GPT2_BYTES.get(c as usize) {
             Some(&Some(byte)) => out.push(byte),
             _ => out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
@@ -47,14 +49,15 @@ pub fn unspell_bytes(text: &str, out: &mut Vec<u8>) {
     }
 }
 
-pub fn mark_spaces(text: &[u8], out: &mut Vec<u8>) {
-    out.reserve(text.len() + 2 * memchr::memchr_iter(b' ', text).count());
+pub fn mark_spaces(text: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    out.try_reserve_exact(text.len() + 2 * memchr::memchr_iter(b' ', text).count())?;
     for &byte in text {
         match byte {
             b' ' => out.extend_from_slice(SPACE_MARK.as_bytes()),
             _ => out.push(byte),
         }
     }
+    Ok(())
 }
 
 pub fn unmark_spaces(mut text: &[u8], out: &mut Vec<u8>) {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Token;
+use crate::fallible::{FallibleVec, Result};
 
 /// A place in a [`Trie`].
 pub type Node = u32;
@@ -23,16 +24,17 @@ pub struct Trie {
     links: Vec<Links>,
     /// In the order of their keys.
     tokens: Vec<Token>,
+    longest_key: usize,
 }
 
 impl Trie {
     pub const ROOT: Node = 0;
 
     /// Files each token under its key.
-    pub fn new<'a>(entries: impl Iterator<Item = (Token, &'a [u8])>) -> Self {
+    pub fn new<'a>(entries: impl Iterator<Item = (Token, &'a [u8])>) -> Result<Self> {
         /// 0 where the key has ended, else its byte at the current depth plus 1.
         type Digit = u16;
-        let mut entries: Vec<(Digit, Token, &[u8])> = entries.map(|(token, key)| (0, token, key)).collect();
+        let mut entries: Vec<(Digit, Token, &[u8])> = Vec::try_from_iter(entries.map(|(token, key)| (0, token, key)))?;
         let (mut bytes, mut links) = (vec![0], Vec::new());
         // The entries below each node of one depth.
         let mut level = vec![Range { start: 0, end: entries.len() }];
@@ -47,11 +49,11 @@ impl Trie {
                 let n_tokens = below.partition_point(|entry| entry.0 == 0);
                 below[..n_tokens].sort_unstable_by_key(|entry| entry.1);
                 let (first_child, first_token) = (bytes.len() as Node, range.start as u32);
-                links.push(Links { first_child, first_token, n_tokens: n_tokens as u32 });
+                links.try_push(Links { first_child, first_token, n_tokens: n_tokens as u32 })?;
                 let mut start = range.start + n_tokens;
                 for child in below[n_tokens..].chunk_by(|a, b| a.0 == b.0) {
-                    bytes.push((child[0].0 - 1) as u8);
-                    deeper.push(start..start + child.len());
+                    bytes.try_push((child[0].0 - 1) as u8)?;
+                    deeper.try_push(start..start + child.len())?;
                     start += child.len();
                 }
             }
@@ -60,8 +62,13 @@ impl Trie {
             }
             level = deeper;
         }
-        links.push(Links { first_child: bytes.len() as Node, first_token: 0, n_tokens: 0 });
-        Self { bytes, links, tokens: entries.iter().map(|entry| entry.1).collect() }
+        links.try_push(Links { first_child: bytes.len() as Node, first_token: 0, n_tokens: 0 })?;
+        let longest_key = entries.iter().map(|entry| entry.2.len()).max().unwrap_or(0);
+        Ok(Self { bytes, links, tokens: Vec::try_from_iter(entries.iter().map(|entry| entry.1))?, longest_key })
+    }
+
+    pub fn longest_key(&self) -> usize {
+        self.longest_key
     }
 
     /// In the order of their bytes.

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use unicode_general_category::GeneralCategory as Category;
 
+use crate::fallible::{Result, collect_chars};
+
 /// Kept out of line, so that the short cuts stay small.
 #[inline(never)]
 fn category(c: char) -> Category {
@@ -81,11 +83,13 @@ pub fn lowercase(c: char) -> char {
 }
 
 /// Each byte that is not part of a character becomes U+FFFD.
-pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map(Cow::Borrowed).unwrap_or_else(|_| {
-        let chunks = bytes.utf8_chunks();
-        chunks.flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(|_| '\u{FFFD}'))).collect()
-    })
+pub fn chars_lossy(bytes: &[u8]) -> impl Iterator<Item = char> {
+    bytes.utf8_chunks().flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(|_| '\u{FFFD}')))
+}
+
+/// The text of [`chars_lossy`], which is not copied if it is UTF-8.
+pub fn decode_lossy(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    str::from_utf8(bytes).map(Cow::Borrowed).or_else(|_| collect_chars(chars_lossy(bytes)).map(Cow::Owned))
 }
 
 /// The length of the first character of a text that is not empty, going by its first byte alone.

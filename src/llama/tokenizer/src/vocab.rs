@@ -8,15 +8,13 @@ use ggml_gguf::Strings;
 use crate::cache::WordCache;
 use crate::decode::Style;
 use crate::encoders::{Encoder, Job};
-use crate::fragments::{Finder, Fragment};
+use crate::fallible::{FallibleVec, get_or_build};
+use crate::fragments::Finder;
 use crate::tokens::Tokens;
 use crate::{Attributes, Error, Roles, Token, Trie};
 
 /// The longest text that is tokenized in one call. Positions still fit in 32 bits after spaces are marked.
 pub const MAX_TEXT_LEN: usize = 1 << 30;
-
-/// No encoder works in more bytes than this for each byte of ordinary text.
-const MEMORY_PER_BYTE: usize = 32;
 
 /// The family of a vocabulary. The values are those of `llama_vocab_type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -128,9 +126,12 @@ impl Vocab {
     /// The text need not be UTF-8.
     pub fn tokenize(&self, text: &[u8], specials: Specials) -> Result<Vec<Token>, Error> {
         let encoder = self.encoder.as_deref().ok_or(Error::NoTokenizer)?;
-        check_room(text.len())?;
+        if text.len() > MAX_TEXT_LEN {
+            return Err(Error::TooLong(text.len()));
+        }
         let (opening, closing) = if specials.frame { self.frame() } else { (None, None) };
-        let mut out = Vec::with_capacity(text.len() / 3 + 16);
+        let mut out = Vec::new();
+        out.try_reserve(text.len() / 3 + 16)?;
         out.extend(opening);
 
         // A thread that finds the cache in use does without, and never waits.
@@ -141,18 +142,24 @@ impl Vocab {
         });
         let excluded = if specials.in_text { Attributes::empty() } else { Attributes::HIDDEN };
         let finder =
-            self.lazy.finders[usize::from(specials.in_text)].get_or_init(|| Finder::new(&self.tokens, excluded));
-        for (index, fragment) in finder.split(&self.tokens, text).into_iter().enumerate() {
-            match fragment {
-                Fragment::Special(token) => out.push(token),
-                Fragment::Text(text) => encoder.encode(text, self.job(index == 0, cache, &mut out)),
+            get_or_build(&self.lazy.finders[usize::from(specials.in_text)], || Finder::new(&self.tokens, excluded))?;
+        let found = finder.find(&self.tokens, text)?;
+        let mut start = 0;
+        for special in found.iter().map(Some).chain([None]) {
+            let end = special.map_or(text.len(), |special| special.start as usize);
+            if start < end {
+                encoder.encode(&text[start..end], self.job(start == 0, cache, &mut out))?;
+            }
+            if let Some(special) = special {
+                out.try_push(special.token)?;
+                start = special.end as usize;
             }
         }
 
         if opening.is_some() && out.get(1).copied() == opening {
             log::warn!("the text starts with a beginning-of-text token, and a second one was added");
         }
-        out.extend(closing);
+        out.try_extend(closing)?;
         Ok(out)
     }
 
@@ -168,17 +175,4 @@ impl Vocab {
             _ => (self.roles.bos.filter(|_| self.add_bos), self.roles.eos.filter(|_| self.add_eos)),
         }
     }
-}
-
-/// Refuses a text whose working memory cannot be had, since a failed allocation later on would end the process.
-fn check_room(len: usize) -> Result<(), Error> {
-    if len > MAX_TEXT_LEN {
-        return Err(Error::TooLong(len));
-    }
-    if len > 1 << 20 {
-        let mut trial = Vec::<u8>::new();
-        trial.try_reserve_exact(len.saturating_mul(MEMORY_PER_BYTE))?;
-        std::hint::black_box(trial);
-    }
-    Ok(())
 }

@@ -161,6 +161,49 @@ fn unigram_finds_the_best_sum_and_joins_unknowns() {
 }
 
 #[test]
+fn unigram_spells_unknown_characters_with_its_byte_tokens() {
+    let tokens = [("▁", -1.0), ("a", -1.0)];
+    let vocab = sentence_piece("t5").set("unknown_token_id", 0u32).scored(&tokens).with_bytes().load();
+    assert_eq!(plain(&vocab, "aéé a"), "a|<0xC3>|<0xA9>|<0xC3>|<0xA9>|▁|a");
+    let text = "a 🦒b".as_bytes();
+    assert_eq!(vocab.detokenize(&vocab.tokenize(text, Specials::NONE).unwrap(), Specials::NONE).unwrap(), text);
+
+    let some = sentence_piece("t5").set("unknown_token_id", 0u32).scored(&tokens).typed(BYTE, &["<0x62>", "<0xC3>"]);
+    assert_eq!(plain(&some.load(), "ééb"), "<unk>|<0x62>");
+}
+
+#[test]
+fn long_words_merge_as_short_ones_do() {
+    let merges = ["b a", "a a", "a b", "aa ba", "ab aa", "aa aa", "ba ba", "aaba aaaa", "b b"];
+    let vocab = byte_pair("gpt-2", &merges).load();
+    let mut random = fastrand::Rng::with_seed(1);
+    for len in 1..150 {
+        let word = String::from_iter((0..len).map(|_| random.choice(['a', 'a', 'b']).unwrap()));
+        let rank = |left: &str, right: &str| merges.iter().position(|&merge| merge == format!("{left} {right}"));
+        assert_eq!(plain(&vocab, &word), naive_merge(word.chars().map(String::from).collect(), rank));
+    }
+}
+
+#[test]
+fn overlapping_special_tokens_are_cut_out_longest_first() {
+    let specials = ["xyxxy", "xxxx", "yxx", "xxx", "xyy", "yx", "xx"];
+    let vocab = byte_pair("gpt-2", &[]).typed(USER_DEFINED, &specials).load();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let text = String::from_iter((0..30).map(|_| random.choice(['x', 'x', 'y']).unwrap()));
+        let marked = (b'0'..)
+            .zip(specials)
+            .fold(text.clone(), |text, (digit, it)| text.replace(it, &char::from(digit).to_string()));
+        let token = |byte: u8| if byte.is_ascii_digit() { 256 + Token::from(byte - b'0') } else { byte.into() };
+        assert_eq!(
+            vocab.tokenize(text.as_bytes(), Specials::NONE).unwrap(),
+            Vec::from_iter(marked.bytes().map(token)),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn unigram_applies_its_character_map() {
     // A double array with the one rule "X" -> "a".
     let mut units = [0u32; 128];

@@ -6,6 +6,7 @@ use ggml_gguf::Strings;
 
 use super::merge::{Joints, Merger};
 use super::{Encoder, Job};
+use crate::fallible::{self, FallibleVec, collect_chars, concat, push_char, replace};
 use crate::index::{Index, Prefer};
 use crate::metadata::{Metadata, missing};
 use crate::pre::{Alphabet, PreTokenizer, Trait};
@@ -45,39 +46,39 @@ impl BytePair {
         Ok(Self { pre, merges: Index::new(merges, Prefer::First)?, marks_start, bare_words, joints })
     }
 
-    fn normalize<'a>(&self, mut text: Cow<'a, str>, starts_text: bool) -> Cow<'a, str> {
+    fn normalize<'a>(&self, mut text: Cow<'a, str>, starts_text: bool) -> fallible::Result<Cow<'a, str>> {
         if self.pre.alphabet == Alphabet::MarkedSpaces {
-            text = text.replace(' ', SPACE_MARK).into();
+            text = replace(&text, " ", SPACE_MARK)?.into();
         }
         if self.marks_start && starts_text && !text.starts_with(SPACE_MARK) {
-            text.to_mut().insert_str(0, SPACE_MARK);
+            text = concat([SPACE_MARK, &text])?.into();
         }
         if self.pre.traits.contains(Trait::MARKED_LINES) {
             let mark = |line: &str| if line.starts_with(['\n', '\u{2581}']) { "" } else { SPACE_MARK };
-            text = text.split_inclusive('\n').flat_map(|line| [mark(line), line]).collect();
+            text = concat(text.split_inclusive('\n').flat_map(|line| [mark(line), line]))?.into();
         }
         if self.bare_words == Some(true) {
-            text = text.chars().map(lowercase).collect();
+            text = collect_chars(text.chars().map(lowercase))?.into();
         }
         if self.pre.traits.contains(Trait::ESCAPED_BRACKETS) {
-            text = text.replace("[\u{200C}", "[").replace("<\u{200C}", "<").into();
+            text = replace(&replace(&text, "[\u{200C}", "[")?, "<\u{200C}", "<")?.into();
         }
         if self.pre.alphabet == Alphabet::Folded {
             let mut folded = String::new();
             for c in text.chars() {
                 match space(c) {
                     true if folded.ends_with(' ') => {}
-                    true => folded.push(' '),
-                    false => folded.extend(c.to_lowercase()),
+                    true => push_char(&mut folded, ' ')?,
+                    false => c.to_lowercase().try_for_each(|c| push_char(&mut folded, c))?,
                 }
             }
             text = folded.into();
         }
-        text
+        Ok(text)
     }
 
-    pub(super) fn encode_text(&self, text: &[u8], job: &mut Job) {
-        let text = self.normalize(decode_lossy(text), job.starts_text);
+    pub(super) fn encode_text(&self, text: &[u8], job: &mut Job) -> fallible::Result<()> {
+        let text = self.normalize(decode_lossy(text)?, job.starts_text)?;
         let mut scratch = Scratch::default();
         let Job { tokens, unknown, cache, out, .. } = job;
         let mut words = cache.batch(out, |word, out| self.merge_word(word, tokens, *unknown, &mut scratch, out));
@@ -92,7 +93,7 @@ impl BytePair {
             None => split(&text),
             Some(_) => text.split_whitespace().for_each(split),
         }
-        words.flush();
+        words.finish()
     }
 
     #[inline(never)]
@@ -103,10 +104,12 @@ impl BytePair {
         unknown: Option<Token>,
         scratch: &mut Scratch,
         out: &mut Vec<Token>,
-    ) {
+    ) -> fallible::Result<()> {
         let Scratch { merger, spelled, merge } = scratch;
         let word = if self.pre.alphabet == Alphabet::Bytes {
             spelled.clear();
+            // No byte takes more than two to spell.
+            spelled.try_reserve(2 * word.len())?;
             spelled.extend(spell_bytes(word));
             spelled.as_bytes()
         } else {
@@ -116,7 +119,7 @@ impl BytePair {
         let may_be_whole =
             traits.contains(Trait::WHOLE_WORDS) || traits.contains(Trait::WHOLE_NEWLINES) && word[0] == b'\n';
         if let Some(token) = may_be_whole.then(|| tokens.find(word)).flatten() {
-            return out.push(token);
+            return out.try_push(token);
         }
         let rank = |pair: &[u8], middle: usize| {
             merge.clear();
@@ -125,19 +128,20 @@ impl BytePair {
             merge.extend_from_slice(&pair[middle..]);
             self.merges.find(merge)
         };
-        for part in merger.merge(word, rank) {
+        for part in merger.merge(word, rank)? {
             match (tokens.find(part), self.pre.alphabet) {
-                (Some(token), _) => out.push(token),
-                (None, Alphabet::Folded) => out.extend(unknown),
-                (None, Alphabet::Bytes) => out.extend(part.iter().filter_map(|&byte| tokens.find([byte]))),
-                (None, _) => out.extend(part.iter().filter_map(|&byte| tokens.find_byte(byte))),
+                (Some(token), _) => out.try_push(token)?,
+                (None, Alphabet::Folded) => out.try_extend(unknown)?,
+                (None, Alphabet::Bytes) => out.try_extend(part.iter().filter_map(|&byte| tokens.find([byte])))?,
+                (None, _) => out.try_extend(part.iter().filter_map(|&byte| tokens.find_byte(byte)))?,
             }
         }
+        Ok(())
     }
 }
 
 impl Encoder for BytePair {
-    fn encode(&self, text: &[u8], mut job: Job) {
-        self.encode_text(text, &mut job);
+    fn encode(&self, text: &[u8], mut job: Job) -> fallible::Result<()> {
+        self.encode_text(text, &mut job)
     }
 }

@@ -5,6 +5,7 @@ use memchr::memmem;
 
 use super::{BytePair, Encoder, Job};
 use crate::Token;
+use crate::fallible::{FallibleVec, Result};
 use crate::tokens::Tokens;
 use crate::unicode::decode_lossy;
 
@@ -52,43 +53,54 @@ impl Dna {
         tokens.texts().iter().map(shown).collect()
     }
 
-    fn encode_bases(&self, bases: &[u8], job: &mut Job) {
-        let bases: Vec<char> = decode_lossy(bases).trim().chars().map(|c| c.to_ascii_uppercase()).collect();
-        for group in bases.chunks(BASES_PER_TOKEN) {
-            let padded = group.iter().chain(std::iter::repeat(&self.padding)).take(BASES_PER_TOKEN);
-            let token = job.tokens.find(String::from_iter(padded) + SUFFIX);
-            job.out.push(token.filter(|_| group.iter().all(|&c| "ACGT".contains(c))).unwrap_or(self.tags.invalid));
+    fn encode_bases(&self, bases: &[u8], job: &mut Job) -> Result<()> {
+        let bases = decode_lossy(bases)?;
+        let mut bases = bases.trim().chars().map(|c| c.to_ascii_uppercase()).peekable();
+        let mut group = String::new();
+        while bases.peek().is_some() {
+            group.clear();
+            group.extend(bases.by_ref().take(BASES_PER_TOKEN));
+            let token = if group.as_bytes().iter().all(is_base) {
+                group.extend(std::iter::repeat_n(self.padding, BASES_PER_TOKEN - group.len()));
+                group.push_str(SUFFIX);
+                job.tokens.find(&group)
+            } else {
+                None
+            };
+            job.out.try_push(token.unwrap_or(self.tags.invalid))?;
         }
+        Ok(())
     }
 
-    fn encode_untagged(&self, text: &[u8], job: &mut Job) {
+    fn encode_untagged(&self, text: &[u8], job: &mut Job) -> Result<()> {
         if !self.finds_untagged {
             return self.text.encode_text(text, job);
         }
-        let text = join_groups(text);
+        let text = join_groups(text)?;
         let is_code = |byte: &u8| b"ACGTRYSWKMBDHVN".contains(&byte.to_ascii_uppercase());
         let (mut start, mut at) = (0, 0);
         for run in text.chunk_by(|a, b| is_code(a) == is_code(b)) {
             let ambiguous = run.iter().filter(|byte| !is_base(&byte.to_ascii_uppercase())).count();
             let shortest = if ambiguous == 0 { 6 } else { (5 * ambiguous).max(12) };
             if run.len() >= shortest {
-                self.text.encode_text(&text[start..at], job);
-                job.out.push(self.tags.open);
-                self.encode_bases(run, job);
-                job.out.push(self.tags.close);
+                self.text.encode_text(&text[start..at], job)?;
+                job.out.try_push(self.tags.open)?;
+                self.encode_bases(run, job)?;
+                job.out.try_push(self.tags.close)?;
                 start = at + run.len();
             }
             at += run.len();
         }
-        self.text.encode_text(&text[start..], job);
+        self.text.encode_text(&text[start..], job)
     }
 }
 
 /// Removes the blanks from DNA that is printed in six or more groups of up to five bases, and twelve bases in all.
-fn join_groups(text: &[u8]) -> Vec<u8> {
+fn join_groups(text: &[u8]) -> Result<Vec<u8>> {
     let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t');
     let count = |from: usize, class: fn(&u8) -> bool| text[from..].iter().take_while(|byte| class(byte)).count();
     let (mut joined, mut at) = (Vec::new(), 0);
+    joined.try_reserve_exact(text.len())?;
     while at < text.len() {
         let (mut end, mut next, mut n_groups, mut n_bases) = (at, at, 0, 0);
         while let len @ 1..=5 = count(next, u8::is_ascii_alphabetic)
@@ -102,25 +114,26 @@ fn join_groups(text: &[u8]) -> Vec<u8> {
         joined.extend(text[at..end].iter().filter(|byte| !(is_dna && is_blank(byte))));
         at = end;
     }
-    joined
+    Ok(joined)
 }
 
 impl Encoder for Dna {
-    fn encode(&self, text: &[u8], mut job: Job) {
+    fn encode(&self, text: &[u8], mut job: Job) -> Result<()> {
         let mut start = 0;
         for end in memmem::find_iter(text, CLOSE).chain([text.len()]) {
             let (stretch, is_closed) = (&text[start..end], end < text.len());
             match memmem::find(stretch, OPEN.as_bytes()) {
                 Some(open) => {
-                    self.encode_untagged(&stretch[..open], &mut job);
-                    job.out.push(self.tags.open);
-                    self.encode_bases(&stretch[open + OPEN.len()..], &mut job);
+                    self.encode_untagged(&stretch[..open], &mut job)?;
+                    job.out.try_push(self.tags.open)?;
+                    self.encode_bases(&stretch[open + OPEN.len()..], &mut job)?;
                 }
-                None if is_closed => self.encode_bases(stretch, &mut job),
-                None => self.encode_untagged(stretch, &mut job),
+                None if is_closed => self.encode_bases(stretch, &mut job)?,
+                None => self.encode_untagged(stretch, &mut job)?,
             }
-            job.out.extend(is_closed.then_some(self.tags.close));
+            job.out.try_extend(is_closed.then_some(self.tags.close))?;
             start = end + CLOSE.len();
         }
+        Ok(())
     }
 }

@@ -1,26 +1,23 @@
 //! Joins neighbouring parts of a word, best pair first: the heart of both byte-pair encoding and SentencePiece.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
+use crate::fallible::Result;
 use crate::unicode::first_char_len;
 
-/// The `end` of a part that has been joined to the one before it.
-const GONE: u32 = u32::MAX;
+/// In place of a rank: no part starts at this byte.
+const INSIDE: u32 = u32::MAX;
+/// In place of a rank: the part does not merge with the next.
+const UNRANKED: u32 = u32::MAX - 1;
+/// So many ranks are searched one by one.
+const BLOCK_LEN: usize = 16;
 
-#[derive(Clone, Copy, Default)]
-struct Part {
-    previous: u32,
-    end: u32,
-}
-
-/// Working memory, kept from word to word.
+/// Working memory, kept from word to word: five bytes for each of the word's.
 #[derive(Default)]
 pub struct Merger {
-    /// Indexed by the byte at which a part starts.
-    parts: Vec<Part>,
-    /// Rank and start in one number, and then the end.
-    pairs: BinaryHeap<Reverse<(u64, u32)>>,
+    /// At the byte where a part starts, the rank of that part and the next as a pair.
+    ranks: Vec<u32>,
+    /// A tournament tree with its root at 1 and a leaf for each block. A node holds the lowest rank below it in its
+    /// high half, and where that is in its low half.
+    best: Vec<u64>,
 }
 
 impl Merger {
@@ -31,47 +28,91 @@ impl Merger {
         &'a mut self,
         word: &'a [u8],
         mut rank: impl FnMut(&[u8], usize) -> Option<u32>,
-    ) -> impl Iterator<Item = &'a [u8]> {
-        let Self { parts, pairs } = self;
-        let mut offer = |pairs: &mut BinaryHeap<_>, start: u32, middle: u32, end: u32| {
-            if let Some(rank) = rank(&word[start as usize..end as usize], (middle - start) as usize) {
-                pairs.push(Reverse((u64::from(rank) << 32 | u64::from(start), end)));
-            }
+    ) -> Result<impl Iterator<Item = &'a [u8]>> {
+        let mut rank_of = |start: usize, middle: usize, end: usize| {
+            rank(&word[start..end], middle - start).map_or(UNRANKED, |rank| rank.min(UNRANKED - 1))
         };
-        let len = word.len() as u32;
-        parts.resize(word.len(), Part::default());
-        let (mut previous, mut start) = (0, 0);
-        while start < len {
-            let end = start + first_char_len(&word[start as usize..]) as u32;
-            parts[start as usize] = Part { previous, end };
+        self.clear(word.len())?;
+        let mut previous = 0;
+        let mut start = 0;
+        while start < word.len() {
+            let end = start + first_char_len(&word[start..]);
+            self.ranks[start] = UNRANKED;
             if start > 0 {
-                offer(pairs, previous, start, end);
+                self.ranks[previous] = rank_of(previous, start, end);
             }
-            (previous, start) = (start, end);
+            previous = start;
+            start = end;
         }
+        self.build_tree();
 
-        while let Some(Reverse((key, end))) = pairs.pop() {
-            let start = key as u32;
-            let Part { previous, end: middle } = parts[start as usize];
-            // Either half may have been joined to another since the pair was offered.
-            if middle >= end || parts[middle as usize].end != end {
-                continue;
+        while let Some(start) = self.best_pair() {
+            let middle = self.end_of(start);
+            let end = self.end_of(middle);
+            self.ranks[middle] = INSIDE;
+            self.ranks[start] = if end < word.len() { rank_of(start, end, self.end_of(end)) } else { UNRANKED };
+            let previous = self.ranks[..start].iter().rposition(|&rank| rank != INSIDE);
+            if let Some(previous) = previous {
+                self.ranks[previous] = rank_of(previous, start, end);
             }
-            (parts[start as usize].end, parts[middle as usize].end) = (end, GONE);
-            if start > 0 {
-                offer(pairs, previous, start, end);
-            }
-            if end < len {
-                parts[end as usize].previous = start;
-                offer(pairs, start, end, parts[end as usize].end);
+            for block in previous.unwrap_or(start) / BLOCK_LEN..=middle / BLOCK_LEN {
+                self.update_tree(block);
             }
         }
 
         let mut start = 0;
-        std::iter::from_fn(move || {
-            let end = parts.get(start)?.end as usize;
+        Ok(std::iter::from_fn(move || {
+            let end = (start < word.len()).then(|| self.end_of(start))?;
             Some(&word[std::mem::replace(&mut start, end)..end])
-        })
+        }))
+    }
+
+    fn clear(&mut self, len: usize) -> Result<()> {
+        let n_nodes = 2 * len.div_ceil(BLOCK_LEN);
+        self.ranks.clear();
+        self.best.clear();
+        self.ranks.try_reserve(len)?;
+        self.best.try_reserve(n_nodes)?;
+        self.ranks.resize(len, INSIDE);
+        self.best.resize(n_nodes, 0);
+        Ok(())
+    }
+
+    #[inline]
+    fn end_of(&self, start: usize) -> usize {
+        start + 1 + self.ranks[start + 1..].iter().take_while(|&&rank| rank == INSIDE).count()
+    }
+
+    #[inline]
+    fn best_pair(&self) -> Option<usize> {
+        self.best.get(1).filter(|&&best| best >> 32 < UNRANKED.into()).map(|&best| best as u32 as usize)
+    }
+
+    #[inline]
+    fn best_in_block(&self, block: usize) -> u64 {
+        let start = block * BLOCK_LEN;
+        let ranks = &self.ranks[start..self.ranks.len().min(start + BLOCK_LEN)];
+        ranks.iter().zip(start as u64..).map(|(&rank, at)| u64::from(rank) << 32 | at).fold(u64::MAX, u64::min)
+    }
+
+    fn build_tree(&mut self) {
+        let n_blocks = self.best.len() / 2;
+        for block in 0..n_blocks {
+            self.best[n_blocks + block] = self.best_in_block(block);
+        }
+        for node in (1..n_blocks).rev() {
+            self.best[node] = self.best[2 * node].min(self.best[2 * node + 1]);
+        }
+    }
+
+    #[inline]
+    fn update_tree(&mut self, block: usize) {
+        let mut node = self.best.len() / 2 + block;
+        let mut best = self.best_in_block(block);
+        while std::mem::replace(&mut self.best[node], best) != best && node > 1 {
+            best = best.min(self.best[node ^ 1]);
+            node /= 2;
+        }
     }
 }
 

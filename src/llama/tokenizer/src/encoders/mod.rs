@@ -5,6 +5,7 @@ mod charsmap;
 mod dna;
 mod merge;
 mod plamo;
+mod score_window;
 mod sentence_piece;
 mod simple;
 mod unigram;
@@ -20,6 +21,7 @@ pub use word_piece::WordPiece;
 
 use crate::Token;
 use crate::cache::WordCache;
+use crate::fallible::Result;
 use crate::tokens::Tokens;
 
 /// What an encoder works with.
@@ -34,5 +36,5 @@ pub struct Job<'a> {
 }
 
 pub trait Encoder: Send + Sync {
-    fn encode(&self, text: &[u8], job: Job);
+    fn encode(&self, text: &[u8], job: Job) -> Result<()>;
 }

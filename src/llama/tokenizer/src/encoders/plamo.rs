@@ -1,6 +1,8 @@
 //! PLaMo's tokenizer: a unigram model with integer scores, which spells unknown characters in bytes.
 
+use super::score_window::ScoreWindow;
 use super::{Encoder, Job};
+use crate::fallible::{self, FallibleVec};
 use crate::tokens::Tokens;
 use crate::unicode::{decode_lossy, space};
 use crate::{Attributes, Error, Token, Trie};
@@ -11,19 +13,13 @@ const UNKNOWN_SCORE: i64 = -10_000_000;
 const UNUSABLE_SCORE: i64 = 2 * UNKNOWN_SCORE;
 /// In PLaMo 3 it separates segments, and has no token.
 const BOUNDARY: char = '\u{EE00}';
+/// In place of a token: the character is spelled in bytes.
+const IN_BYTES: Token = -1;
 
 pub struct Plamo {
     trie: Trie,
     byte_tokens: Vec<Token>,
     has_segments: bool,
-}
-
-/// The best spelling of the text from some byte on, by its first step. A step without a token is spelled in bytes.
-#[derive(Clone, Copy, Default)]
-struct Path {
-    score: i64,
-    len: usize,
-    token: Option<Token>,
 }
 
 fn score(tokens: &Tokens, token: Token) -> Option<i64> {
@@ -37,51 +33,56 @@ impl Plamo {
         let is_text = |&(token, text): &(Token, &[u8])| {
             !tokens.attributes(token).contains(Attributes::BYTE) && str::from_utf8(text).is_ok()
         };
-        let trie = Trie::new((0..).zip(tokens.texts().iter()).filter(is_text));
+        let trie = Trie::new((0..).zip(tokens.texts().iter()).filter(is_text))?;
         Ok(Self { trie, byte_tokens: byte_tokens.collect::<Result<_, _>>()?, has_segments })
     }
 
-    fn encode_segment(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) {
+    fn encode_segment(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) -> fallible::Result<()> {
         let bytes = text.as_bytes();
-        let mut best = vec![Path::default(); text.len() + 1];
+        // The best spelling of the text from each character on: its first token, and its score.
+        let mut first_tokens = Vec::try_filled(IN_BYTES, text.len())?;
+        let mut scores = ScoreWindow::<i64>::new(self.trie.longest_key(), text.len())?;
         for (at, c) in text.char_indices().rev() {
-            let mut path =
-                Path { score: best[at + c.len_utf8()].score + UNKNOWN_SCORE, len: c.len_utf8(), token: None };
+            let mut best = scores[at + c.len_utf8()] + UNKNOWN_SCORE;
             for (len, token) in self.trie.prefixes(&bytes[at..]) {
-                let total = score(tokens, token).map(|score| best[at + len].score + score);
-                if let Some(score) = total.filter(|&total| total >= path.score) {
-                    path = Path { score, len, token: Some(token) };
+                let total = score(tokens, token).map(|score| scores[at + len] + score);
+                if let Some(total) = total.filter(|&total| total >= best) {
+                    best = total;
+                    first_tokens[at] = token;
                 }
             }
-            best[at] = path;
+            scores[at] = best;
         }
+        // The bytes inside a character start no token, so they follow its first.
         let mut at = 0;
-        while at < text.len() {
-            let Path { len, token, .. } = best[at];
-            match token {
-                Some(token) => out.push(token),
-                None => out.extend(bytes[at..at + len].iter().map(|&byte| self.byte_tokens[usize::from(byte)])),
+        while let Some(&token) = first_tokens.get(at) {
+            if token == IN_BYTES {
+                out.try_push(self.byte_tokens[usize::from(bytes[at])])?;
+                at += 1;
+            } else {
+                out.try_push(token)?;
+                at += tokens.text(token).len();
             }
-            at += len;
         }
+        Ok(())
     }
 
     /// Long runs of one character are segments of their own.
-    fn encode_runs(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) {
+    fn encode_runs(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) -> fallible::Result<()> {
         let (mut start, mut at) = (0, 0);
         while let Some(c) = text[at..].chars().next() {
             let end = text.len() - text[at..].trim_start_matches(c).len();
             let shortest = if c == ' ' { 2 } else { 4 };
             if c == BOUNDARY || c != '\n' && end - at >= shortest * c.len_utf8() {
-                self.encode_segment(&text[start..at], tokens, out);
+                self.encode_segment(&text[start..at], tokens, out)?;
                 if c != BOUNDARY {
-                    self.encode_segment(&text[at..end], tokens, out);
+                    self.encode_segment(&text[at..end], tokens, out)?;
                 }
                 start = end;
             }
             at = end;
         }
-        self.encode_segment(&text[start..], tokens, out);
+        self.encode_segment(&text[start..], tokens, out)
     }
 }
 
@@ -96,19 +97,19 @@ fn tag_len(text: &str) -> Option<usize> {
 }
 
 impl Encoder for Plamo {
-    fn encode(&self, text: &[u8], Job { tokens, out, .. }: Job) {
-        let text = decode_lossy(text);
+    fn encode(&self, text: &[u8], Job { tokens, out, .. }: Job) -> fallible::Result<()> {
+        let text = decode_lossy(text)?;
         if !self.has_segments {
             return self.encode_segment(text.strip_prefix('\u{FEFF}').unwrap_or(&text), tokens, out);
         }
         let mut start = 0;
         for (at, _) in text.match_indices(TAG_START) {
             if let Some(len) = tag_len(&text[at..]).filter(|_| at >= start) {
-                self.encode_runs(&text[start..at], tokens, out);
-                self.encode_runs(&text[at..at + len], tokens, out);
+                self.encode_runs(&text[start..at], tokens, out)?;
+                self.encode_runs(&text[at..at + len], tokens, out)?;
                 start = at + len;
             }
         }
-        self.encode_runs(&text[start..], tokens, out);
+        self.encode_runs(&text[start..], tokens, out)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::merge::{Joints, Merger};
 use super::{Encoder, Job};
+use crate::fallible::{FallibleVec, Result};
 use crate::spelling::{SPACE_MARK, mark_spaces};
 use crate::tokens::Tokens;
 
@@ -24,20 +25,21 @@ fn rank_of(score: f32) -> u32 {
 }
 
 impl Encoder for SentencePiece {
-    fn encode(&self, text: &[u8], Job { tokens, unknown, cache, out, .. }: Job) {
+    fn encode(&self, text: &[u8], Job { tokens, unknown, cache, out, .. }: Job) -> Result<()> {
         let mut marked = Vec::from(if self.space_prefix { SPACE_MARK } else { "" });
-        mark_spaces(text, &mut marked);
+        mark_spaces(text, &mut marked)?;
         let mut merger = Merger::default();
         let byte_token = |&byte: &u8| tokens.find_byte(byte).or_else(|| tokens.find([byte])).or(unknown);
         let mut words = cache.batch(out, |word, out| {
-            for part in merger.merge(word, |pair, _| tokens.find(pair).map(|token| rank_of(tokens.score(token)))) {
+            for part in merger.merge(word, |pair, _| tokens.find(pair).map(|token| rank_of(tokens.score(token))))? {
                 match tokens.find(part) {
-                    Some(token) => out.push(token),
-                    None => out.extend(part.iter().filter_map(byte_token)),
+                    Some(token) => out.try_push(token)?,
+                    None => out.try_extend(part.iter().filter_map(byte_token))?,
                 }
             }
+            Ok(())
         });
         self.joints.split(&marked, |word| words.push(word));
-        words.flush();
+        words.finish()
     }
 }

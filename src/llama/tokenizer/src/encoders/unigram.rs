@@ -3,11 +3,13 @@
 use unicode_normalization::UnicodeNormalization;
 
 use super::charsmap::CharsMap;
+use super::score_window::ScoreWindow;
 use super::{Encoder, Job};
+use crate::fallible::{self, FallibleVec, collect_chars};
 use crate::metadata::Metadata;
 use crate::spelling::SPACE_MARK;
 use crate::tokens::Tokens;
-use crate::unicode::{decode_lossy, first_char_len};
+use crate::unicode::{decode_lossy, first_char_len, mark};
 use crate::{Attributes, Error, Token, Trie};
 
 /// How much worse than the rarest token an unknown character scores.
@@ -19,29 +21,31 @@ pub struct Unigram {
     user_defined: Trie,
     rules: CharsMap,
     unknown_score: f32,
+    /// An unknown character is spelled with these if it can be, which is SentencePiece's byte fallback.
+    byte_tokens: Vec<Option<Token>>,
     composes: bool,
     space_prefix: bool,
     collapses_spaces: bool,
 }
 
-/// The best spelling of the text up to some byte, by its last step.
-#[derive(Clone, Copy)]
-struct Path {
-    score: f64,
-    len: u32,
-    token: Token,
-}
+/// The last step of the best spelling of a text's start, in four bytes: a token, or minus the length of an unknown
+/// character.
+type Step = Token;
+
+const UNREACHED: Step = Step::MIN;
 
 impl Unigram {
     pub fn load(metadata: Metadata, tokens: &Tokens, space_prefix: bool) -> Result<Self, Error> {
         let trie_of = |attributes| Trie::new(tokens.with(attributes).map(|token| (token, tokens.text(token))));
         let lowest_score = tokens.with(Attributes::NORMAL).map(|token| tokens.score(token)).fold(f32::MAX, f32::min);
         let rules = metadata.read("precompiled_charsmap", "a whole SentencePiece character map", CharsMap::parse)?;
+        let is_byte = |&token: &Token| tokens.attributes(token).contains(Attributes::BYTE);
         Ok(Self {
-            trie: trie_of(Attributes::NORMAL | Attributes::USER_DEFINED | Attributes::UNUSED),
-            user_defined: trie_of(Attributes::USER_DEFINED),
+            trie: trie_of(Attributes::NORMAL | Attributes::USER_DEFINED | Attributes::UNUSED)?,
+            user_defined: trie_of(Attributes::USER_DEFINED)?,
             rules: rules.unwrap_or_default(),
             unknown_score: lowest_score - UNKNOWN_PENALTY,
+            byte_tokens: (0..=u8::MAX).map(|byte| tokens.find_byte(byte).filter(is_byte)).collect(),
             composes: metadata.flag("normalizer.nfc", false)?,
             space_prefix,
             collapses_spaces: metadata.flag("remove_extra_whitespaces", false)?,
@@ -60,45 +64,42 @@ impl Unigram {
         })
     }
 
-    fn normalize(&self, mut text: &[u8]) -> Vec<u8> {
-        let mut normal = Vec::with_capacity(text.len() * 3 / 2);
+    fn normalize(&self, mut text: &[u8]) -> fallible::Result<Vec<u8>> {
+        let mut normal = Vec::new();
+        normal.try_reserve(text.len() * 3 / 2)?;
         let mut owes_mark = self.space_prefix || self.collapses_spaces;
         while !text.is_empty() {
             let (len, replacement) = self.normalize_start(text);
             for &byte in replacement {
                 match byte {
                     b' ' if self.collapses_spaces => owes_mark = true,
-                    b' ' => normal.extend_from_slice(SPACE_MARK.as_bytes()),
+                    b' ' => normal.try_extend_from_slice(SPACE_MARK.as_bytes())?,
                     _ => {
                         if std::mem::take(&mut owes_mark) {
-                            normal.extend_from_slice(SPACE_MARK.as_bytes());
+                            normal.try_extend_from_slice(SPACE_MARK.as_bytes())?;
                         }
-                        normal.push(byte);
+                        normal.try_push(byte)?;
                     }
                 }
             }
             text = &text[len..];
         }
-        normal
+        Ok(normal)
     }
-}
 
-impl Encoder for Unigram {
-    fn encode(&self, text: &[u8], Job { tokens, unknown, out, .. }: Job) {
-        let text = match self.composes {
-            true => self.normalize(String::from_iter(decode_lossy(text).nfc()).as_bytes()),
-            false => self.normalize(text),
-        };
-        const NO_TOKEN: Token = -1;
-        let unknown = unknown.unwrap_or(NO_TOKEN);
-        let mut best = vec![Path { score: 0.0, len: 0, token: unknown }; text.len() + 1];
+    /// Viterbi's algorithm. The result has a step for each position at which a character ends.
+    fn search(&self, text: &[u8], tokens: &Tokens) -> fallible::Result<Vec<Step>> {
+        let mut steps = Vec::try_filled(UNREACHED, text.len() + 1)?;
+        let mut scores = ScoreWindow::<f64>::new(self.trie.longest_key(), text.len())?;
         let mut at = 0;
         while at < text.len() {
-            let (so_far, char_len) = (best[at].score, first_char_len(&text[at..]));
-            let mut offer = |len: usize, token, score: f32| {
-                let (path, score) = (&mut best[at + len], so_far + f64::from(score));
-                if path.len == 0 || score > path.score {
-                    *path = Path { score, len: len as u32, token };
+            let so_far = scores[at];
+            let char_len = first_char_len(&text[at..]);
+            let mut offer = |len: usize, step: Step, score: f32| {
+                let score = so_far + f64::from(score);
+                if steps[at + len] == UNREACHED || score > scores[at + len] {
+                    steps[at + len] = step;
+                    scores[at + len] = score;
                 }
             };
             let mut is_known = false;
@@ -108,20 +109,46 @@ impl Encoder for Unigram {
                 is_known |= len == char_len;
             }
             if !is_known {
-                offer(char_len, unknown, self.unknown_score);
+                offer(char_len, -(char_len as Step), self.unknown_score);
             }
             at += char_len;
         }
+        Ok(steps)
+    }
+}
 
+fn compose(text: &[u8]) -> fallible::Result<String> {
+    /// The normalizer buffers a run of marks, and cannot be told to fail. This is the most that it takes for each.
+    const BYTES_PER_MARK: usize = 96;
+    let text = decode_lossy(text)?;
+    let longest_run = text.split(|c| !mark(c)).map(str::len).max().unwrap_or(0) / 2;
+    let mut trial = Vec::<u8>::new();
+    trial.try_reserve_exact(longest_run.saturating_mul(BYTES_PER_MARK))?;
+    drop(std::hint::black_box(trial));
+    collect_chars(text.nfc())
+}
+
+impl Encoder for Unigram {
+    fn encode(&self, text: &[u8], Job { tokens, unknown, out, .. }: Job) -> fallible::Result<()> {
+        let text = if self.composes { self.normalize(compose(text)?.as_bytes()) } else { self.normalize(text) }?;
+        let steps = self.search(&text, tokens)?;
         let start = out.len();
-        while at > 0 {
-            let Path { len, token, .. } = best[at];
-            let repeats_unknown = token == unknown && out[start..].last() == Some(&unknown);
-            if token != NO_TOKEN && !repeats_unknown {
-                out.push(token);
+        let mut end = text.len();
+        while end > 0 {
+            let step = steps[end];
+            let len = if step < 0 { step.unsigned_abs() as usize } else { tokens.text(step).len() };
+            let as_bytes = text[end - len..end].iter().rev().map(|&byte| self.byte_tokens[usize::from(byte)]);
+            if step < 0 && as_bytes.clone().all(|token| token.is_some()) {
+                out.try_extend(as_bytes.flatten())?;
+            } else {
+                let token = if step < 0 { unknown } else { Some(step) };
+                if token != unknown || out[start..].last() != unknown.as_ref() {
+                    out.try_extend(token)?;
+                }
             }
-            at -= len as usize;
+            end -= len;
         }
         out[start..].reverse();
+        Ok(())
     }
 }

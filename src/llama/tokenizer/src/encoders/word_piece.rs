@@ -3,6 +3,7 @@
 use unicode_normalization::char::decompose_canonical;
 
 use super::{Encoder, Job};
+use crate::fallible::{self, FallibleVec, push_char};
 use crate::metadata::Metadata;
 use crate::spelling::SPACE_MARK;
 use crate::tokens::Tokens;
@@ -19,7 +20,7 @@ impl WordPiece {
     pub fn load(metadata: Metadata, tokens: &Tokens) -> Result<Self, Error> {
         let lowercase = metadata.flag("normalizer.lowercase", true)?;
         let strip_accents = metadata.flag("normalizer.strip_accents", lowercase)?;
-        Ok(Self { trie: Trie::new((0..).zip(tokens.texts().iter())), lowercase, strip_accents })
+        Ok(Self { trie: Trie::new((0..).zip(tokens.texts().iter()))?, lowercase, strip_accents })
     }
 
     fn normalize(&self, c: char) -> Option<char> {
@@ -33,16 +34,17 @@ impl WordPiece {
     }
 
     /// A word that cannot be spelled to its end is unknown as a whole.
-    fn spell(&self, mut word: &[u8], unknown: Option<Token>, out: &mut Vec<Token>) {
+    fn spell(&self, mut word: &[u8], unknown: Option<Token>, out: &mut Vec<Token>) -> fallible::Result<()> {
         let start = out.len();
         while let Some((len, token)) = self.trie.prefixes(word).last() {
-            out.push(token);
+            out.try_push(token)?;
             word = &word[len..];
         }
         if !word.is_empty() {
             out.truncate(start);
-            out.extend(unknown);
+            out.try_extend(unknown)?;
         }
+        Ok(())
     }
 }
 
@@ -53,25 +55,26 @@ fn stands_alone(c: char) -> bool {
 }
 
 impl Encoder for WordPiece {
-    fn encode(&self, text: &[u8], Job { unknown, out, .. }: Job) {
+    fn encode(&self, text: &[u8], Job { unknown, out, .. }: Job) -> fallible::Result<()> {
         let mut word = String::from(SPACE_MARK);
-        let mut finish = |word: &mut String| {
+        let mut finish = |word: &mut String| -> fallible::Result<()> {
             if word.len() > SPACE_MARK.len() {
-                self.spell(word.as_bytes(), unknown, out);
+                self.spell(word.as_bytes(), unknown, out)?;
                 word.truncate(SPACE_MARK.len());
             }
+            Ok(())
         };
-        for c in decode_lossy(text).chars().filter_map(|c| self.normalize(c)) {
+        for c in decode_lossy(text)?.chars().filter_map(|c| self.normalize(c)) {
             if space(c) {
-                finish(&mut word);
+                finish(&mut word)?;
             } else if stands_alone(c) {
-                finish(&mut word);
-                word.push(c);
-                finish(&mut word);
+                finish(&mut word)?;
+                push_char(&mut word, c)?;
+                finish(&mut word)?;
             } else {
-                word.push(c);
+                push_char(&mut word, c)?;
             }
         }
-        finish(&mut word);
+        finish(&mut word)
     }
 }
