@@ -1,4 +1,5 @@
 // Running out of memory or of disk.
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -82,6 +83,101 @@ static void a_vocabulary_under_a_cap() {
     llama_model_params params = llama_model_default_params();
     params.vocab_only = true;
     under_rising_caps([&] { return bool(load("vocabulary.gguf", params)); });
+}
+
+// With a token for each length of a run of spaces, as GPT-NeoX has.
+static llama_model_ptr load_vocabulary(const std::string & family, const std::string & pre = "default") {
+    const Metadata file = vocabulary(family, pre);
+    const int64_t tokens_key = gguf_find_key(file.get(), "tokenizer.ggml.tokens");
+    const auto * old_types = static_cast<const int *>(gguf_get_arr_data(file.get(), gguf_find_key(file.get(), "tokenizer.ggml.token_type")));
+    std::vector<int> types(old_types, old_types + gguf_get_arr_n(file.get(), tokens_key));
+    std::vector<std::string> tokens;
+    for (size_t id = 0; id < types.size(); id++) tokens.push_back(gguf_get_arr_str(file.get(), tokens_key, id));
+    for (int length = 2; length <= 24; length++) tokens.emplace_back(length, ' '), types.push_back(LLAMA_TOKEN_TYPE_CONTROL);
+    set_strings(file, "tokenizer.ggml.tokens", tokens);
+    gguf_set_arr_data(file.get(), "tokenizer.ggml.token_type", GGUF_TYPE_INT32, types.data(), types.size());
+    gguf_remove_key(file.get(), "tokenizer.ggml.scores");
+    gguf_set_val_bool(file.get(), "tokenizer.ggml.normalizer.nfc", true);
+    write_gguf("vocabulary.gguf", file, {});
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = true;
+    llama_model_ptr model = load("vocabulary.gguf", params);
+    CHECK(model);
+    return model;
+}
+
+static std::string repeated(const std::string & part, size_t size) {
+    std::string text;
+    while (text.size() < size) text += part;
+    return text;
+}
+
+// Has malloc give large blocks back at once, and takes the rest of its free memory, so that a cap binds.
+class Ballast {
+public:
+    Ballast() {
+        mallopt(M_MMAP_THRESHOLD, 64 << 10);
+        blocks.reserve(1 << 16);
+        for (const size_t before = address_space(); address_space() == before;) blocks.emplace_back(new char[32 << 10]);
+    }
+
+private:
+    std::vector<std::unique_ptr<char[]>> blocks;
+};
+
+static void tokenizing_under_a_cap() {
+    const size_t size = MIB / 4;
+    for (const char * family : {"gpt2", "gemma4", "whitespace", "hybriddna", "llama", "bert", "t5", "plamo2", "plamo3", "rwkv"}) {
+        const llama_model_ptr model = load_vocabulary(family);
+        const auto tokenize = [&](const std::string & text, bool special) {
+            return llama_tokenize(llama_model_get_vocab(model.get()), text.data(), text.size(), nullptr, 0, false, special) != INT32_MIN;
+        };
+        CHECK(tokenize("makes the table of recent words", false));
+        for (const char * part : {" ", "\n", "ab", "1", "語", "\xFF", "\u0301", "<think>"}) {
+            const std::string text = repeated(part, size);
+            const Ballast ballast;
+            // A normalizer buffers combining marks.
+            const size_t most = family == std::string("t5") && part == std::string("\u0301") ? 64 : 40;
+            for (const size_t room : {size, 3 * size, 9 * size, most * size}) {
+                const Limit cap(RLIMIT_AS, address_space() + room);
+                const bool done = tokenize(text, false) && (part[0] != ' ' || tokenize(text, true));
+                if (!done && !(room < most * size && logged("out of memory"))) throw Failure{family + (" on " + text.substr(0, 6))};
+            }
+        }
+    }
+}
+
+static void a_grammar_under_a_cap() {
+    const llama_model_ptr model = load_vocabulary("llama");
+    const llama_vocab * vocab = llama_model_get_vocab(model.get());
+    const size_t size = MIB / 4;
+    std::string chain = "root ::= r0\n";
+    int n_rules = 0;
+    for (; chain.size() < size; n_rules++) chain += "r" + std::to_string(n_rules) + " ::= \"a\"? r" + std::to_string(n_rules + 1) + "\n";
+    const std::string grammars[] = {
+        "root ::= \"" + std::string(size, 'a') + "\"",
+        "root ::= " + repeated("[a-b]{1,2} \"b\" | ", size) + "\"a\"",
+        "root ::= " + std::string(size / 2, '(') + "\"a\"" + repeated(")*", size),
+        chain + "r" + std::to_string(n_rules) + " ::= \"a\"",
+    };
+    const llama_token a = 5;
+    std::vector<llama_token_data> candidates(600);
+    for (const std::string & source : grammars) {
+        const Ballast ballast;
+        under_rising_caps([&] {
+            const size_t n_errors = errors.size();
+            const llama_sampler_ptr grammar(llama_sampler_init_grammar(vocab, source.c_str(), "root"));
+            for (int step = 0; grammar && step < 2; step++) {
+                for (llama_token id = 0; id < 600; id++) candidates[id] = {id, 0, 0};
+                llama_token_data_array list{candidates.data(), candidates.size(), -1, false};
+                llama_sampler_apply(grammar.get(), &list);
+                // It fails closed.
+                if ((candidates[a].logit == 0) != (errors.size() == n_errors)) abort();
+                llama_sampler_accept(grammar.get(), a);
+            }
+            return errors.size() == n_errors;
+        });
+    }
 }
 
 static void a_context_under_a_cap() {
@@ -175,6 +271,8 @@ int main(int argc, char ** argv) {
         tests.insert(tests.end(), {
             {"loading under a cap", loading_under_a_cap},
             {"a vocabulary under a cap", a_vocabulary_under_a_cap},
+            {"tokenizing under a cap", tokenizing_under_a_cap},
+            {"a grammar under a cap", a_grammar_under_a_cap},
             {"a context under a cap", a_context_under_a_cap},
             {"decoding under a cap", decoding_under_a_cap},
             {"embeddings under a cap", embeddings_under_a_cap},

@@ -70,8 +70,7 @@ static bool compiles(const std::string & trigger) {
 
 static void a_trigger() {
     holds(64 << 10, "at most 65536 bytes", [](int length) { return compiles(std::string(length, 'a')); });
-    holds(1000, "1000 of '|'", [](int count) { return compiles("a" + std::string(count, '|')); });
-    holds(255, "nested", [](int depth) { return compiles(std::string(depth, '(') + "a" + std::string(depth, ')')); });
+    holds(1 << 18, "262144 instructions", [](int count) { return compiles("a{" + std::to_string(count) + "}"); });
 }
 
 int main(int argc, char ** argv) {

@@ -5,9 +5,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
+use llama_tokenizer::fallible::FallibleVec;
 
+use super::OutOfMemory;
 use super::program::{Node, Program, Set};
 use super::stacks::{Stacks, Thread};
+
+type Result<T> = std::result::Result<T, OutOfMemory>;
 
 pub type State = u32;
 
@@ -19,9 +23,9 @@ const N_ASCII: usize = 128;
 pub struct Automaton {
     pub program: Arc<Program>,
     /// Code points between two neighbours here are alike to every set of the program.
-    boundaries: Arc<[u32]>,
+    boundaries: Arc<Vec<u32>>,
     stacks: Stacks,
-    states: IndexSet<Box<[Thread]>, RandomState>,
+    states: IndexSet<Vec<Thread>, RandomState>,
     /// The state that some threads settle in. Many characters move the same threads.
     settled: HashMap<Vec<Thread>, State>,
     /// A row for each state.
@@ -31,23 +35,24 @@ pub struct Automaton {
 }
 
 impl Automaton {
-    pub fn new(program: Program) -> Self {
+    pub fn new(program: Program) -> Result<Self> {
         let sets =
             program.nodes.iter().filter_map(|node| if let Node::Character(set) = node { Some(set) } else { None });
         let ranges = sets.flat_map(|set| &set.ranges);
-        let mut boundaries: Vec<u32> =
-            ranges.flat_map(|range| [*range.start(), range.end().saturating_add(1)]).collect();
+        let mut boundaries =
+            Vec::try_from_iter(ranges.flat_map(|range| [*range.start(), range.end().saturating_add(1)]))?;
         boundaries.sort_unstable();
         boundaries.dedup();
-        Self::with_stacks(Arc::new(program), boundaries.into(), Stacks::default())
+        boundaries.shrink_to_fit();
+        Ok(Self::with_stacks(Arc::new(program), Arc::new(boundaries), Stacks::default()))
     }
 
-    fn with_stacks(program: Arc<Program>, boundaries: Arc<[u32]>, stacks: Stacks) -> Self {
+    fn with_stacks(program: Arc<Program>, boundaries: Arc<Vec<u32>>, stacks: Stacks) -> Self {
         Self {
             program,
             boundaries,
             stacks,
-            states: IndexSet::from_iter([Box::default()]),
+            states: IndexSet::from_iter([Vec::new()]),
             settled: HashMap::default(),
             ascii_moves: vec![[DEAD; N_ASCII]],
             other_moves: HashMap::default(),
@@ -56,11 +61,17 @@ impl Automaton {
     }
 
     /// An automaton that has forgotten all but this state, and the state's number there.
-    pub fn extract(&self, state: State) -> (Self, State) {
-        let (stacks, threads) = self.stacks.extract(self.threads(state));
+    pub fn extract(&self, state: State) -> Result<(Self, State)> {
+        let (stacks, threads) = self.stacks.extract(self.threads(state))?;
         let mut fresh = Self::with_stacks(self.program.clone(), self.boundaries.clone(), stacks);
-        let state = fresh.settle(threads);
-        (fresh, state)
+        let state = fresh.settle(threads)?;
+        Ok((fresh, state))
+    }
+
+    /// Frees the tables that only save work.
+    pub fn drop_lookups(&mut self) {
+        self.settled = HashMap::default();
+        self.other_moves = HashMap::default();
     }
 
     /// Roughly the memory in use.
@@ -73,16 +84,20 @@ impl Automaton {
     }
 
     /// The state in which these threads come to wait.
-    pub fn settle(&mut self, threads: Vec<Thread>) -> State {
+    pub fn settle(&mut self, threads: Vec<Thread>) -> Result<State> {
         if let Some(&state) = self.settled.get(&threads) {
-            return state;
+            return Ok(state);
         }
-        let waiting = self.stacks.settle(&self.program, threads.clone());
+        let mut waiting = self.stacks.settle(&self.program, Vec::try_from_iter(threads.iter().copied())?)?;
+        waiting.shrink_to_fit();
+        self.states.try_reserve(1)?;
+        self.ascii_moves.try_reserve(1)?;
+        self.settled.try_reserve(1)?;
         self.n_threads += threads.len() + waiting.len();
-        let (state, _) = self.states.insert_full(waiting.into());
+        let (state, _) = self.states.insert_full(waiting);
         self.ascii_moves.resize(self.states.len(), [NOT_KNOWN; N_ASCII]);
         self.settled.insert(threads, state as State);
-        state as State
+        Ok(state as State)
     }
 
     fn nodes(&self, state: State) -> impl Iterator<Item = (Thread, &Node)> {
@@ -106,24 +121,27 @@ impl Automaton {
     }
 
     #[inline]
-    pub fn step(&mut self, state: State, code_point: u32) -> State {
+    pub fn step(&mut self, state: State, code_point: u32) -> Result<State> {
         match self.ascii_moves[state as usize].get(code_point as usize) {
-            Some(&next) if next != NOT_KNOWN => next,
+            Some(&next) if next != NOT_KNOWN => Ok(next),
             _ => self.step_slowly(state, code_point),
         }
     }
 
-    fn step_slowly(&mut self, state: State, code_point: u32) -> State {
+    fn step_slowly(&mut self, state: State, code_point: u32) -> Result<State> {
         let class = self.boundaries.partition_point(|&boundary| boundary <= code_point) as u32;
-        let next = self.other_moves.get(&(state, class)).copied().unwrap_or_else(|| {
+        let next = if let Some(&next) = self.other_moves.get(&(state, class)) {
+            next
+        } else {
             let matching = self.characters(state).filter(|(_, set)| set.contains(code_point));
-            let next = self.settle(matching.map(|(thread, _)| thread.advanced()).collect());
+            let next = self.settle(Vec::try_from_iter(matching.map(|(thread, _)| thread.advanced()))?)?;
+            self.other_moves.try_reserve(1)?;
             self.other_moves.insert((state, class), next);
             next
-        });
+        };
         if let Some(slot) = self.ascii_moves[state as usize].get_mut(code_point as usize) {
             *slot = next;
         }
-        next
+        Ok(next)
     }
 }

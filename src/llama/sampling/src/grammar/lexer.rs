@@ -2,10 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use llama_tokenizer::{Specials, Vocab};
+use llama_tokenizer::fallible::FallibleVec;
+use llama_tokenizer::{Error, Specials, Vocab};
 
-use super::GrammarError;
 use super::program::Set;
+use super::{GrammarError, excerpt};
 
 type Result<T> = std::result::Result<T, GrammarError>;
 
@@ -102,9 +103,9 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    /// What follows `"`.
-    pub fn literal(&mut self) -> Result<Vec<u32>> {
-        std::iter::from_fn(|| (!self.eat("\"")).then(|| self.code_point("'\"'"))).collect()
+    /// The next character of a literal, or `None` at its closing `"`.
+    pub fn literal_char(&mut self) -> Result<Option<u32>> {
+        (!self.eat("\"")).then(|| self.code_point("'\"'")).transpose()
     }
 
     /// What follows `[`. A class that lists nothing stands for nothing.
@@ -114,7 +115,7 @@ impl<'a> Lexer<'a> {
         while !self.eat("]") {
             let low = self.code_point("']'")?;
             let is_range = !self.rest.starts_with("-]") && self.eat("-");
-            ranges.push(low..=if is_range { self.code_point("']'")? } else { low });
+            ranges.try_push(low..=if is_range { self.code_point("']'")? } else { low })?;
         }
         Ok((!ranges.is_empty()).then(|| Set::new(ranges, is_negated)))
     }
@@ -125,9 +126,9 @@ impl<'a> Lexer<'a> {
         let start = self.rest;
         self.expect("<")?;
         if self.eat("[") {
-            let mut ranges = vec![self.token_range()?];
+            let mut ranges = Vec::try_from_iter([self.token_range()?])?;
             while self.eat(",") {
-                ranges.push(self.token_range()?);
+                ranges.try_push(self.token_range()?)?;
             }
             return self.expect("]>").map(|()| Set::new(ranges, is_negated));
         }
@@ -135,8 +136,9 @@ impl<'a> Lexer<'a> {
         self.expect(">")?;
         let text = &start[..start.len() - self.rest.len()];
         match vocab.tokenize(text.as_bytes(), Specials { frame: false, in_text: true }).as_deref() {
-            Ok(&[token]) => Ok(Set::new(vec![token as u32..=token as u32], is_negated)),
-            _ => Err(GrammarError::NotOneToken(text.into())),
+            Ok(&[token]) => Ok(Set::of_one(token as u32, is_negated)?),
+            Err(Error::OutOfMemory) => Err(GrammarError::OutOfMemory),
+            _ => Err(GrammarError::NotOneToken(excerpt(text.as_bytes()))),
         }
     }
 

@@ -1,11 +1,15 @@
 //! Which tokens may come next.
 
 use foldhash::HashMap;
+use llama_tokenizer::fallible::FallibleVec;
 use llama_tokenizer::{Trie, Vocab};
 
+use super::OutOfMemory;
 use super::automaton::{Automaton, DEAD, State};
 use super::program::{Node, Set};
 use crate::Token;
+
+type Result<T> = std::result::Result<T, OutOfMemory>;
 
 /// The first bytes of a character. Tokens end wherever they like.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -74,14 +78,20 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    pub fn new(automaton: Automaton) -> Self {
+    pub fn new(automaton: Automaton) -> Result<Self> {
         let sets = automaton
             .program
             .nodes
             .iter()
             .filter_map(|node| if let Node::Token(set) = node { Some(set) } else { None });
-        let named = Set::new(sets.flat_map(|set| set.ranges.clone()).collect(), false);
-        Self { automaton, named, masks: HashMap::default() }
+        let named = Set::new(Vec::try_from_iter(sets.flat_map(|set| &set.ranges).cloned())?, false);
+        Ok(Self { automaton, named, masks: HashMap::default() })
+    }
+
+    /// Frees the tables that only save work.
+    pub fn drop_lookups(&mut self) {
+        self.masks = HashMap::default();
+        self.automaton.drop_lookups();
     }
 
     pub fn bytes(&self, vocab: &Vocab) -> usize {
@@ -89,12 +99,12 @@ impl Matcher {
     }
 
     #[inline]
-    fn step(&mut self, from: Position, byte: u8) -> Option<Position> {
-        let partial = from.partial.push(byte)?;
+    fn step(&mut self, from: Position, byte: u8) -> Result<Option<Position>> {
+        let Some(partial) = from.partial.push(byte) else { return Ok(None) };
         if partial.n_missing > 0 {
-            return Some(Position { state: from.state, partial });
+            return Ok(Some(Position { state: from.state, partial }));
         }
-        Some(Position::at(self.automaton.step(from.state, partial.bits))).filter(|to| to.state != DEAD)
+        Ok(Some(Position::at(self.automaton.step(from.state, partial.bits)?)).filter(|to| to.state != DEAD))
     }
 
     /// Whether a token may end here.
@@ -103,11 +113,16 @@ impl Matcher {
         at.partial.n_missing == 0 || self.automaton.characters(at.state).any(|(_, set)| at.partial.may_be_in(set))
     }
 
-    fn after_text(&mut self, from: Position, token: Token, piece: &[u8]) -> Option<Position> {
+    fn after_text(&mut self, from: Position, token: Token, piece: &[u8]) -> Result<Option<Position>> {
         if self.named.contains(token as u32) {
-            return None;
+            return Ok(None);
         }
-        piece.iter().try_fold(from, |at, &byte| self.step(at, byte)).filter(|&to| self.may_pause(to))
+        let mut at = from;
+        for &byte in piece {
+            let Some(next) = self.step(at, byte)? else { return Ok(None) };
+            at = next;
+        }
+        Ok(self.may_pause(at).then_some(at))
     }
 
     /// The state of decoding after a piece, if it is UTF-8.
@@ -126,74 +141,78 @@ impl Matcher {
     }
 
     /// Judges one token, which is quicker than making a mask.
-    pub fn allows(&mut self, vocab: &Vocab, at: Position, token: Token) -> bool {
-        match vocab.piece(token, true) {
+    pub fn allows(&mut self, vocab: &Vocab, at: Position, token: Token) -> Result<bool> {
+        Ok(match vocab.piece(token, true) {
             _ if vocab.is_ending(token) => self.may_end(at),
             None | Some([]) => false,
-            Some(piece) => self.after_text(at, token, piece).is_some() || self.allows_by_name(at, token, piece),
-        }
+            Some(piece) => self.after_text(at, token, piece)?.is_some() || self.allows_by_name(at, token, piece),
+        })
     }
 
     /// The position after a token, or after the part of it that is `piece`. `None` if it may not come here.
-    pub fn advance(&mut self, vocab: &Vocab, from: Position, token: Token, piece: &[u8]) -> Option<Position> {
+    pub fn advance(&mut self, vocab: &Vocab, from: Position, token: Token, piece: &[u8]) -> Result<Option<Position>> {
         if vocab.is_ending(token) {
-            return self.may_end(from).then_some(from);
+            return Ok(self.may_end(from).then_some(from));
         }
-        let partial = Self::after_bytes(from, piece)?;
+        let Some(partial) = Self::after_bytes(from, piece) else { return Ok(None) };
         let by_name = self.automaton.tokens(from.state).filter(|(_, set)| set.contains(token as u32));
-        let mut threads: Vec<_> = by_name.map(|(thread, _)| thread.advanced()).collect();
-        match self.after_text(from, token, piece) {
-            Some(to) if partial.n_missing > 0 => threads.extend(self.automaton.characters(to.state).map(|(it, _)| it)),
-            Some(to) if threads.is_empty() => return Some(to),
-            Some(to) => threads.extend(self.automaton.threads(to.state)),
+        let mut threads = Vec::try_from_iter(by_name.map(|(thread, _)| thread.advanced()))?;
+        match self.after_text(from, token, piece)? {
+            Some(to) if partial.n_missing > 0 => {
+                threads.try_extend(self.automaton.characters(to.state).map(|(it, _)| it))?
+            }
+            Some(to) if threads.is_empty() => return Ok(Some(to)),
+            Some(to) => threads.try_extend_from_slice(self.automaton.threads(to.state))?,
             None => {}
         }
-        Some(Position { state: self.automaton.settle(threads), partial }).filter(|to| to.state != DEAD)
+        Ok(Some(Position { state: self.automaton.settle(threads)?, partial }).filter(|to| to.state != DEAD))
     }
 
     pub fn has_mask(&self, at: Position) -> bool {
         self.masks.contains_key(&at)
     }
 
-    pub fn mask(&mut self, vocab: &Vocab, at: Position) -> &Mask {
+    pub fn mask(&mut self, vocab: &Vocab, at: Position) -> Result<&Mask> {
         if !self.has_mask(at) {
-            let mask = self.make_mask(vocab, at);
+            let mask = self.make_mask(vocab, at)?;
+            self.masks.try_reserve(1)?;
             self.masks.insert(at, mask);
         }
-        &self.masks[&at]
+        Ok(&self.masks[&at])
     }
 
-    fn make_mask(&mut self, vocab: &Vocab, at: Position) -> Mask {
-        let mut mask = Mask(vec![0; vocab.len().div_ceil(64)]);
-        self.mark_texts(vocab.piece_trie(), at, &mut mask);
+    fn make_mask(&mut self, vocab: &Vocab, at: Position) -> Result<Mask> {
+        let mut mask = Mask(Vec::try_filled(0, vocab.len().div_ceil(64))?);
+        self.mark_texts(vocab.piece_trie()?, at, &mut mask)?;
         for range in &self.named.ranges {
             range.clone().take_while(|&id| (id as usize) < vocab.len()).for_each(|id| mask.set(id as Token, false));
         }
         if self.automaton.tokens(at.state).next().is_some() {
             let by_name =
-                (0..).zip(vocab.pieces().iter()).filter(|&(token, piece)| self.allows_by_name(at, token, piece));
+                (0..).zip(vocab.pieces()?.iter()).filter(|&(token, piece)| self.allows_by_name(at, token, piece));
             by_name.for_each(|(token, _)| mask.set(token, true));
         }
         vocab.roles.endings.iter().for_each(|&token| mask.set(token, self.may_end(at)));
-        mask
+        Ok(mask)
     }
 
     /// Tokens that start alike share the work, and a start that fails rules them all out.
     ///
     /// The walk goes level by level, which is the order of the trie in memory.
-    fn mark_texts(&mut self, trie: &Trie, from: Position, mask: &mut Mask) {
-        let (mut level, mut deeper) = (vec![(Trie::ROOT, from)], Vec::new());
+    fn mark_texts(&mut self, trie: &Trie, from: Position, mask: &mut Mask) -> Result<()> {
+        let (mut level, mut deeper) = (Vec::try_from_iter([(Trie::ROOT, from)])?, Vec::new());
         while !level.is_empty() {
             for (node, at) in level.drain(..) {
                 for child in trie.children(node) {
-                    let Some(next) = self.step(at, trie.byte(child)) else { continue };
+                    let Some(next) = self.step(at, trie.byte(child))? else { continue };
                     if !trie.tokens(child).is_empty() && self.may_pause(next) {
                         trie.tokens(child).iter().for_each(|&token| mask.set(token, true));
                     }
-                    deeper.push((child, next));
+                    deeper.try_push((child, next))?;
                 }
             }
             std::mem::swap(&mut level, &mut deeper);
         }
+        Ok(())
     }
 }

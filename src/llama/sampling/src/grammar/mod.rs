@@ -2,6 +2,8 @@
 //!
 //! The text becomes a [`program`], whose paths run together on shared [`stacks`]. Their positions are the states of an
 //! [`automaton`] that is built on demand. The [`matcher`] runs that over the trie of all tokens, once for each state.
+//!
+//! Grammars come from strangers too, so all memory that grows with one, or with its text, is allocated fallibly.
 
 mod automaton;
 mod lexer;
@@ -11,6 +13,7 @@ mod program;
 mod stacks;
 mod triggers;
 
+use std::collections::TryReserveError;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use automaton::{Automaton, DEAD};
@@ -39,16 +42,56 @@ pub enum GrammarError {
     #[error("the grammar names {0}, which is not one token of the vocabulary")]
     NotOneToken(String),
     #[error("the trigger '{pattern}' is no regular expression: {cause}")]
-    Trigger { pattern: String, cause: String },
+    Trigger { pattern: String, cause: &'static str },
     #[error("a grammar may have at most {} bytes", Grammar::MAX_LEN)]
     TooLong,
-    #[error("a trigger may have at most {} bytes, and {} of '|'", Triggers::MAX_LEN, Triggers::MAX_BARS)]
+    #[error("a trigger may have at most {} bytes", Triggers::MAX_LEN)]
     TriggerTooLong,
+    #[error(
+        "the triggers are too large or too deeply nested: together they may compile to {} instructions",
+        Triggers::MAX_SIZE
+    )]
+    TriggersTooLarge,
+    #[error("there is not enough memory for the grammar")]
+    OutOfMemory,
+}
+
+struct OutOfMemory;
+
+impl From<TryReserveError> for OutOfMemory {
+    fn from(_: TryReserveError) -> Self {
+        Self
+    }
+}
+
+impl From<indexmap::TryReserveError> for OutOfMemory {
+    fn from(_: indexmap::TryReserveError) -> Self {
+        Self
+    }
+}
+
+impl From<OutOfMemory> for GrammarError {
+    fn from(_: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<TryReserveError> for GrammarError {
+    fn from(_: TryReserveError) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+/// As much of a text as a message needs.
+fn excerpt(text: &[u8]) -> String {
+    const MAX_LEN: usize = 200;
+    String::from_utf8_lossy(&text[..text.len().min(MAX_LEN)]).into_owned()
+        + if text.len() > MAX_LEN { "..." } else { "" }
 }
 
 /// Rules out the tokens that would take the text outside a grammar.
 ///
-/// After a token that the grammar forbids, it allows only the end of the text.
+/// After a token that the grammar forbids, or if memory runs out, it allows only the end of the text.
 #[derive(Clone)]
 pub struct Grammar {
     vocab: Arc<Vocab>,
@@ -74,31 +117,81 @@ impl Grammar {
         if source.len() > Self::MAX_LEN {
             return Err(GrammarError::TooLong);
         }
+        vocab.pieces()?;
         let (program, start) = parser::parse(source, root, &vocab)?;
-        let matcher = Arc::new(Mutex::new(Matcher::new(Automaton::new(program))));
+        let matcher = Arc::new(Mutex::new(Matcher::new(Automaton::new(program)?)?));
         let (position, triggers) = (Position::at(DEAD), triggers.map(Arc::new));
         let mut grammar = Self { vocab, matcher, byte_limit: CACHE_BYTES, start, position, triggers, backlog: None };
-        grammar.reset();
+        grammar.try_reset()?;
         Ok(grammar)
     }
 
-    fn advance(&mut self, token: Token, piece: Option<&[u8]>) {
-        let next = piece.and_then(|piece| lock(&self.matcher).advance(&self.vocab, self.position, token, piece));
+    fn advance(&mut self, token: Token, piece: Option<&[u8]>) -> Result<(), OutOfMemory> {
+        let next = match piece {
+            Some(piece) => lock(&self.matcher).advance(&self.vocab, self.position, token, piece)?,
+            None => None,
+        };
         if next.is_none() && self.position.state != DEAD {
             log::error!("the grammar forbids token {token}, and allows only the end of the text until it is reset");
         }
         self.position = next.unwrap_or(Position::at(DEAD));
+        Ok(())
     }
 
-    fn trim_cache(&mut self) {
-        let old = lock(&self.matcher);
-        if old.bytes(&self.vocab) > self.byte_limit {
-            let (automaton, state) = old.automaton.extract(self.position.state);
-            drop(old);
-            self.byte_limit = CACHE_BYTES + 2 * automaton.bytes();
-            self.position.state = state;
-            self.matcher = Arc::new(Mutex::new(Matcher::new(automaton)));
+    /// Goes on with a matcher that knows only the present state.
+    fn drop_cache(&mut self) -> Result<(), OutOfMemory> {
+        let (automaton, state) = lock(&self.matcher).automaton.extract(self.position.state)?;
+        self.byte_limit = CACHE_BYTES + 2 * automaton.bytes();
+        self.matcher = Arc::new(Mutex::new(Matcher::new(automaton)?));
+        self.position.state = state;
+        Ok(())
+    }
+
+    fn try_apply(&mut self, candidates: &mut Candidates) -> Result<(), OutOfMemory> {
+        let mut matcher = lock(&self.matcher);
+        if candidates.len() > FEW_CANDIDATES || matcher.has_mask(self.position) {
+            let mask = matcher.mask(&self.vocab, self.position)?;
+            for candidate in candidates.iter_mut() {
+                candidate.logit = [f32::NEG_INFINITY, candidate.logit][usize::from(mask.allows(candidate.id))];
+            }
+        } else {
+            for candidate in candidates.iter_mut() {
+                if !matcher.allows(&self.vocab, self.position, candidate.id)? {
+                    candidate.logit = f32::NEG_INFINITY;
+                }
+            }
         }
+        Ok(())
+    }
+
+    fn try_accept(&mut self, token: Token) -> Result<(), OutOfMemory> {
+        let vocab = self.vocab.clone();
+        let piece = vocab.piece(token, true);
+        let (Some(backlog), Some(triggers)) = (&mut self.backlog, &self.triggers) else {
+            return self.advance(token, piece);
+        };
+        if let Some(start) = backlog.push(triggers, token, piece.unwrap_or_default())?
+            && let Some(backlog) = self.backlog.take()
+        {
+            backlog.tokens_from(start).try_for_each(|(token, piece)| self.advance(token, Some(piece)))?;
+        }
+        Ok(())
+    }
+
+    fn try_reset(&mut self) -> Result<(), OutOfMemory> {
+        self.position = Position::at(lock(&self.matcher).automaton.settle(vec![Thread::start(self.start)])?);
+        self.backlog = self.triggers.as_deref().map(Backlog::new).transpose()?;
+        Ok(())
+    }
+
+    #[cold]
+    fn give_up(&mut self) {
+        self.position = Position::at(DEAD);
+        self.backlog = None;
+        // The cache may be what took the memory, and even the message needs some.
+        lock(&self.matcher).drop_lookups();
+        log::error!("the grammar ran out of memory, and allows only the end of the text until it is reset");
+        let _ = self.drop_cache();
     }
 }
 
@@ -107,14 +200,9 @@ impl Sampler for Grammar {
         if self.backlog.is_some() {
             return;
         }
-        let mut matcher = lock(&self.matcher);
-        if candidates.len() > FEW_CANDIDATES || matcher.has_mask(self.position) {
-            let mask = matcher.mask(&self.vocab, self.position);
-            for candidate in candidates.iter_mut() {
-                candidate.logit = [f32::NEG_INFINITY, candidate.logit][usize::from(mask.allows(candidate.id))];
-            }
-        } else {
-            for candidate in candidates.iter_mut().filter(|it| !matcher.allows(&self.vocab, self.position, it.id)) {
+        if self.try_apply(candidates).is_err() {
+            self.give_up();
+            for candidate in candidates.iter_mut().filter(|candidate| !self.vocab.is_ending(candidate.id)) {
                 candidate.logit = f32::NEG_INFINITY;
             }
         }
@@ -122,20 +210,17 @@ impl Sampler for Grammar {
     }
 
     fn accept(&mut self, token: Token) {
-        let vocab = self.vocab.clone();
-        let piece = vocab.piece(token, true);
-        if let (Some(backlog), Some(triggers)) = (&mut self.backlog, &self.triggers) {
-            let Some(covered) = backlog.push(triggers, token, piece.unwrap_or_default()) else { return };
-            self.backlog = None;
-            covered.iter().for_each(|(token, piece)| self.advance(*token, Some(piece)));
-        } else {
-            self.advance(token, piece);
+        if self.try_accept(token).is_err() {
+            self.give_up();
+        } else if lock(&self.matcher).bytes(&self.vocab) > self.byte_limit {
+            // If there is no room for a new matcher, the old one still serves.
+            let _ = self.drop_cache();
         }
-        self.trim_cache();
     }
 
     fn reset(&mut self) {
-        self.position = Position::at(lock(&self.matcher).automaton.settle(vec![Thread::start(self.start)]));
-        self.backlog = self.triggers.as_ref().map(|_| Backlog::default());
+        if self.try_reset().is_err() {
+            self.give_up();
+        }
     }
 }

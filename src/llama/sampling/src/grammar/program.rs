@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use llama_tokenizer::fallible::{FallibleVec, Result};
+
 pub type NodeId = u32;
 pub type RuleId = u32;
 
@@ -25,6 +27,10 @@ impl Set {
             overlaps
         });
         Self { ranges, is_negated }
+    }
+
+    pub fn of_one(value: u32, is_negated: bool) -> Result<Self> {
+        Ok(Self { ranges: Vec::try_from_iter([value..=value])?, is_negated })
     }
 
     pub fn contains(&self, value: u32) -> bool {
@@ -57,8 +63,6 @@ pub enum Node {
 
 #[derive(Default)]
 pub struct Rule {
-    /// Empty for the body of a repetition.
-    pub name: String,
     pub entry: Option<NodeId>,
     pub may_be_empty: bool,
     /// Lower than that of any rule that it can call before it has matched anything.
@@ -73,59 +77,60 @@ pub struct Program {
 
 impl Program {
     /// Finds which rules may be empty, and returns the rules that each can call before it has matched anything.
-    fn explore_starts(&mut self) -> Vec<Vec<RuleId>> {
-        let mut first_calls = vec![Vec::new(); self.rules.len()];
+    fn explore_starts(&mut self) -> Result<Vec<Vec<RuleId>>> {
+        let mut first_calls = Vec::try_filled(Vec::new(), self.rules.len())?;
         // For each rule, the places that are reached if it turns out to be empty.
-        let mut waiting = vec![Vec::new(); self.rules.len()];
-        let mut seen = vec![false; self.nodes.len()];
-        let mut open: Vec<_> = self.rules.iter().enumerate().filter_map(|(id, rule)| Some((id, rule.entry?))).collect();
+        let mut waiting = Vec::try_filled(Vec::new(), self.rules.len())?;
+        let mut seen = Vec::try_filled(false, self.nodes.len())?;
+        let mut open =
+            Vec::try_from_iter(self.rules.iter().enumerate().filter_map(|(id, rule)| Some((id, rule.entry?))))?;
         while let Some((owner, node)) = open.pop() {
             if std::mem::replace(&mut seen[node as usize], true) {
                 continue;
             }
             match self.nodes[node as usize] {
-                Node::Fork(ref targets) => open.extend(targets.iter().map(|&target| (owner, target))),
+                Node::Fork(ref targets) => open.try_extend(targets.iter().map(|&target| (owner, target)))?,
                 ref call @ (Node::Call(rule) | Node::Repeat { rule, .. }) => {
-                    first_calls[owner].push(rule);
+                    first_calls[owner].try_push(rule)?;
                     let is_passable =
                         self.rules[rule as usize].may_be_empty || matches!(call, Node::Repeat { min: 0, .. });
-                    if is_passable { &mut open } else { &mut waiting[rule as usize] }.push((owner, node + 1));
+                    if is_passable { &mut open } else { &mut waiting[rule as usize] }.try_push((owner, node + 1))?;
                 }
                 Node::Return(rule) => {
                     self.rules[rule as usize].may_be_empty = true;
-                    open.append(&mut waiting[rule as usize]);
+                    open.try_extend(std::mem::take(&mut waiting[rule as usize]))?;
                 }
                 Node::Character(_) | Node::Token(_) | Node::Accept => {}
             }
         }
-        first_calls
+        Ok(first_calls)
     }
 
-    /// Fills in `may_be_empty` and `order`. Fails with the name of a rule that can start with itself.
-    pub fn analyze(&mut self) -> Result<(), String> {
-        let first_calls = self.explore_starts();
-        let mut callers = vec![Vec::new(); self.rules.len()];
+    /// Fills in `may_be_empty` and `order`. If rules can start with themselves, returns one cycle of them.
+    pub fn analyze(&mut self) -> Result<Vec<usize>> {
+        let first_calls = self.explore_starts()?;
+        let mut callers = Vec::try_filled(Vec::new(), self.rules.len())?;
         for (caller, called) in first_calls.iter().enumerate() {
-            called.iter().for_each(|&rule| callers[rule as usize].push(caller));
+            called.iter().try_for_each(|&rule| callers[rule as usize].try_push(caller))?;
         }
-        let mut n_unordered: Vec<usize> = first_calls.iter().map(Vec::len).collect();
-        let mut ready: Vec<usize> = (0..self.rules.len()).filter(|&rule| n_unordered[rule] == 0).collect();
+        let mut n_unordered = Vec::try_from_iter(first_calls.iter().map(Vec::len))?;
+        let mut ready = Vec::try_from_iter((0..self.rules.len()).filter(|&rule| n_unordered[rule] == 0))?;
         let mut order = self.rules.len() as u32;
         while let Some(rule) = ready.pop() {
             order -= 1;
             self.rules[rule].order = order;
             for &caller in &callers[rule] {
                 n_unordered[caller] -= 1;
-                ready.extend((n_unordered[caller] == 0).then_some(caller));
+                ready.try_extend((n_unordered[caller] == 0).then_some(caller))?;
             }
         }
         // A rule without an order calls another such, so enough steps from any of them end on a cycle.
         let is_stuck = |rule: &usize| n_unordered[*rule] > 0;
-        let next: Vec<_> =
-            first_calls.iter().map(|called| called.iter().map(|&rule| rule as usize).find(is_stuck)).collect();
+        let next = Vec::try_from_iter(
+            first_calls.iter().map(|called| called.iter().map(|&rule| rule as usize).find(is_stuck)),
+        )?;
         let walk = std::iter::successors((0..self.rules.len()).find(is_stuck), |&rule| next[rule]);
-        let mut names = walk.skip(self.rules.len()).map(|rule| &self.rules[rule].name);
-        names.find(|name| !name.is_empty()).map_or(Ok(()), |name| Err(name.clone()))
+        Vec::try_from_iter(walk.skip(self.rules.len()).take(self.rules.len()))
     }
 
     /// The first node from this one on that offers a choice or does something.

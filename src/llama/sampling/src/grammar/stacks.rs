@@ -4,13 +4,19 @@
 //! GLL parser. So ambiguity costs polynomial time at worst. Equal stacks get equal numbers, so that a position can be
 //! recognised when it recurs.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
 use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
+use llama_tokenizer::fallible::FallibleVec;
 
+use super::OutOfMemory;
 use super::program::{Node, NodeId, Program, RuleId};
+
+type Result<T> = std::result::Result<T, OutOfMemory>;
 
 /// One path's position.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,15 +46,22 @@ impl Thread {
 
 /// Each stack is the threads that go on when its rule returns. It refers only to stacks before it.
 #[derive(Default)]
-pub struct Stacks(IndexSet<Box<[Thread]>, RandomState>);
+pub struct Stacks(IndexSet<Vec<Thread>, RandomState>);
+
+/// One way back from a rule that was called. Calls are ordered as their rules are.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Call {
+    order: u32,
+    rule: RuleId,
+    way_back: Thread,
+}
 
 /// The work of one call of [`Stacks::settle`].
 #[derive(Default)]
 struct Search {
     open: Vec<Thread>,
     seen: HashSet<Thread>,
-    /// The ways back of the rules that were called, by the rules' order.
-    calls: BTreeMap<(u32, RuleId), Vec<Thread>>,
+    calls: BinaryHeap<Reverse<Call>>,
     settled: Vec<Thread>,
 }
 
@@ -57,48 +70,63 @@ impl Stacks {
         self.0.len()
     }
 
-    fn intern(&mut self, mut threads: Vec<Thread>) -> u32 {
+    fn intern(&mut self, mut threads: Vec<Thread>) -> Result<u32> {
         threads.sort_unstable();
         threads.dedup();
-        self.0.insert_full(threads.into()).0 as u32
+        self.0.try_reserve(1)?;
+        Ok(self.0.insert_full(threads).0 as u32)
     }
 
     /// Moves threads on until each waits for input or has accepted. The result is in order.
-    pub fn settle(&mut self, program: &Program, threads: Vec<Thread>) -> Vec<Thread> {
+    pub fn settle(&mut self, program: &Program, threads: Vec<Thread>) -> Result<Vec<Thread>> {
         let mut search = Search { open: threads, ..Search::default() };
-        self.follow(program, &mut search, true);
+        self.follow(program, &mut search, true)?;
         // In this order a rule is entered only once all its callers are known.
-        while let Some(((_, rule), ways_back)) = search.calls.pop_first() {
-            let stack = self.intern(ways_back);
-            search.open.extend(program.rules[rule as usize].entry.map(|node| Thread { node, count: 0, stack }));
+        while let Some(&Reverse(Call { rule, .. })) = search.calls.peek() {
+            let mut ways_back = Vec::new();
+            while let Some(call) = search.calls.peek_mut().filter(|call| call.0.rule == rule) {
+                ways_back.try_push(PeekMut::pop(call).0.way_back)?;
+            }
+            let stack = self.intern(ways_back)?;
+            search.open.try_extend(program.rules[rule as usize].entry.map(|node| Thread { node, count: 0, stack }))?;
             // A rule that returns now was empty, which its callers have allowed for.
-            self.follow(program, &mut search, false);
+            self.follow(program, &mut search, false)?;
         }
         search.settled.sort_unstable();
-        search.settled
+        Ok(search.settled)
     }
 
-    fn follow(&self, program: &Program, Search { open, seen, calls, settled }: &mut Search, may_return: bool) {
+    fn follow(
+        &self,
+        program: &Program,
+        Search { open, seen, calls, settled }: &mut Search,
+        may_return: bool,
+    ) -> Result<()> {
         while let Some(thread) = open.pop() {
+            seen.try_reserve(1)?;
             if !seen.insert(thread) {
                 continue;
             }
             let rule_of = |rule: RuleId| &program.rules[rule as usize];
-            let mut call =
-                |rule, ways_back: &[Thread]| calls.entry((rule_of(rule).order, rule)).or_default().extend(ways_back);
+            let mut call = |rule, ways_back: &[Thread]| {
+                let order = rule_of(rule).order;
+                calls.try_reserve(ways_back.len())?;
+                calls.extend(ways_back.iter().map(|&way_back| Reverse(Call { order, rule, way_back })));
+                Result::Ok(())
+            };
             match program.nodes[thread.node as usize] {
-                Node::Character(_) | Node::Token(_) | Node::Accept => settled.push(thread),
-                Node::Fork(ref targets) => open.extend(targets.iter().map(|&target| thread.at(target))),
-                Node::Return(_) if may_return => open.extend(&self.0[thread.stack as usize]),
+                Node::Character(_) | Node::Token(_) | Node::Accept => settled.try_push(thread)?,
+                Node::Fork(ref targets) => open.try_extend(targets.iter().map(|&target| thread.at(target)))?,
+                Node::Return(_) if may_return => open.try_extend_from_slice(&self.0[thread.stack as usize])?,
                 Node::Return(_) => {}
                 Node::Call(rule) => {
                     let after = thread.at(program.skip_jumps(thread.node + 1));
                     match program.nodes[after.node as usize] {
                         // A call at the end of a rule leaves no trace, so right recursion is as cheap as a loop.
-                        Node::Return(_) => call(rule, &self.0[thread.stack as usize]),
-                        _ => call(rule, &[after]),
+                        Node::Return(_) => call(rule, &self.0[thread.stack as usize])?,
+                        _ => call(rule, &[after])?,
                     }
-                    open.extend(rule_of(rule).may_be_empty.then_some(after));
+                    open.try_extend(rule_of(rule).may_be_empty.then_some(after))?;
                 }
                 Node::Repeat { rule, min, max } => {
                     if max.is_none_or(|max| thread.count < max) {
@@ -106,30 +134,33 @@ impl Stacks {
                         call(
                             rule,
                             &[Thread { count: thread.count.saturating_add(1).min(max.unwrap_or(min)), ..thread }],
-                        );
+                        )?;
                     }
-                    open.extend((thread.count >= min || rule_of(rule).may_be_empty).then(|| thread.advanced()));
+                    open.try_extend((thread.count >= min || rule_of(rule).may_be_empty).then(|| thread.advanced()))?;
                 }
             }
         }
+        Ok(())
     }
 
     /// A copy with only the stacks that these threads need, and the threads as it numbers them.
-    pub fn extract(&self, threads: &[Thread]) -> (Self, Vec<Thread>) {
-        let mut is_needed = vec![false; self.len()];
-        let mut open = threads.to_vec();
+    pub fn extract(&self, threads: &[Thread]) -> Result<(Self, Vec<Thread>)> {
+        let mut is_needed = Vec::try_filled(false, self.len())?;
+        let mut open = Vec::try_from_iter(threads.iter().copied())?;
         while let Some(Thread { stack, .. }) = open.pop() {
             if stack != NO_STACK && !std::mem::replace(&mut is_needed[stack as usize], true) {
-                open.extend(&self.0[stack as usize]);
+                open.try_extend_from_slice(&self.0[stack as usize])?;
             }
         }
-        let (mut copy, mut numbers) = (Self::default(), HashMap::from_iter([(NO_STACK, NO_STACK)]));
+        let (mut copy, mut numbers) = (Self::default(), HashMap::default());
+        numbers.try_reserve(1 + is_needed.iter().filter(|&&is_needed| is_needed).count())?;
+        numbers.insert(NO_STACK, NO_STACK);
         let renumber = |threads: &[Thread], numbers: &HashMap<u32, u32>| {
-            threads.iter().map(|&thread| Thread { stack: numbers[&thread.stack], ..thread }).collect()
+            Vec::try_from_iter(threads.iter().map(|&thread| Thread { stack: numbers[&thread.stack], ..thread }))
         };
         for (old, threads) in (0..).zip(&self.0).filter(|&(old, _)| is_needed[old as usize]) {
-            numbers.insert(old, copy.intern(renumber(threads, &numbers)));
+            numbers.insert(old, copy.intern(renumber(threads, &numbers)?)?);
         }
-        (copy, renumber(threads, &numbers))
+        Ok((copy, renumber(threads, &numbers)?))
     }
 }

@@ -187,25 +187,3 @@ fn a_lazy_grammar_wakes_at_its_trigger() {
     lazy.accept(258);
     assert_eq!(allowed(&mut lazy), [b'>'.into()]);
 }
-
-#[test]
-fn no_trigger_overflows_a_small_stack() {
-    let attempt = |pattern: String| {
-        let triggers = Triggers::new(&[pattern.as_bytes()], &[])?;
-        let mut lazy = Grammar::new(vocab(&[]), "root ::= .*", "root", Some(triggers))?;
-        feed(&mut lazy, "aab");
-        Ok::<_, llama_sampling::GrammarError>(())
-    };
-    let tests = move || {
-        let nested = |opening: &str, depth| format!("{}a{}", opening.repeat(depth), ")".repeat(depth));
-        for opening in ["(", "(?:b|", "(?="] {
-            attempt(nested(opening, 255)).unwrap();
-            assert!(attempt(nested(opening, 256)).is_err() && attempt(nested(opening, 10_000)).is_err());
-        }
-        attempt("ab|".repeat(Triggers::MAX_BARS) + "c").unwrap();
-        assert!(attempt("ab|".repeat(20_000)).is_err());
-        attempt("a?".repeat(10) + &"b?".repeat(30_000)).unwrap();
-        assert!(attempt("a".repeat(Triggers::MAX_LEN + 1)).unwrap_err().to_string().contains("at most 65536 bytes"));
-    };
-    std::thread::Builder::new().stack_size(512 << 10).spawn(tests).unwrap().join().unwrap();
-}

@@ -1,5 +1,6 @@
 mod grammars;
 mod samplers;
+mod triggers;
 
 use std::sync::Arc;
 
