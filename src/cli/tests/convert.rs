@@ -235,6 +235,80 @@ fn sentence_piece_comes_from_either_file() {
 }
 
 #[test]
+fn a_unigram_model_keeps_its_byte_fallback() {
+    let model = llama(json!({}));
+    let vocab = json!([["<unk>", 0], ["a", -1], ["<0xC3>", 0], ["<0xA9>", 0]]);
+    model.json(
+        "tokenizer.json",
+        json!({"model": {"type": "Unigram", "unk_id": 0, "byte_fallback": true, "vocab": vocab}}),
+    );
+    assert_eq!(model.convert().tokens("aé")[..3], [1, 2, 3]);
+}
+
+#[test]
+fn a_base_class_converts_as_the_class_with_a_head_does() {
+    let unprefixed: Tensors = dense().into_iter().map(|(name, shape)| (name.replace("model.", ""), shape)).collect();
+    let gpt2 = tensors(&[("wte.weight", &[8, WIDTH]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
+    let t5 = tensors(&[("shared.weight", &[8, WIDTH]), ("encoder.block.0.layer.1.DenseReluDense.wo.weight", &[2, 3])]);
+    let settings = json!({
+        "n_layer": 1, "n_positions": 8, "n_embd": WIDTH, "n_head": 2, "tie_word_embeddings": false,
+        "num_layers": 1, "d_model": WIDTH, "d_ff": 2, "num_heads": 2, "d_kv": 4, "relative_attention_num_buckets": 4,
+    });
+    let families = [
+        ("Llama", "llama", &unprefixed),
+        ("Mistral", "llama", &unprefixed),
+        ("Mixtral", "llama", &unprefixed),
+        ("Granite", "granite", &unprefixed),
+        ("GraniteMoe", "granitemoe", &unprefixed),
+        ("Qwen2", "qwen2", &unprefixed),
+        ("Qwen3", "qwen3", &unprefixed),
+        ("Qwen3Moe", "qwen3moe", &unprefixed),
+        ("GPT2", "gpt2", &gpt2),
+        ("T5", "t5", &t5),
+        ("T5Encoder", "t5encoder", &t5),
+    ];
+    for (family, architecture, weights) in families {
+        let model = Model::new(config(&format!("{family}Model"), settings.clone()), weights);
+        model.json("modules.json", json!([{"type": "sentence_transformers.models.Pooling", "path": "pool"}]));
+        fs::create_dir(model.path("pool")).unwrap();
+        model.json("pool/config.json", json!({"pooling_mode_lasttoken": true}));
+        let converted = model.convert();
+        assert_eq!(converted.header.get(format!("{architecture}.pooling_type")), Some(&Value::U32(3)), "{family}");
+        if architecture == "llama" {
+            assert_eq!(converted.rows("blk.0.attn_k.weight"), [0, 2, 1, 3]);
+        }
+    }
+}
+
+#[test]
+fn the_weights_decide_how_many_tokens_there_are() {
+    let with_rows = |name: &str, n_rows| {
+        let mut weights = dense();
+        weights.pop();
+        [weights, tensors(&[(name, &[n_rows, WIDTH])])].concat()
+    };
+    for stated in [3, 8, 9] {
+        let model = llama(json!({"vocab_size": stated}));
+        model.json("added_tokens.json", json!({"<|a|>": 7, "<pad>": 8}));
+        model.json("tokenizer_config.json", json!({"pad_token": "<pad>"}));
+        let Converted { header, .. } = model.convert();
+        let vocab = Vocab::load(&|key| header.get(key)).unwrap();
+        assert_eq!((vocab.len(), vocab.find("<|a|>"), vocab.roles.padding), (8, Some(7), None));
+        assert_eq!(header.get("llama.vocab_size"), Some(&Value::U32(8)));
+    }
+
+    let model = llama(json!({"tie_word_embeddings": true}));
+    model.weights("model.safetensors", &with_rows("model.embed_tokens.weight", 3));
+    model.assert_refused("1 tokens beyond the 3 that the weights have rows for");
+    model.weights("model.safetensors", &with_rows("model.embed_tokens.weight", 4));
+    model.assert_refused("adds '<s>' to every text");
+    model.weights("model.safetensors", &[dense(), tensors(&[("lm_head.weight", &[9, WIDTH])])].concat());
+    model.assert_refused("8 rows, but lm_head has 9");
+    model.weights("model.safetensors", &with_rows("lm_head.weight", 8));
+    assert_eq!(model.convert().rows("token_embd.weight").len(), 8);
+}
+
+#[test]
 fn shards_and_files_saved_on_windows_give_the_same_model() {
     let model = llama(json!({}));
     fs::write(model.path("chat_template.jinja"), "a\nb").unwrap();
@@ -261,7 +335,7 @@ fn faults_are_named() {
         (json!({"hidden_size": "wide"}), "'hidden_size' must be a whole number above 0"),
         (json!({"num_attention_heads": null}), "config.json has no 'num_attention_heads'"),
         (json!({"num_hidden_layers": 2}), "gives 2 layers, but the weights have 1"),
-        (json!({"vocab_size": 3}), "1 tokens beyond"),
+        (json!({"tie_word_embeddings": false}), "the weights have no lm_head"),
     ];
     by_config.into_iter().for_each(|(more, cause)| llama(more).assert_refused(cause));
 

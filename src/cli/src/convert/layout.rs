@@ -12,6 +12,9 @@ use safetensors::tensor::TensorView;
 
 use super::architectures::{Architecture, Derived};
 
+const EMBEDDING: &str = "token_embd.weight";
+const OUTPUT: &str = "output.weight";
+
 /// What happens to a tensor on its way.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Change {
@@ -57,9 +60,11 @@ fn fits(pattern: &str, name: &str) -> bool {
     pattern.trim_end_matches(".*").split('.').all(is_like) && (pattern.ends_with('*') || words.next().is_none())
 }
 
+/// `is_tied` says that the token embedding and the output matrix are one, which may be stored under either name.
 pub fn arrange<'a>(
     architecture: &Architecture,
     header: &Header,
+    is_tied: bool,
     tensors: BTreeMap<String, TensorView<'a>>,
 ) -> Result<Vec<Source<'a>>> {
     let mut targets = BTreeMap::<String, (Change, Parts)>::new();
@@ -76,6 +81,12 @@ pub fn arrange<'a>(
             targets.entry(target).or_insert((change, Parts::new())).1.insert(part, view.clone());
         }
     }
+    if is_tied
+        && !targets.contains_key(EMBEDDING)
+        && let Some(output) = targets.remove(OUTPUT)
+    {
+        targets.insert(EMBEDDING.into(), output);
+    }
     let count = |key: &str| header.get(format!("{}.{key}", architecture.name)).and_then(Value::to_integer::<usize>);
     check_complete(&targets, count("block_count").unwrap_or(0), count("embedding_length").unwrap_or(0))?;
     let convert = |(name, (change, parts)): (String, _)| {
@@ -86,7 +97,7 @@ pub fn arrange<'a>(
 
 /// Catches a config.json that belongs to another model, and a checkpoint that lacks a file.
 fn check_complete(targets: &BTreeMap<String, (Change, Parts)>, n_layers: usize, width: usize) -> Result<()> {
-    let embedding = targets.get("token_embd.weight").context("the weights have no token embedding")?;
+    let embedding = targets.get(EMBEDDING).context("the weights have no token embedding")?;
     let found = embedding.1.values().find_map(|view| view.shape().last().copied()).unwrap_or(0);
     ensure!(found == width, "config.json gives a width of {width}, but the weights have {found}");
     let is_dense_layer =
@@ -94,6 +105,19 @@ fn check_complete(targets: &BTreeMap<String, (Change, Parts)>, n_layers: usize, 
     let found = targets.keys().filter(|name| is_dense_layer(name) || name.ends_with("ffn_down_exps.weight")).count();
     ensure!(found == n_layers, "config.json gives {n_layers} layers, but the weights have {found}");
     Ok(())
+}
+
+/// How many tokens the weights have a row for.
+pub fn n_tokens(tensors: &[Source]) -> Result<usize> {
+    let n_rows = |name| tensors.iter().find(|tensor| tensor.shape.name == name).map(|tensor| tensor.shape.ne[1]);
+    let n_embedded = n_rows(EMBEDDING).context("the weights have no token embedding")?;
+    let n_predicted = n_rows(OUTPUT).unwrap_or(n_embedded);
+    ensure!(n_predicted == n_embedded, "the token embedding has {n_embedded} rows, but lm_head has {n_predicted}");
+    Ok(n_embedded)
+}
+
+pub fn has_output(tensors: &[Source]) -> bool {
+    tensors.iter().any(|tensor| tensor.shape.name == OUTPUT)
 }
 
 fn source<'a>(

@@ -20,6 +20,7 @@ use ggml_abi::ggml_type;
 use ggml_gguf::Header;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use llama_quantize::{Mix, Options, Plan, Recipe, Source};
+use vocabulary::Tokenizer;
 use weights::Weights;
 
 /// Turn a Hugging Face model into a GGUF file
@@ -66,14 +67,25 @@ impl Convert {
         header.set("general.type", "model")?;
         header.set("general.name", folder.name.as_str())?;
         let derived = architecture.describe(&config, &folder, &mut header)?;
-        vocabulary::describe(&folder, &config, self.pre_tokenizer.as_deref(), &mut header)?;
+        let tokenizer = Tokenizer::read(&folder, self.pre_tokenizer.as_deref())?;
         let destination = self.output.as_deref().and_then(Path::parent).filter(|parent| !parent.as_os_str().is_empty());
         let destination = destination.unwrap_or(Path::new("."));
         ensure!(destination.is_dir(), "there is no folder {}", destination.display());
         ensure!(!self.output.as_deref().is_some_and(Path::is_dir), "the output must be a file, not a folder");
 
         let weights = Weights::open(&folder)?;
-        let mut tensors = layout::arrange(architecture, &header, weights.tensors()?)?;
+        let is_tied = config.flag("tie_word_embeddings")?.unwrap_or(true);
+        let mut tensors = layout::arrange(architecture, &header, is_tied, weights.tensors()?)?;
+        // Without an output matrix, libllama takes the token embedding for it.
+        if architecture.has_head() && !is_tied && !layout::has_output(&tensors) {
+            let cause = "the weights have no lm_head, and config.json's tie_word_embeddings is false";
+            ensure!(architecture.is_base_class(&config), "{cause}");
+            eprintln!("{cause}: the model can give embeddings, but not text");
+        }
+        // After tokens were added, config.json's vocab_size is often out of step with the weights.
+        let n_tokens = layout::n_tokens(&tensors)?;
+        tokenizer.describe(&config, n_tokens, &mut header)?;
+        header.set(format!("{}.vocab_size", architecture.name), n_tokens as u32)?;
         tensors.extend(derived.into_iter().map(layout::vector));
         let mix = self.mix.unwrap_or_else(|| native_mix(&tensors));
         let plan = Plan::new(&header, tensors, &Recipe::new(Some(mix)), &Options::default())?;

@@ -38,7 +38,6 @@ fn decoder(settings: &mut Settings) -> Result<()> {
     let config = settings.config;
     settings.only("hidden_act", &["silu"])?;
     settings.counts(&[
-        ("vocab_size", "vocab_size"),
         ("block_count", "num_hidden_layers"),
         ("context_length", "max_position_embeddings|max_sequence_length"),
         ("embedding_length", "hidden_size"),
@@ -63,6 +62,7 @@ fn decoder(settings: &mut Settings) -> Result<()> {
 pub const LLAMA: Architecture = Architecture {
     name: "llama",
     classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MixtralForCausalLM"],
+    base_classes: &["LlamaModel", "MistralModel", "MixtralModel"],
     settings: decoder,
     tensors: &[
         PAIRED_ROTATION,
@@ -90,6 +90,7 @@ fn granite(settings: &mut Settings) -> Result<()> {
 pub const GRANITE: Architecture = Architecture {
     name: "granite",
     classes: &["GraniteForCausalLM"],
+    base_classes: &["GraniteModel"],
     settings: granite,
     tensors: &[PAIRED_ROTATION, DECODER],
 };
@@ -97,6 +98,7 @@ pub const GRANITE: Architecture = Architecture {
 pub const GRANITE_MOE: Architecture = Architecture {
     name: "granitemoe",
     classes: &["GraniteMoeForCausalLM"],
+    base_classes: &["GraniteMoeModel"],
     settings: granite,
     tensors: &[
         PAIRED_ROTATION,
@@ -110,15 +112,26 @@ pub const GRANITE_MOE: Architecture = Architecture {
     ],
 };
 
-pub const QWEN2: Architecture =
-    Architecture { name: "qwen2", classes: &["Qwen2ForCausalLM"], settings: decoder, tensors: &[DECODER] };
+pub const QWEN2: Architecture = Architecture {
+    name: "qwen2",
+    classes: &["Qwen2ForCausalLM"],
+    base_classes: &["Qwen2Model"],
+    settings: decoder,
+    tensors: &[DECODER],
+};
 
-pub const QWEN3: Architecture =
-    Architecture { name: "qwen3", classes: &["Qwen3ForCausalLM"], settings: decoder, tensors: &[DECODER, HEAD_NORMS] };
+pub const QWEN3: Architecture = Architecture {
+    name: "qwen3",
+    classes: &["Qwen3ForCausalLM"],
+    base_classes: &["Qwen3Model"],
+    settings: decoder,
+    tensors: &[DECODER, HEAD_NORMS],
+};
 
 pub const QWEN3_MOE: Architecture = Architecture {
     name: "qwen3moe",
     classes: &["Qwen3MoeForCausalLM"],
+    base_classes: &["Qwen3MoeModel"],
     settings: decoder,
     tensors: &[
         DECODER,
@@ -135,6 +148,7 @@ pub const QWEN3_MOE: Architecture = Architecture {
 pub const GPT2: Architecture = Architecture {
     name: "gpt2",
     classes: &["GPT2LMHeadModel"],
+    base_classes: &["GPT2Model"],
     settings: |settings| {
         let config = settings.config;
         settings.only("activation_function", &["gelu_new", "gelu", "gelu_pytorch_tanh"])?;

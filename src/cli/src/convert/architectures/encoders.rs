@@ -1,31 +1,15 @@
 //! Models with an encoder.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{Architecture, Settings};
 use crate::convert::layout::Change::*;
-
-/// How Sentence Transformers makes one vector of a text, as a `llama_pooling_type`.
-fn pooling(settings: &Settings) -> Result<Option<u32>> {
-    let modules = settings.folder.json("modules.json")?;
-    let is_pooling =
-        |module: &&serde_json::Value| module["type"].as_str().is_some_and(|class| class.ends_with("Pooling"));
-    let Some(path) = modules.as_array().and_then(|all| all.iter().find(is_pooling)?["path"].as_str()) else {
-        return Ok(None);
-    };
-    let file = format!("{path}/config.json");
-    let config = settings.folder.required_json(&file)?;
-    let modes = [(1, "mean", "mean_tokens"), (2, "cls", "cls_token"), (3, "lasttoken", "lasttoken")];
-    let mode = modes
-        .iter()
-        .find(|(_, name, flag)| config["pooling_mode"] == *name || config[format!("pooling_mode_{flag}")] == true);
-    mode.map(|mode| Some(mode.0))
-        .with_context(|| format!("{file}: only mean, CLS and last-token pooling are supported"))
-}
+use crate::convert::layout::Rule;
 
 pub const BERT: Architecture = Architecture {
     name: "bert",
-    classes: &["BertModel", "BertForMaskedLM"],
+    classes: &["BertForMaskedLM"],
+    base_classes: &["BertModel"],
     settings: |settings| {
         let config = settings.config;
         settings.only("hidden_act", &["gelu", "gelu_new"])?;
@@ -39,7 +23,7 @@ pub const BERT: Architecture = Architecture {
         ])?;
         settings.set("attention.layer_norm_epsilon", config.number("layer_norm_eps")?.unwrap_or(1e-12))?;
         settings.set("attention.causal", false)?;
-        settings.set_if_given("pooling_type", pooling(settings)?)?;
+        settings.pooling()?;
         Ok(settings.header.set("tokenizer.ggml.token_type_count", config.count("type_vocab_size")?.unwrap_or(2))?)
     },
     tensors: &[&[
@@ -62,60 +46,79 @@ pub const BERT: Architecture = Architecture {
     ]],
 };
 
+fn t5_encoder(settings: &mut Settings) -> Result<()> {
+    let config = settings.config;
+    settings.only("feed_forward_proj", &["relu", "gated-gelu"])?;
+    settings.counts(&[
+        ("block_count", "num_layers"),
+        ("embedding_length", "d_model"),
+        ("feed_forward_length", "d_ff"),
+        ("attention.head_count", "num_heads"),
+        ("attention.key_length", "d_kv"),
+        ("attention.value_length", "d_kv"),
+        ("attention.relative_buckets_count", "relative_attention_num_buckets"),
+    ])?;
+    settings.set("context_length", config.count("n_positions")?.unwrap_or(512))?;
+    settings.set("attention.layer_norm_rms_epsilon", config.number("layer_norm_epsilon")?.unwrap_or(1e-6))
+}
+
+const T5_ENCODER_TENSORS: &[Rule] = &[
+    ("shared", "token_embd", Keep),
+    ("encoder.embed_tokens", "token_embd", Keep),
+    ("encoder.final_layer_norm", "enc.output_norm", Keep),
+    ("encoder.block.#.layer.0.layer_norm", "enc.blk.#.attn_norm", Keep),
+    ("encoder.block.#.layer.0.SelfAttention.q", "enc.blk.#.attn_q", Keep),
+    ("encoder.block.#.layer.0.SelfAttention.k", "enc.blk.#.attn_k", Keep),
+    ("encoder.block.#.layer.0.SelfAttention.v", "enc.blk.#.attn_v", Keep),
+    ("encoder.block.#.layer.0.SelfAttention.o", "enc.blk.#.attn_o", Keep),
+    ("encoder.block.#.layer.0.SelfAttention.relative_attention_bias", "enc.blk.#.attn_rel_b", Keep),
+    ("encoder.block.#.layer.1.layer_norm", "enc.blk.#.ffn_norm", Keep),
+    ("encoder.block.#.layer.1.DenseReluDense.wi", "enc.blk.#.ffn_up", Keep),
+    ("encoder.block.#.layer.1.DenseReluDense.wi_0", "enc.blk.#.ffn_gate", Keep),
+    ("encoder.block.#.layer.1.DenseReluDense.wi_1", "enc.blk.#.ffn_up", Keep),
+    ("encoder.block.#.layer.1.DenseReluDense.wo", "enc.blk.#.ffn_down", Keep),
+];
+
+pub const T5_ENCODER: Architecture = Architecture {
+    name: "t5encoder",
+    classes: &[],
+    base_classes: &["T5EncoderModel", "MT5EncoderModel"],
+    settings: t5_encoder,
+    tensors: &[T5_ENCODER_TENSORS, &[("decoder.*", "", Drop), ("lm_head", "", Drop)]],
+};
+
 pub const T5: Architecture = Architecture {
     name: "t5",
     classes: &["T5ForConditionalGeneration", "T5WithLMHeadModel", "MT5ForConditionalGeneration"],
+    base_classes: &["T5Model", "MT5Model"],
     settings: |settings| {
-        let config = settings.config;
-        settings.only("feed_forward_proj", &["relu", "gated-gelu"])?;
-        settings.counts(&[
-            ("block_count", "num_layers"),
-            ("decoder_block_count", "num_decoder_layers|num_layers"),
-            ("embedding_length", "d_model"),
-            ("feed_forward_length", "d_ff"),
-            ("attention.head_count", "num_heads"),
-            ("attention.key_length", "d_kv"),
-            ("attention.value_length", "d_kv"),
-            ("attention.relative_buckets_count", "relative_attention_num_buckets"),
-        ])?;
-        settings.set("context_length", config.count("n_positions")?.unwrap_or(512))?;
-        settings.set("attention.layer_norm_rms_epsilon", config.number("layer_norm_epsilon")?.unwrap_or(1e-6))?;
-        settings.set("decoder_start_token_id", config.number("decoder_start_token_id")?.unwrap_or(0.0) as u32)
+        t5_encoder(settings)?;
+        settings.counts(&[("decoder_block_count", "num_decoder_layers|num_layers")])?;
+        settings.set("decoder_start_token_id", settings.config.number("decoder_start_token_id")?.unwrap_or(0.0) as u32)
     },
-    tensors: &[&[
-        ("shared", "token_embd", Keep),
-        ("lm_head", "output", Keep),
-        ("encoder.embed_tokens", "token_embd", Keep),
-        ("encoder.final_layer_norm", "enc.output_norm", Keep),
-        ("encoder.block.#.layer.0.layer_norm", "enc.blk.#.attn_norm", Keep),
-        ("encoder.block.#.layer.0.SelfAttention.q", "enc.blk.#.attn_q", Keep),
-        ("encoder.block.#.layer.0.SelfAttention.k", "enc.blk.#.attn_k", Keep),
-        ("encoder.block.#.layer.0.SelfAttention.v", "enc.blk.#.attn_v", Keep),
-        ("encoder.block.#.layer.0.SelfAttention.o", "enc.blk.#.attn_o", Keep),
-        ("encoder.block.#.layer.0.SelfAttention.relative_attention_bias", "enc.blk.#.attn_rel_b", Keep),
-        ("encoder.block.#.layer.1.layer_norm", "enc.blk.#.ffn_norm", Keep),
-        ("encoder.block.#.layer.1.DenseReluDense.wi", "enc.blk.#.ffn_up", Keep),
-        ("encoder.block.#.layer.1.DenseReluDense.wi_0", "enc.blk.#.ffn_gate", Keep),
-        ("encoder.block.#.layer.1.DenseReluDense.wi_1", "enc.blk.#.ffn_up", Keep),
-        ("encoder.block.#.layer.1.DenseReluDense.wo", "enc.blk.#.ffn_down", Keep),
-        ("decoder.embed_tokens", "token_embd", Keep),
-        ("decoder.final_layer_norm", "dec.output_norm", Keep),
-        ("decoder.block.#.layer.0.layer_norm", "dec.blk.#.attn_norm", Keep),
-        ("decoder.block.#.layer.0.SelfAttention.q", "dec.blk.#.attn_q", Keep),
-        ("decoder.block.#.layer.0.SelfAttention.k", "dec.blk.#.attn_k", Keep),
-        ("decoder.block.#.layer.0.SelfAttention.v", "dec.blk.#.attn_v", Keep),
-        ("decoder.block.#.layer.0.SelfAttention.o", "dec.blk.#.attn_o", Keep),
-        ("decoder.block.#.layer.0.SelfAttention.relative_attention_bias", "dec.blk.#.attn_rel_b", Keep),
-        ("decoder.block.#.layer.1.layer_norm", "dec.blk.#.cross_attn_norm", Keep),
-        ("decoder.block.#.layer.1.EncDecAttention.q", "dec.blk.#.cross_attn_q", Keep),
-        ("decoder.block.#.layer.1.EncDecAttention.k", "dec.blk.#.cross_attn_k", Keep),
-        ("decoder.block.#.layer.1.EncDecAttention.v", "dec.blk.#.cross_attn_v", Keep),
-        ("decoder.block.#.layer.1.EncDecAttention.o", "dec.blk.#.cross_attn_o", Keep),
-        ("decoder.block.#.layer.1.EncDecAttention.relative_attention_bias", "", Drop),
-        ("decoder.block.#.layer.2.layer_norm", "dec.blk.#.ffn_norm", Keep),
-        ("decoder.block.#.layer.2.DenseReluDense.wi", "dec.blk.#.ffn_up", Keep),
-        ("decoder.block.#.layer.2.DenseReluDense.wi_0", "dec.blk.#.ffn_gate", Keep),
-        ("decoder.block.#.layer.2.DenseReluDense.wi_1", "dec.blk.#.ffn_up", Keep),
-        ("decoder.block.#.layer.2.DenseReluDense.wo", "dec.blk.#.ffn_down", Keep),
-    ]],
+    tensors: &[
+        T5_ENCODER_TENSORS,
+        &[
+            ("lm_head", "output", Keep),
+            ("decoder.embed_tokens", "token_embd", Keep),
+            ("decoder.final_layer_norm", "dec.output_norm", Keep),
+            ("decoder.block.#.layer.0.layer_norm", "dec.blk.#.attn_norm", Keep),
+            ("decoder.block.#.layer.0.SelfAttention.q", "dec.blk.#.attn_q", Keep),
+            ("decoder.block.#.layer.0.SelfAttention.k", "dec.blk.#.attn_k", Keep),
+            ("decoder.block.#.layer.0.SelfAttention.v", "dec.blk.#.attn_v", Keep),
+            ("decoder.block.#.layer.0.SelfAttention.o", "dec.blk.#.attn_o", Keep),
+            ("decoder.block.#.layer.0.SelfAttention.relative_attention_bias", "dec.blk.#.attn_rel_b", Keep),
+            ("decoder.block.#.layer.1.layer_norm", "dec.blk.#.cross_attn_norm", Keep),
+            ("decoder.block.#.layer.1.EncDecAttention.q", "dec.blk.#.cross_attn_q", Keep),
+            ("decoder.block.#.layer.1.EncDecAttention.k", "dec.blk.#.cross_attn_k", Keep),
+            ("decoder.block.#.layer.1.EncDecAttention.v", "dec.blk.#.cross_attn_v", Keep),
+            ("decoder.block.#.layer.1.EncDecAttention.o", "dec.blk.#.cross_attn_o", Keep),
+            ("decoder.block.#.layer.1.EncDecAttention.relative_attention_bias", "", Drop),
+            ("decoder.block.#.layer.2.layer_norm", "dec.blk.#.ffn_norm", Keep),
+            ("decoder.block.#.layer.2.DenseReluDense.wi", "dec.blk.#.ffn_up", Keep),
+            ("decoder.block.#.layer.2.DenseReluDense.wi_0", "dec.blk.#.ffn_gate", Keep),
+            ("decoder.block.#.layer.2.DenseReluDense.wi_1", "dec.blk.#.ffn_up", Keep),
+            ("decoder.block.#.layer.2.DenseReluDense.wo", "dec.blk.#.ffn_down", Keep),
+        ],
+    ],
 };

@@ -16,6 +16,8 @@ pub struct Architecture {
     pub name: &'static str,
     /// Transformers' classes.
     classes: &'static [&'static str],
+    /// Those that have no head, and are used for embeddings.
+    base_classes: &'static [&'static str],
     settings: fn(&mut Settings) -> Result<()>,
     pub tensors: &'static [&'static [Rule]],
 }
@@ -30,6 +32,7 @@ static ALL: &[Architecture] = &[
     decoders::GPT2,
     encoders::BERT,
     encoders::T5,
+    encoders::T5_ENCODER,
 ];
 
 /// A vector that is computed from the settings, with its name.
@@ -58,6 +61,24 @@ impl Settings<'_> {
         pairs.iter().try_for_each(|(key, from)| self.set(key, self.config.required(Config::count, from)?))
     }
 
+    /// Sets how Sentence Transformers makes one vector of a text, if the folder says.
+    fn pooling(&mut self) -> Result<()> {
+        let modules = self.folder.json("modules.json")?;
+        let is_pooling =
+            |module: &&serde_json::Value| module["type"].as_str().is_some_and(|class| class.ends_with("Pooling"));
+        let Some(path) = modules.as_array().and_then(|all| all.iter().find(is_pooling)?["path"].as_str()) else {
+            return Ok(());
+        };
+        let file = format!("{path}/config.json");
+        let config = self.folder.required_json(&file)?;
+        let modes = [(1u32, "mean", "mean_tokens"), (2, "cls", "cls_token"), (3, "lasttoken", "lasttoken")];
+        let mode = modes
+            .iter()
+            .find(|(_, name, flag)| config["pooling_mode"] == *name || config[format!("pooling_mode_{flag}")] == true);
+        let mode = mode.with_context(|| format!("{file}: only mean, CLS and last-token pooling are supported"))?;
+        self.set("pooling_type", mode.0)
+    }
+
     /// Refuses a setting that the architecture has no way to express.
     fn only(&self, key: &str, allowed: &[&str]) -> Result<()> {
         let refused = self.config.text(key)?.filter(|value| !allowed.contains(value));
@@ -67,12 +88,26 @@ impl Settings<'_> {
 }
 
 impl Architecture {
+    fn all_classes(&self) -> impl Iterator<Item = &'static str> {
+        self.classes.iter().chain(self.base_classes).copied()
+    }
+
+    pub fn is_base_class(&self, config: &Config) -> bool {
+        matches!(config.text("architectures/0"), Ok(Some(class)) if self.base_classes.contains(&class))
+    }
+
+    /// Whether the architecture gives logits.
+    pub fn has_head(&self) -> bool {
+        self.tensors.iter().copied().flatten().any(|rule| rule.1 == "output")
+    }
+
     pub fn of(config: &Config) -> Result<&'static Self> {
         let class = config.text("architectures/0")?.context("config.json has no 'architectures'")?;
-        let found = ALL.iter().find(|architecture| architecture.classes.contains(&class)).with_context(|| {
-            let classes: Vec<_> = ALL.iter().flat_map(|architecture| architecture.classes).copied().collect();
-            format!("the architecture {class} cannot be converted; these can: {}", classes.join(", "))
-        })?;
+        let found =
+            ALL.iter().find(|architecture| architecture.all_classes().any(|its| its == class)).with_context(|| {
+                let classes: Vec<_> = ALL.iter().flat_map(Self::all_classes).collect();
+                format!("the architecture {class} cannot be converted; these can: {}", classes.join(", "))
+            })?;
         let method = config.text("quantization_config/quant_method")?;
         ensure!(
             method.is_none(),
@@ -86,6 +121,9 @@ impl Architecture {
     pub fn describe(&self, config: &Config, folder: &Folder, header: &mut Header) -> Result<Vec<Derived>> {
         let mut settings = Settings { prefix: self.name, config, folder, header, derived: Vec::new() };
         (self.settings)(&mut settings)?;
+        if self.is_base_class(config) {
+            settings.pooling()?;
+        }
         Ok(settings.derived)
     }
 }

@@ -72,7 +72,7 @@ fn sentence_piece(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
         merges.iter().enumerate().rev().map(|(rank, &(a, b))| ([a, b].concat(), rank)).collect();
     for token in vocabulary.tokens.values_mut() {
         token.score = -(ranks.get(&token.text).copied().unwrap_or(merges.len()) as f32);
-        if token.text.len() == 6 && token.text.starts_with("<0x") && token.text.ends_with('>') {
+        if names_a_byte(&token.text) {
             token.kind = kind::BYTE;
         }
     }
@@ -81,11 +81,21 @@ fn sentence_piece(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
     Ok(())
 }
 
+fn names_a_byte(text: &str) -> bool {
+    text.len() == 6 && text.starts_with("<0x") && text.ends_with('>')
+}
+
 fn unigram(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
     let (model, normalizer) = (&tokenizer["model"], &tokenizer["normalizer"]);
     for (id, entry) in model["vocab"].as_array().into_iter().flatten().enumerate() {
         let (text, score) = entry[0].as_str().zip(entry[1].as_f64()).with_context(|| format!("{entry} is no piece"))?;
-        let kind = if model["unk_id"] == id { kind::UNKNOWN } else { kind::NORMAL };
+        let kind = if model["unk_id"] == id {
+            kind::UNKNOWN
+        } else if model["byte_fallback"] == true && names_a_byte(text) {
+            kind::BYTE
+        } else {
+            kind::NORMAL
+        };
         vocabulary.tokens.insert(id, Token { text: text.into(), score: score as f32, kind });
     }
     if let Some(map) = step(normalizer, "Precompiled").and_then(|step| step["precompiled_charsmap"].as_str()) {

@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 use super::config::Config;
 use super::folder::Folder;
 
-/// No model has more tokens, and a slip in config.json should not fill the memory.
+/// No model has more tokens, and a damaged file should not fill the memory.
 const MAX_TOKENS: usize = 1 << 24;
 
 /// The values of `tokenizer.ggml.token_type`, which are SentencePiece's.
@@ -85,10 +85,20 @@ impl Vocabulary {
 
     /// Gives each row of the embedding a token, and drops the tokens that have no row.
     fn resize(&mut self, len: usize) -> Result<()> {
-        ensure!(len <= MAX_TOKENS, "config.json: a vocabulary cannot have {len} tokens");
+        ensure!(len <= MAX_TOKENS, "a vocabulary cannot have {len} tokens");
         let beyond = self.tokens.split_off(&len);
         let n_ordinary = beyond.values().filter(|token| token.kind == kind::NORMAL).count();
-        ensure!(n_ordinary == 0, "the tokenizer has {n_ordinary} tokens beyond config.json's vocab_size of {len}");
+        ensure!(
+            n_ordinary == 0,
+            "the tokenizer has {n_ordinary} tokens beyond the {len} that the weights have rows for"
+        );
+        if let Some(first) = beyond.values().next() {
+            eprintln!(
+                "left out {} added tokens that the weights have no row for, from '{}' on",
+                beyond.len(),
+                first.text
+            );
+        }
         for id in 0..len {
             self.tokens.entry(id).or_insert_with(|| Token {
                 text: format!("[PAD{id}]"),
@@ -111,49 +121,72 @@ impl Vocabulary {
     }
 }
 
-pub fn describe(folder: &Folder, config: &Config, pre_tokenizer: Option<&str>, header: &mut Header) -> Result<()> {
-    let (tokenizer, settings) = (folder.json("tokenizer.json")?, folder.json("tokenizer_config.json")?);
-    // Llama 3's tokenizer.model is not SentencePiece's, so tokenizer.json says whether to look for one.
-    let is_sentence_piece =
-        tokenizer.is_null() || tokenizer["model"]["byte_fallback"] == true || tokenizer["model"]["vocab"].is_array();
-    let mut original = None;
-    for name in ["tokenizer.model", "spiece.model"] {
-        if is_sentence_piece && original.is_none() {
-            original = folder.bytes(name)?.map(|bytes| {
-                sentence_piece::read(&bytes).with_context(|| format!("{name} is not a SentencePiece model"))
-            });
-        }
-    }
-    let mut vocabulary = match original {
-        Some(vocabulary) => vocabulary?,
-        None if tokenizer.is_null() => bail!("{}", folder.missing("tokenizer.json or tokenizer.model")),
-        None => fast::read(&tokenizer, pre_tokenizer).context("tokenizer.json")?,
-    };
-    vocabulary.add_listed(folder, &tokenizer, &settings)?;
-    vocabulary.resize(config.required(Config::count, "vocab_size")? as usize)?;
-    roles::describe(&mut vocabulary, config, &tokenizer, &settings);
-    vocabulary.write(header)?;
-    chat_templates(folder, &settings, header)?;
-    llama_tokenizer::Vocab::load(&|key| header.get(key)).context("the converted tokenizer does not load")?;
-    Ok(())
+/// What a folder says of its tokenizer.
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    /// tokenizer.json
+    definition: Json,
+    /// tokenizer_config.json
+    settings: Json,
+    chat_templates: Vec<(String, Value)>,
 }
 
-fn chat_templates(folder: &Folder, settings: &Json, header: &mut Header) -> Result<()> {
+impl Tokenizer {
+    pub fn read(folder: &Folder, pre_tokenizer: Option<&str>) -> Result<Self> {
+        let (tokenizer, settings) = (folder.json("tokenizer.json")?, folder.json("tokenizer_config.json")?);
+        // Llama 3's tokenizer.model is not SentencePiece's, so tokenizer.json says whether to look for one.
+        let is_sentence_piece = tokenizer.is_null()
+            || tokenizer["model"]["byte_fallback"] == true
+            || tokenizer["model"]["vocab"].is_array();
+        let mut original = None;
+        for name in ["tokenizer.model", "spiece.model"] {
+            if is_sentence_piece && original.is_none() {
+                original = folder.bytes(name)?.map(|bytes| {
+                    sentence_piece::read(&bytes).with_context(|| format!("{name} is not a SentencePiece model"))
+                });
+            }
+        }
+        let mut vocabulary = match original {
+            Some(vocabulary) => vocabulary?,
+            None if tokenizer.is_null() => bail!("{}", folder.missing("tokenizer.json or tokenizer.model")),
+            None => fast::read(&tokenizer, pre_tokenizer).context("tokenizer.json")?,
+        };
+        vocabulary.add_listed(folder, &tokenizer, &settings)?;
+        let chat_templates = chat_templates(folder, &settings)?;
+        Ok(Self { vocabulary, definition: tokenizer, settings, chat_templates })
+    }
+
+    /// Sets the keys for a model whose weights have `n_tokens` rows.
+    pub fn describe(mut self, config: &Config, n_tokens: usize, header: &mut Header) -> Result<()> {
+        self.vocabulary.resize(n_tokens)?;
+        roles::describe(&mut self.vocabulary, config, &self.definition, &self.settings)?;
+        self.vocabulary.write(header)?;
+        self.chat_templates.into_iter().try_for_each(|(key, value)| header.set(key, value))?;
+        llama_tokenizer::Vocab::load(&|key| header.get(key)).context("the converted tokenizer does not load")?;
+        Ok(())
+    }
+}
+
+fn chat_templates(folder: &Folder, settings: &Json) -> Result<Vec<(String, Value)>> {
     const KEY: &str = "tokenizer.chat_template";
     if let Some(template) = folder.text("chat_template.jinja")?.as_deref().or(settings["chat_template"].as_str()) {
-        return Ok(header.set(KEY, template)?);
+        return Ok(vec![(KEY.into(), template.into())]);
     }
+    let mut keys = Vec::new();
     let mut names = Strings::default();
     for entry in settings["chat_template"].as_array().into_iter().flatten() {
         let named = entry["name"].as_str().zip(entry["template"].as_str());
         match named.context("tokenizer_config.json: a chat template lacks its name or text")? {
-            ("default", template) => header.set(KEY, template)?,
+            ("default", template) => keys.push((KEY.into(), template.into())),
             (name, template) => {
                 let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-                header.set(format!("{KEY}.{name}"), template)?;
+                keys.push((format!("{KEY}.{name}"), template.into()));
                 names.push(name);
             }
         }
     }
-    Ok(if names.is_empty() { Ok(()) } else { header.set(format!("{KEY}s"), names) }?)
+    if !names.is_empty() {
+        keys.push((format!("{KEY}s"), names.into()));
+    }
+    Ok(keys)
 }

@@ -1,5 +1,6 @@
 //! Which tokens begin and end a text, and whether they are added.
 
+use anyhow::{Result, bail};
 use serde_json::Value as Json;
 
 use super::Vocabulary;
@@ -16,7 +17,7 @@ const ROLES: &[(&str, &[&str])] = &[
     ("mask", &["mask"]),
 ];
 
-pub fn describe(vocabulary: &mut Vocabulary, config: &Config, tokenizer: &Json, settings: &Json) {
+pub fn describe(vocabulary: &mut Vocabulary, config: &Config, tokenizer: &Json, settings: &Json) -> Result<()> {
     let find = |vocabulary: &Vocabulary, text: &str| {
         vocabulary.tokens.iter().find(|(_, it)| it.text == text).map(|(&id, _)| id as u32)
     };
@@ -31,6 +32,9 @@ pub fn describe(vocabulary: &mut Vocabulary, config: &Config, tokenizer: &Json, 
             .iter()
             .map(|name| &settings[format!("{name}_token")])
             .find_map(|it| it.as_str().or(it["content"].as_str()));
+        if let Some(text) = framing(role).filter(|text| find(vocabulary, text).is_none()) {
+            bail!("the tokenizer adds '{text}' to every text, but the weights have no row for it");
+        }
         let [framing, named] = [framing(role), named].map(|text| find(vocabulary, text?));
         let numbered = config.get(&format!("{0}_token_id/0|{0}_token_id", names[0])).and_then(Json::as_u64);
         let numbered = numbered.filter(|&id| id < vocabulary.tokens.len() as u64).map(|id| id as u32);
@@ -52,4 +56,5 @@ pub fn describe(vocabulary: &mut Vocabulary, config: &Config, tokenizer: &Json, 
         vocabulary.set_if_given("add_space_prefix", settings["add_prefix_space"].as_bool());
     }
     vocabulary.set_if_given("clean_spaces", settings["clean_up_tokenization_spaces"].as_bool());
+    Ok(())
 }
