@@ -136,8 +136,8 @@ static void tokenizing_under_a_cap() {
         for (const char * part : {" ", "\n", "ab", "1", "語", "\xFF", "\u0301", "<think>"}) {
             const std::string text = repeated(part, size);
             const Ballast ballast;
-            // A normalizer buffers combining marks.
-            const size_t most = family == std::string("t5") && part == std::string("\u0301") ? 64 : 40;
+            // A byte that is not UTF-8 becomes three, and NFC buffers combining marks.
+            const size_t most = part == std::string("\xFF") || part == std::string("\u0301") ? 72 : 40;
             for (const size_t room : {size, 3 * size, 9 * size, most * size}) {
                 const Limit cap(RLIMIT_AS, address_space() + room);
                 const bool done = tokenize(text, false) && (part[0] != ' ' || tokenize(text, true));

@@ -21,7 +21,7 @@ static float sum_by_ggml() {
 }
 
 // Uses each part of the libraries that has threads, tables that are made on first use, or recursion.
-static Floats use_everything() {
+static Floats use_everything(int n_layers) {
     Floats results{sum_by_ggml()};
     for (const char * family : {"gpt2", "llama", "bert", "t5", "plamo2"}) {
         write_gguf("vocabulary.gguf", vocabulary(family), {});
@@ -36,27 +36,27 @@ static Floats use_everything() {
         llama_sampler_accept(grammar.get(), 5);
     }
 
-    // The deepest model that is taken has the longest chain of nodes.
-    const std::string path = Blueprint{"llama", {{".block_count", 512}, {".embedding_length", 32}, {".feed_forward_length", 32}}}.write("deep");
+    const std::string path = Blueprint{"llama", {{".block_count", n_layers}, {".embedding_length", 32}, {".feed_forward_length", 32}}}.write(std::to_string(n_layers) + "-layers");
     llama_model_quantize_params quantizing = llama_model_quantize_default_params();
     quantizing.ftype = LLAMA_FTYPE_MOSTLY_Q4_0, quantizing.nthread = 2;
     CHECK(llama_model_quantize(path.c_str(), "quantized.gguf", &quantizing) == 0);
     const auto model = load("quantized.gguf");
     const auto context = start(model.get(), [](auto & params) { params.n_ctx = 256, params.n_seq_max = 1, params.n_ubatch = 32; });
-    results = results + decode(context, {{0, 0, 17}}) + decode(context, {{0, 17, 18}});
+    results = results + decode(context, {{0, 0, 17}});
+    results = results + decode(context, {{0, 17, 18}});
     CHECK(llama_state_save_file(context.get(), "state", nullptr, 0));
     CHECK(!load("missing.gguf") && logged("missing.gguf"));
     return results;
 }
 
 static const Floats & expected() {
-    static const Floats results = use_everything();
+    static const Floats results = use_everything(2);
     return results;
 }
 
 static bool works() {
     try {
-        return use_everything() == expected();
+        return use_everything(2) == expected();
     } catch (const Failure & failure) {
         fprintf(stderr, "%s\n", failure.what.c_str());
         return false;
@@ -69,9 +69,11 @@ static void on_a_small_stack() {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     CHECK(pthread_attr_setstacksize(&attributes, 128 << 10) == 0);
+    // The deepest model that is taken has the longest chain of nodes.
+    const auto work = [](void * worked) { return *static_cast<bool *>(worked) = works() && !use_everything(512).empty(), worked; };
     bool worked = false;
     pthread_t thread;
-    CHECK(pthread_create(&thread, &attributes, [](void * worked) { return *static_cast<bool *>(worked) = works(), worked; }, &worked) == 0);
+    CHECK(pthread_create(&thread, &attributes, work, &worked) == 0);
     pthread_join(thread, nullptr);
     pthread_attr_destroy(&attributes);
     CHECK(worked);
