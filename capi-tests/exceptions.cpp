@@ -38,9 +38,6 @@ static void loading() {
     }
     const auto fill = [](ggml_tensor *, void *) { trip(); };
     CHECK(when_armed([&] { return !llama_model_init_from_user(Blueprint().header().get(), fill, nullptr, llama_model_default_params()); }));
-
-    const auto read = [](void *, void *, uint64_t, size_t) { return trip(), size_t(0); };
-    CHECK(when_armed([&] { return !gguf_init_from_callback(read, nullptr, 0, 1000, {true, nullptr}); }));
 }
 
 static void logging() {
@@ -48,7 +45,7 @@ static void logging() {
     const Log restored;
     llama_log_set([](ggml_log_level, const char *, void *) { throw std::runtime_error("no log"); }, nullptr);
     CHECK(converse(start(load(Blueprint().write("plain")).get())) == expected);
-    CHECK(!load("missing.gguf") && !gguf_init_from_file("missing.gguf", {true, nullptr}));
+    CHECK(!load("missing.gguf"));
 }
 
 static void decoding() {
@@ -156,6 +153,9 @@ static void ggml_callbacks() {
     CHECK(when_armed([&] { return ggml_backend_sched_graph_compute(sched.get(), graph) == GGML_STATUS_FAILED; }));
     CHECK(ggml_backend_sched_graph_compute(sched.get(), graph) == GGML_STATUS_SUCCESS);
 
+    const auto read = [](void *, void *, uint64_t, size_t) { return trip(), size_t(0); };
+    CHECK(when_armed([&] { return !gguf_init_from_callback(read, nullptr, 0, 1000, {true, nullptr}); }));
+
     // A program can turn a wrong shape into an exception of its own.
     const ggml_abort_callback_t before = ggml_set_abort_callback([](const char * message) { throw std::string(message); });
     std::string caught;
@@ -166,6 +166,10 @@ static void ggml_callbacks() {
     }
     ggml_set_abort_callback(before);
     CHECK(!caught.empty());
+
+    const Log restored;
+    ggml_log_set([](ggml_log_level, const char *, void *) { throw std::runtime_error("no log"); }, nullptr);
+    CHECK(!gguf_init_from_file("missing.gguf", {true, nullptr}));
 }
 
 // Makes one call to one function of a device throw. Each object of a backend is, or starts with, a table of functions

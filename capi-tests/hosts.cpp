@@ -40,7 +40,13 @@ static Floats use_everything(int n_layers) {
     llama_model_quantize_params quantizing = llama_model_quantize_default_params();
     quantizing.ftype = LLAMA_FTYPE_MOSTLY_Q4_0, quantizing.nthread = 2;
     CHECK(llama_model_quantize(path.c_str(), "quantized.gguf", &quantizing) == 0);
-    const auto model = load("quantized.gguf");
+    std::string pattern = R"(blk\.(0)";
+    for (int layer = 1; layer < n_layers; layer++) pattern += "|" + std::to_string(layer);
+    pattern += R"()\.ffn_up)";
+    const llama_model_tensor_buft_override overrides[] = {{pattern.c_str(), ggml_backend_cpu_buffer_type()}, {}};
+    llama_model_params loading = llama_model_default_params();
+    loading.tensor_buft_overrides = overrides;
+    const auto model = load("quantized.gguf", loading);
     const auto context = start(model.get(), [](auto & params) { params.n_ctx = 256, params.n_seq_max = 1, params.n_ubatch = 32; });
     results = results + decode(context, {{0, 0, 17}});
     results = results + decode(context, {{0, 17, 18}});

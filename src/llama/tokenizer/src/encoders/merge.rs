@@ -3,17 +3,17 @@
 use crate::fallible::Result;
 use crate::unicode::first_char_len;
 
-/// In place of a rank: no part starts at this byte.
-const INSIDE: u32 = u32::MAX;
-/// In place of a rank: the part does not merge with the next.
-const UNRANKED: u32 = u32::MAX - 1;
+/// In place of a rank: no part starts at this byte, or it does not merge with the next.
+const UNRANKED: u32 = u32::MAX;
 /// So many ranks are searched one by one.
 const BLOCK_LEN: usize = 16;
 
-/// Working memory, kept from word to word: five bytes for each of the word's.
+/// Working memory, kept from word to word: about five bytes for each of the word's.
 #[derive(Default)]
 pub struct Merger {
-    /// At the byte where a part starts, the rank of that part and the next as a pair.
+    /// A bit for each byte at which a part starts, and one for the word's end.
+    starts: Vec<u64>,
+    /// At the byte where a part starts, the rank of that part and the next as a pair. It is padded to whole blocks.
     ranks: Vec<u32>,
     /// A tournament tree with its root at 1 and a leaf for each block. A node holds the lowest rank below it in its
     /// high half, and where that is in its low half.
@@ -37,7 +37,7 @@ impl Merger {
         let mut start = 0;
         while start < word.len() {
             let end = start + first_char_len(&word[start..]);
-            self.ranks[start] = UNRANKED;
+            self.starts[end / 64] |= 1 << (end % 64);
             if start > 0 {
                 self.ranks[previous] = rank_of(previous, start, end);
             }
@@ -49,13 +49,14 @@ impl Merger {
         while let Some(start) = self.best_pair() {
             let middle = self.end_of(start);
             let end = self.end_of(middle);
-            self.ranks[middle] = INSIDE;
+            self.starts[middle / 64] &= !(1 << (middle % 64));
+            self.ranks[middle] = UNRANKED;
             self.ranks[start] = if end < word.len() { rank_of(start, end, self.end_of(end)) } else { UNRANKED };
-            let previous = self.ranks[..start].iter().rposition(|&rank| rank != INSIDE);
-            if let Some(previous) = previous {
+            let previous = self.start_of(start.saturating_sub(1));
+            if start > 0 {
                 self.ranks[previous] = rank_of(previous, start, end);
             }
-            for block in previous.unwrap_or(start) / BLOCK_LEN..=middle / BLOCK_LEN {
+            for block in previous / BLOCK_LEN..=middle / BLOCK_LEN {
                 self.update_tree(block);
             }
         }
@@ -68,19 +69,41 @@ impl Merger {
     }
 
     fn clear(&mut self, len: usize) -> Result<()> {
-        let n_nodes = 2 * len.div_ceil(BLOCK_LEN);
-        self.ranks.clear();
-        self.best.clear();
-        self.ranks.try_reserve(len)?;
-        self.best.try_reserve(n_nodes)?;
-        self.ranks.resize(len, INSIDE);
-        self.best.resize(n_nodes, 0);
+        fn refill<T: Clone>(values: &mut Vec<T>, len: usize, value: T) -> Result<()> {
+            values.clear();
+            values.try_reserve(len)?;
+            values.resize(len, value);
+            Ok(())
+        }
+        let n_blocks = len.div_ceil(BLOCK_LEN);
+        refill(&mut self.ranks, n_blocks * BLOCK_LEN, UNRANKED)?;
+        refill(&mut self.best, 2 * n_blocks, 0)?;
+        refill(&mut self.starts, len / 64 + 1, 0)?;
+        self.starts[0] = 1;
         Ok(())
     }
 
+    /// The end of the part that holds a byte.
     #[inline]
-    fn end_of(&self, start: usize) -> usize {
-        start + 1 + self.ranks[start + 1..].iter().take_while(|&&rank| rank == INSIDE).count()
+    fn end_of(&self, byte: usize) -> usize {
+        let mut at = byte + 1;
+        loop {
+            match self.starts[at / 64] >> (at % 64) {
+                0 => at = (at | 63) + 1,
+                later => return at + later.trailing_zeros() as usize,
+            }
+        }
+    }
+
+    /// The start of the part that holds a byte.
+    #[inline]
+    fn start_of(&self, mut byte: usize) -> usize {
+        loop {
+            match self.starts[byte / 64] << (63 - byte % 64) {
+                0 => byte = (byte & !63) - 1,
+                earlier => return byte - earlier.leading_zeros() as usize,
+            }
+        }
     }
 
     #[inline]
@@ -91,8 +114,11 @@ impl Merger {
     #[inline]
     fn best_in_block(&self, block: usize) -> u64 {
         let start = block * BLOCK_LEN;
-        let ranks = &self.ranks[start..self.ranks.len().min(start + BLOCK_LEN)];
-        ranks.iter().zip(start as u64..).map(|(&rank, at)| u64::from(rank) << 32 | at).fold(u64::MAX, u64::min)
+        let ranks: &[u32; BLOCK_LEN] = &self.ranks.as_chunks().0[block];
+        let key = |index: usize| u64::from(ranks[index]) << 32 | index as u64;
+        // In fours, so that the comparisons do not wait for each other.
+        let best_of_four = |first: usize| key(first).min(key(first + 1)).min(key(first + 2).min(key(first + 3)));
+        (0..BLOCK_LEN / 4).map(|quarter| best_of_four(4 * quarter)).fold(u64::MAX, u64::min) + start as u64
     }
 
     fn build_tree(&mut self) {
