@@ -1424,7 +1424,7 @@ const char *llama_sampler_name(const struct llama_sampler *smpl);
 // Tells the sampler that a token was added to the text.
 void llama_sampler_accept(struct llama_sampler *smpl, llama_token token);
 
-// Lets the sampler work on the candidates.
+// Lets the sampler work on the candidates. If a custom one throws, none is selected.
 void llama_sampler_apply(struct llama_sampler *smpl, struct llama_token_data_array *cur_p);
 
 // Makes the sampler forget the text, and start its random numbers again.
@@ -1448,8 +1448,8 @@ uint32_t llama_sampler_get_seed(const struct llama_sampler *smpl);
 
 // Selects a token from output `idx` of the last decode, accepts it and returns it. -1 is the last output.
 //
-// It returns `LLAMA_TOKEN_NULL` if that output has no logits or nothing is selected. If the sampler runs in the
-// context's graph, take a sequence's outputs in order and skip none.
+// It returns `LLAMA_TOKEN_NULL` if that output has no logits, nothing is selected or a custom sampler throws. If the
+// sampler runs in the context's graph, take a sequence's outputs in order and skip none.
 llama_token llama_sampler_sample(struct llama_sampler *smpl, struct llama_context *ctx, int32_t idx);
 
 //
