@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Port, Tensor};
 
 use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimensions, implemented};
-use crate::blocks::Pooler;
+use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
 use crate::{
     CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, Weight, WeightSpec, folding,
