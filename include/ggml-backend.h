@@ -435,7 +435,7 @@ bool ggml_backend_compare_graph_backend(ggml_backend_t backend1,
                                         size_t num_test_nodes);
 
 //
-// The process's back ends and devices.
+// The process's backends and devices.
 //
 
 // Adds a family and its devices.
@@ -480,11 +480,12 @@ ggml_backend_reg_t ggml_backend_load(const char *path);
 // Forgets a family and its devices. A plug-in's code stays loaded.
 void ggml_backend_unload(ggml_backend_reg_t reg);
 
-// `ggml_backend_load_all_from_path` for the folder of the program. The current directory is not searched.
+// `ggml_backend_load_all_from_path` for the folder of the program, and for that of the libggml which this one replaces.
+// The current directory is not searched.
 void ggml_backend_load_all(void);
 
-// Loads from a folder one `libggml-NAME.so` for each family that is not registered yet, and then the file that
-// `GGML_BACKEND_PATH` names. Plug-ins beside libggml are loaded without any call.
+// Loads from a folder one `libggml-NAME.so` for each family that the program does not have yet, and then the file that
+// `GGML_BACKEND_PATH` names. A program that has no GPU backend gets Guanaco's without any call.
 void ggml_backend_load_all_from_path(const char *dir_path);
 
 //

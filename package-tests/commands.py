@@ -21,11 +21,25 @@ def run(*words, cwd=None, fails=False, **variables):
     return result
 
 
-def imitate_llama_cpp(folder, version="1.0.0"):
-    """Libraries with llama.cpp's names and links, whose functions only say that they are not ours."""
+def gpu_backend(file, family, entry="ggml_backend_init", description="app", flags=()):
+    """A stand-in for a GPU backend. By default it is a plug-in."""
+    macros = [f'-DFAMILY="{family}"', f"-DENTRY={entry}", f'-DDESCRIPTION="{description}"']
+    source = HERE / "programs/gpu_backend.c"
+    run("cc", "-shared", "-fPIC", *macros, source, f"-Wl,-soname,{file.name}", *flags, "-o", file)
+    return file
+
+
+def imitate_llama_cpp(folder, version="1.0.0", linked=None):
+    """Libraries with llama.cpp's names and links, whose functions only say that they are not ours.
+
+    `linked` is a backend for its libggml: the word in its file's name, the word in its entry's, and its own name.
+    """
     folder.mkdir(parents=True)
     needed, major = [], version.split(".")[0]
     for name in ["ggml-base", "ggml-cpu", "ggml", "llama"]:
+        if name == "ggml" and linked:
+            file, entry = folder / f"libggml-{linked[0]}.so.{major}", f"ggml_backend_{linked[1]}_reg"
+            needed.append(gpu_backend(file, linked[2], entry, flags=["-Wl,-rpath,$ORIGIN", needed[0]]))
         file, soname = folder / f"lib{name}.so.{version}", f"lib{name}.so.{major}"
         flags = ["-shared", "-fPIC", f"-DIS_{name.upper().replace('-', '_')}", f"-Wl,-soname,{soname},-rpath,$ORIGIN"]
         run("cc", *flags, HERE / "programs/imitation.c", "-Wl,--no-as-needed", *needed, "-o", file)

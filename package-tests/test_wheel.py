@@ -27,8 +27,8 @@ def programs(tmp_path_factory):
     return install(folder / "environment", wheel)
 
 
-def binding(folder, version="1.0.0"):
-    lib = imitate_llama_cpp(folder / "llama_cpp/lib", version)
+def binding(folder, version="1.0.0", linked=None):
+    lib = imitate_llama_cpp(folder / "llama_cpp/lib", version, linked)
     libraries = ["-L", lib, "-lllama", "-lggml", "-lggml-base", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
     run("cc", "-shared", "-fPIC", HERE / "programs/which.c", *libraries, "-o", lib / "libmtmd.so")
     for name, line in BINDING.items():
@@ -68,6 +68,22 @@ assert len({ctypes.cast(library.ggml_commit, ctypes.c_void_p).value for library 
 llama_cpp.mtmd_cpp.mtmd.main(1, None)
 """
     assert run(programs / "python", "-c", script, cwd=binding(tmp_path)).stdout == f"1.0.0 guanaco-{VERSION}\n"
+
+
+@pytest.mark.parametrize("is_under_run", [False, True])
+def test_a_binding_keeps_its_gpu_backend(programs, tmp_path, is_under_run):
+    listing = """
+import ctypes, llama_cpp
+llama_cpp.llama.guanaco_version
+llama_cpp.llama.ggml_backend_dev_get.restype = ctypes.c_void_p
+llama_cpp.llama.ggml_backend_dev_description.restype = ctypes.c_char_p
+print(llama_cpp.llama.ggml_backend_dev_description(ctypes.c_void_p(llama_cpp.llama.ggml_backend_dev_get(0))))
+"""
+    child = f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {listing!r}], check=True)"
+    script = f"import guanaco\nguanaco.activate()\n{listing}\n{child}"
+    launcher = [programs / "guanaco", "run"] if is_under_run else []
+    folder = binding(tmp_path, linked=("cuda", "cuda", "CUDA"))
+    assert run(*launcher, programs / "python", "-c", script, cwd=folder).stdout == "b'app'\n" * 2
 
 
 @pytest.mark.parametrize(

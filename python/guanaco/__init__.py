@@ -66,11 +66,18 @@ class _OneGgml(MetaPathFinder, Loader):
         vars(module).update(libggml=ctypes.CDLL(str(LIB / "libggml.so.1")), libggml_base_path=LIB)
 
 
-def _check_binding() -> None:
-    """The binding's structs are those of the library that it ships, so that one must be of our release."""
+def _binding_folder() -> Path | None:
+    """Where llama-cpp-python would load its libraries from, if it is installed."""
+    chosen = os.environ.get("LLAMA_CPP_LIB_PATH")
+    if chosen and chosen != str(LIB):
+        return Path(chosen).resolve()
     spec = importlib.util.find_spec("llama_cpp")
-    own = Path(spec.origin).parent / "lib" / "libllama.so" if spec and spec.origin else None
-    if own and own.exists():
+    return Path(spec.origin).resolve().parent / "lib" if spec and spec.origin else None
+
+
+def _check_binding(own: Path) -> None:
+    """The binding's structs are those of the library that it ships, so that one must be of our release."""
+    if own.exists():
         verdict = subprocess.run([COMMAND, "check", own], capture_output=True, text=True)
         if verdict.returncode:
             raise RuntimeError("llama-cpp-python: " + verdict.stderr.strip().removeprefix("error: "))
@@ -80,12 +87,19 @@ def _check_binding() -> None:
 def activate() -> None:
     """Makes llama-cpp-python use Guanaco. Call it before `import llama_cpp`.
 
+    The binding keeps the GPU backends that it was built with.
+
     Raises RuntimeError if that is too late, or if the binding was made for another release than llama.cpp 1.0.0.
     """
     # A child process inherits the variable, and so may have imported the binding on our library.
     if "llama_cpp" in sys.modules and os.environ.get("LLAMA_CPP_LIB_PATH") != str(LIB):
         raise RuntimeError("call guanaco.activate() before importing llama_cpp")
-    _check_binding()
+    folder = _binding_folder()
+    if folder:
+        _check_binding(folder / "libllama.so")
+        if (folder / "libggml.so").exists():
+            # Our libggml takes the binding's GPU backends from there, in child processes too.
+            os.environ.setdefault("GUANACO_APP_GGML", str(folder / "libggml.so"))
     load()
     os.environ["LLAMA_CPP_LIB_PATH"] = str(LIB)
     sys.meta_path.insert(0, _OneGgml())

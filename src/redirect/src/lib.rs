@@ -2,6 +2,8 @@
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod audit;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod search;
 
 use std::fs::File;
 use std::io;

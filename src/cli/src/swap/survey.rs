@@ -17,7 +17,8 @@ pub struct Survey {
     pub replaced: BTreeSet<&'static str>,
     /// The imports that our libraries would answer.
     pub n_imports: usize,
-    pub notes: Vec<String>,
+    /// The `NAME` of each `libggml-NAME.so` that the app links and keeps.
+    pub linked_backends: BTreeSet<String>,
     obstacles: Vec<String>,
 }
 
@@ -54,7 +55,6 @@ impl Survey {
             ));
         } else if !survey.replaced.is_empty() {
             survey.compare_symbols(&libraries, &ours);
-            survey.note_lost_back_ends(&libraries, folder);
         } else if has_own_ggml(path)? {
             survey.obstacles.push("llama.cpp is linked into it statically, so there is no library to replace".into());
         }
@@ -68,7 +68,7 @@ impl Survey {
         Ok(())
     }
 
-    /// Follows what is needed from `program` on, and stops at each library of llama.cpp's.
+    /// Follows what is needed from `program` on, and from a library of llama.cpp's only to the others of ggml.
     fn divide(&mut self, path: &Path, program: Binary) -> Result<Libraries> {
         let places = if program.needed.is_empty() { Default::default() } else { resolve_libraries(path)? };
         let mut libraries = Libraries::default();
@@ -79,6 +79,13 @@ impl Survey {
             match (Role::of(&name, place.as_deref()), binary) {
                 (Role::Replaced(soname), binary) => {
                     self.replaced.insert(soname);
+                    // It leads to the backends that are linked into libggml, which our libggml will load.
+                    let needed = binary.iter().flat_map(|binary| &binary.needed);
+                    for name in needed.filter(|name| name.starts_with("libggml")) {
+                        if let Some(place) = places.get(name).filter(|_| seen.insert(name.clone())) {
+                            waiting.push((name.clone(), Some(place.clone())));
+                        }
+                    }
                     libraries.dropped.extend(binary);
                 }
                 (Role::OtherRelease(name), _) => libraries.other_release.push(name),
@@ -86,8 +93,14 @@ impl Survey {
                     self.obstacles.push(format!("it needs {name}, which the loader cannot find"))
                 }
                 (Role::Unrelated, Some(binary)) => {
+                    let family = name.strip_prefix("libggml-").and_then(|rest| Some(rest.split_once(".so")?.0));
+                    if binary.needed.iter().all(|name| places.contains_key(name)) {
+                        self.linked_backends.extend(family.map(String::from));
+                    }
                     // A library that was linked without a soname is needed by its path.
                     let names = binary.needed.iter().filter_map(|name| Path::new(name).file_name()?.to_str());
+                    // A backend that lacks a library, such as its driver, is only left out.
+                    let names = names.filter(|&name| family.is_none() || places.contains_key(name));
                     let new = names.filter(|&name| seen.insert(name.to_owned()));
                     waiting.extend(new.map(|name| (name.to_owned(), places.get(name).cloned())));
                     libraries.kept.push(binary);
@@ -112,21 +125,6 @@ impl Survey {
             let (listed, rest) = missing.split_at(missing.len().min(MAX_LISTED));
             let rest = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             self.obstacles.push(format!("it imports what Guanaco does not have: {}{rest}", listed.join(", ")));
-        }
-    }
-
-    /// A back end that is linked into llama.cpp's libggml goes with that library.
-    fn note_lost_back_ends(&mut self, libraries: &Libraries, folder: &Path) {
-        let needed = libraries.dropped.iter().flat_map(|binary| &binary.needed);
-        let others = needed.filter(|name| !SONAMES.contains(&name.as_str()));
-        let families: BTreeSet<_> =
-            others.filter_map(|name| Some(name.strip_prefix("libggml-")?.split_once(".so")?.0)).collect();
-        for family in families.into_iter().filter(|family| !folder.join(format!("libggml-{family}.so")).exists()) {
-            self.notes.push(format!(
-                "its {family} back end is not used, since it is linked into its own libggml. One that is built with \
-                 GGML_BACKEND_DL=ON and lies in {} would be",
-                folder.display()
-            ));
         }
     }
 }

@@ -8,6 +8,7 @@
 //! callback.
 
 pub mod alloc;
+mod app_ggml;
 pub mod build;
 mod context;
 pub mod gguf;
@@ -18,6 +19,7 @@ mod registry;
 pub mod sched;
 pub mod tensor;
 
+pub use app_ggml::AppGgml;
 pub use context::{Context, Object, TENSOR_OVERHEAD};
 pub use plugins::PluginError;
 pub use registry::Registry;

@@ -15,3 +15,6 @@ pub use cgroup::cpu_quota;
 pub use memory::{HostMemory, host_memory};
 pub use replace::{MappedFileGuard, replace_file};
 pub use system::*;
+
+/// A path that no file can have. When libggml opens it, the hook of `guanaco run` gives the app's own libggml instead.
+pub const APP_GGML_REQUEST: &str = "/dev/null/the libggml of the app";

@@ -72,11 +72,16 @@ pub fn processor_time() -> Duration {
 
 /// The folder of the library or program that this code is linked into.
 pub fn own_folder() -> Option<PathBuf> {
+    folder_of(own_folder as *const c_void)
+}
+
+/// The folder of the library or program that holds an address.
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
+pub fn folder_of(address: *const c_void) -> Option<PathBuf> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: on success, `dladdr` has stored the name of the file that holds the address.
     let name = unsafe {
-        (libc::dladdr(own_folder as *const c_void, info.as_mut_ptr()) != 0)
-            .then(|| CStr::from_ptr(info.assume_init().dli_fname))
+        (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| CStr::from_ptr(info.assume_init().dli_fname))
     };
     path(name?.to_bytes()).parent().map(Path::to_owned)
 }

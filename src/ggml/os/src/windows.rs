@@ -75,11 +75,16 @@ pub fn processor_time() -> Duration {
 }
 
 pub fn own_folder() -> Option<PathBuf> {
+    folder_of(own_folder as *const c_void)
+}
+
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
+pub fn folder_of(address: *const c_void) -> Option<PathBuf> {
     let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
     let (mut module, mut name) = (ptr::null_mut(), vec![0; 1 << 15]);
     // SAFETY: with these flags the name is any address in the module, and the buffer has the length that is given.
     let len = unsafe {
-        (GetModuleHandleExW(flags, own_folder as *const u16, &mut module) != 0)
+        (GetModuleHandleExW(flags, address.cast(), &mut module) != 0)
             .then(|| GetModuleFileNameW(module, name.as_mut_ptr(), name.len() as u32))
     };
     Path::new(&OsString::from_wide(&name[..len? as usize])).parent().map(Path::to_owned)

@@ -71,6 +71,6 @@ fn a_folder_gives_the_best_variant_of_each_family_that_is_missing() {
     registry.register(ggml_cpu::registration());
     // SAFETY: the libraries come from the source above.
     unsafe { registry.load_all(&[folder.join("missing"), folder]) };
-    assert_eq!(names(&registry), ["CPU", "fast", "Vulkan"]);
+    assert_eq!(names(&registry), ["fast", "Vulkan", "CPU"]);
     assert!(registry.best_device() == registry.device_named(c"cpu") && registry.best_device().is_some());
 }

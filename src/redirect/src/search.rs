@@ -1,0 +1,100 @@
+//! Where the loader would have found an app's own libggml.
+//!
+//! The hook cannot let the loader search and answer only then: the loader would record our library under the app's
+//! path, and resolve its `$ORIGIN` there.
+
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+use goblin::elf::Elf;
+
+use crate::{Role, map};
+
+const LIBLLAMA: &str = "libllama.so.1";
+const LIBGGML: &str = "libggml.so.1";
+
+/// `Dl_serpath`, of dlinfo(3).
+#[repr(C)]
+struct SearchPath {
+    name: *const c_char,
+    flags: c_uint,
+}
+
+/// The start of `Dl_serinfo`. Its paths follow, and then their names.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct SearchInfo {
+    size: usize,
+    count: c_uint,
+}
+
+/// The folders in which the loader looks for what an object needs, in its order.
+///
+/// # Safety
+/// `object` must be the link map of a loaded object.
+pub unsafe fn search_folders(object: *mut c_void) -> Vec<PathBuf> {
+    let mut header = SearchInfo::default();
+    // SAFETY: a link map serves as a handle, and this request stores only the header.
+    if unsafe { libc::dlinfo(object, libc::RTLD_DI_SERINFOSIZE, (&raw mut header).cast()) } != 0 {
+        return Vec::new();
+    }
+    let mut info = vec![header; 1 + header.size.div_ceil(size_of::<SearchInfo>())];
+    // SAFETY: the buffer starts with the header, and has the size that the header gives.
+    if unsafe { libc::dlinfo(object, libc::RTLD_DI_SERINFO, info.as_mut_ptr().cast()) } != 0 {
+        return Vec::new();
+    }
+    // SAFETY: the loader has stored so many paths after the header.
+    let paths = unsafe { std::slice::from_raw_parts(info.as_ptr().add(1).cast::<SearchPath>(), header.count as usize) };
+    // SAFETY: each name is a C string in the buffer.
+    paths.iter().map(|path| ggml_os::path(unsafe { CStr::from_ptr(path.name) }.to_bytes()).to_owned()).collect()
+}
+
+/// Whether a file is llama.cpp 1.0.0's library of this soname. Ours do not need libggml-base.
+fn is_llama_cpps(path: &Path, soname: &'static str) -> bool {
+    let needs_base = |file| Elf::parse(file).is_ok_and(|elf| elf.libraries.contains(&"libggml-base.so.1"));
+    let Ok(file) = map(path) else { return false };
+    needs_base(&file) && Role::of(soname, Some(path)) == Role::Replaced(soname)
+}
+
+/// Looks in some folders, and then in the cache of `ldconfig`, which has each library's path as a C string.
+fn find(soname: &'static str, folders: &[PathBuf]) -> Option<PathBuf> {
+    let in_folders = folders.iter().map(|folder| folder.join(soname)).find(|path| is_llama_cpps(path, soname));
+    in_folders.or_else(|| {
+        let cache = fs::read("/etc/ld.so.cache").ok()?;
+        let paths = cache.split(|&byte| byte == 0).map(ggml_os::path);
+        let mut namesakes = paths.filter(|path| path.is_absolute() && path.ends_with(soname));
+        namesakes.find(|path| is_llama_cpps(path, soname)).map(Path::to_owned)
+    })
+}
+
+/// Where the loader would look for what a library needs, and then the library's own folder.
+fn folders_for(library: &Path) -> Option<Vec<PathBuf>> {
+    let file = map(library).ok()?;
+    let elf = Elf::parse(&file).ok()?;
+    let origin = library.parent()?;
+    let expand = |entry: &str| match entry.strip_prefix("$ORIGIN").or(entry.strip_prefix("${ORIGIN}")) {
+        Some(rest) => origin.join(rest.trim_start_matches('/')),
+        None => entry.into(),
+    };
+    let listed = |lists: &[&str]| lists.iter().flat_map(|list| list.split(':')).map(expand).collect::<Vec<_>>();
+    let variable = env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+    let from_variable = variable.iter().flat_map(env::split_paths).collect();
+    Some([listed(&elf.rpaths), from_variable, listed(&elf.runpaths), vec![origin.into()]].concat())
+}
+
+/// The libggml that comes with a library that we replace. `wanted` is that library's name or path, and `folders` are
+/// where a name would be looked for.
+pub fn find_app_ggml(soname: &'static str, wanted: &Path, folders: &[PathBuf]) -> Option<PathBuf> {
+    if ![LIBLLAMA, LIBGGML].contains(&soname) {
+        return None;
+    }
+    let is_name = wanted.file_name() == Some(wanted.as_os_str());
+    let replaced = if is_name { find(soname, folders)? } else { wanted.to_owned() };
+    // The process may change its directory before libggml asks.
+    let replaced = path::absolute(replaced).ok().filter(|path| is_llama_cpps(path, soname))?;
+    if soname == LIBGGML {
+        return Some(replaced);
+    }
+    path::absolute(find(LIBGGML, &[&folders_for(&replaced)?, folders].concat())?).ok()
+}
