@@ -5,12 +5,14 @@ mod convert;
 mod doctor;
 #[cfg(unix)]
 mod installation;
+mod output;
 #[cfg(target_os = "linux")]
 mod swap;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use output::errln;
 
 /// Tools for the models and programs that Guanaco runs
 #[derive(Parser)]
@@ -35,5 +37,5 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Command::Run(run) => run.run(),
     };
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(|error| errln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -23,6 +23,8 @@ use llama_quantize::{Mix, Options, Plan, Recipe, Source};
 use vocabulary::Tokenizer;
 use weights::Weights;
 
+use crate::output::{errln, outln};
+
 /// Turn a Hugging Face model into a GGUF file
 #[derive(clap::Args)]
 pub struct Convert {
@@ -91,8 +93,8 @@ impl Convert {
         let plan = Plan::new(&header, tensors, &Recipe::new(Some(mix)), &Options::default())?;
         let output = self.output.clone().unwrap_or_else(|| format!("{}-{}.gguf", folder.name, mix.name()).into());
         write(&plan, destination, &output).with_context(|| format!("cannot write {}", output.display()))?;
-        eprintln!("{} in {}, {}", architecture.name, mix.name(), HumanBytes(plan.sizes().1));
-        println!("{}", output.display());
+        errln!("{} in {}, {}", architecture.name, mix.name(), HumanBytes(plan.sizes().1));
+        outln!("{}", output.display());
         Ok(())
     }
 }

@@ -18,6 +18,8 @@ use api::{Api, Device};
 use ggml_abi::{CEnum, ggml_log_level};
 use indicatif::HumanBytes;
 
+use crate::output::outln;
+
 /// Our GPU back ends: the name that each registers, and the one that people and its plug-in's file use.
 const GPU_FAMILIES: [(&str, &str); 3] = [("CUDA", "CUDA"), ("Vulkan", "Vulkan"), ("MTL", "Metal")];
 
@@ -52,8 +54,7 @@ fn explain(failure: &anyhow::Error) -> String {
 }
 
 /// Says what each back end has found. The plug-ins give their reasons to the log as they start.
-fn list_families(devices: &[Device], folder: &Path) {
-    let log = take_log();
+fn list_families(devices: &[Device], folder: &Path, log: &[(Option<ggml_log_level>, String)]) {
     let names = |family: &str| -> Vec<_> {
         devices.iter().filter(|device| device.family == family).map(|device| device.name.as_str()).collect()
     };
@@ -71,20 +72,28 @@ fn list_families(devices: &[Device], folder: &Path) {
             _ if !folder.join(&file).exists() => format!("no device: {file} is not in {}", folder.display()),
             _ => "no device".into(),
         };
-        println!("{title:<8}{state}");
+        outln!("{title:<8}{state}");
         let is_about_it = |line: &str| {
             let names_it = line.contains(title) || line.contains(&file) || title == "Vulkan" && line.contains("_VK_");
             // libggml adds that to a plug-in's own reason.
             names_it && !line.ends_with("it cannot run on this machine")
         };
-        let remarks = log.iter().filter(|(level, line)| *level != Some(ggml_log_level::INFO) && is_about_it(line));
-        remarks.for_each(|(_, line)| println!("        {line}"));
+        for (level, line) in log {
+            let is_remark = match level {
+                Some(ggml_log_level::INFO) => false,
+                Some(ggml_log_level::DEBUG) => names(family).is_empty(),
+                _ => true,
+            };
+            if is_remark && is_about_it(line) {
+                outln!("        {line}");
+            }
+        }
     }
 }
 
 /// Prints a line of the report, and gives the value if there is one.
 fn report<T>(title: &str, outcome: Result<T>, describe: impl FnOnce(&T) -> String) -> Option<T> {
-    println!("  {title:<34}{}", outcome.as_ref().map_or_else(explain, describe));
+    outln!("  {title:<34}{}", outcome.as_ref().map_or_else(explain, describe));
     take_log();
     outcome.ok()
 }
@@ -96,21 +105,24 @@ impl Doctor {
         // SAFETY: the callback takes no data, and may be called from any thread.
         unsafe { (api.llama_log_set)(Some(keep), ptr::null_mut()) };
         let mut devices = Device::all(&api);
-        list_families(&devices, &folder);
+        let log = take_log();
+        list_families(&devices, &folder, &log);
         if let Some(name) = &self.device {
             devices.retain(|device| device.name.eq_ignore_ascii_case(name));
             ensure!(!devices.is_empty(), "there is no device {name}");
         }
         let failed: Vec<_> = devices.iter().filter(|device| !self.examine(device)).map(|it| it.name.as_str()).collect();
         ensure!(failed.is_empty(), "not all is well with {}", failed.join(" and "));
-        println!("\nall is well");
+        let has_failed_self_test = log.iter().any(|(_, line)| line.contains("the self-test"));
+        ensure!(self.device.is_some() || !has_failed_self_test, "a GPU has failed the self-test");
+        outln!("\nall is well");
         Ok(())
     }
 
     /// Whether all went well.
     fn examine(&self, device: &Device) -> bool {
         let [free, total] = device.memory().map(|bytes| HumanBytes(bytes as u64));
-        println!("\n{}: {}, {free} free of {total}", device.name, device.description);
+        outln!("\n{}: {}, {free} free of {total}", device.name, device.description);
         let mut is_well = true;
         for case in operators::cases() {
             let describe =

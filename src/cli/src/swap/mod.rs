@@ -14,6 +14,8 @@ use anyhow::{Context, Result, bail};
 use guanaco_redirect::{HOOK, SONAMES};
 use survey::Survey;
 
+use crate::output::{errln, outln};
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Say whether a program or library that was built for llama.cpp will run on Guanaco. Nothing of it is run
@@ -60,8 +62,10 @@ impl Check {
                 given.display()
             );
         }
-        survey.notes.iter().for_each(|note| println!("note: {note}"));
-        println!(
+        for family in &survey.linked_backends {
+            outln!("it keeps its own {family} backend");
+        }
+        outln!(
             "{} will run on Guanaco {VERSION}, which replaces {} and has all {} functions that it imports from them",
             given.display(),
             Vec::from_iter(survey.replaced).join(", "),
@@ -86,9 +90,8 @@ impl Run {
         let hooks = env::join_paths(others.chain([folder.join(HOOK)]))
             .with_context(|| format!("the loader cannot take a path with a colon: {}", folder.display()))?;
 
-        survey.notes.iter().for_each(|note| eprintln!("guanaco: {note}"));
         let what = if survey.replaced.is_empty() { "any llama.cpp 1.0.0 that is loaded by " } else { "" };
-        eprintln!("guanaco: running {what}{} on Guanaco {VERSION} ({})", given.display(), folder.display());
+        errln!("guanaco: running {what}{} on Guanaco {VERSION} ({})", given.display(), folder.display());
         let error = Command::new(&path).arg0(given).args(arguments).env("LD_AUDIT", hooks).exec();
         Err(error).with_context(|| format!("cannot run {}", path.display()))
     }
