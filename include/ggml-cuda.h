@@ -54,7 +54,7 @@ bool ggml_backend_cuda_register_host_buffer(void *buffer, size_t size);
 void ggml_backend_cuda_unregister_host_buffer(void *buffer);
 
 // Waits for the back ends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
-// and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape.
+// and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape, and no device is lost.
 //
 // # Safety
 // Each array must have `n_backends` entries.

@@ -1,6 +1,9 @@
 // A stand-in for libcuda with two cards, of the compute capability that MOCK_CUDA_CAPABILITY gives. It keeps only the
 // promises of NVIDIA's manual: work is done as late as possible, and a graph's nodes in any order that its edges allow.
 // A call that the manual forbids ends the process.
+//
+// Variables make it faulty, for the kernels whose text has MOCK_CUDA_FAULTY in it. They are compiled with MOCK_CUDA_NEW
+// in place of MOCK_CUDA_OLD, or if those are not set, launching one loses its card.
 #include "fibers.h"
 
 #include <sys/mman.h>
@@ -20,10 +23,12 @@
 
 namespace {
 
-constexpr int CARDS = 2, OUT_OF_MEMORY = 2, ALREADY_REGISTERED = 712;
+constexpr int CARDS = 2, OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712;
 constexpr size_t CARD_BYTES = size_t(4) << 30, PAGE = 64 << 10;
 
-struct Context {} cards[CARDS];
+struct Context {
+    bool is_lost = false;
+} cards[CARDS];
 thread_local std::vector<Context *> contexts;
 std::mutex mutex;
 
@@ -83,6 +88,7 @@ struct Function {
     Context * context;
     EmulatedKernel * kernel;
     size_t parameter_bytes;
+    bool loses_the_card;
 };
 
 // CUDA_KERNEL_NODE_PARAMS.
@@ -96,6 +102,7 @@ struct Launch {
         DEMAND(grid[1] <= 65535 && grid[2] == 1 && block[1] * block[2] == 1 && shared_bytes == 0);
         const char * first = static_cast<char *>(arguments[0]);
         return [*this, parameters = std::vector(first, first + function->parameter_bytes)] {
+            function->context->is_lost |= function->loses_the_card;
             emulator_launch(function->kernel, grid, block[0], parameters.data());
         };
     }
@@ -128,7 +135,7 @@ extern "C" {
 int mock_graph_launches;
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int * version) { return *version = 13000, 0; }
+int cuDriverGetVersion(int * version) { return *version = atoi(getenv("MOCK_CUDA_VERSION") ?: "13000"), 0; }
 int cuGetErrorString(int, const char ** text) { return *text = "the mock refuses", 0; }
 int cuDeviceGetCount(int * count) { return *count = CARDS, 0; }
 int cuDeviceGet(int * card, int index) { return *card = index, 0; }
@@ -171,7 +178,7 @@ int cuStreamDestroy_v2(Stream * stream) { IN_A_CONTEXT; return delete stream, 0;
 int cuStreamWaitEvent(Stream * stream, Event * event, unsigned) { IN_A_CONTEXT; return stream->add(*event); }
 int cuEventCreate(Event ** event, unsigned) { IN_A_CONTEXT; return *event = new Event{contexts.back()}, 0; }
 int cuEventDestroy_v2(Event * event) { IN_A_CONTEXT; return delete event, 0; }
-int cuEventSynchronize(Event * event) { IN_A_CONTEXT; return (*event)(), 0; }
+int cuEventSynchronize(Event * event) { IN_A_CONTEXT; return (*event)(), event->context->is_lost ? ILLEGAL_ADDRESS : 0; }
 
 int cuEventRecord(Event * event, Stream * stream) {
     IN_A_CONTEXT;
@@ -183,8 +190,12 @@ int cuEventRecord(Event * event, Stream * stream) {
 int cuModuleLoadData(Function ** module, const char * image) {
     DEMAND(!contexts.empty());
     const char * text = strchr(image, '\n'), * size = "#define PARAMETER_BYTES ";
-    EmulatedKernel * kernel = emulator_kernel(text + 1, std::string(image, text).c_str());
-    *module = new Function{contexts.back(), kernel, strtoul(strstr(text, size) + strlen(size), nullptr, 10)};
+    const char * faulty = getenv("MOCK_CUDA_FAULTY"), * old = getenv("MOCK_CUDA_OLD");
+    const bool is_faulty = faulty && strstr(text, faulty);
+    std::string source = text + 1;
+    if (is_faulty && old) source.replace(source.find(old), strlen(old), getenv("MOCK_CUDA_NEW"));
+    EmulatedKernel * kernel = emulator_kernel(source.c_str(), std::string(image, text).c_str());
+    *module = new Function{contexts.back(), kernel, strtoul(strstr(text, size) + strlen(size), nullptr, 10), is_faulty && !old};
     return kernel ? 0 : 200;
 }
 

@@ -105,9 +105,15 @@ impl Emulator {
     }
 
     fn jobs(&self, word: Option<&str>) -> Result<Vec<Job>> {
-        let programs = ["device/graphs.cpp", "device/models.cpp", "device/transfers.cpp", "cuda/functions.cpp"];
+        let programs = [
+            "device/graphs.cpp",
+            "device/models.cpp",
+            "device/transfers.cpp",
+            "cuda/functions.cpp",
+            "cuda/self_test.cpp",
+        ];
         test::build_ahead(&programs.map(|source| root().join("capi-tests").join(source)));
-        let [graphs, models, transfers, functions] = programs;
+        let [graphs, models, transfers, functions, self_test] = programs;
         [
             self.job(graphs, None, word, None),
             self.job(graphs, Some(90), word, None),
@@ -116,6 +122,7 @@ impl Emulator {
             self.job(models, Some(90), word, Some("GUANACO_GPU_INVARIANT")),
             self.job(transfers, Some(90), word, None),
             self.job(functions, Some(90), word, None),
+            self.job(self_test, Some(90), word, None),
             // Turing has smaller instructions for its tensor cores.
             self.job(graphs, Some(75), word.or(Some("product")), None),
         ]

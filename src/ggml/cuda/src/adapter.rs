@@ -72,6 +72,13 @@ fn find() -> Result<Vec<Card>> {
     Ok((0..count.min(MOST_DEVICES)).filter_map(|index| card(index).ok()).collect())
 }
 
+/// The API tells only the version of CUDA, which many releases of the driver share. Linux tells the release.
+fn driver_version() -> Result<String> {
+    // SAFETY: the driver is loaded, and the call stores its answer.
+    let cuda = unsafe { output(|version| cuDriverGetVersion(version)) }?;
+    Ok(format!("CUDA {cuda} {}", std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default()))
+}
+
 fn text(call: impl FnOnce(*mut c_char, c_int) -> CUresult) -> Result<CString> {
     let mut bytes = [0u8; 256];
     check(call(bytes.as_mut_ptr().cast(), bytes.len() as c_int - 1))?;
@@ -111,6 +118,7 @@ impl Card {
         };
         let facts = Facts {
             description,
+            driver: format!("{} NVRTC {:?} {target:?}", driver_version()?, compiler.version),
             // In small letters, as Vulkan gives it, so that a card which both offer is known for one.
             pci_address: address.ok().and_then(|address| CString::new(address.to_bytes().to_ascii_lowercase()).ok()),
             is_integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,

@@ -103,7 +103,7 @@ pub extern "C" fn ggml_backend_cuda_unregister_host_buffer(buffer: *mut c_void) 
 }
 
 /// Waits for the back ends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
-/// and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape.
+/// and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape, and no device is lost.
 ///
 /// # Safety
 /// Each array must have `n_backends` entries.
@@ -141,6 +141,9 @@ fn add_up(members: &[(Backend, Tensor)]) -> Option<()> {
         backend.synchronize();
         // SAFETY: the vector is as long as the tensor.
         unsafe { read_rows(tensor, terms.as_mut_ptr().cast(), all()) };
+        if backend.has_failed() {
+            return None;
+        }
         sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += term);
     }
     // SAFETY: as above.

@@ -9,10 +9,10 @@ mod nvrtc;
 mod queue;
 mod recording;
 
-/// What libggml calls when it loads the plug-in. With no device it stands aside, so that a program's own can be loaded.
+/// What libggml calls when it loads the plug-in.
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> Option<ggml_backend::Registration> {
-    Some(capi::ggml_backend_cuda_reg()).filter(|family| family.device_count() > 0)
+    ggml_gpu::plugin::if_it_has_devices(capi::ggml_backend_cuda_reg())
 }
 
 /// Whether a variable is set to anything but 0.

@@ -24,6 +24,7 @@ extern "C" fn ggml_backend_init() -> ggml_backend::Registration {
 fn facts() -> Facts {
     Facts {
         description: c"Metal's kernels on the CPU".into(),
+        driver: "the emulator".into(),
         pci_address: None,
         is_integrated: false,
         maps_files: true,

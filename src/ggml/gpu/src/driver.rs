@@ -40,6 +40,8 @@ pub struct Limits {
 
 pub struct Facts {
     pub description: CString,
+    /// Names the versions of the driver and of the compiler. When it changes, the device is tested again.
+    pub driver: String,
     pub pci_address: Option<CString>,
     /// Whether its memory is the host's.
     pub is_integrated: bool,

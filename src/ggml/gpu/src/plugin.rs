@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use ggml_abi::{CEnum, ggml_guid};
 use ggml_backend::log::{self, Level};
-use ggml_backend::{Backend, Device};
+use ggml_backend::{Backend, Device, Registration};
 
 unsafe extern "C" {
     fn ggml_log_internal(level: CEnum<Level>, format: *const c_char, ...);
@@ -19,6 +19,11 @@ pub fn share_log() {
     }
     // SAFETY: libggml's log may be written from any thread.
     unsafe { log::set_callback(Some(forward), std::ptr::null_mut()) }
+}
+
+/// What `ggml_backend_init` returns. Programs take a registered backend for one that computes: llama-bench names it.
+pub fn if_it_has_devices(family: Registration) -> Option<Registration> {
+    (family.device_count() > 0).then_some(family)
 }
 
 pub fn is_marked(backend: Option<Backend>, guid: &ggml_guid) -> bool {

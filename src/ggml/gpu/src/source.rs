@@ -15,6 +15,11 @@ const FILES: &[(&str, &str)] = &files! {
     "sums.c" "tile_product.c" "tokens.c" "vector_product.c" "windows.c"
 };
 
+/// Changes with any of the shared files.
+pub(crate) fn fingerprint() -> u64 {
+    FILES.iter().fold(0, |seed, (_, text)| xxhash_rust::xxh3::xxh3_64_with_seed(text.as_bytes(), seed))
+}
+
 /// A file of `kernels/shared`, with the macros that fix its types, sizes and parameters.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Source {

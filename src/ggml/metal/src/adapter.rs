@@ -5,6 +5,7 @@ use std::ffi::CString;
 use ggml_backend::warn;
 use ggml_gpu::driver::{Adapter, Facts, Result};
 use objc2::rc::autoreleasepool;
+use objc2_foundation::NSProcessInfo;
 use objc2_metal::{MTLCopyAllDevices, MTLDevice, MTLGPUFamily};
 
 use crate::Object;
@@ -30,6 +31,8 @@ impl Chip {
         }
         let facts = Facts {
             description: CString::new(name).unwrap_or_default(),
+            // The driver and the compiler are part of the system.
+            driver: NSProcessInfo::processInfo().operatingSystemVersionString().to_string(),
             pci_address: None,
             // It is, but programs that are written for llama.cpp look for Metal among the others.
             is_integrated: false,

@@ -18,6 +18,6 @@ type Object<P> = Retained<ProtocolObject<P>>;
 
 /// What libggml calls when it loads the plug-in.
 #[unsafe(no_mangle)]
-extern "C" fn ggml_backend_init() -> ggml_backend::Registration {
-    capi::ggml_backend_metal_reg()
+extern "C" fn ggml_backend_init() -> Option<ggml_backend::Registration> {
+    ggml_gpu::plugin::if_it_has_devices(capi::ggml_backend_metal_reg())
 }

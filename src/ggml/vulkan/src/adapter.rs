@@ -18,8 +18,6 @@ pub struct Physical {
     pub facts: Facts,
     pub uuid: [u8; vk::UUID_SIZE],
     pub is_software: bool,
-    /// Names the driver's compiler, for the cache of pipelines.
-    pub compiler: String,
     pub pushed_bytes: usize,
     /// Whether a pipeline can ask for its subgroups' size. If not, the device has only one.
     pub sets_subgroup: bool,
@@ -165,6 +163,7 @@ impl Physical {
             format!("{:04x}:{:02x}:{:02x}.{:x}", pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
         let facts = Facts {
             description,
+            driver: format!("Vulkan {:?}", (basics.pipeline_cache_uuid, basics.device_id, basics.driver_version)),
             pci_address: CString::new(address).ok().filter(|_| has(ext::pci_bus_info::NAME)),
             is_integrated: basics.device_type == vk::PhysicalDeviceType::INTEGRATED_GPU,
             // Most drivers import only memory that is anonymous and writable.
@@ -182,7 +181,6 @@ impl Physical {
             facts,
             uuid: v11.device_uuid,
             is_software,
-            compiler: format!("{:?}", (basics.pipeline_cache_uuid, basics.device_id, basics.driver_version)),
             pushed_bytes: basics.limits.max_push_constants_size as usize,
             sets_subgroup,
             import_alignment: Some(imports.min_imported_host_pointer_alignment as usize)

@@ -74,7 +74,7 @@ impl Device {
                 layout: raw.create_pipeline_layout(&layout, None).checked()?,
                 pushed_bytes,
                 subgroup: physical.sets_subgroup.then_some(limits.subgroup as u32),
-                compiler: physical.compiler.clone(),
+                compiler: physical.facts.driver.clone(),
                 queues: (0..count).map(|index| Mutex::new(raw.get_device_queue(family, index))).collect(),
                 next_queue: AtomicUsize::new(0),
                 raw,

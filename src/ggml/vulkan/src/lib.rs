@@ -16,8 +16,8 @@ use ggml_gpu::driver::{Error, Result};
 
 /// What libggml calls when it loads the plug-in.
 #[unsafe(no_mangle)]
-extern "C" fn ggml_backend_init() -> ggml_backend::Registration {
-    capi::ggml_backend_vk_reg()
+extern "C" fn ggml_backend_init() -> Option<ggml_backend::Registration> {
+    ggml_gpu::plugin::if_it_has_devices(capi::ggml_backend_vk_reg())
 }
 
 trait Checked<T> {

@@ -16,7 +16,7 @@ use super::card::Card;
 use super::lock;
 use super::stream::{FenceOf, Stream};
 use crate::driver::{Error, Fence, Gpu, Memory, Place, Queue, Result, Spot};
-use crate::lower::{Addresses, has_work};
+use crate::lower::{Addresses, Target, has_work};
 
 /// A model whose experts are on the host has a few graphs for each layer.
 const MOST_RECORDINGS: usize = 1024;
@@ -32,14 +32,15 @@ struct Recordings<G: Gpu> {
 
 pub struct Runner<G: Gpu> {
     card: &'static Card<G>,
+    target: Target,
     stream: Arc<Mutex<Stream<G>>>,
     recordings: Mutex<Recordings<G>>,
 }
 
 impl<G: Gpu> Runner<G> {
-    pub fn new(card: &'static Card<G>) -> Result<Self> {
+    pub fn new(card: &'static Card<G>, target: Target) -> Result<Self> {
         let recordings = Recordings { by_key: FxHashMap::default(), key_words: 0, scratch: None };
-        Ok(Self { card, stream: card.new_stream()?, recordings: recordings.into() })
+        Ok(Self { card, target, stream: card.new_stream()?, recordings: recordings.into() })
     }
 
     /// Gives the stream work, which follows all that buffers have been told to do.
@@ -91,7 +92,7 @@ impl<G: Gpu> Runner<G> {
                 recordings.scratch.as_ref().map_or((0, 0), |memory| (memory.address(), memory.size()));
             let addresses =
                 Addresses { of_tensor: &|tensor| address_on(card, tensor), grids: card.grids.address(), scratch };
-            let plan = card.target.plan(graph, nodes, &addresses).map_err(|node| {
+            let plan = self.target.plan(graph, nodes, &addresses).map_err(|node| {
                 Error::Other(format!(
                     "{} of {node:?} is not supported, or an operand is elsewhere",
                     node.op_name().to_string_lossy()
@@ -130,6 +131,15 @@ impl<G: Gpu> Runner<G> {
             recordings.by_key.insert(key.clone(), recording);
         }
         self.queue(|stream| stream.queue().run(&recordings.by_key[&key]))
+    }
+
+    /// Computes a graph and waits for it. A failure is the caller's to log.
+    pub fn run_to_the_end(&self, graph: Graph) -> Result {
+        let outcome = self.run(graph, &graph.nodes()).and_then(|()| lock(&self.stream).synchronize());
+        if let Err(Error::Lost(_)) = outcome {
+            self.card.fail_quietly();
+        }
+        outcome
     }
 
     fn location(&self, tensor: Tensor) -> Option<Location<G>> {
@@ -174,6 +184,10 @@ impl<G: Gpu> BackendImpl for Runner<G> {
         lock(&self.stream).synchronize().unwrap_or_else(|cause| self.card.fail(&cause));
     }
 
+    fn has_failed(&self) -> bool {
+        self.card.has_failed()
+    }
+
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
         let Some(to) = self.location(tensor).filter(|_| !bytes.is_empty()) else {
             self.synchronize();
@@ -213,9 +227,11 @@ impl<G: Gpu> BackendImpl for Runner<G> {
     }
 
     fn copy_async(&self, from: Backend, src: Tensor, dst: Tensor) -> bool {
-        let Some(sender) = from.downcast::<Self>().filter(|sender| sender.card.gpu.reaches(self.card.gpu)) else {
+        let Some(sender) = from.downcast::<Self>() else { return false };
+        // What a failed card holds must be read as NaN, and not copied.
+        if !sender.card.gpu.reaches(self.card.gpu) || sender.card.has_failed() {
             return false;
-        };
+        }
         let (Some(source), Some(target)) = (sender.location(src), self.location(dst)) else { return false };
         // The sender copies, so that its later work cannot overwrite the source too soon.
         self.card.attempt(|| {
@@ -244,7 +260,7 @@ impl<G: Gpu> BackendImpl for Runner<G> {
 
     fn wait(&self, event: Event) {
         match event.downcast::<Marker<G>>().and_then(|marker| lock(&marker.0).clone()) {
-            Some((card, fence)) if card.gpu.reaches(self.card.gpu) => {
+            Some((card, fence)) if card.gpu.reaches(self.card.gpu) && !card.has_failed() => {
                 self.card.attempt(|| lock(&self.stream).wait(Some(fence)));
             }
             _ => event.synchronize(),
@@ -252,7 +268,7 @@ impl<G: Gpu> BackendImpl for Runner<G> {
     }
 
     fn optimize(&self, graph: Graph, keep: &mut dyn FnMut(Tensor, Tensor)) {
-        self.card.target.protect_fusions(graph, keep);
+        self.target.protect_fusions(graph, keep);
     }
 }
 

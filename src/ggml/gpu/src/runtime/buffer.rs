@@ -4,9 +4,9 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::Arc;
 
-use ggml_abi::Tensor;
+use ggml_abi::{Tensor, ggml_status};
 use ggml_backend::implement::{BufferImpl, BufferTypeImpl};
-use ggml_backend::{Buffer, BufferType, Owned, error, host, warn};
+use ggml_backend::{Buffer, BufferType, Owned, Status, error, host, warn};
 
 use super::card::Card;
 use super::device::Socket;
@@ -97,7 +97,8 @@ impl<G: Gpu> BufferImpl for Block<G> {
 
     fn read(&self, tensor: Tensor, offset: usize, bytes: &mut [u8]) {
         let from = self.spot(tensor, offset);
-        if let Some(host) = self.memory.host() {
+        // Memory that the host shares outlives the device, but holds what its lost work has left.
+        if let Some(host) = self.memory.host().filter(|_| !self.card.has_failed()) {
             // SAFETY: the range lies in the tensor, which lies in the memory.
             unsafe { ptr::copy(host.add(from.offset), bytes.as_mut_ptr(), bytes.len()) }
         } else if self.card.attempt(|| lock(&self.card.transfers).download(from, bytes)).is_none() {
@@ -126,6 +127,10 @@ impl<G: Gpu> BufferImpl for Block<G> {
             transfers.synchronize()
         });
         true
+    }
+
+    fn synchronize(&self) -> Status {
+        self.card.attempt(|| lock(&self.card.transfers).synchronize()).ok_or(ggml_status::FAILED)
     }
 }
 

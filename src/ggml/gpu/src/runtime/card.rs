@@ -12,13 +12,11 @@ use super::lock;
 use super::stream::Stream;
 use crate::driver::{Error, Gpu, Memory, Place, Result, Spot};
 use crate::grids::GRIDS;
-use crate::lower::Target;
 use crate::{Launch, Source};
 
 pub struct Card<G: Gpu> {
     pub name: CString,
     pub gpu: &'static G,
-    pub target: Target,
     pub grids: G::Memory,
     /// For buffers' own reads and writes. A write returns before it is done, so every other stream must follow it.
     pub transfers: Mutex<Stream<G>>,
@@ -29,12 +27,12 @@ pub struct Card<G: Gpu> {
 }
 
 impl<G: Gpu> Card<G> {
-    pub fn new(name: CString, gpu: G, target: Target) -> Result<Self> {
+    pub fn new(name: CString, gpu: G) -> Result<Self> {
         let gpu: &'static G = Box::leak(Box::new(gpu));
         let (grids, mut transfers) = (gpu.allocate(GRIDS.bytes.len(), Place::Device)?, Stream::new(gpu)?);
         transfers.upload(Spot { memory: &grids, offset: 0 }, &GRIDS.bytes)?;
         let (streams, pinned, pipelines, has_failed) = Default::default();
-        Ok(Self { name, gpu, target, grids, transfers: transfers.into(), streams, pinned, pipelines, has_failed })
+        Ok(Self { name, gpu, grids, transfers: transfers.into(), streams, pinned, pipelines, has_failed })
     }
 
     /// For work that has no way to report a failure. Data is lost then, so nothing is computed any more.
@@ -51,8 +49,17 @@ impl<G: Gpu> Card<G> {
         }
     }
 
+    pub fn fail_quietly(&self) {
+        self.has_failed.store(true, Ordering::Relaxed);
+    }
+
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Ordering::Relaxed)
+    }
+
+    /// An error if it has failed.
+    pub fn check(&self) -> Result {
+        if self.has_failed() { Err(Error::Lost("it has failed before".into())) } else { Ok(()) }
     }
 
     pub fn new_stream(&self) -> Result<Arc<Mutex<Stream<G>>>> {

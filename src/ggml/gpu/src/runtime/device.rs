@@ -11,18 +11,28 @@ use ggml_backend::{Backend, Buffer, BufferType, Device, Owned, Registration, err
 use super::backend::{Marker, Runner};
 use super::buffer::{Block, Kind};
 use super::card::Card;
-use crate::driver::{Adapter, Place};
+use super::self_test;
+use crate::driver::{Adapter, Limits, Place, Result};
 use crate::lower::Target;
 
-/// Makes a family of devices. `list` finds them on first use. `guid` marks its back ends.
+/// Makes a family of devices. `list` finds them on first use, and those that pass the self-test are offered. `guid`
+/// marks its backends.
 pub fn family<A: Adapter>(name: &'static CStr, guid: &'static ggml_guid, list: fn() -> Vec<A>) -> Registration {
-    Registration::new(Family { name, guid, list, devices: OnceLock::new() })
+    Registration::new(Family { name, guid, list, usable_limits: self_test::usable_limits, devices: OnceLock::new() })
 }
 
-struct Family<A> {
+/// For a driver that computes nothing.
+#[cfg(test)]
+pub fn untested_family<A: Adapter>(list: fn() -> Vec<A>) -> Registration {
+    let usable_limits = |socket: &Socket<A>| Some(socket.adapter.facts().limits);
+    Registration::new(Family { name: c"Idle", guid: &[0; 16], list, usable_limits, devices: OnceLock::new() })
+}
+
+struct Family<A: Adapter> {
     name: &'static CStr,
     guid: &'static ggml_guid,
     list: fn() -> Vec<A>,
+    usable_limits: fn(&'static Socket<A>) -> Option<Limits>,
     devices: OnceLock<Vec<Device>>,
 }
 
@@ -36,45 +46,66 @@ impl<A: Adapter> RegistrationImpl for Family<A> {
     }
 
     fn devices(&self, this: Registration) -> &[Device] {
+        self.devices.get_or_init(|| {
+            let mut devices = Vec::new();
+            for adapter in (self.list)() {
+                let name = joined(self.name, devices.len());
+                let socket = &*Box::leak(Box::new(Socket { adapter, family: self.name, name, card: OnceLock::new() }));
+                if let Some(limits) = (self.usable_limits)(socket) {
+                    devices.push(self.device(this, socket, limits, devices.len()));
+                }
+            }
+            devices
+        })
+    }
+}
+
+impl<A: Adapter> Family<A> {
+    fn device(&self, this: Registration, socket: &'static Socket<A>, limits: Limits, index: usize) -> Device {
         let variable = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
-        let device = |(index, adapter): (usize, A)| {
-            let is_invariant = variable("GUANACO_GPU_INVARIANT").is_some_and(|value| value > 0);
-            let target = Target { limits: adapter.facts().limits, is_invariant };
-            let socket = Socket { adapter, name: joined(self.name, index), target, card: OnceLock::new() };
-            let device = GpuDevice {
-                socket: Box::leak(Box::new(socket)),
-                guid: self.guid,
-                host_name: joined(self.name, if index == 0 { "_Host".into() } else { format!("{index}_Host") }),
-                least_offloaded: variable("GGML_OP_OFFLOAD_MIN_BATCH").unwrap_or(32),
-                kinds: Default::default(),
-            };
-            let device = Device::new(this, device);
-            // Wrapping host memory needs the type, but is not told the handle to make it with.
-            device.buffer_type();
-            device
+        let is_invariant = variable("GUANACO_GPU_INVARIANT").is_some_and(|value| value > 0);
+        let device = GpuDevice {
+            socket,
+            target: Target { limits, is_invariant },
+            guid: self.guid,
+            host_name: joined(self.name, if index == 0 { "_Host".into() } else { format!("{index}_Host") }),
+            least_offloaded: variable("GGML_OP_OFFLOAD_MIN_BATCH").unwrap_or(32),
+            kinds: Default::default(),
         };
-        self.devices.get_or_init(|| (self.list)().into_iter().enumerate().map(device).collect())
+        let device = Device::new(this, device);
+        // Wrapping host memory needs the type, but is not told the handle to make it with.
+        device.buffer_type();
+        device
     }
 }
 
 /// A device that is opened when it is first needed.
 pub struct Socket<A: Adapter> {
     pub adapter: A,
-    name: CString,
-    target: Target,
-    card: OnceLock<Option<Card<A::Gpu>>>,
+    pub family: &'static CStr,
+    pub name: CString,
+    card: OnceLock<Result<Card<A::Gpu>>>,
 }
 
 impl<A: Adapter> Socket<A> {
+    pub fn open(&self) -> Result<&Card<A::Gpu>> {
+        let open = || self.adapter.open().and_then(|gpu| Card::new(self.name.clone(), gpu));
+        self.card.get_or_init(open).as_ref().map_err(Clone::clone)
+    }
+
+    /// Logs why, if it cannot be opened.
     pub fn card(&self) -> Option<&Card<A::Gpu>> {
-        let open = || self.adapter.open().and_then(|gpu| Card::new(self.name.clone(), gpu, self.target));
-        let report = |cause: &_| error!("cannot open {}: {cause}", self.name.to_string_lossy());
-        self.card.get_or_init(|| open().inspect_err(report).ok()).as_ref()
+        self.open().inspect_err(|cause| error!("cannot open {}: {cause}", self.name.to_string_lossy())).ok()
+    }
+
+    pub fn is_lost(&self) -> bool {
+        matches!(self.card.get(), Some(Ok(card)) if card.has_failed())
     }
 }
 
 struct GpuDevice<A: Adapter> {
     socket: &'static Socket<A>,
+    target: Target,
     guid: &'static ggml_guid,
     host_name: CString,
     /// From this many tokens on, a node is worth copying its weights for.
@@ -124,7 +155,7 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
 
     fn init(&self, this: Device, _params: Option<&CStr>) -> Option<Owned<Backend>> {
         let report = |cause: &_| error!("cannot start a queue on {}: {cause}", self.name().to_string_lossy());
-        Some(Backend::new(this, self.guid, Runner::new(self.socket.card()?).inspect_err(report).ok()?))
+        Some(Backend::new(this, self.guid, Runner::new(self.socket.card()?, self.target).inspect_err(report).ok()?))
     }
 
     fn buffer_type(&self, this: Device) -> BufferType {
@@ -141,7 +172,7 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
     }
 
     fn supports(&self, node: Tensor) -> bool {
-        self.socket.target.supports(node)
+        self.target.supports(node)
     }
 
     fn can_use(&self, this: Device, memory: BufferType) -> bool {

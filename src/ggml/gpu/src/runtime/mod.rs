@@ -4,6 +4,7 @@ mod backend;
 mod buffer;
 mod card;
 mod device;
+mod self_test;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -9,6 +9,14 @@ const STAGE_BYTES: usize = 8 << 20;
 
 pub type FenceOf<G> = <<G as Gpu>::Queue as Queue<G>>::Fence;
 
+/// When work cannot be started or waited for, writes that were accepted earlier are gone, whatever the cause.
+fn as_lost(cause: Error) -> Error {
+    match cause {
+        Error::OutOfMemory | Error::Other(_) => Error::Lost(cause.to_string()),
+        Error::Lost(_) | Error::Aborted => cause,
+    }
+}
+
 struct Stage<G: Gpu> {
     memory: G::Memory,
     host: usize,
@@ -40,7 +48,7 @@ impl<G: Gpu> Stream<G> {
     /// A fence behind the work so far, unless that is known to be done.
     pub fn mark(&mut self) -> Result<Option<FenceOf<G>>> {
         if std::mem::take(&mut self.has_unmarked_work) {
-            self.last = Some(self.queue.mark()?);
+            self.last = Some(self.queue.mark().map_err(as_lost)?);
         }
         Ok(self.last.clone())
     }
@@ -50,7 +58,7 @@ impl<G: Gpu> Stream<G> {
     }
 
     pub fn synchronize(&mut self) -> Result {
-        self.mark()?.map_or(Ok(()), |fence| fence.wait())?;
+        self.mark()?.map_or(Ok(()), |fence| fence.wait().map_err(as_lost))?;
         self.last = None;
         self.stages.iter_mut().flatten().for_each(|stage| (stage.used, stage.last_use) = (0, None));
         Ok(())

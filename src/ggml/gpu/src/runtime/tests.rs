@@ -12,6 +12,9 @@ use crate::driver::*;
 thread_local! {
     /// What the driver answers to allocating and running.
     static ANSWER: Cell<fn() -> Result> = const { Cell::new(|| Ok(())) };
+    /// What it answers to starting queued work, and to waiting for it.
+    static STARTING: Cell<fn() -> Result> = const { Cell::new(|| Ok(())) };
+    static WAITING: Cell<fn() -> Result> = const { Cell::new(|| Ok(())) };
     static RECORDINGS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -102,7 +105,7 @@ impl Queue<Nothing> for Nothing {
     }
 
     fn mark(&mut self) -> Result<Nothing> {
-        Ok(Nothing)
+        STARTING.get()().map(|()| Nothing)
     }
 
     fn wait(&mut self, _: &Nothing) -> Result {
@@ -112,7 +115,7 @@ impl Queue<Nothing> for Nothing {
 
 impl Fence for Nothing {
     fn wait(&self) -> Result {
-        Ok(())
+        WAITING.get()()
     }
 }
 
@@ -121,35 +124,34 @@ struct Product {
     backend: Owned<Backend>,
     graph: Graph,
     buffer: Owned<Buffer>,
-    _context: Owned<Context>,
+    context: Owned<Context>,
+}
+
+fn idle_adapters() -> Vec<Idle> {
+    vec![Idle(Facts {
+        description: c"a card".into(),
+        driver: String::new(),
+        pci_address: None,
+        is_integrated: false,
+        maps_files: false,
+        largest_allocation: 1 << 30,
+        limits: crate::lower::tests::LIMITS,
+    })]
 }
 
 fn product() -> Product {
-    let list = || {
-        let limits = crate::lower::tests::LIMITS;
-        let (description, pci_address) = Default::default();
-        let largest_allocation = 1 << 30;
-        vec![Idle(Facts {
-            description,
-            pci_address,
-            is_integrated: false,
-            maps_files: false,
-            largest_allocation,
-            limits,
-        })]
-    };
-    let device = super::family(c"Idle", &[0; 16], list).device(0).unwrap();
+    let device = super::device::untested_family(idle_adapters).device(0).unwrap();
     let (context, buffer) = (Context::new(1 << 20, true).unwrap(), device.buffer_type().alloc(4096).unwrap());
     let [weights, tokens] = [ggml_type::Q8_0, ggml_type::F32].map(|ty| context.tensor(ty, [32, 1, 1, 1]));
     let graph = context.graph(8, false);
     graph::expand(graph, context.mul_mat(weights, tokens));
     (0..).zip(context.tensors()).for_each(|(index, tensor)| buffer.place(tensor, 256 * index).unwrap());
-    Product { backend: device.init(None).unwrap(), graph, buffer, _context: context }
+    Product { backend: device.init(None).unwrap(), graph, buffer, context }
 }
 
 #[test]
 fn a_graph_is_recorded_again_only_when_it_moves() {
-    let Product { backend, graph, buffer, _context } = product();
+    let Product { backend, graph, buffer, context: _context } = product();
     (0..3).for_each(|_| backend.compute(graph).unwrap());
     assert_eq!(RECORDINGS.get(), 1);
     // SAFETY: the place lies in the buffer.
@@ -178,4 +180,64 @@ fn a_lost_device_fails_every_graph_and_reads_as_nan() {
     let mut bytes = [0; 4];
     transfer::read(product.graph.nodes()[0], 0, &mut bytes);
     assert!(f32::from_ne_bytes(bytes).is_nan());
+}
+
+#[test]
+fn every_transfer_reports_a_lost_device() {
+    fn tensor(product: &Product, index: usize) -> ggml_abi::Tensor {
+        product.context.tensors().nth(index).unwrap()
+    }
+    let transfers: [(&str, fn(&Product)); 7] = [
+        ("read", |product| transfer::read(tensor(product, 1), 0, &mut [0; 4])),
+        ("write", |product| transfer::write(tensor(product, 1), 0, &[0; 4])),
+        ("clear", |product| product.buffer.clear(0)),
+        ("copy", |product| transfer::copy(tensor(product, 1), tensor(product, 3))),
+        ("queued copy", |product| {
+            transfer::copy_async(*product.backend, *product.backend, tensor(product, 1), tensor(product, 3));
+            product.backend.synchronize();
+        }),
+        ("compute", |product| assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED))),
+        ("event", |product| {
+            let event = product.buffer.buffer_type().device().unwrap().new_event().unwrap();
+            product.backend.compute_async(product.graph).unwrap();
+            product.backend.record(*event);
+            event.synchronize();
+        }),
+    ];
+    for (name, transfer) in transfers {
+        WAITING.set(|| Ok(()));
+        let product = product();
+        let target = product.context.tensor_like(tensor(&product, 1));
+        product.buffer.place(target, 2048).unwrap();
+        assert!(product.buffer.synchronize().is_ok() && !product.backend.has_failed());
+        WAITING.set(|| Err(Error::Lost("unplugged".into())));
+        transfer(&product);
+        assert_eq!(product.buffer.synchronize(), Err(ggml_status::FAILED), "{name}");
+        WAITING.set(|| Ok(()));
+        assert!(product.buffer.synchronize().is_err() && product.backend.has_failed(), "{name}");
+    }
+}
+
+#[test]
+fn a_write_that_could_not_be_started_fails_the_device() {
+    let product = product();
+    transfer::write(product.graph.nodes()[0], 0, &[0; 4]);
+    STARTING.set(|| Err(Error::OutOfMemory));
+    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    STARTING.set(|| Ok(()));
+    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+}
+
+#[test]
+fn shared_memory_of_a_lost_device_reads_as_nan() {
+    let product = product();
+    let pinned = product.buffer.buffer_type().device().unwrap().host_buffer_type().unwrap().alloc(256).unwrap();
+    let tensor = product.context.tensor(ggml_type::F32, [1; 4]);
+    pinned.place(tensor, 0).unwrap();
+    transfer::write(tensor, 0, &1f32.to_ne_bytes());
+    ANSWER.set(|| Err(Error::Lost("unplugged".into())));
+    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    let mut bytes = [0; 4];
+    transfer::read(tensor, 0, &mut bytes);
+    assert!(f32::from_ne_bytes(bytes).is_nan() && pinned.synchronize().is_err());
 }
