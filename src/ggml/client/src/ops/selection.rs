@@ -39,6 +39,12 @@ impl Tensor<'_> {
         node!(self, ggml_pool_2d(x.raw, ggml_abi::ggml_op_pool::MAX, run, 1, run, 1, 0.0, 0.0))
     }
 
+    /// A new tensor of this shape with `value` everywhere.
+    pub fn fill(self, value: f32) -> Self {
+        let x = self.real_rows("fill").contiguous();
+        node!(self, ggml_fill(x.raw, value))
+    }
+
     /// Each element plus those before it in its row.
     pub fn running_sum(self) -> Self {
         let x = self.real_rows("running_sum").contiguous();

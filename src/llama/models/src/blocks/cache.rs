@@ -28,7 +28,13 @@ impl CacheView<'_> {
     pub(super) fn store_rows<'g>(&self, pass: &Pass<'g>, target: &Stored, rows: Tensor<'g>) {
         let [width, n_cells, n_streams, _] = target.shape();
         let all_streams = pass.graph.import(target).reshape([width, n_cells * n_streams]);
-        all_streams.set_rows(rows.flatten_rows(), self.cells(pass, n_cells)).emit();
+        // llama.cpp's GPU backends fuse ROPE, VIEW and SET_ROWS, but not with a RESHAPE or nothing in the middle.
+        let [_, _, entry, all] = rows.strides();
+        let rows = match rows.is_contiguous() {
+            true => rows.view([rows.dim(0) * rows.dim(1), rows.dim(2), 1, 1], [entry, all, all], 0),
+            false => rows.flatten_rows(),
+        };
+        all_streams.set_rows(rows, self.cells(pass, n_cells)).emit();
     }
 
     /// Each element is a row of its own, and one index serves all of an entry's elements.

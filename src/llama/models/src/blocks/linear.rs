@@ -1,7 +1,7 @@
 //! A weight matrix with all that may come with it: a factor, a bias and the adapters in use.
 
 use anyhow::Result;
-use ggml_abi::ggml_prec;
+use ggml_abi::{ggml_backend_dev_type, ggml_prec};
 use ggml_client::{Tensor, Type};
 
 use super::{Block, Chosen};
@@ -114,7 +114,7 @@ impl Linear {
         Ok(head)
     }
 
-    /// Applies several matrices to one input. Their products are adjacent in the graph, where back ends fuse them.
+    /// Applies several matrices to one input. Their nodes are in the order in which backends fuse them.
     /// Each entry of `x`, `[inputs, 1 or used, entries]`, goes to its `chosen` experts, if there are any.
     pub fn apply_all<'g, const N: usize>(
         linears: [&Self; N],
@@ -131,10 +131,19 @@ impl Linear {
                 chosen,
             )
         });
+        let results = std::array::from_fn(|at| linears[at].adjust(pass, x, chosen, products[at]));
         if N > 1 {
-            products.iter().for_each(|product| _ = product.emit());
+            // The CPU fuses adjacent mul_mats. GPU backends fuse each with its scale and bias.
+            for node in if linears[0].is_on_cpu(pass) { products } else { results } {
+                node.emit();
+            }
         }
-        std::array::from_fn(|at| linears[at].adjust(pass, x, chosen, products[at]))
+        results
+    }
+
+    fn is_on_cpu(&self, pass: &Pass<'_>) -> bool {
+        let memory = pass.host.weight(self.weight).storage().buffer_type();
+        memory.is_host() || memory.device().is_none_or(|device| device.kind() == Some(ggml_backend_dev_type::CPU))
     }
 
     /// By the matrix alone.

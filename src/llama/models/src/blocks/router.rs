@@ -109,7 +109,7 @@ impl Router {
         let grouped = merits.reshape([count / n_groups, n_groups, n]);
         let best_two = grouped.reshape([1, count / n_groups, n_groups, n]).rows(grouped.sorted_top_k(2));
         let chosen = best_two.reshape([2, n_groups, n]).sum_rows().reshape([n_groups, n]).sorted_top_k(kept);
-        grouped.affine(0.0, f32::NEG_INFINITY).set_rows(grouped.rows(chosen), chosen).reshape([count, n])
+        grouped.fill(f32::NEG_INFINITY).set_rows(grouped.rows(chosen), chosen).reshape([count, n])
     }
 
     pub fn route<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Route<'g> {
@@ -145,11 +145,12 @@ impl Router {
         let merits = if by_logits { logits } else { scores };
         let merits = self.within_best_groups(preference.map_or(merits, |preference| merits + pass.weight(preference)));
         let ids = relabel(pass.name(merits.sorted_top_k(used), "ffn_moe_topk"));
-        let mut weights = pass.name(scores.reshape([1, count, n]).rows(ids), "ffn_moe_weights").reshape([used, n]);
+        let mut weights = pass.name(scores.reshape([1, count, n]).rows(ids), "ffn_moe_weights");
         if gating == Gating::SoftmaxOfChosen {
-            weights = weights.softmax();
+            weights = weights.reshape([used, n]).softmax();
         }
         if normalize {
+            weights = weights.reshape([used, n]);
             weights = pass.name(weights / weights.sum_rows().clamp(LEAST_SUM, f32::INFINITY), "ffn_moe_weights_norm");
         }
         Route { ids, weights: (weights.reshape([1, used, n]) * scale).emit() }
