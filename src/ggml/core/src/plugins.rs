@@ -8,6 +8,7 @@ use ggml_abi::{
     GGML_BACKEND_API_VERSION, ggml_backend_dev_type, ggml_backend_init_t, ggml_backend_reg_t, ggml_backend_score_t,
 };
 use ggml_backend::{Registration, debug, info, warn};
+use ggml_exception::MayThrow;
 
 use crate::Registry;
 
@@ -65,6 +66,8 @@ pub enum PluginError {
     Unsupported,
     #[error("it has API version {0}, and this library has version {GGML_BACKEND_API_VERSION}")]
     Version(c_int),
+    #[error("{0}")]
+    Threw(#[from] ggml_exception::Exception),
 }
 
 /// A library that is closed when dropped.
@@ -108,7 +111,8 @@ pub(crate) unsafe fn start_backend(
     entry: unsafe extern "C" fn() -> ggml_backend_reg_t,
 ) -> Result<Registration, PluginError> {
     // SAFETY: the caller promises a lasting registration, and that of every version starts with its version.
-    let registration = unsafe { Registration::from_raw(entry()) }.ok_or(PluginError::Unsupported)?;
+    let registration = ggml_exception::catch(|| unsafe { Registration::from_raw(entry.may_throw()()) })?
+        .ok_or(PluginError::Unsupported)?;
     match registration.api_version() {
         GGML_BACKEND_API_VERSION => Ok(registration),
         other => Err(PluginError::Version(other)),
@@ -152,7 +156,9 @@ unsafe fn start_best(family: &str, files: &[PathBuf]) -> Option<Registration> {
     // SAFETY: it is one of those files.
     match unsafe { start_plugin(&path) } {
         Ok(registration) => return Some(registration),
-        Err(error @ PluginError::Version(_)) => warn!("cannot load {}: {error}", path.display()),
+        Err(error @ (PluginError::Version(_) | PluginError::Threw(_))) => {
+            warn!("cannot load {}: {error}", path.display())
+        }
         // A missing driver is no fault.
         Err(error) => debug!("skipped {}: {error}", path.display()),
     }

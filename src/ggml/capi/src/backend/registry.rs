@@ -18,9 +18,17 @@ static APP_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 fn fill_once(step: &Once, fill: impl FnOnce()) {
     thread_local!(static IS_FILLING: Cell<bool> = const { Cell::new(false) });
 
+    struct Filling;
+    impl Drop for Filling {
+        fn drop(&mut self) {
+            IS_FILLING.set(false);
+        }
+    }
+
     if !step.is_completed() && !IS_FILLING.replace(true) {
-        step.call_once(fill);
-        IS_FILLING.set(false);
+        // If a backend throws, the next call tries again.
+        let _filling = Filling;
+        step.call_once_force(|_| fill());
     }
 }
 

@@ -71,7 +71,8 @@ impl Picker {
         let weights = in_group(weights, group, 1).reshape([q.dim(1), group.slice_len, 1, group.slices]);
         let scores = in_group(q, group, 2).index_scores(keys, weights, mask);
         let picks = self.candidates.map_or(scores, |it| it.apply(pass, group, scores)).top_k(self.limit);
-        mask + open(closed(pass.graph, mask.shape()), picks)
+        // llama.cpp's Metal backend adds only tensors of one type.
+        mask + open(closed(pass.graph, mask.shape()), picks).cast(mask.ty())
     }
 
     /// Remembers a mask for each node, for this layer and for later ones.
