@@ -135,7 +135,7 @@ impl<G: Gpu> Runner<G> {
 
     /// Computes a graph and waits for it. A failure is the caller's to log.
     pub fn run_to_the_end(&self, graph: Graph) -> Result {
-        let outcome = self.run(graph, &graph.nodes()).and_then(|()| lock(&self.stream).synchronize());
+        let outcome = self.run(graph, graph.nodes()).and_then(|()| lock(&self.stream).synchronize());
         if let Err(Error::Lost(_)) = outcome {
             self.card.fail_quietly();
         }

@@ -187,7 +187,8 @@ fn every_transfer_reports_a_lost_device() {
     fn tensor(product: &Product, index: usize) -> ggml_abi::Tensor {
         product.context.tensors().nth(index).unwrap()
     }
-    let transfers: [(&str, fn(&Product)); 7] = [
+    type Transfer = fn(&Product);
+    let transfers: [(&str, Transfer); 7] = [
         ("read", |product| transfer::read(tensor(product, 1), 0, &mut [0; 4])),
         ("write", |product| transfer::write(tensor(product, 1), 0, &[0; 4])),
         ("clear", |product| product.buffer.clear(0)),
