@@ -86,7 +86,7 @@ impl Library {
         // SAFETY: the interface fixes the type of this function.
         unsafe {
             std::mem::transmute::<*mut c_void, ggml_backend_score_t>(self.0.symbol(c"ggml_backend_score"))
-                .map(|score| score())
+                .map(|score| ggml_exception::catch(|| score.may_throw()()).unwrap_or(0))
         }
     }
 
