@@ -40,6 +40,15 @@ const LINKABLE: [Linkable; 14] = [
 ];
 const VULKAN: &CStr = c"ggml_backend_vk_reg";
 
+/// Loads libggml's other names for good. Without a hook, the app's backends would otherwise bring the app's own.
+fn load_aliases() {
+    let Some(folder) = ggml_os::own_folder() else { return };
+    for alias in ["libggml-base.so.1", "libggml-cpu.so.1", "libggml-rpc.so.1"] {
+        // SAFETY: these libraries of ours have no code.
+        std::mem::forget(unsafe { Library::open(&folder.join(alias)) });
+    }
+}
+
 /// It is never closed, since its backends may have threads.
 pub struct AppGgml(ManuallyDrop<Library>);
 
@@ -51,6 +60,9 @@ impl AppGgml {
     pub unsafe fn open() -> Option<Self> {
         // This comes first: the hook, if there is one, gives our own library for it, and notes which was meant.
         let named = env::var_os("GUANACO_APP_GGML").filter(|path| !path.is_empty());
+        if named.is_some() {
+            load_aliases();
+        }
         // SAFETY: the caller trusts the library.
         let named = named.map(|path| unsafe { Library::open(path.as_ref()) });
         // SAFETY: as above.
