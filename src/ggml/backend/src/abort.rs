@@ -1,28 +1,14 @@
 //! Fatal errors: a broken promise in a call that has no way to fail.
 
 use std::backtrace::Backtrace;
-use std::cell::Cell;
 use std::fmt;
 use std::io::Write;
-use std::panic::{self, AssertUnwindSafe, Location};
+use std::panic::Location;
 use std::sync::{Mutex, PoisonError};
 
 use ggml_abi::ggml_abort_callback_t;
 
 static CALLBACK: Mutex<ggml_abort_callback_t> = Mutex::new(None);
-
-thread_local! {
-    static IS_RECOVERING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs `check`, in which [`abort!`](crate::abort!) or a panic gives an error and does not end the process.
-/// It must not call through a C interface, nor leave anything half done that is used afterwards.
-pub fn recover<T>(check: impl FnOnce() -> T) -> Result<T, String> {
-    let before = IS_RECOVERING.replace(true);
-    let result = panic::catch_unwind(AssertUnwindSafe(check));
-    IS_RECOVERING.set(before);
-    result.map_err(|cause| cause.downcast().map_or_else(|_| "a check failed".into(), |message| *message))
-}
 
 /// Sends the message of a fatal error to `callback`, or to stderr for `None`. Returns the callback before.
 ///
@@ -49,9 +35,6 @@ pub fn with_message(message: String) -> ! {
 #[cold]
 #[track_caller]
 pub fn at_caller(message: fmt::Arguments) -> ! {
-    if IS_RECOVERING.get() {
-        panic::resume_unwind(Box::new(message.to_string()));
-    }
     let place = Location::caller();
     with_message(format!("{}:{}: {message}", place.file(), place.line()))
 }

@@ -145,6 +145,13 @@ impl Graph {
         Tensor { raw: make(self.context_with_room(TENSORS_PER_OPERATOR)), graph: self }
     }
 
+    /// A tensor with no operator, whose size has been checked.
+    pub(crate) fn new_tensor(&self, ty: Type, shape: [usize; 4]) -> Tensor<'_> {
+        let ne = shape.map(|len| len as i64);
+        // SAFETY: the context has room, and `ne` has four entries.
+        self.node(|context| unsafe { sys::ggml_new_tensor(context, ty, 4, ne.as_ptr()) })
+    }
+
     /// The C pointers, for C code that will add at most `n_tensors` tensors.
     pub fn lend(&self, n_tensors: usize) -> (*mut ggml_context, *mut ggml_cgraph) {
         (self.context_with_room(n_tensors), self.raw)
@@ -163,9 +170,7 @@ impl Graph {
     pub fn input<const N: usize>(&self, ty: Type, shape: [usize; N]) -> Tensor<'_> {
         let shape = padded(shape);
         self.check_size(ty, shape);
-        let ne = shape.map(|len| len as i64);
-        // SAFETY: the context has room, and `ne` has four entries.
-        let input = self.node(|context| unsafe { sys::ggml_new_tensor(context, ty, 4, ne.as_ptr()) });
+        let input = self.new_tensor(ty, shape);
         input.raw.add_flag(ggml_tensor_flag::INPUT);
         input
     }

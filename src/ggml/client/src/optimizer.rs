@@ -49,13 +49,12 @@ pub struct OptimizerParams {
 
 /// Whether ggml can take a gradient back through a node.
 fn has_gradient(node: Tensor<'_>) -> bool {
-    let param = |index| node.raw.param::<i32>(index);
     match node.op() {
         Op::MUL_MAT => node.sources().all(|source| source.ty() == Type::F32),
         Op::UNARY => {
-            [Unary::RELU, Unary::SILU, Unary::SIGMOID, Unary::EXP, Unary::NEG].iter().any(|&it| it as i32 == param(0))
+            matches!(node.raw.unary_op(), Some(Unary::RELU | Unary::SILU | Unary::SIGMOID | Unary::EXP | Unary::NEG))
         }
-        Op::GLU => param(0) == Glu::SWIGLU as i32,
+        Op::GLU => node.raw.glu_op() == Some(Glu::SWIGLU),
         Op::NONE | Op::ADD | Op::SUB | Op::MUL | Op::DIV | Op::SQR | Op::SQRT | Op::LOG | Op::SCALE => true,
         Op::SUM_ROWS | Op::REPEAT | Op::RMS_NORM | Op::SOFT_MAX | Op::ROPE | Op::GET_ROWS | Op::SET_ROWS => true,
         Op::CPY | Op::CONT | Op::RESHAPE | Op::VIEW | Op::PERMUTE | Op::TRANSPOSE => true,

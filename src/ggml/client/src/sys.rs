@@ -56,7 +56,6 @@ unsafe extern "C" {
 
     pub fn ggml_reshape_4d(context: Context, a: Tensor, ne0: i64, ne1: i64, ne2: i64, ne3: i64) -> Tensor;
     pub fn ggml_cont_4d(context: Context, a: Tensor, ne0: i64, ne1: i64, ne2: i64, ne3: i64) -> Tensor;
-    pub fn ggml_repeat_4d(context: Context, a: Tensor, ne0: i64, ne1: i64, ne2: i64, ne3: i64) -> Tensor;
     pub fn ggml_view_1d(context: Context, a: Tensor, ne0: i64, offset: usize) -> Tensor;
     pub fn ggml_view_4d(
         context: Context,
@@ -72,36 +71,14 @@ unsafe extern "C" {
     ) -> Tensor;
     pub fn ggml_permute(context: Context, a: Tensor, to0: c_int, to1: c_int, to2: c_int, to3: c_int) -> Tensor;
     pub fn ggml_transpose(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_concat(context: Context, a: Tensor, b: Tensor, dim: c_int) -> Tensor;
-    pub fn ggml_pad(context: Context, a: Tensor, p0: c_int, p1: c_int, p2: c_int, p3: c_int) -> Tensor;
     pub fn ggml_cast(context: Context, a: Tensor, ty: ggml_type) -> Tensor;
     pub fn ggml_cpy(context: Context, from: Tensor, to: Tensor) -> Tensor;
     pub fn ggml_get_rows(context: Context, a: Tensor, rows: Tensor) -> Tensor;
     pub fn ggml_set_rows(context: Context, a: Tensor, values: Tensor, rows: Tensor) -> Tensor;
 
-    pub fn ggml_add(context: Context, a: Tensor, b: Tensor) -> Tensor;
-    pub fn ggml_sub(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_mul(context: Context, a: Tensor, b: Tensor) -> Tensor;
-    pub fn ggml_div(context: Context, a: Tensor, b: Tensor) -> Tensor;
-    pub fn ggml_add_id(context: Context, a: Tensor, b: Tensor, ids: Tensor) -> Tensor;
-    pub fn ggml_scale_bias(context: Context, a: Tensor, scale: f32, bias: f32) -> Tensor;
-    pub fn ggml_clamp(context: Context, a: Tensor, min: f32, max: f32) -> Tensor;
-    pub fn ggml_sqr(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_sqrt(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_log(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_unary(context: Context, a: Tensor, op: ggml_unary_op) -> Tensor;
-    pub fn ggml_glu_split(context: Context, gate: Tensor, up: Tensor, op: ggml_glu_op) -> Tensor;
-    pub fn ggml_swiglu_oai(context: Context, gate: Tensor, up: Tensor, alpha: f32, limit: f32) -> Tensor;
-    pub fn ggml_swiglu_clamp(context: Context, gate: Tensor, up: Tensor, limit: f32) -> Tensor;
-    pub fn ggml_xielu(context: Context, a: Tensor, alpha_n: f32, alpha_p: f32, beta: f32, eps: f32) -> Tensor;
     pub fn ggml_sum_rows(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
     pub fn ggml_rms_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
-    pub fn ggml_argmax(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_top_k(context: Context, a: Tensor, k: c_int) -> Tensor;
-    pub fn ggml_cumsum(context: Context, a: Tensor) -> Tensor;
-    pub fn ggml_fill(context: Context, a: Tensor, value: f32) -> Tensor;
-    pub fn ggml_argsort_top_k(context: Context, a: Tensor, k: c_int) -> Tensor;
 
     pub fn ggml_map_custom1_inplace(
         context: Context,
@@ -114,116 +91,8 @@ unsafe extern "C" {
     pub fn ggml_mul_mat(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_mul_mat_id(context: Context, experts: Tensor, b: Tensor, ids: Tensor) -> Tensor;
     pub fn ggml_mul_mat_set_hint(product: Tensor, hint: ggml_op_hint);
-    pub fn ggml_out_prod(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_prec_set_acc(product: Tensor, precision: ggml_prec) -> bool;
     pub fn ggml_prec_set_src(product: Tensor, precision: ggml_prec, source: c_int) -> bool;
-    pub fn ggml_soft_max_ext(context: Context, a: Tensor, mask: Option<Tensor>, scale: f32, max_bias: f32) -> Tensor;
-    pub fn ggml_soft_max_add_sinks(soft_max: Tensor, sinks: Option<Tensor>);
-    pub fn ggml_rope_set_offset(rope: Tensor, offset: c_int) -> Tensor;
-    pub fn ggml_rope_ext(
-        context: Context,
-        a: Tensor,
-        positions: Tensor,
-        factors: Option<Tensor>,
-        n_dims: c_int,
-        mode: c_int,
-        n_ctx_orig: c_int,
-        freq_base: f32,
-        freq_scale: f32,
-        ext_factor: f32,
-        attn_factor: f32,
-        beta_fast: f32,
-        beta_slow: f32,
-    ) -> Tensor;
-    pub fn ggml_rope_multi(
-        context: Context,
-        a: Tensor,
-        positions: Tensor,
-        factors: Option<Tensor>,
-        n_dims: c_int,
-        sections: *const c_int,
-        mode: c_int,
-        n_ctx_orig: c_int,
-        freq_base: f32,
-        freq_scale: f32,
-        ext_factor: f32,
-        attn_factor: f32,
-        beta_fast: f32,
-        beta_slow: f32,
-    ) -> Tensor;
-    pub fn ggml_lightning_indexer(context: Context, q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor;
-    pub fn ggml_dsv4_hc_comb(context: Context, mixes: Tensor, scale: Tensor, base: Tensor, eps: f32, n: i32) -> Tensor;
-    pub fn ggml_dsv4_hc_pre(context: Context, streams: Tensor, weights: Tensor) -> Tensor;
-    pub fn ggml_dsv4_hc_pre_gated(context: Context, streams: Tensor, gates: Tensor, scale: f32) -> Tensor;
-    pub fn ggml_dsv4_hc_post(
-        context: Context,
-        x: Tensor,
-        streams: Tensor,
-        shares: Tensor,
-        mixing: Option<Tensor>,
-    ) -> Tensor;
-    pub fn ggml_pool_2d(
-        context: Context,
-        a: Tensor,
-        op: ggml_op_pool,
-        k0: c_int,
-        k1: c_int,
-        s0: c_int,
-        s1: c_int,
-        p0: f32,
-        p1: f32,
-    ) -> Tensor;
-    pub fn ggml_l2_norm(context: Context, a: Tensor, eps: f32) -> Tensor;
-    pub fn ggml_ssm_conv(context: Context, steps: Tensor, kernel: Tensor) -> Tensor;
-    pub fn ggml_ssm_scan(
-        context: Context,
-        states: Tensor,
-        x: Tensor,
-        dt: Tensor,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        ids: Tensor,
-        snapshots: i64,
-    ) -> Tensor;
-    pub fn ggml_gated_delta_net(
-        context: Context,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        states: Tensor,
-        snapshots: i64,
-    ) -> Tensor;
-    pub fn ggml_gated_linear_attn(
-        context: Context,
-        k: Tensor,
-        v: Tensor,
-        q: Tensor,
-        g: Tensor,
-        states: Tensor,
-        scale: f32,
-    ) -> Tensor;
-    pub fn ggml_rwkv_wkv6(
-        context: Context,
-        k: Tensor,
-        v: Tensor,
-        r: Tensor,
-        first: Tensor,
-        decay: Tensor,
-        states: Tensor,
-    ) -> Tensor;
-    pub fn ggml_rwkv_wkv7(
-        context: Context,
-        r: Tensor,
-        w: Tensor,
-        k: Tensor,
-        v: Tensor,
-        a: Tensor,
-        b: Tensor,
-        states: Tensor,
-    ) -> Tensor;
     pub fn ggml_flash_attn_ext(
         context: Context,
         q: Tensor,
@@ -234,18 +103,6 @@ unsafe extern "C" {
         max_bias: f32,
         softcap: f32,
     ) -> Tensor;
-    pub fn ggml_flash_attn_ext_rows(
-        context: Context,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor,
-        rows: Tensor,
-        scale: f32,
-        max_bias: f32,
-        softcap: f32,
-    ) -> Tensor;
-    pub fn ggml_flash_attn_ext_add_sinks(attention: Tensor, sinks: Option<Tensor>);
 
     pub safe fn ggml_backend_cpu_buffer_type() -> Buft;
 }

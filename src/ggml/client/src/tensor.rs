@@ -128,18 +128,6 @@ impl<'g> Tensor<'g> {
         }
         self
     }
-
-    /// Gives up on the graph unless the operands suit the operator.
-    pub(crate) fn require(self, suitable: bool, operator: &str, others: &[Self]) {
-        if !suitable || others.iter().any(|other| other.graph != self.graph) {
-            let others: String = others.iter().map(|other| format!(", {other:?}")).collect();
-            self.graph.fail(format!("{operator} cannot take {self:?}{others}"));
-        }
-    }
-
-    pub(crate) fn is_float(self) -> bool {
-        matches!(self.ty(), Type::F32 | Type::F16 | Type::BF16)
-    }
 }
 
 impl fmt::Debug for Tensor<'_> {

@@ -117,6 +117,13 @@ impl Context {
         self.store(ggml_tensor::new(ty, ne), if self.no_alloc() { 0 } else { bytes })
     }
 
+    /// A tensor whose layout has no gaps, and a size that has been checked.
+    #[inline]
+    pub(crate) fn tensor_with_layout(self, layout: Layout) -> Tensor {
+        let tensor = ggml_tensor { nb: layout.nb, ..ggml_tensor::new(layout.ty, layout.ne) };
+        self.store(tensor, if self.no_alloc() { 0 } else { checked_bytes(layout.ty, layout.ne) })
+    }
+
     /// A contiguous tensor of the same type and shape.
     #[inline]
     pub fn tensor_like(self, model: Tensor) -> Tensor {

@@ -119,11 +119,11 @@ impl Tangle {
             // Mostly recent tensors, so that lives end.
             let [a, b] = [4, all.len()].map(|reach| all[all.len() - 1 - random.below(reach.min(all.len()))]);
             all.push(match random.below(6) {
-                0 => context.arithmetic(ggml_op::ADD, a, b, New),
-                1 => context.arithmetic(ggml_op::SUB, a, context.reshape(b, b.ne()), New),
+                0 => context.binary(ggml_op::ADD, a, b, New),
+                1 => context.binary(ggml_op::SUB, a, context.reshape(b, b.ne()), New),
                 2 => context.scale(a, 0.5, 0.25, New),
-                3 => context.normalize(ggml_op::RMS_NORM, context.mul_mat(a, b), 1e-3, New),
-                4 => context.contiguous(context.transpose(a), a.ne()),
+                3 => context.rms_norm(context.mul_mat(a, b), 1e-3, New),
+                4 => context.cont(context.transpose(a), a.ne()),
                 _ => context.unary(ggml_unary_op::TANH, a, New),
             });
         }

@@ -206,6 +206,13 @@ impl Tensor {
         field!(self.op = op.into());
     }
 
+    /// The caller keeps the new shape inside the tensor's memory.
+    #[inline]
+    pub fn set_shape(self, ne: [usize; GGML_MAX_DIMS], nb: [usize; GGML_MAX_DIMS]) {
+        field!(self.ne = ne.map(|len| len as i64));
+        field!(self.nb = nb);
+    }
+
     #[inline]
     pub fn set_src(self, index: usize, src: Option<Tensor>) {
         field!(self.src[index] = Self::ptr_or_null(src));

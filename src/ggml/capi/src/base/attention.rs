@@ -1,7 +1,8 @@
 //! Softmax, rotary position embedding and attention.
 
 use ggml_core::build::Target::{InPlace, New};
-use ggml_core::build::{self, Attention, Rope, amend};
+use ggml_core::build::amend;
+use ggml_ops::{FlashAttnExt, RopeParams};
 
 use crate::prelude::*;
 
@@ -58,7 +59,7 @@ pub extern "C-unwind" fn ggml_rope(
     n_dims: c_int,
     mode: c_int,
 ) -> Tensor {
-    ctx.rope(*a, *b, None, Rope::plain(n_dims, mode), New)
+    ctx.rope(*a, *b, None, RopeParams::plain(size(n_dims), mode), New)
 }
 
 /// `ggml_rope` in the memory of `a`.
@@ -70,7 +71,7 @@ pub extern "C-unwind" fn ggml_rope_inplace(
     n_dims: c_int,
     mode: c_int,
 ) -> Tensor {
-    ctx.rope(*a, *b, None, Rope::plain(n_dims, mode), InPlace)
+    ctx.rope(*a, *b, None, RopeParams::plain(size(n_dims), mode), InPlace)
 }
 
 /// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
@@ -246,16 +247,17 @@ fn settings(
     mode: c_int,
     n_ctx_orig: c_int,
     scaling: [f32; 6],
-) -> Rope {
+) -> RopeParams {
     let [freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow] = scaling;
     let sections = sections.map_or([0; 4], |sections| *sections);
-    Rope { n_dims, mode, sections, freq_base, freq_scale, n_ctx_orig, ext_factor, attn_factor, beta_fast, beta_slow }
+    let plain = RopeParams::plain(size(n_dims), mode);
+    RopeParams { sections, freq_base, freq_scale, n_ctx_orig, ext_factor, attn_factor, beta_fast, beta_slow, ..plain }
 }
 
 /// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_rope_set_offset(a: Arg<Tensor>, n_offs: c_int) -> Tensor {
-    amend::set_rope_offset(*a, n_offs);
+    amend::set_rope_offset(*a, size(n_offs));
     *a
 }
 
@@ -280,7 +282,7 @@ pub extern "C-unwind" fn ggml_flash_attn_ext(
     max_bias: f32,
     logit_softcap: f32,
 ) -> Tensor {
-    ctx.attention(*q, *k, *v, Attention { mask, kv_rows: None, scale, max_bias, logit_softcap })
+    ctx.flash_attn_ext(FlashAttnExt { mask, scale, max_bias, logit_softcap, ..FlashAttnExt::new(*q, *k, *v) })
 }
 
 /// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
@@ -297,25 +299,25 @@ pub extern "C-unwind" fn ggml_flash_attn_ext_rows(
     max_bias: f32,
     logit_softcap: f32,
 ) -> Tensor {
-    ctx.attention(*q, *k, *v, Attention { mask, kv_rows, scale, max_bias, logit_softcap })
+    ctx.flash_attn_ext(FlashAttnExt { mask, kv_rows, scale, max_bias, logit_softcap, ..FlashAttnExt::new(*q, *k, *v) })
 }
 
 /// The same as `ggml_prec_get_acc`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_flash_attn_ext_get_prec(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
-    build::accumulator_precision(*a)
+    amend::acc_prec(*a)
 }
 
 /// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_flash_attn_ext_set_n_kv_max(a: Arg<Tensor>, n_kv_max: i32) {
-    amend::set_max_visible_cells(*a, n_kv_max);
+    amend::set_n_kv_max(*a, size(n_kv_max));
 }
 
 /// Gives the attention `a` one more score for each head, which has no value.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_flash_attn_ext_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
-    amend::set_attention_sinks(*a, sinks);
+    amend::set_flash_attn_sinks(*a, sinks);
 }
 
 /// Always aborts: ggml defines no gradient for fused attention.

@@ -148,7 +148,7 @@ pub extern "C-unwind" fn ggml_dup_tensor(ctx: Arg<Context>, src: ConstArg<Tensor
 /// A tensor with the layout and the memory of `src`, and no operator.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_view_tensor(ctx: Arg<Context>, src: Arg<Tensor>) -> Tensor {
-    ctx.view_all(*src)
+    ctx.view_tensor(*src)
 }
 
 /// The context's oldest tensor, or NULL.

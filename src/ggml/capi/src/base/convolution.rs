@@ -1,6 +1,6 @@
 //! Convolutions. `a` is the kernel and `b` the input; `s`, `p` and `d` are stride, padding and dilation.
 
-use ggml_core::build::Window;
+use ggml_ops::ConvParams;
 
 use crate::prelude::*;
 
@@ -24,7 +24,7 @@ pub extern "C-unwind" fn ggml_im2col(
     is_2d: bool,
     dst_type: CEnum<ggml_type>,
 ) -> Tensor {
-    ctx.im2col(*a, *b, Window::new([s0, s1], [p0, p1], [d0, d1]), is_2d, known(dst_type))
+    ctx.im2col(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]), is_2d, known(dst_type))
 }
 
 /// `ggml_im2col` in three dimensions. The last dimension of both operands holds groups of `n_channels`.
@@ -45,7 +45,7 @@ pub extern "C-unwind" fn ggml_im2col_3d(
     d2: c_int,
     dst_type: CEnum<ggml_type>,
 ) -> Tensor {
-    ctx.im2col_3d(*a, *b, size(n_channels), Window::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]), known(dst_type))
+    ctx.im2col_3d(*a, *b, size(n_channels), ConvParams::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]), known(dst_type))
 }
 
 /// Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
@@ -64,7 +64,7 @@ pub extern "C-unwind" fn ggml_conv_1d(
     p0: c_int,
     d0: c_int,
 ) -> Tensor {
-    ctx.conv_1d(*a, *b, Window::new([s0], [p0], [d0]))
+    ctx.conv_1d(*a, *b, ConvParams::new([s0], [p0], [d0]))
 }
 
 /// `ggml_conv_1d`, padded by half the kernel.
@@ -76,7 +76,7 @@ pub extern "C-unwind" fn ggml_conv_1d_ph(
     s: c_int,
     d: c_int,
 ) -> Tensor {
-    ctx.conv_1d(*a, *b, Window::new([s], [half(*a, 0)], [d]))
+    ctx.conv_1d(*a, *b, ConvParams::new([s], [half(*a, 0)], [d]))
 }
 
 /// Each channel of `[length, channels]` with its own filter of `[width, 1, channels]`.
@@ -89,7 +89,7 @@ pub extern "C-unwind" fn ggml_conv_1d_dw(
     p0: c_int,
     d0: c_int,
 ) -> Tensor {
-    ctx.depthwise_conv_1d(*a, *b, Window::new([s0], [p0], [d0]))
+    ctx.conv_1d_dw(*a, *b, ConvParams::new([s0], [p0], [d0]))
 }
 
 /// `ggml_conv_1d_dw`, padded by half the kernel.
@@ -101,7 +101,7 @@ pub extern "C-unwind" fn ggml_conv_1d_dw_ph(
     s0: c_int,
     d0: c_int,
 ) -> Tensor {
-    ctx.depthwise_conv_1d(*a, *b, Window::new([s0], [half(*a, 0)], [d0]))
+    ctx.conv_1d_dw(*a, *b, ConvParams::new([s0], [half(*a, 0)], [d0]))
 }
 
 /// The transposed convolution with a kernel of `[width, filters, channels]`. `p0` must be 0, and `d0` 1.
@@ -114,7 +114,7 @@ pub extern "C-unwind" fn ggml_conv_transpose_1d(
     p0: c_int,
     d0: c_int,
 ) -> Tensor {
-    ctx.transposed_conv_1d(*a, *b, Window::new([s0], [p0], [d0]))
+    ctx.conv_transpose_1d(*a, *b, ConvParams::new([s0], [p0], [d0]))
 }
 
 /// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
@@ -130,19 +130,19 @@ pub extern "C-unwind" fn ggml_conv_2d(
     d0: c_int,
     d1: c_int,
 ) -> Tensor {
-    ctx.conv_2d(*a, *b, Window::new([s0, s1], [p0, p1], [d0, d1]))
+    ctx.conv_2d(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]))
 }
 
 /// `ggml_conv_2d` on patches that do not overlap, without padding.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_conv_2d_sk_p0(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.conv_2d(*a, *b, Window::new([0, 1].map(|dim| a.ne()[dim] as c_int), [0; 2], [1; 2]))
+    ctx.conv_2d(*a, *b, ConvParams::new([0, 1].map(|dim| a.ne()[dim] as c_int), [0; 2], [1; 2]))
 }
 
 /// `ggml_conv_2d` with a stride of 1, padded by half the kernel.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_conv_2d_s1_ph(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.conv_2d(*a, *b, Window::new([1; 2], [half(*a, 0), half(*a, 1)], [1; 2]))
+    ctx.conv_2d(*a, *b, ConvParams::new([1; 2], [half(*a, 0), half(*a, 1)], [1; 2]))
 }
 
 /// `ggml_conv_2d` in one node, without the memory for patches.
@@ -158,7 +158,7 @@ pub extern "C-unwind" fn ggml_conv_2d_direct(
     d0: c_int,
     d1: c_int,
 ) -> Tensor {
-    ctx.direct_conv_2d(*a, *b, Window::new([s0, s1], [p0, p1], [d0, d1]))
+    ctx.conv_2d_direct(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]))
 }
 
 /// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
@@ -174,7 +174,7 @@ pub extern "C-unwind" fn ggml_conv_2d_dw(
     d0: c_int,
     d1: c_int,
 ) -> Tensor {
-    ctx.depthwise_conv_2d(*a, *b, Window::new([s0, s1], [p0, p1], [d0, d1]))
+    ctx.conv_2d_dw(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]))
 }
 
 /// `ggml_conv_2d_dw` in one node. If the input has its channels innermost, so does the result.
@@ -190,7 +190,7 @@ pub extern "C-unwind" fn ggml_conv_2d_dw_direct(
     d0: c_int,
     d1: c_int,
 ) -> Tensor {
-    ctx.direct_depthwise_conv_2d(*a, *b, Window::new([s0, s1], [p0, p1], [d0, d1]))
+    ctx.conv_2d_dw_direct(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]))
 }
 
 /// The transposed convolution with a kernel of `[width, height, filters, channels]`, without padding.
@@ -201,7 +201,7 @@ pub extern "C-unwind" fn ggml_conv_transpose_2d_p0(
     b: Arg<Tensor>,
     stride: c_int,
 ) -> Tensor {
-    ctx.transposed_conv_2d(*a, *b, stride)
+    ctx.conv_transpose_2d(*a, *b, stride)
 }
 
 /// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
@@ -222,7 +222,7 @@ pub extern "C-unwind" fn ggml_conv_3d(
     d1: c_int,
     d2: c_int,
 ) -> Tensor {
-    ctx.conv_3d(*a, *b, size(n_channels), Window::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]))
+    ctx.conv_3d(*a, *b, size(n_channels), ConvParams::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]))
 }
 
 /// `ggml_conv_3d` in one node.
@@ -244,10 +244,10 @@ pub extern "C-unwind" fn ggml_conv_3d_direct(
     n_batch: c_int,
     n_channels_out: c_int,
 ) -> Tensor {
-    ctx.direct_conv_3d(
+    ctx.conv_3d_direct(
         *a,
         *b,
-        Window::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]),
-        [n_channels, n_batch, n_channels_out],
+        ConvParams::new([s0, s1, s2], [p0, p1, p2], [d0, d1, d2]),
+        [n_channels, n_batch, n_channels_out].map(size),
     )
 }

@@ -22,13 +22,13 @@ pub extern "C-unwind" fn ggml_dup_inplace(ctx: Arg<Context>, a: Arg<Tensor>) -> 
 /// `a + b`, with `b` repeated to the shape of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_add(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(ADD, *a, *b, New)
+    ctx.binary(ADD, *a, *b, New)
 }
 
 /// `ggml_add` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_add_inplace(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(ADD, *a, *b, InPlace)
+    ctx.binary(ADD, *a, *b, InPlace)
 }
 
 /// `a + b` in another type, for a quantized or 16-bit `a`.
@@ -39,49 +39,49 @@ pub extern "C-unwind" fn ggml_add_cast(
     b: Arg<Tensor>,
     r#type: CEnum<ggml_type>,
 ) -> Tensor {
-    ctx.add_as(*a, *b, known(r#type))
+    ctx.add_cast(*a, *b, known(r#type))
 }
 
 /// Adds to row `[i, j]` of `a` the row `ids[i, j]` of `b`. An id of -1 adds nothing.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_add_id(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, ids: Arg<Tensor>) -> Tensor {
-    ctx.add_by_id(*a, *b, *ids)
+    ctx.add_id(*a, *b, *ids)
 }
 
 /// `a - b`, with `b` repeated to the shape of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_sub(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(SUB, *a, *b, New)
+    ctx.binary(SUB, *a, *b, New)
 }
 
 /// `ggml_sub` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_sub_inplace(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(SUB, *a, *b, InPlace)
+    ctx.binary(SUB, *a, *b, InPlace)
 }
 
 /// `a * b`, with `b` repeated to the shape of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_mul(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(MUL, *a, *b, New)
+    ctx.binary(MUL, *a, *b, New)
 }
 
 /// `ggml_mul` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_mul_inplace(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(MUL, *a, *b, InPlace)
+    ctx.binary(MUL, *a, *b, InPlace)
 }
 
 /// `a / b`, with `b` repeated to the shape of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_div(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(DIV, *a, *b, New)
+    ctx.binary(DIV, *a, *b, New)
 }
 
 /// `ggml_div` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_div_inplace(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.arithmetic(DIV, *a, *b, InPlace)
+    ctx.binary(DIV, *a, *b, InPlace)
 }
 
 /// `s * a`.

@@ -75,19 +75,19 @@ pub extern "C-unwind" fn ggml_timestep_embedding(
 /// squares]`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_win_part(ctx: Arg<Context>, a: Arg<Tensor>, w: c_int) -> Tensor {
-    ctx.split_windows(*a, size(w))
+    ctx.win_part(*a, size(w))
 }
 
 /// Joins such squares into an image of width `w0` and height `h0`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_win_unpart(ctx: Arg<Context>, a: Arg<Tensor>, w0: c_int, h0: c_int, w: c_int) -> Tensor {
-    ctx.join_windows(*a, size(w0), size(h0), size(w))
+    ctx.win_unpart(*a, size(w0), size(h0), size(w))
 }
 
 /// The row of `a` for the distance between each of `qh` queries and each of as many keys.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_get_rel_pos(ctx: Arg<Context>, a: Arg<Tensor>, qh: c_int, kh: c_int) -> Tensor {
-    ctx.relative_positions(*a, size(qh), size(kh))
+    ctx.get_rel_pos(*a, size(qh), size(kh))
 }
 
 /// Adds to the attention scores `a` the term `pw` for each key's column and `ph` for its row.
@@ -98,7 +98,7 @@ pub extern "C-unwind" fn ggml_add_rel_pos(
     pw: Arg<Tensor>,
     ph: Arg<Tensor>,
 ) -> Tensor {
-    ctx.add_relative_positions(*a, *pw, *ph, New)
+    ctx.add_rel_pos(*a, *pw, *ph, New)
 }
 
 /// `ggml_add_rel_pos` in the memory of `a`.
@@ -109,5 +109,5 @@ pub extern "C-unwind" fn ggml_add_rel_pos_inplace(
     pw: Arg<Tensor>,
     ph: Arg<Tensor>,
 ) -> Tensor {
-    ctx.add_relative_positions(*a, *pw, *ph, InPlace)
+    ctx.add_rel_pos(*a, *pw, *ph, InPlace)
 }

@@ -1,7 +1,7 @@
 //! Views, copies, and other ways to move elements without changing them. Strides and offsets are in bytes.
 
-use ggml_core::build::Region;
 use ggml_core::build::Target::{InPlace, New};
+use ggml_ops::Region;
 
 use crate::prelude::*;
 
@@ -45,7 +45,7 @@ pub extern "C-unwind" fn ggml_reshape_4d(
 /// A vector in the memory of `a`, `offset` bytes from its start.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_view_1d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, offset: usize) -> Tensor {
-    ctx.flat_view(*a, size(ne0), offset)
+    ctx.view_1d(*a, size(ne0), offset)
 }
 
 /// A matrix in the memory of `a`, whose rows are `nb1` bytes apart.
@@ -116,25 +116,25 @@ pub extern "C-unwind" fn ggml_transpose(ctx: Arg<Context>, a: Arg<Tensor>) -> Te
 /// A contiguous copy.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cont(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
-    ctx.contiguous(*a, a.ne())
+    ctx.cont(*a, a.ne())
 }
 
 /// A contiguous copy, as a vector.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cont_1d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64) -> Tensor {
-    ctx.contiguous(*a, shape(&[ne0]))
+    ctx.cont(*a, shape(&[ne0]))
 }
 
 /// A contiguous copy, as a matrix.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cont_2d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64) -> Tensor {
-    ctx.contiguous(*a, shape(&[ne0, ne1]))
+    ctx.cont(*a, shape(&[ne0, ne1]))
 }
 
 /// A contiguous copy in three dimensions.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cont_3d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64, ne2: i64) -> Tensor {
-    ctx.contiguous(*a, shape(&[ne0, ne1, ne2]))
+    ctx.cont(*a, shape(&[ne0, ne1, ne2]))
 }
 
 /// A contiguous copy in four dimensions.
@@ -147,13 +147,13 @@ pub extern "C-unwind" fn ggml_cont_4d(
     ne2: i64,
     ne3: i64,
 ) -> Tensor {
-    ctx.contiguous(*a, shape(&[ne0, ne1, ne2, ne3]))
+    ctx.cont(*a, shape(&[ne0, ne1, ne2, ne3]))
 }
 
 /// Converts `a` into the memory of `b`, which has as many elements. The result stands for `b` after that.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cpy(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.copy(*a, *b)
+    ctx.cpy(*a, *b)
 }
 
 /// A copy in another type. Floats become integers by losing their fraction.
@@ -173,7 +173,7 @@ pub extern "C-unwind" fn ggml_acc(
     nb3: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.accumulate(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, New)
+    ctx.acc(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, New)
 }
 
 /// `ggml_acc` in the memory of `a`.
@@ -187,7 +187,7 @@ pub extern "C-unwind" fn ggml_acc_inplace(
     nb3: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.accumulate(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, InPlace)
+    ctx.acc(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, InPlace)
 }
 
 /// `a` with `b` in place of the part of it that has these strides and this offset, in bytes.
@@ -201,7 +201,7 @@ pub extern "C-unwind" fn ggml_set(
     nb3: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.overwrite(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, New)
+    ctx.set(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, New)
 }
 
 /// `ggml_set` in the memory of `a`.
@@ -215,14 +215,14 @@ pub extern "C-unwind" fn ggml_set_inplace(
     nb3: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.overwrite(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, InPlace)
+    ctx.set(*a, *b, Region { strides: [nb1, nb2, nb3], offset }, InPlace)
 }
 
 /// `ggml_set` with the strides of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_set_1d(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, offset: usize) -> Tensor {
     let [_, strides @ ..] = a.nb();
-    ctx.overwrite(*a, *b, Region { strides, offset }, New)
+    ctx.set(*a, *b, Region { strides, offset }, New)
 }
 
 /// `ggml_set_1d` in the memory of `a`.
@@ -234,7 +234,7 @@ pub extern "C-unwind" fn ggml_set_1d_inplace(
     offset: usize,
 ) -> Tensor {
     let [_, strides @ ..] = a.nb();
-    ctx.overwrite(*a, *b, Region { strides, offset }, InPlace)
+    ctx.set(*a, *b, Region { strides, offset }, InPlace)
 }
 
 /// `ggml_set` with the strides of `a`, but for that of rows.
@@ -246,7 +246,7 @@ pub extern "C-unwind" fn ggml_set_2d(
     nb1: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.overwrite(*a, *b, Region { strides: [nb1, a.nb()[2], a.nb()[3]], offset }, New)
+    ctx.set(*a, *b, Region { strides: [nb1, a.nb()[2], a.nb()[3]], offset }, New)
 }
 
 /// `ggml_set_2d` in the memory of `a`.
@@ -258,7 +258,7 @@ pub extern "C-unwind" fn ggml_set_2d_inplace(
     nb1: usize,
     offset: usize,
 ) -> Tensor {
-    ctx.overwrite(*a, *b, Region { strides: [nb1, a.nb()[2], a.nb()[3]], offset }, InPlace)
+    ctx.set(*a, *b, Region { strides: [nb1, a.nb()[2], a.nb()[3]], offset }, InPlace)
 }
 
 /// The rows of `a` that the `I32` indices `b` name, as `F32` (or `I32` if `a` is). Each row of `b` picks from its own
@@ -363,7 +363,7 @@ pub extern "C-unwind" fn ggml_pad_ext_circular(
 /// Extends each row by `p0` and `p1` elements, mirrored about its first and its last.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_pad_reflect_1d(ctx: Arg<Context>, a: Arg<Tensor>, p0: c_int, p1: c_int) -> Tensor {
-    ctx.pad_reflected(*a, size(p0), size(p1))
+    ctx.pad_reflect_1d(*a, size(p0), size(p1))
 }
 
 /// Shifts each dimension. What leaves at one end enters at the other.

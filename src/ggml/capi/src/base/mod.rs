@@ -8,7 +8,7 @@ mod elementwise;
 mod graph;
 mod images;
 mod layout;
-mod products;
+mod matrices;
 mod recurrent;
 mod reductions;
 pub mod system;

@@ -37,7 +37,7 @@ pub extern "C-unwind" fn ggml_rwkv_wkv6(
     td: Arg<Tensor>,
     state: Arg<Tensor>,
 ) -> Tensor {
-    ctx.rwkv6([*k, *v, *r, *tf, *td, *state])
+    ctx.rwkv_wkv6([*k, *v, *r, *tf, *td, *state])
 }
 
 /// RWKV-7's recurrence. The result holds the outputs, and then the final states.
@@ -52,7 +52,7 @@ pub extern "C-unwind" fn ggml_rwkv_wkv7(
     b: Arg<Tensor>,
     state: Arg<Tensor>,
 ) -> Tensor {
-    ctx.rwkv7([*r, *w, *k, *v, *a, *b, *state])
+    ctx.rwkv_wkv7([*r, *w, *k, *v, *a, *b, *state])
 }
 
 /// Gated linear attention. The result holds the outputs, and then the final states.
@@ -66,7 +66,7 @@ pub extern "C-unwind" fn ggml_gated_linear_attn(
     state: Arg<Tensor>,
     scale: f32,
 ) -> Tensor {
-    ctx.gated_linear_attention([*k, *v, *q, *g, *state], scale)
+    ctx.gated_linear_attn([*k, *v, *q, *g, *state], scale)
 }
 
 /// The gated delta rule, on rows of `[len, heads, tokens, sequences]`. The gate `g` is one number a head or one an
@@ -96,13 +96,13 @@ pub extern "C-unwind" fn ggml_dsv4_hc_comb(
     eps: f32,
     n_iter: i32,
 ) -> Tensor {
-    ctx.stream_mixer(*mixes, *scale, *base, eps, n_iter)
+    ctx.dsv4_hc_comb(*mixes, *scale, *base, eps, size(n_iter))
 }
 
 /// The weighted sum of residual streams: `[len, streams, tokens]` and `[streams, tokens]` give `[len, tokens]`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_dsv4_hc_pre(ctx: Arg<Context>, x: Arg<Tensor>, weights: Arg<Tensor>) -> Tensor {
-    ctx.read_streams(*x, *weights, None)
+    ctx.dsv4_hc_pre(*x, *weights, None)
 }
 
 /// The sum over the streams of `scale * x * sigmoid(gate)`.
@@ -113,7 +113,7 @@ pub extern "C-unwind" fn ggml_dsv4_hc_pre_gated(
     gate: Arg<Tensor>,
     scale: f32,
 ) -> Tensor {
-    ctx.read_streams(*x, *gate, Some(scale))
+    ctx.dsv4_hc_pre(*x, *gate, Some(scale))
 }
 
 /// The `residual` streams, mixed by `comb` unless that is NULL, each plus a layer's output `x` times its weight in
@@ -126,5 +126,5 @@ pub extern "C-unwind" fn ggml_dsv4_hc_post(
     post: Arg<Tensor>,
     comb: Option<Tensor>,
 ) -> Tensor {
-    ctx.write_streams(*x, *residual, *post, comb)
+    ctx.dsv4_hc_post(*x, *residual, *post, comb)
 }

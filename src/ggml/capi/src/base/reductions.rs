@@ -1,6 +1,5 @@
 //! Sums, norms and rankings.
 
-use ggml_abi::ggml_op::{L2_NORM, NORM, RMS_NORM};
 use ggml_core::build::Target::{InPlace, New};
 
 use crate::prelude::*;
@@ -20,7 +19,7 @@ pub extern "C-unwind" fn ggml_sum_rows(ctx: Arg<Context>, a: Arg<Tensor>) -> Ten
 /// The running sum along each row.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cumsum(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
-    ctx.cumulative_sum(*a)
+    ctx.cumsum(*a)
 }
 
 /// The mean of each row.
@@ -38,43 +37,43 @@ pub extern "C-unwind" fn ggml_count_equal(ctx: Arg<Context>, a: Arg<Tensor>, b: 
 /// Each row with mean 0 and variance 1.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(NORM, *a, eps, New)
+    ctx.norm(*a, eps, New)
 }
 
 /// `ggml_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(NORM, *a, eps, InPlace)
+    ctx.norm(*a, eps, InPlace)
 }
 
 /// Each row divided by its root mean square.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_rms_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(RMS_NORM, *a, eps, New)
+    ctx.rms_norm(*a, eps, New)
 }
 
 /// `ggml_rms_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_rms_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(RMS_NORM, *a, eps, InPlace)
+    ctx.rms_norm(*a, eps, InPlace)
 }
 
 /// Each row divided by its length, or by `eps` if that is more.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_l2_norm(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(L2_NORM, *a, eps, New)
+    ctx.l2_norm(*a, eps, New)
 }
 
 /// `ggml_l2_norm` in the memory of `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_l2_norm_inplace(ctx: Arg<Context>, a: Arg<Tensor>, eps: f32) -> Tensor {
-    ctx.normalize(L2_NORM, *a, eps, InPlace)
+    ctx.l2_norm(*a, eps, InPlace)
 }
 
 /// Each of `n_groups` groups of channels (dimension 2) with mean 0 and variance 1.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_group_norm(ctx: Arg<Context>, a: Arg<Tensor>, n_groups: c_int, eps: f32) -> Tensor {
-    ctx.group_norm(*a, n_groups, eps, New)
+    ctx.group_norm(*a, size(n_groups), eps, New)
 }
 
 /// `ggml_group_norm` in the memory of `a`.
@@ -85,7 +84,7 @@ pub extern "C-unwind" fn ggml_group_norm_inplace(
     n_groups: c_int,
     eps: f32,
 ) -> Tensor {
-    ctx.group_norm(*a, n_groups, eps, InPlace)
+    ctx.group_norm(*a, size(n_groups), eps, InPlace)
 }
 
 /// The index of the largest element in each row of a matrix.
@@ -103,7 +102,7 @@ pub extern "C-unwind" fn ggml_argsort(ctx: Arg<Context>, a: Arg<Tensor>, order: 
 /// The indices of each row's `k` largest elements, largest first.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_argsort_top_k(ctx: Arg<Context>, a: Arg<Tensor>, k: c_int) -> Tensor {
-    ctx.sorted_top_k(*a, size(k))
+    ctx.argsort_top_k(*a, size(k))
 }
 
 /// The indices of each row's `k` largest elements, in any order.

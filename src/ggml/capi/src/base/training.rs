@@ -1,14 +1,15 @@
 //! Losses, the steps of optimizers, and the operators that only gradients need.
 
+use ggml_core::build::Pooling;
 use ggml_core::build::Target::{InPlace, New};
-use ggml_core::build::{Pooling, Window};
+use ggml_ops::ConvParams;
 
 use crate::prelude::*;
 
 /// The mean over rows of the cross entropy between the logits `a` and the probabilities `b`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_cross_entropy_loss(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.cross_entropy(*a, *b)
+    ctx.cross_entropy_loss(*a, *b)
 }
 
 /// The gradient by the logits `b`, given the loss's gradient `a` and the probabilities `c`.
@@ -19,19 +20,19 @@ pub extern "C-unwind" fn ggml_cross_entropy_loss_back(
     b: Arg<Tensor>,
     c: Arg<Tensor>,
 ) -> Tensor {
-    ctx.cross_entropy_back(*a, *b, *c)
+    ctx.cross_entropy_loss_back(*a, *b, *c)
 }
 
 /// The gradient by SiLU's input `b`, given that of its result, `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_silu_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.activation_back(ggml_op::SILU_BACK, *a, *b)
+    ctx.silu_back(*a, *b)
 }
 
 /// The gradient by the sigmoid's input `b`, given that of its result, `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_sigmoid_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.activation_back(ggml_op::SIGMOID_BACK, *a, *b)
+    ctx.sigmoid_back(*a, *b)
 }
 
 /// The gradient by the norm's input `b`, given that of its result, `a`.
@@ -99,7 +100,7 @@ pub unsafe extern "C-unwind" fn ggml_im2col_back(
 ) -> Tensor {
     // SAFETY: there are four lengths.
     let ne = shape(unsafe { array(ne, 4) });
-    ctx.im2col_back(*a, *b, ne, Window::new([s0, s1], [p0, p1], [d0, d1]), is_2d)
+    ctx.im2col_back(*a, *b, ne, ConvParams::new([s0, s1], [p0, p1], [d0, d1]), is_2d)
 }
 
 /// The gradient by the input `af` of `ggml_pool_2d`, given that of its result, `a`.
@@ -116,7 +117,7 @@ pub extern "C-unwind" fn ggml_pool_2d_back(
     p0: f32,
     p1: f32,
 ) -> Tensor {
-    ctx.pool_2d_back(*a, *af, Pooling { kind: known(op), size: [k0, k1], stride: [s0, s1], padding: [p0, p1] })
+    ctx.pool_2d_back(*a, *af, Pooling { kind: known(op), size: [k0, k1], stride: [s0, s1], padding: [p0, p1] }.params())
 }
 
 /// One AdamW step on the parameter `a` and its moments `m` and `v`, in place. `adamw_params` holds the learning rate,
@@ -130,7 +131,7 @@ pub extern "C-unwind" fn ggml_opt_step_adamw(
     v: Arg<Tensor>,
     adamw_params: Arg<Tensor>,
 ) -> Tensor {
-    ctx.adamw_step(*a, *grad, [*m, *v], *adamw_params)
+    ctx.opt_step_adamw(*a, *grad, [*m, *v], *adamw_params)
 }
 
 /// One step of gradient descent on the parameter `a`, in place. `sgd_params` holds the learning rate and the weight
@@ -142,5 +143,5 @@ pub extern "C-unwind" fn ggml_opt_step_sgd(
     grad: Arg<Tensor>,
     sgd_params: Arg<Tensor>,
 ) -> Tensor {
-    ctx.sgd_step(*a, *grad, *sgd_params)
+    ctx.opt_step_sgd(*a, *grad, *sgd_params)
 }

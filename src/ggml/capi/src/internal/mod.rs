@@ -8,6 +8,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use ::ggml_backend::{host, log, transfer};
 use ggml_core::build::amend;
 use ggml_core::{alloc, graph};
+use ggml_ops::RopeParams;
 
 use crate::prelude::*;
 
@@ -71,7 +72,11 @@ pub extern "C-unwind" fn ggml_rope_yarn_corr_dims(
     truncate: bool,
     dims: Out<[f32; 2]>,
 ) {
-    store(dims, yarn_ramp(n_dims, n_ctx_orig, freq_base, [beta_fast, beta_slow], truncate));
+    let plain = RopeParams::plain(size(n_dims), GGML_ROPE_TYPE_NORMAL);
+    store(
+        dims,
+        RopeParams { n_ctx_orig, freq_base, beta_fast, beta_slow, untruncated: !truncate, ..plain }.yarn_corr_dims(),
+    );
 }
 
 /// What `ggml_rope_set_truncate` has set.

@@ -30,6 +30,6 @@ impl Tensor<'_> {
     pub fn passing(self, clock: &Clock) -> Self {
         self.graph.clocks.borrow_mut().push(clock.clone());
         let reading = Arc::as_ptr(&clock.0).cast_mut().cast();
-        node!(self, ggml_map_custom1_inplace(self.raw, Some(note), 1, reading))
+        build!(self, ggml_map_custom1_inplace(self.raw, Some(note), 1, reading))
     }
 }

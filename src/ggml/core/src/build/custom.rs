@@ -1,8 +1,9 @@
 //! Operators that call the caller's functions.
 
+use ::ggml_backend::require;
 use ggml_abi::*;
 
-use super::{Target, define};
+use super::Target;
 use crate::Context;
 
 impl Context {
@@ -18,8 +19,12 @@ impl Context {
         call: ggml_custom_op_params<F>,
         target: Target,
     ) -> Tensor {
-        // SAFETY: the caller's promise.
-        unsafe { Self::custom(self.target(first, target), op, &[&[Some(first)], others].concat(), call) }
+        let result = match target {
+            Target::New => self.tensor_like(first),
+            Target::InPlace => self.view_tensor(first),
+        };
+        // SAFETY: the caller has promised what `custom` asks of the function.
+        unsafe { Self::custom(result, op, &[&[Some(first)], others].concat(), call) }
     }
 
     /// Makes `result` the result of a custom operator.
@@ -34,8 +39,8 @@ impl Context {
     ) -> Tensor {
         const { assert!(size_of::<ggml_custom_op_params<F>>() <= GGML_MAX_OP_PARAMS) };
         let n_tasks = call.n_tasks;
-        check!(sources => sources.len() <= GGML_MAX_SRC);
-        check!(n_tasks => op == ggml_op::CUSTOM || n_tasks > 0 || n_tasks == GGML_N_TASKS_MAX);
+        require!(sources.len() <= GGML_MAX_SRC, "a node cannot have {} sources", sources.len());
+        require!(op == ggml_op::CUSTOM || n_tasks > 0 || n_tasks == GGML_N_TASKS_MAX, "n_tasks cannot be {n_tasks}");
         let mut params = [0; 16];
         let place = params.as_mut_ptr().cast::<ggml_custom_op_params<F>>();
         // SAFETY: the struct fits. Writing it field by field leaves its padding zero.
@@ -44,6 +49,11 @@ impl Context {
             (&raw mut (*place).n_tasks).write_unaligned(call.n_tasks);
             (&raw mut (*place).userdata).write_unaligned(call.userdata);
         }
-        define(result, op, sources, &params)
+        result.set_op(op);
+        result.set_op_params(params);
+        for (index, &source) in sources.iter().enumerate() {
+            result.set_src(index, source);
+        }
+        result
     }
 }

@@ -1,87 +1,94 @@
 //! Functions of single elements, and of the elements at one position in two tensors.
 
-use ggml_abi::ggml_type::*;
-use ggml_abi::*;
+use ggml_abi::{Tensor, ggml_glu_op, ggml_op, ggml_type, ggml_unary_op};
+use ggml_ops::{Add, AddId, Arange, Binary, Clamp, Fill, Glu, LeakyRelu, Map, Op, Scale, Unary, XieluParams};
 
-use super::{Target, with_row_len};
+use super::Target;
 use crate::Context;
 
 impl Context {
-    /// An operator with one operand and no options, such as `SQR`.
-    pub fn map(self, op: ggml_op, a: Tensor, target: Target) -> Tensor {
-        node!(self.target(a, target), (op)(a))
+    /// `DUP`, `SQR`, `SQRT`, `LOG`, `SIN` or `COS`.
+    pub fn map(self, kind: ggml_op, a: Tensor, target: Target) -> Tensor {
+        let op = match kind {
+            ggml_op::DUP => Op::Dup,
+            ggml_op::SQR => Op::Sqr,
+            ggml_op::SQRT => Op::Sqrt,
+            ggml_op::LOG => Op::Log,
+            ggml_op::SIN => Op::Sin,
+            ggml_op::COS => Op::Cos,
+            _ => panic!("{kind:?} is no function of one element"),
+        };
+        self.node_at(target, a, op(Map { a }))
     }
 
     pub fn unary(self, function: ggml_unary_op, a: Tensor, target: Target) -> Tensor {
-        check!(a => a.is_contiguous_rows());
-        node!(self.target(a, target), UNARY(a)[function as i32])
+        self.node_at(target, a, Op::Unary(Unary::new(function, a)))
     }
 
-    /// `ADD`, `SUB`, `MUL` or `DIV`, with `b` repeated to the shape of `a`.
-    pub fn arithmetic(self, op: ggml_op, a: Tensor, b: Tensor, target: Target) -> Tensor {
-        check!(op, a, b => b.can_repeat(a));
-        node!(self.target(a, target), (op)(a, b))
+    /// `ADD`, `SUB`, `MUL` or `DIV`.
+    pub fn binary(self, kind: ggml_op, a: Tensor, b: Tensor, target: Target) -> Tensor {
+        let op = match kind {
+            ggml_op::ADD => Op::Add(Add::new(a, b)),
+            ggml_op::SUB => Op::Sub(Binary { a, b }),
+            ggml_op::MUL => Op::Mul(Binary { a, b }),
+            ggml_op::DIV => Op::Div(Binary { a, b }),
+            _ => panic!("{kind:?} is no function of two elements"),
+        };
+        self.node_at(target, a, op)
     }
 
-    pub fn add_as(self, a: Tensor, b: Tensor, ty: ggml_type) -> Tensor {
-        check!(a, b => b.can_repeat(a), a.ne()[0] == b.ne()[0], a.ty().is_quantized() || matches!(a.ty(), F16 | BF16));
-        node!(self.tensor(ty, a.ne()), ADD(a, b))
+    pub fn add_cast(self, a: Tensor, b: Tensor, ty: ggml_type) -> Tensor {
+        self.node(Op::Add(Add { a, b, ty }))
     }
 
-    pub fn add_by_id(self, a: Tensor, b: Tensor, ids: Tensor) -> Tensor {
-        check!(a, b, ids => a.ne()[0] == b.ne()[0], a.ne()[1..3] == ids.ne()[..2], ids.ty() == I32);
-        node!(self.tensor_like(a), ADD_ID(a, b, ids))
+    pub fn add_id(self, a: Tensor, table: Tensor, ids: Tensor) -> Tensor {
+        self.node(Op::AddId(AddId { a, table, ids }))
     }
 
-    pub fn scale(self, a: Tensor, factor: f32, bias: f32, target: Target) -> Tensor {
-        check!(a => a.is_contiguous_rows());
-        node!(self.target(a, target), SCALE(a)[factor, bias])
+    pub fn scale(self, a: Tensor, scale: f32, bias: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::Scale(Scale { a, scale, bias }))
     }
 
     pub fn clamp(self, a: Tensor, min: f32, max: f32, target: Target) -> Tensor {
-        node!(self.target(a, target), CLAMP(a)[min, max])
+        self.node_at(target, a, Op::Clamp(Clamp { a, min, max }))
     }
 
     pub fn fill(self, a: Tensor, value: f32, target: Target) -> Tensor {
-        check!(a => matches!(a.ty(), F32 | F16), a.is_contiguous());
-        node!(self.target(a, target), FILL(a)[value])
+        self.node_at(target, a, Op::Fill(Fill { a, value }))
     }
 
-    pub fn leaky_relu(self, a: Tensor, slope: f32, target: Target) -> Tensor {
-        node!(self.target(a, target), LEAKY_RELU(a)[slope])
+    pub fn leaky_relu(self, a: Tensor, negative_slope: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::LeakyRelu(LeakyRelu { a, negative_slope }))
     }
 
-    /// The alphas are as trained, before the softplus that keeps them positive.
+    /// The alphas are as trained.
     pub fn xielu(self, a: Tensor, alpha_n: f32, alpha_p: f32, beta: f32, eps: f32) -> Tensor {
-        let softplus = |x: f32| if x > 20.0 { x } else { (1.0 + x.exp()).ln() };
-        let function = ggml_unary_op::XIELU as i32;
-        node!(self.tensor_like(a), UNARY(a)[function, beta + softplus(alpha_n), softplus(alpha_p), beta, eps])
+        let xielu = XieluParams::from_trained(alpha_n, alpha_p, beta, eps);
+        self.node(Op::Unary(Unary { a, function: ggml_unary_op::XIELU, xielu }))
     }
 
     /// The activation of one half of each row, times the other half. `swapped` activates the second half.
     pub fn glu_of_halves(self, function: ggml_glu_op, a: Tensor, swapped: bool) -> Tensor {
-        check!(a => a.is_contiguous_from(1));
-        node!(self.tensor(a.ty(), with_row_len(a.ne(), a.ne()[0] / 2)), GLU(a)[function as i32, swapped])
+        self.node(Op::Glu(Glu { swapped, ..Glu::new(function, a, None) }))
     }
 
-    /// The activation of `a`, times `b`. Without `b`, the two are the halves of each row of `a`.
-    pub fn glu(self, function: ggml_glu_op, a: Tensor, b: Option<Tensor>) -> Tensor {
-        let Some(b) = b else { return self.glu_of_halves(function, a, false) };
-        check!(a, b => a.is_contiguous_from(1), b.is_contiguous_from(1), a.same_shape(b), a.ty() == b.ty());
-        node!(self.tensor_like(a), GLU(a, b)[function as i32])
+    pub fn glu(self, function: ggml_glu_op, gate: Tensor, up: Option<Tensor>) -> Tensor {
+        self.node(Op::Glu(Glu::new(function, gate, up)))
     }
 
-    /// [`glu`](Self::glu) for the functions that clamp their operands.
-    pub fn clamped_glu(self, function: ggml_glu_op, a: Tensor, b: Option<Tensor>, alpha: f32, limit: f32) -> Tensor {
-        let result = self.glu(function, a, b);
-        result.set_param(2, alpha);
-        result.set_param(3, limit);
-        result
+    /// `SWIGLU_OAI` or `SWIGLU_CLAMP`.
+    pub fn clamped_glu(
+        self,
+        function: ggml_glu_op,
+        gate: Tensor,
+        up: Option<Tensor>,
+        alpha: f32,
+        limit: f32,
+    ) -> Tensor {
+        self.node(Op::Glu(Glu { alpha, limit, ..Glu::new(function, gate, up) }))
     }
 
     pub fn arange(self, start: f32, stop: f32, step: f32) -> Tensor {
-        check!(start, stop, step => stop > start, step > 0.0);
-        let len = ((stop - start) / step).ceil() as usize;
-        node!(self.tensor(F32, [len, 1, 1, 1]), ARANGE()[start, stop, step])
+        self.node(Op::Arange(Arange { start, stop, step }))
     }
 }

@@ -1,56 +1,31 @@
-//! The methods of [`Context`] that describe a computation. Each checks its operands and returns a new node.
-//!
-//! The order of a node's sources and the layout of its `op_params` are part of the plug-in ABI.
-//! Shapes are written as in `ne`, the fastest-varying dimension first.
-
-use ggml_abi::{Tensor, ggml_op};
-
-use crate::Context;
-
-/// Makes a tensor the result of an operator: `node!(result, OP(sources) [op_params])`.
-macro_rules! node {
-    ($result:expr, $op:ident $($rest:tt)+) => { node!($result, (ggml_abi::ggml_op::$op) $($rest)+) };
-    ($result:expr, ($op:expr) ($($source:expr),*) $([$($param:expr),*])?) => {
-        $crate::build::define($result, $op, &[$($source.into()),*], &[$($(ggml_abi::OpParam::to_slot($param)),*)?])
-    };
-}
-
-/// Aborts unless each condition holds, with a message that describes the listed operands.
-macro_rules! check {
-    ($($operand:ident),+ => $($condition:expr),+ $(,)?) => {{
-        let failed = None$(.or_else(|| std::ops::Not::not($condition).then_some(stringify!($condition))))+;
-        if let Some(condition) = failed {
-            ::ggml_backend::abort!(concat!("`{}` is false", $(", ", stringify!($operand), " = {:?}"),+), condition, $($operand),+)
-        }
-    }};
-}
+//! The methods of [`Context`] that add a node to a graph. `ggml_ops` has each operator's rules, and a builder aborts
+//! if its operands break them.
 
 mod attention;
 mod convolution;
+mod copy;
 mod custom;
 mod elementwise;
 mod hyper_connections;
 mod images;
-mod layout;
-mod products;
+mod matrices;
 mod recurrent;
 mod reductions;
 mod rope;
-mod rows;
 mod training;
+mod views;
 
-pub use attention::Attention;
-pub use convolution::Window;
+use ggml_abi::{Layout, Tensor, ggml_op};
+use ggml_backend::{abort, require};
+use ggml_ops::{Op, Operator};
 pub use images::Pooling;
-pub use layout::Region;
-pub use products::{
-    accumulator_precision, set_accumulator_precision, set_hint, set_source_precision, source_precision,
-};
-pub use rope::Rope;
+
+use crate::Context;
 
 /// Changes to nodes that exist already.
 pub mod amend {
-    pub use super::attention::{set_attention_sinks, set_max_visible_cells, set_soft_max_sinks};
+    pub use super::attention::{set_flash_attn_sinks, set_n_kv_max, set_soft_max_sinks};
+    pub use super::matrices::{acc_prec, set_acc_prec, set_hint, set_src_prec, src_prec};
     pub use super::rope::{rope_truncates, set_rope_offset, set_rope_truncation};
 }
 
@@ -62,23 +37,45 @@ pub enum Target {
     InPlace,
 }
 
+#[inline]
+fn infer(op: &Op<Tensor>) -> Layout {
+    op.infer().unwrap_or_else(|error| abort!("{}", op.explain(error)))
+}
+
 impl Context {
-    /// The tensor for a result with the type and shape of `a`.
+    /// A node with memory of its own.
     #[inline]
-    fn target(self, a: Tensor, target: Target) -> Tensor {
+    pub fn node(self, op: Op<Tensor>) -> Tensor {
+        let result = self.tensor_with_layout(infer(&op));
+        op.encode(result);
+        result
+    }
+
+    /// A node that may overwrite `a`, whose type and shape it has.
+    #[inline]
+    fn node_at(self, target: Target, a: Tensor, op: Op<Tensor>) -> Tensor {
         match target {
-            Target::New => self.tensor_like(a),
-            Target::InPlace => self.view_all(a),
+            Target::New => self.node(op),
+            Target::InPlace => {
+                infer(&op);
+                let result = self.view_tensor(a);
+                op.encode(result);
+                result
+            }
         }
     }
 }
 
-#[inline]
-fn define(result: Tensor, op: ggml_op, sources: &[Option<Tensor>], params: &[i32]) -> Tensor {
-    result.set_op(op);
-    sources.iter().enumerate().for_each(|(index, &source)| result.set_src(index, source));
-    params.iter().enumerate().for_each(|(index, &param)| result.set_param(index, param));
-    result
+/// Reads a node that must be of one of some operators.
+fn decode<O>(node: Tensor, kinds: &[ggml_op], decode: fn(Tensor) -> ggml_ops::Result<O>) -> O {
+    require!(kinds.contains(&node.op()), "{node:?} is no result of {kinds:?}");
+    decode(node).unwrap_or_else(|error| abort!("{node:?} {error}"))
+}
+
+/// Gives a node other parameters or optional sources.
+fn replace(node: Tensor, op: Op<Tensor>) {
+    infer(&op);
+    op.encode(node);
 }
 
 /// Names a tensor after the one that it comes from.
@@ -86,14 +83,4 @@ fn define(result: Tensor, op: ggml_op, sources: &[Option<Tensor>], params: &[i32
 fn named(result: Tensor, origin: Tensor, suffix: &str) -> Tensor {
     result.set_name(origin.name().with(suffix.as_bytes()));
     result
-}
-
-/// The shape with another length of row.
-fn with_row_len([_, ne1, ne2, ne3]: [usize; 4], len: usize) -> [usize; 4] {
-    [len, ne1, ne2, ne3]
-}
-
-/// Whether `tensor` can be broadcast over `other` in the dimensions from `first` on.
-fn broadcasts_from(first: usize, tensor: Tensor, other: Tensor) -> bool {
-    (first..4).all(|dim| other.ne()[dim].is_multiple_of(tensor.ne()[dim]))
 }

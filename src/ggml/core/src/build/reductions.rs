@@ -1,64 +1,57 @@
-//! Sums, norms and rankings.
+//! Sums, norms and sorting.
 
-use ggml_abi::ggml_type::*;
-use ggml_abi::*;
+use ggml_abi::{Tensor, ggml_sort_order};
+use ggml_ops::{Argmax, Argsort, CountEqual, Cumsum, GroupNorm, Mean, Norm, Op, Sum, SumRows, TopK};
 
-use super::{Target, with_row_len};
+use super::Target;
 use crate::Context;
 
 impl Context {
     pub fn sum(self, a: Tensor) -> Tensor {
-        node!(self.tensor(a.ty(), [1; 4]), SUM(a))
+        self.node(Op::Sum(Sum { a }))
     }
 
     pub fn sum_rows(self, a: Tensor) -> Tensor {
-        node!(self.tensor(a.ty(), with_row_len(a.ne(), 1)), SUM_ROWS(a))
+        self.node(Op::SumRows(SumRows { a }))
     }
 
     pub fn mean(self, a: Tensor) -> Tensor {
-        node!(self.tensor(F32, with_row_len(a.ne(), 1)), MEAN(a))
+        self.node(Op::Mean(Mean { a }))
     }
 
-    pub fn cumulative_sum(self, a: Tensor) -> Tensor {
-        check!(a => a.ty() == F32);
-        node!(self.tensor_like(a), CUMSUM(a))
+    pub fn cumsum(self, a: Tensor) -> Tensor {
+        self.node(Op::Cumsum(Cumsum { a }))
     }
 
     pub fn count_equal(self, a: Tensor, b: Tensor) -> Tensor {
-        check!(a, b => a.same_shape(b));
-        node!(self.tensor(I64, [1; 4]), COUNT_EQUAL(a, b))
+        self.node(Op::CountEqual(CountEqual { a, b }))
     }
 
-    /// `NORM`, `RMS_NORM` or `L2_NORM`.
-    pub fn normalize(self, op: ggml_op, a: Tensor, eps: f32, target: Target) -> Tensor {
-        node!(self.target(a, target), (op)(a)[eps])
+    pub fn norm(self, a: Tensor, eps: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::Norm(Norm { a, eps }))
     }
 
-    pub fn group_norm(self, a: Tensor, n_groups: i32, eps: f32, target: Target) -> Tensor {
-        node!(self.target(a, target), GROUP_NORM(a)[n_groups, eps])
+    pub fn rms_norm(self, a: Tensor, eps: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::RmsNorm(Norm { a, eps }))
+    }
+
+    pub fn l2_norm(self, a: Tensor, eps: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::L2Norm(Norm { a, eps }))
+    }
+
+    pub fn group_norm(self, a: Tensor, n_groups: usize, eps: f32, target: Target) -> Tensor {
+        self.node_at(target, a, Op::GroupNorm(GroupNorm { a, n_groups, eps }))
     }
 
     pub fn argmax(self, a: Tensor) -> Tensor {
-        check!(a => a.is_matrix(), i32::try_from(a.ne()[0]).is_ok());
-        node!(self.tensor(I32, [a.ne()[1], 1, 1, 1]), ARGMAX(a))
+        self.node(Op::Argmax(Argmax { a }))
     }
 
     pub fn argsort(self, a: Tensor, order: ggml_sort_order) -> Tensor {
-        check!(a => i32::try_from(a.ne()[0]).is_ok());
-        node!(self.tensor(I32, a.ne()), ARGSORT(a)[order as i32])
+        self.node(Op::Argsort(Argsort { a, order }))
     }
 
-    /// The indices of each row's `k` largest elements, largest first.
-    pub fn sorted_top_k(self, a: Tensor, k: usize) -> Tensor {
-        check!(a, k => k <= a.ne()[0]);
-        let order = self.argsort(a, ggml_sort_order::DESC);
-        let [_, nb1, nb2, nb3] = order.nb();
-        self.view(order, with_row_len(a.ne(), k), [nb1, nb2, nb3], 0)
-    }
-
-    /// The same indices in any order.
     pub fn top_k(self, a: Tensor, k: usize) -> Tensor {
-        check!(a, k => k <= a.ne()[0]);
-        node!(self.tensor(I32, with_row_len(a.ne(), k)), TOP_K(a))
+        self.node(Op::TopK(TopK::new(a, k)))
     }
 }

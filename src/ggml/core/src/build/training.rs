@@ -1,46 +1,46 @@
 //! Losses, the steps of optimizers, and the operators that only gradients need.
 
-use ggml_abi::ggml_type::*;
-use ggml_abi::*;
+use ggml_abi::{Tensor, ggml_tensor_flag};
+use ggml_backend::require;
+use ggml_ops::{
+    ActivationBack, ConvParams, CrossEntropyLoss, CrossEntropyLossBack, GetRowsBack, Im2colBack, Op, OptStepAdamw,
+    OptStepSgd, Pool2dBack, PoolParams, RepeatBack, RmsNormBack, SoftMaxBack,
+};
 
-use super::{Pooling, Target, Window};
+use super::Target;
 use crate::Context;
 
 impl Context {
-    pub fn cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor {
-        check!(logits, labels => logits.same_shape(labels));
-        node!(self.tensor(logits.ty(), [1; 4]), CROSS_ENTROPY_LOSS(logits, labels))
+    pub fn cross_entropy_loss(self, logits: Tensor, labels: Tensor) -> Tensor {
+        self.node(Op::CrossEntropyLoss(CrossEntropyLoss { logits, labels }))
     }
 
-    pub fn cross_entropy_back(self, gradient: Tensor, logits: Tensor, labels: Tensor) -> Tensor {
-        check!(gradient, logits, labels => gradient.is_scalar(), logits.same_shape(labels));
-        node!(self.tensor_like(logits), CROSS_ENTROPY_LOSS_BACK(gradient, logits, labels))
+    pub fn cross_entropy_loss_back(self, gradient: Tensor, logits: Tensor, labels: Tensor) -> Tensor {
+        self.node(Op::CrossEntropyLossBack(CrossEntropyLossBack { gradient, logits, labels }))
     }
 
-    /// `SILU_BACK` or `SIGMOID_BACK`.
-    pub fn activation_back(self, op: ggml_op, gradient: Tensor, input: Tensor) -> Tensor {
-        node!(self.tensor_like(gradient), (op)(gradient, input))
+    pub fn silu_back(self, gradient: Tensor, input: Tensor) -> Tensor {
+        self.node(Op::SiluBack(ActivationBack { gradient, input }))
+    }
+
+    pub fn sigmoid_back(self, gradient: Tensor, input: Tensor) -> Tensor {
+        self.node(Op::SigmoidBack(ActivationBack { gradient, input }))
     }
 
     pub fn rms_norm_back(self, gradient: Tensor, input: Tensor, eps: f32) -> Tensor {
-        node!(self.tensor_like(gradient), RMS_NORM_BACK(gradient, input)[eps])
+        self.node(Op::RmsNormBack(RmsNormBack { gradient, input, eps }))
     }
 
     pub fn soft_max_back(self, gradient: Tensor, output: Tensor, scale: f32, max_bias: f32, target: Target) -> Tensor {
-        node!(self.target(gradient, target), SOFT_MAX_BACK(gradient, output)[scale, max_bias])
+        self.node_at(target, gradient, Op::SoftMaxBack(SoftMaxBack { gradient, output, scale, max_bias }))
     }
 
-    /// The sum of the parts of `a` that have the shape of `tile`.
-    pub fn repeat_back(self, a: Tensor, tile: Tensor) -> Tensor {
-        check!(a, tile => tile.can_repeat(a));
-        node!(self.tensor(a.ty(), tile.ne()), REPEAT_BACK(a))
+    pub fn repeat_back(self, gradient: Tensor, tile: Tensor) -> Tensor {
+        self.node(Op::RepeatBack(RepeatBack { gradient, ne: tile.ne() }))
     }
 
     pub fn get_rows_back(self, gradient: Tensor, ids: Tensor, table: Tensor) -> Tensor {
-        check!(gradient, ids, table =>
-            gradient.is_matrix() && table.is_matrix() && gradient.ne()[0] == table.ne()[0],
-            ids.is_vector() && ids.ty() == I32);
-        node!(self.tensor(F32, table.ne()), GET_ROWS_BACK(gradient, ids))
+        self.node(Op::GetRowsBack(GetRowsBack { gradient, ids, ne: table.ne() }))
     }
 
     /// `ne` is the shape of the convolution's input.
@@ -49,31 +49,26 @@ impl Context {
         gradient: Tensor,
         kernel: Tensor,
         ne: [usize; 4],
-        window: Window<2>,
+        conv: ConvParams<2>,
         is_2d: bool,
     ) -> Tensor {
-        window.store(node!(self.tensor(F32, ne), IM2COL_BACK(gradient, kernel)), &[is_2d.into()])
+        self.node(Op::Im2colBack(Im2colBack { gradient, kernel, conv, is_2d, ne }))
     }
 
-    pub fn pool_2d_back(self, gradient: Tensor, input: Tensor, pooling: Pooling<2>) -> Tensor {
-        pooling.store(node!(self.tensor(F32, input.ne()), POOL_2D_BACK(gradient, input)))
+    pub fn pool_2d_back(self, gradient: Tensor, input: Tensor, pool: PoolParams<2>) -> Tensor {
+        self.node(Op::Pool2dBack(Pool2dBack { gradient, input, pool }))
     }
 
-    /// Updates a parameter in place, with the running means of its gradient and of that one's square.
-    pub fn adamw_step(self, parameter: Tensor, gradient: Tensor, moments: [Tensor; 2], settings: Tensor) -> Tensor {
-        check!(parameter, moments => moments.iter().all(|&moment| parameter.same_shape(moment)));
-        let result = self.step(parameter, gradient, settings, 7);
-        node!(result, OPT_STEP_ADAMW(parameter, gradient, moments[0], moments[1], settings))
+    pub fn opt_step_adamw(self, weights: Tensor, gradient: Tensor, [m, v]: [Tensor; 2], settings: Tensor) -> Tensor {
+        self.opt_step(weights, Op::OptStepAdamw(OptStepAdamw { weights, gradient, m, v, settings }))
     }
 
-    pub fn sgd_step(self, parameter: Tensor, gradient: Tensor, settings: Tensor) -> Tensor {
-        node!(self.step(parameter, gradient, settings, 2), OPT_STEP_SGD(parameter, gradient, settings))
+    pub fn opt_step_sgd(self, weights: Tensor, gradient: Tensor, settings: Tensor) -> Tensor {
+        self.opt_step(weights, Op::OptStepSgd(OptStepSgd { weights, gradient, settings }))
     }
 
-    fn step(self, parameter: Tensor, gradient: Tensor, settings: Tensor, n_settings: usize) -> Tensor {
-        check!(parameter, gradient, settings, n_settings =>
-            parameter.has_flag(ggml_tensor_flag::PARAM) && parameter.same_shape(gradient),
-            settings.ty() == F32 && settings.n_elements() == n_settings);
-        self.view_all(parameter)
+    fn opt_step(self, weights: Tensor, op: Op<Tensor>) -> Tensor {
+        require!(weights.has_flag(ggml_tensor_flag::PARAM), "{weights:?} is not marked as a parameter");
+        self.node_at(Target::InPlace, weights, op)
     }
 }

@@ -1,12 +1,12 @@
 //! The chain rule for each operator.
 
 use ggml_abi::ggml_op::*;
-use ggml_abi::{Tensor, ggml_glu_op, ggml_op, ggml_unary_op as Unary};
+use ggml_abi::{Tensor, ggml_glu_op, ggml_unary_op as Unary};
 use ggml_backend::{abort, require};
+use ggml_ops::{Acc, Im2col, Op, Permute, Pool2d, Region, Rope, Set, SoftMax, Tri};
 
 use crate::Context;
 use crate::build::Target::New;
-use crate::build::{Pooling, Region, Window};
 
 /// What one use of a tensor adds to its gradient.
 #[derive(Clone, Copy)]
@@ -39,84 +39,74 @@ pub fn is_constant_in(node: Tensor, source: usize) -> bool {
 pub fn derivative(context: Context, node: Tensor, index: usize, gradient: Tensor) -> Term {
     let source = |index| node.src(index).unwrap_or_else(|| unsupported(node, index));
     let (a, this) = (source(0), source(index));
-    let mul = |x, y| context.arithmetic(MUL, x, y, New);
-    let div = |x, y| context.arithmetic(DIV, x, y, New);
+    let mul = |x, y| context.binary(MUL, x, y, New);
+    let div = |x, y| context.binary(DIV, x, y, New);
     let scale = |x, factor| context.scale(rows_packed(context, x), factor, 0.0, New);
     // An operand that was repeated gets the sum over its repetitions.
     let gather = |x: Tensor| if x.same_shape(this) { x } else { context.repeat_back(x, this) };
-    let region =
-        || context.view(packed(context, gradient), source(1).ne(), Region::of(node).strides, Region::of(node).offset);
+    let in_region =
+        |region: Region| context.view(packed(context, gradient), source(1).ne(), region.strides, region.offset);
 
-    match (node.op(), index) {
-        (DUP, 0) | (ADD | SUB | ACC, 0) => Plus(gradient),
-        (ADD, 1) => Plus(gather(gradient)),
-        (SUB, 1) => Minus(gather(gradient)),
-        (MUL, 0) => Plus(mul(gradient, source(1))),
-        (MUL, 1) => Plus(gather(mul(a, gradient))),
-        (DIV, 0) => Plus(div(gradient, source(1))),
-        (DIV, 1) => Minus(gather(mul(gradient, div(node, this)))),
-        (SQR, 0) => Plus(scale(mul(a, gradient), 2.0)),
-        (SQRT, 0) => Plus(scale(div(gradient, node), 0.5)),
-        (LOG, 0) => Plus(div(gradient, a)),
-        (SIN, 0) => Plus(mul(gradient, context.map(COS, a, New))),
-        (COS, 0) => Minus(mul(gradient, context.map(SIN, a, New))),
-        (SCALE, 0) => Plus(scale(gradient, node.param(0))),
-        (UNARY, 0) => activation(context, node, a, gradient),
-        (GLU, _) if node.glu_op() == Some(ggml_glu_op::SWIGLU) => Plus(match index {
-            0 => context.activation_back(SILU_BACK, mul(gradient, source(1)), a),
+    match (Op::decode(node).unwrap_or_else(|_| unsupported(node, index)), index) {
+        (Op::Dup(_) | Op::Add(_) | Op::Sub(_) | Op::Acc(_), 0) => Plus(gradient),
+        (Op::Add(_), 1) => Plus(gather(gradient)),
+        (Op::Sub(_), 1) => Minus(gather(gradient)),
+        (Op::Mul(_), 0) => Plus(mul(gradient, source(1))),
+        (Op::Mul(_), 1) => Plus(gather(mul(a, gradient))),
+        (Op::Div(_), 0) => Plus(div(gradient, source(1))),
+        (Op::Div(_), 1) => Minus(gather(mul(gradient, div(node, this)))),
+        (Op::Sqr(_), 0) => Plus(scale(mul(a, gradient), 2.0)),
+        (Op::Sqrt(_), 0) => Plus(scale(div(gradient, node), 0.5)),
+        (Op::Log(_), 0) => Plus(div(gradient, a)),
+        (Op::Sin(_), 0) => Plus(mul(gradient, context.map(COS, a, New))),
+        (Op::Cos(_), 0) => Minus(mul(gradient, context.map(SIN, a, New))),
+        (Op::Scale(op), 0) => Plus(scale(gradient, op.scale)),
+        (Op::Unary(_), 0) => activation(context, node, a, gradient),
+        (Op::Glu(glu), _) if glu.function == ggml_glu_op::SWIGLU => Plus(match index {
+            0 => context.silu_back(mul(gradient, source(1)), a),
             _ => mul(context.unary(Unary::SILU, a, New), gradient),
         }),
 
-        (SUM | SUM_ROWS | REPEAT_BACK, 0) => Plus(context.repeat(gradient, a.ne())),
-        (MEAN, 0) => Plus(context.repeat(scale(gradient, 1.0 / a.ne()[0] as f32), a.ne())),
-        (REPEAT, 0) => Plus(context.repeat_back(gradient, a)),
-        (RMS_NORM, 0) => Plus(context.rms_norm_back(gradient, a, node.param(0))),
-        (SOFT_MAX, 0) => {
-            Plus(context.soft_max_back(packed(context, gradient), node, node.param(0), node.param(1), New))
+        (Op::Sum(_) | Op::SumRows(_) | Op::RepeatBack(_), 0) => Plus(context.repeat(gradient, a.ne())),
+        (Op::Mean(_), 0) => Plus(context.repeat(scale(gradient, 1.0 / a.ne()[0] as f32), a.ne())),
+        (Op::Repeat(_), 0) => Plus(context.repeat_back(gradient, a)),
+        (Op::RmsNorm(norm), 0) => Plus(context.rms_norm_back(gradient, a, norm.eps)),
+        (Op::SoftMax(SoftMax { scale, max_bias, .. }), 0) => {
+            Plus(context.soft_max_back(packed(context, gradient), node, scale, max_bias, New))
         }
-        (CROSS_ENTROPY_LOSS, 0) => Plus(context.cross_entropy_back(gradient, a, source(1))),
+        (Op::CrossEntropyLoss(loss), 0) => Plus(context.cross_entropy_loss_back(gradient, a, loss.labels)),
 
-        (MUL_MAT, 0) => Plus(sum_over_shared(context, context.outer_product(source(1), gradient), a)),
-        (MUL_MAT, 1) => Plus(context.outer_product(a, context.transpose(gradient))),
-        (GET_ROWS, 0) => Plus(context.get_rows_back(gradient, source(1), a)),
-        (TRI, 0) => Plus(like_node(context, node, TRI, packed(context, gradient))),
-        (ROPE, 0) => Plus(like_node(context, node, ROPE_BACK, rows_packed(context, gradient))),
-        (IM2COL, 1) => {
-            let window = Window::new(node.params(0), node.params(2), node.params(4));
-            Plus(context.im2col_back(gradient, a, this.ne(), window, node.param(6)))
-        }
-        (POOL_2D, 0) => {
-            let kind = node.enum_param(0).unwrap_or_else(|| unsupported(node, 0));
-            let padding = node.params(5).map(|padding: i32| padding as f32);
-            Plus(context.pool_2d_back(
-                gradient,
-                a,
-                Pooling { kind, size: node.params(1), stride: node.params(3), padding },
-            ))
-        }
+        (Op::MulMat(op), 0) => Plus(sum_over_shared(context, context.out_prod(op.activations, gradient), a)),
+        (Op::MulMat(op), 1) => Plus(context.out_prod(op.weights, context.transpose(gradient))),
+        (Op::GetRows(op), 0) => Plus(context.get_rows_back(gradient, op.ids, a)),
+        (Op::Tri(Tri { kept, .. }), 0) => Plus(context.tri(packed(context, gradient), kept)),
+        (Op::Rope(rope), 0) => Plus(context.node(Op::RopeBack(Rope { a: rows_packed(context, gradient), ..rope }))),
+        (Op::Im2col(Im2col { conv, is_2d, .. }), 1) => Plus(context.im2col_back(gradient, a, this.ne(), conv, is_2d)),
+        (Op::Pool2d(Pool2d { pool, .. }), 0) => Plus(context.pool_2d_back(gradient, a, pool)),
 
-        (ACC | SET, 1) => Plus(context.contiguous(region(), this.ne())),
-        (SET, 0) => {
-            let cancelled = context.unary(Unary::NEG, region(), New);
-            Plus(context.accumulate(packed(context, gradient), cancelled, Region::of(node), New))
+        (Op::Acc(Acc { region, .. }) | Op::Set(Set { region, .. }), 1) => {
+            Plus(context.cont(in_region(region), this.ne()))
         }
-        (CPY | CONT | RESHAPE, 0) => Plus(match packed(context, gradient) {
+        (Op::Set(Set { region, .. }), 0) => {
+            let cancelled = context.unary(Unary::NEG, in_region(region), New);
+            Plus(context.acc(packed(context, gradient), cancelled, region, New))
+        }
+        (Op::Cpy(_) | Op::Cont(_) | Op::Reshape(_), 0) => Plus(match packed(context, gradient) {
             gradient if gradient.same_shape(a) => gradient,
             gradient => context.reshape(gradient, a.ne()),
         }),
-        (VIEW, 0) => within_viewed(node, a, rows_packed(context, gradient)),
-        (PERMUTE, 0) => {
-            let axes: [usize; 4] = node.params(0);
+        (Op::View(_), 0) => within_viewed(node, a, rows_packed(context, gradient)),
+        (Op::Permute(Permute { axes, .. }), 0) => {
             let origin = |axis| axes.iter().position(|&moved| moved == axis).unwrap_or(axis);
             Plus(context.permute(gradient, std::array::from_fn(origin)))
         }
-        (TRANSPOSE, 0) => Plus(context.transpose(gradient)),
+        (Op::Transpose(_), 0) => Plus(context.transpose(gradient)),
         _ => unsupported(node, index),
     }
 }
 
 fn activation(context: Context, node: Tensor, input: Tensor, gradient: Tensor) -> Term {
-    let times = |slope| Plus(context.arithmetic(MUL, slope, gradient, New));
+    let times = |slope| Plus(context.binary(MUL, slope, gradient, New));
     let of_input = |function| context.unary(function, input, New);
     match node.unary_op() {
         Some(Unary::NEG) => Minus(rows_packed(context, gradient)),
@@ -126,8 +116,8 @@ fn activation(context: Context, node: Tensor, input: Tensor, gradient: Tensor) -
         Some(Unary::EXPM1) => times(of_input(Unary::EXP)),
         Some(Unary::SOFTPLUS) => times(of_input(Unary::SIGMOID)),
         Some(Unary::TANH) => times(context.scale(context.map(SQR, node, New), -1.0, 1.0, New)),
-        Some(Unary::SILU) => Plus(context.activation_back(SILU_BACK, packed(context, gradient), input)),
-        Some(Unary::SIGMOID) => Plus(context.activation_back(SIGMOID_BACK, packed(context, gradient), input)),
+        Some(Unary::SILU) => Plus(context.silu_back(packed(context, gradient), input)),
+        Some(Unary::SIGMOID) => Plus(context.sigmoid_back(packed(context, gradient), input)),
         _ => unsupported(node, 0),
     }
 }
@@ -137,22 +127,14 @@ fn unsupported(node: Tensor, source: usize) -> ! {
 }
 
 fn packed(context: Context, tensor: Tensor) -> Tensor {
-    if tensor.is_contiguous() { tensor } else { context.contiguous(tensor, tensor.ne()) }
+    if tensor.is_contiguous() { tensor } else { context.cont(tensor, tensor.ne()) }
 }
 
 fn rows_packed(context: Context, tensor: Tensor) -> Tensor {
-    if tensor.is_contiguous_rows() { tensor } else { context.contiguous(tensor, tensor.ne()) }
+    if tensor.is_contiguous_rows() { tensor } else { context.cont(tensor, tensor.ne()) }
 }
 
-/// An operator with the options and further sources of `node`, applied to `input`.
-fn like_node(context: Context, node: Tensor, op: ggml_op, input: Tensor) -> Tensor {
-    let result = context.map(op, input, New);
-    result.set_op_params(node.op_params());
-    node.src_slots().into_iter().enumerate().skip(1).for_each(|(index, source)| result.set_src(index, source));
-    result
-}
-
-/// Adds up the gradients of a product's matrices, each of which served a run of neighbours in dimensions 2 and 3.
+/// Adds up the gradients of a `mul_mat`'s matrices, each of which served a run of neighbours in dimensions 2 and 3.
 fn sum_over_shared(context: Context, gradients: Tensor, matrices: Tensor) -> Tensor {
     let [ne0, ne1, ne2, ne3] = matrices.ne();
     let sum_runs = |all: Tensor, len: usize, n_runs: usize| {

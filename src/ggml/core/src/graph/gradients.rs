@@ -92,13 +92,13 @@ fn add_term(context: Context, graph: Graph, source: Tensor, term: Term) {
         (None, Term::Plus(value)) => value,
         (None, Term::Minus(value)) => context.unary(ggml_unary_op::NEG, value, Target::New),
         (None, Term::Within { region, value, .. }) => {
-            context.accumulate(context.fill(source, 0.0, Target::New), value, region, Target::New)
+            context.acc(context.fill(source, 0.0, Target::New), value, region, Target::New)
         }
-        (Some(sum), Term::Plus(value)) => context.arithmetic(ggml_op::ADD, sum, value, target),
-        (Some(sum), Term::Minus(value)) => context.arithmetic(ggml_op::SUB, sum, value, target),
+        (Some(sum), Term::Plus(value)) => context.binary(ggml_op::ADD, sum, value, target),
+        (Some(sum), Term::Minus(value)) => context.binary(ggml_op::SUB, sum, value, target),
         (Some(sum), Term::Within { region, value, .. }) => {
-            let sum = if sum.is_contiguous() { sum } else { context.contiguous(sum, sum.ne()) };
-            context.accumulate(sum, value, region, target)
+            let sum = if sum.is_contiguous() { sum } else { context.cont(sum, sum.ne()) };
+            context.acc(sum, value, region, target)
         }
     };
     require!(sum.same_shape(source), "the gradient {sum:?} does not have the shape of {source:?}");

@@ -43,9 +43,9 @@ impl Loss {
         };
         let value = match (kind, labels) {
             (SUM, _) => context.sum(outputs),
-            (CROSS_ENTROPY, Some(labels)) => share(context.cross_entropy(outputs, labels), 1),
+            (CROSS_ENTROPY, Some(labels)) => share(context.cross_entropy_loss(outputs, labels), 1),
             (_, Some(labels)) => {
-                mean(context.map(ggml_op::SQR, context.arithmetic(ggml_op::SUB, outputs, labels, New), New))
+                mean(context.map(ggml_op::SQR, context.binary(ggml_op::SUB, outputs, labels, New), New))
             }
             (_, None) => mean(outputs),
         };

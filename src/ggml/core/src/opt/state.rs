@@ -101,8 +101,8 @@ impl State {
     /// The node that updates a parameter.
     pub fn step(&self, context: Context, parameter: Tensor, gradient: Tensor) -> Tensor {
         let step = match self.parameters[&parameter].moments {
-            Some(moments) => context.adamw_step(parameter, gradient, moments, self.settings),
-            None => context.sgd_step(parameter, gradient, self.settings),
+            Some(moments) => context.opt_step_adamw(parameter, gradient, moments, self.settings),
+            None => context.opt_step_sgd(parameter, gradient, self.settings),
         };
         step.set_name(Name::new(b"step for ").with(parameter.name().as_bytes()));
         step

@@ -35,9 +35,9 @@ fn floats(context: Context, len: usize, rows: usize) -> Tensor {
 fn feed_forward(c: Context, tokens: usize) -> Tensor {
     let times = |x: Tensor, rows| c.mul_mat(c.tensor(ggml_type::Q4_0, [x.ne()[0], rows, 1, 1]), x);
     let residual = floats(c, 64, tokens);
-    let x = c.arithmetic(ggml_op::MUL, c.normalize(ggml_op::RMS_NORM, residual, 1e-5, New), floats(c, 64, 1), New);
+    let x = c.binary(ggml_op::MUL, c.rms_norm(residual, 1e-5, New), floats(c, 64, 1), New);
     let hidden = c.glu(ggml_glu_op::SWIGLU, times(x, 96), Some(times(x, 96)));
-    c.arithmetic(ggml_op::ADD, times(hidden, 64), residual, New)
+    c.binary(ggml_op::ADD, times(hidden, 64), residual, New)
 }
 
 #[test]
@@ -55,9 +55,9 @@ fn products_of_a_prompt_share_their_converted_tokens() {
 fn routing_is_one_launch() {
     let routing = |c: Context| {
         let scores = c.unary(ggml_abi::ggml_unary_op::SIGMOID, floats(c, 16, 3), New);
-        let chosen = c.get_rows(c.reshape(scores, [1, 16, 3, 1]), c.sorted_top_k(scores, 4));
+        let chosen = c.get_rows(c.reshape(scores, [1, 16, 3, 1]), c.argsort_top_k(scores, 4));
         let weights = c.reshape(chosen, [4, 3, 1, 1]);
-        c.arithmetic(ggml_op::DIV, weights, c.sum_rows(weights), New)
+        c.binary(ggml_op::DIV, weights, c.sum_rows(weights), New)
     };
     assert_eq!(kernels(routing), [["route.c"]]);
 }

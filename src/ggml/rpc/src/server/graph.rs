@@ -8,7 +8,7 @@ use ggml_core::{Context, TENSOR_OVERHEAD, graph};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::Memory;
-use super::operands::{Inspector, is_aligned, may_share_memory};
+use super::operands::{check_node, is_aligned, may_share_memory};
 use crate::protocol::{Description, invalid};
 
 pub struct StoredGraph {
@@ -26,7 +26,7 @@ fn overlap(a: Tensor, b: Tensor) -> bool {
     a.buffer() == b.buffer() && a.data().addr().max(b.data().addr()) < end(a).min(end(b))
 }
 
-fn check_work(node: Tensor, device: Device, inspector: &mut Inspector) -> io::Result<()> {
+fn check_work(node: Tensor, device: Device) -> io::Result<()> {
     for tensor in node.sources().chain([node]) {
         let buffer = ::ggml_backend::Buffer::recorded_in(tensor).filter(|it| device.can_use(it.buffer_type()));
         if !tensor.is_empty() && (buffer.is_none() || !is_aligned(tensor)) {
@@ -38,7 +38,7 @@ fn check_work(node: Tensor, device: Device, inspector: &mut Inspector) -> io::Re
             return Err(invalid(format!("{tensor:?} is larger than its memory")));
         }
     }
-    inspector.check(node)?;
+    check_node(node)?;
     if let Some(source) = node.sources().find(|&source| overlap(node, source) && !may_share_memory(node.op())) {
         return Err(invalid(format!("{:?} cannot write {node:?} over its operand {source:?}", node.op_name())));
     }
@@ -87,14 +87,12 @@ impl StoredGraph {
         }
 
         let graph = context.graph(n_nodes, false);
-        let (mut inspector, mut idle) = (Inspector::new()?, Vec::new());
+        let mut idle = Vec::new();
         for id in ids.as_chunks().0 {
             let (node, description) = find(u64::from_ne_bytes(*id))?;
             match node.op().is_empty() {
                 true => {}
-                false if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.is_empty() => {
-                    check_work(node, device, &mut inspector)?
-                }
+                false if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.is_empty() => check_work(node, device)?,
                 false => idle.push(node),
             }
             graph::push_counted_node(graph, node, description.use_count.max(0) as usize);

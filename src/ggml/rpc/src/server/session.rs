@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::graph::StoredGraph;
 use super::memory::{Memory, check_range};
-use super::operands::Inspector;
+use super::operands::check_node;
 use super::{Server, cache};
 use crate::protocol::{self, *};
 
@@ -226,7 +226,7 @@ impl<'a> Session<'a> {
             node.set_src(index, Some(self.memory.tensor(*self.scratch, source)?));
         }
         let memory = self.memory_of(device)?;
-        let is_sound = node.op().is_empty() || Inspector::new()?.check(node).is_ok();
+        let is_sound = node.op().is_empty() || check_node(node).is_ok();
         Ok(if is_sound { memory.alloc_size(node) } else { node.n_bytes() } as u64)
     }
 

@@ -47,7 +47,7 @@ fn a_graph_of_the_same_sizes_but_longer_lives_gets_a_new_layout() {
         let x = input(*context, &[1]);
         let first = context.scale(x, 2.0, 0.0, New);
         let second = context.scale(first, 3.0, 0.0, New);
-        let sum = context.arithmetic(ggml_op::ADD, second, if reads_first_again { first } else { second }, New);
+        let sum = context.binary(ggml_op::ADD, second, if reads_first_again { first } else { second }, New);
         let graph = graph_of(*context, &[sum]);
         allocate(&mut allocator, graph).unwrap();
         set(x, &[1f32]);
@@ -59,7 +59,7 @@ fn a_graph_of_the_same_sizes_but_longer_lives_gets_a_new_layout() {
 #[test]
 fn a_chain_takes_the_memory_of_two_tensors() {
     let context = context();
-    let step = |x, _| context.scale(context.contiguous(context.transpose(x), [16, 16, 1, 1]), 2.0, 0.0, New);
+    let step = |x, _| context.scale(context.cont(context.transpose(x), [16, 16, 1, 1]), 2.0, 0.0, New);
     let graph = graph_of(*context, &[(0..50).fold(input(*context, &[16, 16]), step)]);
     let mut allocator = GraphAllocator::new(&[host::buffer_type()], false);
     allocator.plan(&lifetimes(graph));
@@ -73,7 +73,7 @@ fn weights_spread_over_buffers_or_stay_as_they_were() {
             mock::device(mock::Options { max_buffer_size: 256, n_allocations, ..Default::default() });
         let context = context();
         let tensors = [30, 30, 60, 10].map(|len| floats(*context, &[len]));
-        context.flat_view(tensors[2], 4, 8);
+        context.view_1d(tensors[2], 4, 8);
         assert_eq!(alloc::context_size(*context, device.buffer_type()), 256 + 256 + 64);
         let buffer = alloc::allocate_context(*context, device.buffer_type());
         assert_eq!((buffer.is_some(), &record.allocations.lock().unwrap()[..2]), (succeeds, &[256, 256][..]));

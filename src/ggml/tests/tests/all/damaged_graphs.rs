@@ -7,36 +7,37 @@ use ::ggml_backend::{Device, transfer};
 use ggml_abi::ggml_op::*;
 use ggml_abi::ggml_type::*;
 use ggml_abi::*;
+use ggml_core::build::Pooling;
 use ggml_core::build::Target::New;
-use ggml_core::build::{Attention, Pooling, Region, Rope, Window};
 use ggml_core::{Context, alloc, graph};
+use ggml_ops::{ConvParams, FlashAttnExt, Region, RopeParams};
 use ggml_rpc::{Remotes, Server};
 use ggml_tests::*;
 
 /// Each makes one node.
 const RECIPES: &[fn(Context) -> Tensor] = &[
-    |c| c.arithmetic(ADD, floats(c, &[32, 4, 2]), floats(c, &[32, 2]), New),
-    |c| c.add_by_id(floats(c, &[8, 2, 3]), floats(c, &[8, 4]), indices(c, 2, 3)),
+    |c| c.binary(ADD, floats(c, &[32, 4, 2]), floats(c, &[32, 2]), New),
+    |c| c.add_id(floats(c, &[8, 2, 3]), floats(c, &[8, 4]), indices(c, 2, 3)),
     |c| c.unary(ggml_unary_op::GELU, floats(c, &[33, 3]), New),
     |c| c.glu(ggml_glu_op::SWIGLU, floats(c, &[64, 3]), None),
     |c| c.group_norm(floats(c, &[4, 4, 6]), 3, 1e-5, New),
     |c| c.soft_max(floats(c, &[32, 2, 2]), Some(floats(c, &[32, 2])), 1.0, 1.0, New),
     |c| c.argsort(floats(c, &[32, 2]), ggml_sort_order::DESC),
     |c| c.top_k(floats(c, &[32, 2]), 4),
-    |c| c.copy(floats(c, &[32, 4]), c.tensor(Q8_0, [64, 2, 1, 1])),
+    |c| c.cpy(floats(c, &[32, 4]), c.tensor(Q8_0, [64, 2, 1, 1])),
     |c| c.concat(floats(c, &[32, 2]), floats(c, &[32, 3]), 1),
     |c| c.repeat(floats(c, &[32, 1]), [64, 2, 2, 1]),
-    |c| c.accumulate(floats(c, &[32, 4]), floats(c, &[8, 2]), Region { strides: [128, 512, 512], offset: 4 }, New),
+    |c| c.acc(floats(c, &[32, 4]), floats(c, &[8, 2]), Region { strides: [128, 512, 512], offset: 4 }, New),
     |c| c.pad(floats(c, &[8, 3]), [[1, 2], [0, 1], [0, 0], [0, 0]], true),
     |c| c.roll(floats(c, &[8, 3]), [2, -1, 0, 0]),
     |c| c.get_rows(c.tensor(Q4_0, [32, 4, 1, 1]), indices(c, 3, 1)),
     |c| c.set_rows(c.tensor(F16, [32, 4, 1, 1]), floats(c, &[32, 2]), indices(c, 2, 1)),
     |c| c.mul_mat(c.tensor(Q4_0, [64, 9, 2, 1]), floats(c, &[64, 5, 4])),
     |c| c.mul_mat(floats(c, &[32, 32]), floats(c, &[32, 3])),
-    |c| c.mul_mat_by_id(c.tensor(F16, [32, 4, 4, 1]), floats(c, &[32, 1, 3]), indices(c, 2, 3)),
-    |c| c.outer_product(floats(c, &[32, 3]), floats(c, &[4, 3])),
-    |c| c.solve_lower(floats(c, &[4, 4]), floats(c, &[2, 4])),
-    |c| c.rope(floats(c, &[32, 2, 3]), indices(c, 3, 1), None, Rope::plain(16, 2), New),
+    |c| c.mul_mat_id(c.tensor(F16, [32, 4, 4, 1]), floats(c, &[32, 1, 3]), indices(c, 2, 3)),
+    |c| c.out_prod(floats(c, &[32, 3]), floats(c, &[4, 3])),
+    |c| c.solve_tri(floats(c, &[4, 4]), floats(c, &[2, 4])),
+    |c| c.rope(floats(c, &[32, 2, 3]), indices(c, 3, 1), None, RopeParams::plain(16, 2), New),
     |c| attention(c, None),
     |c| attention(c, Some(indices(c, 8, 1))),
     |c| c.ssm_conv(floats(c, &[6, 4]), floats(c, &[3, 4])),
@@ -45,7 +46,7 @@ const RECIPES: &[fn(Context) -> Tensor] = &[
         let [states, x, dt, a, b, other] = [states, x, dt, a, b, other].map(|ne| floats(c, ne));
         c.ssm_scan([states, x, dt, a, b, other, indices(c, 1, 1)], 2)
     },
-    |c| c.rwkv7(std::array::from_fn(|at| floats(c, if at < 6 { &[4, 2, 3] } else { &[32] }))),
+    |c| c.rwkv_wkv7(std::array::from_fn(|at| floats(c, if at < 6 { &[4, 2, 3] } else { &[32] }))),
     |c| {
         c.gated_delta_net(
             [[4, 2, 3], [4, 2, 3], [4, 2, 3], [1, 2, 3], [1, 2, 3], [4, 4, 2]].map(|ne| floats(c, &ne)),
@@ -53,9 +54,9 @@ const RECIPES: &[fn(Context) -> Tensor] = &[
         )
     },
     |c| c.im2col(floats(c, &[3, 3, 2]), floats(c, &[6, 6, 2]), WINDOW, true, F16),
-    |c| c.direct_conv_2d(floats(c, &[3, 3, 2, 4]), floats(c, &[6, 6, 2]), WINDOW),
-    |c| c.direct_depthwise_conv_2d(floats(c, &[3, 3, 1, 2]), floats(c, &[6, 6, 2]), WINDOW),
-    |c| c.transposed_conv_2d(floats(c, &[3, 3, 2, 2]), floats(c, &[4, 4, 2]), 2),
+    |c| c.conv_2d_direct(floats(c, &[3, 3, 2, 4]), floats(c, &[6, 6, 2]), WINDOW),
+    |c| c.conv_2d_dw_direct(floats(c, &[3, 3, 1, 2]), floats(c, &[6, 6, 2]), WINDOW),
+    |c| c.conv_transpose_2d(floats(c, &[3, 3, 2, 2]), floats(c, &[4, 4, 2]), 2),
     |c| {
         c.pool_2d(
             floats(c, &[6, 6]),
@@ -63,12 +64,12 @@ const RECIPES: &[fn(Context) -> Tensor] = &[
         )
     },
     |c| c.upscale(floats(c, &[3, 3]), 2, ggml_scale_mode::BILINEAR as u32),
-    |c| c.join_windows(floats(c, &[4, 2, 2, 4]), 3, 3, 2),
+    |c| c.win_unpart(floats(c, &[4, 2, 2, 4]), 3, 3, 2),
     |c| c.top_k_mask(floats(c, &[8, 2]), indices(c, 3, 2), None, None, None),
     |c| c.get_rows_back(floats(c, &[8, 3]), indices(c, 3, 1), floats(c, &[8, 4])),
 ];
 
-const WINDOW: Window<2> = Window { stride: [1; 2], padding: [1; 2], dilation: [1; 2] };
+const WINDOW: ConvParams<2> = ConvParams { stride: [1; 2], padding: [1; 2], dilation: [1; 2] };
 
 fn indices(context: Context, len: usize, rows: usize) -> Tensor {
     context.tensor(I32, [len, rows, 1, 1])
@@ -76,8 +77,11 @@ fn indices(context: Context, len: usize, rows: usize) -> Tensor {
 
 fn attention(context: Context, kv_rows: Option<Tensor>) -> Tensor {
     let [k, v, mask] = [[32, 8, 1, 1], [32, 8, 1, 1], [8, 3, 1, 1]].map(|ne| context.tensor(F16, ne));
-    let options = Attention { mask: Some(mask), kv_rows, scale: 1.0, max_bias: 0.0, logit_softcap: 0.0 };
-    context.attention(floats(context, &[32, 3, 2]), k, v, options)
+    context.flash_attn_ext(FlashAttnExt {
+        mask: Some(mask),
+        kv_rows,
+        ..FlashAttnExt::new(floats(context, &[32, 3, 2]), k, v)
+    })
 }
 
 fn damage(node: Tensor, random: &mut Random) {
@@ -138,7 +142,7 @@ fn served_cpu() -> Device {
 fn a_result_lies_over_an_operand_only_if_the_operator_works_in_place() {
     let device = served_cpu();
     let overlay = |node: Tensor| field!(node.data = node.src(0).unwrap().data().cast());
-    assert!(attempt(device, |c| c.arithmetic(ADD, floats(c, &[8, 8]), floats(c, &[8, 8]), New), overlay));
+    assert!(attempt(device, |c| c.binary(ADD, floats(c, &[8, 8]), floats(c, &[8, 8]), New), overlay));
     assert!(!attempt(device, |c| c.mul_mat(floats(c, &[8, 8]), floats(c, &[8, 8])), overlay));
 }
 

@@ -3,8 +3,9 @@
 use ggml_abi::ggml_op::*;
 use ggml_abi::{Tensor, ggml_glu_op, ggml_op_pool, ggml_tri_type, ggml_type, ggml_unary_op as Unary};
 use ggml_core::build::Target::New;
-use ggml_core::build::{Pooling, Region, Rope, Window, amend};
+use ggml_core::build::{Pooling, amend};
 use ggml_core::{Context, graph, tensor};
+use ggml_ops::{ConvParams, Region, RopeParams};
 use ggml_tests::*;
 
 /// `function` gets parameters of these shapes, whose elements lie between 0.5 and 1.5.
@@ -24,13 +25,13 @@ fn check<const N: usize>(shapes: [&[usize]; N], function: impl Fn(Context, [Tens
     let result = function(*context, parameters);
     let weights = floats(*context, &result.ne());
     random.fill(weights);
-    let loss = context.sum(context.arithmetic(MUL, context.contiguous(result, result.ne()), weights, New));
+    let loss = context.sum(context.binary(MUL, context.cont(result, result.ne()), weights, New));
     tensor::mark_loss(loss);
     let forward = graph_of(*context, &[loss]);
     let backward = context.duplicate_graph(forward, true);
     graph::add_gradients(*context, backward, |_| None);
     let gradients =
-        parameters.map(|parameter| context.contiguous(graph::gradient(backward, parameter).unwrap(), parameter.ne()));
+        parameters.map(|parameter| context.cont(graph::gradient(backward, parameter).unwrap(), parameter.ne()));
     gradients.iter().for_each(|&gradient| graph::expand(backward, gradient));
     graph::reset_gradients(backward);
     cpu.compute(backward).unwrap();
@@ -60,9 +61,9 @@ fn integers(context: Context, values: &[i32]) -> Tensor {
 #[test]
 fn arithmetic_with_and_without_repetition() {
     for op in [ADD, SUB, MUL, DIV] {
-        check([&[3, 4], &[3, 4]], |context, [a, b]| context.arithmetic(op, a, b, New));
-        check([&[3, 4, 2], &[3, 1, 2]], |context, [a, b]| context.arithmetic(op, a, b, New));
-        check([&[5]], |context, [a]| context.arithmetic(op, context.map(SQR, a, New), a, New));
+        check([&[3, 4], &[3, 4]], |context, [a, b]| context.binary(op, a, b, New));
+        check([&[3, 4, 2], &[3, 1, 2]], |context, [a, b]| context.binary(op, a, b, New));
+        check([&[5]], |context, [a]| context.binary(op, context.map(SQR, a, New), a, New));
     }
 }
 
@@ -85,20 +86,20 @@ fn functions_of_rows() {
     check([&[5, 3]], |context, [a]| context.sum_rows(a));
     check([&[5, 3]], |context, [a]| context.mean(a));
     check([&[2, 3]], |context, [a]| context.repeat(a, [4, 3, 2, 1]));
-    check([&[5, 3]], |context, [a]| context.normalize(RMS_NORM, a, 1e-5, New));
+    check([&[5, 3]], |context, [a]| context.rms_norm(a, 1e-5, New));
     check([&[5, 3]], |context, [a]| context.soft_max(a, None, 0.7, 0.0, New));
     check([&[4, 5]], |context, [a]| context.get_rows(a, integers(context, &[3, 0, 3])));
     check([&[2, 2]], |context, [a]| {
         let labels = floats(context, &[2, 2]);
         set(labels, &[0.25f32, 0.75, 1.0, 0.0]);
-        context.cross_entropy(a, labels)
+        context.cross_entropy_loss(a, labels)
     });
 }
 
 #[test]
 fn rotation_keeps_all_its_options() {
     check([&[8, 2, 3]], |context, [a]| {
-        let rotated = context.rope(a, integers(context, &[1, 5, 9]), None, Rope::plain(4, 2), New);
+        let rotated = context.rope(a, integers(context, &[1, 5, 9]), None, RopeParams::plain(4, 2), New);
         amend::set_rope_offset(rotated, 2);
         rotated
     });
@@ -109,7 +110,7 @@ fn products_with_shared_matrices() {
     check([&[4, 3], &[4, 5]], |context, [a, b]| context.mul_mat(a, b));
     check([&[4, 3, 2], &[4, 2, 6]], |context, [a, b]| context.mul_mat(a, b));
     check([&[3, 2, 1, 2], &[3, 2, 2, 4]], |context, [a, b]| context.mul_mat(a, b));
-    check([&[3, 3]], |context, [a]| context.triangle(a, ggml_tri_type::LOWER));
+    check([&[3, 3]], |context, [a]| context.tri(a, ggml_tri_type::LOWER));
 }
 
 #[test]
@@ -120,13 +121,13 @@ fn views_and_regions() {
     check([&[6, 4]], |context, [a]| middle(context, a, [4, 3, 1, 1]));
     check([&[6, 4]], |context, [a]| middle(context, middle(context, a, [4, 3, 1, 1]), [2, 2, 1, 1]));
     let region = Region { strides: [16, 48, 48], offset: 20 };
-    check([&[4, 3], &[2, 2]], |context, [a, b]| context.accumulate(a, b, region, New));
-    check([&[4, 3], &[2, 2]], |context, [a, b]| context.overwrite(a, b, region, New));
+    check([&[4, 3], &[2, 2]], |context, [a, b]| context.acc(a, b, region, New));
+    check([&[4, 3], &[2, 2]], |context, [a, b]| context.set(a, b, region, New));
 }
 
 #[test]
 fn windows() {
-    let window = Window::new([2, 1], [1, 0], [1, 1]);
+    let window = ConvParams::new([2, 1], [1, 0], [1, 1]);
     check([&[5, 4, 2]], |context, [a]| context.im2col(floats(context, &[3, 2, 2]), a, window, true, ggml_type::F32));
     let pooling = Pooling { kind: ggml_op_pool::AVG, size: [2, 2], stride: [2, 1], padding: [0.0; 2] };
     check([&[4, 3, 2]], |context, [a]| context.pool_2d(a, pooling));

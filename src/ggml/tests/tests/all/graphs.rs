@@ -8,9 +8,9 @@ use ggml_tests::*;
 fn sources_come_first_and_uses_are_counted() {
     let context = context();
     let (x, y) = (floats(*context, &[4]), floats(*context, &[4]));
-    let square = context.arithmetic(ggml_op::MUL, x, x, New);
+    let square = context.binary(ggml_op::MUL, x, x, New);
     let cast = context.cast(y, ggml_type::F16);
-    let sum = context.arithmetic(ggml_op::ADD, square, cast, New);
+    let sum = context.binary(ggml_op::ADD, square, cast, New);
     let graph = graph_of(*context, &[sum, square]);
     assert_eq!((graph.leafs(), graph.nodes()), (&[x, y][..], &[square, cast, sum][..]));
     assert_eq!([x, square, sum].map(|tensor| graph.use_count(tensor)), [2, 1, 0]);
@@ -48,7 +48,7 @@ fn a_view_of_a_view_refers_to_the_owner() {
     let context = Context::new(4096, false).unwrap();
     let owner = floats(*context, &[4, 3]);
     set(owner, &(0..12).map(|value| value as f32).collect::<Vec<_>>());
-    let inner = context.flat_view(context.flat_view(owner, 8, 16), 2, 4);
+    let inner = context.view_1d(context.view_1d(owner, 8, 16), 2, 4);
     assert_eq!((inner.view_src(), inner.view_offs(), get(inner)), (Some(owner), 20, vec![5.0, 6.0]));
     assert_eq!(context.tensor_after(owner).and_then(|next| context.tensor_after(next)), Some(inner));
 }

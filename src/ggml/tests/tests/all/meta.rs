@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ggml_abi::ggml_op::{ADD, MUL, RMS_NORM};
+use ggml_abi::ggml_op::{ADD, MUL};
 use ggml_abi::{CEnum, Tensor, ggml_backend_meta_split_axis, ggml_backend_meta_split_state, ggml_glu_op, ggml_type};
 use ggml_backend::Device;
 use ggml_core::Context;
 use ggml_core::build::Target::{InPlace, New};
-use ggml_core::build::{Attention, Rope};
+use ggml_ops::{FlashAttnExt, RopeParams};
 use ggml_tests::*;
 
 const WIDTH: usize = 32;
@@ -77,7 +77,7 @@ fn check(model: Model) -> usize {
 }
 
 fn normalized(context: Context, x: Tensor) -> Tensor {
-    context.normalize(RMS_NORM, x, 1e-5, New)
+    context.rms_norm(x, 1e-5, New)
 }
 
 #[test]
@@ -88,26 +88,18 @@ fn attention_with_a_fused_projection_and_a_cache_needs_one_sum() {
         let heads =
             |count, start: usize| context.view(fused, [8, count, N_TOKENS, 1], [32, 512, 512 * N_TOKENS], 4 * start);
         let cells = stored.tensor(ggml_type::I32, [N_TOKENS, 1, 1, 1]);
-        let rotated = |heads| context.rope(heads, cells, None, Rope::plain(8, 0), New);
+        let rotated = |heads| context.rope(heads, cells, None, RopeParams::plain(8, 0), New);
         let cached = |rows: Tensor| {
-            let cache = context.set_rows(
-                weight(stored, &[32, 4], 0, &[32]),
-                context.contiguous(rows, [32, N_TOKENS, 1, 1]),
-                cells,
-            );
+            let cache =
+                context.set_rows(weight(stored, &[32, 4], 0, &[32]), context.cont(rows, [32, N_TOKENS, 1, 1]), cells);
             context.permute(context.reshape(cache, [8, 4, 4, 1]), [0, 2, 1, 3])
         };
         let (q, k, v) =
             (context.permute(rotated(heads(8, 0)), [0, 2, 1, 3]), cached(rotated(heads(4, 64))), cached(heads(4, 96)));
-        let attended = context.attention(
-            q,
-            k,
-            v,
-            Attention { mask: None, kv_rows: None, scale: 0.3, max_bias: 0.0, logit_softcap: 0.0 },
-        );
+        let attended = context.flash_attn_ext(FlashAttnExt { scale: 0.3, ..FlashAttnExt::new(q, k, v) });
         let projected =
             context.mul_mat(weight(stored, &[64, WIDTH], 0, &[64]), context.reshape(attended, [64, N_TOKENS, 1, 1]));
-        vec![normalized(context, context.arithmetic(ADD, projected, x, New))]
+        vec![normalized(context, context.binary(ADD, projected, x, New))]
     });
     assert_eq!(fetched, 2 * WIDTH * N_TOKENS);
 }
@@ -117,14 +109,14 @@ fn experts_are_weighted_and_added_before_their_one_sum() {
     let fetched = check(|stored, context, x| {
         let chosen = stored.tensor(ggml_type::I32, [2, N_TOKENS, 1, 1]);
         let tokens = context.reshape(x, [WIDTH, 1, N_TOKENS, 1]);
-        let both = context.mul_mat_by_id(weight(stored, &[WIDTH, 32, 4], 1, &[16, 16]), tokens, chosen);
+        let both = context.mul_mat_id(weight(stored, &[WIDTH, 32, 4], 1, &[16, 16]), tokens, chosen);
         let hidden = context.glu_of_halves(ggml_glu_op::SWIGLU, both, false);
-        let each = context.mul_mat_by_id(weight(stored, &[16, WIDTH, 4], 0, &[16]), hidden, chosen);
-        let biased = context.add_by_id(each, floats(stored, &[WIDTH, 4]), chosen);
-        let weighted = context.arithmetic(MUL, biased, floats(stored, &[1, 2, N_TOKENS]), New);
+        let each = context.mul_mat_id(weight(stored, &[16, WIDTH, 4], 0, &[16]), hidden, chosen);
+        let biased = context.add_id(each, floats(stored, &[WIDTH, 4]), chosen);
+        let weighted = context.binary(MUL, biased, floats(stored, &[1, 2, N_TOKENS]), New);
         let [first, second] =
             [0, 1].map(|slot| context.view(weighted, [WIDTH, N_TOKENS, 1, 1], [8 * WIDTH; 3], 4 * WIDTH * slot));
-        vec![normalized(context, context.arithmetic(ADD, first, second, New))]
+        vec![normalized(context, context.binary(ADD, first, second, New))]
     });
     assert_eq!(fetched, 2 * WIDTH * N_TOKENS);
 }
@@ -133,7 +125,7 @@ fn experts_are_weighted_and_added_before_their_one_sum() {
 fn results_can_be_read_as_slices_or_as_terms() {
     let fetched = check(|stored, context, x| {
         let sliced = context.mul_mat(weight(stored, &[WIDTH, 16], 1, &[16]), x);
-        let biased = context.arithmetic(ADD, sliced, floats(stored, &[16]), New);
+        let biased = context.binary(ADD, sliced, floats(stored, &[16]), New);
         vec![biased, context.mul_mat(weight(stored, &[16, 5], 0, &[16]), sliced)]
     });
     assert_eq!(fetched, 0);
@@ -151,8 +143,8 @@ fn the_delta_rule_keeps_each_heads_state_on_its_device() {
         let [q, k, v, gate, beta] = [8, 8, 8, 1, 1].map(project);
         let result = context.gated_delta_net([q, k, v, gate, beta, context.reshape(memory, [8, 8, 4, 1])], 1);
         let outputs = context.view(result, [32, N_TOKENS, 1, 1], [128; 3], 0);
-        let kept = context.copy(context.view(result, [8, 8, 4, 1], [32, 256, 1024], 128 * N_TOKENS), memory);
-        vec![context.contiguous(outputs, outputs.ne()), kept]
+        let kept = context.cpy(context.view(result, [8, 8, 4, 1], [32, 256, 1024], 128 * N_TOKENS), memory);
+        vec![context.cont(outputs, outputs.ne()), kept]
     });
     assert_eq!(fetched, 0);
 }
@@ -164,7 +156,7 @@ fn operators_that_need_more_than_a_slice_still_give_the_right_result() {
         let across = context.view(sliced, [3, 5, N_TOKENS, 1], [12, 64, 64 * N_TOKENS], 0);
         let cache = weight(stored, &[16, N_TOKENS], 0, &[16]);
         let in_place = context.soft_max(cache, None, 1.0, 0.0, InPlace);
-        vec![normalized(context, sliced), context.contiguous(across, across.ne()), context.sum(in_place), in_place]
+        vec![normalized(context, sliced), context.cont(across, across.ne()), context.sum(in_place), in_place]
     });
     assert!(fetched > 0);
 }
@@ -175,5 +167,5 @@ fn each_member_stores_only_its_share() {
     let matrix = weight(*stored, &[64, 10], 0, &[32, 32]);
     let _buffer = weights(*stored, device.buffer_type(), 1);
     assert_eq!(records.iter().map(|record| record.allocations.lock().unwrap()[0]).collect::<Vec<_>>(), [640, 1920]);
-    assert_eq!(get(stored.flat_view(matrix, 100, 4 * 21)), Random(1).values(640)[21..121]);
+    assert_eq!(get(stored.view_1d(matrix, 100, 4 * 21)), Random(1).values(640)[21..121]);
 }

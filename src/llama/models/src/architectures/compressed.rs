@@ -93,7 +93,7 @@ fn picks_name(span: Span) -> String {
 
 /// Turns the last elements of each head.
 fn turn_ends<'g>(pass: &Pass<'g>, rope: Rope, heads: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
-    heads.rope(positions, &Rope { offset: heads.dim(0).saturating_sub(rope.dims), ..rope }.params(pass))
+    Rope { offset: heads.dim(0).saturating_sub(rope.dims), ..rope }.rotate(pass, heads, positions)
 }
 
 /// What a layer sees beyond its window.

@@ -118,7 +118,7 @@ fn sensenova(model: &Scope<'_>) -> Assembled {
                         0 => Rope { dims: size / 2, ..rope },
                         _ => Rope { dims: size / 4, offset: (axis + 1) * size / 4, base: Some(spatial_base), ..rope },
                     };
-                    x.rope(pass.per_entry(["inp_time", "inp_height", "inp_width"][axis], on_axis), &own.params(pass))
+                    own.rotate(pass, x, pass.per_entry(["inp_time", "inp_height", "inp_width"][axis], on_axis))
                 })
             })
         };

@@ -112,7 +112,7 @@ impl PooledIndexer {
                     }
                 });
                 let mean = self.key_norm.forward(pass, super::stream_mean(members.flatten_rows(), run));
-                mean.unflatten(0, size).rope(starts, &rope.params(pass)).flatten_rows()
+                rope.rotate(pass, mean.unflatten(0, size), starts).flatten_rows()
             }
         };
         pooled.set_rows(new, cells).emit();

@@ -95,44 +95,50 @@ impl Rope {
         })
     }
 
-    pub fn params<'g>(&self, pass: &Pass<'g>) -> RopeParams<'g> {
-        let RopeOptions { base, scale, original_context, extrapolation, magnitude, beta_fast, beta_slow } =
-            pass.options.rope;
-        let (base, scale) = (self.base.unwrap_or(base), self.scale.unwrap_or(scale));
-        let (extrapolation, magnitude) = if self.yarn { (extrapolation, magnitude) } else { (0.0, 1.0) };
-        let stretched = pass.options.sequence_room > original_context as usize;
-        let factors = self.factors[usize::from(stretched)].map(|factors| pass.weight(factors));
-        let (mode, Self { dims, offset, sections, .. }) = (self.mode as i32, *self);
+    fn params(&self, options: RopeOptions) -> RopeParams {
+        let (ext_factor, attn_factor) = if self.yarn { (options.extrapolation, options.magnitude) } else { (0.0, 1.0) };
         RopeParams {
-            mode,
-            dims,
-            offset,
-            sections,
-            factors,
-            base,
-            scale,
-            original_context,
-            extrapolation,
-            magnitude,
-            beta_fast,
-            beta_slow,
+            n_dims: self.dims,
+            mode: self.mode as i32,
+            untruncated: false,
+            n_ctx_orig: options.original_context.try_into().unwrap_or(i32::MAX),
+            freq_base: self.base.unwrap_or(options.base),
+            freq_scale: self.scale.unwrap_or(options.scale),
+            ext_factor,
+            attn_factor,
+            beta_fast: options.beta_fast,
+            beta_slow: options.beta_slow,
+            sections: self.sections,
+            offset: self.offset,
         }
     }
 
-    /// Turns keys that were turned before by a further number of positions each.
-    pub fn shift<'g>(&self, pass: &Pass<'g>, keys: Tensor<'g>, steps: Tensor<'g>) -> Tensor<'g> {
-        let (params, gain) = (self.params(pass), self.key_gain.map(|gain| pass.weight(gain)));
+    fn freq_factors<'g>(&self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
+        let is_long = pass.options.sequence_room > pass.options.rope.original_context as usize;
+        self.factors[usize::from(is_long)].map(|factors| pass.weight(factors))
+    }
+
+    /// Rotates `[head_dim, n_head, n_tokens]` by other positions than the batch's own.
+    pub fn rotate<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
+        x.rope(positions, self.freq_factors(pass), self.params(pass.options.rope))
+    }
+
+    /// The K-shift: rotates keys that are already in the KV cache by a further number of positions each.
+    pub fn shift<'g>(&self, pass: &Pass<'g>, keys: Tensor<'g>, deltas: Tensor<'g>) -> Tensor<'g> {
+        let params = self.params(pass.options.rope);
+        let factors = self.freq_factors(pass);
+        let gain = self.key_gain.map(|gain| pass.weight(gain));
         // The keys have their magnitude already, so cancel the one that YaRN's kernel adds.
-        let added = if params.extrapolation == 0.0 { 1.0 } else { 1.0 + 0.1 * params.scale.recip().ln() };
-        let turned =
-            gain.map_or(keys, |gain| keys / gain).rope(steps, &RopeParams { magnitude: added.recip(), ..params });
-        gain.map_or(turned, |gain| turned * gain)
+        let added = if params.ext_factor == 0.0 { 1.0 } else { 1.0 + 0.1 * params.freq_scale.recip().ln() };
+        let keys = gain.map_or(keys, |gain| keys / gain);
+        let rotated = keys.rope(deltas, factors, RopeParams { attn_factor: added.recip(), ..params });
+        gain.map_or(rotated, |gain| rotated * gain)
     }
 }
 
 impl Block for Rope {
     fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        if self.dims == 0 { x } else { x.rope(pass.positions(), &self.params(pass)) }
+        if self.dims == 0 { x } else { self.rotate(pass, x, pass.positions()) }
     }
 }
 

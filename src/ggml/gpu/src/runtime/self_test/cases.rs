@@ -5,7 +5,8 @@
 use ggml_abi::ggml_type::{self, *};
 use ggml_abi::{Tensor, ggml_glu_op, ggml_op, ggml_sort_order};
 use ggml_core::Context;
-use ggml_core::build::{Attention, Rope, Target};
+use ggml_core::build::Target;
+use ggml_ops::{FlashAttnExt, RopeParams};
 
 /// The errors that rounding explains, as shares of a result's size: in F32, with F16, and with activations in int8.
 const F32_ERROR: f64 = 1e-3;
@@ -146,7 +147,7 @@ impl Builder {
             expected.extend(expert_values.chunks(LEN).skip(id * N_ROWS).take(N_ROWS).map(|row| dot(row, column)));
         }
         let name = format!("mul_mat_id with a batch of {n_tokens}");
-        self.expect(name, self.context.mul_mat_by_id(experts, activations, ids), expected, INT8_ERROR);
+        self.expect(name, self.context.mul_mat_id(experts, activations, ids), expected, INT8_ERROR);
     }
 
     /// Two query heads share one KV head.
@@ -171,9 +172,9 @@ impl Builder {
                 }
             }
         }
-        let options = Attention { mask: Some(mask), kv_rows: None, scale: SCALE, max_bias: 0.0, logit_softcap: 0.0 };
+        let attention = FlashAttnExt { mask: Some(mask), scale: SCALE, ..FlashAttnExt::new(q, k, v) };
         let name = format!("flash attention with a batch of {n_tokens}");
-        self.expect(name, self.context.attention(q, k, v, options), expected, F16_ERROR);
+        self.expect(name, self.context.flash_attn_ext(attention), expected, F16_ERROR);
     }
 
     fn get_rows(&mut self) {
@@ -194,8 +195,8 @@ impl Builder {
             let rms = (dot(row, row) / LEN as f32 + EPSILON).sqrt();
             expected.extend(row.iter().zip(&weight_values).map(|(x, weight)| x / rms * weight));
         }
-        let normalized = self.context.normalize(ggml_op::RMS_NORM, x, EPSILON, Target::New);
-        let result = self.context.arithmetic(ggml_op::MUL, normalized, weight, Target::New);
+        let normalized = self.context.rms_norm(x, EPSILON, Target::New);
+        let result = self.context.binary(ggml_op::MUL, normalized, weight, Target::New);
         self.expect("rms_norm", result, expected, F32_ERROR);
     }
 
@@ -213,7 +214,7 @@ impl Builder {
         let (keys, key_values) = self.seeded(F32, [HEAD_DIM, 2, N_TOKENS, 1]);
         let (positions, position_values) = self.indices(50, [N_TOKENS, 1, 1, 1]);
         let (cells, cell_values) = self.indices(N_TOKENS, [N_TOKENS, 1, 1, 1]);
-        let rope = Rope::plain(HEAD_DIM as i32, 0);
+        let rope = RopeParams::plain(HEAD_DIM, 0);
         let mut expected = vec![0.0; key_values.len()];
         for at in (0..key_values.len()).step_by(2) {
             let frequency = rope.freq_base.powf(-((at % HEAD_DIM) as f32) / HEAD_DIM as f32);

@@ -1,6 +1,6 @@
 //! Matrix products and triangular matrices.
 
-use ggml_core::build;
+use ggml_core::build::amend;
 
 use crate::prelude::*;
 
@@ -14,7 +14,7 @@ pub extern "C-unwind" fn ggml_mul_mat(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<
 /// Tells back ends something about the product `a`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_mul_mat_set_hint(a: Arg<Tensor>, hint: CEnum<ggml_op_hint>) {
-    build::set_hint(*a, hint);
+    amend::set_hint(*a, hint);
 }
 
 /// For each token, multiplies its rows of `b` with the matrices that its `ids` choose: `[k, n, experts]`, `[k, 1 or
@@ -26,49 +26,49 @@ pub extern "C-unwind" fn ggml_mul_mat_id(
     b: Arg<Tensor>,
     ids: Arg<Tensor>,
 ) -> Tensor {
-    ctx.mul_mat_by_id(*experts, *b, *ids)
+    ctx.mul_mat_id(*experts, *b, *ids)
 }
 
 /// The sum of the outer products of matching rows: `[m, k]` and `[p, k]` give `[m, p]`.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_out_prod(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
-    ctx.outer_product(*a, *b)
+    ctx.out_prod(*a, *b)
 }
 
 /// Sets the lowest precision in which the node `a` may add up. False if its operator has no such option.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_prec_set_acc(a: Arg<Tensor>, prec: CEnum<ggml_prec>) -> bool {
-    build::set_accumulator_precision(*a, prec)
+    amend::set_acc_prec(*a, prec)
 }
 
 /// Sets the lowest precision to which the node `a` may round its source `idx`. False if it has no such option.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_prec_set_src(a: Arg<Tensor>, prec: CEnum<ggml_prec>, idx: c_int) -> bool {
-    build::set_source_precision(*a, size(idx), prec)
+    amend::set_src_prec(*a, size(idx), prec)
 }
 
 /// What `ggml_prec_set_acc` has set.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_prec_get_acc(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
-    build::accumulator_precision(*a)
+    amend::acc_prec(*a)
 }
 
 /// What `ggml_prec_set_src` has set.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_prec_get_src(a: ConstArg<Tensor>, idx: c_int) -> CEnum<ggml_prec> {
-    build::source_precision(*a, size(idx))
+    amend::src_prec(*a, size(idx))
 }
 
 /// The square matrix with the row `a` on its diagonal.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_diag(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
-    ctx.diagonal(*a)
+    ctx.diag(*a)
 }
 
 /// A square matrix with zeros outside one of its triangles.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_tri(ctx: Arg<Context>, a: Arg<Tensor>, r#type: CEnum<ggml_tri_type>) -> Tensor {
-    ctx.triangle(*a, known(r#type))
+    ctx.tri(*a, known(r#type))
 }
 
 /// Solves `a x = b` for a lower triangular `a`. `left` and `lower` must be true, and `uni` false.
@@ -82,5 +82,5 @@ pub extern "C-unwind" fn ggml_solve_tri(
     uni: bool,
 ) -> Tensor {
     require!(left && lower && !uni, "only a lower triangle on the left, with its own diagonal, can be solved");
-    ctx.solve_lower(*a, *b)
+    ctx.solve_tri(*a, *b)
 }
