@@ -15,7 +15,7 @@ const MAX_SEGMENTS: usize = 16;
 
 /// How a tensor is spread. One without a rule is whole on every device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Spread {
+pub enum ShardSpec {
     /// The axis is cut into segments, such as the parts of a fused matrix, and each segment into a slice per device.
     Sliced { axis: usize, segments: Vec<Vec<usize>> },
     /// It is added to a sum of which each device has a term, so only one of them may add it.
@@ -25,7 +25,7 @@ pub enum Spread {
 #[derive(PartialEq)]
 struct Recipe {
     members: Vec<Device>,
-    by_name: HashMap<String, Spread>,
+    by_name: HashMap<String, ShardSpec>,
 }
 
 impl Recipe {
@@ -33,9 +33,9 @@ impl Recipe {
         let mut state =
             ggml_backend_meta_split_state { axis: Axis::MIRRORED.into(), ne: [0; _], nr: [1; _], n_segments: 1 };
         match self.by_name.get(&tensor.name().to_string()) {
-            Some(Spread::Addend) => state.axis = Axis::PARTIAL.into(),
+            Some(ShardSpec::Addend) => state.axis = Axis::PARTIAL.into(),
             // Another tensor may have the same name, and then has another size.
-            Some(Spread::Sliced { axis, segments }) if tensor.ne()[*axis] == segments.iter().flatten().sum() => {
+            Some(ShardSpec::Sliced { axis, segments }) if tensor.ne()[*axis] == segments.iter().flatten().sum() => {
                 state.axis = Axis::from_int(*axis as i32).expect("it was checked").into();
                 state.ne.iter_mut().zip(segments.iter().flatten()).for_each(|(out, &len)| *out = len as i64);
                 state.n_segments = segments.len() as u32;
@@ -53,14 +53,14 @@ unsafe extern "C" fn divide(tensor: *const ggml_tensor, recipe: *mut c_void) -> 
 
 impl Device {
     /// Like any device it is never freed, but the same arguments give the same one again.
-    pub fn combine(members: &[Device], by_name: HashMap<String, Spread>) -> Result<Self> {
+    pub fn combine(members: &[Device], by_name: HashMap<String, ShardSpec>) -> Result<Self> {
         static MADE: Mutex<Vec<(&Recipe, Device)>> = Mutex::new(Vec::new());
         let refusal = || Error::NoBackend(format!("a combination of {} devices", members.len()));
         if !(1..=GGML_BACKEND_META_MAX_DEVICES).contains(&members.len()) {
             return Err(refusal());
         }
         for spread in by_name.values() {
-            let Spread::Sliced { axis, segments } = spread else { continue };
+            let ShardSpec::Sliced { axis, segments } = spread else { continue };
             assert!(*axis < 4 && segments.len() <= MAX_SEGMENTS && segments.iter().all(|it| it.len() == members.len()));
         }
         let (recipe, mut made) =

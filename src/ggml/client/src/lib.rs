@@ -8,7 +8,6 @@
 
 mod callback;
 mod combined;
-mod delivery;
 mod device;
 mod graph;
 mod ops;
@@ -18,12 +17,12 @@ mod scheduler;
 mod storage;
 pub mod sys;
 mod tensor;
+mod weight_copy;
 
 use std::ffi::{CStr, c_char};
 
 pub use callback::Callback;
-pub use combined::Spread;
-pub use delivery::{Courier, Delivery};
+pub use combined::ShardSpec;
 pub use device::{BufferType, Device, Registry};
 pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
 pub use ggml_exception::{Exception, MayThrow, catch, catch_raised};
@@ -36,6 +35,7 @@ pub use region::Region;
 pub use scheduler::{Backends, Reallocations, Scheduler, SchedulerParams, Threads};
 pub use storage::{Backing, MappedAt, Storage, Stored, TensorSpec};
 pub use tensor::{Element, Tensor};
+pub use weight_copy::{CopyCallback, WeightCopy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use ggml_abi::*;
 
 use crate::callback::{Abort, Eval, Guarded};
-use crate::delivery::{Dispatch, Round, dispatch};
 use crate::storage::synchronize_buffer;
+use crate::weight_copy::{Dispatch, Round, dispatch};
 use crate::{
-    BufferType, Callback, Courier, Device, Element, Error, Exception, Graph, Port, Result, Storage, Stored,
+    BufferType, Callback, CopyCallback, Device, Element, Error, Exception, Graph, Port, Result, Storage, Stored,
     catch_raised, sys,
 };
 
@@ -392,17 +392,17 @@ impl Scheduler {
         self.start(&mut |_| Ok(false))
     }
 
-    /// Like [`compute`](Self::compute), but `courier` is offered each weight that goes from the host to a device.
-    pub fn compute_with(&mut self, courier: &mut Courier<'_>) -> Result<()> {
-        let started = self.start(courier);
+    /// Like [`compute`](Self::compute), but `copy_callback` is offered each weight that goes from the host to a device.
+    pub fn compute_with(&mut self, copy_callback: &mut CopyCallback<'_>) -> Result<()> {
+        let started = self.start(copy_callback);
         self.observer.check()?;
         started
     }
 
-    fn start(&mut self, courier: &mut Courier<'_>) -> Result<()> {
+    fn start(&mut self, copy_callback: &mut CopyCallback<'_>) -> Result<()> {
         let graph = self.graph.as_ref().expect("a graph is loaded");
         let round = Round { reread: &self.reread, in_transit: &mut self.in_transit, indices: None };
-        let mut state = Dispatch { round, courier, outcome: Ok(Ok(())) };
+        let mut state = Dispatch { round, copy_callback, outcome: Ok(Ok(())) };
         self.is_busy = true;
         // SAFETY: the graph has its memory, and keeps alive all that it reads. The callback goes before its state does.
         let status = unsafe {

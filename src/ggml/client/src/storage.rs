@@ -37,7 +37,7 @@ pub enum Backing {
     /// None. Graphs can be built on the tensors, and not scheduled.
     Nowhere,
     /// None, but graphs can be scheduled as if there were, to learn what they would need.
-    Imaginary(BufferType),
+    NoAlloc(BufferType),
     /// Memory to be filled before it is read.
     Unfilled(BufferType),
     /// Zeros. In plain host memory, a page costs nothing until it is written.
@@ -195,7 +195,7 @@ impl Storage {
         let tensors = specs.iter().map(describe).collect::<Result<Vec<Raw>>>()?;
         let buffer_type = match backing {
             Backing::Nowhere => BufferType::cpu(),
-            Backing::Imaginary(it) | Backing::Unfilled(it) | Backing::Zeroed(it) => it,
+            Backing::NoAlloc(it) | Backing::Unfilled(it) | Backing::Zeroed(it) => it,
             Backing::Mapped { device, .. } => device.buffer_type(),
         };
         // SAFETY: both pointers are valid.
@@ -216,7 +216,7 @@ impl Storage {
         };
         match backing {
             Backing::Nowhere => {}
-            Backing::Imaginary(_) => shared.pretend()?,
+            Backing::NoAlloc(_) => shared.pretend()?,
             _ if bytes == 0 => shared.pretend()?,
             Backing::Zeroed(_) if !needs_clearing => shared.allocate_pages()?,
             Backing::Unfilled(_) | Backing::Zeroed(_) => shared.allocate()?,

@@ -109,7 +109,7 @@ impl<'g> Tensor<'g> {
 
     /// Emits the tensor, and keeps its memory from being reused, so that it can be read after the run.
     pub fn output(self) -> Port {
-        let output = if self.is_contiguous() && self.op() != Op::NONE { self } else { self.copy() };
+        let output = if self.is_contiguous() && self.op() != Op::NONE { self } else { self.cont() };
         output.raw.add_flag(ggml_tensor_flag::OUTPUT);
         if output.raw.owner().buffer().is_null() {
             output.raw.owner().add_flag(ggml_tensor_flag::OUTPUT);

@@ -161,13 +161,13 @@ pub unsafe extern "C" fn llama_set_adapter_cvec(
     il_end: i32,
 ) -> i32 {
     guard(-1, || {
-        let width = required(ctx.get(), "the context")?.model.inner.dims.width;
+        let width = required(ctx.get(), "the context")?.model.inner.hparams.n_embd;
         ensure!(
             data.is_null() || n_embd as usize == width,
             "the vectors have {n_embd} values, and the model's width is {width}"
         );
         // SAFETY: the caller's promise.
         let vectors = unsafe { array(data, if data.is_null() { 0 } else { len }, "data") }?;
-        lock(ctx.get())?.set_steering(vectors, il_start..=il_end).map(|()| 0)
+        lock(ctx.get())?.set_control_vector(vectors, il_start..=il_end).map(|()| 0)
     })
 }

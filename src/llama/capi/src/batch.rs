@@ -51,7 +51,8 @@ impl llama_batch {
             .with_context(|| format!("the batch has {} entries, and n_batch is {}", self.n_tokens, limits.capacity))?;
         // Beside tokens, the rows are their states.
         let state_width = limits.state_width.filter(|_| !self.token.is_null());
-        let width = state_width.unwrap_or(if stage == Stage::Encode { limits.encoded_width } else { limits.width });
+        let width =
+            state_width.unwrap_or(if stage == Stage::Encode { limits.encoded_width } else { limits.n_embd_inp });
         let n_positions = if self.token.is_null() { limits.n_positions } else { 1 };
         // SAFETY: the caller's promise.
         let (tokens, vectors, positions) = unsafe {
@@ -72,7 +73,7 @@ impl llama_batch {
             sequences[1..].iter().try_for_each(|&sequence| batch.add_sequence(at, sequence))?;
             match (tokens, vectors) {
                 (Some(tokens), _) => batch.set_token(at, tokens[at])?,
-                (None, Some(vectors)) => batch.set_vector(at, &vectors[at * width..][..width])?,
+                (None, Some(vectors)) => batch.set_embd(at, &vectors[at * width..][..width])?,
                 (None, None) => {}
             }
             if let Some(states) = vectors.filter(|_| state_width.is_some()) {

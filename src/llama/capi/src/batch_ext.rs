@@ -108,7 +108,7 @@ pub unsafe extern "C" fn llama_batch_ext_add_embd(
     embd: llama_embd,
 ) -> i32 {
     // SAFETY: the caller's promise.
-    guard(-2, || add(batch, seq_id, |batch, index| batch.set_vector(index, unsafe { embd.values() }?)))
+    guard(-2, || add(batch, seq_id, |batch, index| batch.set_embd(index, unsafe { embd.values() }?)))
 }
 
 /// Puts an entry in one more sequence, which needs `kv_unified`.
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn llama_batch_ext_set_embd_token(
     embd: llama_embd,
 ) -> bool {
     // SAFETY: the caller's promise.
-    guard(false, || change(batch, idx, |batch, index| batch.set_vector(index, unsafe { embd.values() }?)))
+    guard(false, || change(batch, idx, |batch, index| batch.set_embd(index, unsafe { embd.values() }?)))
 }
 
 /// Whether an entry is an output, with logits and, if the context gives them, an embedding.

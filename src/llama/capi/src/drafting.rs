@@ -73,7 +73,7 @@ pub extern "C" fn llama_set_embeddings_nextn(ctx: Handle<llama_context>, value: 
 /// Chooses among several layers that predict further tokens. The first is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_nextn_layer_offset(ctx: Handle<llama_context>, offset: i32) {
-    guard((), || lock(ctx.get())?.set_predictor(offset as usize));
+    guard((), || lock(ctx.get())?.set_mtp_layer(offset as usize));
 }
 
 /// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
@@ -92,7 +92,7 @@ pub extern "C" fn llama_get_embeddings_nextn_ith(ctx: Handle<llama_context>, i: 
 /// Returns false if they cannot, because they are not kept or are masked.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_nextn_dev(ctx: Handle<llama_context>, value: bool) -> bool {
-    guard(false, || lock(ctx.get())?.shelve_states(value))
+    guard(false, || lock(ctx.get())?.keep_states_on_device(value))
 }
 
 /// Reads states that stayed on the device. Returns false if there are no such rows.
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn llama_get_embeddings_nextn_rows(
 ) -> bool {
     guard(false, || {
         let mut context = lock(ctx.get())?;
-        let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
+        let (shelf, offset, len) = context.states_on_device(row0, n_rows)?;
         // SAFETY: the caller's promise.
         shelf.read(offset, unsafe { array_mut(out, len, "out") }?)?;
         Ok(true)
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn llama_set_embeddings_nextn_rows(
 ) -> bool {
     guard(false, || {
         let mut context = lock(ctx.get())?;
-        let (shelf, offset, len) = context.shelved_states(row0, n_rows)?;
+        let (shelf, offset, len) = context.states_on_device(row0, n_rows)?;
         // SAFETY: the caller's promise.
         shelf.write(offset, unsafe { array(data, len, "data") }?);
         shelf.storage().synchronize()?;
@@ -140,7 +140,7 @@ pub extern "C" fn llama_set_ctx_state_src(ctx: Handle<llama_context>, ctx_src: H
 /// `llama_get_embeddings_layer_inp` then fetches them when it is called.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_layer_inp_dev(ctx: Handle<llama_context>, value: bool) {
-    guard((), || lock(ctx.get())?.shelve_taps(value));
+    guard((), || lock(ctx.get())?.keep_taps_on_device(value));
 }
 
 /// Whether the batches of a DFlash context can name layer inputs that its target keeps on the device.

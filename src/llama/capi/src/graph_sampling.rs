@@ -75,7 +75,7 @@ impl llama_sampler_seq_config {
     /// The sampler must be null, or live for as long as it is attached and batches are run.
     pub(crate) unsafe fn attach(&self, context: &mut Context) -> Result<bool> {
         let (&Self { seq_id, sampler }, sizes) = (self, context.sizes());
-        let sequence = usize::try_from(seq_id).ok().filter(|&it| it < sizes.sequences);
+        let sequence = usize::try_from(seq_id).ok().filter(|&it| it < sizes.n_seq_max);
         let sequence = sequence.with_context(|| format!("there is no sequence {seq_id}"))?;
         let Some(chain) = NonNull::new(sampler) else {
             context.set_sampler(sequence, None);
@@ -85,7 +85,7 @@ impl llama_sampler_seq_config {
         let attached = unsafe {
             ensure!(!llama_sampler_chain_get(sampler, -1).is_null(), "only a chain can run inside the graph");
             let attached = Attached { chain };
-            let (home, outputs) = (context.logits_home()?.as_ptr(), sizes.sampled_outputs as u32);
+            let (home, outputs) = (context.logits_buffer_type()?.as_ptr(), sizes.n_outputs_max_per_seq as u32);
             attached
                 .interface()
                 .backend_init

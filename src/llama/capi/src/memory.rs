@@ -82,7 +82,7 @@ pub unsafe extern "C" fn llama_memory_seq_rm(
     p1: llama_pos,
 ) -> bool {
     let remove = |memory: &mut Memory| {
-        Ok(memory.remove((seq_id >= 0).then(|| memory.sequence(seq_id)).transpose()?, &between(p0, p1)))
+        Ok(memory.seq_rm((seq_id >= 0).then(|| memory.sequence(seq_id)).transpose()?, &between(p0, p1)))
     };
     // SAFETY: the caller's promise.
     guard(false, || unsafe { change(mem, false, remove) }.map(|done| done.unwrap_or(true)))
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn llama_memory_seq_cp(
     p1: llama_pos,
 ) {
     let copy = |memory: &mut Memory| {
-        memory.copy(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1))?;
+        memory.seq_cp(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1))?;
         memory.synchronize()
     };
     // SAFETY: the caller's promise.
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn llama_memory_seq_cp(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_memory_seq_keep(mem: llama_memory_t, seq_id: llama_seq_id) {
     // SAFETY: the caller's promise.
-    guard(None, || unsafe { change(mem, false, |memory| memory.sequence(seq_id).map(|kept| memory.keep(kept))) });
+    guard(None, || unsafe { change(mem, false, |memory| memory.sequence(seq_id).map(|kept| memory.seq_keep(kept))) });
 }
 
 /// Moves tokens by `delta` positions, in every sequence that shares them. Those that fall below 0 are removed.
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn llama_memory_seq_add(
     delta: llama_pos,
 ) {
     let add = |memory: &mut Memory| {
-        memory.move_tokens(memory.sequence(seq_id)?, &between(p0, p1), |at| at.saturating_add(delta))
+        memory.seq_shift(memory.sequence(seq_id)?, &between(p0, p1), |at| at.saturating_add(delta))
     };
     // SAFETY: the caller's promise.
     guard(None, || unsafe { change(mem, false, add) });
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn llama_memory_seq_div(
 ) {
     let divide = |memory: &mut Memory| {
         ensure!(d > 0, "positions cannot be divided by {d}");
-        memory.move_tokens(memory.sequence(seq_id)?, &between(p0, p1), |at| at / d)
+        memory.seq_shift(memory.sequence(seq_id)?, &between(p0, p1), |at| at / d)
     };
     // SAFETY: the caller's promise.
     guard(None, || unsafe { change(mem, false, divide) });

@@ -103,7 +103,7 @@ pub extern "C" fn llama_get_sampled_logits_ith(ctx: Handle<llama_context>, i: i3
 /// How many `llama_get_sampled_logits_ith` gives. In a context without samplers, the size of the vocabulary.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_sampled_logits_count_ith(ctx: Handle<llama_context>, i: i32) -> u32 {
-    let n_tokens = ctx.get().map_or(0, |context| context.limits.n_tokens);
+    let n_tokens = ctx.get().map_or(0, |context| context.limits.n_vocab);
     guard(0, || Ok(sampled(ctx, i, |row| row.logits.len())?.unwrap_or(n_tokens) as u32))
 }
 

@@ -6,9 +6,9 @@ pub const MAX_SEQUENCES: usize = 256;
 
 /// A set of sequence ids, each below [`MAX_SEQUENCES`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sequences([u64; MAX_SEQUENCES / 64]);
+pub struct SeqSet([u64; MAX_SEQUENCES / 64]);
 
-impl Sequences {
+impl SeqSet {
     pub const ALL: Self = Self([u64::MAX; MAX_SEQUENCES / 64]);
 
     pub fn only(id: usize) -> Self {
@@ -50,7 +50,7 @@ impl Sequences {
     }
 }
 
-impl FromIterator<usize> for Sequences {
+impl FromIterator<usize> for SeqSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
         let mut set = Self::default();
         ids.into_iter().for_each(|id| set.insert(id));
@@ -60,22 +60,22 @@ impl FromIterator<usize> for Sequences {
 
 /// Where a token stands in its sequence. The patches of an image share a position, and differ in `y` and `x`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    pub position: i32,
+pub struct Position {
+    pub pos: i32,
     pub y: i32,
     pub x: i32,
 }
 
 /// One token or input vector.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Entry {
+pub struct BatchToken {
     /// Its index in the caller's batch.
     pub index: usize,
     /// `None` for a vector.
     pub token: Option<i32>,
     /// Only the first counts, unless the model has M-RoPE.
     pub positions: [i32; 4],
-    pub sequences: Sequences,
+    pub seq_ids: SeqSet,
     pub output: bool,
     /// A row that another context keeps on its device: the entry's vector, or beside a token its state.
     pub row: Option<u32>,
@@ -84,59 +84,61 @@ pub struct Entry {
     pub decision_group: i32,
 }
 
-impl Entry {
-    pub fn place(&self) -> Place {
+impl BatchToken {
+    pub fn position(&self) -> Position {
         let [position, y, x, _] = self.positions;
-        Place { position, y, x }
+        Position { pos: position, y, x }
     }
 
     /// The sequence whose past it attends to.
-    pub fn sequence(&self) -> usize {
-        self.sequences.iter().next().unwrap_or(0)
+    pub fn seq_id(&self) -> usize {
+        self.seq_ids.iter().next().unwrap_or(0)
     }
 }
 
 /// Sequences that have equally many entries in a micro-batch, so that one node can serve them all.
 /// Each one's entries lie together, as a slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Group {
+pub struct SeqGroup {
     pub first: usize,
-    pub slices: usize,
-    pub slice_len: usize,
+    pub n_seqs: usize,
+    pub n_seq_tokens: usize,
 }
 
-impl Group {
-    pub fn n_entries(self) -> usize {
-        self.slices * self.slice_len
+impl SeqGroup {
+    pub fn n_tokens(self) -> usize {
+        self.n_seqs * self.n_seq_tokens
     }
 
-    pub fn slices(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.slices).map(move |slice| self.first + slice * self.slice_len).map(move |at| at..at + self.slice_len)
+    pub fn n_seqs(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.n_seqs)
+            .map(move |slice| self.first + slice * self.n_seq_tokens)
+            .map(move |at| at..at + self.n_seq_tokens)
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct MicroBatch {
-    pub entries: Vec<Entry>,
+pub struct Ubatch {
+    pub tokens: Vec<BatchToken>,
     /// They cover the entries, in order.
-    pub groups: Vec<Group>,
+    pub groups: Vec<SeqGroup>,
     /// A row for each entry, of zeros for a token. Empty if all are tokens.
-    pub vectors: Vec<f32>,
+    pub embd: Vec<f32>,
     /// A row for each entry, from an earlier stage. Most batches have none.
     pub states: Vec<f32>,
     /// The entries that are outputs, in the caller's order.
     pub outputs: Vec<usize>,
 }
 
-impl MicroBatch {
+impl Ubatch {
     /// Where in the caller's batch the run of entries starts.
     pub fn first_index(&self) -> usize {
-        self.entries.iter().map(|entry| entry.index).min().unwrap_or(0)
+        self.tokens.iter().map(|entry| entry.index).min().unwrap_or(0)
     }
 
     /// The entries of each sequence.
-    pub fn slices(&self) -> impl Iterator<Item = Range<usize>> {
-        self.groups.iter().flat_map(|group| group.slices())
+    pub fn seq_ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.groups.iter().flat_map(|group| group.n_seqs())
     }
 }
 
@@ -144,5 +146,5 @@ impl MicroBatch {
 #[derive(Default)]
 pub struct Encoded {
     pub rows: Vec<f32>,
-    pub sequences: Vec<Sequences>,
+    pub sequences: Vec<SeqSet>,
 }

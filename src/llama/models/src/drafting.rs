@@ -1,11 +1,11 @@
 //! What passes between a model and the smaller one that drafts tokens for it.
 //!
 //! The target hands over its last hidden states, or the inputs of some of its layers. They go through the host, or
-//! stay on a [`Shelf`] on the device, whose rows the draft's entries then name.
+//! stay on a [`DeviceTable`] on the device, whose rows the draft's entries then name.
 
 use ggml_client::{Stored, Tensor, Type};
 
-use crate::{Feed, Pass};
+use crate::{GraphBuilder, InputKind};
 
 /// The entries whose states are handed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,9 +19,9 @@ pub enum Handover {
 pub struct Drafting {
     pub handover: Option<Handover>,
     /// Which of the blocks that predict further tokens is run.
-    pub predictor: usize,
+    pub mtp_layer: usize,
     /// How many tokens a recurrent state can be taken back by.
-    pub rollback: usize,
+    pub n_rs_seq: usize,
 }
 
 /// What the entries of a micro-batch bring from an earlier stage.
@@ -34,7 +34,7 @@ pub enum Carried {
 
 /// A table on the device, with a row for each entry of the last batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shelf {
+pub enum DeviceTable {
     /// The tapped layers' inputs, one after another.
     Taps,
     States,
@@ -42,11 +42,11 @@ pub enum Shelf {
 
 /// What a draft may borrow from its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lent {
-    Tokens,
-    Head,
-    HeadScale,
-    Shelf,
+pub enum TargetTensor {
+    TokenEmbd,
+    Output,
+    OutputScale,
+    DeviceTable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,9 +74,9 @@ pub struct Draft {
     pub borrows_memory: bool,
 }
 
-impl<'g> Pass<'g> {
+impl<'g> GraphBuilder<'g> {
     /// A matrix of the target's, which must have at least so many rows.
-    pub fn lent(&self, what: Lent, [width, rows]: [usize; 2]) -> Tensor<'g> {
+    pub fn lent(&self, what: TargetTensor, [width, rows]: [usize; 2]) -> Tensor<'g> {
         match self.host.lent(what).map(|stored| self.graph.import(stored)) {
             Some(matrix) if matrix.dim(0) == width && matrix.dim(1) >= rows => matrix,
             Some(matrix) => {
@@ -88,13 +88,14 @@ impl<'g> Pass<'g> {
     }
 
     fn named_rows(&self, width: usize) -> Tensor<'g> {
-        self.lent(Lent::Shelf, [width, 1]).rows(self.per_entry("inp_rows", |entry| entry.row.unwrap_or(0) as i32))
+        self.lent(TargetTensor::DeviceTable, [width, 1])
+            .get_rows(self.per_token("inp_rows", |entry| entry.row.unwrap_or(0) as i32))
     }
 
     /// The state that each entry carries, or zeros.
     pub fn states(&self) -> Tensor<'g> {
-        let shape = [self.traits.draft.state_width.unwrap_or(1), self.n_entries()];
-        match self.outline.carried {
+        let shape = [self.traits.draft.state_width.unwrap_or(1), self.n_tokens()];
+        match self.key.carried {
             Carried::Nothing => self.graph.filled(shape, 0.0),
             Carried::Values => self.input("inp_h", shape, |step, out| out.copy_from_slice(&step.batch.states)),
             Carried::Rows => self.named_rows(shape[0]),
@@ -103,11 +104,11 @@ impl<'g> Pass<'g> {
 
     /// The target's features that are a draft's entries. Tokens, which callers warm up with, have zeros.
     pub fn features(&self) -> Tensor<'g> {
-        let shape = [self.traits.draft.feature_width.unwrap_or(1), self.n_entries()];
-        match (self.outline.feed, self.outline.carried) {
-            (Feed::Tokens, _) => self.graph.filled(shape, 0.0),
+        let shape = [self.traits.draft.feature_width.unwrap_or(1), self.n_tokens()];
+        match (self.key.feed, self.key.carried) {
+            (InputKind::Tokens, _) => self.graph.filled(shape, 0.0),
             (_, Carried::Rows) => self.named_rows(shape[0]),
-            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.batch.vectors)),
+            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.batch.embd)),
         }
     }
 
@@ -117,20 +118,20 @@ impl<'g> Pass<'g> {
     }
 
     fn shelve(&self, shelf: &Stored, column: usize, x: Tensor<'g>) {
-        let rows = self.per_entry("inp_batch_index", |entry| entry.index as i64);
+        let rows = self.per_token("inp_batch_index", |entry| entry.index as i64);
         self.graph.import(shelf).narrow(0, column, x.dim(0)).set_rows(x, rows).emit();
     }
 
     /// Gives the caller a network's states, if they are wanted.
     pub fn hand_over(&self, x: Tensor<'g>) {
-        let rows = match (self.options.drafting.handover, self.host.shelf(Shelf::States)) {
+        let rows = match (self.options.drafting.handover, self.host.shelf(DeviceTable::States)) {
             (None, _) => return,
             (Some(Handover::All), Some(shelf)) => return self.shelve(shelf, 0, x),
             (Some(Handover::Outputs), _) if self.is_cropped() => x.contiguous(),
-            (Some(Handover::Outputs), _) => x.rows(self.output_ids()),
-            (Some(Handover::All), None) => x.rows(self.input("inp_batch_order", [self.n_entries()], |step, out| {
+            (Some(Handover::Outputs), _) => x.get_rows(self.output_ids()),
+            (Some(Handover::All), None) => x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |step, out| {
                 let first = step.batch.first_index();
-                step.batch.entries.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
+                step.batch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
             })),
         };
         self.states.set(Some(rows.output()));
@@ -143,7 +144,7 @@ impl<'g> Pass<'g> {
             return;
         }
         let x = self.traits.streams.map_or(x, |streams| crate::blocks::stream_mean(x, streams));
-        match self.host.shelf(Shelf::Taps) {
+        match self.host.shelf(DeviceTable::Taps) {
             Some(shelf) => self.shelve(shelf, tapped.iter().filter(|&&other| other < layer).count() * x.dim(0), x),
             None => self.taps.borrow_mut().push((layer, x.output())),
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Tensor, TensorSpec, Type};
 
-use crate::{Constant, Keys, Pass, Site, Source, Weight, WeightSpec};
+use crate::{Constant, GraphBuilder, Keys, Site, Source, Weight, WeightSpec};
 
 /// Those in which the [`MATRICES`] are used only as a `Linear`, which applies the transform.
 const ARCHITECTURES: &[&str] = &["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"];
@@ -31,7 +31,7 @@ pub struct Fold {
 
 impl Fold {
     /// What the matrix must be applied to in place of `x`.
-    pub(crate) fn input<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    pub(crate) fn input<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let x = self.regroup.map_or(x, |[key_heads, heads]| {
             let by_head = x.reshape([x.dim(0) / heads, key_heads, heads / key_heads, x.n_elements() / x.dim(0)]);
             by_head.permute([0, 2, 1, 3]).reshape(x.shape())
@@ -40,11 +40,11 @@ impl Fold {
     }
 
     /// What rows of the table stand for.
-    pub(crate) fn restore<'g>(self, pass: &Pass<'g>, rows: Tensor<'g>) -> Tensor<'g> {
+    pub(crate) fn restore<'g>(self, pass: &GraphBuilder<'g>, rows: Tensor<'g>) -> Tensor<'g> {
         self.flip(pass, rows.hadamard(pass.weight(self.hadamard)))
     }
 
-    fn flip<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn flip<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.signs.map_or(x, |signs| x * pass.weight(signs))
     }
 }

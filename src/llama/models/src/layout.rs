@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use crate::{Group, Place};
+use crate::{Position, SeqGroup};
 
 /// A window drops leading columns in multiples of this, which keeps each key at its place in the kernel's tiles.
 const COLUMN_ALIGNMENT: usize = 256;
 
 /// The keys near its own position that a query is limited to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Window {
+pub enum Swa {
     /// The last so many.
     Sliding(usize),
     /// Those in the same chunk of so many.
@@ -21,29 +21,29 @@ pub enum Window {
     Symmetric(usize),
 }
 
-impl Window {
+impl Swa {
     pub fn size(self) -> usize {
         let (Self::Sliding(size) | Self::Chunked(size) | Self::Symmetric(size)) = self;
         size
     }
 
     /// The part of `places`, which are in order, that a query at `position` may see.
-    pub fn reach(self, places: &[Place], position: i64) -> Range<usize> {
+    pub fn reach(self, places: &[Position], position: i64) -> Range<usize> {
         let size = self.size().max(1) as i64;
         let (first, last) = match self {
             Self::Sliding(_) => (position - size + 1, i64::MAX),
             Self::Chunked(_) => (position / size * size, i64::MAX),
             Self::Symmetric(_) => (position - size / 2, position + size / 2),
         };
-        let start = places.partition_point(|key| i64::from(key.position) < first);
-        start..places.partition_point(|key| i64::from(key.position) <= last)
+        let start = places.partition_point(|key| i64::from(key.pos) < first);
+        start..places.partition_point(|key| i64::from(key.pos) <= last)
     }
 }
 
 /// What a cache holds of one sequence, in order of place.
 #[derive(Clone, Copy)]
 pub struct History<'a> {
-    pub places: &'a [Place],
+    pub places: &'a [Position],
     /// Each one's cell in the sequence's stream.
     pub cells: &'a [u32],
     /// Whether the cells are 0, 1, 2 and so on.
@@ -54,16 +54,16 @@ pub struct History<'a> {
 
 impl History<'_> {
     /// How many tokens come before one that the cache holds.
-    pub fn rank(&self, place: Place) -> usize {
+    pub fn rank(&self, place: Position) -> usize {
         self.places.partition_point(|&other| other <= place).saturating_sub(1)
     }
 
     /// For a list of rows that serves queries from `position` on: the keys left out, and the empty columns before
     /// the first one that is kept.
-    pub fn listing(&self, window: Option<Window>, position: i32) -> (usize, usize) {
+    pub fn listing(&self, window: Option<Swa>, position: i32) -> (usize, usize) {
         let Some(window) = window else { return (0, 0) };
         let skipped = window.reach(self.places, position.into()).start;
-        (skipped, self.places.get(skipped).map_or(0, |first| first.position as usize % COLUMN_ALIGNMENT))
+        (skipped, self.places.get(skipped).map_or(0, |first| first.pos as usize % COLUMN_ALIGNMENT))
     }
 }
 
@@ -80,7 +80,7 @@ pub enum Columns {
 /// The queries and keys of one attention node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    pub queries: Group,
+    pub queries: SeqGroup,
     pub columns: Columns,
     pub n_columns: usize,
 }
@@ -89,17 +89,17 @@ pub struct Span {
 mod tests {
     use super::*;
 
-    fn places(positions: Range<i32>) -> Vec<Place> {
-        positions.map(|position| Place { position, ..Place::default() }).collect()
+    fn places(positions: Range<i32>) -> Vec<Position> {
+        positions.map(|position| Position { pos: position, ..Position::default() }).collect()
     }
 
     #[test]
     fn each_kind_of_window_reaches_its_own_keys() {
         let keys = places(0..20);
-        assert_eq!(Window::Sliding(4).reach(&keys, 10), 7..20);
-        assert_eq!(Window::Chunked(4).reach(&keys, 10), 8..20);
-        assert_eq!(Window::Symmetric(4).reach(&keys, 10), 8..13);
-        assert_eq!(Window::Sliding(4).reach(&keys, 1), 0..20);
+        assert_eq!(Swa::Sliding(4).reach(&keys, 10), 7..20);
+        assert_eq!(Swa::Chunked(4).reach(&keys, 10), 8..20);
+        assert_eq!(Swa::Symmetric(4).reach(&keys, 10), 8..13);
+        assert_eq!(Swa::Sliding(4).reach(&keys, 1), 0..20);
     }
 
     #[test]
@@ -107,7 +107,7 @@ mod tests {
         for (oldest, query) in [(0, 900), (700, 900), (700, 930), (801, 900)] {
             let keys = places(oldest..931);
             let history = History { places: &keys, cells: &[], straight: false, stream_start: 0 };
-            let (skipped, lead) = history.listing(Some(Window::Sliding(100)), query);
+            let (skipped, lead) = history.listing(Some(Swa::Sliding(100)), query);
             assert_eq!((lead + (880 - oldest) as usize - skipped) % COLUMN_ALIGNMENT, 880 % COLUMN_ALIGNMENT);
         }
     }

@@ -2,9 +2,9 @@
 
 use crate::blocks::Rope;
 
-/// An index into [`Definition::caches`](crate::Definition::caches).
+/// An index into [`Definition::kv_layers`](crate::Definition::kv_layers).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheSlot(pub usize);
+pub struct KvLayerId(pub usize);
 
 /// When heads are multiplied by a Hadamard matrix before they are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,23 +15,23 @@ pub enum Rotation {
 }
 
 /// The keys and values that one layer keeps of each token.
-pub struct CacheLayer {
+pub struct KvLayer {
     pub layer: usize,
-    /// Tokens that have left [`Traits::window`](crate::Traits::window) may be forgotten.
-    pub windowed: bool,
+    /// Tokens that have left [`Traits::swa`](crate::Traits::swa) may be forgotten.
+    pub is_swa: bool,
     /// The keys are an indexer's, which are kept apart from those that are attended to.
-    pub index: bool,
+    pub is_indexer: bool,
     pub rotation: Rotation,
-    pub heads: usize,
-    pub key_size: usize,
+    pub n_head_kv: usize,
+    pub head_dim_k: usize,
     /// `None` if the values are a part of the keys.
-    pub value_size: Option<usize>,
+    pub head_dim_v: Option<usize>,
     /// How the keys were turned, so that they can be moved to other positions.
     pub rope: Option<Rope>,
 }
 
 /// What one recurrent layer keeps of each sequence.
-pub struct StateLayer {
+pub struct RecurrentLayer {
     pub layer: usize,
     /// The numbers in each [`StatePart`].
     pub widths: [usize; 3],
@@ -40,14 +40,14 @@ pub struct StateLayer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StatePart {
     /// The last few inputs.
-    Tail,
+    Conv,
     /// A summary of all inputs.
-    Matrix,
+    Ssm,
     /// The last few inputs of something that few layers have.
     Extra,
 }
 
-/// One block's share of a part of one of [`Definition::states`](crate::Definition::states).
+/// One block's share of a part of one of [`Definition::recurrent_layers`](crate::Definition::recurrent_layers).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateSlot {
     pub index: usize,
@@ -58,23 +58,23 @@ pub struct StateSlot {
 
 /// A way to sum up each run of tokens in one row.
 #[derive(Clone, Copy, Debug)]
-pub struct SummaryKind {
+pub struct Compression {
     /// The tokens in a run.
-    pub run: usize,
+    pub ratio: usize,
     /// How many of the last tokens a row is made from, and the width of each of the two things kept of those.
     pub reach: usize,
     pub ingredient_width: usize,
 }
 
 /// The summaries that one layer keeps of each sequence.
-pub struct SummaryLayer {
+pub struct CompressedKvLayer {
     pub layer: usize,
-    /// An index into [`Traits::summaries`](crate::Traits::summaries).
+    /// An index into [`Traits::compressions`](crate::Traits::compressions).
     pub kind: usize,
     pub width: usize,
     pub rotation: Rotation,
 }
 
-/// An index into [`Definition::summaries`](crate::Definition::summaries).
+/// An index into [`Definition::compressed_kv_layers`](crate::Definition::compressed_kv_layers).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SummarySlot(pub usize);
+pub struct CompressedKvLayerId(pub usize);

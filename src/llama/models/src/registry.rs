@@ -12,7 +12,8 @@ use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimens
 use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
 use crate::{
-    CacheLayer, Dimensions, Input, Pass, Scope, Source, StateLayer, SummaryLayer, Traits, Weight, WeightSpec, folding,
+    CompressedKvLayer, GraphBuilder, Hparams, Input, KvLayer, RecurrentLayer, Scope, Source, Traits, Weight,
+    WeightSpec, folding,
 };
 
 /// Converters write these beside weights, for kernels and caches that may not be in use.
@@ -25,7 +26,7 @@ pub struct Output<'g> {
 }
 
 pub trait Network: Send + Sync {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g>;
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g>;
 
     /// How the hidden rows become embeddings.
     fn pooler(&self) -> &Pooler {
@@ -78,8 +79,8 @@ impl Architecture {
     }
 
     /// The sizes of a model of this architecture.
-    pub fn dimensions(self, source: &Source<'_>, vocab: usize) -> Result<Dimensions> {
-        let mut dims = Dimensions::read(source.keys, vocab)?;
+    pub fn dimensions(self, source: &Source<'_>, vocab: usize) -> Result<Hparams> {
+        let mut dims = Hparams::read(source.keys, vocab)?;
         adjust_dimensions(self.name(), source, &mut dims)?;
         Ok(dims)
     }
@@ -88,19 +89,25 @@ impl Architecture {
     fn assemble(
         self,
         source: &Source<'_>,
-        dims: &Dimensions,
+        dims: &Hparams,
         predicts: bool,
         all: &mut Declarations,
     ) -> Result<Definition> {
         let name = self.name();
         let entry = implemented().find(|(known, _)| *known == name);
         let (_, assemble) = entry.with_context(|| format!("the architecture '{name}' is not supported"))?;
-        let output_width = source.keys.optional("embedding_length_out")?.filter(|&it| it > 0).unwrap_or(dims.width);
+        let output_width = source.keys.optional("embedding_length_out")?.filter(|&it| it > 0).unwrap_or(dims.n_embd);
         let reversible = REVERSIBLE.contains(&name) && dims.causal;
-        all.traits = Traits { input_width: dims.width, output_width, predicts, reversible, ..Traits::default() };
+        all.traits = Traits {
+            n_embd_inp: dims.n_embd,
+            n_embd_out: output_width,
+            is_mtp: predicts,
+            supports_rollback: reversible,
+            ..Traits::default()
+        };
         let declarations = RefCell::new(std::mem::take(all));
         let model = Scope::new(source, dims, &declarations);
-        (dims.layers..dims.blocks()).for_each(|block| model.layer(block).ignore(&[""]));
+        (dims.n_layer..dims.n_layer_all()).for_each(|block| model.layer(block).ignore(&[""]));
         let network = assemble(&model)?;
         let Declarations { weights, ignored, mut caches, mut states, summaries, mut traits } =
             declarations.into_inner();
@@ -109,26 +116,35 @@ impl Architecture {
             (caches, states) = Default::default();
         }
         traits.recurrent = !states.is_empty() && caches.is_empty();
-        traits.hybrid = !(states.is_empty() && traits.summaries.is_empty() || caches.is_empty());
+        traits.hybrid = !(states.is_empty() && traits.compressions.is_empty() || caches.is_empty());
         if predicts {
-            traits.draft.state_width = Some(traits.output_width);
+            traits.draft.state_width = Some(traits.n_embd_out);
         }
-        let n_cls_out = dims.classes();
-        Ok(Definition { network, weights: Vec::new(), caches, states, summaries, traits, predictor: None, n_cls_out })
+        let n_cls_out = dims.n_cls_out();
+        Ok(Definition {
+            network,
+            weights: Vec::new(),
+            kv_layers: caches,
+            recurrent_layers: states,
+            compressed_kv_layers: summaries,
+            traits,
+            mtp: None,
+            n_cls_out,
+        })
     }
 
     /// Assembles the network, and checks that it accounts for every tensor of the source.
-    pub fn define(self, source: &Source<'_>, dims: &Dimensions) -> Result<Definition> {
+    pub fn define(self, source: &Source<'_>, dims: &Hparams) -> Result<Definition> {
         let name = self.name();
         let has = |start: String| source.synthetic || source.tensors.keys().any(|tensor| tensor.starts_with(&start));
         let predicts =
-            PREDICTING.contains(&name) && dims.next_token_layers > 0 && has(format!("blk.{}.nextn.", dims.layers));
+            PREDICTING.contains(&name) && dims.n_layer_nextn > 0 && has(format!("blk.{}.nextn.", dims.n_layer));
         // The blocks that predict further tokens may come in a file of their own.
         let only_predicts = predicts && !has("blk.0.".into());
         let mut all = Declarations::default();
         let mut definition = self.assemble(source, dims, only_predicts, &mut all)?;
-        if predicts && !only_predicts && source.with_predictors {
-            definition.predictor = Some(Box::new(self.assemble(source, dims, true, &mut all)?));
+        if predicts && !only_predicts && source.with_mtp {
+            definition.mtp = Some(Box::new(self.assemble(source, dims, true, &mut all)?));
         }
         let Declarations { mut weights, ignored, .. } = all;
 
@@ -144,8 +160,7 @@ impl Architecture {
             bail!("the tensor '{stray}' has no place in a '{name}' model with these settings");
         }
         let (wide_inputs, folds) = (wide_inputs(source, &weights)?, folding::declare(source, &mut weights)?);
-        for traits in [&mut definition.traits].into_iter().chain(definition.predictor.as_mut().map(|it| &mut it.traits))
-        {
+        for traits in [&mut definition.traits].into_iter().chain(definition.mtp.as_mut().map(|it| &mut it.traits)) {
             (traits.wide_inputs, traits.folds) = (wide_inputs.clone(), folds.clone());
         }
         Ok(Definition { weights, ..definition })
@@ -166,12 +181,12 @@ pub struct Definition {
     network: Box<dyn Network>,
     /// A tensor is listed once for each use, since uses may lie on different devices.
     pub weights: Vec<WeightSpec>,
-    pub caches: Vec<CacheLayer>,
-    pub states: Vec<StateLayer>,
-    pub summaries: Vec<SummaryLayer>,
+    pub kv_layers: Vec<KvLayer>,
+    pub recurrent_layers: Vec<RecurrentLayer>,
+    pub compressed_kv_layers: Vec<CompressedKvLayer>,
     pub traits: Traits,
     /// The network that predicts further tokens. Its weights are among this one's.
-    pub predictor: Option<Box<Definition>>,
+    pub mtp: Option<Box<Definition>>,
     /// How many scores rank pooling gives for a sequence.
     n_cls_out: usize,
 }
@@ -199,7 +214,7 @@ impl Definition {
         1024 + 12 * self.weights.len()
     }
 
-    fn embeddings<'g>(&self, pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+    fn embeddings<'g>(&self, pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
         let embeddings = self.network.pooler().apply(pass, hidden);
         // Without a classifier, the first values of an embedding would pass for scores.
         let has_classifier = || self.weights.iter().any(|weight| weight.tensor.name == "cls.output.weight");
@@ -209,7 +224,7 @@ impl Definition {
         embeddings
     }
 
-    pub fn build(&self, pass: Pass<'_>) -> Ports {
+    pub fn build(&self, pass: GraphBuilder<'_>) -> Ports {
         let Output { hidden, logits } = self.network.forward(&pass);
         let options = pass.options;
         let for_decoder = self.traits.cross_attention && logits.is_none();

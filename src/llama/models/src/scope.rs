@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use ggml_client::{TensorSpec, Type};
 
 use crate::{
-    CacheLayer, CacheSlot, Dimensions, FromValue, Keys, StateLayer, StatePart, StateSlot, SummaryLayer, SummarySlot,
-    Traits,
+    CompressedKvLayer, CompressedKvLayerId, FromValue, Hparams, Keys, KvLayer, KvLayerId, RecurrentLayer, StatePart,
+    StateSlot, Traits,
 };
 
 /// A model before it has an architecture.
@@ -20,7 +20,7 @@ pub struct Source<'a> {
     /// give their types.
     pub synthetic: bool,
     /// Whether the blocks that predict further tokens are wanted.
-    pub with_predictors: bool,
+    pub with_mtp: bool,
 }
 
 /// Where in the model a weight is used, which decides its device.
@@ -55,9 +55,9 @@ pub enum Constant {
 pub(crate) struct Declarations {
     pub weights: Vec<WeightSpec>,
     pub ignored: Vec<String>,
-    pub caches: Vec<CacheLayer>,
-    pub states: Vec<StateLayer>,
-    pub summaries: Vec<SummaryLayer>,
+    pub caches: Vec<KvLayer>,
+    pub states: Vec<RecurrentLayer>,
+    pub summaries: Vec<CompressedKvLayer>,
     pub traits: Traits,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Declarations {
 #[derive(Clone)]
 pub struct Scope<'a> {
     pub keys: Keys<'a>,
-    pub dims: &'a Dimensions,
+    pub hparams: &'a Hparams,
     pub site: Site,
     prefix: String,
     /// The prefix of the layer that this one is run again as.
@@ -75,8 +75,16 @@ pub struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(source: &'a Source<'a>, dims: &'a Dimensions, declarations: &'a RefCell<Declarations>) -> Self {
-        Self { keys: source.keys, dims, site: Site::Output, prefix: String::new(), repeat: None, source, declarations }
+    pub(crate) fn new(source: &'a Source<'a>, dims: &'a Hparams, declarations: &'a RefCell<Declarations>) -> Self {
+        Self {
+            keys: source.keys,
+            hparams: dims,
+            site: Site::Output,
+            prefix: String::new(),
+            repeat: None,
+            source,
+            declarations,
+        }
     }
 
     /// This scope, for weights that are used elsewhere.
@@ -114,7 +122,7 @@ impl<'a> Scope<'a> {
         if let Site::Layer(index) = self.site { index } else { 0 }
     }
 
-    /// This layer's entry in one of the lists of [`Dimensions`]. Layers past the list's end are like its last.
+    /// This layer's entry in one of the lists of [`Hparams`]. Layers past the list's end are like its last.
     pub fn of(&self, per_layer: &[usize]) -> usize {
         per_layer.get(self.index()).or(per_layer.last()).copied().unwrap_or(0)
     }
@@ -217,29 +225,29 @@ impl<'a> Scope<'a> {
 
     /// Whether what is being assembled is the blocks that predict further tokens, and not the layers.
     pub fn predicts(&self) -> bool {
-        self.declarations.borrow().traits.predicts
+        self.declarations.borrow().traits.is_mtp
     }
 
-    pub fn summary(&self, layer: SummaryLayer) -> SummarySlot {
+    pub fn summary(&self, layer: CompressedKvLayer) -> CompressedKvLayerId {
         let summaries = &mut self.declarations.borrow_mut().summaries;
         summaries.push(layer);
-        SummarySlot(summaries.len() - 1)
+        CompressedKvLayerId(summaries.len() - 1)
     }
 
     pub fn read_lazily(&self, table: Weight) {
         self.declarations.borrow_mut().weights[table.0].lazy = true;
     }
 
-    pub fn cache(&self, layer: CacheLayer) -> CacheSlot {
+    pub fn cache(&self, layer: KvLayer) -> KvLayerId {
         let caches = &mut self.declarations.borrow_mut().caches;
         caches.push(layer);
-        CacheSlot(caches.len() - 1)
+        KvLayerId(caches.len() - 1)
     }
 
     pub fn state(&self, part: StatePart, width: usize) -> StateSlot {
         let (states, layer) = (&mut self.declarations.borrow_mut().states, self.index());
         if states.last().is_none_or(|last| last.layer != layer) {
-            states.push(StateLayer { layer, widths: [0; 3] });
+            states.push(RecurrentLayer { layer, widths: [0; 3] });
         }
         let index = states.len() - 1;
         let offset = states[index].widths[part as usize];

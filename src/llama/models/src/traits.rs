@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{Draft, Fold, RopeRequest, SummaryKind, Weight, Window};
+use crate::{Compression, Draft, Fold, RopeRequest, Swa, Weight};
 
 /// The layers that see later entries when causal attention is off.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,8 +37,8 @@ pub struct Traits {
     pub diffusion: bool,
     pub decoder_start: Option<i32>,
     /// The widths of the vectors that a batch may hold in place of tokens, and of the embeddings that come out.
-    pub input_width: usize,
-    pub output_width: usize,
+    pub n_embd_inp: usize,
+    pub n_embd_out: usize,
     /// The first position that the model has no embedding for.
     pub position_limit: Option<usize>,
     /// One of the `GGML_ROPE_TYPE_*` values.
@@ -49,7 +49,7 @@ pub struct Traits {
     pub yarn_multipliers: Option<[f32; 2]>,
     /// In the positions of a vector, time and the fourth have changed places.
     pub swapped_sections: bool,
-    pub window: Option<Window>,
+    pub swa: Option<Swa>,
     /// Every layer has the window, and there is only one cache.
     pub single_cache: bool,
     /// Attention is never causal, whatever the file says.
@@ -59,18 +59,18 @@ pub struct Traits {
     /// Nothing is kept between batches, whatever the blocks ask for.
     pub forgetful: bool,
     /// Recurrent states can be taken back by a few tokens.
-    pub reversible: bool,
+    pub supports_rollback: bool,
     /// The model reads earlier tokens from the cache.
     pub recalls_tokens: bool,
     /// No attention node may serve several sequences from one stream of cells.
     pub sequences_apart: bool,
     /// Attention copies the keys in its window together, in the order of their positions.
     pub gathers_window: bool,
-    pub summaries: Vec<SummaryKind>,
+    pub compressions: Vec<Compression>,
     /// The residual streams that each row of the layers holds, if there are several.
     pub streams: Option<usize>,
     /// The network is the blocks that predict further tokens.
-    pub predicts: bool,
+    pub is_mtp: bool,
     pub draft: Draft,
     /// Products must be summed in more range than F16 has.
     pub wide_sums: bool,
@@ -80,7 +80,7 @@ pub struct Traits {
     pub lacks_flash_attention: bool,
     /// The decoder attends to what the encoder gave.
     pub cross_attention: bool,
-    pub token_table: Option<Weight>,
+    pub token_embd: Option<Weight>,
     /// The matrix that gives logits, and its factor.
     pub head: [Option<Weight>; 2],
     pub folds: HashMap<Weight, Fold>,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Backing, BufferType, Stored, TensorSpec, Type};
 use ggml_gguf::Header;
-use llama_models::{Keys, LowRank, Site, Weight};
+use llama_models::{Keys, LoraWeights, Site, Weight};
 
 use crate::storage::{allocate, log_size, storages, synchronize, zeroed};
 use crate::{Model, ModelFile};
@@ -101,7 +101,7 @@ impl Lora {
 pub(crate) struct Adapters {
     loras: Vec<(Arc<Lora>, f32)>,
     /// The vector to add after a layer.
-    steering: HashMap<usize, Stored>,
+    control_vector: HashMap<usize, Stored>,
 }
 
 impl Adapters {
@@ -120,8 +120,8 @@ impl Adapters {
 
     /// `vectors` has one for each layer from the second on.
     pub fn set_steering(&mut self, model: &Model, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
-        let (body, width) = (model.real_body()?, model.dims.width);
-        let listed = (1..model.dims.layers).zip(vectors.chunks_exact(width));
+        let (body, width) = (model.real_body()?, model.hparams.n_embd);
+        let listed = (1..model.hparams.n_layer).zip(vectors.chunks_exact(width));
         let chosen: Vec<_> = listed.filter(|&(layer, _)| layers.contains(&(layer as i32))).collect();
         let spec = |&(layer, _): &(usize, &[f32])| {
             let home = body.devices.home(Site::Layer(layer)).buffer_type();
@@ -130,20 +130,20 @@ impl Adapters {
         let tensors = allocate(&chosen.iter().map(spec).collect::<Vec<_>>(), Backing::Unfilled)?;
         chosen.iter().zip(&tensors).for_each(|((_, vector), tensor)| tensor.write(0, vector));
         synchronize(&tensors)?;
-        self.steering = chosen.iter().map(|&(layer, _)| layer).zip(tensors).collect();
+        self.control_vector = chosen.iter().map(|&(layer, _)| layer).zip(tensors).collect();
         Ok(())
     }
 
-    pub fn low_rank(&self, weight: Weight) -> Vec<LowRank<'_>> {
+    pub fn low_rank(&self, weight: Weight) -> Vec<LoraWeights<'_>> {
         let changes = self.loras.iter().filter_map(|(lora, scale)| {
             let [a, b] = lora.factors.get(&weight.0)?;
             let scale = if lora.alpha == 0.0 { *scale } else { scale * lora.alpha / b.shape()[0] as f32 };
-            Some(LowRank { a, b, scale })
+            Some(LoraWeights { a, b, scale })
         });
         changes.collect()
     }
 
-    pub fn steering(&self, layer: usize) -> Option<&Stored> {
-        self.steering.get(&layer)
+    pub fn control_vector(&self, layer: usize) -> Option<&Stored> {
+        self.control_vector.get(&layer)
     }
 }

@@ -40,7 +40,7 @@ fn flat(tensor: Tensor) -> Tensor {
 }
 
 fn gather<'g>(values: Tensor<'g>, indices: Tensor<'g>) -> Tensor<'g> {
-    flat(values.reshape([1, values.n_elements()]).rows(flat(indices)))
+    flat(values.reshape([1, values.n_elements()]).get_rows(flat(indices)))
 }
 
 /// 1 where positive, and else 0.
@@ -59,15 +59,15 @@ impl<'g> Stage<'g> {
 
     /// Shapes are fixed, so a candidate that is dropped only gets a logit of minus infinity.
     fn keep_where_positive(&mut self, margin: Tensor<'g>) {
-        self.logits = self.logits + positive(margin).ln();
+        self.logits = self.logits + positive(margin).log();
     }
 
-    /// For each candidate, the value that an input table of `n_entries` tokens gives it, or 0.
-    fn look_up(&self, n_vocab: usize, n_entries: usize) -> (Tensor<'g>, Inputs<Tensor<'g>>) {
+    /// For each candidate, the value that an input table of `n_tokens` tokens gives it, or 0.
+    fn look_up(&self, n_vocab: usize, n_tokens: usize) -> (Tensor<'g>, Inputs<Tensor<'g>>) {
         let graph = self.logits.graph();
         let table_len = if self.tokens.is_some() { n_vocab } else { self.logits.n_elements() };
-        let n_entries = n_entries.clamp(1, table_len.max(1));
-        let (ids, values) = (graph.input(Type::I32, [n_entries]), graph.input(Type::F32, [1, n_entries]));
+        let n_tokens = n_tokens.clamp(1, table_len.max(1));
+        let (ids, values) = (graph.input(Type::I32, [n_tokens]), graph.input(Type::F32, [1, n_tokens]));
         // One more slot takes the entries that are not in use, and answers for tokens beyond the table.
         let table = flat(graph.filled([1, table_len + 1], 0.0).set_rows(values, ids));
         let found = match self.tokens {
@@ -78,8 +78,8 @@ impl<'g> Stage<'g> {
     }
 
     fn draw(&mut self, number: Tensor<'g>) {
-        let probabilities = self.logits.softmax();
-        let sums = probabilities.running_sum();
+        let probabilities = self.logits.soft_max();
+        let sums = probabilities.cumsum();
         // Rounding may leave the total under the number, and the last candidate may be impossible.
         let total = sums.narrow(0, sums.dim(0) - 1, 1);
         let passed = positive((sums - number) * -1.0) * positive((sums - total) * -1.0);
@@ -94,18 +94,18 @@ impl<'g> Stage<'g> {
         } else if temperature.spread <= 0.0 {
             self.logits = self.logits * temperature.value.recip();
         } else if n > 1 {
-            let p = self.logits.softmax().clamp(1e-10, 1.0);
-            let uncertainty = (p * p.ln()).sum_rows() * -(n as f32).ln().recip();
+            let p = self.logits.soft_max().clamp(1e-10, 1.0);
+            let uncertainty = (p * p.log()).sum_rows() * -(n as f32).ln().recip();
             let (lowest, width) = temperature.range();
             self.logits =
-                self.logits / (uncertainty.ln() * temperature.exponent).unary(Unary::EXP).affine(width, lowest);
+                self.logits / (uncertainty.log() * temperature.exponent).unary(Unary::EXP).scale_bias(width, lowest);
         }
     }
 
     fn penalize(&mut self, penalties: &Penalties, counts: Tensor<'g>) {
         let (occurs, repeat) = (positive(counts), penalties.repeat);
-        let change = positive(self.logits).affine(repeat.recip() - repeat, repeat - 1.0);
-        let scaled = self.logits * (change * occurs).affine(1.0, 1.0);
+        let change = positive(self.logits).scale_bias(repeat.recip() - repeat, repeat - 1.0);
+        let scaled = self.logits * (change * occurs).scale_bias(1.0, 1.0);
         self.logits = scaled - (counts * penalties.frequency + occurs * penalties.presence);
     }
 }
@@ -142,14 +142,14 @@ impl Form<'_> {
             }
             Self::TopK(k) => stage.keep(logits.top_k(k.min(n))),
             Self::TopP(p) => {
-                stage.keep(logits.sorted_top_k(n));
-                let probabilities = stage.logits.softmax();
-                let before = probabilities.running_sum() - probabilities;
-                stage.keep_where_positive(before.affine(-1.0, p.max(1e-30)));
+                stage.keep(logits.argsort_top_k(n));
+                let probabilities = stage.logits.soft_max();
+                let before = probabilities.cumsum() - probabilities;
+                stage.keep_where_positive(before.scale_bias(-1.0, p.max(1e-30)));
             }
             Self::MinP(p) => {
                 let below_best = logits - gather(logits, logits.argmax());
-                stage.keep_where_positive(below_best.affine(1.0, (-p.ln()).max(1e-30)));
+                stage.keep_where_positive(below_best.scale_bias(1.0, (-p.ln()).max(1e-30)));
             }
             Self::Temperature(temperature) => stage.heat(temperature),
             Self::Bias(bias) => {

@@ -11,7 +11,7 @@ pub struct AttentionParams<'g> {
     /// The largest ALiBi bias, or 0.
     pub max_bias: f32,
     /// The limit of the scores, or 0.
-    pub soft_cap: f32,
+    pub logit_softcap: f32,
     /// A score for each head that takes a share of the attention and has no value.
     pub sinks: Option<Tensor<'g>>,
 }
@@ -38,14 +38,14 @@ impl<'g> Tensor<'g> {
         self.node(Op::Rope(Rope { a, positions: self.operand(positions), freq_factors, params }))
     }
 
-    pub fn softmax(self) -> Self {
+    pub fn soft_max(self) -> Self {
         self.require_type(self.ty() == Type::F32, "soft_max");
         let scores = self.contiguous().raw;
         self.node(Op::SoftMax(SoftMax { scores, mask: None, sinks: None, scale: 1.0, max_bias: 0.0 }))
     }
 
     /// The softmax of scores `[n_kv, n_tokens, n_head, n_seqs]`, once scaled and masked. It applies no soft cap.
-    pub fn masked_softmax(self, mask: Self, params: &AttentionParams<'g>) -> Self {
+    pub fn soft_max_ext(self, mask: Self, params: &AttentionParams<'g>) -> Self {
         self.require_type(self.ty() == Type::F32, "soft_max");
         self.node(Op::SoftMax(SoftMax {
             scores: self.contiguous().raw,
@@ -57,7 +57,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// Attention for these queries, summed in F32. See [`FlashAttnExt`] for the shapes.
-    pub fn flash_attention(self, [k, v, mask]: [Self; 3], kv_rows: Option<Self>, params: &AttentionParams<'g>) -> Self {
+    pub fn flash_attn_ext(self, [k, v, mask]: [Self; 3], kv_rows: Option<Self>, params: &AttentionParams<'g>) -> Self {
         self.require_type(self.ty() == Type::F32, "flash_attn_ext");
         k.require_type(k.has_weight_type(), "flash_attn_ext");
         v.require_type(v.has_weight_type(), "flash_attn_ext");
@@ -68,14 +68,14 @@ impl<'g> Tensor<'g> {
             kv_rows: kv_rows.map(|rows| self.operand(rows)),
             scale: params.scale,
             max_bias: params.max_bias,
-            logit_softcap: params.soft_cap,
+            logit_softcap: params.logit_softcap,
             acc_prec: ggml_prec::F32.into(),
             ..FlashAttnExt::new(q, k, v)
         }))
     }
 
     /// Scores each key for each of these queries. See [`LightningIndexer`].
-    pub fn index_scores(self, k: Self, weights: Self, mask: Self) -> Self {
+    pub fn lightning_indexer(self, k: Self, weights: Self, mask: Self) -> Self {
         k.require_type(k.has_weight_type(), "lightning_indexer");
         let [q, weights] = [self, weights].map(|it| self.operand(it.f32_rows("lightning_indexer")));
         self.node(Op::LightningIndexer(LightningIndexer { q, k: self.operand(k), weights, mask: self.operand(mask) }))

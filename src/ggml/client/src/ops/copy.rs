@@ -8,11 +8,11 @@ use crate::{Tensor, Type};
 
 impl Tensor<'_> {
     /// A contiguous copy.
-    pub fn copy(self) -> Self {
-        self.copy_as(self.shape())
+    pub fn cont(self) -> Self {
+        self.cont_as(self.shape())
     }
 
-    pub(super) fn copy_as(self, shape: [usize; 4]) -> Self {
+    pub(super) fn cont_as(self, shape: [usize; 4]) -> Self {
         let [ne0, ne1, ne2, ne3] = signed(self.graph.validate(&Op::Cont(Cont { a: self.raw, ne: shape })).ne);
         build!(self, ggml_cont_4d(self.raw, ne0, ne1, ne2, ne3))
     }
@@ -53,14 +53,14 @@ impl Tensor<'_> {
     }
 
     /// Overwrites `dst`, converting to its type. The result is `dst` afterwards.
-    pub fn copy_to(self, dst: Self) -> Self {
+    pub fn cpy(self, dst: Self) -> Self {
         self.require_conversion(dst.ty());
         self.graph.validate(&Op::Cpy(Cpy { src: self.raw, dst: self.operand(dst) }));
         build!(self, ggml_cpy(self.raw, dst.raw))
     }
 
     /// The rows that `ids` name, as F32 unless they are I32. Each id must be in range when the graph runs.
-    pub fn rows(self, ids: Self) -> Self {
+    pub fn get_rows(self, ids: Self) -> Self {
         self.require_type(self.has_weight_type() || self.ty() == Type::I32, "get_rows");
         self.node(Op::GetRows(GetRows { table: self.with_contiguous_rows().raw, ids: self.operand(ids) }))
     }

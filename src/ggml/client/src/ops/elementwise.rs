@@ -32,7 +32,7 @@ impl ops::Mul<f32> for Tensor<'_> {
     type Output = Self;
 
     fn mul(self, factor: f32) -> Self {
-        if factor == 1.0 { self } else { self.affine(factor, 0.0) }
+        if factor == 1.0 { self } else { self.scale_bias(factor, 0.0) }
     }
 }
 
@@ -46,7 +46,7 @@ impl Tensor<'_> {
     }
 
     /// `x * scale + bias`.
-    pub fn affine(self, scale: f32, bias: f32) -> Self {
+    pub fn scale_bias(self, scale: f32, bias: f32) -> Self {
         self.node(Op::Scale(Scale { a: self.f32_contiguous("scale").raw, scale, bias }))
     }
 
@@ -59,7 +59,7 @@ impl Tensor<'_> {
         self.node(Op::Fill(Fill { a: self.f32_contiguous("fill").raw, value }))
     }
 
-    pub fn square(self) -> Self {
+    pub fn sqr(self) -> Self {
         self.node(Op::Sqr(Map { a: self.f32_rows("sqr").raw }))
     }
 
@@ -67,7 +67,7 @@ impl Tensor<'_> {
         self.node(Op::Sqrt(Map { a: self.f32_rows("sqrt").raw }))
     }
 
-    pub fn ln(self) -> Self {
+    pub fn log(self) -> Self {
         self.node(Op::Log(Map { a: self.f32_rows("log").raw }))
     }
 
@@ -88,7 +88,7 @@ impl Tensor<'_> {
 
     fn gating(self, up: Self, function: Glu) -> ggml_ops::Glu<Raw> {
         let [gate, up] = [self, up].map(|x| x.f32_rows("glu"));
-        let [gate, up] = [gate, up].map(|x| if x.raw.is_contiguous_from(1) { x } else { x.copy() });
+        let [gate, up] = [gate, up].map(|x| if x.raw.is_contiguous_from(1) { x } else { x.cont() });
         ggml_ops::Glu::new(function, gate.raw, Some(self.operand(up)))
     }
 
@@ -98,17 +98,17 @@ impl Tensor<'_> {
     }
 
     /// SwiGLU, with this gate held below `limit`, and `up` within it.
-    pub fn clamped_swiglu(self, up: Self, limit: f32) -> Self {
+    pub fn swiglu_clamp(self, up: Self, limit: f32) -> Self {
         self.node(Op::Glu(ggml_ops::Glu { limit, ..self.gating(up, Glu::SWIGLU_CLAMP) }))
     }
 
     /// gpt-oss's SwiGLU: clamped, with the sigmoid `alpha` times as steep, and 1 added to `up`.
-    pub fn steep_swiglu(self, up: Self, alpha: f32, limit: f32) -> Self {
+    pub fn swiglu_oai(self, up: Self, alpha: f32, limit: f32) -> Self {
         self.node(Op::Glu(ggml_ops::Glu { alpha, limit, ..self.gating(up, Glu::SWIGLU_OAI) }))
     }
 
     /// Adds to row `[i, j]` the row of `table` that `ids[i, j]` names.
-    pub fn add_rows(self, table: Self, ids: Self) -> Self {
+    pub fn add_id(self, table: Self, ids: Self) -> Self {
         let [a, table] = [self, table].map(|x| self.operand(x.f32_rows("add_id")));
         self.node(Op::AddId(AddId { a, table, ids: self.operand(ids) }))
     }

@@ -69,7 +69,7 @@ impl<'g> Tensor<'g> {
     }
 
     fn with_contiguous_rows(self) -> Self {
-        if self.raw.is_contiguous_rows() { self } else { self.copy() }
+        if self.raw.is_contiguous_rows() { self } else { self.cont() }
     }
 
     /// This tensor in F32, with contiguous rows.

@@ -30,7 +30,7 @@ impl Tensor<'_> {
     }
 
     /// A causal convolution of each channel. See [`SsmConv`].
-    pub fn convolve(self, kernel: Self) -> Self {
+    pub fn ssm_conv(self, kernel: Self) -> Self {
         Self::require_f32(&[self], "ssm_conv");
         let input = self.contiguous().raw;
         self.node(Op::SsmConv(SsmConv { input, kernel: self.operand(kernel.f32_contiguous("ssm_conv")) }))
@@ -38,7 +38,7 @@ impl Tensor<'_> {
 
     /// Mamba's selective scan of these inputs. Each sequence starts from the row of `states` that `ids` names.
     /// See [`SsmScan`].
-    pub fn selective_scan(
+    pub fn ssm_scan(
         self,
         [states, ids]: [Self; 2],
         dt: Self,
@@ -47,7 +47,7 @@ impl Tensor<'_> {
         n_snapshots: usize,
     ) -> [Self; 2] {
         Self::require_f32(&[self, states, dt, b, c], "ssm_scan");
-        let with_contiguous_heads = |it: Self| if it.strides()[..2] == [4, 4 * it.dim(0)] { it } else { it.copy() };
+        let with_contiguous_heads = |it: Self| if it.strides()[..2] == [4, 4 * it.dim(0)] { it } else { it.cont() };
         let [x, b, c] = [self, b, c].map(with_contiguous_heads);
         let states = states.reshape([b.dim(0), x.dim(0), x.dim(1), states.dim(1)]);
         let operands = [states, x, dt.contiguous(), a.f32_contiguous("ssm_scan"), b, c, ids];
@@ -57,7 +57,7 @@ impl Tensor<'_> {
     }
 
     /// The gated delta rule, from these states. See [`GatedDeltaNet`].
-    pub fn delta_rule(self, [q, k, v]: [Self; 3], gate: Self, beta: Self, n_snapshots: usize) -> [Self; 2] {
+    pub fn gated_delta_net(self, [q, k, v]: [Self; 3], gate: Self, beta: Self, n_snapshots: usize) -> [Self; 2] {
         let shape @ [head_dim, n_head, _, n_seqs] = v.shape();
         let [q, k, gate, beta] = [q, k, gate, beta].map(|it| self.operand(it.contiguous()));
         let v = self.operand(v.with_contiguous_rows());
@@ -77,14 +77,14 @@ impl Tensor<'_> {
     }
 
     /// Gated linear attention over queries, keys, values and decays. The outputs are multiplied by `scale`.
-    pub fn linear_attention(self, inputs: [Self; 4], scale: f32) -> [Self; 2] {
+    pub fn gated_linear_attn(self, inputs: [Self; 4], scale: f32) -> [Self; 2] {
         self.linear(inputs, |[q, k, v, gate], state| {
             Op::GatedLinearAttn(GatedLinearAttn { k, v, q, gate, state, scale })
         })
     }
 
     /// RWKV 6 over receptances, keys, values and decays. `time_first` weighs the current token.
-    pub fn wkv6(self, inputs: [Self; 4], time_first: Self) -> [Self; 2] {
+    pub fn rwkv_wkv6(self, inputs: [Self; 4], time_first: Self) -> [Self; 2] {
         let time_first = self.operand(time_first.f32_contiguous("rwkv_wkv6"));
         self.linear(inputs, |[r, k, v, time_decay], state| {
             Op::RwkvWkv6(RwkvWkv6 { k, v, r, time_first, time_decay, state })
@@ -92,7 +92,7 @@ impl Tensor<'_> {
     }
 
     /// RWKV 7 over the same four, and the two factors of a rank-one update to the states.
-    pub fn wkv7(self, inputs: [Self; 6]) -> [Self; 2] {
+    pub fn rwkv_wkv7(self, inputs: [Self; 6]) -> [Self; 2] {
         self.linear(inputs, |[r, k, v, w, a, b], state| Op::RwkvWkv7(RwkvWkv7 { r, w, k, v, a, b, state }))
     }
 }

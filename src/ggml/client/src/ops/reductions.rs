@@ -13,7 +13,7 @@ impl Tensor<'_> {
     }
 
     /// Each element plus those before it in its row.
-    pub fn running_sum(self) -> Self {
+    pub fn cumsum(self) -> Self {
         self.node(Op::Cumsum(Cumsum { a: self.f32_contiguous("cumsum").raw }))
     }
 
@@ -25,7 +25,7 @@ impl Tensor<'_> {
     }
 
     /// Gives each row a mean of 0 and a variance of 1.
-    pub fn layer_norm(self, eps: f32) -> Self {
+    pub fn norm(self, eps: f32) -> Self {
         self.normalize(Op::Norm, eps)
     }
 
@@ -35,7 +35,7 @@ impl Tensor<'_> {
     }
 
     /// Divides each row by its length, or by `eps` if that is more.
-    pub fn unit_rows(self, eps: f32) -> Self {
+    pub fn l2_norm(self, eps: f32) -> Self {
         self.normalize(Op::L2Norm, eps)
     }
 
@@ -50,7 +50,7 @@ impl Tensor<'_> {
     }
 
     /// The same indices, largest first. Backends fuse this form with the rest of an expert router.
-    pub fn sorted_top_k(self, k: usize) -> Self {
+    pub fn argsort_top_k(self, k: usize) -> Self {
         let shape = self.graph.validate(&Op::TopK(TopK::new(self.raw, k))).ne;
         let a = self.f32_contiguous("argsort").raw;
         let order = self.node(Op::Argsort(Argsort { a, order: ggml_sort_order::DESC }));
@@ -59,7 +59,7 @@ impl Tensor<'_> {
     }
 
     /// The largest of each `size` elements of a row.
-    pub fn run_maxima(self, size: usize) -> Self {
+    pub fn max_pool(self, size: usize) -> Self {
         let Some(size) = i32::try_from(size).ok().filter(|_| divides(size, self.dim(0))) else {
             self.graph.fail(format!("the rows of {self:?} are no whole windows of {size}"));
         };

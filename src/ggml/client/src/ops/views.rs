@@ -13,7 +13,7 @@ impl Tensor<'_> {
     pub fn reshape<const N: usize>(self, shape: [usize; N]) -> Self {
         let shape = padded(shape);
         if !self.is_contiguous() {
-            return self.copy_as(shape);
+            return self.cont_as(shape);
         }
         if shape == self.shape() {
             return self;

@@ -73,7 +73,7 @@ pub unsafe extern "C" fn llama_init_from_model(
         let (sizes, limits, pooling) =
             (context.sizes(), context.batch_limits(), CEnum::from_raw(context.pooling() as i32));
         let (rollback, other) =
-            (context.rollback(), if context.has_target() { params.ctx_other } else { Handle::NULL });
+            (context.n_rs_seq(), if context.has_target() { params.ctx_other } else { Handle::NULL });
         let (has_memory, borrowed) = (context.memory().is_some(), context.borrows_memory());
         let inner = Arc::new(Exclusive::new(context));
         let owner = if borrowed { other.get().map(|target| &target.inner) } else { has_memory.then_some(&inner) };
@@ -98,31 +98,31 @@ pub extern "C" fn llama_get_model(ctx: Option<&llama_context>) -> *const llama_m
 /// The tokens that the memory holds, of all sequences together.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_ctx(ctx: Option<&llama_context>) -> u32 {
-    ctx.map_or(0, |ctx| ctx.sizes.context as u32)
+    ctx.map_or(0, |ctx| ctx.sizes.n_ctx as u32)
 }
 
 /// The tokens that the memory holds of one sequence.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_ctx_seq(ctx: Option<&llama_context>) -> u32 {
-    ctx.map_or(0, |ctx| ctx.sizes.sequence as u32)
+    ctx.map_or(0, |ctx| ctx.sizes.n_ctx_seq as u32)
 }
 
 /// The most entries that a batch may have.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_batch(ctx: Option<&llama_context>) -> u32 {
-    ctx.map_or(0, |ctx| ctx.sizes.batch as u32)
+    ctx.map_or(0, |ctx| ctx.sizes.n_batch as u32)
 }
 
 /// The most entries that are computed at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_ubatch(ctx: Option<&llama_context>) -> u32 {
-    ctx.map_or(0, |ctx| ctx.sizes.micro_batch as u32)
+    ctx.map_or(0, |ctx| ctx.sizes.n_ubatch as u32)
 }
 
 /// The sequences that batches may name.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_seq_max(ctx: Option<&llama_context>) -> u32 {
-    ctx.map_or(0, |ctx| ctx.sizes.sequences as u32)
+    ctx.map_or(0, |ctx| ctx.sizes.n_seq_max as u32)
 }
 
 /// How a sequence's embeddings become one.

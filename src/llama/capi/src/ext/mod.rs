@@ -101,7 +101,7 @@ unsafe extern "C" fn guanaco_model_from_description(description: Option<&ModelDe
 
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_model_n_experts(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.experts as i32)
+    model.map_or(0, |model| model.inner.hparams.n_expert as i32)
 }
 
 #[unsafe(no_mangle)]
@@ -138,7 +138,7 @@ unsafe extern "C" fn guanaco_model_token_embeddings(
 ) -> u32 {
     let write = || -> Result<u32> {
         let model = &required(model, "the model")?.inner;
-        let [width, n_known] = model.token_table_shape()?;
+        let [width, n_known] = model.token_embd_shape()?;
         let tokens = if tokens.is_null() {
             (0..n_known as i32).collect()
         } else {

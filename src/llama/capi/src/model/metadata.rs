@@ -166,6 +166,6 @@ pub unsafe extern "C" fn llama_model_chat_template(model: Option<&llama_model>, 
     let template = model.header().get([b"tokenizer.chat_template", &suffix[..]].concat()).and_then(Value::as_text);
     // Mistral Small 3.1 was released without one.
     let is_tekken = model.header().get("tokenizer.ggml.pre").and_then(Value::as_str) == Some("tekken");
-    let known = (name.is_null() && is_tekken && model.inner.dims.layers == 40).then_some(c"mistral-v7-tekken");
+    let known = (name.is_null() && is_tekken && model.inner.hparams.n_layer == 40).then_some(c"mistral-v7-tekken");
     template.map(Text::as_c_str).or(known).map_or(ptr::null(), CStr::as_ptr)
 }

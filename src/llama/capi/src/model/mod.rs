@@ -38,7 +38,7 @@ impl llama_model {
             |texts: &[String]| texts.iter().map(|it| CString::new(it.as_str()).unwrap_or_default()).collect();
         let model = Self {
             metadata: Metadata::new(&model.file.header),
-            class_labels: c_strings(&model.dims.class_labels),
+            class_labels: c_strings(&model.hparams.class_labels),
             decision_labels: c_strings(&model.keys().list("decision.labels")?.unwrap_or_default()),
             inner: Arc::new(model),
             vocab,

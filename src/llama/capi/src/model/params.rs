@@ -185,9 +185,9 @@ impl llama_model_params {
             let overrides = terminated(self.tensor_buft_overrides, |it| it.pattern.is_null());
             (self.device_params()?, overrides.iter().map(convert).collect::<Result<_>>()?)
         };
-        let Self { vocab_only, check_tensors, no_alloc: imaginary, .. } = *self;
+        let Self { vocab_only, check_tensors, no_alloc, .. } = *self;
         Ok(LoadParams {
-            with_predictors: self.load_mtp,
+            with_mtp: self.load_mtp,
             devices,
             overrides,
             mapping,
@@ -195,7 +195,7 @@ impl llama_model_params {
             lazy_from,
             vocab_only,
             check_tensors,
-            imaginary,
+            no_alloc,
         })
     }
 }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use ggml_abi::{CEnum, Enumeration, enumeration};
 use ggml_gguf::Value;
-use llama_models::Window;
+use llama_models::Swa;
 
 use super::llama_model;
 use crate::boundary::write_text;
@@ -30,55 +30,55 @@ enumeration!(llama_rope_type: NONE NORM NEOX MROPE IMROPE VISION);
 /// The positions that the model was trained on.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_ctx_train(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.trained_context() as i32)
+    model.map_or(0, |model| model.inner.n_ctx_train() as i32)
 }
 
 /// The width of the hidden state.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_embd(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.width as i32)
+    model.map_or(0, |model| model.inner.hparams.n_embd as i32)
 }
 
 /// The length of an embedding that a batch may hold in place of a token.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_embd_inp(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.traits.input_width as i32)
+    model.map_or(0, |model| model.inner.traits.n_embd_inp as i32)
 }
 
 /// The length of an embedding that comes out.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_embd_out(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.traits.output_width as i32)
+    model.map_or(0, |model| model.inner.traits.n_embd_out as i32)
 }
 
 /// The layers, without those that predict further tokens.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_layer(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.layers as i32)
+    model.map_or(0, |model| model.inner.hparams.n_layer as i32)
 }
 
 /// The layers that predict further tokens.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_layer_nextn(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.next_token_layers as i32)
+    model.map_or(0, |model| model.inner.hparams.n_layer_nextn as i32)
 }
 
 /// The attention heads of the first layer.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_head(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.heads.first().copied().unwrap_or(0) as i32)
+    model.map_or(0, |model| model.inner.hparams.n_head.first().copied().unwrap_or(0) as i32)
 }
 
 /// The heads of keys and values in the first layer.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_head_kv(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.dims.kv_heads.first().copied().unwrap_or(0) as i32)
+    model.map_or(0, |model| model.inner.hparams.n_head_kv.first().copied().unwrap_or(0) as i32)
 }
 
 /// The size of the attention window, or 0 if no layer has one.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_swa(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.traits.window.map_or(0, Window::size) as i32)
+    model.map_or(0, |model| model.inner.traits.swa.map_or(0, Swa::size) as i32)
 }
 
 /// The kind of rotary position embedding.
@@ -92,13 +92,13 @@ pub extern "C" fn llama_model_rope_type(model: Option<&llama_model>) -> llama_ro
 /// The factor that positions were multiplied by in training.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_rope_freq_scale_train(model: Option<&llama_model>) -> f32 {
-    model.map_or(0.0, |model| model.inner.dims.rope_scale)
+    model.map_or(0.0, |model| model.inner.hparams.rope_freq_scale)
 }
 
 /// The scores that a classifier gives each sequence.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_cls_out(model: Option<&llama_model>) -> u32 {
-    model.map_or(0, |model| model.inner.dims.classes() as u32)
+    model.map_or(0, |model| model.inner.hparams.n_cls_out() as u32)
 }
 
 /// The elements of all tensors.

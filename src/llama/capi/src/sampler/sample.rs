@@ -15,7 +15,7 @@ unsafe fn gather(ctx: Handle<llama_context>, index: i32) -> Result<Vec<llama_tok
     unsafe {
         let narrowed = llama_get_sampled_logits_ith(ctx, index);
         if narrowed.is_null() {
-            let n_vocab = ctx.get().map_or(0, |context| context.limits.n_tokens);
+            let n_vocab = ctx.get().map_or(0, |context| context.limits.n_vocab);
             let logits = array(llama_get_logits_ith(ctx, index), n_vocab, "the row of logits")?;
             out.extend(logits.iter().enumerate().map(|(id, &logit)| llama_token_data { id: id as i32, logit, p: 0.0 }));
             return Ok(out);

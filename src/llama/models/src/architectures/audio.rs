@@ -19,7 +19,7 @@ fn convolution(
     let (kernel, reach) = (scope.weight(&format!("{name}.weight"), shape)?, taps as isize / 2);
     let product = step(move |pass, x| {
         let columns = if taps == 1 { x } else { neighbours(pass, x, -reach..=reach, false).transpose().flatten_rows() };
-        pass.weight(kernel).reshape([taps * inputs, outputs]).matmul(columns)
+        pass.weight(kernel).reshape([taps * inputs, outputs]).mul_mat(columns)
     });
     Ok((product, column_bias(scope, name, outputs)?))
 }
@@ -32,8 +32,8 @@ fn group_norm(scope: &Scope<'_>, name: &str, width: usize) -> Result<impl Block 
     let norm = step(move |pass, x| {
         let normed = by_group(pass, |group| {
             let by_channel = in_group(x, group, 1).transpose();
-            let together = by_channel.reshape([group.slice_len * (width / groups), groups * group.slices]);
-            together.layer_norm(epsilon).reshape(by_channel.shape()).transpose()
+            let together = by_channel.reshape([group.n_seq_tokens * (width / groups), groups * group.n_seqs]);
+            together.norm(epsilon).reshape(by_channel.shape()).transpose()
         });
         normed * pass.weight(gain).reshape([width])
     });
@@ -76,16 +76,16 @@ fn position_block(block: &Scope<'_>, index: usize, width: usize) -> Result<Box<d
 fn wavtokenizer(model: &Scope<'_>) -> Assembled {
     let (norm, width, outputs) =
         (NormKind::layer(model)?, model.size("convnext.embedding_length")?, model.size("embedding_length")?);
-    model.declare(|traits| (traits.output_width, traits.lacks_flash_attention) = (outputs, true));
+    model.declare(|traits| (traits.n_embd_out, traits.lacks_flash_attention) = (outputs, true));
     let first = model.at(Site::Layer(0));
-    let mut open = Steps::of(convolution(&first, "conv1d", [7, model.dims.width, width])?);
+    let mut open = Steps::of(convolution(&first, "conv1d", [7, model.hparams.n_embd, width])?);
     for index in 0..model.keys.get("posnet.block_count")? {
         open.push(position_block(&first.within(&format!("posnet.{index}.")), index, width)?);
     }
     open.push(norm.load(&first, "token_embd_norm", width)?);
     let layers = Stack::load(model, model.size("convnext.block_count")?, |layer| {
         let (own, hidden) =
-            (layer.shared().within(&format!("convnext.{}.", layer.index())), layer.of(&model.dims.hidden));
+            (layer.shared().within(&format!("convnext.{}.", layer.index())), layer.of(&model.hparams.n_ff));
         let kernel = own.weight("dw.weight", [7, 1, width])?;
         let mut branch = Steps::of(step(move |pass, x| depthwise(pass, x, pass.weight(kernel), false)));
         branch.push((column_bias(&own, "dw", width)?, norm.load(&own, "norm", width)?));
@@ -107,16 +107,16 @@ fn uncached(spec: AttentionSpec) -> AttentionSpec {
 
 /// Kokoro's ALBERT: one layer, run many times, on embeddings that start narrower.
 fn kokoro(model: &Scope<'_>) -> Assembled {
-    let (dims, norm, first) = (model.dims, NormKind::layer(model)?, model.at(Site::Layer(0)));
-    let narrow = model.shape("position_embd.weight").map_or(dims.width, |shape| shape[0]);
-    let positions = model.at(Site::Input).weight("position_embd.weight", [narrow, dims.context])?;
-    model.declare(|traits| traits.position_limit = Some(dims.context));
+    let (dims, norm, first) = (model.hparams, NormKind::layer(model)?, model.at(Site::Layer(0)));
+    let narrow = model.shape("position_embd.weight").map_or(dims.n_embd, |shape| shape[0]);
+    let positions = model.at(Site::Input).weight("position_embd.weight", [narrow, dims.n_ctx_train])?;
+    model.declare(|traits| traits.position_limit = Some(dims.n_ctx_train));
     model.ignore(&["output.weight"]);
     let mut open =
-        Steps::of(step(move |pass, x| x.narrow(0, 0, narrow) + pass.weight(positions).rows(pass.positions())));
+        Steps::of(step(move |pass, x| x.narrow(0, 0, narrow) + pass.weight(positions).get_rows(pass.positions())));
     open.push((
         norm.load(&first, "token_embd_norm", narrow)?,
-        Linear::biased(&first, "token_embd_proj", [narrow, dims.width])?,
+        Linear::biased(&first, "token_embd_proj", [narrow, dims.n_embd])?,
     ));
     let body = Transformer::bare(model, |_| {
         let layer = &model.layer(0);
@@ -132,7 +132,7 @@ fn kokoro(model: &Scope<'_>) -> Assembled {
 
 /// Each feed-forward block starts with a centred convolution.
 fn tiny_voca(model: &Scope<'_>) -> Assembled {
-    let (norm, width) = (NormKind::layer(model)?, model.dims.width);
+    let (norm, width) = (NormKind::layer(model)?, model.hparams.n_embd);
     model.ignore(&["output.weight"]);
     Transformer::decoder(model, norm, |layer| {
         let (kernel, bias) =
@@ -140,7 +140,7 @@ fn tiny_voca(model: &Scope<'_>) -> Assembled {
         let convolution = step(move |pass, x| depthwise(pass, x, pass.weight(kernel), false) + pass.weight(bias));
         let feed_forward = (convolution, FeedForwardSpec::ungated(layer, Activation::GeluErf).load(layer)?);
         let mut own =
-            Layer::pre_norm(layer, norm, uncached(AttentionSpec::rotary(layer, Adjacent)?).load(layer)?, feed_forward)?;
+            Layer::pre_norm(layer, norm, uncached(AttentionSpec::rotary(layer, Normal)?).load(layer)?, feed_forward)?;
         own.mixing.append(&mut own.pointwise);
         Ok(own)
     })?

@@ -26,7 +26,7 @@ fn post_norm(
     let norm = NormKind::layer(model)?;
     let mut embedding = Embedding::load(model)?.with_token_types(model)?;
     embedding.norm = Some(norm.named(&model.at(Site::Layer(0)), "token_embd_norm")?);
-    let layers = Stack::load(model, model.dims.layers, |layer| {
+    let layers = Stack::load(model, model.hparams.n_layer, |layer| {
         let (spec, feed_forward) = load(layer, norm)?;
         let attention = AttentionSpec { output_bias: Bias::Optional, ..uncached(spec) }.load(layer)?;
         let mut mixing = Residual::post_norm(attention, norm.named(layer, "attn_output_norm")?);
@@ -59,7 +59,7 @@ fn nomic(model: &Scope<'_>, gated: bool) -> Assembled {
         } else {
             FeedForwardSpec::ungated(layer, Activation::Gelu).load(layer)?.boxed()
         };
-        Ok((AttentionSpec::rotary(layer, Halves)?, feed_forward))
+        Ok((AttentionSpec::rotary(layer, Neox)?, feed_forward))
     })?
     .boxed()
 }
@@ -85,7 +85,7 @@ fn jina2(model: &Scope<'_>) -> Assembled {
 /// Norms before the branches, and a window in two layers of three.
 fn modern(model: &Scope<'_>) -> Assembled {
     let (norm, before_head) = (NormKind::layer(model)?, encoder_layers(model)?);
-    let windows = Windows::new(model, Windows::size(model, 0)?.map(Window::Symmetric), 3, true)?;
+    let windows = Windows::new(model, Windows::size(model, 0)?.map(Swa::Symmetric), 3, true)?;
     let activation = match model.keys.optional::<String>("hidden_activation")?.as_deref() {
         Some("silu" | "swish" | "swiglu") => Activation::Silu,
         Some("relu" | "reglu") => Activation::Relu,
@@ -94,9 +94,9 @@ fn modern(model: &Scope<'_>) -> Assembled {
         }
         _ => Activation::GeluErf,
     };
-    let layers = Stack::load(model, before_head.unwrap_or(model.dims.layers), |layer| {
+    let layers = Stack::load(model, before_head.unwrap_or(model.hparams.n_layer), |layer| {
         let attention =
-            AttentionSpec { fused: true, bias: Bias::Unusual, ..uncached(AttentionSpec::rotary(layer, Halves)?) };
+            AttentionSpec { fused: true, bias: Bias::Unusual, ..uncached(AttentionSpec::rotary(layer, Neox)?) };
         let attention = attention.within(layer, windows.at(layer), WindowRope::Local)?.load(layer)?;
         let before = if layer.index() == 0 {
             norm.if_present(layer, "attn_norm")?
@@ -131,7 +131,7 @@ fn neo(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     let body = Transformer::bare(model, |layer| {
         let attention =
-            AttentionSpec { fused: true, bias: Bias::Unusual, ..uncached(AttentionSpec::rotary(layer, Adjacent)?) };
+            AttentionSpec { fused: true, bias: Bias::Unusual, ..uncached(AttentionSpec::rotary(layer, Normal)?) };
         Layer::pre_norm(layer, norm, attention.load(layer)?, FeedForward::fused_swiglu(layer)?)
     })?;
     let pooler = Pooler::load(model, Classifier::load(model)?)?;
@@ -144,7 +144,7 @@ fn euro(model: &Scope<'_>) -> Assembled {
         Layer::pre_norm(
             layer,
             norm,
-            uncached(AttentionSpec::rotary(layer, Halves)?).load(layer)?,
+            uncached(AttentionSpec::rotary(layer, Neox)?).load(layer)?,
             FeedForward::swiglu(layer)?,
         )
     })?

@@ -18,11 +18,11 @@ struct Candidates {
 }
 
 impl Candidates {
-    fn apply<'g>(self, pass: &Pass<'g>, group: Group, scores: Tensor<'g>) -> Tensor<'g> {
+    fn apply<'g>(self, pass: &GraphBuilder<'g>, group: SeqGroup, scores: Tensor<'g>) -> Tensor<'g> {
         let (Self { block, run, .. }, [n_columns, len, _, slices]) = (self, scores.shape());
         let (name, n_blocks) = (format!("the candidates for {}", group.first), n_columns.div_ceil(block));
         let Some(count) = self.count else { return scores + pass.recall(name) };
-        let newest = pass.per_slice("inp_newest_block", group, n_blocks * len, move |_, entries, out| {
+        let newest = pass.per_seq("inp_newest_block", group, n_blocks * len, move |_, entries, out| {
             out.fill(0f32);
             for (query, row) in entries.iter().zip(out.chunks_exact_mut(n_blocks)) {
                 let last = ((query.positions[0] as usize + 1) / run).checked_sub(1);
@@ -33,7 +33,7 @@ impl Candidates {
             0 => scores,
             lacking => scores.concat(closed(pass.graph, [lacking, len, 1, slices]), 0),
         };
-        let best = padded.run_maxima(block) + newest.reshape([n_blocks, len, 1, slices]);
+        let best = padded.max_pool(block) + newest.reshape([n_blocks, len, 1, slices]);
         let picked = open(closed(pass.graph, best.shape()), best.top_k(count.min(n_blocks)));
         let by_column = picked.reshape([1, n_blocks, len, slices]).repeat([block, n_blocks, len, slices]);
         pass.remember(name, by_column.reshape(padded.shape()).narrow(0, 0, n_columns));
@@ -58,30 +58,30 @@ impl Picker {
         let (own, setting) = (layer.within("indexer."), |name| layer.size(&format!("attention.indexer.{name}")));
         let (heads, size, limit) = (setting("head_count")?, setting("key_length")?, setting("top_k")?);
         let queries = Linear::plain(&own, "attn_q_b", [layer.size("attention.q_lora_rank")?, heads * size])?;
-        let head_weights = Linear::plain(&own, "proj", [layer.dims.width, heads])?;
+        let head_weights = Linear::plain(&own, "proj", [layer.hparams.n_embd, heads])?;
         Ok(Self { queries, head_weights, rope, keys, size, limit, candidates })
     }
 
-    fn mask<'g>(&self, pass: &Pass<'g>, span: Span, q: Tensor<'g>, weights: Tensor<'g>) -> Tensor<'g> {
+    fn mask<'g>(&self, pass: &GraphBuilder<'g>, span: Span, q: Tensor<'g>, weights: Tensor<'g>) -> Tensor<'g> {
         let (Summarized { rows, mask }, group) = (self.keys.read(pass, span), span.queries);
         if mask.dim(0) <= self.limit {
             return mask;
         }
         let keys = rows.narrow(0, rows.dim(0) - self.size, self.size).permute([0, 2, 1, 3]);
-        let weights = in_group(weights, group, 1).reshape([q.dim(1), group.slice_len, 1, group.slices]);
-        let scores = in_group(q, group, 2).index_scores(keys, weights, mask);
+        let weights = in_group(weights, group, 1).reshape([q.dim(1), group.n_seq_tokens, 1, group.n_seqs]);
+        let scores = in_group(q, group, 2).lightning_indexer(keys, weights, mask);
         let picks = self.candidates.map_or(scores, |it| it.apply(pass, group, scores)).top_k(self.limit);
         // llama.cpp's Metal backend adds only tensors of one type.
         mask + open(closed(pass.graph, mask.shape()), picks).cast(mask.ty())
     }
 
     /// Remembers a mask for each node, for this layer and for later ones.
-    fn pick<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
+    fn pick<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
         let q =
             turn_ends(pass, self.rope, self.queries.forward(pass, latent).unflatten(0, self.size), pass.positions());
         let weights = self.head_weights.forward(pass, x) * ((self.size * q.dim(1)) as f32).sqrt().recip();
         let q = self.keys.rotate(pass, q);
-        for &span in pass.outline.spans.last().into_iter().flatten().filter(|_| self.keys.are_kept(pass)) {
+        for &span in pass.key.spans.last().into_iter().flatten().filter(|_| self.keys.are_kept(pass)) {
             pass.remember(picks_name(span), self.mask(pass, span, q, weights));
         }
     }
@@ -92,7 +92,7 @@ fn picks_name(span: Span) -> String {
 }
 
 /// Turns the last elements of each head.
-fn turn_ends<'g>(pass: &Pass<'g>, rope: Rope, heads: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
+fn turn_ends<'g>(pass: &GraphBuilder<'g>, rope: Rope, heads: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
     Rope { offset: heads.dim(0).saturating_sub(rope.dims), ..rope }.rotate(pass, heads, positions)
 }
 
@@ -121,7 +121,7 @@ pub struct WindowedAttention {
 
 /// Layers with summaries have a base of their own, and only they are stretched.
 fn rope(layer: &Scope<'_>, summarizes: bool) -> Result<Rope> {
-    let rope = Rope::load(layer, Adjacent)?;
+    let rope = Rope::load(layer, Normal)?;
     layer.declare(|traits| traits.yarn_multipliers = Some([0.0; 2]));
     Ok(if summarizes {
         Rope { base: Some(layer.keys.get("attention.compress_rope_freq_base")?), ..rope }
@@ -134,18 +134,18 @@ impl WindowedAttention {
     pub fn load(
         layer: &Scope<'_>,
         norm: NormKind,
-        window: Window,
+        window: Swa,
         normed_queries: bool,
         far: Option<Far>,
     ) -> Result<Self> {
-        let (width, size, heads) = (layer.dims.width, layer.dims.key_size, layer.of(&layer.dims.heads));
+        let (width, size, heads) = (layer.hparams.n_embd, layer.hparams.head_dim_k, layer.of(&layer.hparams.n_head));
         let (rank, n_groups) = (layer.size("attention.q_lora_rank")?, layer.size("attention.output_group_count")?);
         let (rope, grouped) = (
             rope(layer, far.is_some())?,
             [heads * size / n_groups, layer.size("attention.output_lora_rank")?, n_groups],
         );
         layer.declare(|traits| {
-            traits.window = Some(window);
+            traits.swa = Some(window);
             traits.explicit_scores = true;
             traits.gathers_window = true;
         });
@@ -171,18 +171,18 @@ impl WindowedAttention {
         })
     }
 
-    fn keys<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn keys<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         turn_ends(pass, self.rope, self.keys.forward(pass, x).unflatten(1, 1), pass.positions())
     }
 
     /// Keeps the keys of `x`, which has no queries.
-    pub fn store<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) {
+    pub fn store<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) {
         self.scores.store(pass, [self.keys(pass, x); 2]);
     }
 }
 
 impl Block for WindowedAttention {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let (latent, k) = (self.latent.forward(pass, x), self.keys(pass, x));
         let q = self.queries.1.forward(pass, self.queries.0.forward(pass, latent).unflatten(0, self.size));
         let q = turn_ends(pass, self.rope, q, pass.positions());
@@ -199,12 +199,12 @@ impl Block for WindowedAttention {
             Some([far.summaries.plain(pass, rows.narrow(0, 0, self.size)), mask])
         });
         // The values were turned as keys, which turning the other way undoes.
-        let backwards = pass.per_entry("inp_pos_back", |entry| -entry.positions[0]);
+        let backwards = pass.per_token("inp_pos_back", |entry| -entry.positions[0]);
         let (mixed, (matrices, shape)) =
             (turn_ends(pass, self.rope, mixed.unflatten(0, self.size), backwards), self.groups);
         let by_group = mixed.reshape([shape[0], shape[2], x.dim(1)]).permute([0, 2, 1, 3]);
         self.output
-            .forward(pass, pass.weight(matrices).reshape(shape).matmul(by_group).permute([0, 2, 1, 3]).flatten_rows())
+            .forward(pass, pass.weight(matrices).reshape(shape).mul_mat(by_group).permute([0, 2, 1, 3]).flatten_rows())
     }
 }
 
@@ -222,13 +222,15 @@ fn experts(layer: &Scope<'_>, newer: bool) -> Result<impl Block + use<>> {
     spec.expert.activation = limited("swiglu_clamp_exp")?;
     spec.router.normalize &= !newer || used > 1;
     spec.router.preference = if hashed { Bias::Never } else { Bias::Optional };
-    let table = hashed.then(|| layer.indices("ffn_gate_tid2eid.weight", [used, layer.dims.vocab], Type::I32, count));
+    let table =
+        hashed.then(|| layer.indices("ffn_gate_tid2eid.weight", [used, layer.hparams.n_vocab], Type::I32, count));
     let (table, for_images, experts) =
         (table.transpose()?, layer.if_present("exp_probs_b_vl.bias", [count])?, spec.load(layer)?);
     Ok(step(move |pass, x| {
-        let (router, text) = (&experts.router, pass.outline.feed == Feed::Tokens);
+        let (router, text) = (&experts.router, pass.key.feed == InputKind::Tokens);
         let preference = for_images.filter(|_| !text).or(router.preference);
-        let look_up = |ids| table.filter(|_| text).map_or(ids, |table| pass.weight(table).rows(Embedding::ids(pass)));
+        let look_up =
+            |ids| table.filter(|_| text).map_or(ids, |table| pass.weight(table).get_rows(Embedding::ids(pass)));
         experts.follow(pass, x, router.route_preferring(pass, router.logits.forward(pass, x), preference, look_up))
     }))
 }
@@ -252,7 +254,7 @@ pub fn layer(
                 let input = if first {
                     streams.narrow(1, 0, 1).flatten_rows()
                 } else {
-                    streams.weigh_streams(pass.recall(READING))
+                    streams.dsv4_hc_pre(pass.recall(READING))
                 };
                 pass.remember(READING, weights);
                 branch.forward(pass, input)
@@ -267,23 +269,23 @@ pub fn layer(
 pub fn closing(model: &Scope<'_>, norm: NormKind, newer: bool) -> Result<Steps> {
     let last_reading = step(|pass, x| {
         let weights =
-            if pass.is_cropped() { pass.recall(READING).rows(pass.output_ids()) } else { pass.recall(READING) };
-        x.unflatten(0, x.dim(0) / weights.dim(0)).weigh_streams(weights)
+            if pass.is_cropped() { pass.recall(READING).get_rows(pass.output_ids()) } else { pass.recall(READING) };
+        x.unflatten(0, x.dim(0) / weights.dim(0)).dsv4_hc_pre(weights)
     });
     Ok(if newer { Steps::of(last_reading) } else { Steps::of(Connection::closing(model, norm)?) })
 }
 
 /// Declares the kinds of summaries, from each one's run and reach. The last kind is the indexer's.
-fn declare(model: &Scope<'_>, kinds: [[usize; 2]; 3]) -> Result<([SummaryKind; 3], Window)> {
-    let sizes = [model.dims.key_size, model.dims.key_size, model.size("attention.indexer.key_length")?];
+fn declare(model: &Scope<'_>, kinds: [[usize; 2]; 3]) -> Result<([Compression; 3], Swa)> {
+    let sizes = [model.hparams.head_dim_k, model.hparams.head_dim_k, model.size("attention.indexer.key_length")?];
     let kinds = [0, 1, 2].map(|at| {
         let [run, reach] = kinds[at];
-        SummaryKind { run, reach, ingredient_width: sizes[at] * reach / run }
+        Compression { ratio: run, reach, ingredient_width: sizes[at] * reach / run }
     });
     let summaries = if model.predicts() { Vec::new() } else { kinds.to_vec() };
-    model.declare(|traits| (traits.summaries, traits.window_anchor) = (summaries, WindowAnchor::QueryAndBlock));
+    model.declare(|traits| (traits.compressions, traits.window_anchor) = (summaries, WindowAnchor::QueryAndBlock));
     model.ignore_factors("output");
-    Ok((kinds, Window::Sliding(model.size("attention.sliding_window")?)))
+    Ok((kinds, Swa::Sliding(model.size("attention.sliding_window")?)))
 }
 
 fn run_of(layer: &Scope<'_>) -> Result<usize> {
@@ -294,10 +296,10 @@ fn run_of(layer: &Scope<'_>) -> Result<usize> {
 fn compressor(
     scope: &Scope<'_>,
     norm: NormKind,
-    kind: (usize, SummaryKind),
+    kind: (usize, Compression),
     rotation: Rotation,
 ) -> Result<(Summaries, impl Block + use<>)> {
-    let (SummaryKind { run, reach, ingredient_width }, width) = (kind.1, scope.dims.width);
+    let (Compression { ratio: run, reach, ingredient_width }, width) = (kind.1, scope.hparams.n_embd);
     let (size, rope) = (ingredient_width * run / reach, rope(scope, true)?);
     let matrices = [
         Linear::plain(scope, "kv", [width, ingredient_width])?,
@@ -307,8 +309,8 @@ fn compressor(
     let summaries = Summaries::load(scope, kind, size, rotation);
     let maker = step(move |pass, x| {
         let [values, logits] = Linear::apply_all(matrices.each_ref(), pass, x, None);
-        let place = pass.per_entry(&format!("inp_place_in_{run}"), move |entry| entry.positions[0] % run as i32);
-        summaries.extend(pass, [values, logits + pass.weight(places).rows(place)], |sums, starts| {
+        let place = pass.per_token(&format!("inp_place_in_{run}"), move |entry| entry.positions[0] % run as i32);
+        summaries.extend(pass, [values, logits + pass.weight(places).get_rows(place)], |sums, starts| {
             turn_ends(pass, rope, norm.forward(pass, sums).unflatten(1, 1), starts).flatten_rows()
         });
         x
@@ -319,7 +321,7 @@ fn compressor(
 fn deepseek4(model: &Scope<'_>) -> Assembled {
     let (norm, (streams, spread)) = (NormKind::rms(model)?, spread_streams(model)?);
     let (kinds, window) = declare(model, [[4, 8], [128, 128], [4, 8]])?;
-    model.declare(|traits| traits.output_width = streams * model.dims.width);
+    model.declare(|traits| traits.n_embd_out = streams * model.hparams.n_embd);
     let decoder = Transformer::decoder(model, norm, |scope| {
         let load = |prefix, kind, rotation| compressor(&scope.within(prefix), norm, (kind, kinds[kind]), rotation);
         let far = match run_of(scope)? {
@@ -343,13 +345,13 @@ fn deepseek4(model: &Scope<'_>) -> Assembled {
 fn shared_compressor(
     layer: &Scope<'_>,
     norm: NormKind,
-    kind: (usize, SummaryKind),
+    kind: (usize, Compression),
 ) -> Result<(Summaries, impl Block + use<>)> {
-    let (width, size, rope) = (layer.dims.width, layer.dims.key_size, rope(layer, true)?);
+    let (width, size, rope) = (layer.hparams.n_embd, layer.hparams.head_dim_k, rope(layer, true)?);
     let (own, indexer, key_size) =
         (layer.within("attn_compressor_"), layer.within("indexer."), layer.size("attention.indexer.key_length")?);
     let (values, own_norm) = (Linear::plain(&own, "kv", [width, size])?, norm.load(&own, "norm", size)?);
-    let logits = (kind.1.run > 1).then(|| Linear::plain(&own, "gate", [width, size])).transpose()?;
+    let logits = (kind.1.ratio > 1).then(|| Linear::plain(&own, "gate", [width, size])).transpose()?;
     let keys = (Linear::plain(&indexer, "attn_k", [size, key_size])?, norm.load(&indexer, "k_norm", key_size)?);
     let summaries = Summaries::load(layer, kind, size + key_size, Rotation::Never);
     let maker = step(move |pass, x| {
@@ -368,13 +370,14 @@ fn shared_compressor(
 /// Adds to each stream what a table has for the last few tokens, as far as the stream agrees with it.
 fn engram(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Option<impl Block + use<>>> {
     let Some(ngrams) = NGrams::load(layer)? else { return Ok(None) };
-    let (width, spelling): (_, Arc<[i32]>) = (layer.dims.width, layer.keys.required_list("engram.token_map")?.into());
+    let (width, spelling): (_, Arc<[i32]>) =
+        (layer.hparams.n_embd, layer.keys.required_list("engram.token_map")?.into());
     let padding =
         *spelling.get(layer.keys.get::<usize>("engram.pad_token_id")?).context("the engram's padding is no token")?;
     let matrix = Linear::plain(layer, "engram_kv", [ngrams.width, width * (streams + 1)])?;
     let gain = layer.weight("engram_gate.weight", [width, streams])?;
     Ok(Some(step(move |pass, x| {
-        if pass.outline.feed != Feed::Tokens {
+        if pass.key.feed != InputKind::Tokens {
             return x;
         }
         let spelling = spelling.clone();
@@ -391,7 +394,7 @@ fn engram(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Option<im
         let [own, keys] = [x, keys].map(|it| it.unflatten(0, width));
         let shares =
             signed_root_gate(norm.forward(pass, own) * norm.forward(pass, keys) * pass.weight(gain).cast(Type::F32));
-        own.add_to_streams(value, shares.flatten_rows(), None).flatten_rows()
+        own.dsv4_hc_post(value, shares.flatten_rows(), None).flatten_rows()
     })))
 }
 

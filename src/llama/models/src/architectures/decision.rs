@@ -13,14 +13,14 @@ const OPTION: i32 = 4;
 /// How many of the layers are the encoder's, if a head has the others.
 pub fn encoder_layers(model: &Scope<'_>) -> Result<Option<usize>> {
     let count = model.keys.or::<usize>("decision.block_count", 0)?;
-    ensure!(count < model.dims.layers, "a decision head cannot have {count} of the layers");
-    Ok((count > 0).then(|| model.dims.layers - count))
+    ensure!(count < model.hparams.n_layer, "a decision head cannot have {count} of the layers");
+    Ok((count > 0).then(|| model.hparams.n_layer - count))
 }
 
 /// Gives an encoder the layers from `first` on as a head, which scores each entry once for each type of question.
 pub fn with_typed_head(model: &Scope<'_>, mut encoder: Transformer, first: usize, barrier: Barrier) -> Assembled {
-    let (norm, width, mut head) = (NormKind::layer(model)?, model.dims.width, Steps::default());
-    for layer in (first..model.dims.layers).map(|index| model.layer(index)) {
+    let (norm, width, mut head) = (NormKind::layer(model)?, model.hparams.n_embd, Steps::default());
+    for layer in (first..model.hparams.n_layer).map(|index| model.layer(index)) {
         let spec =
             AttentionSpec { fused: true, cached: false, output_bias: Bias::Required, ..AttentionSpec::of(&layer) };
         let mut attention = spec.load(&layer)?;
@@ -35,7 +35,7 @@ pub fn with_typed_head(model: &Scope<'_>, mut encoder: Transformer, first: usize
     head.push((norm.named(model, "cls.norm")?, Linear::biased(model, "cls", [width, width])?));
     head.push((activation(Unary::GELU_ERF), Linear::biased(model, "cls.output", [width, 1])?));
     let types = model.weight("token_types.weight", [width, QUESTION_TYPES])?;
-    model.declare(|traits| traits.output_width = QUESTION_TYPES);
+    model.declare(|traits| traits.n_embd_out = QUESTION_TYPES);
     let all_types = step(move |pass, x| {
         // Every run needs every row.
         pass.enter(pass.layer(), false);
@@ -56,15 +56,15 @@ struct Questions {
 }
 
 impl Questions {
-    fn marked(batch: &MicroBatch) -> Self {
+    fn marked(batch: &Ubatch) -> Self {
         let (mut found, mut start) = (Self::default(), 0);
         for run in batch
             .outputs
-            .chunk_by(|&a, &b| batch.entries[a].decision_order == batch.entries[b].decision_order && a + 1 == b)
+            .chunk_by(|&a, &b| batch.tokens[a].decision_order == batch.tokens[b].decision_order && a + 1 == b)
         {
             let span = start..start + run.len();
             start = span.end;
-            match batch.entries[run[0]].decision_order {
+            match batch.tokens[run[0]].decision_order {
                 0 => {}
                 OPTION => found.options.push((found.questions.len().wrapping_sub(1), span)),
                 kind => found.questions.push((kind as usize - 1, span)),
@@ -74,19 +74,19 @@ impl Questions {
     }
 
     /// `None` unless there is one sequence, in which every question has options and every option a question.
-    fn complete(batch: &MicroBatch) -> Option<Self> {
+    fn complete(batch: &Ubatch) -> Option<Self> {
         let found = Self::marked(batch);
         let mut owners: Vec<usize> = found.options.iter().map(|&(question, _)| question).collect();
         owners.dedup();
-        let is_text = batch.entries.iter().all(|entry| entry.token.is_some() || entry.decision_order == 0);
+        let is_text = batch.tokens.iter().all(|entry| entry.token.is_some() || entry.decision_order == 0);
         let valid = !owners.is_empty() && owners.into_iter().eq(0..found.questions.len());
-        (valid && is_text && batch.slices().count() == 1).then_some(found)
+        (valid && is_text && batch.seq_ranges().count() == 1).then_some(found)
     }
 
     /// `None` unless there is one sequence, with one question and some options.
-    fn single(batch: &MicroBatch) -> Option<Self> {
+    fn single(batch: &Ubatch) -> Option<Self> {
         Some(Self::marked(batch))
-            .filter(|it| it.questions.len() == 1 && !it.options.is_empty() && batch.slices().count() == 1)
+            .filter(|it| it.questions.len() == 1 && !it.options.is_empty() && batch.seq_ranges().count() == 1)
     }
 }
 
@@ -94,19 +94,19 @@ impl Questions {
 struct Decider {
     body: Transformer,
     head: Box<dyn Block>,
-    read: fn(&MicroBatch) -> Option<Questions>,
+    read: fn(&Ubatch) -> Option<Questions>,
 }
 
 impl Network for Decider {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
         let (hidden, read) = (self.body.forward(pass).hidden, self.read);
         if hidden.dim(1) == 0 {
-            return Output { hidden: hidden.narrow(0, 0, 1).copy(), logits: None };
+            return Output { hidden: hidden.narrow(0, 0, 1).cont(), logits: None };
         }
         // Marks that make no sense give no numbers.
         let factors = pass.input("inp_is_option", [1, hidden.dim(1)], move |step, out| {
             let (found, is_marked) =
-                (read(step.batch), step.batch.entries.iter().any(|entry| entry.decision_order != 0));
+                (read(step.batch), step.batch.tokens.iter().any(|entry| entry.decision_order != 0));
             out.fill(if found.is_none() && is_marked { f32::NAN } else { 0.0 });
             out[..found.map_or(0, |found| found.options.len())].fill(1.0);
         });
@@ -118,16 +118,16 @@ fn decider(
     model: &Scope<'_>,
     body: Transformer,
     head: impl Block + 'static,
-    read: fn(&MicroBatch) -> Option<Questions>,
+    read: fn(&Ubatch) -> Option<Questions>,
 ) -> Assembled {
-    model.declare(|traits| traits.output_width = 1);
+    model.declare(|traits| traits.n_embd_out = 1);
     model.ignore(&["cls.output."]);
     Ok(Box::new(Decider { body: Transformer { head: None, ..body }, head: head.boxed(), read }))
 }
 
 /// Compares the last row of each option with that of the question.
 fn vllm(model: &Scope<'_>) -> Assembled {
-    let (own, norm, width) = (model.within("decision."), NormKind::layer(model)?, model.dims.width);
+    let (own, norm, width) = (model.within("decision."), NormKind::layer(model)?, model.hparams.n_embd);
     let size = own.shape("key.weight").map_or(width, |shape| shape[1]);
     let side = |norm_name, linear, hidden, bias| {
         let matrices = [Linear::plain(&own, linear, [width, size])?, Linear::load(&own, hidden, [width, size], bias)?];
@@ -148,7 +148,7 @@ fn vllm(model: &Scope<'_>) -> Assembled {
                     .for_each(|(row, (_, span))| *row = span.end as i32 - 1);
             });
             let (norm, matrices) = &sides[side];
-            Linear::apply_all(matrices.each_ref(), pass, norm.forward(pass, hidden.rows(rows)), None)
+            Linear::apply_all(matrices.each_ref(), pass, norm.forward(pass, hidden.get_rows(rows)), None)
         });
         (keys * query).sum_rows() * (size as f32).sqrt().recip()
             + scorer.forward(pass, (own + shared).unary(Unary::GELU_ERF))
@@ -176,7 +176,7 @@ impl HeadAttention {
     /// Adds to `x` what it finds in `memory`, or else in itself. `mask` has one row.
     fn apply<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         x: Tensor<'g>,
         memory: Option<Tensor<'g>>,
         mask: Option<Tensor<'g>>,
@@ -186,8 +186,8 @@ impl HeadAttention {
             let input = memory.filter(|_| part > 0).unwrap_or(normed);
             self.matrices[part].forward(pass, input).unflatten(0, size).permute([0, 2, 1, 3])
         });
-        let scores = k.matmul(q) * (size as f32).sqrt().recip();
-        let mixed = v.transpose().copy().matmul(mask.map_or(scores, |mask| scores + mask).softmax());
+        let scores = k.mul_mat(q) * (size as f32).sqrt().recip();
+        let mixed = v.transpose().cont().mul_mat(mask.map_or(scores, |mask| scores + mask).soft_max());
         x + self.matrices[3].forward(pass, mixed.permute([0, 2, 1, 3]).reshape(x.shape()))
     }
 }
@@ -214,7 +214,7 @@ impl HeadLayer {
         })
     }
 
-    fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, memory: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
+    fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, memory: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
         let x = self.own.as_ref().map_or(x, |own| own.apply(pass, x, None, Some(mask)));
         self.feed_forward.forward(pass, self.cross.apply(pass, x, Some(self.memory_norm.forward(pass, memory)), None))
     }
@@ -222,7 +222,7 @@ impl HeadLayer {
 
 /// An input that depends on a batch's questions. Without any, it is all zeros.
 fn of_questions<'g, T: ggml_client::Element + Default>(
-    pass: &Pass<'g>,
+    pass: &GraphBuilder<'g>,
     name: &str,
     shape: [usize; 2],
     fill: impl Fn(Questions, &mut [T]) + Send + 'static,
@@ -235,7 +235,7 @@ fn of_questions<'g, T: ggml_client::Element + Default>(
 
 /// A graph has room for as many questions and options as its rows could make.
 fn clef_head(model: &Scope<'_>) -> Result<impl Block + use<>> {
-    let (own, norm, width) = (model.within("decision."), NormKind::layer(model)?, model.dims.width);
+    let (own, norm, width) = (model.within("decision."), NormKind::layer(model)?, model.hparams.n_embd);
     let size = own.shape("proj_memory.weight").map_or(width, |shape| shape[1]);
     let (n_routing, n_joint): (usize, usize) =
         (model.keys.get("decision.routing_block_count")?, model.keys.get("decision.block_count")?);
@@ -285,27 +285,28 @@ fn clef_head(model: &Scope<'_>) -> Result<impl Block + use<>> {
         });
 
         let (memory, last) = (project(0, hidden), hidden.narrow(1, n - 1, 1));
-        let [questions, contexts] = [over_questions, over_options].map(|spans| hidden.transpose().copy().matmul(spans));
+        let [questions, contexts] =
+            [over_questions, over_options].map(|spans| hidden.transpose().cont().mul_mat(spans));
         let words = pass
             .weight(words)
-            .rows(Embedding::ids(pass))
-            .rows(pass.output_ids())
+            .get_rows(Embedding::ids(pass))
+            .get_rows(pass.output_ids())
             .transpose()
-            .copy()
-            .matmul(over_options);
-        let options = project(4, contexts) + project(5, words) + project(2, questions).rows(owners);
+            .cont()
+            .mul_mat(over_options);
+        let options = project(4, contexts) + project(5, words) + project(2, questions).get_rows(owners);
         let options = layers[..n_routing].iter().fold(options, |x, layer| layer.apply(pass, x, memory, asked));
         let fields = project(1, questions);
-        let shares = (options.matmul(fields) * (size as f32).sqrt().recip() + belonging).softmax();
+        let shares = (options.mul_mat(fields) * (size as f32).sqrt().recip() + belonging).soft_max();
         let fields = fields
-            + norms[0].forward(pass, options.transpose().copy().matmul(shares))
+            + norms[0].forward(pass, options.transpose().cont().mul_mat(shares))
             + project(3, last)
-            + pass.weight(types).rows(kinds);
+            + pass.weight(types).get_rows(kinds);
         let fields = layers[n_routing..].iter().fold(fields, |x, layer| layer.apply(pass, x, memory, asked));
 
-        let (field, options) = (norms[1].forward(pass, fields).rows(owners), norms[2].forward(pass, options));
-        let [prior, cosine] = [[words, (questions + last).rows(owners)], [field, options]]
-            .map(|[a, b]| (a.unit_rows(1e-12) * b.unit_rows(1e-12)).sum_rows());
+        let (field, options) = (norms[1].forward(pass, fields).get_rows(owners), norms[2].forward(pass, options));
+        let [prior, cosine] = [[words, (questions + last).get_rows(owners)], [field, options]]
+            .map(|[a, b]| (a.l2_norm(1e-12) * b.l2_norm(1e-12)).sum_rows());
         let features =
             field.concat(options, 0).concat(field * options, 0).concat((field - options).unary(Unary::ABS), 0);
         let [of_prior, of_cosine, of_joint] = pass.weight(scales).split([1; 3]);
@@ -316,10 +317,5 @@ fn clef_head(model: &Scope<'_>) -> Result<impl Block + use<>> {
 /// Qwen 3.5, reading each batch afresh.
 fn clef(model: &Scope<'_>) -> Assembled {
     model.declare(|traits| (traits.forgetful, traits.lookahead) = (true, Lookahead::None));
-    decider(
-        model,
-        super::linear::qwen(model, RopeMode::InterleavedSections, false, None)?,
-        clef_head(model)?,
-        Questions::complete,
-    )
+    decider(model, super::linear::qwen(model, RopeMode::IMRope, false, None)?, clef_head(model)?, Questions::complete)
 }

@@ -7,8 +7,8 @@ pub const ALL: Family = &[
     ("deepseek", deepseek),
     ("deepseek2", |model| deepseek2(model, true)),
     ("deepseek2-ocr", deepseek_ocr),
-    ("deepseek32", |model| sparse(model, Halves, yarn_multiplier(model, false)?, |_| Ok(true))),
-    ("glm-dsa", |model| sparse(model, Adjacent, 0.0, has_glm_indexer)),
+    ("deepseek32", |model| sparse(model, Neox, yarn_multiplier(model, false)?, |_| Ok(true))),
+    ("glm-dsa", |model| sparse(model, Normal, 0.0, has_glm_indexer)),
     ("dots3note", dots),
     ("mistral4", |model| deepseek2(model, false)),
     ("minicpm3", minicpm3),
@@ -20,12 +20,7 @@ fn deepseek(model: &Scope<'_>) -> Assembled {
     Transformer::decoder(model, norm, |layer| {
         let router = RouterSpec { normalize: false, scale, ..RouterSpec::of(layer) };
         let experts = ExpertsSpec { router, ..ExpertsSpec::from_file(layer, Gating::Softmax)? };
-        Layer::pre_norm(
-            layer,
-            norm,
-            AttentionSpec::rotary(layer, Adjacent)?.load(layer)?,
-            experts.load_or_dense(layer)?,
-        )
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Normal)?.load(layer)?, experts.load_or_dense(layer)?)
     })?
     .boxed()
 }
@@ -40,13 +35,14 @@ pub fn yarn_multiplier(model: &Scope<'_>, all_in_scores: bool) -> Result<f32> {
 }
 
 fn deepseek2(model: &Scope<'_>, own: bool) -> Assembled {
-    let (dims, norm, temperature) = (model.dims, NormKind::rms(model)?, Temperature::load(model)?);
+    let (dims, norm, temperature) = (model.hparams, NormKind::rms(model)?, Temperature::load(model)?);
     let yarn_multiplier = Some(yarn_multiplier(model, own)?);
     model.declare(|traits| traits.wide_sums = !own);
     // The first files of GLM 4.7 Flash name no gating.
-    let gating = if matches!(dims.layers, 47 | 48) && dims.vocab == 154880 { Gating::Sigmoid } else { Gating::Softmax };
+    let gating =
+        if matches!(dims.n_layer, 47 | 48) && dims.n_vocab == 154880 { Gating::Sigmoid } else { Gating::Softmax };
     Transformer::decoder(model, norm, |layer| {
-        let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))? };
+        let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Normal)?))? };
         let mut attention = spec.load(layer)?;
         attention.query_steps.push(temperature);
         Layer::pre_norm(layer, norm, attention, ExpertsSpec::from_file(layer, gating)?.load_or_dense(layer)?)
@@ -56,7 +52,7 @@ fn deepseek2(model: &Scope<'_>, own: bool) -> Assembled {
 
 /// From GLM 5.2 on, three of four layers use the picks of the one before.
 fn has_glm_indexer(layer: &Scope<'_>) -> Result<bool> {
-    let usual = layer.dims.context < 1 << 20 || layer.index() < 2 || layer.index() % 4 == 2;
+    let usual = layer.hparams.n_ctx_train < 1 << 20 || layer.index() < 2 || layer.index() % 4 == 2;
     Ok(layer.setting("attention.indexer.types")?.unwrap_or(usual))
 }
 
@@ -75,7 +71,7 @@ fn sparse(
     let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(multiplier));
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
-        let rope = Rope::load(layer, Adjacent)?;
+        let rope = Rope::load(layer, Normal)?;
         let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(rope))? };
         let mut attention = spec.load(layer)?;
         attention.indexer = (!model.predicts() && has_indexer(layer)?)
@@ -93,7 +89,7 @@ fn dots(model: &Scope<'_>) -> Assembled {
     let (keys, norm, windows) = (model.keys, NormKind::rms(model)?, Windows::sliding(model, 0)?);
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
-        let (rope, window) = (Rope::load(layer, Adjacent)?, windows.at(layer));
+        let (rope, window) = (Rope::load(layer, Normal)?, windows.at(layer));
         let mut spec = LatentSpec { window, ..LatentSpec::of(layer, norm, Some(rope))? };
         if window.is_some() {
             spec.rope = Some(Rope { base: Some(keys.get("rope.freq_base_swa")?), ..rope });
@@ -104,8 +100,7 @@ fn dots(model: &Scope<'_>) -> Assembled {
         let mut attention = spec.load(layer)?;
         attention.shared_norm = Some(norm.load(layer, "attn_k_norm", spec.shared_size)?);
         attention.gate = Some(super::linear::sigmoid_gate(layer, spec.heads)?);
-        attention.indexer =
-            window.is_none().then(|| indexer(layer, spec, Rope { mode: Halves, ..rope })).transpose()?;
+        attention.indexer = window.is_none().then(|| indexer(layer, spec, Rope { mode: Neox, ..rope })).transpose()?;
         attention.scores.selective = window.is_none();
         layer.ignore(&["indexer."]);
         Layer::pre_norm(layer, norm, attention, ExpertsSpec::from_file(layer, Gating::Sigmoid)?.load_or_dense(layer)?)
@@ -116,7 +111,7 @@ fn dots(model: &Scope<'_>) -> Assembled {
 fn deepseek_ocr(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let rope = Rope { mode: Halves, dims: model.dims.key_size, ..Rope::load(layer, Adjacent)?.plain() };
+        let rope = Rope { mode: Neox, dims: model.hparams.head_dim_k, ..Rope::load(layer, Normal)?.plain() };
         let attention = AttentionSpec { rope: Some(rope), ..AttentionSpec::of(layer) }.load(layer)?;
         Layer::pre_norm(layer, norm, attention, ExpertsSpec::from_file(layer, Gating::Softmax)?.load_or_dense(layer)?)
     })?
@@ -124,10 +119,10 @@ fn deepseek_ocr(model: &Scope<'_>) -> Assembled {
 }
 
 fn minicpm3(model: &Scope<'_>) -> Assembled {
-    let (norm, usual) = (NormKind::rms(model)?, Factors::of_minicpm(model.dims));
+    let (norm, usual) = (NormKind::rms(model)?, Factors::of_minicpm(model.hparams));
     let factors = Factors { logits: usual.logits.recip(), ..usual };
     let decoder = Transformer::decoder(model, norm, |layer| {
-        let attention = LatentSpec::of(layer, norm, Some(Rope::load(layer, Halves)?))?.load(layer)?;
+        let attention = LatentSpec::of(layer, norm, Some(Rope::load(layer, Neox)?))?.load(layer)?;
         Ok(Layer::pre_norm(layer, norm, attention, FeedForward::swiglu(layer)?)?.with_branch_scale(factors.branch))
     })?;
     factors.apply(decoder).boxed()
@@ -136,8 +131,7 @@ fn minicpm3(model: &Scope<'_>) -> Assembled {
 fn plm(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let attention =
-            LatentSpec { query_rank: 0, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))? };
+        let attention = LatentSpec { query_rank: 0, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Normal)?))? };
         let feed_forward =
             FeedForwardSpec { bias: Bias::Unusual, ..FeedForwardSpec::ungated(layer, Activation::ReluSquared) };
         Layer::pre_norm(layer, norm, attention.load(layer)?, feed_forward.load(layer)?)

@@ -3,10 +3,10 @@
 use super::prelude::*;
 
 pub const ALL: Family = &[
-    ("dream", |model| diffusion(model, Halves, false)),
-    ("llada", |model| diffusion(model, Adjacent, false)),
-    ("llada-moe", |model| diffusion(model, Halves, false)),
-    ("rnd1", |model| diffusion(model, Halves, true)),
+    ("dream", |model| diffusion(model, Neox, false)),
+    ("llada", |model| diffusion(model, Normal, false)),
+    ("llada-moe", |model| diffusion(model, Neox, false)),
+    ("rnd1", |model| diffusion(model, Neox, true)),
 ];
 
 /// Those with experts have a norm on their heads too. `normalize` is for the experts' weights.
@@ -17,7 +17,7 @@ fn diffusion(model: &Scope<'_>, mode: RopeMode, normalize: bool) -> Assembled {
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]);
         let attention = AttentionSpec { cached: false, ..AttentionSpec::rotary(layer, mode)? };
-        if model.dims.experts == 0 {
+        if model.hparams.n_expert == 0 {
             return Layer::pre_norm(layer, norm, attention.load(layer)?, FeedForward::swiglu(layer)?);
         }
         let experts =

@@ -16,7 +16,7 @@ pub struct Drafted<'g> {
 
 pub trait DraftHead: Send + Sync {
     /// The final logits, and the states to hand over.
-    fn refine<'g>(&self, pass: &Pass<'g>, drafted: Drafted<'g>) -> (Tensor<'g>, Option<Tensor<'g>>);
+    fn refine<'g>(&self, pass: &GraphBuilder<'g>, drafted: Drafted<'g>) -> (Tensor<'g>, Option<Tensor<'g>>);
 }
 
 pub fn load(model: &Scope<'_>, vocabulary: Vocabulary) -> Result<(DraftVariant, Option<Box<dyn DraftHead>>)> {
@@ -36,8 +36,8 @@ pub fn load(model: &Scope<'_>, vocabulary: Vocabulary) -> Result<(DraftVariant, 
 }
 
 /// The token that each of a group's blocks starts from.
-fn anchors<'g>(pass: &Pass<'g>, group: Group) -> Tensor<'g> {
-    pass.per_slice("inp_anchors", group, 1, |_, entries, out| out[0] = entries[0].token.unwrap_or(0))
+fn anchors<'g>(pass: &GraphBuilder<'g>, group: SeqGroup) -> Tensor<'g> {
+    pass.per_seq("inp_anchors", group, 1, |_, entries, out| out[0] = entries[0].token.unwrap_or(0))
 }
 
 /// DSpark's: place by place, the likeliest token of the one before moves the logits.
@@ -54,10 +54,10 @@ struct Markov {
 
 impl Markov {
     fn load(model: &Scope<'_>, vocabulary: Vocabulary) -> Result<Self> {
-        let (width, rank) = (model.dims.width, model.shape("markov_w1.weight").map_or(0, |shape| shape[0]));
+        let (width, rank) = (model.hparams.n_embd, model.shape("markov_w1.weight").map_or(0, |shape| shape[0]));
         Ok(Self {
             vocabulary,
-            table: model.weight("markov_w1.weight", [rank, model.dims.vocab])?,
+            table: model.weight("markov_w1.weight", [rank, model.hparams.n_vocab])?,
             output: Linear::plain(model, "markov_w2", [rank, vocabulary.predicted])?,
             confidence: Linear::optional(model, "conf_proj", [width + rank, 1], Bias::Unusual)?,
             cell: Linear::optional(model, "joint_proj", [width + 2 * rank, 3 * rank], Bias::Required)?,
@@ -66,15 +66,15 @@ impl Markov {
     }
 
     /// Each place's logits, with its confidence after them.
-    fn walk<'g>(&self, pass: &Pass<'g>, drafted: &Drafted<'g>, group: Group) -> Tensor<'g> {
+    fn walk<'g>(&self, pass: &GraphBuilder<'g>, drafted: &Drafted<'g>, group: SeqGroup) -> Tensor<'g> {
         let (mut before, mut state) = (anchors(pass, group), None);
-        let places = (0..group.slice_len).map(|place| {
+        let places = (0..group.n_seq_tokens).map(|place| {
             let [hidden, summary, logits] = [drafted.hidden, drafted.summary, drafted.logits]
                 .map(|it| in_group(it, group, 1).narrow(1, place, 1).flatten_rows());
             if place == 0 && !self.from_anchor {
                 return logits.concat(logits.narrow(0, 0, 1), 0).unflatten(1, 1);
             }
-            let mut link = pass.weight(self.table).rows(before);
+            let mut link = pass.weight(self.table).get_rows(before);
             if let Some(cell) = self.cell {
                 let old = state.unwrap_or_else(|| pass.graph.filled(link.shape(), 0.0));
                 let [keep, new, output] =
@@ -93,7 +93,7 @@ impl Markov {
 }
 
 impl DraftHead for Markov {
-    fn refine<'g>(&self, pass: &Pass<'g>, drafted: Drafted<'g>) -> (Tensor<'g>, Option<Tensor<'g>>) {
+    fn refine<'g>(&self, pass: &GraphBuilder<'g>, drafted: Drafted<'g>) -> (Tensor<'g>, Option<Tensor<'g>>) {
         let [logits, confidence] =
             by_group(pass, |group| self.walk(pass, &drafted, group)).split([drafted.logits.dim(0), 1]);
         (logits, self.confidence.map(|_| confidence.unary(Unary::SIGMOID).repeat(drafted.hidden.shape())))
@@ -101,19 +101,21 @@ impl DraftHead for Markov {
 }
 
 /// A group's rows for all places but the first, as `[size, places * blocks]`.
-fn drafted_places(x: Tensor<'_>, group: Group) -> Tensor<'_> {
-    in_group(x, group, 1).narrow(1, 1, group.slice_len - 1).reshape([x.dim(0), (group.slice_len - 1) * group.slices])
+fn drafted_places(x: Tensor<'_>, group: SeqGroup) -> Tensor<'_> {
+    in_group(x, group, 1)
+        .narrow(1, 1, group.n_seq_tokens - 1)
+        .reshape([x.dim(0), (group.n_seq_tokens - 1) * group.n_seqs])
 }
 
 /// The elements of each row that `columns` name.
 fn elements<'g>(x: Tensor<'g>, columns: Tensor<'g>) -> Tensor<'g> {
-    x.unflatten(0, 1).rows(columns).flatten_rows()
+    x.unflatten(0, 1).get_rows(columns).flatten_rows()
 }
 
 /// Each row's best tokens, best first.
 fn candidates(logits: Tensor<'_>, count: usize) -> Tensor<'_> {
     let best = logits.top_k(count);
-    elements(best, elements(logits, best).sorted_top_k(count))
+    elements(best, elements(logits, best).argsort_top_k(count))
 }
 
 /// From `[candidates, places * blocks]` and `[candidates, candidates, places, blocks]` to rows that are so wide.
@@ -126,7 +128,7 @@ fn lattice<'g>(tokens: Tensor<'g>, scores: Tensor<'g>, width: usize) -> Tensor<'
 fn candidate_count(model: &Scope<'_>, key: &str) -> Result<usize> {
     let count = model.size(key)?;
     ensure!(
-        count * (count + 1) <= model.dims.width && count <= model.dims.vocab,
+        count * (count + 1) <= model.hparams.n_embd && count <= model.hparams.n_vocab,
         "a lattice cannot have {count} candidates"
     );
     Ok(count)
@@ -143,11 +145,11 @@ struct PairSelector {
 impl PairSelector {
     fn load(model: &Scope<'_>) -> Result<Self> {
         let rank = model.size("selector_rank")?;
-        let table = |name| model.weight(name, [rank, model.dims.vocab]);
+        let table = |name| model.weight(name, [rank, model.hparams.n_vocab]);
         Ok(Self {
             count: candidate_count(model, "selector_top_k")?,
             tables: [table("selector_predecessor.weight")?, table("selector_successor.weight")?],
-            gate: Linear::plain(model, "selector_hidden", [model.dims.width, rank])?,
+            gate: Linear::plain(model, "selector_hidden", [model.hparams.n_embd, rank])?,
         })
     }
 }
@@ -155,11 +157,11 @@ impl PairSelector {
 impl DraftHead for PairSelector {
     fn refine<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         Drafted { hidden, logits, .. }: Drafted<'g>,
     ) -> (Tensor<'g>, Option<Tensor<'g>>) {
         let rows = by_group(pass, |group| {
-            let (count, places, blocks) = (self.count, group.slice_len - 1, group.slices);
+            let (count, places, blocks) = (self.count, group.n_seq_tokens - 1, group.n_seqs);
             if places == 0 {
                 return pass.graph.filled([hidden.dim(0), blocks], 0.0);
             }
@@ -167,14 +169,14 @@ impl DraftHead for PairSelector {
             let (tokens, gate) = (candidates(own, count), self.gate.forward(pass, drafted_places(hidden, group)));
             let (rank, [earlier, later]) = (gate.dim(0), self.tables.map(|table| pass.weight(table)));
             let embed = |table: Tensor<'g>| {
-                table.rows(tokens.reshape([tokens.n_elements()])).reshape([rank, count, places, blocks])
+                table.get_rows(tokens.reshape([tokens.n_elements()])).reshape([rank, count, places, blocks])
             };
             let first =
-                earlier.rows(anchors(pass, group)).reshape([rank, 1, 1, blocks]).repeat([rank, count, 1, blocks]);
+                earlier.get_rows(anchors(pass, group)).reshape([rank, 1, 1, blocks]).repeat([rank, count, 1, blocks]);
             let before = first.concat(embed(earlier), 2).narrow(2, 0, places) * gate.reshape([rank, 1, places, blocks]);
             lattice(
                 tokens,
-                embed(later).matmul(before) + elements(own, tokens).reshape([count, 1, places, blocks]),
+                embed(later).mul_mat(before) + elements(own, tokens).reshape([count, 1, places, blocks]),
                 hidden.dim(0),
             )
         });
@@ -204,14 +206,14 @@ struct Correlator {
 fn correlator_layer(model: &Scope<'_>, index: usize, size: usize, nodes: usize) -> Result<impl Block + use<>> {
     let (norm, heads, hidden) =
         (NormKind::rms(model)?, model.size("lilicorr.num_heads")?, model.size("lilicorr.mlp_hidden_size")?);
-    let block = model.layer(model.dims.blocks() + index).at(Site::Output);
+    let block = model.layer(model.hparams.n_layer_all() + index).at(Site::Output);
     let input = Linear::biased(model, &format!("lilicorr.layers.{index}.attn.in_proj"), [size, 3 * size])?;
     let bias = model.weight("lilicorr.attention_bias.bias", [nodes, nodes, heads])?;
     let attention = step(move |pass, x| {
         let [q, k, v] =
             input.forward(pass, x).split([size; 3]).map(|it| it.unflatten(0, size / heads).permute([0, 2, 1, 3]));
-        let weights = (k.matmul(q) * ((size / heads) as f32).sqrt().recip() + pass.weight(bias)).softmax();
-        v.transpose().copy().matmul(weights).permute([0, 2, 1, 3]).reshape(x.shape())
+        let weights = (k.mul_mat(q) * ((size / heads) as f32).sqrt().recip() + pass.weight(bias)).soft_max();
+        v.transpose().cont().mul_mat(weights).permute([0, 2, 1, 3]).reshape(x.shape())
     });
     let feed_forward =
         FeedForwardSpec { width: size, hidden, ..FeedForwardSpec::ungated(&block, Activation::Silu) }.load(&block)?;
@@ -224,21 +226,21 @@ fn correlator_layer(model: &Scope<'_>, index: usize, size: usize, nodes: usize) 
 
 impl Correlator {
     fn load(model: &Scope<'_>, vocabulary: Vocabulary) -> Result<Self> {
-        let (own, width, norm) = (model.within("lilicorr."), model.dims.width, NormKind::rms(model)?);
+        let (own, width, norm) = (model.within("lilicorr."), model.hparams.n_embd, NormKind::rms(model)?);
         let (size, factor_size, n_layers) = (
             model.size("lilicorr.hidden_size")?,
             model.size("lilicorr.factor_dim")?,
             model.size("lilicorr.num_layers")?,
         );
         let (count, places) = (candidate_count(model, "lilicorr.candidate_topk")?, model.size("block_size")? - 1);
-        ensure!(n_layers <= model.dims.layers, "the head cannot have {n_layers} layers");
+        ensure!(n_layers <= model.hparams.n_layer, "the head cannot have {n_layers} layers");
         model.declare(|traits| traits.draft.state_width = Some(width));
         let mut layers = Steps::default();
         for index in 0..n_layers {
             layers.push(correlator_layer(model, index, size, count * places)?);
         }
         layers.push(norm.load(&own, "output_norm", size)?);
-        let block = model.layer(model.dims.blocks() + n_layers).at(Site::Output);
+        let block = model.layer(model.hparams.n_layer_all() + n_layers).at(Site::Output);
         let mut likelihood = Steps::of((
             NormKind::Layer(1e-5).load(&block, "ffn_norm", 5)?,
             Linear::biased(&block, "ffn_up", [5, size])?,
@@ -269,14 +271,20 @@ impl Correlator {
     }
 
     /// `[size, candidates of a block, blocks]`.
-    fn nodes<'g>(&self, pass: &Pass<'g>, tokens: Tensor<'g>, chances: Tensor<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+    fn nodes<'g>(
+        &self,
+        pass: &GraphBuilder<'g>,
+        tokens: Tensor<'g>,
+        chances: Tensor<'g>,
+        hidden: Tensor<'g>,
+    ) -> Tensor<'g> {
         let (&Self { count, places, .. }, n) = (self, tokens.n_elements());
         let ranks = pass.input("inp_ranks", [2, count], move |_, out: &mut [f32]| {
             for (rank, pair) in out.chunks_exact_mut(2).enumerate() {
                 pair.copy_from_slice(&[rank as f32 / (count.max(2) - 1) as f32, f32::from(rank == 0)]);
             }
         });
-        let logarithms = chances.ln();
+        let logarithms = chances.log();
         let [first, second, third] =
             [logarithms, chances, logarithms - logarithms.narrow(0, 0, 1)].map(|it| it.reshape([1, n]));
         let likelihood =
@@ -291,29 +299,29 @@ impl Correlator {
 impl DraftHead for Correlator {
     fn refine<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         Drafted { hidden, logits, .. }: Drafted<'g>,
     ) -> (Tensor<'g>, Option<Tensor<'g>>) {
         let Self { count, places, .. } = *self;
-        let whole = pass.outline.carried != Carried::Nothing
-            && pass.outline.groups.iter().all(|group| group.slice_len == places + 1);
-        let score = |group: Group| {
+        let whole = pass.key.carried != Carried::Nothing
+            && pass.key.groups.iter().all(|group| group.n_seq_tokens == places + 1);
+        let score = |group: SeqGroup| {
             let own = drafted_places(logits, group);
             let tokens = candidates(own, count);
             let x = self.layers.forward(
                 pass,
-                self.nodes(pass, tokens, elements(own.softmax(), tokens), drafted_places(hidden, group)),
+                self.nodes(pass, tokens, elements(own.soft_max(), tokens), drafted_places(hidden, group)),
             );
             let anchor = self.anchor.forward(pass, in_group(pass.states(), group, 1).narrow(1, 0, 1));
             let factors = self
                 .factors
                 .forward(pass, x.concat(anchor.repeat(x.shape()), 0).concat(x * anchor, 0))
                 .unary(Unary::SILU);
-            let end = |which: usize, x| self.ends[which].forward(pass, x).unit_rows(self.least_length);
+            let end = |which: usize, x| self.ends[which].forward(pass, x).l2_norm(self.least_length);
             let [earlier, later] = [0, 1].map(|which| end(which, factors).unflatten(1, count));
             // The anchor is the one predecessor of the first place.
             let first = end(2, anchor).unflatten(1, 1).pad([0, count - 1, 0, 0]);
-            lattice(tokens, later.matmul(first.concat(earlier, 2).narrow(2, 0, places)) * self.scale, hidden.dim(0))
+            lattice(tokens, later.mul_mat(first.concat(earlier, 2).narrow(2, 0, places)) * self.scale, hidden.dim(0))
         };
         (logits, whole.then(|| by_group(pass, score)))
     }

@@ -22,37 +22,37 @@ pub struct Vocabulary {
 impl Vocabulary {
     fn load(model: &Scope<'_>) -> Result<Self> {
         let (shape @ [width, vocab], listed) =
-            ([model.dims.width, model.dims.vocab], model.shape("d2t").map(|shape| shape[0]));
+            ([model.hparams.n_embd, model.hparams.n_vocab], model.shape("d2t").map(|shape| shape[0]));
         let rows = model.shape("token_embd.weight").map_or(vocab, |shape| shape[1].max(vocab));
         let (tokens, predicted) =
             (model.at(Site::Input).optional("token_embd.weight", [width, rows])?, listed.unwrap_or(vocab));
         let head = Linear::optional(model, "output", [width, predicted], Bias::Unusual)?;
         model.declare(|traits| {
-            (traits.token_table, traits.draft.borrows_weights) = (tokens, tokens.is_none() || head.is_none())
+            (traits.token_embd, traits.draft.borrows_weights) = (tokens, tokens.is_none() || head.is_none())
         });
         let subset = listed.map(|len| model.indices("d2t", [len], Type::I64, vocab)).transpose()?;
         Ok(Self { shape, tokens, head, subset, predicted })
     }
 
-    pub fn embed<'g>(self, pass: &Pass<'g>, ids: Tensor<'g>) -> Tensor<'g> {
-        self.tokens.map_or_else(|| pass.lent(Lent::Tokens, self.shape), |own| pass.weight(own)).rows(ids)
+    pub fn embed<'g>(self, pass: &GraphBuilder<'g>, ids: Tensor<'g>) -> Tensor<'g> {
+        self.tokens.map_or_else(|| pass.lent(TargetTensor::TokenEmbd, self.shape), |own| pass.weight(own)).get_rows(ids)
     }
 
     /// A logit for each token that is predicted.
-    fn project<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn project<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let Some(head) = self.head else {
             let logits = pass
-                .lent(Lent::Head, [self.shape[0], self.predicted])
-                .matmul(x)
+                .lent(TargetTensor::Output, [self.shape[0], self.predicted])
+                .mul_mat(x)
                 .narrow(0, 0, self.predicted)
                 .contiguous();
-            return pass.host.lent(Lent::HeadScale).map_or(logits, |scale| logits * pass.graph.import(scale));
+            return pass.host.lent(TargetTensor::OutputScale).map_or(logits, |scale| logits * pass.graph.import(scale));
         };
         head.forward(pass, x)
     }
 
     /// Puts those logits in their places among all tokens. The others get `rest`.
-    pub fn widen<'g>(self, pass: &Pass<'g>, logits: Tensor<'g>, rest: f32) -> Tensor<'g> {
+    pub fn widen<'g>(self, pass: &GraphBuilder<'g>, logits: Tensor<'g>, rest: f32) -> Tensor<'g> {
         let Some(subset) = self.subset else { return logits };
         let all = pass.graph.filled([1, self.shape[1], logits.dim(1)], rest);
         all.set_rows(logits.unflatten(0, 1), pass.weight(subset)).flatten_rows()
@@ -66,11 +66,11 @@ fn feature_matrix(model: &Scope<'_>, width: usize) -> Result<(usize, Linear)> {
     model.declare(|traits| {
         (traits.has_encoder, traits.draft.feature_width, traits.draft.target_layers) = (true, Some(all), layers)
     });
-    Ok((all, Linear::plain(model, "fc", [all, model.dims.width])?))
+    Ok((all, Linear::plain(model, "fc", [all, model.hparams.n_embd])?))
 }
 
 /// What an encoder gives: its states, and no logits.
-fn encoded<'g>(pass: &Pass<'g>, states: Tensor<'g>) -> Output<'g> {
+fn encoded<'g>(pass: &GraphBuilder<'g>, states: Tensor<'g>) -> Output<'g> {
     pass.hand_over(states);
     Output { hidden: pass.only_outputs([states])[0], logits: None }
 }
@@ -84,8 +84,8 @@ struct Eagle {
 }
 
 impl Network for Eagle {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        if pass.outline.stage == Stage::Encode {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
+        if pass.key.stage == Stage::Encode {
             return encoded(pass, self.encoder.forward(pass, pass.features()));
         }
         let Output { hidden, .. } = encoded(pass, self.layer.run(pass, pass.states(), pass.hands_over_all()));
@@ -99,15 +99,15 @@ impl Network for Eagle {
 
 fn eagle(model: &Scope<'_>) -> Assembled {
     let (keys, width, norm, vocabulary) =
-        (model.keys, model.dims.width, NormKind::rms(model)?, Vocabulary::load(model)?);
+        (model.keys, model.hparams.n_embd, NormKind::rms(model)?, Vocabulary::load(model)?);
     let (features, matrix) = feature_matrix(model, model.size("target_hidden_size")?)?;
     let before =
         keys.or("norm_before_fc", false)?.then(|| norm.load(model, "enc.output_norm", features)).transpose()?;
     let keeps_normed = keys.or("norm_before_residual", false)?;
-    ensure!(model.dims.layers == 1, "an EAGLE-3 model has one layer, not {}", model.dims.layers);
+    ensure!(model.hparams.n_layer == 1, "an EAGLE-3 model has one layer, not {}", model.hparams.n_layer);
     model.declare(|traits| traits.draft.state_width = Some(width));
     let layer = Stack::load(model, 1, |layer| {
-        let spec = AttentionSpec::rotary(layer, Adjacent)?;
+        let spec = AttentionSpec::rotary(layer, Normal)?;
         let attention =
             spec.load_around(layer, Projections::load(layer, 2 * width, spec.widths(), Bias::Unusual, false)?)?;
         let (token_norm, state_norm) = (norm.named(layer, "attn_norm")?, norm.named(layer, "attn_norm_2")?);
@@ -140,8 +140,8 @@ struct DFlash {
 }
 
 impl Network for DFlash {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        if pass.outline.stage == Stage::Encode || pass.outline.feed != Feed::Tokens {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
+        if pass.key.stage == Stage::Encode || pass.key.feed != InputKind::Tokens {
             return encoded(pass, self.stores.forward(pass, self.encoder.forward(pass, pass.features())));
         }
         let x = self.open.forward(pass, self.vocabulary.embed(pass, Embedding::ids(pass)));
@@ -152,7 +152,7 @@ impl Network for DFlash {
             self.vocabulary.widen(pass, logits, f32::NEG_INFINITY)
         };
         let head =
-            self.head.as_ref().filter(|_| pass.outline.groups.iter().all(|group| group.slice_len <= self.block_size));
+            self.head.as_ref().filter(|_| pass.key.groups.iter().all(|group| group.n_seq_tokens <= self.block_size));
         let Some(head) = head else {
             let [hidden] = pass.only_outputs([hidden]);
             return Output { hidden, logits: Some(logits(hidden)) };
@@ -167,7 +167,7 @@ impl Network for DFlash {
 
 /// DFlash 2 convolves each branch's input and result within the block, by taps that the input decides.
 fn convolved(layer: &Scope<'_>, name: &str, branch: Box<dyn Block>) -> Result<Box<dyn Block>> {
-    let (width, stated) = (layer.dims.width, layer.keys.or::<usize>("conv_kernel_size", 0)? > 0);
+    let (width, stated) = (layer.hparams.n_embd, layer.keys.or::<usize>("conv_kernel_size", 0)? > 0);
     if !stated || !layer.offers(&format!("{name}_conv_proj.weight")) {
         return Ok(branch);
     }
@@ -189,7 +189,10 @@ fn convolved(layer: &Scope<'_>, name: &str, branch: Box<dyn Block>) -> Result<Bo
 }
 
 /// A step that hands its input to `store`, and leaves it as it is.
-fn storing<A: Send + Sync>(attention: &Arc<A>, store: for<'g> fn(&A, &Pass<'g>, Tensor<'g>)) -> impl Block + use<A> {
+fn storing<A: Send + Sync>(
+    attention: &Arc<A>,
+    store: for<'g> fn(&A, &GraphBuilder<'g>, Tensor<'g>),
+) -> impl Block + use<A> {
     let attention = attention.clone();
     step(move |pass, x| {
         store(&attention, pass, x);
@@ -198,16 +201,11 @@ fn storing<A: Send + Sync>(attention: &Arc<A>, store: for<'g> fn(&A, &Pass<'g>, 
 }
 
 /// A layer like Qwen 3's or Gemma 4's.
-fn plain_layer(
-    layer: &Scope<'_>,
-    norm: NormKind,
-    window: Option<Window>,
-    stores: &mut Steps,
-) -> Result<Box<dyn Block>> {
+fn plain_layer(layer: &Scope<'_>, norm: NormKind, window: Option<Swa>, stores: &mut Steps) -> Result<Box<dyn Block>> {
     let keys = layer.keys;
     let has_sections =
         keys.list::<i32>("rope.dimension_sections")?.is_some_and(|it| it.iter().any(|&pairs| pairs != 0));
-    let spec = AttentionSpec::rotary(layer, if has_sections { RopeMode::Sections } else { Halves })?.normed(norm);
+    let spec = AttentionSpec::rotary(layer, if has_sections { RopeMode::MRope } else { Neox })?.normed(norm);
     let scale = keys.optional("attention.scale")?.filter(|&scale| scale != 0.0);
     let spec = AttentionSpec { window, scale, bias: Bias::Unusual, ..spec }
         .turning_if(layer.setting("attention.rope_pattern")?.unwrap_or(true));
@@ -236,11 +234,11 @@ fn plain_layer(
 }
 
 /// A layer like Mistral Large 4's.
-fn latent_layer(layer: &Scope<'_>, norm: NormKind, window: Window, stores: &mut Steps) -> Result<Box<dyn Block>> {
+fn latent_layer(layer: &Scope<'_>, norm: NormKind, window: Swa, stores: &mut Steps) -> Result<Box<dyn Block>> {
     let spec = LatentSpec {
         query_rank: 0,
         window: Some(window),
-        ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))?
+        ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Normal)?))?
     };
     let attention = Arc::new(spec.load(layer)?);
     stores.push(storing(&attention, |it, pass, x| {
@@ -251,13 +249,13 @@ fn latent_layer(layer: &Scope<'_>, norm: NormKind, window: Window, stores: &mut 
 
 /// Puts a learned row in each place of a block but the first.
 fn masked_places(model: &Scope<'_>, block_size: usize) -> Result<impl Block + use<>> {
-    let rows = model.weight("mask_embd.weight", [model.dims.width, block_size.saturating_sub(1)])?;
+    let rows = model.weight("mask_embd.weight", [model.hparams.n_embd, block_size.saturating_sub(1)])?;
     Ok(step(move |pass, x| {
         by_group(pass, |group| {
             let (own, masks) =
-                (in_group(x, group, 1), || pass.weight(rows).cast(Type::F32).narrow(1, 0, group.slice_len - 1));
-            match (2..=block_size).contains(&group.slice_len) {
-                true => own.narrow(1, 0, 1).concat(masks().repeat([x.dim(0), group.slice_len - 1, group.slices]), 1),
+                (in_group(x, group, 1), || pass.weight(rows).cast(Type::F32).narrow(1, 0, group.n_seq_tokens - 1));
+            match (2..=block_size).contains(&group.n_seq_tokens) {
+                true => own.narrow(1, 0, 1).concat(masks().repeat([x.dim(0), group.n_seq_tokens - 1, group.n_seqs]), 1),
                 false => own,
             }
         })
@@ -266,7 +264,7 @@ fn masked_places(model: &Scope<'_>, block_size: usize) -> Result<impl Block + us
 
 fn dflash(model: &Scope<'_>) -> Assembled {
     let (keys, norm, vocabulary) = (model.keys, NormKind::rms(model)?, Vocabulary::load(model)?);
-    let encoder = (feature_matrix(model, model.dims.width)?.1, norm.named(model, "enc.output_norm")?);
+    let encoder = (feature_matrix(model, model.hparams.n_embd)?.1, norm.named(model, "enc.output_norm")?);
     let (block_size, (variant, head)) = (keys.or("block_size", 0)?, draft_heads::load(model, vocabulary)?);
     let (has_streams, newer) =
         (keys.or::<usize>("hyper_connection.count", 0)? > 0, keys.or("hyper_connection.single_pass", false)?);
@@ -275,15 +273,15 @@ fn dflash(model: &Scope<'_>) -> Assembled {
     let mut logit_range = [1.0, 0.0];
     // In the newer kinds, a whole block sees the window before its first token.
     let window = |anchored: bool| {
-        let window = Window::Sliding(model.size("attention.sliding_window")? + usize::from(anchored));
+        let window = Swa::Sliding(model.size("attention.sliding_window")? + usize::from(anchored));
         let anchor = if anchored { WindowAnchor::Block } else { WindowAnchor::Query };
-        model.declare(|traits| (traits.window, traits.window_anchor) = (Some(window), anchor));
+        model.declare(|traits| (traits.swa, traits.window_anchor) = (Some(window), anchor));
         anyhow::Ok(window)
     };
     let layers = if has_streams {
         let window = window(newer)?;
         (open, close) = (Steps::of(spread_streams(model)?.1), compressed::closing(model, norm, newer)?);
-        Stack::load(model, model.dims.layers, |layer| {
+        Stack::load(model, model.hparams.n_layer, |layer| {
             let attention = Arc::new(WindowedAttention::load(layer, norm, window, !newer, None)?);
             stores.push(storing(&attention, WindowedAttention::store));
             compressed::layer(layer, norm, attention, newer)
@@ -293,14 +291,14 @@ fn dflash(model: &Scope<'_>) -> Assembled {
         model.declare(|traits| traits.yarn_multipliers = Some([1.0, multiplier]));
         open.push(masked_places(model, block_size)?);
         logit_range[1] = keys.or("final_logit_softcapping", 0.0)?;
-        Stack::load(model, model.dims.layers, |layer| latent_layer(layer, norm, window, &mut stores))?
+        Stack::load(model, model.hparams.n_layer, |layer| latent_layer(layer, norm, window, &mut stores))?
     } else {
         let windows = Windows::sliding(model, 0)?;
         open.push(times(keys.factor("embedding_scale")?));
         if variant == DraftVariant::DFlash2 {
             logit_range = [keys.factor("logit_scale")?, keys.or("final_logit_softcapping", 0.0)?];
         }
-        Stack::load(model, model.dims.layers, |layer| plain_layer(layer, norm, windows.at(layer), &mut stores))?
+        Stack::load(model, model.hparams.n_layer, |layer| plain_layer(layer, norm, windows.at(layer), &mut stores))?
     };
     let norm = norm.named(model, "output_norm")?;
     Ok(Box::new(DFlash {
@@ -330,9 +328,9 @@ struct Assistant {
 }
 
 impl Network for Assistant {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        let tokens = match pass.outline.feed {
-            Feed::Tokens => pass.lent(Lent::Tokens, self.shape).rows(Embedding::ids(pass)),
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
+        let tokens = match pass.key.feed {
+            InputKind::Tokens => pass.lent(TargetTensor::TokenEmbd, self.shape).get_rows(Embedding::ids(pass)),
             _ => Embedding::vectors(pass),
         };
         let x = self.input.forward(pass, (tokens * (self.shape[0] as f32).sqrt()).concat(pass.states(), 0));
@@ -345,35 +343,35 @@ impl Network for Assistant {
 
 fn assistant(model: &Scope<'_>) -> Assembled {
     let (dims, norm, windows, wide) =
-        (model.dims, NormKind::rms(model)?, Windows::sliding(model, 0)?, model.size("embedding_length_out")?);
+        (model.hparams, NormKind::rms(model)?, Windows::sliding(model, 0)?, model.size("embedding_length_out")?);
     model.declare(|traits| {
-        (traits.input_width, traits.draft.state_width, traits.draft.borrows_memory) = (wide, Some(wide), true)
+        (traits.n_embd_inp, traits.draft.state_width, traits.draft.borrows_memory) = (wide, Some(wide), true)
     });
     model.ignore(&["masked_embd_", "output.weight"]);
-    let layers = Stack::load(model, dims.blocks(), |layer| {
+    let layers = Stack::load(model, dims.n_layer_all(), |layer| {
         let spec =
-            AttentionSpec { scale: Some(1.0), cached: false, kv_heads: 1, ..AttentionSpec::rotary(layer, Halves)? };
+            AttentionSpec { scale: Some(1.0), cached: false, kv_heads: 1, ..AttentionSpec::rotary(layer, Neox)? };
         let spec = spec.within(layer, windows.at(layer), WindowRope::Local)?;
         let (size, scores) = (spec.key_size, spec.load_scores(layer)?);
         let queries =
-            (Linear::plain(layer, "attn_q", [dims.width, spec.heads * size])?, step(move |_, x| x.unflatten(0, size)));
+            (Linear::plain(layer, "attn_q", [dims.n_embd, spec.heads * size])?, step(move |_, x| x.unflatten(0, size)));
         let queries = (queries, (norm.load(layer, "attn_q_norm", size)?, spec.rope));
-        let slot = CacheSlot(spec.window.is_some().into());
+        let slot = KvLayerId(spec.window.is_some().into());
         let attend = step(move |pass, q| match pass.host.cache(slot) {
             Some(_) => Scores { cache: Some(slot), ..scores }.attend_again(pass, q, size),
             // A graph without a target shows where the weights are used.
             None => scores.attend(pass, [q; 3]),
         });
-        let attention = ((queries, attend), Linear::plain(layer, "attn_output", [spec.heads * size, dims.width])?);
+        let attention = ((queries, attend), Linear::plain(layer, "attn_output", [spec.heads * size, dims.n_embd])?);
         let own = Layer::sandwich(layer, norm, attention, FeedForward::geglu(layer)?)?;
         Ok((own, times_weight(Some(layer.weight("layer_output_scale.weight", [1])?))))
     })?;
     Ok(Box::new(Assistant {
-        shape: [wide, dims.vocab],
-        input: Linear::plain(&model.at(Site::Layer(0)), "nextn.pre_projection", [2 * wide, dims.width])?,
+        shape: [wide, dims.n_vocab],
+        input: Linear::plain(&model.at(Site::Layer(0)), "nextn.pre_projection", [2 * wide, dims.n_embd])?,
         layers,
         norm: norm.named(model, "output_norm")?,
         head: Linear::head(model)?,
-        state: Linear::plain(model, "nextn.post_projection", [dims.width, wide])?,
+        state: Linear::plain(model, "nextn.post_projection", [dims.n_embd, wide])?,
     }))
 }

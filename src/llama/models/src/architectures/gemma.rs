@@ -6,31 +6,31 @@ pub const ALL: Family =
     &[("gemma", gemma), ("gemma2", gemma2), ("gemma3", gemma3), ("gemma-embedding", gemma_embedding)];
 
 /// The 27B models, known by their number of layers, scale their scores by another size than their heads'.
-fn score_scale(dims: &Dimensions, layers_of_27b: usize) -> Option<f32> {
-    (dims.layers == layers_of_27b).then(|| ((dims.width / dims.heads[0].max(1)) as f32).sqrt().recip())
+fn score_scale(dims: &Hparams, layers_of_27b: usize) -> Option<f32> {
+    (dims.n_layer == layers_of_27b).then(|| ((dims.n_embd / dims.n_head[0].max(1)) as f32).sqrt().recip())
 }
 
 pub fn embedding_scale(model: &Scope<'_>) -> f32 {
-    (model.dims.width as f32).sqrt()
+    (model.hparams.n_embd as f32).sqrt()
 }
 
 fn gemma(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     model.ignore(&["output.weight"]);
     let mut decoder = Transformer::decoder(model, norm, |layer| {
-        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Halves)?.load(layer)?, FeedForward::geglu(layer)?)
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Neox)?.load(layer)?, FeedForward::geglu(layer)?)
     })?;
     decoder.embedding.scale = embedding_scale(model);
     decoder.boxed()
 }
 
 fn gemma2(model: &Scope<'_>) -> Assembled {
-    let (norm, scale) = (NormKind::rms(model)?, score_scale(model.dims, 46));
-    let windows = Windows::new(model, Windows::size(model, 4096)?.map(Window::Sliding), 2, false)?;
+    let (norm, scale) = (NormKind::rms(model)?, score_scale(model.hparams, 46));
+    let windows = Windows::new(model, Windows::size(model, 4096)?.map(Swa::Sliding), 2, false)?;
     let soft_cap = model.keys.or("attn_logit_softcapping", 50.0)?;
     model.ignore(&["output.weight"]);
     let mut decoder = Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { scale, soft_cap, ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { scale, soft_cap, ..AttentionSpec::rotary(layer, Neox)? };
         let attention = attention.within(layer, windows.at(layer), WindowRope::Trained)?;
         Layer::sandwich(layer, norm, attention.load(layer)?, FeedForward::geglu(layer)?)
     })?;
@@ -39,9 +39,9 @@ fn gemma2(model: &Scope<'_>) -> Assembled {
 }
 
 fn gemma3_body(model: &Scope<'_>, windows: &Windows, cached: bool) -> Result<Transformer> {
-    let (norm, scale) = (NormKind::rms(model)?, score_scale(model.dims, 62));
+    let (norm, scale) = (NormKind::rms(model)?, score_scale(model.hparams, 62));
     let mut body = Transformer::encoder(model, norm, |layer| {
-        let attention = AttentionSpec { scale, cached, ..AttentionSpec::rotary(layer, Halves)?.normed(norm) };
+        let attention = AttentionSpec { scale, cached, ..AttentionSpec::rotary(layer, Neox)?.normed(norm) };
         let attention = attention.within(layer, windows.at(layer), WindowRope::Local)?;
         Layer::sandwich(layer, norm, attention.load(layer)?, FeedForward::geglu(layer)?)
     })?;
@@ -56,6 +56,6 @@ fn gemma3(model: &Scope<'_>) -> Assembled {
 fn gemma_embedding(model: &Scope<'_>) -> Assembled {
     model.declare(|traits| traits.bidirectional = true);
     model.ignore(&["output."]);
-    let windows = Windows::new(model, Windows::size(model, 0)?.map(Window::Symmetric), 6, false)?;
+    let windows = Windows::new(model, Windows::size(model, 0)?.map(Swa::Symmetric), 6, false)?;
     gemma3_body(model, &windows, false)?.boxed()
 }

@@ -18,20 +18,21 @@ struct LayerInputs {
 
 impl LayerInputs {
     fn load(model: &Scope<'_>, norm: NormKind, size: usize, with_table: bool) -> Result<Self> {
-        let (dims, first) = (model.dims, model.at(Site::Layer(0)));
+        let (dims, first) = (model.hparams, model.at(Site::Layer(0)));
         let load_table =
-            || model.at(Site::Input).weight("per_layer_token_embd.weight", [size * dims.layers, dims.vocab]);
+            || model.at(Site::Input).weight("per_layer_token_embd.weight", [size * dims.n_layer, dims.n_vocab]);
         let table = with_table.then(load_table).transpose()?.inspect(|&table| model.read_lazily(table));
-        let projection = Linear::plain(&first, "per_layer_model_proj", [dims.width, size * dims.layers])?;
+        let projection = Linear::plain(&first, "per_layer_model_proj", [dims.n_embd, size * dims.n_layer])?;
         Ok(Self { size, table, projection, norm: norm.load(&first, "per_layer_proj_norm", size)? })
     }
 
     /// `[size, layers, entries]`.
-    fn all<'g>(&self, pass: &Pass<'g>) -> Tensor<'g> {
+    fn all<'g>(&self, pass: &GraphBuilder<'g>) -> Tensor<'g> {
         pass.shared("inp_per_layer", || {
             let embedded = pass.recall(Stack::INPUT);
-            let rows =
-                self.table.map(|it| (pass.weight(it).rows(Embedding::ids(pass)) * (self.size as f32).sqrt()).emit());
+            let rows = self
+                .table
+                .map(|it| (pass.weight(it).get_rows(Embedding::ids(pass)) * (self.size as f32).sqrt()).emit());
             let projected = self.projection.forward(pass, embedded) * (embedded.dim(0) as f32).sqrt().recip();
             let projected = self.norm.forward(pass, projected.unflatten(0, self.size));
             rows.map_or(projected, |rows| (projected + rows.unflatten(0, self.size)) * 0.5f32.sqrt())
@@ -40,7 +41,7 @@ impl LayerInputs {
 
     /// A block that gates this layer's vector by its input, and widens it again.
     fn gate(self, layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + use<>> {
-        let (index, width) = (layer.index(), layer.dims.width);
+        let (index, width) = (layer.index(), layer.hparams.n_embd);
         let gate = Linear::plain(layer, "inp_gate", [width, self.size])?;
         let widen = (Linear::plain(layer, "proj", [self.size, width])?, norm.named(layer, "post_norm")?);
         Ok(step(move |pass, x| {
@@ -60,7 +61,7 @@ struct Attentions {
 
 impl Attentions {
     fn load(&mut self, layer: &Scope<'_>, norm: NormKind) -> Result<Box<dyn Block>> {
-        let spec = AttentionSpec { scale: Some(1.0), bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Halves)? };
+        let spec = AttentionSpec { scale: Some(1.0), bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Neox)? };
         let spec = spec.within(layer, self.windows.at(layer), WindowRope::Local)?;
         let source = &mut self.sources[usize::from(spec.window.is_some())];
         if layer.index() < self.first_sharing {
@@ -97,7 +98,7 @@ fn dense_and_experts(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + u
     let dense = ((norm.named(layer, "ffn_norm")?, FeedForward::geglu(layer)?), norm.named(layer, "post_ffw_norm_1")?);
     let (before, after) = (norm.named(layer, "pre_ffw_norm_2")?, norm.named(layer, "post_ffw_norm_2")?);
     // Here that tensor weighs the router's inputs, and not its results.
-    let gain = layer.weight("ffn_gate_inp.scale", [layer.dims.width])?;
+    let gain = layer.weight("ffn_gate_inp.scale", [layer.hparams.n_embd])?;
     layer.ignore(&["ffn_gate_inp.scale"]);
     let experts = ExpertsSpec::of(layer)?.activated(Activation::Gelu).load(layer)?;
     Ok(step(move |pass, x| {
@@ -111,7 +112,7 @@ fn dense_and_experts(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + u
 fn gemma4_body(model: &Scope<'_>, windows: Windows, decoder: bool) -> Result<Transformer> {
     let (norm, size) = (NormKind::rms(model)?, model.keys.get("embedding_length_per_layer_input")?);
     let inputs = (size > 0).then(|| LayerInputs::load(model, norm, size, decoder)).transpose()?;
-    let first_sharing = model.dims.blocks().saturating_sub(model.keys.or("attention.shared_kv_layers", 0)?);
+    let first_sharing = model.hparams.n_layer_all().saturating_sub(model.keys.or("attention.shared_kv_layers", 0)?);
     let mut attentions = Attentions { windows, first_sharing, sources: [None; 2] };
     let mut body = Transformer::encoder(model, norm, |layer| {
         let mixing = Residual::pre_norm(norm.named(layer, "attn_norm")?, attentions.load(layer, norm)?);
@@ -139,7 +140,7 @@ fn gemma4(model: &Scope<'_>) -> Assembled {
 fn gemma_embedding(model: &Scope<'_>) -> Assembled {
     model.declare(|traits| (traits.bidirectional, traits.forgetful) = (true, true));
     let (width, windows) =
-        (model.dims.width, Windows::new(model, Windows::size(model, 0)?.map(Window::Symmetric), 6, false)?);
+        (model.hparams.n_embd, Windows::new(model, Windows::size(model, 0)?.map(Swa::Symmetric), 6, false)?);
     let projection = Linear::plain(model, "output", [width, model.keys.or("embedding_length_out", width)?])?;
     Transformer {
         pooler: Pooler { classifier: None, projections: vec![projection] },
@@ -156,8 +157,8 @@ fn stream(x: Tensor<'_>, index: usize) -> Tensor<'_> {
 }
 
 /// Projects `x` once for each further stream, and gives the results the lengths of the rows of `like`.
-fn project_streams<'g>(pass: &Pass<'g>, matrices: Weight, x: Tensor<'g>, like: Tensor<'g>) -> Tensor<'g> {
-    let (projected, length) = (pass.weight(matrices).matmul(x), |x: Tensor<'g>| x.square().sum_rows().sqrt());
+fn project_streams<'g>(pass: &GraphBuilder<'g>, matrices: Weight, x: Tensor<'g>, like: Tensor<'g>) -> Tensor<'g> {
+    let (projected, length) = (pass.weight(matrices).mul_mat(x), |x: Tensor<'g>| x.sqr().sum_rows().sqrt());
     projected * length(like) / length(projected)
 }
 
@@ -171,8 +172,7 @@ fn sparse_geglu(layer: &Scope<'_>) -> Result<impl Block + use<>> {
         let gate = block.gate.forward(pass, x);
         let len = gate.dim(0) as f32;
         let centred = gate - gate.sum_rows() * len.recip();
-        let kept =
-            (centred - (centred.square().sum_rows() * (len - 1.0).recip()).sqrt() * 1.644_853_4).unary(Unary::RELU);
+        let kept = (centred - (centred.sqr().sum_rows() * (len - 1.0).recip()).sqrt() * 1.644_853_4).unary(Unary::RELU);
         block.down.forward(pass, Activation::Gelu.gate(kept, block.up.forward(pass, x)))
     }))
 }
@@ -184,7 +184,7 @@ fn gemma3n_layer(
     inputs: LayerInputs,
 ) -> Result<impl Block + use<>> {
     const LAUREL_RANK: usize = 64;
-    let width = layer.dims.width;
+    let width = layer.hparams.n_embd;
     let router = (norm.named(layer, "altup_router_norm")?, Linear::plain(layer, "altup_router", [width, STREAMS])?);
     let predict = Linear::plain(layer, "altup_predict_coef", [STREAMS, STREAMS * STREAMS])?;
     let correct = Linear::plain(layer, "altup_correct_coef", [STREAMS, STREAMS])?;
@@ -201,11 +201,12 @@ fn gemma3n_layer(
     Ok(step(move |pass, x| {
         let (n, modalities) = (x.dim(1), |x| (router.forward(pass, x) * (width as f32).recip()).unary(Unary::TANH));
         let mixture = predict.forward(pass, modalities(stream(x, 0))).reshape([STREAMS, STREAMS, n]);
-        let guesses = x.permute([1, 2, 0, 3]).copy().matmul(mixture).permute([0, 2, 1, 3]).copy() + x;
+        let guesses = x.permute([1, 2, 0, 3]).cont().mul_mat(mixture).permute([0, 2, 1, 3]).cont() + x;
         let (guess, normed) = (stream(guesses, 0), attention_norm.forward(pass, stream(guesses, 0)));
         let mixed = (attention.forward(pass, normed) + guess + laurel.forward(pass, normed) + normed) * 0.5f32.sqrt();
         let actual = feed_forward.forward(pass, mixed) + mixed;
-        let shares = correct.forward(pass, modalities(actual)).affine(1.0, 1.0).transpose().reshape([1, n, STREAMS]);
+        let shares =
+            correct.forward(pass, modalities(actual)).scale_bias(1.0, 1.0).transpose().reshape([1, n, STREAMS]);
         let corrected = (actual - guess).repeat([width, n, STREAMS]) * shares + guesses;
         let first = stream(corrected, 0);
         first.concat(corrected.narrow(2, 1, STREAMS - 1) + own_input.forward(pass, first), 2)
@@ -213,7 +214,7 @@ fn gemma3n_layer(
 }
 
 fn gemma3n(model: &Scope<'_>) -> Assembled {
-    let (norm, width, last) = (NormKind::rms(model)?, model.dims.width, model.dims.layers.saturating_sub(1));
+    let (norm, width, last) = (NormKind::rms(model)?, model.hparams.n_embd, model.hparams.n_layer.saturating_sub(1));
     let inputs = LayerInputs::load(model, norm, 256, true)?;
     let spread = model.at(Site::Layer(0)).weight("altup_proj.weight", [width, width, STREAMS - 1])?;
     let gather = model.weight("altup_unembd_proj.weight", [width, width, STREAMS - 1])?;

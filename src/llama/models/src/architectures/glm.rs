@@ -10,7 +10,7 @@ fn chatglm(model: &Scope<'_>) -> Assembled {
         Layer::pre_norm(
             layer,
             norm,
-            AttentionSpec::rotary(layer, Adjacent)?.load(layer)?,
+            AttentionSpec::rotary(layer, Normal)?.load(layer)?,
             FeedForward::fused_swiglu(layer)?,
         )
     })?
@@ -18,7 +18,7 @@ fn chatglm(model: &Scope<'_>) -> Assembled {
 }
 
 fn glm4(model: &Scope<'_>) -> Assembled {
-    let (norm, mode) = (NormKind::rms(model)?, Adjacent.unless_sectioned(model)?);
+    let (norm, mode) = (NormKind::rms(model)?, Normal.unless_sectioned(model)?);
     model.declare(|traits| traits.wide_sums = true);
     Transformer::decoder(model, norm, |layer| {
         Layer::sandwich(
@@ -32,7 +32,7 @@ fn glm4(model: &Scope<'_>) -> Assembled {
 }
 
 fn glm4_experts(model: &Scope<'_>) -> Assembled {
-    let (norm, mode) = (NormKind::rms(model)?, Halves.unless_sectioned(model)?);
+    let (norm, mode) = (NormKind::rms(model)?, Neox.unless_sectioned(model)?);
     model.declare(|traits| traits.wide_sums = true);
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["ffn_norm.weight"]);
@@ -45,16 +45,16 @@ fn glm4_experts(model: &Scope<'_>) -> Assembled {
 
 /// An image goes through matrices of its own, into the cache that it shares with the text.
 fn cogvlm(model: &Scope<'_>) -> Assembled {
-    let (norm, width) = (NormKind::rms(model)?, model.dims.width);
+    let (norm, width) = (NormKind::rms(model)?, model.hparams.n_embd);
     model.ignore(&["rope_freqs.weight"]);
     Transformer::decoder(model, norm, |layer| {
-        let rope = Some(Rope { base: Some(10000.0), ..Rope::load(layer, Halves)?.plain() });
+        let rope = Some(Rope { base: Some(10000.0), ..Rope::load(layer, Neox)?.plain() });
         let spec = AttentionSpec { rope, fused: true, bias: Bias::Unusual, ..AttentionSpec::of(layer) };
-        let (text, seeing, hidden) = (spec.load(layer)?, layer.within("vis_"), layer.of(&model.dims.hidden));
+        let (text, seeing, hidden) = (spec.load(layer)?, layer.within("vis_"), layer.of(&model.hparams.n_ff));
         let projections = Projections::load(&seeing, width, spec.widths(), Bias::Unusual, true)?;
         let output = Linear::plain(&seeing, "attn_output", [spec.widths()[0], width])?;
         let attention = step(move |pass, x| {
-            if pass.outline.feed == Feed::Tokens {
+            if pass.key.feed == InputKind::Tokens {
                 return text.forward(pass, x);
             }
             let projected = projections.apply(pass, x);
@@ -75,7 +75,7 @@ fn cogvlm(model: &Scope<'_>) -> Assembled {
             inner: Steps::default(),
         };
         let feed_forward =
-            step(move |pass, x| if pass.outline.feed == Feed::Tokens { &text } else { &image }.forward(pass, x));
+            step(move |pass, x| if pass.key.feed == InputKind::Tokens { &text } else { &image }.forward(pass, x));
         Layer::pre_norm(layer, norm, attention, feed_forward)
     })?
     .boxed()

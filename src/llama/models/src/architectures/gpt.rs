@@ -13,7 +13,7 @@ pub const ALL: Family = &[
     ("starcoder2", |model| rotary(model, Activation::Gelu)?.boxed()),
     ("jais2", |model| rotary(model, Activation::ReluSquared)?.boxed()),
     ("nemotron", |model| rotary(model, Activation::ReluSquared)?.boxed()),
-    ("pockettts", |model| rotary_with(model, Adjacent, Activation::Gelu, Embedding::load(model)?)?.boxed()),
+    ("pockettts", |model| rotary_with(model, Normal, Activation::Gelu, Embedding::load(model)?)?.boxed()),
     ("codeshell", codeshell),
     ("orion", orion),
     ("stablelm", stablelm),
@@ -55,7 +55,7 @@ fn bloom(model: &Scope<'_>) -> Assembled {
 fn neox(model: &Scope<'_>) -> Assembled {
     let (norm, parallel) = (NormKind::layer(model)?, model.keys.get("use_parallel_residual")?);
     Transformer::decoder(model, norm, |layer| {
-        let (attention, feed_forward) = (biased(AttentionSpec::rotary(layer, Halves)?).load(layer)?, gelu(layer)?);
+        let (attention, feed_forward) = (biased(AttentionSpec::rotary(layer, Neox)?).load(layer)?, gelu(layer)?);
         if parallel {
             let second_norm = Some(norm.named(layer, "ffn_norm")?);
             return Ok(Parallel { second_norm, ..Parallel::load(layer, norm, attention, feed_forward)? }.boxed());
@@ -69,7 +69,7 @@ fn neox(model: &Scope<'_>) -> Assembled {
 fn falcon(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::layer(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { fused: true, bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { fused: true, bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Neox)? };
         let feed_forward = FeedForwardSpec { bias: Bias::Unusual, ..FeedForwardSpec::ungated(layer, Activation::Gelu) };
         let one = Parallel::load(layer, norm, attention.load(layer)?, feed_forward.load(layer)?)?;
         Ok(match norm.if_present(layer, "attn_norm_2")? {
@@ -91,7 +91,7 @@ fn mpt(model: &Scope<'_>) -> Assembled {
         }
         let attention = AttentionSpec { clamp, max_bias, norm: head_norm, ..biased(AttentionSpec::of(layer)) };
         let mut feed_forward = gelu(layer)?;
-        if let Some(scales) = layer.if_present("ffn.act.scales", [layer.of(&model.dims.hidden)])? {
+        if let Some(scales) = layer.if_present("ffn.act.scales", [layer.of(&model.hparams.n_ff)])? {
             feed_forward.inner.push(step(move |pass, x| x / pass.weight(scales)));
         }
         Layer::pre_norm(layer, norm, attention.load(layer)?, feed_forward)
@@ -104,7 +104,7 @@ fn mpt(model: &Scope<'_>) -> Assembled {
 
 fn jais(model: &Scope<'_>) -> Assembled {
     let (norm, max_bias) = (NormKind::layer(model)?, model.keys.or("attention.max_alibi_bias", 0.0)?);
-    let scale = Some((model.dims.key_size as f32).recip());
+    let scale = Some((model.hparams.head_dim_k as f32).recip());
     Transformer::decoder(model, norm, |layer| {
         let attention = AttentionSpec { max_bias, scale, ..biased(AttentionSpec::of(layer)) };
         let feed_forward = FeedForwardSpec { bias: Bias::Required, ..FeedForwardSpec::of(layer) };
@@ -116,7 +116,7 @@ fn jais(model: &Scope<'_>) -> Assembled {
 fn rotary_with(model: &Scope<'_>, mode: RopeMode, activation: Activation, embedding: Embedding) -> Result<Transformer> {
     let norm = NormKind::layer(model)?;
     model.declare(|traits| traits.wide_sums = activation == Activation::ReluSquared);
-    let layers = Stack::load(model, model.dims.layers, |layer| {
+    let layers = Stack::load(model, model.hparams.n_layer, |layer| {
         let attention = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, mode)? };
         Layer::pre_norm(layer, norm, attention.load(layer)?, FeedForwardSpec::ungated(layer, activation).load(layer)?)
     })?;
@@ -125,19 +125,19 @@ fn rotary_with(model: &Scope<'_>, mode: RopeMode, activation: Activation, embedd
 }
 
 fn rotary(model: &Scope<'_>, activation: Activation) -> Result<Transformer> {
-    rotary_with(model, Halves, activation, Embedding::load(model)?)
+    rotary_with(model, Neox, activation, Embedding::load(model)?)
 }
 
 /// Where the two tables are tied, it is the output's that files keep.
 fn codeshell(model: &Scope<'_>) -> Assembled {
     let table = if model.offers("token_embd.weight") { "token_embd.weight" } else { "output.weight" };
-    rotary_with(model, Halves, Activation::Gelu, Embedding::named(model, table)?)?.boxed()
+    rotary_with(model, Neox, Activation::Gelu, Embedding::named(model, table)?)?.boxed()
 }
 
 fn orion(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::layer(model)?;
     Transformer::decoder(model, norm, |layer| {
-        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Halves)?.load(layer)?, FeedForward::swiglu(layer)?)
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Neox)?.load(layer)?, FeedForward::swiglu(layer)?)
     })?
     .boxed()
 }
@@ -147,7 +147,7 @@ fn stablelm(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::layer(model)?;
     Transformer::decoder(model, norm, |layer| {
         let head_norm = layer.has("attn_q_norm.weight").then_some((norm, NormSpan::EachHead));
-        let attention = AttentionSpec { norm: head_norm, ..AttentionSpec::rotary(layer, Halves)? }.load(layer)?;
+        let attention = AttentionSpec { norm: head_norm, ..AttentionSpec::rotary(layer, Neox)? }.load(layer)?;
         Ok(match layer.offers("ffn_norm.weight") {
             true => Layer::pre_norm(layer, norm, attention, FeedForward::swiglu(layer)?)?.boxed(),
             false => Parallel::load(layer, norm, attention, FeedForward::swiglu(layer)?)?.boxed(),
@@ -160,7 +160,7 @@ fn dbrx(model: &Scope<'_>) -> Assembled {
     let (norm, clamp) = (NormKind::layer(model)?, model.keys.get("attention.clamp_kqv")?);
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["ffn_norm.weight", "post_attention_norm.weight"]);
-        let attention = AttentionSpec { fused: true, clamp, ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { fused: true, clamp, ..AttentionSpec::rotary(layer, Neox)? };
         Layer::pre_norm(layer, norm, attention.load(layer)?, ExpertsSpec::of(layer)?.load(layer)?)
     })?
     .boxed()

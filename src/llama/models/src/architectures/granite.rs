@@ -26,12 +26,12 @@ impl Factors {
     pub const NONE: Self = Self { embedding: 1.0, scores: None, branch: 1.0, logits: 1.0 };
 
     /// MiniCPM's, which older files do not state.
-    pub fn of_minicpm(dims: &Dimensions) -> Self {
+    pub fn of_minicpm(dims: &Hparams) -> Self {
         Self {
             embedding: 12.0,
             scores: None,
-            branch: 1.4 / (dims.layers as f32).sqrt(),
-            logits: 256.0 / dims.width as f32,
+            branch: 1.4 / (dims.n_layer as f32).sqrt(),
+            logits: 256.0 / dims.n_embd as f32,
         }
     }
 
@@ -54,7 +54,7 @@ impl Factors {
     }
 
     pub fn attention(self, layer: &Scope<'_>) -> Result<AttentionSpec> {
-        Ok(AttentionSpec { scale: self.scores, output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Adjacent)? })
+        Ok(AttentionSpec { scale: self.scores, output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Normal)? })
     }
 }
 
@@ -62,7 +62,7 @@ impl Factors {
 fn scaled(model: &Scope<'_>, factors: Factors, attention: impl Fn(&Scope<'_>) -> Result<AttentionSpec>) -> Assembled {
     let (norm, features) = (NormKind::rms(model)?, model.keys.list::<i32>("deepstack_mapping")?.unwrap_or_default());
     let depth = features.iter().filter(|&&index| index >= 0).collect::<std::collections::HashSet<_>>().len();
-    model.declare(|traits| traits.input_width *= 1 + depth);
+    model.declare(|traits| traits.n_embd_inp *= 1 + depth);
     let mut decoder = factors.apply(Transformer::decoder(model, norm, |layer| {
         let index =
             features.get(layer.index()).and_then(|&index| usize::try_from(index).ok()).filter(|_| layer.index() > 0);
@@ -110,13 +110,13 @@ fn adapter(layer: &Scope<'_>, name: &str, [inputs, outputs]: [usize; 2]) -> Resu
     Ok(step(move |pass, x| {
         factors
             .iter()
-            .fold(x.unflatten(1, 1), |x, &it| pass.weight(it).matmul_experts(x, pass.recall(ADAPTERS)))
+            .fold(x.unflatten(1, 1), |x, &it| pass.weight(it).mul_mat_id(x, pass.recall(ADAPTERS)))
             .flatten_rows()
     }))
 }
 
 fn switched_layer(layer: &Scope<'_>, norm: NormKind, spec: AttentionSpec) -> Result<Layer> {
-    let (width, hidden, widths) = (spec.width, layer.of(&layer.dims.hidden), spec.widths());
+    let (width, hidden, widths) = (spec.width, layer.of(&layer.hparams.n_ff), spec.widths());
     layer.ignore_factors("attn_qkv attn_output ffn_gate ffn_up ffn_down");
     let switched = |name: &str, shape| {
         let (matrix, change) = (Linear::plain(layer, name, shape)?, adapter(layer, name, shape)?);
@@ -146,7 +146,8 @@ fn switched_layer(layer: &Scope<'_>, norm: NormKind, spec: AttentionSpec) -> Res
 /// Granite with adapters built in, each of which a token of its own turns on. One more head of attention, whose
 /// values are the adapters' numbers, carries the choice to later tokens.
 fn granite_switch(model: &Scope<'_>) -> Assembled {
-    let (keys, dims, norm, factors) = (model.keys, model.dims, NormKind::rms(model)?, Factors::NONE.read(model.keys)?);
+    let (keys, dims, norm, factors) =
+        (model.keys, model.hparams, NormKind::rms(model)?, Factors::NONE.read(model.keys)?);
     let triggers: Vec<i32> = keys.required_list("adapters.token_ids_activate")?;
     let substitutes: Vec<usize> = keys.required_list("adapters.token_ids_substitute")?;
     let (count, gain, turns) = (
@@ -155,24 +156,24 @@ fn granite_switch(model: &Scope<'_>) -> Assembled {
         keys.or("rope.scaling.finetuned", true)?,
     );
     ensure!([triggers.len(), substitutes.len()] == [count; 2], "each of the {count} adapters needs its two tokens");
-    ensure!(substitutes.iter().all(|&token| token < dims.vocab), "an adapter's substitute is no token");
+    ensure!(substitutes.iter().all(|&token| token < dims.n_vocab), "an adapter's substitute is no token");
     let mut decoder = Transformer::decoder(model, norm, |layer| {
         let spec =
             AttentionSpec { fused: true, bias: Bias::Unusual, output_bias: Bias::Unusual, ..factors.attention(layer)? };
         Ok(switched_layer(layer, norm, spec.turning_if(turns))?.with_branch_scale(factors.branch))
     })?;
     let (last, table) =
-        (model.layer(dims.layers), Embedding { token_scale: factors.embedding, ..Embedding::load(model)? });
+        (model.layer(dims.n_layer), Embedding { token_scale: factors.embedding, ..Embedding::load(model)? });
     let router =
         AttentionSpec { heads: 1, kv_heads: 1, scale: Some(1.0), ..AttentionSpec::of(&last) }.load_scores(&last)?;
-    let (size, adapters): (_, Arc<[_]>) = (dims.key_size, triggers.into_iter().zip(substitutes).collect());
+    let (size, adapters): (_, Arc<[_]>) = (dims.head_dim_k, triggers.into_iter().zip(substitutes).collect());
     decoder.open.push(step(move |pass, _| {
-        type PerEntry = Box<dyn Fn(&Entry, Option<(usize, usize)>) -> f32 + Send>;
+        type PerEntry = Box<dyn Fn(&BatchToken, Option<(usize, usize)>) -> f32 + Send>;
         let input = |name, value: PerEntry| {
             let adapters = adapters.clone();
             let find =
                 move |token| adapters.iter().rposition(|it| Some(it.0) == token).map(|at| (at + 1, adapters[at].1));
-            pass.per_entry(name, move |entry| value(entry, find(entry.token)))
+            pass.per_token(name, move |entry| value(entry, find(entry.token)))
         };
         let keys = input("inp_switch_keys", Box::new(move |_, adapter| adapter.map_or(-gain, |_| gain)));
         let values = input("inp_switch_values", Box::new(|_, adapter| adapter.map_or(0.0, |it| it.0 as f32)));
@@ -183,13 +184,13 @@ fn granite_switch(model: &Scope<'_>) -> Assembled {
         let lanes = [pass.graph.filled(keys.shape(), 1.0), keys, values]
             .map(|it| it.reshape([1, 1, it.dim(0)]).pad([size - 1, 0, 0, 0]));
         let chosen = router.attend(pass, lanes).narrow(0, 0, 1).clamp(0.0, count as f32);
-        pass.remember(ADAPTERS, chosen.affine(1.0, 0.5).cast(Type::I32));
+        pass.remember(ADAPTERS, chosen.scale_bias(1.0, 0.5).cast(Type::I32));
         table.rows(pass, tokens.cast(Type::I32))
     }));
     Transformer { logit_scale: factors.logits.recip(), ..decoder }.boxed()
 }
 
 fn minicpm(model: &Scope<'_>) -> Assembled {
-    let factors = Factors { scores: None, ..Factors::of_minicpm(model.dims).read(model.keys)? };
+    let factors = Factors { scores: None, ..Factors::of_minicpm(model.hparams).read(model.keys)? };
     scaled(model, factors, |layer| factors.attention(layer))
 }

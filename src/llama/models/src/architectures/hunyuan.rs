@@ -3,10 +3,10 @@
 use super::prelude::*;
 
 pub const ALL: Family = &[
-    ("hunyuan-dense", |model| hunyuan_dense(model, Halves)),
-    ("hunyuan_vl", |model| hunyuan_dense(model, Halves.unless_sectioned(model)?)),
+    ("hunyuan-dense", |model| hunyuan_dense(model, Neox)),
+    ("hunyuan_vl", |model| hunyuan_dense(model, Neox.unless_sectioned(model)?)),
     ("hunyuan-moe", hunyuan_experts),
-    ("hy_v3", |model| super::routed::routed(model, Halves, true, Gating::Sigmoid)),
+    ("hy_v3", |model| super::routed::routed(model, Neox, true, Gating::Sigmoid)),
 ];
 
 fn attention(layer: &Scope<'_>, norm: NormKind, mode: RopeMode) -> Result<AttentionSpec> {
@@ -16,9 +16,10 @@ fn attention(layer: &Scope<'_>, norm: NormKind, mode: RopeMode) -> Result<Attent
 fn hunyuan_dense(model: &Scope<'_>, mode: RopeMode) -> Assembled {
     // The context is stretched by raising the base.
     let (alpha, size) =
-        (model.keys.optional::<f32>("rope.scaling.alpha")?.filter(|&it| it > 0.0), model.dims.key_size as f32);
-    model
-        .declare(|traits| traits.rope.base = alpha.map(|alpha| model.dims.rope_base * alpha.powf(size / (size - 2.0))));
+        (model.keys.optional::<f32>("rope.scaling.alpha")?.filter(|&it| it > 0.0), model.hparams.head_dim_k as f32);
+    model.declare(|traits| {
+        traits.rope.freq_base = alpha.map(|alpha| model.hparams.rope_freq_base * alpha.powf(size / (size - 2.0)))
+    });
     super::llama::dense(model, |layer, norm| attention(layer, norm, mode))?.boxed()
 }
 
@@ -26,7 +27,7 @@ fn hunyuan_experts(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
         let experts = ExpertsSpec::of(layer)?.with_shared(layer)?;
-        Layer::pre_norm(layer, norm, attention(layer, norm, Halves)?.load(layer)?, experts.load(layer)?)
+        Layer::pre_norm(layer, norm, attention(layer, norm, Neox)?.load(layer)?, experts.load(layer)?)
     })?
     .boxed()
 }

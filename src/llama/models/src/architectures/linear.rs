@@ -51,16 +51,16 @@ enum Pair {
 
 impl Pair {
     fn apart(layer: &Scope<'_>, [first, second]: [(&str, usize); 2]) -> Result<Self> {
-        let load = |(name, len)| Linear::plain(layer, name, [layer.dims.width, len]);
+        let load = |(name, len)| Linear::plain(layer, name, [layer.hparams.n_embd, len]);
         Ok(Self::Apart([load(first)?, load(second)?]))
     }
 
     fn joined(layer: &Scope<'_>, name: &str, runs: usize, widths: &[usize]) -> Result<Self> {
-        let matrix = Linear::plain(layer, name, [layer.dims.width, widths.iter().sum()])?;
+        let matrix = Linear::plain(layer, name, [layer.hparams.n_embd, widths.iter().sum()])?;
         Ok(Self::Joined(matrix, runs, widths.iter().map(|width| width / runs).collect()))
     }
 
-    fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> [Tensor<'g>; 2] {
+    fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> [Tensor<'g>; 2] {
         match self {
             Self::Apart([first, second]) => Linear::apply_all([first, second], pass, x, None),
             Self::Joined(matrix, runs, lens) => {
@@ -119,7 +119,7 @@ pub fn qwen_delta(
 }
 
 pub fn qwen_feed_forward(layer: &Scope<'_>) -> Result<Box<dyn Block>> {
-    Ok(match layer.dims.experts {
+    Ok(match layer.hparams.n_expert {
         0 => FeedForward::swiglu(layer)?.boxed(),
         _ if !layer.offers("ffn_up_shexp.weight") => ExpertsSpec::of(layer)?.load(layer)?.boxed(),
         _ => ExpertsSpec { shared_gate: true, ..ExpertsSpec::of(layer)?.with_shared(layer)? }.load(layer)?.boxed(),
@@ -140,15 +140,15 @@ pub fn qwen(model: &Scope<'_>, mode: RopeMode, grouped: bool, epsilon: Option<f3
 
 fn qwen35(model: &Scope<'_>) -> Assembled {
     let pooler = Pooler { classifier: None, projections: Linear::as_found(model, "cls.output")?.into_iter().collect() };
-    Transformer { pooler, ..qwen(model, RopeMode::InterleavedSections, false, None)? }.boxed()
+    Transformer { pooler, ..qwen(model, RopeMode::IMRope, false, None)? }.boxed()
 }
 
 fn qwen3_next(model: &Scope<'_>) -> Assembled {
-    qwen(model, Halves, true, None)?.boxed()
+    qwen(model, Neox, true, None)?.boxed()
 }
 
 fn clover(model: &Scope<'_>) -> Assembled {
-    qwen(model, Halves, false, Some(1e-6))?.boxed()
+    qwen(model, Neox, false, Some(1e-6))?.boxed()
 }
 
 /// The forms of the projections to the decays and to the gate on the results.
@@ -163,9 +163,9 @@ pub enum KimiGates {
 
 /// Kimi's delta attention, in which each element of a key decays at its own rate.
 pub fn kimi_delta(layer: &Scope<'_>, norm: NormKind, gates: KimiGates) -> Result<impl Block + use<>> {
-    let (size, width): (usize, _) = (layer.keys.get("kda.head_dim")?, layer.dims.width);
+    let (size, width): (usize, _) = (layer.keys.get("kda.head_dim")?, layer.hparams.n_embd);
     // Files may give these layers no heads.
-    let heads = layer.dims.heads.iter().copied().find(|&heads| heads > 0).unwrap_or(0);
+    let heads = layer.hparams.n_head.iter().copied().find(|&heads| heads > 0).unwrap_or(0);
     let bound =
         layer.keys.optional::<f32>("kda.gate_lower_bound")?.filter(|it| it.is_finite() && gates != KimiGates::LowRank);
     let spec = DeltaSpec {
@@ -222,7 +222,7 @@ fn kimi(model: &Scope<'_>) -> Assembled {
 
 /// From a layer's input to so many factors for what attention has mixed.
 pub fn sigmoid_gate(layer: &Scope<'_>, len: usize) -> Result<Box<dyn Block>> {
-    Ok((Linear::plain(layer, "attn_gate", [layer.dims.width, len])?, step(|_, x| x.unary(Unary::SIGMOID))).boxed())
+    Ok((Linear::plain(layer, "attn_gate", [layer.hparams.n_embd, len])?, step(|_, x| x.unary(Unary::SIGMOID))).boxed())
 }
 
 /// Experts or a dense block, within the limits that the file gives. `dense_key` has those of all but routed experts.
@@ -241,7 +241,7 @@ pub fn clamped_feed_forward(
 }
 
 fn bailing(model: &Scope<'_>) -> Assembled {
-    let (norm, mode) = (NormKind::rms(model)?, Adjacent.unless_sectioned(model)?);
+    let (norm, mode) = (NormKind::rms(model)?, Normal.unless_sectioned(model)?);
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
         layer.ignore_factors("attn_q attn_gate attn_output");
@@ -265,13 +265,13 @@ fn bailing(model: &Scope<'_>) -> Assembled {
 
 /// Lightning attention: each head forgets at a fixed rate, and later layers more slowly.
 fn lightning(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + use<>> {
-    let (size, heads, width) = (layer.dims.key_size, layer.of(&layer.dims.heads), layer.dims.width);
+    let (size, heads, width) = (layer.hparams.head_dim_k, layer.of(&layer.hparams.n_head), layer.hparams.n_embd);
     let input = Linear::plain(layer, "attn_qkv", [width, 3 * size * heads])?;
     let (gate, norm) =
         (Linear::plain(layer, "attn_gate", [width, size * heads])?, norm.load(layer, "attn_norm_2", size * heads)?);
     let (state, output) =
         (State::load(layer, size * size * heads), Linear::plain(layer, "attn_output", [size * heads, width])?);
-    let haste = 1.0 - layer.index() as f32 / (layer.dims.layers.max(2) - 1) as f32 + 1e-5;
+    let haste = 1.0 - layer.index() as f32 / (layer.hparams.n_layer.max(2) - 1) as f32 + 1e-5;
     Ok(step(move |pass, x| {
         let slopes = pass.input("inp_slopes", [1, heads], move |_, out: &mut [f32]| {
             (1..).zip(out).for_each(|(head, out)| *out = (-8.0 * head as f32 / heads as f32).exp2());
@@ -283,7 +283,7 @@ fn lightning(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + use<>> {
             let flip = |it: Tensor<'_>| [size, size, it.n_elements() / (size * size)];
             let before = state.read(pass, group);
             let before = before.reshape(flip(before)).transpose().reshape(before.shape());
-            let [y, after] = before.linear_attention([q, k, v, decay].map(|it| in_group(it, group, 2)), 1.0);
+            let [y, after] = before.gated_linear_attn([q, k, v, decay].map(|it| in_group(it, group, 2)), 1.0);
             state.keep(pass, group, [y, after.reshape(flip(after)).transpose()])
         });
         output.forward(pass, norm.forward(pass, y) * gate.forward(pass, x).unary(Unary::SIGMOID))
@@ -296,7 +296,7 @@ fn minimax(model: &Scope<'_>) -> Assembled {
     Transformer::decoder(model, norm, |layer| {
         let mixer = match is_linear(layer, 8)? {
             true => lightning(layer, norm)?.boxed(),
-            false => AttentionSpec::rotary(layer, Halves)?.load(layer)?.boxed(),
+            false => AttentionSpec::rotary(layer, Neox)?.load(layer)?.boxed(),
         };
         let half = |name, branch| anyhow::Ok((norm.named(layer, name)?, Residual { kept, ..Residual::plain(branch) }));
         Ok((half("attn_norm", mixer)?, half("ffn_norm", ExpertsSpec::of(layer)?.load(layer)?.boxed())?))

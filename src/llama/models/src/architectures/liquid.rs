@@ -8,7 +8,7 @@ pub const ALL: Family = &[("lfm2", lfm2), ("lfm2moe", lfm2), ("lfm3", lfm3)];
 
 /// A convolution between two gates.
 fn gated(layer: &Scope<'_>, convolution: impl Block + 'static) -> Result<Box<dyn Block>> {
-    let width = layer.dims.width;
+    let width = layer.hparams.n_embd;
     let input = Linear::plain(layer, "shortconv.in_proj", [width, 3 * width])?;
     let gated = step(move |pass, x| {
         let [before, after, x] = input.forward(pass, x).split([width; 3]);
@@ -18,7 +18,7 @@ fn gated(layer: &Scope<'_>, convolution: impl Block + 'static) -> Result<Box<dyn
 }
 
 fn short_convolution(layer: &Scope<'_>, centred: bool) -> Result<Box<dyn Block>> {
-    let shape = [layer.keys.get("shortconv.l_cache")?, layer.dims.width];
+    let shape = [layer.keys.get("shortconv.l_cache")?, layer.hparams.n_embd];
     let convolution = Convolution::load(layer, "shortconv.conv", shape, Bias::Unusual)?;
     gated(layer, step(move |pass, x| convolution.apply(pass, x, centred)))
 }
@@ -29,11 +29,12 @@ fn lfm2_deciding(model: &Scope<'_>, n_layers: usize) -> Assembled {
     let layers = Stack::load(model, n_layers, |layer| {
         let mixer = if attends(layer) {
             let mut attention =
-                AttentionSpec { cached: false, ..AttentionSpec::rotary(layer, Halves)? }.normed(norm).load(layer)?;
+                AttentionSpec { cached: false, ..AttentionSpec::rotary(layer, Neox)? }.normed(norm).load(layer)?;
             attention.scores.barrier = Barrier::TextFromMedia;
             attention.boxed()
         } else {
-            let kernel = layer.weight("shortconv.conv.weight", [layer.size("shortconv.l_cache")?, model.dims.width])?;
+            let kernel =
+                layer.weight("shortconv.conv.weight", [layer.size("shortconv.l_cache")?, model.hparams.n_embd])?;
             gated(layer, step(move |pass, x| depthwise(pass, x, pass.weight(kernel), true)))?
         };
         Layer::pre_norm(layer, norm, mixer, FeedForward::swiglu(layer)?)
@@ -49,12 +50,12 @@ fn lfm2(model: &Scope<'_>) -> Assembled {
     if let Some(n_layers) = encoder_layers(model)? {
         return lfm2_deciding(model, n_layers);
     }
-    let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(Window::Sliding));
-    model.declare(|traits| traits.window = window);
+    let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(Swa::Sliding));
+    model.declare(|traits| traits.swa = window);
     let body = Transformer::bare(model, |layer| {
         let mixer = match attends(layer) {
-            true => AttentionSpec { window, ..AttentionSpec::rotary(layer, Halves)? }.normed(norm).load(layer)?.boxed(),
-            false => short_convolution(layer, !model.dims.causal)?,
+            true => AttentionSpec { window, ..AttentionSpec::rotary(layer, Neox)? }.normed(norm).load(layer)?.boxed(),
+            false => short_convolution(layer, !model.hparams.causal)?,
         };
         let router = RouterSpec { preference: Bias::Optional, ..RouterSpec::of(layer) }.gated_by_file(layer)?;
         Layer::pre_norm(layer, norm, mixer, ExpertsSpec { router, ..ExpertsSpec::of(layer)? }.load_or_dense(layer)?)
@@ -66,12 +67,12 @@ fn lfm2(model: &Scope<'_>) -> Assembled {
 fn lfm3(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 0)?);
     // A decision model reads a batch at once, and still looks only back through its windows.
-    if !model.dims.causal {
+    if !model.hparams.causal {
         model.declare(|traits| (traits.forgetful, traits.lookahead) = (true, Lookahead::WithoutWindows));
     }
     Transformer::decoder(model, norm, |layer| {
         let mixer = if attends(layer) {
-            let spec = AttentionSpec::rotary(layer, Halves)?.normed(norm).gated(GateSpan::Head);
+            let spec = AttentionSpec::rotary(layer, Neox)?.normed(norm).gated(GateSpan::Head);
             spec.within(layer, windows.at(layer), WindowRope::Local)?.load(layer)?.boxed()
         } else {
             short_convolution(layer, false)?

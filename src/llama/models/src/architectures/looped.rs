@@ -5,7 +5,7 @@ use super::prelude::*;
 pub const ALL: Family = &[("nanbeige", nanbeige), ("hrm_text", hierarchical)];
 
 fn nanbeige(model: &Scope<'_>) -> Assembled {
-    let (norm, n_layers) = (NormKind::rms(model)?, model.dims.layers);
+    let (norm, n_layers) = (NormKind::rms(model)?, model.hparams.n_layer);
     let n_runs = model.keys.or::<usize>("num_loops", 1)?.max(1);
     let final_norm = norm.named(model, "output_norm")?;
     let between = (!model.keys.or("skip_loop_final_norm", false)?).then_some(final_norm);
@@ -14,7 +14,7 @@ fn nanbeige(model: &Scope<'_>) -> Assembled {
         let own = Layer::pre_norm(
             layer,
             norm,
-            AttentionSpec::rotary(layer, Adjacent)?.load(layer)?,
+            AttentionSpec::rotary(layer, Normal)?.load(layer)?,
             FeedForward::swiglu(layer)?,
         )?;
         Ok((between.filter(|_| slot.index() > 0 && slot.index().is_multiple_of(n_layers)), own))
@@ -30,13 +30,13 @@ fn hierarchical(model: &Scope<'_>) -> Assembled {
     let (keys, norm) = (model.keys, NormKind::rms(model)?.bare());
     let (depth, fast_runs): (usize, usize) = (keys.get("hrm.layers_per_stack")?, keys.get("hrm.l_cycles")?);
     let n_layers = depth.saturating_mul(keys.get("hrm.h_cycles")?).saturating_mul(fast_runs + 1);
-    let first_state = model.at(Site::Layer(0)).weight("hrm.z_l_init", [model.dims.width])?;
+    let first_state = model.at(Site::Layer(0)).weight("hrm.z_l_init", [model.hparams.n_embd])?;
     let layers = Stack::load(model, n_layers, |slot| {
         let (index, run) = (slot.index(), slot.index() / depth);
         let slow = usize::from(run % (fast_runs + 1) == fast_runs);
         // A run may have factors of its own for attention's four matrices, and for no others.
         let block = model.layer(slow * depth + index % depth).at(slot.site);
-        let spec = AttentionSpec::rotary(slot, Halves)?;
+        let spec = AttentionSpec::rotary(slot, Neox)?;
         let mut attention = spec.load(&block.repeated_as(slot))?;
         attention.gate = Some(super::linear::sigmoid_gate(&block, spec.heads * spec.value_size)?);
         let own =

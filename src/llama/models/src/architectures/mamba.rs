@@ -19,7 +19,7 @@ pub const ALL: Family = &[
 
 /// Most hybrids mark their recurrent layers by giving them no key heads.
 pub fn attends(layer: &Scope<'_>) -> bool {
-    layer.of(&layer.dims.kv_heads) > 0
+    layer.of(&layer.hparams.n_head_kv) > 0
 }
 
 fn alone(model: &Scope<'_>, mixer: impl Fn(&Scope<'_>, NormKind) -> Result<Box<dyn Block>>) -> Assembled {
@@ -62,7 +62,7 @@ fn falcon(model: &Scope<'_>) -> Assembled {
     model.ignore(&["rope_freqs.weight"]);
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["attn_output.bias"]);
-        let (attention, mamba) = (AttentionSpec::rotary(layer, Halves)?.load(layer)?, Mamba2::load(layer, norm)?);
+        let (attention, mamba) = (AttentionSpec::rotary(layer, Neox)?.load(layer)?, Mamba2::load(layer, norm)?);
         let both = step(move |pass, x| attention.forward(pass, x) + mamba.forward(pass, x));
         let feed_forward = FeedForwardSpec { bias: Bias::Optional, ..FeedForwardSpec::of(layer) }.load(layer)?;
         Ok(Layer::new(
@@ -75,7 +75,7 @@ fn falcon(model: &Scope<'_>) -> Assembled {
 
 fn nemotron_experts(layer: &Scope<'_>) -> Result<Experts> {
     layer.ignore(&["ffn_gate_exps.weight"]);
-    let count = layer.shape("ffn_gate_inp.weight").map_or(layer.dims.experts, |shape| shape[1]);
+    let count = layer.shape("ffn_gate_inp.weight").map_or(layer.hparams.n_expert, |shape| shape[1]);
     let router = RouterSpec { count, gating: Gating::Sigmoid, ..RouterSpec::from_file(layer, Gating::Sigmoid)? };
     let spec = ExpertsSpec { router, ..ExpertsSpec::of(layer)?.with_shared(layer)? };
     spec.activated(Activation::ReluSquared).in_latent_space(layer)?.load(layer)
@@ -90,17 +90,17 @@ fn nemotron(model: &Scope<'_>) -> Assembled {
             layer.ignore(&["ffn_norm.weight"]);
             return Ok(Layer::pre_norm(layer, norm, attention()?, nemotron_experts(layer)?)?.boxed());
         }
-        let branch = match layer.of(&model.dims.hidden) {
+        let branch = match layer.of(&model.hparams.n_ff) {
             0 if attends(layer) => attention()?.boxed(),
             0 => Mamba2::load(layer, norm)?.boxed(),
-            _ if model.dims.experts == 0 => {
+            _ if model.hparams.n_expert == 0 => {
                 FeedForwardSpec::ungated(layer, Activation::ReluSquared).load(layer)?.boxed()
             }
             _ => nemotron_experts(layer)?.boxed(),
         };
         Ok(Residual::pre_norm(norm.named(layer, "attn_norm")?, branch).boxed())
     })?;
-    for (predictor, index) in decoder.predictors.iter_mut().zip(model.dims.layers..) {
+    for (predictor, index) in decoder.predictors.iter_mut().zip(model.hparams.n_layer..) {
         let last_norm = norm.named(&model.layer(index).within("nextn."), "shared_head_norm")?;
         predictor.finish = Some(Steps::of(Norm { kind: NormKind::layer(model)?, ..last_norm }));
     }
@@ -109,7 +109,7 @@ fn nemotron(model: &Scope<'_>) -> Assembled {
 
 /// The first Mamba's block, with heads.
 fn plamo_scan(layer: &Scope<'_>, norm: NormKind) -> Result<impl Block + use<>> {
-    let (sizes, width) = (StateSpace::of(layer)?, layer.dims.width);
+    let (sizes, width) = (StateSpace::of(layer)?, layer.hparams.n_embd);
     let (StateSpace { taps, inner, state_size, heads, .. }, rank) = (sizes, (width / 16).max(64));
     let input = Linear::plain(layer, "ssm_in", [width, 2 * inner])?;
     let convolution = Convolution::load(layer, "ssm_conv1d", [taps, inner], Bias::Unusual)?;
@@ -133,7 +133,7 @@ fn plamo(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
         let mixer = if attends(layer) {
-            let spec = AttentionSpec { fused: true, bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Halves)? };
+            let spec = AttentionSpec { fused: true, bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Neox)? };
             let scale = Some((spec.value_size as f32).sqrt().recip());
             AttentionSpec { norm: Some((norm, NormSpan::EachHead)), scale, ..spec }.load(layer)?.boxed()
         } else {

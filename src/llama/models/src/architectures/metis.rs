@@ -35,7 +35,7 @@ struct DepthMemory {
 
 impl DepthMemory {
     fn load(scope: &Scope<'_>, sizes: Sizes) -> Result<Self> {
-        let (own, width, size) = (scope.within("depth_mem_"), scope.dims.width, scope.size("metis.memory_length")?);
+        let (own, width, size) = (scope.within("depth_mem_"), scope.hparams.n_embd, scope.size("metis.memory_length")?);
         Ok(Self {
             streams: sizes.streams,
             write: [
@@ -55,16 +55,16 @@ impl DepthMemory {
     }
 
     /// The streams with what they fetch, and the mean of that.
-    fn read<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> [Tensor<'g>; 2] {
+    fn read<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> [Tensor<'g>; 2] {
         let streams = x.unflatten(0, x.dim(0) / self.streams);
         let queries = self.query.forward(pass, streams);
-        let weights = (pass.recall(KEYS).matmul(queries) * (queries.dim(0) as f32).sqrt().recip()).softmax();
-        let fetched = self.output.forward(pass, pass.recall(VALUES).matmul(weights));
+        let weights = (pass.recall(KEYS).mul_mat(queries) * (queries.dim(0) as f32).sqrt().recip()).soft_max();
+        let fetched = self.output.forward(pass, pass.recall(VALUES).mul_mat(weights));
         let gate = (streams * pass.weight(self.gate[0])).sum_rows() + pass.weight(self.gate[1]).unflatten(0, 1);
         [x + (fetched * gate.unary(Unary::SIGMOID)).flatten_rows(), stream_mean(fetched.flatten_rows(), self.streams)]
     }
 
-    fn write<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, entry: usize) {
+    fn write<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, entry: usize) {
         let known = pass.recall(ROUTING).concat(pass.recall(CONTINUATION), 0);
         let written = self.write[0].forward(pass, stream_mean(x, self.streams)) + self.write[1].forward(pass, known);
         let written = written + pass.weight(self.entry_biases).cast(Type::F32).narrow(1, entry, 1);
@@ -81,12 +81,12 @@ struct Features([Linear; 4], Weight);
 impl Features {
     fn load(scope: &Scope<'_>, name: &str, last: &str, route: usize) -> Result<Self> {
         let (load, width) =
-            (|part, len| Linear::plain(scope, &format!("{name}_{part}"), [len, route]), scope.dims.width);
+            (|part, len| Linear::plain(scope, &format!("{name}_{part}"), [len, route]), scope.hparams.n_embd);
         let matrices = [load("state", width)?, load("retr", width)?, load("diff", width)?, load(last, route)?];
         Ok(Self(matrices, scope.weight(&format!("{name}.bias"), [route])?))
     }
 
-    fn apply<'g>(&self, pass: &Pass<'g>, state: Tensor<'g>, others: [Option<Tensor<'g>>; 3]) -> Tensor<'g> {
+    fn apply<'g>(&self, pass: &GraphBuilder<'g>, state: Tensor<'g>, others: [Option<Tensor<'g>>; 3]) -> Tensor<'g> {
         let terms = self.0[1..].iter().zip(others).filter_map(|(matrix, x)| Some(matrix.forward(pass, x?)));
         terms.fold(self.0[0].forward(pass, state), |sum, term| sum + term) + pass.weight(self.1)
     }
@@ -107,7 +107,7 @@ fn connected<B: Block>(
         let (all, n) = (x.unflatten(0, x.dim(0) / streams), x.dim(1));
         let [read, write] = [read, write].map(|it| pass.weight(it).narrow(1, round, 1).repeat([streams, n]));
         let mixing = pass.weight(mixing).narrow(2, round, 1).transpose().repeat([streams, streams, n]);
-        all.add_to_streams(branch.forward(pass, all.weigh_streams(read)), write, Some(mixing)).flatten_rows()
+        all.dsv4_hc_post(branch.forward(pass, all.dsv4_hc_pre(read)), write, Some(mixing)).flatten_rows()
     }))
 }
 
@@ -132,7 +132,7 @@ const FEATURES: &str = "the features for routing";
 
 /// Experts in a narrow space. They leave what the memory keeps of their route.
 fn experts(layer: &Scope<'_>, route_size: usize) -> Result<impl Block + use<>> {
-    let (width, spec) = (layer.dims.width, ExpertsSpec::of(layer)?.with_shared(layer)?.in_latent_space(layer)?);
+    let (width, spec) = (layer.hparams.n_embd, ExpertsSpec::of(layer)?.with_shared(layer)?.in_latent_space(layer)?);
     let (inner, RouterSpec { count, used, .. }) = (spec.expert.width, spec.router);
     let (down, up) = (
         Linear::plain(layer, "ffn_latent_down", [width, inner])?,
@@ -153,10 +153,10 @@ fn experts(layer: &Scope<'_>, route_size: usize) -> Result<impl Block + use<>> {
         let Route { ids, weights } = router.route_logits(pass, logits, |ids| ids);
         let mixed =
             Route::sum(experts.apply(pass, latent.unflatten(1, 1), Some(ids)) * weights) + shared.forward(pass, latent);
-        let route = Route::sum(pass.weight(signatures).rows(ids.reshape([used * n])).unflatten(1, used) * weights);
-        let chances = logits.softmax();
-        let entropy = (chances * chances.clamp(1e-9, 1.0).ln()).sum_rows() * -1.0;
-        pass.remember(ROUTING, route.concat(entropy, 0).concat(chances.run_maxima(count), 0));
+        let route = Route::sum(pass.weight(signatures).get_rows(ids.reshape([used * n])).unflatten(1, used) * weights);
+        let chances = logits.soft_max();
+        let entropy = (chances * chances.clamp(1e-9, 1.0).log()).sum_rows() * -1.0;
+        pass.remember(ROUTING, route.concat(entropy, 0).concat(chances.max_pool(count), 0));
         pass.remember(HISTORY, (pass.recall(HISTORY) + route) * 0.5);
         up.forward(pass, mixed)
     }))
@@ -178,8 +178,8 @@ fn review(scope: &Scope<'_>, sizes: Sizes, entry: usize) -> Result<impl Block + 
         let sum = |features: &Features, last| features.apply(pass, state, [fetched, change, last].map(Some));
         let logit = output
             .forward(pass, sum(&hidden, sum(&features, pass.recall(HISTORY)).unary(Unary::TANH)).unary(Unary::SILU));
-        let [size, moved] = [state, change].map(|it| (it.square().sum_rows() * (it.dim(0) as f32).recip()).sqrt());
-        let novelty = (moved / size.clamp(1e-6, f32::INFINITY)).unary(Unary::TANH).affine(1.0, -0.5);
+        let [size, moved] = [state, change].map(|it| (it.sqr().sum_rows() * (it.dim(0) as f32).recip()).sqrt());
+        let novelty = (moved / size.clamp(1e-6, f32::INFINITY)).unary(Unary::TANH).scale_bias(1.0, -0.5);
         pass.remember(CONTINUATION, (logit + novelty).clamp(-limit, limit).unary(Unary::SIGMOID));
         pass.remember(LAST_STATE, state);
         memory.write(pass, x, entry);
@@ -188,15 +188,15 @@ fn review(scope: &Scope<'_>, sizes: Sizes, entry: usize) -> Result<impl Block + 
 }
 
 fn metis(model: &Scope<'_>) -> Assembled {
-    let (dims, norm, (streams, spread)) = (model.dims, NormKind::rms(model)?, spread_streams(model)?);
+    let (dims, norm, (streams, spread)) = (model.hparams, NormKind::rms(model)?, spread_streams(model)?);
     let (passes, route) = (model.size("metis.pass_count")?, model.size("metis.route_length")?);
-    let (depth, n_attending) = (dims.layers / passes, dims.kv_heads.iter().filter(|&&heads| heads > 0).count());
-    let repeats = depth > 0 && dims.kv_heads.chunks(depth).all(|pass| pass == &dims.kv_heads[..depth]);
+    let (depth, n_attending) = (dims.n_layer / passes, dims.n_head_kv.iter().filter(|&&heads| heads > 0).count());
+    let repeats = depth > 0 && dims.n_head_kv.chunks(depth).all(|pass| pass == &dims.n_head_kv[..depth]);
     ensure!(
-        repeats && depth * passes == dims.layers && n_attending > 0,
+        repeats && depth * passes == dims.n_layer && n_attending > 0,
         "the layers are not {passes} like passes with attention"
     );
-    let (sizes, mut n_entries) = (Sizes { streams, passes, route, entries: n_attending + passes }, 0);
+    let (sizes, mut n_tokens) = (Sizes { streams, passes, route, entries: n_attending + passes }, 0);
     let decoder = Transformer::decoder(model, norm, |slot| {
         let (layer, round, shared) =
             (&model.layer(slot.index() % depth).at(slot.site), slot.index() / depth, &slot.shared());
@@ -215,8 +215,8 @@ fn metis(model: &Scope<'_>) -> Assembled {
             connected(layer, "ffn", sizes, round, (norm.named(layer, "ffn_norm")?, experts(layer, route)?))?;
         let (memory, features) =
             (DepthMemory::load(shared, sizes)?, Features::load(shared, "depth_mem_route", "hist", route)?);
-        let (entry, writes, ends) = (n_entries, attends(layer), slot.ends_period(depth));
-        n_entries += usize::from(writes) + usize::from(ends);
+        let (entry, writes, ends) = (n_tokens, attends(layer), slot.ends_period(depth));
+        n_tokens += usize::from(writes) + usize::from(ends);
         let own = step(move |pass, x| {
             let (x, fetched) =
                 (entry > 0).then(|| memory.read(pass, x)).map_or((x, None), |[x, fetched]| (x, Some(fetched)));
@@ -228,9 +228,9 @@ fn metis(model: &Scope<'_>) -> Assembled {
             }
             x
         });
-        Ok((own, ends.then(|| review(shared, sizes, n_entries - 1)).transpose()?))
+        Ok((own, ends.then(|| review(shared, sizes, n_tokens - 1)).transpose()?))
     })?;
-    let offsets = model.at(Site::Layer(0)).weight("stream_embd.weight", [streams, dims.width])?;
+    let offsets = model.at(Site::Layer(0)).weight("stream_embd.weight", [streams, dims.n_embd])?;
     let start = step(move |pass, x| {
         let x = x + pass.weight(offsets).transpose().reshape([x.dim(0)]);
         pass.remember(LAST_STATE, stream_mean(x, streams));

@@ -26,9 +26,9 @@ fn mistral3(model: &Scope<'_>) -> Assembled {
     let (norm, ramp) = (NormKind::rms(model)?, RopeRequest::ramp(model.keys)?);
     let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)?;
     model.declare(|traits| (traits.rope, traits.yarn_multipliers) = (ramp, Some([1.0, multiplier])));
-    let temperature = Temperature::load(model)?.map(|it| Temperature { length: model.dims.rope_context, ..it });
+    let temperature = Temperature::load(model)?.map(|it| Temperature { length: model.hparams.n_ctx_orig, ..it });
     Transformer::decoder(model, norm, |layer| {
-        let spec = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Adjacent)? };
+        let spec = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Normal)? };
         let mut attention = spec.load(layer)?;
         attention.heads[0].push(temperature);
         Layer::pre_norm(layer, norm, attention, (delay_conditioning(layer)?, dense_or_experts(layer)?))

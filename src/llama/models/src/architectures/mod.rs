@@ -42,7 +42,7 @@ mod zyphra;
 
 use anyhow::Result;
 
-use crate::{Dimensions, Network, Scope, Source};
+use crate::{Hparams, Network, Scope, Source};
 
 pub(crate) type Assembled = Result<Box<dyn Network>>;
 /// A name in `general.architecture`, and the function that assembles such a model.
@@ -151,13 +151,13 @@ pub(crate) const REVERSIBLE: &[&str] = &[
 ];
 
 /// Corrects the sizes of the few architectures in which the usual keys mean something else.
-pub(crate) fn adjust_dimensions(name: &str, source: &Source<'_>, dims: &mut Dimensions) -> Result<()> {
+pub(crate) fn adjust_dimensions(name: &str, source: &Source<'_>, dims: &mut Hparams) -> Result<()> {
     let has_predictor =
-        source.synthetic || source.tensors.contains_key(&format!("blk.{}.nextn.eh_proj.weight", dims.layers));
+        source.synthetic || source.tensors.contains_key(&format!("blk.{}.nextn.eh_proj.weight", dims.n_layer));
     match name {
         // Early files count a block that they do not have.
-        "deepseek4" | "deepseek41" if !has_predictor => (dims.layers, dims.next_token_layers) = (dims.blocks(), 0),
-        "wavtokenizer-dec" => dims.width = source.keys.get("features_length")?,
+        "deepseek4" | "deepseek41" if !has_predictor => (dims.n_layer, dims.n_layer_nextn) = (dims.n_layer_all(), 0),
+        "wavtokenizer-dec" => dims.n_embd = source.keys.get("features_length")?,
         _ => {}
     }
     Ok(())
@@ -173,7 +173,7 @@ mod prelude {
     pub(super) use ggml_client::{Tensor, Type, Unary};
 
     pub(super) use super::{Assembled, Family};
-    pub(super) use crate::blocks::RopeMode::{Adjacent, Halves};
+    pub(super) use crate::blocks::RopeMode::{Neox, Normal};
     pub(super) use crate::blocks::*;
     pub(super) use crate::*;
 }

@@ -5,7 +5,7 @@ use super::prelude::*;
 pub const ALL: Family = &[("muse-glimmer", glimmer), ("muse-spark", muse_spark), ("spark2_5", spark)];
 
 fn attention(layer: &Scope<'_>, norm: NormKind, windows: &Windows) -> Result<Attention> {
-    let spec = AttentionSpec::rotary(layer, Adjacent)?.normed(norm).gated(GateSpan::Element);
+    let spec = AttentionSpec::rotary(layer, Normal)?.normed(norm).gated(GateSpan::Element);
     let mut spec = spec.within(layer, windows.at(layer), WindowRope::Trained)?.turning_in_windows();
     spec.rope = spec.rope.map(|rope| Rope { scale: Some(1.0), ..rope });
     spec.load(layer)
@@ -29,7 +29,7 @@ fn glimmer(model: &Scope<'_>) -> Assembled {
 /// `x * alpha + branch(x) * beta`, with a learned factor for each element.
 fn blend<B: Block>(layer: &Scope<'_>, name: &str, branch: B) -> Result<impl Block + use<B>> {
     let [alpha, beta] =
-        ["alpha", "beta"].map(|part| layer.weight(&format!("{name}_resid_{part}.weight"), [layer.dims.width]));
+        ["alpha", "beta"].map(|part| layer.weight(&format!("{name}_resid_{part}.weight"), [layer.hparams.n_embd]));
     let (alpha, beta) = (alpha?, beta?);
     Ok(step(move |pass, x| x * pass.weight(alpha) + branch.forward(pass, x) * pass.weight(beta)))
 }
@@ -39,13 +39,13 @@ fn muse_spark(model: &Scope<'_>) -> Assembled {
     let after = NormKind::Rms(model.keys.get("post_norm_epsilon")?);
     let decoder = Transformer::decoder(model, norm, |layer| {
         let mut attention = attention(layer, norm, &windows)?;
-        attention.mixed.push(NormKind::RmsOfRuns(norm.epsilon(), model.dims.value_size));
+        attention.mixed.push(NormKind::RmsOfRuns(norm.epsilon(), model.hparams.head_dim_v));
         let spec =
             ExpertsSpec { shared: None, ..ExpertsSpec::from_file(layer, Gating::Sigmoid)? }.in_latent_space(layer)?;
         let (mut experts, latent) = (spec.load(layer)?, spec.expert.width);
         experts.before.push(norm.load(layer, "ffn_pre_exp_norm", latent)?);
         experts.each.push((times_weight(Some(layer.weight("ffn_post_exp_norm.weight", [latent])?)), after));
-        experts.after.push((times_weight(Some(layer.weight("post_ffw_norm.weight", [model.dims.width])?)), after));
+        experts.after.push((times_weight(Some(layer.weight("post_ffw_norm.weight", [model.hparams.n_embd])?)), after));
         let mixing = blend(layer, "attn", ((norm.named(layer, "attn_norm")?, attention), after))?;
         Ok((mixing, blend(layer, "ffn", (norm.named(layer, "ffn_norm")?, experts))?))
     })?;
@@ -55,7 +55,7 @@ fn muse_spark(model: &Scope<'_>) -> Assembled {
 fn spark(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 4)?);
     Transformer::decoder(model, norm, |layer| {
-        let spec = AttentionSpec::rotary(layer, Halves)?.gated(GateSpan::Head).within(
+        let spec = AttentionSpec::rotary(layer, Neox)?.gated(GateSpan::Head).within(
             layer,
             windows.at(layer),
             WindowRope::Trained,

@@ -8,14 +8,14 @@ pub const ALL: Family = &[("olmo", olmo), ("olmo2", olmo2), ("olmoe", olmoe)];
 fn olmo(model: &Scope<'_>) -> Assembled {
     let (norm, clamp) = (NormKind::layer(model)?.bare(), model.keys.or("attention.clamp_kqv", 0.0)?);
     let body = Transformer::bare(model, |layer| {
-        let attention = AttentionSpec { clamp, ..AttentionSpec::rotary(layer, Adjacent)? }.load(layer)?;
+        let attention = AttentionSpec { clamp, ..AttentionSpec::rotary(layer, Normal)? }.load(layer)?;
         Ok(Layer::new(Residual::pre_norm(norm, attention), Residual::pre_norm(norm, FeedForward::swiglu(layer)?)))
     })?;
     Transformer { norm: Some(norm), ..body }.with_head(model)?.boxed()
 }
 
 fn attention(layer: &Scope<'_>, norm: NormKind) -> Result<AttentionSpec> {
-    Ok(AttentionSpec { norm: Some((norm, NormSpan::Row)), ..AttentionSpec::rotary(layer, Halves)? })
+    Ok(AttentionSpec { norm: Some((norm, NormSpan::Row)), ..AttentionSpec::rotary(layer, Neox)? })
 }
 
 /// OLMo 2, and with windows OLMo 3.

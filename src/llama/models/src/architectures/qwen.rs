@@ -5,7 +5,7 @@ use super::prelude::*;
 
 pub const ALL: Family = &[
     ("qwen", qwen),
-    ("qwen2", |model| plain(model, Halves)),
+    ("qwen2", |model| plain(model, Neox)),
     ("qwen2vl", qwen2_vision),
     ("qwen2moe", qwen2_experts),
     ("qwen3", qwen3),
@@ -20,9 +20,9 @@ pub const ALL: Family = &[
 fn qwen(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { fused: true, ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { fused: true, ..AttentionSpec::rotary(layer, Neox)? };
         // The file counts the gate's units and the others together.
-        let feed_forward = FeedForwardSpec { hidden: layer.of(&model.dims.hidden) / 2, ..FeedForwardSpec::of(layer) };
+        let feed_forward = FeedForwardSpec { hidden: layer.of(&model.hparams.n_ff) / 2, ..FeedForwardSpec::of(layer) };
         Layer::pre_norm(layer, norm, attention.load(layer)?, feed_forward.load(layer)?)
     })?
     .boxed()
@@ -30,7 +30,7 @@ fn qwen(model: &Scope<'_>) -> Assembled {
 
 fn qwen2_vision(model: &Scope<'_>) -> Assembled {
     model.ignore(&["output.bias"]);
-    plain(model, RopeMode::Sections)
+    plain(model, RopeMode::MRope)
 }
 
 fn qwen2_experts(model: &Scope<'_>) -> Assembled {
@@ -38,14 +38,14 @@ fn qwen2_experts(model: &Scope<'_>) -> Assembled {
     Transformer::decoder(model, norm, |layer| {
         let router = RouterSpec { normalize: false, ..RouterSpec::of(layer) };
         let experts = ExpertsSpec { router, shared_gate: true, ..ExpertsSpec::of(layer)?.with_shared(layer)? };
-        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Halves)?.load(layer)?, experts.load(layer)?)
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Neox)?.load(layer)?, experts.load(layer)?)
     })?
     .boxed()
 }
 
 /// Qwen 3's feed-forward block: dense, or experts in a model that has them.
 pub fn feed_forward(layer: &Scope<'_>) -> Result<Box<dyn Block>> {
-    Ok(if layer.dims.experts == 0 {
+    Ok(if layer.hparams.n_expert == 0 {
         FeedForward::swiglu(layer)?.boxed()
     } else {
         ExpertsSpec::of(layer)?.load(layer)?.boxed()
@@ -58,7 +58,7 @@ fn qwen3_layer(layer: &Scope<'_>, norm: NormKind, mode: RopeMode) -> Result<Laye
 
 pub fn qwen3_decoder(model: &Scope<'_>) -> Result<Transformer> {
     let norm = NormKind::rms(model)?;
-    Transformer::decoder(model, norm, |layer| qwen3_layer(layer, norm, Halves))
+    Transformer::decoder(model, norm, |layer| qwen3_layer(layer, norm, Neox))
 }
 
 fn qwen3(model: &Scope<'_>) -> Assembled {
@@ -68,11 +68,11 @@ fn qwen3(model: &Scope<'_>) -> Assembled {
 /// An image's vectors carry more features, which are added after each of the first layers.
 fn qwen3_vision(model: &Scope<'_>) -> Assembled {
     let (norm, depth) = (NormKind::rms(model)?, model.keys.or::<usize>("n_deepstack_layers", 0)?);
-    ensure!(depth < model.dims.layers, "image features cannot go {depth} layers deep");
-    model.declare(|traits| traits.input_width *= 1 + depth);
+    ensure!(depth < model.hparams.n_layer, "image features cannot go {depth} layers deep");
+    model.declare(|traits| traits.n_embd_inp *= 1 + depth);
     let body = Transformer::encoder(model, norm, |layer| {
         let features = (1..=depth).contains(&layer.index()).then(|| Embedding::deep_features(layer.index()));
-        Ok((features, qwen3_layer(layer, norm, RopeMode::InterleavedSections)?))
+        Ok((features, qwen3_layer(layer, norm, RopeMode::IMRope)?))
     })?;
     Transformer { pooler: Pooler::load(model, Classifier::of_answers(model)?)?, ..body.with_partial_head(model, true)? }
         .boxed()
@@ -84,9 +84,9 @@ fn grove(model: &Scope<'_>) -> Assembled {
     let (group_len, group_scale): (usize, f32) = (keys.get("experts_per_group")?, keys.get("expert_group_scale")?);
     ensure!(group_len > 0, "a group of experts cannot be empty");
     Transformer::decoder(model, norm, |layer| {
-        let (spec, n_groups) = (ExpertsSpec::of(layer)?, model.dims.experts / group_len);
+        let (spec, n_groups) = (ExpertsSpec::of(layer)?, model.hparams.n_expert / group_len);
         let hidden =
-            keys.optional("expert_chunk_feed_forward_length")?.filter(|&it| it > 0).unwrap_or(model.dims.key_size);
+            keys.optional("expert_chunk_feed_forward_length")?.filter(|&it| it > 0).unwrap_or(model.hparams.head_dim_k);
         let small = FeedForwardSpec { hidden, suffix: "_chexps", ..spec.expert }.load_stacked(layer, n_groups)?;
         let small_router = RouterSpec { used: spec.router.used.min(n_groups), ..spec.router }.load(layer)?;
         let experts = spec.load(layer)?;
@@ -97,28 +97,29 @@ fn grove(model: &Scope<'_>) -> Assembled {
                 .route_logits(pass, logits, |ids| (ids.cast(Type::F32) * (group_len as f32).recip()).cast(Type::I32));
             mixed + Route::sum(small.apply(pass, mixed.unflatten(1, 1), Some(route.ids)) * route.weights) * group_scale
         });
-        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Halves)?.normed(norm).load(layer)?, both)
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Neox)?.normed(norm).load(layer)?, both)
     })?
     .boxed()
 }
 
 /// Half of each head turns with time, and a quarter each with height and width, which are 0 for text.
 fn sensenova(model: &Scope<'_>) -> Assembled {
-    let (size, spatial_base) = (model.dims.key_size, model.keys.get("rope.freq_base_spatial")?);
+    let (size, spatial_base) = (model.hparams.head_dim_k, model.keys.get("rope.freq_base_spatial")?);
     let halves = NormKind::RmsOfRuns(NormKind::rms(model)?.epsilon(), size / 2);
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let rope = Rope { mode: Halves, ..Rope::load(layer, RopeMode::Sections)?.plain() };
+        let rope = Rope { mode: Neox, ..Rope::load(layer, RopeMode::MRope)?.plain() };
         let turn = move || {
             step(move |pass, x| {
                 (0..3).fold(x, |x, axis| {
-                    let on_axis =
-                        move |entry: &Entry| if axis > 0 && entry.token.is_some() { 0 } else { entry.positions[axis] };
+                    let on_axis = move |entry: &BatchToken| {
+                        if axis > 0 && entry.token.is_some() { 0 } else { entry.positions[axis] }
+                    };
                     let own = match axis {
                         0 => Rope { dims: size / 2, ..rope },
                         _ => Rope { dims: size / 4, offset: (axis + 1) * size / 4, base: Some(spatial_base), ..rope },
                     };
-                    own.rotate(pass, x, pass.per_entry(["inp_time", "inp_height", "inp_width"][axis], on_axis))
+                    own.rotate(pass, x, pass.per_token(["inp_time", "inp_height", "inp_width"][axis], on_axis))
                 })
             })
         };

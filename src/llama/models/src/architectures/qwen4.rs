@@ -7,7 +7,7 @@ pub const ALL: Family = &[("qwen4exp", qwen4)];
 
 /// A norm of each stream, with weights of its own. The result is `[width, streams, entries]`.
 fn stream_norm(scope: &Scope<'_>, name: &str, norm: NormKind, streams: usize) -> Result<impl Block + use<>> {
-    let shape = [scope.dims.width, streams];
+    let shape = [scope.hparams.n_embd, streams];
     let gain = scope.reshaped(&format!("{name}.weight"), shape)?;
     Ok(step(move |pass, x| norm.forward(pass, x.unflatten(0, shape[0])) * pass.weight(gain).reshape(shape)))
 }
@@ -19,7 +19,7 @@ fn gated(
     streams: usize,
     branch: Option<Box<dyn Block>>,
 ) -> Result<impl Block + use<>> {
-    let (all, rank) = (streams * scope.dims.width, scope.size("hyper_connection.low_rank")?);
+    let (all, rank) = (streams * scope.hparams.n_embd, scope.size("hyper_connection.low_rank")?);
     let joined = scope.has("down_inject.weight");
     let down = if joined {
         Linear::plain(scope, "down_inject", [all, rank + streams])
@@ -32,18 +32,18 @@ fn gated(
         let normed = norm.forward(pass, x);
         let project = |matrix: Linear| matrix.forward(pass, normed.flatten_rows()) * (streams as f32).recip();
         let low = project(down);
-        let input =
-            normed.gate_streams(up.forward(pass, low.narrow(0, 0, rank).unary(Unary::SILU)).reshape(normed.shape()));
+        let input = normed
+            .dsv4_hc_pre_gated(up.forward(pass, low.narrow(0, 0, rank).unary(Unary::SILU)).reshape(normed.shape()));
         let Some(branch) = &branch else { return input };
         let shares = shares.map_or_else(|| low.narrow(0, rank, streams), project).unary(Unary::SIGMOID) * 2.0;
-        x.reshape(normed.shape()).add_to_streams(branch.forward(pass, input), shares, None).flatten_rows()
+        x.reshape(normed.shape()).dsv4_hc_post(branch.forward(pass, input), shares, None).flatten_rows()
     }))
 }
 
 /// Adds what a table has for the last few tokens, and a convolution of that whose taps lie a run apart.
 fn run_embedding(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Option<impl Block + use<>>> {
     let Some(ngrams) = NGrams::load(layer)? else { return Ok(None) };
-    let (own, width, end) = (layer.within("ple_"), layer.dims.width, layer.keys.get::<i32>("ple.eos_token_id")?);
+    let (own, width, end) = (layer.within("ple_"), layer.hparams.n_embd, layer.keys.get::<i32>("ple.eos_token_id")?);
     let image = layer.keys.optional("ple.image_token_id")?.filter(|&it| it != 0).unwrap_or(end);
     let (taps, gap) = (layer.size("ple.conv_kernel")?, layer.size("ple.ngram_size")?);
     ensure!(taps > 1, "a convolution cannot have {taps} taps");
@@ -68,11 +68,12 @@ fn run_embedding(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Op
         let gated = (value.forward(pass, rows).unflatten(1, 1).repeat(products.shape()) * signed_root_gate(products))
             .flatten_rows();
         let (normed, kernel) =
-            (before.forward(pass, gated).flatten_rows(), pass.weight(kernel).cast(Type::F32).transpose().copy());
+            (before.forward(pass, gated).flatten_rows(), pass.weight(kernel).cast(Type::F32).transpose().cont());
         let convolved = by_group(pass, |group| {
             let steps = tail.extend(pass, group, normed);
-            let term =
-                |tap: usize| steps.narrow(0, tap * gap, group.slice_len).transpose().copy() * kernel.narrow(1, tap, 1);
+            let term = |tap: usize| {
+                steps.narrow(0, tap * gap, group.n_seq_tokens).transpose().cont() * kernel.narrow(1, tap, 1)
+            };
             (1..taps).fold(term(0), |sum, tap| sum + term(tap))
         });
         x + gated + convolved.unary(Unary::SILU)
@@ -80,9 +81,8 @@ fn run_embedding(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Op
 }
 
 fn qwen4(model: &Scope<'_>) -> Assembled {
-    let (norm, mode, (streams, spread)) =
-        (NormKind::rms(model)?, RopeMode::InterleavedSections, spread_streams(model)?);
-    model.declare(|traits| traits.output_width = streams * model.dims.width);
+    let (norm, mode, (streams, spread)) = (NormKind::rms(model)?, RopeMode::IMRope, spread_streams(model)?);
+    model.declare(|traits| traits.n_embd_out = streams * model.hparams.n_embd);
     let mut decoder = Transformer::layered(model, norm, |layer| {
         let mixer = if is_linear(layer, 4)? {
             qwen_delta(layer, norm, false, norm.epsilon(), Unary::SIGMOID)?.boxed()
@@ -99,7 +99,7 @@ fn qwen4(model: &Scope<'_>) -> Assembled {
             (half("hc_attn_", mixer)?, half("hc_ffn_", qwen_feed_forward(layer)?)?),
         ))
     })?;
-    for (predictor, index) in decoder.predictors.iter_mut().zip(model.dims.layers..) {
+    for (predictor, index) in decoder.predictors.iter_mut().zip(model.hparams.n_layer..) {
         predictor.finish = Some(Steps::of(gated(&model.layer(index).within("nextn.hc_head_"), norm, streams, None)?));
     }
     if !model.predicts() {

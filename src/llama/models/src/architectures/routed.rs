@@ -3,9 +3,9 @@
 use super::prelude::*;
 
 pub const ALL: Family = &[
-    ("dots1", |model| routed(model, Halves, true, Gating::Softmax)),
+    ("dots1", |model| routed(model, Neox, true, Gating::Softmax)),
     ("bailingmoe", bailing),
-    ("bailingmoe2", |model| routed(model, Halves, true, Gating::Sigmoid)),
+    ("bailingmoe2", |model| routed(model, Neox, true, Gating::Sigmoid)),
     ("ernie4_5-moe", ernie),
     ("minimax-m2", minimax2),
     ("arctic", arctic),
@@ -38,9 +38,9 @@ pub fn experts_over_dense(layer: &Scope<'_>, experts: ExpertsSpec) -> Result<Box
 }
 
 fn bailing(model: &Scope<'_>) -> Assembled {
-    let (norm, size) = (NormKind::rms(model)?, model.dims.rope_dims);
+    let (norm, size) = (NormKind::rms(model)?, model.hparams.n_rot);
     Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { key_size: size, value_size: size, ..AttentionSpec::rotary(layer, Adjacent)? };
+        let attention = AttentionSpec { key_size: size, value_size: size, ..AttentionSpec::rotary(layer, Normal)? };
         let experts = ExpertsSpec::from_file(layer, Gating::Softmax)?;
         let router = RouterSpec { gating: Gating::Softmax, preference: Bias::Unusual, ..experts.router };
         Layer::pre_norm(layer, norm, attention.load(layer)?, ExpertsSpec { router, ..experts }.load(layer)?)
@@ -54,12 +54,7 @@ fn ernie(model: &Scope<'_>) -> Assembled {
         layer.ignore(&["attn_output.bias"]);
         let router = RouterSpec { preference: Bias::Optional, ..RouterSpec::of(layer) };
         let experts = ExpertsSpec { router, ..ExpertsSpec::from_file(layer, Gating::Softmax)? };
-        Layer::pre_norm(
-            layer,
-            norm,
-            AttentionSpec::rotary(layer, Adjacent)?.load(layer)?,
-            experts.load_or_dense(layer)?,
-        )
+        Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Normal)?.load(layer)?, experts.load_or_dense(layer)?)
     })?
     .boxed()
 }
@@ -67,7 +62,7 @@ fn ernie(model: &Scope<'_>) -> Assembled {
 fn minimax2(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { norm: Some((norm, NormSpan::Row)), ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { norm: Some((norm, NormSpan::Row)), ..AttentionSpec::rotary(layer, Neox)? };
         let router = RouterSpec { gating: Gating::Sigmoid, preference: Bias::Required, ..RouterSpec::of(layer) };
         let experts = ExpertsSpec { router: router.gated_by_file(layer)?, ..ExpertsSpec::of(layer)? };
         Layer::pre_norm(layer, norm, attention.load(layer)?, experts.load(layer)?)
@@ -79,8 +74,8 @@ fn minimax2(model: &Scope<'_>) -> Assembled {
 fn arctic(model: &Scope<'_>) -> Assembled {
     let norm = NormKind::rms(model)?;
     Transformer::decoder(model, norm, |layer| {
-        let small = FeedForwardSpec { hidden: model.dims.width, ..FeedForwardSpec::of(layer) }.load(layer)?;
-        let dense = Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Adjacent)?.load(layer)?, small)?;
+        let small = FeedForwardSpec { hidden: model.hparams.n_embd, ..FeedForwardSpec::of(layer) }.load(layer)?;
+        let dense = Layer::pre_norm(layer, norm, AttentionSpec::rotary(layer, Normal)?.load(layer)?, small)?;
         let experts = (norm.named(layer, "ffn_norm_exps")?, ExpertsSpec::of(layer)?.load(layer)?);
         Ok(step(move |pass, x| {
             let [x, input] = pass.crop([dense.mixing[0].forward(pass, x), x]);
@@ -94,8 +89,8 @@ fn arctic(model: &Scope<'_>) -> Assembled {
 fn grok(model: &Scope<'_>) -> Assembled {
     let (keys, norm, ramp) = (model.keys, NormKind::rms(model)?, RopeRequest::ramp(model.keys)?);
     let rope = RopeRequest {
-        extrapolation: keys.optional("rope.scaling.yarn_ext_factor")?.filter(|&factor| factor >= 0.0),
-        magnitude: keys.optional("rope.scaling.yarn_attn_factor")?,
+        ext_factor: keys.optional("rope.scaling.yarn_ext_factor")?.filter(|&factor| factor >= 0.0),
+        attn_factor: keys.optional("rope.scaling.yarn_attn_factor")?,
         beta_fast: ramp.beta_fast.or(Some(8.0)),
         ..ramp
     };
@@ -103,7 +98,7 @@ fn grok(model: &Scope<'_>) -> Assembled {
     let (scale, soft_cap) =
         (keys.or("attention.output_scale", 128f32.sqrt().recip())?, keys.or("attn_logit_softcapping", 30.0)?);
     let mut decoder = Transformer::decoder(model, norm, |layer| {
-        let attention = AttentionSpec { scale: Some(scale), soft_cap, ..AttentionSpec::rotary(layer, Halves)? };
+        let attention = AttentionSpec { scale: Some(scale), soft_cap, ..AttentionSpec::rotary(layer, Neox)? };
         let mut experts = ExpertsSpec::of(layer)?.activated(Activation::Gelu).load(layer)?;
         experts.shared =
             layer.offers("ffn_up.weight").then(|| FeedForward::geglu(layer).map(Block::boxed)).transpose()?;
@@ -120,7 +115,7 @@ fn grok(model: &Scope<'_>) -> Assembled {
 
 /// Attention whose values come from experts too, in the layers that have any.
 fn horizon_attention(layer: &Scope<'_>, epsilon: f32, experts: RouterSpec) -> Result<Box<dyn Block>> {
-    let mut spec = AttentionSpec { bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Halves)? };
+    let mut spec = AttentionSpec { bias: Bias::Unusual, ..AttentionSpec::rotary(layer, Neox)? };
     let flat = layer.shape("attn_q_norm.weight").map(|shape| shape[1] == 1);
     let by_head = (NormKind::RmsOfRuns(epsilon, spec.key_size), NormSpan::Row);
     spec.norm = flat.map(|flat| if flat { by_head } else { (NormKind::Rms(epsilon), NormSpan::EachHead) });
@@ -151,7 +146,7 @@ fn horizon(model: &Scope<'_>) -> Assembled {
     let (epsilon, ramp) = (NormKind::rms(model)?.epsilon(), RopeRequest::ramp(model.keys)?);
     let norm = NormKind::RmsOfRuns(
         epsilon,
-        model.dims.width / model.keys.or::<usize>("attention.group_norm_groups", 1)?.max(1),
+        model.hparams.n_embd / model.keys.or::<usize>("attention.group_norm_groups", 1)?.max(1),
     );
     model.declare(|traits| traits.rope = ramp);
     Transformer::decoder(model, norm, |layer| {

@@ -18,16 +18,16 @@ struct Part<'a>(Scope<'a>);
 
 impl Part<'_> {
     fn vector(&self, name: &str) -> Result<Weight> {
-        self.0.weight(&format!("{name}.weight"), [self.0.dims.width])
+        self.0.weight(&format!("{name}.weight"), [self.0.hparams.n_embd])
     }
 
     fn square(&self, name: &str) -> Result<Linear> {
-        Linear::plain(&self.0, name, [self.0.dims.width; 2])
+        Linear::plain(&self.0, name, [self.0.hparams.n_embd; 2])
     }
 
     /// Two matrices, with `between` applied to the first one's result.
     fn low_rank(&self, name: &str, rank: usize, between: Option<Unary>) -> Result<impl Block + use<>> {
-        let (scope, width) = (&self.0, self.0.dims.width);
+        let (scope, width) = (&self.0, self.0.hparams.n_embd);
         let down = Linear::plain(scope, &format!("{name}1"), [width, rank])?;
         let up = Linear::plain(scope, &format!("{name}2"), [rank, width])?;
         Ok((down, (step(move |_, x| between.map_or(x, |function| x.unary(function))), up)))
@@ -40,27 +40,28 @@ impl Part<'_> {
     }
 
     fn head_size(&self) -> Result<usize> {
-        let (size, width) = (self.0.keys.get("wkv.head_size")?, self.0.dims.width);
+        let (size, width) = (self.0.keys.get("wkv.head_size")?, self.0.hparams.n_embd);
         ensure!(size > 0 && width.is_multiple_of(size), "a width of {width} cannot have heads of {size}");
         Ok(size)
     }
 
     fn head_norm(&self) -> Result<impl Block + use<>> {
         let (size, gain, bias) =
-            (self.head_size()?, self.vector("ln")?, self.0.weight("ln.bias", [self.0.dims.width])?);
+            (self.head_size()?, self.vector("ln")?, self.0.weight("ln.bias", [self.0.hparams.n_embd])?);
         Ok(step(move |pass, x| {
-            x.unflatten(0, size).layer_norm(HEAD_EPSILON).flatten_rows() * pass.weight(gain) + pass.weight(bias)
+            x.unflatten(0, size).norm(HEAD_EPSILON).flatten_rows() * pass.weight(gain) + pass.weight(bias)
         }))
     }
 }
 
 /// One of the vectors in `[width, 1, 1, vectors]`.
-fn nth<'g>(pass: &Pass<'g>, vectors: Weight, index: usize) -> Tensor<'g> {
+fn nth<'g>(pass: &GraphBuilder<'g>, vectors: Weight, index: usize) -> Tensor<'g> {
     pass.weight(vectors).narrow(3, index, 1)
 }
 
 fn channel_mix(layer: &Scope<'_>, gated: bool) -> Result<Box<dyn Block>> {
-    let (part, width, hidden) = (Part(layer.within("channel_mix_")), layer.dims.width, layer.of(&layer.dims.hidden));
+    let (part, width, hidden) =
+        (Part(layer.within("channel_mix_")), layer.hparams.n_embd, layer.of(&layer.hparams.n_ff));
     let (tail, blend) = (Tail::load(layer, 1, width), part.vector("lerp_k")?);
     let (up, down) =
         (Linear::plain(&part.0, "key", [width, hidden])?, Linear::plain(&part.0, "value", [hidden, width])?);
@@ -76,10 +77,10 @@ fn channel_mix(layer: &Scope<'_>, gated: bool) -> Result<Box<dyn Block>> {
 
 /// Without the bonus for the current token that `original` models have, it is gated linear attention.
 fn time_mix6(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
-    let (part, width) = (Part(layer.within("time_mix_")), layer.dims.width);
+    let (part, width) = (Part(layer.within("time_mix_")), layer.hparams.n_embd);
     let (scope, size, rank): (_, _, usize) = (&part.0, part.head_size()?, layer.keys.get("time_mix_extra_dim")?);
     let (heads, tail, state) = (width / size, Tail::load(layer, 1, width), State::load(layer, width * size));
-    let key_heads = Some(layer.of(&layer.dims.kv_heads)).filter(|&count| count > 0).unwrap_or(heads);
+    let key_heads = Some(layer.of(&layer.hparams.n_head_kv)).filter(|&count| count > 0).unwrap_or(heads);
     let blends: Vec<(Weight, usize)> = match scope.optional("lerp_fused.weight", [width, 1, 1, 5])? {
         Some(fused) => (0..5).map(|index| (fused, index)).collect(),
         None => "wkvrg".chars().map(|it| Ok((part.vector(&format!("lerp_{it}"))?, 0))).collect::<Result<_>>()?,
@@ -99,7 +100,7 @@ fn time_mix6(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
     let mix = step(move |pass, x| {
         let (change, n) = (tail.previous(pass, x) - x, x.dim(1));
         let hidden = down.forward(pass, change * pass.weight(first_blend) + x).unary(Unary::TANH);
-        let offsets = pass.weight(up).matmul(hidden.unflatten(0, rank).permute([0, 2, 1, 3]).copy());
+        let offsets = pass.weight(up).mul_mat(hidden.unflatten(0, rank).permute([0, 2, 1, 3]).cont());
         let [w, k, v, r, g] =
             std::array::from_fn(|at| (offsets.narrow(2, at, 1) + nth(pass, blends[at].0, blends[at].1)) * change + x);
         let [k, v] = [keys.forward(pass, k), values.forward(pass, v)].map(|it| {
@@ -111,8 +112,8 @@ fn time_mix6(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
             let (before, operands) =
                 (state.read(pass, group), operands.map(|it| in_group(it.unflatten(0, size), group, 2)));
             let results = match bonus {
-                Some(bonus) => before.wkv6(operands, pass.weight(bonus)),
-                None => before.linear_attention(operands, (size as f32).sqrt().recip()),
+                Some(bonus) => before.rwkv_wkv6(operands, pass.weight(bonus)),
+                None => before.gated_linear_attn(operands, (size as f32).sqrt().recip()),
             };
             state.keep(pass, group, results)
         });
@@ -125,7 +126,7 @@ fn time_mix6(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
 /// Only `original` models are sure to have the gate and the norm.
 fn time_mix7(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
     const FIRST_VALUES: &str = "the first layer's values";
-    let (part, width) = (Part(layer.within("time_mix_")), layer.dims.width);
+    let (part, width) = (Part(layer.within("time_mix_")), layer.hparams.n_embd);
     let (scope, size) = (&part.0, part.head_size()?);
     let rank = |name: &str| layer.keys.get(&format!("attention.{name}_lora_rank"));
     let (tail, state) = (Tail::load(layer, 1, width), State::load(layer, width * size));
@@ -155,12 +156,12 @@ fn time_mix7(layer: &Scope<'_>, original: bool) -> Result<Box<dyn Block>> {
             None => pass.remember(FIRST_VALUES, v),
         }
         let (rate, boosted) = (to_rate.forward(pass, blended(4)), k * pass.weight(boost));
-        let removed = (k * pass.weight(removal)).unflatten(0, size).unit_rows(1e-12);
+        let removed = (k * pass.weight(removal)).unflatten(0, size).l2_norm(1e-12);
         let [r, k, v, decay, rate] =
             [r, k + (rate * boosted - boosted), v, decay, rate].map(|it| it.unflatten(0, size));
         let operands = [r, k, v, decay, removed * -1.0, removed * rate];
         let y = by_group(pass, |group| {
-            state.keep(pass, group, state.read(pass, group).wkv7(operands.map(|it| in_group(it, group, 2))))
+            state.keep(pass, group, state.read(pass, group).rwkv_wkv7(operands.map(|it| in_group(it, group, 2))))
         });
         let y = norm.forward(pass, y) + (v * (k * r * pass.weight(bonus).unflatten(0, size)).sum_rows()).flatten_rows();
         output.forward(pass, gate.as_ref().map_or(y, |gate| y * gate.forward(pass, blended(5))))

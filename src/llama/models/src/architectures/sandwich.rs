@@ -14,7 +14,7 @@ pub const ALL: Family = &[
 
 /// Norms on the heads, and the layer's window if it has one.
 pub fn attention(layer: &Scope<'_>, windows: &Windows, style: WindowRope) -> Result<AttentionSpec> {
-    AttentionSpec::rotary(layer, Halves)?.normed(NormKind::rms(layer)?).within(layer, windows.at(layer), style)
+    AttentionSpec::rotary(layer, Neox)?.normed(NormKind::rms(layer)?).within(layer, windows.at(layer), style)
 }
 
 fn afmoe(model: &Scope<'_>) -> Assembled {
@@ -29,7 +29,7 @@ fn afmoe(model: &Scope<'_>) -> Assembled {
             ExpertsSpec::from_file(layer, Gating::Sigmoid)?.load_or_dense(layer)?,
         )
     })?;
-    decoder.embedding.scale = (model.dims.width as f32).sqrt();
+    decoder.embedding.scale = (model.hparams.n_embd as f32).sqrt();
     decoder.boxed()
 }
 

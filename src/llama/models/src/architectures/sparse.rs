@@ -49,7 +49,7 @@ fn hunyuan(model: &Scope<'_>) -> Assembled {
     model.ignore_factors("output");
     let decoder = Transformer::decoder(model, norm, |layer| {
         layer.ignore_factors("attn_gate");
-        let rope = Rope::load(layer, Adjacent)?;
+        let rope = Rope::load(layer, Normal)?;
         let spec = LatentSpec { sinks: true, ..LatentSpec::of(layer, norm, Some(rope))? };
         let mut attention = spec.load(layer)?;
         attention.gate = Some(sigmoid_gate(layer, attention.mixed_width())?);
@@ -70,8 +70,8 @@ fn hunyuan(model: &Scope<'_>) -> Assembled {
 fn minimax(model: &Scope<'_>) -> Assembled {
     let (norm, n_dense) = (NormKind::rms(model)?, model.keys.or("leading_dense_block_count", 0)?);
     Transformer::decoder(model, norm, |layer| {
-        let (rope, activation) = (Rope::load(layer, Halves)?, Activation::SteepSilu);
-        let mut attention = AttentionSpec::rotary(layer, Halves)?.normed(norm).load(layer)?;
+        let (rope, activation) = (Rope::load(layer, Neox)?, Activation::SteepSilu);
+        let mut attention = AttentionSpec::rotary(layer, Neox)?.normed(norm).load(layer)?;
         attention.scores.selective = layer.setting("attention.indexer.types")?.unwrap_or(layer.index() >= n_dense);
         let indexer = attention.scores.selective.then(|| BlockIndexer::load(layer, norm, rope)).transpose()?;
         let mixer = step(move |pass, x| {
@@ -92,7 +92,7 @@ fn sharpening(scope: &Scope<'_>, name: &str, heads: usize) -> Result<impl Block 
     let (slope, offset) =
         (scope.weight(&format!("{name}.weight"), [heads])?, scope.weight(&format!("{name}.bias"), [heads])?);
     Ok(step(move |pass, q| {
-        let logarithms = pass.per_entry("inp_log_position", |entry| (entry.positions[0] as f32).ln_1p());
+        let logarithms = pass.per_token("inp_log_position", |entry| (entry.positions[0] as f32).ln_1p());
         let factors = logarithms.unflatten(0, 1).repeat([heads, q.dim(2)]) * pass.weight(slope) + pass.weight(offset);
         q * factors.unflatten(0, 1)
     }))
@@ -100,7 +100,7 @@ fn sharpening(scope: &Scope<'_>, name: &str, heads: usize) -> Result<impl Block 
 
 /// Some layers have no positions, and some read the cache of an earlier one.
 fn mistral(model: &Scope<'_>) -> Assembled {
-    let (dims, norm, layer_norm) = (model.dims, NormKind::rms(model)?, NormKind::layer(model)?);
+    let (dims, norm, layer_norm) = (model.hparams, NormKind::rms(model)?, NormKind::layer(model)?);
     let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)?;
     model.declare(|traits| traits.yarn_multipliers = Some([1.0, multiplier]));
     model.ignore_factors("output");
@@ -108,18 +108,18 @@ fn mistral(model: &Scope<'_>) -> Assembled {
     let decoder = Transformer::decoder(model, norm, |layer| {
         layer.ignore_factors("attn_q");
         let turns = layer.setting("attention.rope_pattern")?.unwrap_or(true);
-        let rope = Some(Rope::load(layer, Adjacent)?).filter(|_| turns);
+        let rope = Some(Rope::load(layer, Normal)?).filter(|_| turns);
         let source = layer.setting::<usize>("attention.kv_source_map")?.filter(|&source| source != layer.index());
         let source =
             source.map(|it| earlier.get(it).copied().context("a layer reads the cache of a later one")).transpose()?;
-        let [shared_size, padding] = if turns { [dims.rope_dims, 0] } else { [0, dims.rope_dims] };
+        let [shared_size, padding] = if turns { [dims.n_rot, 0] } else { [0, dims.n_rot] };
         let spec = LatentSpec { query_rank: 0, shared_size, padding, source, ..LatentSpec::of(layer, norm, rope)? };
         let mut attention = spec.load(layer)?;
         attention.query_steps.push(sharpening(layer, "attn_ssmax", spec.heads)?);
         select(layer, &mut attention, || {
             let (own, epsilon) = (layer.within("indexer."), layer_norm.epsilon());
             let mut indexer =
-                IndexerSpec { query_rank: dims.width, rope, epsilon, rotation: Rotation::Always }.load(layer)?;
+                IndexerSpec { query_rank: dims.n_embd, rope, epsilon, rotation: Rotation::Always }.load(layer)?;
             indexer.queries.prepend(layer_norm.named(&own, "q_norm")?);
             indexer.queries.push(sharpening(&own, "ssmax", layer.size("attention.indexer.head_count")?)?);
             Ok(indexer)

@@ -15,11 +15,11 @@ pub const ALL: Family = &[
 
 /// From `[width, streams, entries]` and `[streams, sums, entries]` to the weighted sums, each after the other in a row.
 fn blend<'g>(streams: Tensor<'g>, weights: Tensor<'g>) -> Tensor<'g> {
-    streams.transpose().copy().matmul(weights.contiguous()).flatten_rows()
+    streams.transpose().cont().mul_mat(weights.contiguous()).flatten_rows()
 }
 
 fn kimi_feed_forward(layer: &Scope<'_>, norm: NormKind) -> Result<Box<dyn Block>> {
-    let (keys, width) = (layer.keys, layer.dims.width);
+    let (keys, width) = (layer.keys, layer.hparams.n_embd);
     let activation =
         Activation::Situ { beta: keys.get("activation.situ_beta")?, limit: keys.get("activation.situ_linear_beta")? };
     if !ExpertsSpec::present(layer)? {
@@ -43,15 +43,15 @@ fn kimi_feed_forward(layer: &Scope<'_>, norm: NormKind) -> Result<Box<dyn Block>
 /// The stream is banked and begun anew every few layers. Each branch attends over the bank and the stream.
 fn kimi(model: &Scope<'_>, indexed: bool) -> Assembled {
     let (norm, period): (_, usize) = (NormKind::rms(model)?, model.keys.get("attn_res.block_size")?);
-    let reader = |scope: &Scope<'_>, name: &str, wanted: bool| {
-        let query =
-            (period > 0).then(|| scope.weight(&format!("{name}_res_score.weight"), [model.dims.width])).transpose()?;
-        anyhow::Ok(
-            query.filter(|_| wanted).map(|query| {
+    let reader =
+        |scope: &Scope<'_>, name: &str, wanted: bool| {
+            let query = (period > 0)
+                .then(|| scope.weight(&format!("{name}_res_score.weight"), [model.hparams.n_embd]))
+                .transpose()?;
+            anyhow::Ok(query.filter(|_| wanted).map(|query| {
                 step(move |pass, x| Bank::attend(Bank::with(pass, x), pass.weight(query), norm.epsilon()))
-            }),
-        )
-    };
+            }))
+        };
     model.ignore_factors("output");
     Transformer::decoder(model, norm, |layer| {
         let index = layer.index();
@@ -83,7 +83,7 @@ fn kimi(model: &Scope<'_>, indexed: bool) -> Assembled {
             let x = if banks { mixed } else { x + mixed };
             x + pointwise.forward(pass, x)
         });
-        Ok((own, (index + 1 == model.dims.layers).then(|| reader(model, "output", true)).transpose()?.flatten()))
+        Ok((own, (index + 1 == model.hparams.n_layer).then(|| reader(model, "output", true)).transpose()?.flatten()))
     })?
     .boxed()
 }
@@ -105,13 +105,13 @@ fn limite_attention(
         let (projected, n) = (attention.projections.apply(pass, x), x.dim(1));
         let [q, k, mut v] = [0, 1, 2].map(|part| attention.prepare(pass, part, projected[part]));
         if let Some(gate) = gate {
-            let learned = pass.weight(table).rows(Embedding::ids(pass)).unflatten(0, size);
+            let learned = pass.weight(table).get_rows(Embedding::ids(pass)).unflatten(0, size);
             v = v + learned * gate.forward(pass, x).unary(Unary::SIGMOID).unflatten(0, 1);
         }
         let mut mixed = attention.scores.attend(pass, [q, k, v]);
         if let Some(share) = share {
             let y = mixed.reshape([size, heads / kv_heads, kv_heads, n]);
-            let own = v.unit_rows(least).unflatten(1, 1).repeat(y.shape());
+            let own = v.l2_norm(least).unflatten(1, 1).repeat(y.shape());
             let along = (y * own).sum_rows() * pass.weight(share).reshape([1, heads / kv_heads, kv_heads]);
             mixed = (y - own * along).reshape(mixed.shape());
         }
@@ -121,13 +121,13 @@ fn limite_attention(
 
 /// Some layers start from blends of the inputs of earlier ones: one for attention, and one for the stream.
 fn limite(model: &Scope<'_>) -> Assembled {
-    let (keys, dims, norm, windows) = (model.keys, model.dims, NormKind::rms(model)?, Windows::sliding(model, 4)?);
+    let (keys, dims, norm, windows) = (model.keys, model.hparams, NormKind::rms(model)?, Windows::sliding(model, 4)?);
     let (n_taps, all_taps) =
         (keys.or::<usize>("mudd.tap_count", 0)?, keys.list::<i32>("mudd.tap_indices")?.unwrap_or_default());
-    let table = model.at(Site::Input).weight("value_embd.weight", [dims.kv_heads[0] * dims.value_size, dims.vocab])?;
+    let table =
+        model.at(Site::Input).weight("value_embd.weight", [dims.n_head_kv[0] * dims.head_dim_v, dims.n_vocab])?;
     let mut decoder = Transformer::bare(model, |layer| {
-        let spec =
-            AttentionSpec { scale: Some(keys.get("attention.scale")?), ..AttentionSpec::rotary(layer, Adjacent)? };
+        let spec = AttentionSpec { scale: Some(keys.get("attention.scale")?), ..AttentionSpec::rotary(layer, Normal)? };
         let spec = AttentionSpec { window: windows.at(layer), ..spec }.turning_in_windows();
         let (attention, feed_forward) = (limite_attention(layer, norm, spec, table)?, FeedForward::swiglu(layer)?);
         let kept = [layer.weight("attn_resid_scale.weight", [1])?, layer.weight("ffn_resid_scale.weight", [1])?];
@@ -136,7 +136,7 @@ fn limite(model: &Scope<'_>) -> Assembled {
         let load_shares = || {
             let hidden = keys.get("mudd.feed_forward_length")?;
             let down =
-                (Linear::plain(layer, "mudd_down", [dims.width, hidden])?, step(|_, x| x.unary(Unary::GELU_ERF)));
+                (Linear::plain(layer, "mudd_down", [dims.n_embd, hidden])?, step(|_, x| x.unary(Unary::GELU_ERF)));
             anyhow::Ok(((norm, down), Linear::load(layer, "mudd_up", [hidden, 2 * n_taps], Bias::Required)?))
         };
         let shares = taps.first().is_some_and(|&tap| tap >= 0).then(load_shares).transpose()?;
@@ -153,7 +153,7 @@ fn limite(model: &Scope<'_>) -> Assembled {
     })?;
     let cap = keys.list::<f32>("final_logit_sigmoid_capping")?.and_then(|it| <[f32; 3]>::try_from(it).ok());
     let cap = cap.filter(|it| it[0] != 0.0 && it[2] != 0.0).map(|[height, shift, spread]| {
-        step(move |_, x| x.affine(spread.recip(), shift / spread).unary(Unary::SIGMOID) * height)
+        step(move |_, x| x.scale_bias(spread.recip(), shift / spread).unary(Unary::SIGMOID) * height)
     });
     (decoder.embedding.norm, decoder.norm) = (Some(norm.bare()), Some(norm.bare()));
     Transformer { head: Some((Linear::head(model)?, cap).boxed()), ..decoder }.boxed()
@@ -187,7 +187,7 @@ fn xing(model: &Scope<'_>) -> Assembled {
     let (norm, yarn_multiplier) = (NormKind::rms(model)?, Some(yarn_multiplier(model, false)?));
     model.ignore_factors("output");
     let decoder = Transformer::decoder(model, norm, |layer| {
-        let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Adjacent)?))? };
+        let spec = LatentSpec { yarn_multiplier, ..LatentSpec::of(layer, norm, Some(Rope::load(layer, Normal)?))? };
         let experts = ExpertsSpec::from_file(layer, Gating::Softmax)?.load_or_dense(layer)?;
         connected_layer(layer, norm, Mixing::Transposed, spec.load(layer)?, experts)
     })?;

@@ -10,8 +10,8 @@ struct T5 {
 }
 
 impl Network for T5 {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        match pass.outline.stage {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
+        match pass.key.stage {
             Stage::Encode => self.encoder.forward(pass),
             Stage::Decode => self.decoder.forward(pass),
         }
@@ -33,9 +33,10 @@ fn t5_encoder(model: &Scope<'_>) -> Assembled {
 }
 
 fn half(model: &Scope<'_>, stage: Stage) -> Result<Transformer> {
-    let (width, norm, decodes) = (model.dims.width, NormKind::rms(model)?, stage == Stage::Decode);
+    let (width, norm, decodes) = (model.hparams.n_embd, NormKind::rms(model)?, stage == Stage::Decode);
     let half = model.within(if decodes { "dec." } else { "enc." });
-    let n_layers = if decodes { model.keys.or("decoder_block_count", model.dims.layers)? } else { model.dims.layers };
+    let n_layers =
+        if decodes { model.keys.or("decoder_block_count", model.hparams.n_layer)? } else { model.hparams.n_layer };
     let mut position_bias = None;
     let layers = Stack::load(&half, n_layers, |layer| {
         // Most files have a table in the first layer only, which serves them all.

@@ -9,7 +9,7 @@ fn talkie(model: &Scope<'_>) -> Assembled {
     let kind = NormKind::rms(model)?;
     let norm = kind.bare();
     let mut body = Transformer::bare(model, |layer| {
-        let spec = AttentionSpec::rotary(layer, Halves)?;
+        let spec = AttentionSpec::rotary(layer, Neox)?;
         let mut attention = spec.load(layer)?;
         attention.heads[0].push(kind.load_shaped(layer, "attn_q_norm", [1, spec.heads])?);
         attention.heads[1].push(norm);
@@ -28,7 +28,7 @@ fn chameleon(model: &Scope<'_>) -> Assembled {
     let body = Transformer::encoder(model, norm, |layer| {
         let spec = AttentionSpec {
             norm: Some((NormKind::Layer(1e-5), NormSpan::EachHead)),
-            ..AttentionSpec::rotary(layer, Adjacent)?
+            ..AttentionSpec::rotary(layer, Normal)?
         };
         let mut own = Layer::pre_norm(layer, norm, spec.load(layer)?, FeedForward::swiglu(layer)?)?;
         own.mixing
@@ -40,7 +40,7 @@ fn chameleon(model: &Scope<'_>) -> Assembled {
     })?;
     let text_only = step(|_, logits| {
         let (start, end) = (IMAGE_TOKENS.start, IMAGE_TOKENS.end);
-        let images = logits.narrow(0, start, end - start).affine(0.0, f32::MIN);
+        let images = logits.narrow(0, start, end - start).scale_bias(0.0, f32::MIN);
         logits.narrow(0, 0, start).concat(images, 0).concat(logits.narrow(0, end, logits.dim(0) - end), 0)
     });
     Transformer { head: Some((Linear::head(model)?, text_only).boxed()), ..body }.boxed()

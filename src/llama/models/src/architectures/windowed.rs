@@ -16,10 +16,10 @@ pub const ALL: Family = &[
 ];
 
 fn gpt_oss(model: &Scope<'_>) -> Assembled {
-    let (norm, windows, size) = (NormKind::rms(model)?, Windows::sliding(model, 2)?, model.dims.rope_dims);
+    let (norm, windows, size) = (NormKind::rms(model)?, Windows::sliding(model, 2)?, model.hparams.n_rot);
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["ffn_norm.weight"]);
-        let attention = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Trained)?;
+        let attention = AttentionSpec::rotary(layer, Neox)?.within(layer, windows.at(layer), WindowRope::Trained)?;
         let attention =
             AttentionSpec { key_size: size, value_size: size, sinks: true, output_bias: Bias::Required, ..attention };
         let router = RouterSpec {
@@ -40,7 +40,7 @@ fn mimo2(model: &Scope<'_>) -> Assembled {
     let value_scale = model.keys.factor("attention.value_scale")?;
     let decoder = Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["attn_q.bias", "attn_k.bias", "attn_v.bias"]);
-        let attention = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Local)?;
+        let attention = AttentionSpec::rotary(layer, Neox)?.within(layer, windows.at(layer), WindowRope::Local)?;
         let router = RouterSpec { gating: Gating::Sigmoid, preference: Bias::Optional, ..RouterSpec::of(layer) };
         let experts = match model.predicts() {
             true => FeedForward::swiglu(layer)?.boxed(),
@@ -60,7 +60,7 @@ fn mimo2(model: &Scope<'_>) -> Assembled {
 fn step35(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 4)?);
     let decoder = Transformer::decoder(model, norm, |layer| {
-        let mut spec = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Local)?;
+        let mut spec = AttentionSpec::rotary(layer, Neox)?.within(layer, windows.at(layer), WindowRope::Local)?;
         spec.rope = spec.rope.map(|rope| Rope { dims: rope.dims / if spec.window.is_some() { 1 } else { 2 }, ..rope });
         spec.norm = layer.offers("attn_q_norm.weight").then_some((norm, NormSpan::Head));
         spec.gate = layer.offers("attn_gate.weight").then_some((Unary::SIGMOID, GateSpan::Head));
@@ -78,7 +78,7 @@ fn normed(
     let norm = NormKind::rms(model)?;
     model.declare(|traits| traits.wide_sums = true);
     Transformer::decoder(model, norm, |layer| {
-        let (attention, experts) = load(layer, AttentionSpec::rotary(layer, Halves)?.normed(norm))?;
+        let (attention, experts) = load(layer, AttentionSpec::rotary(layer, Neox)?.normed(norm))?;
         Layer::pre_norm(layer, norm, attention.load(layer)?, experts.load_or_dense(layer)?)
     })?
     .boxed()
@@ -106,7 +106,7 @@ fn flint(model: &Scope<'_>) -> Assembled {
 }
 
 fn laguna(model: &Scope<'_>) -> Assembled {
-    let windows = Windows::new(model, Windows::size(model, 0)?.map(Window::Sliding), 4, true)?;
+    let windows = Windows::new(model, Windows::size(model, 0)?.map(Swa::Sliding), 4, true)?;
     let ramp = RopeRequest::ramp(model.keys)?;
     model.declare(|traits| traits.rope = ramp);
     normed(model, |layer, attention| {
@@ -129,11 +129,11 @@ fn maple(model: &Scope<'_>) -> Assembled {
 
 /// The router reads the layer's input, so that experts can be fetched from disk during attention.
 fn smallthinker(model: &Scope<'_>) -> Assembled {
-    let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(|_| Window::Sliding(4096)));
+    let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(|_| Swa::Sliding(4096)));
     let windows = Windows::new(model, window, 4, true)?;
     Transformer::decoder(model, norm, |layer| {
-        let spec = AttentionSpec::rotary(layer, Halves)?.within(layer, windows.at(layer), WindowRope::Trained)?;
-        let spec = spec.turning_if(window.is_none() || model.dims.layers == 4 || !layer.index().is_multiple_of(4));
+        let spec = AttentionSpec::rotary(layer, Neox)?.within(layer, windows.at(layer), WindowRope::Trained)?;
+        let spec = spec.turning_if(window.is_none() || model.hparams.n_layer == 4 || !layer.index().is_multiple_of(4));
         let mixing = Residual::pre_norm(norm.named(layer, "attn_norm")?, spec.load(layer)?);
         let experts = ExpertsSpec { router: RouterSpec::of(layer).gated_by_file(layer)?, ..ExpertsSpec::of(layer)? };
         let (before, experts) = (norm.named(layer, "ffn_norm")?, experts.activated(Activation::Relu).load(layer)?);

@@ -6,7 +6,7 @@ use ggml_client::{Tensor, Unary};
 use super::{
     Barrier, Bias, Block, Linear, NormKind, Projections, RelativeBias, Rope, RopeMode, Scores, Steps, WindowRope, step,
 };
-use crate::{CacheLayer, Pass, Rotation, Scope, Window};
+use crate::{GraphBuilder, KvLayer, Rotation, Scope, Swa};
 
 /// What the norms of queries and keys cover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ pub struct AttentionSpec {
     pub cached: bool,
     /// Whether keys that serve as values too are rotated in a quantized cache. Others always are.
     pub rotated: bool,
-    pub window: Option<Window>,
+    pub window: Option<Swa>,
     /// The factor of the scores, if it is not one over the root of the key size.
     pub scale: Option<f32>,
     pub soft_cap: f32,
@@ -64,13 +64,13 @@ pub struct AttentionSpec {
 impl AttentionSpec {
     /// Attention that knows nothing of positions.
     pub fn of(layer: &Scope<'_>) -> Self {
-        let dims = layer.dims;
+        let dims = layer.hparams;
         Self {
-            width: dims.width,
-            heads: layer.of(&dims.heads),
-            kv_heads: layer.of(&dims.kv_heads),
-            key_size: dims.key_size,
-            value_size: dims.value_size,
+            width: dims.n_embd,
+            heads: layer.of(&dims.n_head),
+            kv_heads: layer.of(&dims.n_head_kv),
+            key_size: dims.head_dim_k,
+            value_size: dims.head_dim_v,
             fused: false,
             bias: Bias::Optional,
             output_bias: Bias::Unusual,
@@ -105,7 +105,7 @@ impl AttentionSpec {
     }
 
     /// In a layer with a window: with that, and the sizes and RoPE that the file gives such layers.
-    pub fn within(self, layer: &Scope<'_>, window: Option<Window>, style: WindowRope) -> Result<Self> {
+    pub fn within(self, layer: &Scope<'_>, window: Option<Swa>, style: WindowRope) -> Result<Self> {
         if window.is_none() {
             return Ok(self);
         }
@@ -145,14 +145,14 @@ impl AttentionSpec {
         self.check_heads()?;
         let (value_size, windowed) = ((value_size > 0).then_some(value_size), window.is_some());
         let rotation = if value_size.is_some() || self.rotated { Rotation::IfQuantized } else { Rotation::Never };
-        let cache = CacheLayer {
+        let cache = KvLayer {
             layer: layer.index(),
-            windowed,
-            index: false,
+            is_swa: windowed,
+            is_indexer: false,
             rotation,
-            heads: kv_heads,
-            key_size,
-            value_size,
+            n_head_kv: kv_heads,
+            head_dim_k: key_size,
+            head_dim_v: value_size,
             rope,
         };
         let sinks = if self.sinks { Scope::optional } else { Scope::if_present };
@@ -248,25 +248,25 @@ pub struct Attention {
 
 impl Attention {
     /// From one projection's result to the heads that are attended with.
-    pub fn prepare<'g>(&self, pass: &Pass<'g>, part: usize, projected: Tensor<'g>) -> Tensor<'g> {
+    pub fn prepare<'g>(&self, pass: &GraphBuilder<'g>, part: usize, projected: Tensor<'g>) -> Tensor<'g> {
         let name = ["Qcur", "Kcur", "Vcur"][part];
         let rows = self.rows[part].forward(pass, pass.name(projected, name));
         pass.name(self.heads[part].forward(pass, rows.unflatten(0, self.head_sizes[part])), name)
     }
 
     /// Keeps the keys and values of `x`, which has no queries.
-    pub fn store<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) {
+    pub fn store<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) {
         let [_, k, v] = self.projections.apply(pass, x);
         self.scores.store(pass, [self.prepare(pass, 1, k), self.prepare(pass, 2, v)]);
     }
 
     /// All that follows the projections of `x`.
-    pub fn attend<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, projected: [Tensor<'g>; 3]) -> Tensor<'g> {
+    pub fn attend<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, projected: [Tensor<'g>; 3]) -> Tensor<'g> {
         self.finish(pass, x, self.scores.attend(pass, [0, 1, 2].map(|part| self.prepare(pass, part, projected[part]))))
     }
 
     /// All that follows the mixing of the values.
-    pub fn finish<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, mixed: Tensor<'g>) -> Tensor<'g> {
+    pub fn finish<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, mixed: Tensor<'g>) -> Tensor<'g> {
         let mixed = self.mixed.forward(pass, mixed);
         let mixed = self.gate.as_ref().map_or(mixed, |gate| apply_gate(mixed, gate.forward(pass, x)));
         pass.name(self.output.forward(pass, mixed), "attn_out")
@@ -282,7 +282,7 @@ pub fn apply_gate<'g>(mixed: Tensor<'g>, factors: Tensor<'g>) -> Tensor<'g> {
 }
 
 impl Block for Attention {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.attend(pass, x, self.projections.apply(pass, x))
     }
 }
@@ -295,8 +295,8 @@ pub struct CrossAttention {
 }
 
 impl Block for CrossAttention {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let shape = [x.dim(0), pass.outline.n_encoded];
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let shape = [x.dim(0), pass.key.n_encoded];
         let encoded = pass.input("inp_cross_embd", shape, |step, out| out.copy_from_slice(&step.encoded.rows));
         let [q, k, v] = &self.matrices;
         let [k, v] = Linear::apply_all([k, v], pass, encoded, None);

@@ -5,7 +5,7 @@ use ggml_client::Tensor;
 
 use super::selection::{self, Runs, Selector, closed, open};
 use super::{Block, Linear, Norm, NormKind, Rope, in_group};
-use crate::{CacheSlot, Pass, Rotation, Scope};
+use crate::{GraphBuilder, KvLayerId, Rotation, Scope};
 
 pub struct BlockIndexer {
     size: usize,
@@ -16,16 +16,16 @@ pub struct BlockIndexer {
     /// For the queries and the keys.
     projections: [(Linear, Norm); 2],
     rope: Rope,
-    cache: CacheSlot,
+    cache: KvLayerId,
 }
 
 impl BlockIndexer {
     pub fn load(layer: &Scope<'_>, norm: NormKind, rope: Rope) -> Result<Self> {
-        let (own, dims, [heads, size, limit]) = (layer.within("indexer."), layer.dims, selection::sizes(layer)?);
-        ensure!(heads == layer.of(&dims.kv_heads), "the indexer must have a head for each key head");
+        let (own, dims, [heads, size, limit]) = (layer.within("indexer."), layer.hparams, selection::sizes(layer)?);
+        ensure!(heads == layer.of(&dims.n_head_kv), "the indexer must have a head for each key head");
         layer.declare(|traits| traits.sequences_apart = true);
         let load = |matrix, name, heads| {
-            anyhow::Ok((Linear::plain(&own, matrix, [dims.width, heads * size])?, norm.load(&own, name, size)?))
+            anyhow::Ok((Linear::plain(&own, matrix, [dims.n_embd, heads * size])?, norm.load(&own, name, size)?))
         };
         Ok(Self {
             size,
@@ -35,24 +35,24 @@ impl BlockIndexer {
             projections: [load("q_proj", "q_norm", heads)?, load("k_proj", "k_norm", 1)?],
             rope,
             // The values are never written. Saved states have them.
-            cache: selection::index_cache(layer, (size, Some(dims.value_size)), Some(rope), Rotation::Never),
+            cache: selection::index_cache(layer, (size, Some(dims.head_dim_v)), Some(rope), Rotation::Never),
         })
     }
 }
 
 impl Selector for BlockIndexer {
     /// Without flash attention every key is picked, as in llama.cpp.
-    fn select<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, _: Tensor<'g>) {
+    fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, _: Tensor<'g>) {
         let Some(view) = pass.host.cache(self.cache) else { return };
         let Self { size, run, limit, local, .. } = *self;
         let [q, k] = (self.projections)
             .map(|(matrix, norm)| (norm, self.rope).forward(pass, matrix.forward(pass, x).unflatten(0, size)));
         view.store_rows(pass, view.keys, k);
-        for &span in &pass.outline.spans[view.cache] {
+        for &span in &pass.key.spans[view.cache] {
             let (runs, n_runs, group) =
                 (Runs { cache: view.cache, span, run }, span.n_columns.div_ceil(run), span.queries);
             let picked = (n_runs > limit && pass.options.flash_attention).then(|| {
-                let keys = runs.keys(pass, &view, n_runs * run).reshape([size, n_runs * run, 1, group.slices]);
+                let keys = runs.keys(pass, &view, n_runs * run).reshape([size, n_runs * run, 1, group.n_seqs]);
                 let past = runs.by_rank(pass, "inp_past_keys", n_runs * run, |rank, row| {
                     row.fill(f32::NEG_INFINITY);
                     row[..=rank].fill(0.0);
@@ -61,7 +61,7 @@ impl Selector for BlockIndexer {
                     row.fill(0.0);
                     row[(rank / run + 1).saturating_sub(local)..=rank / run].fill(1e30f32);
                 });
-                let best = (keys.matmul(in_group(q, group, 2).permute([0, 2, 1, 3])) + past).run_maxima(run) + nearest;
+                let best = (keys.mul_mat(in_group(q, group, 2).permute([0, 2, 1, 3])) + past).max_pool(run) + nearest;
                 runs.widen(pass, open(closed(pass.graph, best.shape()), best.top_k(limit)))
             });
             selection::keep(pass, view.cache, span, picked);

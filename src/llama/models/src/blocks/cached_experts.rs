@@ -3,7 +3,7 @@
 use ggml_client::{Clock, Device, Stored, Tensor};
 
 use super::FeedForward;
-use crate::{Pass, Weight};
+use crate::{GraphBuilder, Weight};
 
 /// What the runtime offers for one layer's experts.
 pub struct CachedExperts<'a> {
@@ -41,21 +41,21 @@ impl<'g> From<Tensor<'g>> for Chosen<'g> {
 
 impl<'g> Chosen<'g> {
     /// A weight of the experts, or what stands for it on the device.
-    pub(super) fn weight(self, pass: &Pass<'g>, weight: Weight) -> Tensor<'g> {
+    pub(super) fn weight(self, pass: &GraphBuilder<'g>, weight: Weight) -> Tensor<'g> {
         let twin = self.is_cached.then(|| pass.host.cached_weight(weight)).flatten();
         twin.map_or_else(|| pass.weight(weight), |twin| pass.graph.import(twin))
     }
 
-    pub(super) fn product(self, pass: &Pass<'g>, matrices: Weight, x: Tensor<'g>) -> Tensor<'g> {
-        let product = self.weight(pass, matrices).matmul_experts(x, self.picks);
+    pub(super) fn product(self, pass: &GraphBuilder<'g>, matrices: Weight, x: Tensor<'g>) -> Tensor<'g> {
+        let product = self.weight(pass, matrices).mul_mat_id(x, self.picks);
         self.device.map_or(product, |device| product.pin(device))
     }
 }
 
 impl CachedExperts<'_> {
     /// `None` if the device cannot look them up, or has done so before in this graph: the table is sent only once.
-    fn look_up<'g>(&self, pass: &Pass<'g>, ids: Tensor<'g>) -> Option<Chosen<'g>> {
-        let slots = pass.graph.import(self.slots).rows(ids.reshape([ids.n_elements()]));
+    fn look_up<'g>(&self, pass: &GraphBuilder<'g>, ids: Tensor<'g>) -> Option<Chosen<'g>> {
+        let slots = pass.graph.import(self.slots).get_rows(ids.reshape([ids.n_elements()]));
         let first = pass.shared(format_args!("ffn_moe_slots-{}", self.layer), || slots);
         (first.as_ptr() == slots.as_ptr() && self.device.supports(slots)).then(|| {
             let picks = slots.pin(self.device).emit().reshape(ids.shape());
@@ -66,7 +66,7 @@ impl CachedExperts<'_> {
 
 impl FeedForward {
     /// Each entry of `x`, `[width, 1 or used, entries]`, through the experts that `ids` name.
-    pub fn through<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Tensor<'g>) -> Tensor<'g> {
+    pub fn through<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, ids: Tensor<'g>) -> Tensor<'g> {
         let cache = pass.host.cached_experts(self.down.weight, [ids.dim(0), ids.dim(1)]);
         let cached = cache.as_ref().and_then(|cache| {
             // The input comes before the lookup, so that the CPU can have it while the device is busy with the experts.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::{Tensor, Unary};
 
 use super::{Block, Convolution, Linear, Norm, NormKind, State, by_group, in_group};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 #[derive(Clone, Copy)]
 pub struct DeltaSpec {
@@ -43,7 +43,7 @@ impl DeltaSpec {
             decay_rate: layer.weight("ssm_a", if rate_is_row { [heads, 1] } else { [1, heads] })?,
             state: State::load(layer, size * size * heads),
             norm: self.norm.load(layer, "ssm_norm", size)?,
-            output: Linear::plain(layer, self.output_name, [size * heads, layer.dims.width])?,
+            output: Linear::plain(layer, self.output_name, [size * heads, layer.hparams.n_embd])?,
         })
     }
 }
@@ -72,7 +72,7 @@ pub struct DeltaRule {
 impl DeltaRule {
     pub fn apply<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         DeltaInputs { mixed, gate, writes, steps }: DeltaInputs<'g>,
     ) -> Tensor<'g> {
         let (DeltaSpec { size, key_heads, heads, grouped, .. }, n) = (self.spec, mixed.dim(1));
@@ -96,7 +96,7 @@ impl DeltaRule {
             self.state.keep(
                 pass,
                 group,
-                self.state.read(pass, group).delta_rule([q, k, v], log_decay, rate, State::snapshots(pass, group)),
+                self.state.read(pass, group).gated_delta_net([q, k, v], log_decay, rate, State::snapshots(pass, group)),
             )
         });
         let gated = self.norm.forward(pass, y.unflatten(0, size)) * gate.unary(self.spec.gate).unflatten(0, size);

@@ -6,7 +6,7 @@ use ggml_client::{Tensor, Unary};
 use super::{
     Activation, Block, FeedForward, FeedForwardSpec, Gate, Gating, Linear, Route, Router, RouterSpec, Steps, step,
 };
-use crate::{Pass, Scope};
+use crate::{GraphBuilder, Scope};
 
 #[derive(Clone, Copy)]
 pub struct ExpertsSpec {
@@ -53,7 +53,7 @@ impl ExpertsSpec {
             Some([_, rows, ..]) if rows == 2 * hidden => Gate::Fused,
             _ => self.expert.gate,
         };
-        let shared = FeedForwardSpec { width: layer.dims.width, hidden, gate, suffix: "_shexp", ..self.expert };
+        let shared = FeedForwardSpec { width: layer.hparams.n_embd, hidden, gate, suffix: "_shexp", ..self.expert };
         Ok(Self { shared: Some(shared), ..self })
     }
 
@@ -64,7 +64,7 @@ impl ExpertsSpec {
     }
 
     pub fn load(self, layer: &Scope<'_>) -> Result<Experts> {
-        let (width, inner) = (layer.dims.width, self.expert.width);
+        let (width, inner) = (layer.hparams.n_embd, self.expert.width);
         let mut experts = self.load_bare(layer)?;
         if inner != width || layer.has("ffn_latent_down.weight") {
             experts.before.push(Linear::plain(layer, "ffn_latent_down", [width, inner])?);
@@ -75,7 +75,7 @@ impl ExpertsSpec {
 
     /// Without the matrices that lead into and out of the experts' own width.
     pub fn load_bare(self, layer: &Scope<'_>) -> Result<Experts> {
-        let (width, [before, each, after]) = (layer.dims.width, <[Steps; 3]>::default());
+        let (width, [before, each, after]) = (layer.hparams.n_embd, <[Steps; 3]>::default());
         let mut shared = self.shared.map(|spec| spec.load(layer).map(Block::boxed)).transpose()?;
         if self.shared_gate {
             let (gate, ungated) = (Linear::plain(layer, "ffn_gate_inp_shexp", [width, 1])?, shared);
@@ -89,7 +89,7 @@ impl ExpertsSpec {
 
     /// Whether a layer has experts. The first few of a model often have one dense block instead.
     pub fn present(layer: &Scope<'_>) -> Result<bool> {
-        let stated = layer.dims.experts > 0 && layer.index() >= layer.keys.or("leading_dense_block_count", 0)?;
+        let stated = layer.hparams.n_expert > 0 && layer.index() >= layer.keys.or("leading_dense_block_count", 0)?;
         Ok(if layer.is_synthetic() { stated } else { layer.has("ffn_gate_inp.weight") })
     }
 
@@ -119,7 +119,7 @@ pub struct Experts {
 
 impl Experts {
     /// What the block makes of `x`, along a route that may have been found from something else.
-    pub fn follow<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, Route { ids, weights }: Route<'g>) -> Tensor<'g> {
+    pub fn follow<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, Route { ids, weights }: Route<'g>) -> Tensor<'g> {
         let input = self.before.forward(pass, x);
         let (width, used, n) = (input.dim(0), ids.dim(0), input.dim(1));
         let run = |input| self.each.forward(pass, self.experts.through(pass, input, ids));
@@ -135,7 +135,7 @@ impl Experts {
 }
 
 impl Block for Experts {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.follow(pass, x, self.router.route(pass, x))
     }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::{Glu, Tensor, Unary};
 
 use super::{Bias, Block, Chosen, Linear, Steps};
-use crate::{Pass, Scope};
+use crate::{GraphBuilder, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -42,7 +42,7 @@ impl Activation {
             Self::Gelu => x.unary(Unary::GELU),
             Self::GeluErf => x.unary(Unary::GELU_ERF),
             Self::Relu => x.unary(Unary::RELU),
-            Self::ReluSquared => x.unary(Unary::RELU).square(),
+            Self::ReluSquared => x.unary(Unary::RELU).sqr(),
         }
     }
 
@@ -53,9 +53,9 @@ impl Activation {
             Self::Gelu => gate.glu(up, Glu::GEGLU),
             Self::GeluErf => gate.glu(up, Glu::GEGLU_ERF),
             Self::Relu => gate.glu(up, Glu::REGLU),
-            Self::ClampedSilu(limit) => gate.clamped_swiglu(up, limit),
+            Self::ClampedSilu(limit) => gate.swiglu_clamp(up, limit),
             Self::SiluThenClamped(limit) => self.apply(gate).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit),
-            Self::SteepSilu => gate.steep_swiglu(up, 1.702, 7.0),
+            Self::SteepSilu => gate.swiglu_oai(up, 1.702, 7.0),
             Self::Situ { limit, .. } => self.apply(gate) * up.soft_cap(limit),
             Self::ReluSquared | Self::Xielu(_) => self.apply(gate) * up,
         }
@@ -84,7 +84,7 @@ pub struct FeedForwardSpec {
 
 impl FeedForwardSpec {
     pub fn of(layer: &Scope<'_>) -> Self {
-        let (width, hidden) = (layer.dims.width, layer.of(&layer.dims.hidden));
+        let (width, hidden) = (layer.hparams.n_embd, layer.of(&layer.hparams.n_ff));
         Self { width, hidden, activation: Activation::Silu, gate: Gate::Separate, bias: Bias::Unusual, suffix: "" }
     }
 
@@ -147,13 +147,13 @@ impl FeedForward {
     }
 
     /// With `ids`, through the experts that they name; see [`Linear::apply_all`].
-    pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
+    pub fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
         let (chosen, name) = (ids.map(Chosen::from), if ids.is_some() { "ffn_moe_down" } else { "ffn_out" });
         pass.name(Linear::apply_all([&self.down], pass, self.hidden(pass, x, chosen), chosen)[0], name)
     }
 
     /// What the down matrix is applied to.
-    pub(super) fn hidden<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, ids: Option<Chosen<'g>>) -> Tensor<'g> {
+    pub(super) fn hidden<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, ids: Option<Chosen<'g>>) -> Tensor<'g> {
         let [gate_name, up_name, hidden_name] = match ids {
             None => ["ffn_gate", "ffn_up", "ffn_act"],
             Some(_) => ["ffn_moe_gate", "ffn_moe_up", "ffn_moe_act"],
@@ -171,7 +171,7 @@ impl FeedForward {
 }
 
 impl Block for FeedForward {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.apply(pass, x, None)
     }
 }

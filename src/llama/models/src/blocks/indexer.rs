@@ -7,7 +7,7 @@ use super::masks::Sight;
 use super::scores::rotate;
 use super::selection::{self, Runs, Selector, closed, open};
 use super::{Block, Linear, Norm, NormKind, Rope, Steps, in_group};
-use crate::{CacheSlot, Columns, Pass, Rotation, Scope};
+use crate::{Columns, GraphBuilder, KvLayerId, Rotation, Scope};
 
 #[derive(Clone, Copy)]
 pub struct IndexerSpec {
@@ -21,7 +21,8 @@ pub struct IndexerSpec {
 
 impl IndexerSpec {
     pub fn load(self, layer: &Scope<'_>) -> Result<Indexer> {
-        let (own, width, [heads, size, limit]) = (layer.within("indexer."), layer.dims.width, selection::sizes(layer)?);
+        let (own, width, [heads, size, limit]) =
+            (layer.within("indexer."), layer.hparams.n_embd, selection::sizes(layer)?);
         let mut queries = Steps::of(Linear::plain(&own, "attn_q_b", [self.query_rank, heads * size])?);
         queries.push(super::step(move |_, x| x.unflatten(0, size)));
         Ok(Indexer {
@@ -47,17 +48,17 @@ pub struct Indexer {
     keys: (Linear, Norm),
     head_weights: Linear,
     rope: Option<Rope>,
-    cache: CacheSlot,
+    cache: KvLayerId,
 }
 
 impl Selector for Indexer {
-    fn select<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
+    fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
         let Some(cache) = pass.host.cache(self.cache) else { return };
         let [q, k] = [self.queries.forward(pass, latent), self.keys.forward(pass, x).unflatten(0, self.size)]
             .map(|it| rotate(pass, self.rope.forward(pass, it), cache.key_rotation));
         cache.store(pass, k, k);
         let weights = self.head_weights.forward(pass, x) * ((self.size * q.dim(1)) as f32).sqrt().recip();
-        for &span in &pass.outline.spans[cache.cache] {
+        for &span in &pass.key.spans[cache.cache] {
             // While there are no more keys than may be picked, every one is.
             let picked = (span.n_columns > self.limit).then(|| {
                 let (mask, group) =
@@ -66,8 +67,8 @@ impl Selector for Indexer {
                     Columns::Listed => Runs { cache: cache.cache, span, run: 1 }.keys(pass, &cache, span.n_columns),
                     _ => cache.read(pass, cache.keys, self.size, span).permute([0, 2, 1, 3]),
                 };
-                let weights = in_group(weights, group, 1).reshape([q.dim(1), group.slice_len, 1, group.slices]);
-                let picks = in_group(q, group, 2).index_scores(keys, weights, mask).top_k(self.limit);
+                let weights = in_group(weights, group, 1).reshape([q.dim(1), group.n_seq_tokens, 1, group.n_seqs]);
+                let picks = in_group(q, group, 2).lightning_indexer(keys, weights, mask).top_k(self.limit);
                 open(closed(pass.graph, mask.shape()), picks)
             });
             selection::keep(pass, cache.cache, span, picked);

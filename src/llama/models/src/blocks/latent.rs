@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use ggml_client::Tensor;
 
 use super::{AttentionSpec, Block, Linear, Norm, NormKind, Rope, Scores, Selector, Steps};
-use crate::{Pass, Scope, Window};
+use crate::{GraphBuilder, Scope, Swa};
 
 #[derive(Clone, Copy)]
 pub struct LatentSpec {
@@ -20,7 +20,7 @@ pub struct LatentSpec {
     pub compressed: bool,
     pub norm: NormKind,
     pub rope: Option<Rope>,
-    pub window: Option<Window>,
+    pub window: Option<Swa>,
     /// If the scores grow with the square of YaRN's magnitude: how fast that does.
     pub yarn_multiplier: Option<f32>,
     /// Zeros after each kept key, in a layer that has no shared part in a model whose others do.
@@ -32,18 +32,18 @@ pub struct LatentSpec {
 
 impl LatentSpec {
     pub fn of(layer: &Scope<'_>, norm: NormKind, rope: Option<Rope>) -> Result<Self> {
-        let (keys, dims) = (layer.keys, layer.dims);
+        let (keys, dims) = (layer.keys, layer.hparams);
         let sizes = keys.optional("attention.key_length_mla")?.zip(keys.optional("attention.value_length_mla")?);
         let compressed = sizes.is_some_and(|(key_size, value_size)| key_size > 0 && value_size > 0)
             && !layer.has("attn_kv_b.weight");
-        let (key_size, value_size) = sizes.filter(|_| compressed).unwrap_or((dims.key_size, dims.value_size));
+        let (key_size, value_size) = sizes.filter(|_| compressed).unwrap_or((dims.head_dim_k, dims.head_dim_v));
         Ok(Self {
-            heads: layer.of(&dims.heads),
+            heads: layer.of(&dims.n_head),
             query_rank: if layer.has("attn_q.weight") { 0 } else { keys.or("attention.q_lora_rank", 0)? },
             rank: keys.get("attention.kv_lora_rank")?,
             key_size,
             value_size,
-            shared_size: dims.rope_dims,
+            shared_size: dims.n_rot,
             compressed,
             norm,
             rope,
@@ -57,7 +57,7 @@ impl LatentSpec {
 
     pub fn load(&self, layer: &Scope<'_>) -> Result<LatentAttention> {
         let (&Self { heads, query_rank, rank, key_size, value_size, shared_size, norm, .. }, width) =
-            (self, layer.dims.width);
+            (self, layer.hparams.n_embd);
         let own_size =
             key_size.checked_sub(shared_size).context("the part of a key that turns is larger than the key")?;
         let expansion = match self.compressed {
@@ -136,7 +136,7 @@ pub struct LatentAttention {
 }
 
 /// Applies each head's own matrix to `[size, heads, entries]`.
-fn per_head<'g>(pass: &Pass<'g>, matrices: &Linear, x: Tensor<'g>) -> Tensor<'g> {
+fn per_head<'g>(pass: &GraphBuilder<'g>, matrices: &Linear, x: Tensor<'g>) -> Tensor<'g> {
     matrices.forward(pass, x.permute([0, 2, 1, 3])).permute([0, 2, 1, 3])
 }
 
@@ -145,9 +145,9 @@ impl LatentAttention {
         self.spec.heads * self.spec.value_size
     }
 
-    fn scaled_scores(&self, pass: &Pass<'_>) -> Scores {
-        let (rope, stretch) = (pass.options.rope, pass.options.rope.scale.recip().ln());
-        let magnitude = |multiplier: f32| rope.magnitude * (1.0 + 0.1 * stretch) * (1.0 + 0.1 * multiplier * stretch);
+    fn scaled_scores(&self, pass: &GraphBuilder<'_>) -> Scores {
+        let (rope, stretch) = (pass.options.rope, pass.options.rope.freq_scale.recip().ln());
+        let magnitude = |multiplier: f32| rope.attn_factor * (1.0 + 0.1 * stretch) * (1.0 + 0.1 * multiplier * stretch);
         Scores { scale: self.scores.scale * self.spec.yarn_multiplier.map_or(1.0, magnitude).powi(2), ..self.scores }
     }
 
@@ -160,7 +160,7 @@ impl LatentAttention {
     }
 
     /// The keys and values that are kept of `x`, unless the layer reads another's.
-    pub fn keys_and_values<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Option<[Tensor<'g>; 2]> {
+    pub fn keys_and_values<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Option<[Tensor<'g>; 2]> {
         let (LatentSpec { heads, rank, key_size, value_size, shared_size, rope, .. }, (compress, norm)) =
             (self.spec, self.compress?);
         let (own_size, n) = (key_size - shared_size, x.dim(1));
@@ -175,13 +175,13 @@ impl LatentAttention {
             Expansion::Explicit(matrix) => {
                 let [k, v] =
                     matrix.forward(pass, latent).unflatten(0, own_size + value_size).split([own_size, value_size]);
-                [self.join(k, || shared().repeat([shared_size, heads, n])), v.copy()]
+                [self.join(k, || shared().repeat([shared_size, heads, n])), v.cont()]
             }
         })
     }
 
     /// `query_latent` is what [`query_latent`](Self::query_latent) makes of `x`.
-    pub fn attend<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, query_latent: Tensor<'g>) -> Tensor<'g> {
+    pub fn attend<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, query_latent: Tensor<'g>) -> Tensor<'g> {
         let LatentSpec { heads, rank, key_size, value_size, shared_size, rope, .. } = self.spec;
         let own_size = key_size - shared_size;
         let q = pass.name(self.queries.forward(pass, query_latent), "q").unflatten(0, key_size);
@@ -206,7 +206,7 @@ impl LatentAttention {
 }
 
 impl Block for LatentAttention {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let query_latent = self.query_latent.forward(pass, x);
         self.indexer.iter().for_each(|indexer| indexer.select(pass, x, query_latent));
         self.attend(pass, x, query_latent)

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
 use super::{Block, Norm, NormKind};
-use crate::{Pass, Scope};
+use crate::{GraphBuilder, Scope};
 
 /// `outer(kept * x + scale * after(branch(before(x))))`.
 pub struct Residual {
@@ -29,7 +29,7 @@ impl Residual {
         Self { outer: Some(norm), ..Self::plain(branch) }
     }
 
-    fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, crop: bool) -> Tensor<'g> {
+    fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, crop: bool) -> Tensor<'g> {
         let terms = [self.branch.forward(pass, self.before.forward(pass, x)), x];
         let [change, x] = if crop { pass.crop(terms) } else { terms };
         self.outer.forward(pass, self.after.forward(pass, change) * self.scale + x * self.kept)
@@ -94,7 +94,7 @@ impl Layer {
 }
 
 impl Block for Layer {
-    fn forward<'g>(&self, pass: &Pass<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
         for (at, step) in self.mixing.iter().enumerate() {
             x = pass.name(step.apply(pass, x, at + 1 == self.mixing.len()), "ffn_inp");
         }
@@ -124,7 +124,7 @@ impl Parallel {
 }
 
 impl Block for Parallel {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let normed = self.norm.forward(pass, x);
         let [mixed, normed, x] = pass.crop([self.mixer.forward(pass, normed).emit(), normed, x]);
         self.feed_forward.forward(pass, self.second_norm.map_or(normed, |norm| norm.forward(pass, x))) + x + mixed
@@ -135,7 +135,7 @@ impl Block for Parallel {
 pub struct Stack(pub Vec<Box<dyn Block>>);
 
 impl Stack {
-    /// The name under which layers can [`recall`](Pass::recall) the input of the first.
+    /// The name under which layers can [`recall`](GraphBuilder::recall) the input of the first.
     pub const INPUT: &str = "the stack's input";
 
     pub fn load<B: Block + 'static>(
@@ -143,7 +143,7 @@ impl Stack {
         n_layers: usize,
         mut load: impl FnMut(&Scope<'_>) -> Result<B>,
     ) -> Result<Self> {
-        ensure!((1..=crate::dimensions::MAX_LAYERS).contains(&n_layers), "a model cannot have {n_layers} layers");
+        ensure!((1..=crate::hparams::MAX_LAYERS).contains(&n_layers), "a model cannot have {n_layers} layers");
         let boxed = |index| Ok(Box::new(load(&model.layer(index))?) as Box<dyn Block>);
         (0..n_layers).map(boxed).collect::<Result<_>>().map(Self)
     }
@@ -151,7 +151,7 @@ impl Stack {
 
 impl Stack {
     /// Runs the layers. The last may drop the rows of entries that are no outputs, unless `keep_rows`.
-    pub fn run<'g>(&self, pass: &Pass<'g>, mut x: Tensor<'g>, keep_rows: bool) -> Tensor<'g> {
+    pub fn run<'g>(&self, pass: &GraphBuilder<'g>, mut x: Tensor<'g>, keep_rows: bool) -> Tensor<'g> {
         let count = self.0.len();
         pass.remember(Self::INPUT, x);
         let keep_rows = keep_rows || pass.options.tapped_layers.contains(&count);
@@ -159,7 +159,7 @@ impl Stack {
             pass.tap(index, x);
             pass.enter(Some(index), index + 1 == count && !keep_rows);
             x = layer.forward(pass, x);
-            x = pass.host.steering(index).map_or(x, |vector| x + pass.graph.import(vector));
+            x = pass.host.control_vector(index).map_or(x, |vector| x + pass.graph.import(vector));
             // Emitting each layer keeps ggml's recursive walk of the graph shallow.
             x = pass.name(x, "l_out").emit();
         }
@@ -170,13 +170,13 @@ impl Stack {
 }
 
 impl Block for Stack {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         pass.only_outputs([self.run(pass, x, false)])[0]
     }
 }
 
 impl Block for Residual {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.apply(pass, x, false)
     }
 }

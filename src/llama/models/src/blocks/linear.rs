@@ -5,7 +5,7 @@ use ggml_abi::{ggml_backend_dev_type, ggml_prec};
 use ggml_client::{Tensor, Type};
 
 use super::{Block, Chosen};
-use crate::{LowRank, Pass, Scope, Weight};
+use crate::{GraphBuilder, LoraWeights, Scope, Weight};
 
 /// The matrices that get a factor in a model that is made without a file. A file may give any matrix one.
 const SCALED: &[&str] = &[
@@ -101,7 +101,7 @@ impl Linear {
 
     /// The matrix that gives logits. Where a file has none, the token table serves.
     pub fn head(model: &Scope<'_>) -> Result<Self> {
-        let shape = [model.dims.width, model.dims.vocab];
+        let shape = [model.hparams.n_embd, model.hparams.n_vocab];
         let head = match Self::optional(model, "output", shape, Bias::Unusual)? {
             Some(own) => own,
             None => Self {
@@ -118,7 +118,7 @@ impl Linear {
     /// Each entry of `x`, `[inputs, 1 or used, entries]`, goes to its `chosen` experts, if there are any.
     pub fn apply_all<'g, const N: usize>(
         linears: [&Self; N],
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         x: Tensor<'g>,
         chosen: Option<Chosen<'g>>,
     ) -> [Tensor<'g>; N] {
@@ -141,33 +141,30 @@ impl Linear {
         results
     }
 
-    fn is_on_cpu(&self, pass: &Pass<'_>) -> bool {
+    fn is_on_cpu(&self, pass: &GraphBuilder<'_>) -> bool {
         let memory = pass.host.weight(self.weight).storage().buffer_type();
         memory.is_host() || memory.device().is_none_or(|device| device.kind() == Some(ggml_backend_dev_type::CPU))
     }
 
     /// By the matrix alone.
-    pub(super) fn product<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
+    pub(super) fn product<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
         self.multiply(pass, pass.traits.folds.get(&self.weight).map_or(x, |fold| fold.input(pass, x)), chosen)
     }
 
     /// By the matrix as the file has it.
-    fn multiply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
-        let product = chosen.map_or_else(|| pass.weight(self.weight).matmul(x), |it| it.product(pass, self.weight, x));
-        let product = if pass.traits.wide_inputs.contains(&self.weight) {
-            product.round_input_to(ggml_prec::Q8)
-        } else {
-            product
-        };
+    fn multiply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
+        let product = chosen.map_or_else(|| pass.weight(self.weight).mul_mat(x), |it| it.product(pass, self.weight, x));
+        let product =
+            if pass.traits.wide_inputs.contains(&self.weight) { product.with_src_prec(ggml_prec::Q8) } else { product };
         // NVFP4's factor comes afterwards, so its sums can be far larger than its results.
         let wide_sums = pass.traits.wide_sums || pass.host.weight(self.weight).ty() == Type::NVFP4;
-        if wide_sums { product.accumulate_in(ggml_prec::BF16) } else { product }
+        if wide_sums { product.with_acc_prec(ggml_prec::BF16) } else { product }
     }
 
     /// From the product `y` of `x` to the result.
     pub(super) fn adjust<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         x: Tensor<'g>,
         chosen: Option<Chosen<'g>>,
         mut y: Tensor<'g>,
@@ -176,29 +173,29 @@ impl Linear {
         let weight = |weight| chosen.map_or_else(|| pass.weight(weight), |chosen| chosen.weight(pass, weight));
         if let Some(scale) = self.scale.map(weight) {
             let of_chosen =
-                |ids: Tensor<'g>| scale.reshape([1, scale.dim(0)]).repeat([1, scale.dim(0), ids.dim(1)]).rows(ids);
+                |ids: Tensor<'g>| scale.reshape([1, scale.dim(0)]).repeat([1, scale.dim(0), ids.dim(1)]).get_rows(ids);
             y = y * ids.map_or(scale, of_chosen);
         }
-        for LowRank { a, b, scale } in pass.host.adapters(self.weight) {
+        for LoraWeights { a, b, scale } in pass.host.adapters(self.weight) {
             y = y + product(pass.graph.import(b), product(pass.graph.import(a), x, ids), ids) * scale;
         }
         match (self.bias.map(weight), ids) {
             (None, _) => y,
             (Some(bias), None) => y + bias,
-            (Some(biases), Some(ids)) => y.add_rows(biases, ids),
+            (Some(biases), Some(ids)) => y.add_id(biases, ids),
         }
     }
 }
 
 fn product<'g>(matrix: Tensor<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
     match ids {
-        None => matrix.matmul(x),
-        Some(ids) => matrix.matmul_experts(x, ids),
+        None => matrix.mul_mat(x),
+        Some(ids) => matrix.mul_mat_id(x, ids),
     }
 }
 
 impl Block for Linear {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         Self::apply_all([self], pass, x, None)[0]
     }
 }

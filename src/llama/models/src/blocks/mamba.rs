@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::{Glu, Tensor, Unary};
 
 use super::{Bias, Block, Convolution, Linear, Norm, NormKind, State, StateSpace, by_group, in_group};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 /// The part that both versions share: a scan, with a path around it.
 pub struct Scan {
@@ -28,7 +28,13 @@ impl Scan {
     }
 
     /// All operands have a row for each entry, and so has the result.
-    pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, steps: Tensor<'g>, maps: [Tensor<'g>; 2]) -> Tensor<'g> {
+    pub fn apply<'g>(
+        &self,
+        pass: &GraphBuilder<'g>,
+        x: Tensor<'g>,
+        steps: Tensor<'g>,
+        maps: [Tensor<'g>; 2],
+    ) -> Tensor<'g> {
         let by_head = |weight| {
             let weight = pass.weight(weight);
             weight.reshape([weight.n_elements() / self.heads, self.heads])
@@ -36,7 +42,7 @@ impl Scan {
         let (x, maps) = (x.unflatten(0, x.dim(0) / self.heads), maps.map(|map| map.unflatten(0, self.state_size)));
         let y = by_group(pass, |group| {
             let (table, maps) = (self.state.table(pass, group), maps.map(|map| in_group(map, group, 2)));
-            let results = in_group(x, group, 2).selective_scan(
+            let results = in_group(x, group, 2).ssm_scan(
                 table,
                 in_group(steps, group, 1),
                 by_head(self.decay),
@@ -65,7 +71,7 @@ pub struct Mamba {
 impl Mamba {
     /// With `normed`, the norms of what is selected have weights.
     pub fn load(layer: &Scope<'_>, norm: NormKind, normed: bool) -> Result<Self> {
-        let (sizes, width) = (StateSpace::of(layer)?, layer.dims.width);
+        let (sizes, width) = (StateSpace::of(layer)?, layer.hparams.n_embd);
         let StateSpace { taps, inner, state_size, heads: rank, .. } = sizes;
         let bare = layer.keys.or("ssm.dt_b_c_rms", false)?.then(|| norm.bare());
         let load_norm = |name, len| if normed { norm.load(layer, name, len).map(Some) } else { Ok(bare) };
@@ -87,7 +93,7 @@ impl Mamba {
 }
 
 impl Block for Mamba {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let StateSpace { inner, state_size, heads: rank, .. } = self.sizes;
         let [x, gate] = self.input.forward(pass, x).split([inner, inner]);
         let x = self.convolution.forward(pass, x).unary(Unary::SILU);
@@ -111,7 +117,7 @@ pub struct Mamba2 {
 
 impl Mamba2 {
     pub fn load(layer: &Scope<'_>, norm: NormKind) -> Result<Self> {
-        let (sizes, width) = (StateSpace::of(layer)?, layer.dims.width);
+        let (sizes, width) = (StateSpace::of(layer)?, layer.hparams.n_embd);
         let StateSpace { taps, inner, state_size, heads, groups } = sizes;
         let channels = inner + 2 * groups * state_size;
         let load_norm = || norm.load_shaped(layer, "ssm_norm", [inner / groups, groups]);
@@ -128,7 +134,7 @@ impl Mamba2 {
 }
 
 impl Block for Mamba2 {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let StateSpace { inner, state_size, heads, groups, .. } = self.sizes;
         let map = groups * state_size;
         let [gate, mixed, steps] = self.input.forward(pass, x).split([inner, inner + 2 * map, heads]);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ggml_client::{Element, Tensor, f16};
 
-use crate::{Columns, Entry, Lookahead, Pass, Place, Span, Step, Window, WindowAnchor};
+use crate::{BatchToken, Columns, GraphBuilder, InputSource, Lookahead, Position, Span, Swa, WindowAnchor};
 
 /// Which entries of one sequence are hidden from each other, where there is no cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Barrier {
 }
 
 impl Barrier {
-    fn hides(self, query: &Entry, key: &Entry) -> bool {
+    fn hides(self, query: &BatchToken, key: &BatchToken) -> bool {
         match self {
             Self::Questions => ![0, query.decision_group].contains(&key.decision_group),
             Self::TextFromMedia => query.token.is_none() && key.token.is_some(),
@@ -34,7 +34,7 @@ pub(super) struct Sight {
     pub span: Span,
     /// `None` if the keys are the micro-batch's own.
     pub cache: Option<usize>,
-    pub window: Option<Window>,
+    pub window: Option<Swa>,
     /// Whatever the context says.
     always_causal: bool,
     anchor: WindowAnchor,
@@ -52,7 +52,7 @@ impl fmt::Display for Sight {
 
 /// The keys that one query sees, in order.
 struct Seen<'a> {
-    places: &'a [Place],
+    places: &'a [Position],
     columns: SeenColumns<'a>,
 }
 
@@ -62,7 +62,7 @@ enum SeenColumns<'a> {
 }
 
 impl Seen<'_> {
-    fn iter(&self) -> impl Iterator<Item = (usize, Place)> {
+    fn iter(&self) -> impl Iterator<Item = (usize, Position)> {
         self.places.iter().enumerate().map(|(at, &place)| match self.columns {
             SeenColumns::From(first) => (first + at, place),
             SeenColumns::Scattered(cells) => (cells[at] as usize, place),
@@ -71,7 +71,7 @@ impl Seen<'_> {
 }
 
 impl Sight {
-    pub fn new(pass: &Pass<'_>, span: Span, cache: Option<usize>, window: Option<Window>) -> Self {
+    pub fn new(pass: &GraphBuilder<'_>, span: Span, cache: Option<usize>, window: Option<Swa>) -> Self {
         let always_causal = match pass.traits.lookahead {
             Lookahead::All => false,
             Lookahead::WithWindows => window.is_none(),
@@ -82,31 +82,36 @@ impl Sight {
     }
 
     fn shape(&self) -> [usize; 4] {
-        [self.span.n_columns, self.span.queries.slice_len, 1, self.span.queries.slices]
+        [self.span.n_columns, self.span.queries.n_seq_tokens, 1, self.span.queries.n_seqs]
     }
 
     /// `first` is the first entry of the query's sequence in the micro-batch.
-    fn visible(&self, places: &[Place], [first, query]: [&Entry; 2], causal: bool) -> Range<usize> {
-        let place = if self.anchor == WindowAnchor::Block { first } else { query }.place();
-        let Range { mut start, end } =
-            self.window.map_or(0..places.len(), |it| it.reach(places, place.position.into()));
+    fn visible(&self, places: &[Position], [first, query]: [&BatchToken; 2], causal: bool) -> Range<usize> {
+        let place = if self.anchor == WindowAnchor::Block { first } else { query }.position();
+        let Range { mut start, end } = self.window.map_or(0..places.len(), |it| it.reach(places, place.pos.into()));
         if self.anchor == WindowAnchor::QueryAndBlock && !causal {
-            start = start.min(places.partition_point(|&key| key < first.place()));
+            start = start.min(places.partition_point(|&key| key < first.position()));
         }
         let past = if causal { places.partition_point(|&key| key <= place) } else { end };
         start..end.min(past).max(start)
     }
 
     /// Visits each query with its row of an input in the mask's shape.
-    fn each_row<T>(&self, step: &Step<'_>, out: &mut [T], mut visit: impl FnMut(&[Entry], &Entry, Seen<'_>, &mut [T])) {
+    fn each_row<T>(
+        &self,
+        step: &InputSource<'_>,
+        out: &mut [T],
+        mut visit: impl FnMut(&[BatchToken], &BatchToken, Seen<'_>, &mut [T]),
+    ) {
         let mut rows = out.chunks_exact_mut(self.span.n_columns);
-        for slice in self.span.queries.slices() {
-            let entries = &step.batch.entries[slice];
-            let own: Vec<Place> = entries.iter().filter(|_| self.cache.is_none()).map(Entry::place).collect();
+        for slice in self.span.queries.n_seqs() {
+            let entries = &step.batch.tokens[slice];
+            let own: Vec<Position> =
+                entries.iter().filter(|_| self.cache.is_none()).map(BatchToken::position).collect();
             let mut first = &entries[0];
             for (query, row) in entries.iter().zip(&mut rows) {
-                first = if first.sequence() == query.sequence() { first } else { query };
-                let history = self.cache.map(|cache| step.memory.history(cache, query.sequence()));
+                first = if first.seq_id() == query.seq_id() { first } else { query };
+                let history = self.cache.map(|cache| step.memory.history(cache, query.seq_id()));
                 let places = history.map_or(&own[..], |history| history.places);
                 let seen = self.visible(places, [first, query], step.causal || self.always_causal);
                 let columns = match (history, self.span.columns) {
@@ -123,11 +128,11 @@ impl Sight {
     }
 
     /// 0 for a key that is seen, or under ALiBi minus its distance, and minus infinity for any other.
-    pub fn mask<'g>(self, pass: &Pass<'g>, half: bool, alibi: bool) -> Tensor<'g> {
+    pub fn mask<'g>(self, pass: &GraphBuilder<'g>, half: bool, alibi: bool) -> Tensor<'g> {
         if half { self.typed_mask(pass, alibi, f16::from_f32) } else { self.typed_mask(pass, alibi, f32::from) }
     }
 
-    fn typed_mask<'g, T: Element>(self, pass: &Pass<'g>, alibi: bool, convert: fn(f32) -> T) -> Tensor<'g> {
+    fn typed_mask<'g, T: Element>(self, pass: &GraphBuilder<'g>, alibi: bool, convert: fn(f32) -> T) -> Tensor<'g> {
         let name = format_args!("attn_inp_kq_mask{self}_{}{}", T::TYPE, if alibi { "_alibi" } else { "" });
         pass.input(name, self.shape(), move |step, out| {
             let (open, closed) = (convert(0.0), convert(f32::NEG_INFINITY));
@@ -135,7 +140,7 @@ impl Sight {
                 row.fill(closed);
                 match seen.columns {
                     _ if alibi => {
-                        let penalty = |key: Place| convert(-(key.position.abs_diff(query.positions[0]) as f32));
+                        let penalty = |key: Position| convert(-(key.pos.abs_diff(query.positions[0]) as f32));
                         seen.iter().for_each(|(column, key)| row[column] = penalty(key));
                     }
                     SeenColumns::From(first) => row[first..][..seen.places.len()].fill(open),
@@ -153,35 +158,41 @@ impl Sight {
     /// An input in the mask's shape: for each key that is seen, a function of its position less the query's.
     pub fn by_distance<'g>(
         self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         name: &str,
         value: impl Fn(i32) -> i32 + Send + 'static,
     ) -> Tensor<'g> {
         pass.input(format_args!("{name}{self}"), self.shape(), move |step, out| {
             self.each_row(step, out, |_, query, seen, row| {
                 row.fill(0);
-                seen.iter().for_each(|(column, key)| row[column] = value(key.position - query.positions[0]));
+                seen.iter().for_each(|(column, key)| row[column] = value(key.pos - query.positions[0]));
             });
         })
     }
 
     /// For [`Columns::Listed`]: the cell behind each column of each slice, or -1.
-    pub fn rows<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_rows", [self.span.n_columns, self.span.queries.slices], |_| -1)
+    pub fn rows<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
+        self.list(pass, "attn_inp_kv_rows", [self.span.n_columns, self.span.queries.n_seqs], |_| -1)
     }
 
     /// The same as one row of indices, in which an empty column names the slice's first key.
-    pub fn cells_to_gather<'g>(self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_cells", [self.span.n_columns * self.span.queries.slices, 1], |first| first)
+    pub fn cells_to_gather<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
+        self.list(pass, "attn_inp_kv_cells", [self.span.n_columns * self.span.queries.n_seqs, 1], |first| first)
     }
 
     /// `padding` is given a slice's first cell.
-    fn list<'g>(self, pass: &Pass<'g>, name: &str, shape: [usize; 2], padding: fn(i32) -> i32) -> Option<Tensor<'g>> {
+    fn list<'g>(
+        self,
+        pass: &GraphBuilder<'g>,
+        name: &str,
+        shape: [usize; 2],
+        padding: fn(i32) -> i32,
+    ) -> Option<Tensor<'g>> {
         let (Span { queries, columns, n_columns }, cache) = (self.span, self.cache?);
-        let fill = move |step: &Step<'_>, out: &mut [i32]| {
-            for (slice, list) in queries.slices().zip(out.chunks_exact_mut(n_columns)) {
-                let first = &step.batch.entries[slice.start];
-                let history = step.memory.history(cache, first.sequence());
+        let fill = move |step: &InputSource<'_>, out: &mut [i32]| {
+            for (slice, list) in queries.n_seqs().zip(out.chunks_exact_mut(n_columns)) {
+                let first = &step.batch.tokens[slice.start];
+                let history = step.memory.history(cache, first.seq_id());
                 let (skipped, lead) = history.listing(self.window, first.positions[0]);
                 let row_of = |cell: u32| (history.stream_start + cell as usize) as i32;
                 list.fill(padding(history.cells.get(skipped).map_or(0, |&cell| row_of(cell))));
@@ -195,12 +206,12 @@ impl Sight {
 }
 
 /// A mask that shows each entry the encoder's rows for its own sequences.
-pub(super) fn cross_mask<'g>(pass: &Pass<'g>) -> Tensor<'g> {
-    let n_encoded = pass.outline.n_encoded;
-    pass.input("attn_inp_cross_mask", [n_encoded, pass.n_entries()], move |step, out| {
-        for (query, row) in step.batch.entries.iter().zip(out.chunks_exact_mut(n_encoded)) {
+pub(super) fn cross_mask<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
+    let n_encoded = pass.key.n_encoded;
+    pass.input("attn_inp_cross_mask", [n_encoded, pass.n_tokens()], move |step, out| {
+        for (query, row) in step.batch.tokens.iter().zip(out.chunks_exact_mut(n_encoded)) {
             for (column, &owners) in row.iter_mut().zip(&step.encoded.sequences) {
-                *column = if owners.intersection(query.sequences).is_empty() { f16::NEG_INFINITY } else { f16::ZERO };
+                *column = if owners.intersection(query.seq_ids).is_empty() { f16::NEG_INFINITY } else { f16::ZERO };
             }
         }
     })

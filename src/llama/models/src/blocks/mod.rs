@@ -65,11 +65,11 @@ pub use summaries::{Summaries, Summarized};
 pub use transformer::Transformer;
 pub use windows::Windows;
 
-use crate::Pass;
+use crate::GraphBuilder;
 
 /// A step from one tensor to another, most often from `[width, entries]` to `[width, entries]`.
 pub trait Block: Send + Sync {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g>;
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g>;
 
     fn boxed(self) -> Box<dyn Block>
     where
@@ -80,27 +80,27 @@ pub trait Block: Send + Sync {
 }
 
 impl Block for Box<dyn Block> {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.as_ref().forward(pass, x)
     }
 }
 
 impl<B: Block> Block for std::sync::Arc<B> {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.as_ref().forward(pass, x)
     }
 }
 
 /// No block changes nothing.
 impl<B: Block> Block for Option<B> {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.as_ref().map_or(x, |block| block.forward(pass, x))
     }
 }
 
 /// One block, and then another.
 impl<A: Block, B: Block> Block for (A, B) {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.1.forward(pass, self.0.forward(pass, x))
     }
 }
@@ -124,17 +124,17 @@ impl Steps {
 }
 
 impl Block for Steps {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         self.0.iter().fold(x, |x, block| block.forward(pass, x))
     }
 }
 
 /// A block from a function.
-pub fn step(forward: impl for<'g> Fn(&Pass<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync) -> impl Block {
+pub fn step(forward: impl for<'g> Fn(&GraphBuilder<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync) -> impl Block {
     struct Function<F>(F);
 
-    impl<F: for<'g> Fn(&Pass<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync> Block for Function<F> {
-        fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    impl<F: for<'g> Fn(&GraphBuilder<'g>, Tensor<'g>) -> Tensor<'g> + Send + Sync> Block for Function<F> {
+        fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
             self.0(pass, x)
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use ggml_client::{Tensor, Unary};
 
-use crate::{Entry, Pass, Scope, Site, Step, Weight};
+use crate::{BatchToken, GraphBuilder, InputSource, Scope, Site, Weight};
 
 /// One layer's heads. Each hashes a run of some length into its own part of a table that all layers share.
 #[derive(Clone)]
@@ -46,16 +46,14 @@ impl NGrams {
     /// `[width, entries]`. `spell` fills in the numbers that stand for an entry's token and those before it.
     pub fn look_up<'g>(
         &self,
-        pass: &Pass<'g>,
-        spell: impl Fn(&Step<'_>, &Entry, &mut [u64]) + Send + 'static,
+        pass: &GraphBuilder<'g>,
+        spell: impl Fn(&InputSource<'_>, &BatchToken, &mut [u64]) + Send + 'static,
     ) -> Tensor<'g> {
         let Self { multipliers, heads, .. } = self.clone();
-        let rows = pass.input(
-            format_args!("inp_ngrams_{}", self.index),
-            [heads.len() * pass.n_entries()],
-            move |step, out| {
+        let rows =
+            pass.input(format_args!("inp_ngrams_{}", self.index), [heads.len() * pass.n_tokens()], move |step, out| {
                 let (mut tokens, per_len) = (vec![0; multipliers.len()], heads.len() / (multipliers.len() - 1));
-                for (entry, rows) in step.batch.entries.iter().zip(out.chunks_exact_mut(heads.len())) {
+                for (entry, rows) in step.batch.tokens.iter().zip(out.chunks_exact_mut(heads.len())) {
                     spell(step, entry, &mut tokens);
                     for (head, (row, &(start, count))) in rows.iter_mut().zip(heads.iter()).enumerate() {
                         let terms = tokens.iter().zip(multipliers.iter()).take(head / per_len + 2);
@@ -64,9 +62,8 @@ impl NGrams {
                             as i32;
                     }
                 }
-            },
-        );
-        pass.weight(self.table).rows(rows).reshape([self.width, pass.n_entries()])
+            });
+        pass.weight(self.table).get_rows(rows).reshape([self.width, pass.n_tokens()])
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::Tensor;
 
 use super::{Bias, Block};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 /// A way to normalise rows, with its epsilon. As a block, it has no weights.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +40,7 @@ impl NormKind {
 
     /// A norm of the residual stream.
     pub fn named(self, scope: &Scope<'_>, name: &'static str) -> Result<Norm> {
-        self.load(scope, name, scope.dims.width)
+        self.load(scope, name, scope.hparams.n_embd)
     }
 
     /// A norm of the residual stream that only some files have.
@@ -57,13 +57,13 @@ impl NormKind {
 }
 
 impl Block for NormKind {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let normalised = match *self {
             Self::Rms(epsilon) => x.rms_norm(epsilon),
             Self::RmsOfRuns(epsilon, run) => {
                 x.reshape([run, x.n_elements() / run.max(1)]).rms_norm(epsilon).reshape(x.shape())
             }
-            Self::Layer(epsilon) => x.layer_norm(epsilon),
+            Self::Layer(epsilon) => x.norm(epsilon),
         };
         // With no weight to draw it, this node would run on the device of the layer before.
         let home = pass.layer().and_then(|layer| pass.host.home(layer));
@@ -81,7 +81,7 @@ pub struct Norm {
 }
 
 impl Block for Norm {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let x = self.kind.forward(pass, x);
         let x = self.weight.map_or(x, |weight| x * pass.weight(weight));
         pass.name(self.bias.map_or(x, |bias| x + pass.weight(bias)), self.name)

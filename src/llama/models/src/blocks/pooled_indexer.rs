@@ -8,7 +8,7 @@ use ggml_client::{Tensor, f16};
 
 use super::selection::{self, Runs, Selector, open};
 use super::{Block, Linear, Norm, NormKind, Rope, in_group};
-use crate::{CacheSlot, CacheView, Pass, Rotation, Scope, Step, Weight};
+use crate::{GraphBuilder, InputSource, KvLayerId, KvView, Rotation, Scope, Weight};
 
 enum Pooling {
     /// Each element is a soft-max of the members', by their gates and their places in the run.
@@ -28,11 +28,11 @@ pub struct PooledIndexer {
     keys: Linear,
     key_norm: Norm,
     pooling: Pooling,
-    cache: CacheSlot,
+    cache: KvLayerId,
 }
 
 impl PooledIndexer {
-    fn declare(layer: &Scope<'_>, run: usize, limit: usize, width: usize) -> Result<CacheSlot> {
+    fn declare(layer: &Scope<'_>, run: usize, limit: usize, width: usize) -> Result<KvLayerId> {
         ensure!((1..=limit.min(256)).contains(&run), "the indexer cannot pick {limit} keys in runs of {run}");
         layer.declare(|traits| traits.sequences_apart = true);
         Ok(selection::index_cache(layer, (width, None), None, Rotation::Never))
@@ -40,7 +40,8 @@ impl PooledIndexer {
 
     /// GLM's, whose queries come from a vector of `query_rank` elements.
     pub fn gated(layer: &Scope<'_>, query_rank: usize) -> Result<Self> {
-        let (own, width, [heads, size, limit]) = (layer.within("indexer."), layer.dims.width, selection::sizes(layer)?);
+        let (own, width, [heads, size, limit]) =
+            (layer.within("indexer."), layer.hparams.n_embd, selection::sizes(layer)?);
         let (run, epsilon) =
             (layer.size("attention.indexer.kpool")?, layer.keys.or("attention.layer_norm_epsilon", 0.0)?);
         Ok(Self {
@@ -62,7 +63,8 @@ impl PooledIndexer {
 
     /// Qwen's.
     pub fn averaging(layer: &Scope<'_>, norm: NormKind, rope: Rope, run: usize) -> Result<Self> {
-        let (own, width, [heads, size, limit]) = (layer.within("indexer."), layer.dims.width, selection::sizes(layer)?);
+        let (own, width, [heads, size, limit]) =
+            (layer.within("indexer."), layer.hparams.n_embd, selection::sizes(layer)?);
         Ok(Self {
             cache: Self::declare(layer, run, limit, 2 * size)?,
             size,
@@ -77,7 +79,7 @@ impl PooledIndexer {
     }
 
     /// Fills the entries' cells, and returns the pooled keys of all cells.
-    fn pool<'g>(&self, pass: &Pass<'g>, view: &CacheView<'_>, x: Tensor<'g>) -> Tensor<'g> {
+    fn pool<'g>(&self, pass: &GraphBuilder<'g>, view: &KvView<'_>, x: Tensor<'g>) -> Tensor<'g> {
         let (&Self { size, run, .. }, cache, n) = (self, view.cache, x.dim(1));
         let keys = self.keys.forward(pass, x);
         let ingredients = match &self.pooling {
@@ -89,16 +91,16 @@ impl PooledIndexer {
         let ([kept, pooled], cells) = (all.split([width - size, size]), view.cells(pass, n_cells));
         kept.set_rows(ingredients, cells).emit();
 
-        let member = move |step: &Step<'_>, entry: usize, at: usize| {
-            let entry = &step.batch.entries[entry];
-            let history = step.memory.history(cache, entry.sequence());
-            let rank = (history.rank(entry.place()) + 1 + at).saturating_sub(run);
+        let member = move |step: &InputSource<'_>, entry: usize, at: usize| {
+            let entry = &step.batch.tokens[entry];
+            let history = step.memory.history(cache, entry.seq_id());
+            let rank = (history.rank(entry.position()) + 1 + at).saturating_sub(run);
             (history.stream_start as i32 + history.cells[rank] as i32, history.places[rank])
         };
         let members = pass.input("inp_pool_members", [run * n], move |step, out| {
             (0..).zip(out).for_each(|(at, out)| *out = member(step, at / run, at % run).0);
         });
-        let members = kept.rows(members).unflatten(1, run);
+        let members = kept.get_rows(members).unflatten(1, run);
         let new = match &self.pooling {
             Pooling::Gated { places, .. } => {
                 let [keys, gates] = members.split([size; 2]);
@@ -108,7 +110,7 @@ impl PooledIndexer {
                 let starts = pass.input("inp_pool_starts", [4 * n], move |step, out| {
                     for (at, out) in out.iter_mut().enumerate() {
                         let (_, first) = member(step, at % n, 0);
-                        *out = [first.position, first.y, first.x, first.position][at / n];
+                        *out = [first.pos, first.y, first.x, first.pos][at / n];
                     }
                 });
                 let mean = self.key_norm.forward(pass, super::stream_mean(members.flatten_rows(), run));
@@ -121,7 +123,7 @@ impl PooledIndexer {
 }
 
 impl Selector for PooledIndexer {
-    fn select<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
+    fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
         let Some(view) = pass.host.cache(self.cache) else { return };
         let (&Self { size, run, limit, sees_tail, .. }, pooled) = (self, self.pool(pass, &view, x));
         let q = self.queries.forward(pass, latent).unflatten(0, size);
@@ -134,10 +136,10 @@ impl Selector for PooledIndexer {
                 pass.graph.filled([q.dim(1), q.dim(2)], (size as f32).sqrt().recip()),
             ),
         };
-        for &span in &pass.outline.spans[view.cache] {
+        for &span in &pass.key.spans[view.cache] {
             let (runs, n_runs, group) = (Runs { cache: view.cache, span, run }, span.n_columns / run + 1, span.queries);
             let picked = (n_runs > limit + 1 || !sees_tail).then(|| {
-                let keys = pooled.rows(runs.cells(pass, n_runs, move |at| (at + 1) * run - 1));
+                let keys = pooled.get_rows(runs.cells(pass, n_runs, move |at| (at + 1) * run - 1));
                 let complete = runs.by_rank(pass, "inp_complete_runs", n_runs, move |rank, row| {
                     row.fill(f16::NEG_INFINITY);
                     row[..(rank + 1) / run].fill(f16::ZERO);
@@ -146,13 +148,13 @@ impl Selector for PooledIndexer {
                     row.fill(f32::NEG_INFINITY);
                     row[(rank + 1) / run] = 0.0;
                 });
-                let weights = in_group(weights, group, 1).reshape([q.dim(1), group.slice_len, 1, group.slices]);
-                let scores = in_group(q, group, 2).index_scores(
-                    keys.reshape([size, 1, n_runs, group.slices]),
+                let weights = in_group(weights, group, 1).reshape([q.dim(1), group.n_seq_tokens, 1, group.n_seqs]);
+                let scores = in_group(q, group, 2).lightning_indexer(
+                    keys.reshape([size, 1, n_runs, group.n_seqs]),
                     weights,
                     complete,
                 );
-                let picked = open(tail.copy(), scores.top_k(limit.min(n_runs)));
+                let picked = open(tail.cont(), scores.top_k(limit.min(n_runs)));
                 runs.widen(pass, if sees_tail { picked } else { picked + complete.cast(picked.ty()) })
             });
             selection::keep(pass, view.cache, span, picked);

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use ggml_client::{Tensor, Unary};
 
 use super::{Bias, Block, Linear, Norm, in_group};
-use crate::{Group, Keys, Pass, Scope};
+use crate::{GraphBuilder, Keys, Scope, SeqGroup};
 
 /// How a sequence's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,10 +57,10 @@ impl Classifier {
     }
 
     pub fn load(model: &Scope<'_>) -> Result<Option<Self>> {
-        let width = model.dims.width;
+        let width = model.hparams.n_embd;
         let dense_width = model.shape("cls.weight").map_or(width, |shape| shape[1]);
         let dense = Linear::optional(model, "cls", [width, dense_width], Bias::Optional)?;
-        let output = Linear::optional(model, "cls.output", [width, model.dims.classes()], Bias::Optional)?;
+        let output = Linear::optional(model, "cls.output", [width, model.hparams.n_cls_out()], Bias::Optional)?;
         let activation = match model.keys.optional::<String>("classifier.activation")?.as_deref() {
             None | Some("tanh") => Unary::TANH,
             Some("gelu") => Unary::GELU_ERF,
@@ -74,10 +74,10 @@ impl Classifier {
 }
 
 impl Block for Classifier {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let x = self.dense.map_or(x, |dense| self.norm.forward(pass, dense.forward(pass, x).unary(self.activation)));
         let scores = self.output.forward(pass, x);
-        if self.softmax { scores.softmax() } else { scores }
+        if self.softmax { scores.soft_max() } else { scores }
     }
 }
 
@@ -98,7 +98,7 @@ impl Pooler {
     }
 
     /// `hidden` has a row for every entry, in the caller's order. With pooling, the result has one for each slice.
-    pub(crate) fn apply<'g>(&self, pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+    pub(crate) fn apply<'g>(&self, pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
         let pooling = pass.options.pooling;
         let pooled = match pooling {
             Pooling::None => hidden,
@@ -129,39 +129,39 @@ pub struct RowSum {
 
 /// The mean of each slice's sequence so far. Rows are added one by one to the sum that earlier micro-batches left, so
 /// the bits depend neither on where the batch is cut nor on the other sequences.
-fn means<'g>(pass: &Pass<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+fn means<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
     let order =
-        pass.input("inp_mean", [pass.n_entries()], |step, out| out.copy_from_slice(&output_rows(&step.batch.outputs)));
-    let by_slice = hidden.rows(order);
+        pass.input("inp_mean", [pass.n_tokens()], |step, out| out.copy_from_slice(&output_rows(&step.batch.outputs)));
+    let by_slice = hidden.get_rows(order);
     let width = hidden.dim(0);
-    let sum = |&group: &Group| {
-        let earlier = pass.per_slice("inp_earlier_sum", group, width, |step, entries, out| {
-            match step.sums.get(&entries[0].sequence()) {
+    let sum = |&group: &SeqGroup| {
+        let earlier = pass.per_seq("inp_earlier_sum", group, width, |step, entries, out| {
+            match step.sums.get(&entries[0].seq_id()) {
                 Some(sum) => out.copy_from_slice(&sum.values),
                 None => out.fill(0.0),
             }
         });
-        let rows = earlier.reshape([width, 1, group.slices]).concat(in_group(by_slice, group, 1), 1);
-        rows.transpose().copy().running_sum().narrow(0, group.slice_len, 1).reshape([width, group.slices])
+        let rows = earlier.reshape([width, 1, group.n_seqs]).concat(in_group(by_slice, group, 1), 1);
+        rows.transpose().cont().cumsum().narrow(0, group.n_seq_tokens, 1).reshape([width, group.n_seqs])
     };
-    let sums = pass.outline.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
+    let sums = pass.key.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
     pass.sums.set(Some(sums.output()));
     let shares = pass.input("inp_mean_share", [1, sums.dim(1)], |step, out| {
-        for (share, slice) in out.iter_mut().zip(step.batch.slices()) {
-            let earlier = step.sums.get(&step.batch.entries[slice.start].sequence()).map_or(0, |sum| sum.n_rows);
+        for (share, slice) in out.iter_mut().zip(step.batch.seq_ranges()) {
+            let earlier = step.sums.get(&step.batch.tokens[slice.start].seq_id()).map_or(0, |sum| sum.n_rows);
             *share = ((earlier + slice.len()) as f32).recip();
         }
     });
     sums * shares
 }
 
-fn ends<'g>(pass: &Pass<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {
-    let n_slices = pass.outline.groups.iter().map(|group| group.slices).sum();
-    hidden.rows(pass.input("inp_cls", [n_slices], move |step, out| {
+fn ends<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {
+    let n_slices = pass.key.groups.iter().map(|group| group.n_seqs).sum();
+    hidden.get_rows(pass.input("inp_cls", [n_slices], move |step, out| {
         let (rows, last) =
             (output_rows(&step.batch.outputs), pooling == Pooling::Last || pooling == Pooling::Rank && step.causal);
         out.iter_mut()
-            .zip(step.batch.slices())
+            .zip(step.batch.seq_ranges())
             .for_each(|(out, slice)| *out = rows[if last { slice.end - 1 } else { slice.start }]);
     }))
 }

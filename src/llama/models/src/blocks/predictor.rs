@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::Tensor;
 
 use super::{Block, Embedding, Linear, Norm, NormKind, Steps};
-use crate::{Pass, Scope, Site};
+use crate::{GraphBuilder, Scope, Site};
 
 /// What it lacks of the last three, it takes from the model.
 pub struct Predictor {
@@ -20,7 +20,7 @@ pub struct Predictor {
 
 impl Predictor {
     pub fn load(block: &Scope<'_>, norm: NormKind, layer: Box<dyn Block>) -> Result<Self> {
-        let (own, width) = (block.within("nextn."), block.dims.width);
+        let (own, width) = (block.within("nextn."), block.hparams.n_embd);
         let mut state_width = width;
         // With several streams, each may have weights of its own.
         if let Some(shape) = own.shape("hnorm.weight") {
@@ -40,13 +40,13 @@ impl Predictor {
             embedding: own.has(table).then(|| Embedding::named(&own, table)).transpose()?,
             finish: last_norm.map(Steps::of),
             head: (own.has("shared_head_head.weight"))
-                .then(|| Linear::plain(&own.at(Site::Output), head, [width, block.dims.vocab]))
+                .then(|| Linear::plain(&own.at(Site::Output), head, [width, block.hparams.n_vocab]))
                 .transpose()?,
         })
     }
 
     /// The layer's result. `embedding` is the model's.
-    pub fn run<'g>(&self, pass: &Pass<'g>, embedding: &Embedding) -> Tensor<'g> {
+    pub fn run<'g>(&self, pass: &GraphBuilder<'g>, embedding: &Embedding) -> Tensor<'g> {
         let tokens = self.embedding.as_ref().unwrap_or(embedding).forward(pass);
         pass.enter(Some(self.index), !pass.hands_over_all());
         let ([width, n, ..], (norm, gain)) = (tokens.shape(), self.state_norm);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ggml_client::Tensor;
 
 use super::{Bias, Block, Linear};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 /// The matrices, in any of the forms that files have.
 pub enum Projections {
@@ -39,7 +39,7 @@ impl Projections {
     }
 
     /// Each is `[its width, entries]`.
-    pub fn apply<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
+    pub fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
         match self {
             Self::Split(matrices) => Linear::apply_all(matrices.each_ref(), pass, x, None),
             Self::SharedKeys(matrices) => {

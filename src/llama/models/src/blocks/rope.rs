@@ -5,18 +5,18 @@ use ggml_abi::{GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_NEOX,
 use ggml_client::{RopeParams, Tensor};
 
 use super::Block;
-use crate::{Pass, RopeOptions, Scope, Weight};
+use crate::{GraphBuilder, RopeOptions, Scope, Weight};
 
 /// Which elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
 pub enum RopeMode {
-    Adjacent = GGML_ROPE_TYPE_NORMAL,
+    Normal = GGML_ROPE_TYPE_NORMAL,
     /// Each element of the first half with its twin in the second, as in GPT-NeoX.
-    Halves = GGML_ROPE_TYPE_NEOX,
+    Neox = GGML_ROPE_TYPE_NEOX,
     /// M-RoPE: halves, in sections that follow time, height and width.
-    Sections = GGML_ROPE_TYPE_MROPE,
-    InterleavedSections = GGML_ROPE_TYPE_IMROPE,
+    MRope = GGML_ROPE_TYPE_MROPE,
+    IMRope = GGML_ROPE_TYPE_IMROPE,
 }
 
 fn sections(scope: &Scope<'_>) -> Result<[i32; 4]> {
@@ -27,7 +27,7 @@ fn sections(scope: &Scope<'_>) -> Result<[i32; 4]> {
 impl RopeMode {
     /// M-RoPE in the files of an architecture that can see, and this mode in the others.
     pub fn unless_sectioned(self, model: &Scope<'_>) -> Result<Self> {
-        Ok(if sections(model)?[..2].iter().all(|&pairs| pairs > 0) { Self::Sections } else { self })
+        Ok(if sections(model)?[..2].iter().all(|&pairs| pairs > 0) { Self::MRope } else { self })
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Rope {
 
 impl Rope {
     pub fn load(layer: &Scope<'_>, mode: RopeMode) -> Result<Self> {
-        let (dims, shared) = (layer.dims.rope_dims, layer.shared());
+        let (dims, shared) = (layer.hparams.n_rot, layer.shared());
         let swapped = match layer.keys.optional::<String>("rope.section_order")?.as_deref() {
             None | Some("tyxz") => false,
             Some("zyxt") if mode as i32 & GGML_ROPE_TYPE_MROPE != 0 => true,
@@ -86,24 +86,24 @@ impl Rope {
     pub fn in_window(self, layer: &Scope<'_>, style: WindowRope) -> Result<Self> {
         let (own, dims) =
             (layer.keys.optional("rope.freq_base_swa")?, layer.keys.or("rope.dimension_count_swa", self.dims)?);
-        let (base, rope) = (own.or(Some(layer.dims.rope_base)), Self { dims, ..self });
+        let (base, rope) = (own.or(Some(layer.hparams.rope_freq_base)), Self { dims, ..self });
         Ok(match style {
             WindowRope::Same => rope,
             WindowRope::Local => Self { base: own.or(Some(10000.0)), scale: Some(1.0), factors: [None; 2], ..rope },
-            WindowRope::Trained => Self { base, scale: Some(layer.dims.rope_scale), ..rope },
+            WindowRope::Trained => Self { base, scale: Some(layer.hparams.rope_freq_scale), ..rope },
             WindowRope::Plain => Self { base, ..rope.plain() },
         })
     }
 
     fn params(&self, options: RopeOptions) -> RopeParams {
-        let (ext_factor, attn_factor) = if self.yarn { (options.extrapolation, options.magnitude) } else { (0.0, 1.0) };
+        let (ext_factor, attn_factor) = if self.yarn { (options.ext_factor, options.attn_factor) } else { (0.0, 1.0) };
         RopeParams {
             n_dims: self.dims,
             mode: self.mode as i32,
             untruncated: false,
-            n_ctx_orig: options.original_context.try_into().unwrap_or(i32::MAX),
-            freq_base: self.base.unwrap_or(options.base),
-            freq_scale: self.scale.unwrap_or(options.scale),
+            n_ctx_orig: options.n_ctx_orig.try_into().unwrap_or(i32::MAX),
+            freq_base: self.base.unwrap_or(options.freq_base),
+            freq_scale: self.scale.unwrap_or(options.freq_scale),
             ext_factor,
             attn_factor,
             beta_fast: options.beta_fast,
@@ -113,18 +113,18 @@ impl Rope {
         }
     }
 
-    fn freq_factors<'g>(&self, pass: &Pass<'g>) -> Option<Tensor<'g>> {
-        let is_long = pass.options.sequence_room > pass.options.rope.original_context as usize;
+    fn freq_factors<'g>(&self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
+        let is_long = pass.options.n_ctx_seq > pass.options.rope.n_ctx_orig as usize;
         self.factors[usize::from(is_long)].map(|factors| pass.weight(factors))
     }
 
     /// Rotates `[head_dim, n_head, n_tokens]` by other positions than the batch's own.
-    pub fn rotate<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
+    pub fn rotate<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
         x.rope(positions, self.freq_factors(pass), self.params(pass.options.rope))
     }
 
     /// The K-shift: rotates keys that are already in the KV cache by a further number of positions each.
-    pub fn shift<'g>(&self, pass: &Pass<'g>, keys: Tensor<'g>, deltas: Tensor<'g>) -> Tensor<'g> {
+    pub fn shift<'g>(&self, pass: &GraphBuilder<'g>, keys: Tensor<'g>, deltas: Tensor<'g>) -> Tensor<'g> {
         let params = self.params(pass.options.rope);
         let factors = self.freq_factors(pass);
         let gain = self.key_gain.map(|gain| pass.weight(gain));
@@ -137,7 +137,7 @@ impl Rope {
 }
 
 impl Block for Rope {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         if self.dims == 0 { x } else { self.rotate(pass, x, pass.positions()) }
     }
 }
@@ -158,7 +158,7 @@ impl Temperature {
     /// `None` unless the file gives a scale. Without a length, a step is the context before it was stretched.
     pub fn load(model: &Scope<'_>) -> Result<Option<Self>> {
         let scale = model.keys.or("attention.temperature_scale", 0.0)?;
-        let length = model.keys.or("attention.temperature_length", model.dims.rope_context)?;
+        let length = model.keys.or("attention.temperature_length", model.hparams.n_ctx_orig)?;
         Ok((scale != 0.0).then_some(Self { scale, length, offset: 0.0, smooth: false }))
     }
 
@@ -169,12 +169,12 @@ impl Temperature {
 }
 
 impl Block for Temperature {
-    fn forward<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let temperature = *self;
-        x * pass.per_entry("attn_scale", move |entry| temperature.factor(entry.positions[0])).reshape([
+        x * pass.per_token("attn_scale", move |entry| temperature.factor(entry.positions[0])).reshape([
             1,
             1,
-            pass.n_entries(),
+            pass.n_tokens(),
         ])
     }
 }

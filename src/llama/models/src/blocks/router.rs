@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use ggml_client::{Tensor, Unary};
 
 use super::{Bias, Block, Linear};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 /// The least normal F16, below which a sum of weights is not divided by.
 const LEAST_SUM: f32 = 1.0 / 16384.0;
@@ -37,7 +37,7 @@ pub struct RouterSpec {
 impl RouterSpec {
     /// Mixtral's: a soft-max, with weights that sum to 1.
     pub fn of(layer: &Scope<'_>) -> Self {
-        let (count, used) = (layer.dims.experts, layer.of(&layer.dims.experts_used));
+        let (count, used) = (layer.hparams.n_expert, layer.of(&layer.hparams.n_expert_used));
         let (bias, preference) = (Bias::Unusual, Bias::Unusual);
         Self { count, used, gating: Gating::Softmax, normalize: true, scale: 1.0, by_logits: false, bias, preference }
     }
@@ -63,7 +63,7 @@ impl RouterSpec {
     }
 
     pub fn load(self, layer: &Scope<'_>) -> Result<Router> {
-        let matrix = Linear::load(layer, "ffn_gate_inp", [layer.dims.width, self.count], self.bias)?;
+        let matrix = Linear::load(layer, "ffn_gate_inp", [layer.hparams.n_embd, self.count], self.bias)?;
         let bare = layer.if_present("exp_probs_b", [self.count])?;
         let preference =
             if bare.is_some() { bare } else { self.preference.load(layer, "exp_probs_b", [self.count])? };
@@ -107,19 +107,19 @@ impl Router {
             return merits;
         }
         let grouped = merits.reshape([count / n_groups, n_groups, n]);
-        let best_two = grouped.reshape([1, count / n_groups, n_groups, n]).rows(grouped.sorted_top_k(2));
-        let chosen = best_two.reshape([2, n_groups, n]).sum_rows().reshape([n_groups, n]).sorted_top_k(kept);
-        grouped.fill(f32::NEG_INFINITY).set_rows(grouped.rows(chosen), chosen).reshape([count, n])
+        let best_two = grouped.reshape([1, count / n_groups, n_groups, n]).get_rows(grouped.argsort_top_k(2));
+        let chosen = best_two.reshape([2, n_groups, n]).sum_rows().reshape([n_groups, n]).argsort_top_k(kept);
+        grouped.fill(f32::NEG_INFINITY).set_rows(grouped.get_rows(chosen), chosen).reshape([count, n])
     }
 
-    pub fn route<'g>(&self, pass: &Pass<'g>, x: Tensor<'g>) -> Route<'g> {
+    pub fn route<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Route<'g> {
         self.route_logits(pass, self.logits.forward(pass, x), |ids| ids)
     }
 
     /// `relabel` may change which experts the chosen ones stand for.
     pub fn route_logits<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         logits: Tensor<'g>,
         relabel: impl Fn(Tensor<'g>) -> Tensor<'g>,
     ) -> Route<'g> {
@@ -129,7 +129,7 @@ impl Router {
     /// GPU back ends recognise this sequence of nodes, and run it as one kernel.
     pub fn route_preferring<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         logits: Tensor<'g>,
         preference: Option<Weight>,
         relabel: impl Fn(Tensor<'g>) -> Tensor<'g>,
@@ -137,17 +137,17 @@ impl Router {
         let RouterSpec { count, used, gating, normalize, scale, by_logits, .. } = self.spec;
         let (logits, n) = (pass.name(logits, "ffn_moe_logits"), logits.dim(1));
         let scores = match gating {
-            Gating::Softmax => pass.name(logits.softmax(), "ffn_moe_probs"),
+            Gating::Softmax => pass.name(logits.soft_max(), "ffn_moe_probs"),
             Gating::Sigmoid => pass.name(logits.unary(Unary::SIGMOID), "ffn_moe_probs"),
             Gating::RootOfSoftplus => pass.name(logits.unary(Unary::SOFTPLUS).sqrt(), "ffn_moe_probs"),
             Gating::SoftmaxOfChosen => logits,
         };
         let merits = if by_logits { logits } else { scores };
         let merits = self.within_best_groups(preference.map_or(merits, |preference| merits + pass.weight(preference)));
-        let ids = relabel(pass.name(merits.sorted_top_k(used), "ffn_moe_topk"));
-        let mut weights = pass.name(scores.reshape([1, count, n]).rows(ids), "ffn_moe_weights");
+        let ids = relabel(pass.name(merits.argsort_top_k(used), "ffn_moe_topk"));
+        let mut weights = pass.name(scores.reshape([1, count, n]).get_rows(ids), "ffn_moe_weights");
         if gating == Gating::SoftmaxOfChosen {
-            weights = weights.reshape([used, n]).softmax();
+            weights = weights.reshape([used, n]).soft_max();
         }
         if normalize {
             weights = weights.reshape([used, n]);

@@ -5,7 +5,7 @@ use ggml_abi::ggml_prec;
 use ggml_client::{AttentionParams, Stored, Tensor, Type};
 
 use super::masks::{Barrier, Sight, cross_mask};
-use crate::{CacheSlot, CacheView, Columns, Group, Pass, Scope, Span, Weight, Window};
+use crate::{Columns, GraphBuilder, KvLayerId, KvView, Scope, SeqGroup, Span, Swa, Weight};
 
 /// T5's positions: a learned score for each head and each bucket of distances.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ impl RelativeBias {
         let buckets = layer.keys.get("attention.relative_buckets_count")?;
         ensure!(buckets >= 4, "relative attention needs 4 buckets or more, not {buckets}");
         layer.declare(|traits| traits.explicit_scores = true);
-        let table = layer.optional("attn_rel_b.weight", [layer.of(&layer.dims.heads), buckets])?;
+        let table = layer.optional("attn_rel_b.weight", [layer.of(&layer.hparams.n_head), buckets])?;
         Ok(table.map(|table| Self { table, buckets, bidirectional }))
     }
 
@@ -42,20 +42,20 @@ impl RelativeBias {
     }
 
     /// `[columns, queries, heads, slices]`.
-    fn scores<'g>(self, pass: &Pass<'g>, sight: Sight) -> Tensor<'g> {
+    fn scores<'g>(self, pass: &GraphBuilder<'g>, sight: Sight) -> Tensor<'g> {
         pass.shared(format_args!("pos_bias{sight}_{}", self.table.0), || {
             let buckets = sight.by_distance(pass, "pos_bucket", move |offset| self.bucket(offset));
             let ([columns, queries, _, slices], table) = (buckets.shape(), pass.weight(self.table));
-            let by_head = table.rows(buckets.reshape([buckets.n_elements()]));
-            by_head.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).copy()
+            let by_head = table.get_rows(buckets.reshape([buckets.n_elements()]));
+            by_head.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).cont()
         })
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Scores {
-    pub cache: Option<CacheSlot>,
-    pub window: Option<Window>,
+    pub cache: Option<KvLayerId>,
+    pub window: Option<Swa>,
     pub scale: f32,
     /// The limit of the scores, or 0.
     pub soft_cap: f32,
@@ -86,17 +86,17 @@ struct Operands<'g> {
 }
 
 /// From `[size, heads, entries]` to the group's `[size, slice length, heads, slices]`.
-fn slices_of(x: Tensor<'_>, group: Group) -> Tensor<'_> {
-    x.narrow(2, group.first, group.n_entries()).unflatten(2, group.slice_len).permute([0, 2, 1, 3])
+fn slices_of(x: Tensor<'_>, group: SeqGroup) -> Tensor<'_> {
+    x.narrow(2, group.first, group.n_tokens()).unflatten(2, group.n_seq_tokens).permute([0, 2, 1, 3])
 }
 
 /// A rotation is its own inverse, and turning both the queries and the keys leaves the scores as they were.
-pub(super) fn rotate<'g>(pass: &Pass<'g>, x: Tensor<'g>, matrix: Option<&Stored>) -> Tensor<'g> {
+pub(super) fn rotate<'g>(pass: &GraphBuilder<'g>, x: Tensor<'g>, matrix: Option<&Stored>) -> Tensor<'g> {
     matrix.map_or(x, |matrix| x.hadamard(pass.graph.import(matrix)))
 }
 
 /// Kept keys, neither quantized nor rotated.
-pub(super) fn plain_keys<'g>(pass: &Pass<'g>, keys: Tensor<'g>, rotation: Option<&Stored>) -> Tensor<'g> {
+pub(super) fn plain_keys<'g>(pass: &GraphBuilder<'g>, keys: Tensor<'g>, rotation: Option<&Stored>) -> Tensor<'g> {
     if matches!(keys.ty(), Type::F16 | Type::F32) { keys } else { rotate(pass, keys.cast(Type::F32), rotation) }
 }
 
@@ -106,7 +106,7 @@ impl Scores {
     pub const DISTANCE_SCORES: &str = "the scores by distance";
 
     /// The mask of one node, which may have a part for each head or each key head.
-    fn mask<'g>(&self, pass: &Pass<'g>, sight: Sight) -> Tensor<'g> {
+    fn mask<'g>(&self, pass: &GraphBuilder<'g>, sight: Sight) -> Tensor<'g> {
         let plain = || sight.mask(pass, self.fused(pass), self.max_bias > 0.0);
         if self.selective && sight.cache.is_some() {
             return pass.recall(super::selection::name(sight.span));
@@ -115,14 +115,14 @@ impl Scores {
         let nearness =
             sight.by_distance(pass, "distance", move |ahead| if (0..count).contains(&-ahead) { -ahead } else { count });
         let ([columns, queries, _, slices], group) = (nearness.shape(), sight.span.queries);
-        let table = pass.recall(Self::DISTANCE_SCORES).narrow(2, group.first, group.n_entries());
-        let scores = table.rows(nearness.reshape([columns, queries * slices]));
-        let scores = scores.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).copy();
+        let table = pass.recall(Self::DISTANCE_SCORES).narrow(2, group.first, group.n_tokens());
+        let scores = table.get_rows(nearness.reshape([columns, queries * slices]));
+        let scores = scores.reshape([table.dim(0), columns, queries, slices]).permute([2, 0, 1, 3]).cont();
         (scores + sight.mask(pass, false, false)).cast(if self.fused(pass) { Type::F16 } else { Type::F32 })
     }
 
     /// Puts keys and values in the cache, for later queries.
-    pub fn store<'g>(&self, pass: &Pass<'g>, [k, v]: [Tensor<'g>; 2]) {
+    pub fn store<'g>(&self, pass: &GraphBuilder<'g>, [k, v]: [Tensor<'g>; 2]) {
         let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else { return };
         let [key_scale, value_scale] = self.scales(pass, &cache);
         // Emitted together with the queries, the three stay in one run of nodes on their device.
@@ -130,7 +130,7 @@ impl Scores {
         cache.store(pass, rotate(pass, key_scale.map_or(k, |scale| k / scale), cache.key_rotation).emit(), v);
     }
 
-    fn scales<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>) -> [Option<Tensor<'g>>; 2] {
+    fn scales<'g>(&self, pass: &GraphBuilder<'g>, cache: &KvView<'_>) -> [Option<Tensor<'g>>; 2] {
         let applies = [Some(cache.keys), cache.values].map(|part| part.is_some_and(|it| it.ty() == Type::F8_E4M3));
         [0, 1].map(|part| self.cache_scales[part].filter(|_| applies[part]).map(|scale| pass.weight(scale)))
     }
@@ -139,7 +139,7 @@ impl Scores {
     /// Those are `[size, columns, 1, slices]`, with an F16 mask. The model must declare `gathers_window`.
     pub fn attend_with<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         [q, k]: [Tensor<'g>; 2],
         more: impl Fn(Span) -> Option<[Tensor<'g>; 2]>,
     ) -> Tensor<'g> {
@@ -147,7 +147,7 @@ impl Scores {
             return self.attend(pass, [q, k, k]);
         };
         self.store(pass, [k, k]);
-        let mixed = pass.outline.spans[cache.cache].iter().map(|&span| {
+        let mixed = pass.key.spans[cache.cache].iter().map(|&span| {
             let sight = Sight::new(pass, span, Some(cache.cache), self.window);
             let mut keys = self.gather_keys(pass, &cache, sight);
             let mut mask = sight.mask(pass, true, false);
@@ -164,24 +164,24 @@ impl Scores {
 
     /// The listed keys of one head as `[size, columns, 1, slices]`, neither quantized nor rotated. Where a key lies in a
     /// window's cache depends on the batches before, and in the list it does not.
-    fn gather_keys<'g>(&self, pass: &Pass<'g>, cache: &CacheView<'_>, sight: Sight) -> Tensor<'g> {
+    fn gather_keys<'g>(&self, pass: &GraphBuilder<'g>, cache: &KvView<'_>, sight: Sight) -> Tensor<'g> {
         let [size, n_cells, n_streams, _] = cache.keys.shape();
         let cells = sight.cells_to_gather(pass).unwrap_or_else(|| pass.graph.fail("the window's cells are not listed"));
-        let keys = pass.graph.import(cache.keys).reshape([size, n_cells * n_streams]).rows(cells);
+        let keys = pass.graph.import(cache.keys).reshape([size, n_cells * n_streams]).get_rows(cells);
         let [key_scale, _] = self.scales(pass, cache);
         let keys = rotate(pass, keys, cache.key_rotation);
         let keys = key_scale.map_or(keys, |scale| keys * scale);
         let ty = if self.fused(pass) || cache.keys.ty() == Type::F16 { Type::F16 } else { Type::F32 };
-        keys.cast(ty).reshape([size, sight.span.n_columns, 1, sight.span.queries.slices])
+        keys.cast(ty).reshape([size, sight.span.n_columns, 1, sight.span.queries.n_seqs])
     }
 
-    fn fused(&self, pass: &Pass<'_>) -> bool {
+    fn fused(&self, pass: &GraphBuilder<'_>) -> bool {
         pass.options.flash_attention && self.position_bias.is_none()
     }
 
     /// All three are `[head size, heads, entries]`. The result is `[value size * heads, entries]`.
     /// If the cache keeps no values, they must be the first elements of the keys.
-    pub fn attend<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+    pub fn attend<'g>(&self, pass: &GraphBuilder<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
         match self.cache.map(|slot| (slot, pass.host.cache(slot))) {
             Some((_, Some(cache))) => self.through_cache(pass, &cache, q, Some([k, v]), v.dim(0)),
             Some((slot, None)) => {
@@ -194,7 +194,7 @@ impl Scores {
     }
 
     /// Attends to the keys and values of the earlier layer whose cache this is.
-    pub fn attend_again<'g>(&self, pass: &Pass<'g>, q: Tensor<'g>, value_size: usize) -> Tensor<'g> {
+    pub fn attend_again<'g>(&self, pass: &GraphBuilder<'g>, q: Tensor<'g>, value_size: usize) -> Tensor<'g> {
         let slot = self.cache.unwrap_or_else(|| pass.graph.fail("the layer has no keys of its own and no cache"));
         match pass.host.cache(slot) {
             Some(cache) => self.through_cache(pass, &cache, q, None, value_size),
@@ -205,17 +205,17 @@ impl Scores {
         }
     }
 
-    fn without_cache<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+    fn without_cache<'g>(&self, pass: &GraphBuilder<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
         let [k, v] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x });
-        let span = |&queries: &Group| Span { queries, columns: Columns::Entries, n_columns: queries.slice_len };
-        let spans = pass.outline.groups.iter().map(span);
+        let span = |&queries: &SeqGroup| Span { queries, columns: Columns::Entries, n_columns: queries.n_seq_tokens };
+        let spans = pass.key.groups.iter().map(span);
         let mixed = self
             .each_span(pass, q, None, spans, |span| (slices_of(k, span.queries), slices_of(v, span.queries), false));
         pass.name(mixed, "kqv_out")
     }
 
     /// Attends to the encoder's keys and values, `[head size, heads, encoded rows]`.
-    pub fn attend_to_encoder<'g>(&self, pass: &Pass<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
+    pub fn attend_to_encoder<'g>(&self, pass: &GraphBuilder<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
         let [keys, values] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x }.permute([0, 2, 1, 3]));
         let operands = Operands { keys, values, transposed: false, mask: cross_mask(pass), rows: None, bias: None };
         pass.name(self.mix(pass, q.permute([0, 2, 1, 3]), operands), "kqv_out")
@@ -224,8 +224,8 @@ impl Scores {
     /// Stores the new keys and values, if there are any, and attends to all that the cache then has.
     fn through_cache<'g>(
         &self,
-        pass: &Pass<'g>,
-        cache: &CacheView<'_>,
+        pass: &GraphBuilder<'g>,
+        cache: &KvView<'_>,
         q: Tensor<'g>,
         new: Option<[Tensor<'g>; 2]>,
         value_size: usize,
@@ -233,7 +233,7 @@ impl Scores {
         let [key_scale, value_scale] = self.scales(pass, cache);
         let q = rotate(pass, key_scale.map_or(q, |scale| q * scale), cache.key_rotation).emit();
         new.into_iter().for_each(|new| self.store(pass, new));
-        let spans = pass.outline.spans[cache.cache].iter().copied();
+        let spans = pass.key.spans[cache.cache].iter().copied();
         let mixed = self.each_span(pass, q, Some(cache.cache), spans, |span| {
             let keys = cache.read(pass, cache.keys, q.dim(0), span);
             match cache.values {
@@ -248,7 +248,7 @@ impl Scores {
 
     fn each_span<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         q: Tensor<'g>,
         cache: Option<usize>,
         spans: impl Iterator<Item = Span>,
@@ -277,26 +277,26 @@ impl Scores {
     }
 
     /// From queries `[size, slice length, heads, slices]` to `[value size * heads, entries]`.
-    fn mix<'g>(&self, pass: &Pass<'g>, q: Tensor<'g>, operands: Operands<'g>) -> Tensor<'g> {
+    fn mix<'g>(&self, pass: &GraphBuilder<'g>, q: Tensor<'g>, operands: Operands<'g>) -> Tensor<'g> {
         let Operands { keys, values, transposed, mask, rows, bias } = operands;
         let Self { scale, soft_cap, max_bias, .. } = *self;
         let zeros = || self.distances.map(|_| pass.graph.filled([q.dim(2)], 0.0));
         let sinks = self.sinks.map(|it| pass.weight(it)).or_else(zeros);
-        let mut params = AttentionParams { scale, soft_cap, max_bias, sinks };
+        let mut params = AttentionParams { scale, logit_softcap: soft_cap, max_bias, sinks };
         let by_entry = if self.fused(pass) {
-            q.flash_attention([keys, values, mask], rows, &params)
+            q.flash_attn_ext([keys, values, mask], rows, &params)
         } else {
-            let mut scores = pass.name(keys.matmul(q).accumulate_in(ggml_prec::BF16), "kq");
+            let mut scores = pass.name(keys.mul_mat(q).with_acc_prec(ggml_prec::BF16), "kq");
             if soft_cap != 0.0 {
                 (scores, params.scale) = ((scores * scale).soft_cap(soft_cap), 1.0);
             }
-            let weights = bias.map_or(scores, |bias| scores + bias).masked_softmax(mask, &params);
+            let weights = bias.map_or(scores, |bias| scores + bias).soft_max_ext(mask, &params);
             let values = match (transposed, values.ty().is_quantized()) {
                 (true, _) => values,
-                (false, true) => values.cast(Type::F32).transpose().copy(),
-                (false, false) => values.transpose().copy(),
+                (false, true) => values.cast(Type::F32).transpose().cont(),
+                (false, false) => values.transpose().cont(),
             };
-            pass.name(values.matmul(pass.name(weights, "kq_soft_max")), "kqv").permute([0, 2, 1, 3]).copy()
+            pass.name(values.mul_mat(pass.name(weights, "kq_soft_max")), "kqv").permute([0, 2, 1, 3]).cont()
         };
         let [size, heads, slice_len, slices] = by_entry.shape();
         by_entry.reshape([size * heads, slice_len * slices])

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ggml_client::{Tensor, Unary};
 
 use super::{Block, Linear, NormKind, Route, step};
-use crate::{Pass, Scope, Weight};
+use crate::{GraphBuilder, Scope, Weight};
 
 pub fn stream_mean(x: Tensor<'_>, streams: usize) -> Tensor<'_> {
     Route::sum(x.unflatten(0, x.dim(0) / streams)) * (streams as f32).recip()
@@ -52,7 +52,7 @@ impl Connection {
         };
         ensure!(n_parts < 3 || streams == 4, "only 4 streams can be mixed, not {streams}");
         Ok(Self {
-            logits: (norm, Linear::plain(&own, "fn", [streams * scope.dims.width, n_logits])?),
+            logits: (norm, Linear::plain(&own, "fn", [streams * scope.hparams.n_embd, n_logits])?),
             base: own.weight("base.weight", [n_logits])?,
             scale: own.weight("scale.weight", [n_parts])?,
             mixing,
@@ -62,7 +62,7 @@ impl Connection {
         })
     }
 
-    fn sigmoids<'g>(&self, pass: &Pass<'g>, logits: Tensor<'g>, part: usize) -> Tensor<'g> {
+    fn sigmoids<'g>(&self, pass: &GraphBuilder<'g>, logits: Tensor<'g>, part: usize) -> Tensor<'g> {
         let [logits, base] = [logits, pass.weight(self.base)].map(|it| it.narrow(0, part * self.streams, self.streams));
         (logits * pass.weight(self.scale).narrow(0, part, 1) + base).unary(Unary::SIGMOID)
     }
@@ -70,28 +70,25 @@ impl Connection {
     /// Runs `branch` on the streams, `[width, streams, entries]`, and the weights for reading them.
     pub fn apply<'g>(
         &self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         x: Tensor<'g>,
         branch: impl FnOnce(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
     ) -> Tensor<'g> {
         let (logits, streams) = (self.logits.forward(pass, x), x.unflatten(0, x.dim(0) / self.streams));
         let least = if self.mixing == Mixing::Transposed { 0.0 } else { self.epsilon };
-        let result = branch(streams, self.sigmoids(pass, logits, 0).affine(1.0, least));
-        let matrix =
-            || logits.stream_mixing(pass.weight(self.scale), pass.weight(self.base), self.epsilon, self.rounds);
+        let result = branch(streams, self.sigmoids(pass, logits, 0).scale_bias(1.0, least));
+        let matrix = || logits.dsv4_hc_comb(pass.weight(self.scale), pass.weight(self.base), self.epsilon, self.rounds);
         let (most, least, matrix) = match self.mixing {
             Mixing::ReadOnly => return result,
             Mixing::Apart(most) => (most, self.epsilon, None),
             Mixing::Stochastic => (2.0, 0.0, Some(matrix())),
-            Mixing::Transposed => (2.0, 0.0, Some(matrix().transpose().copy())),
+            Mixing::Transposed => (2.0, 0.0, Some(matrix().transpose().cont())),
         };
-        streams.add_to_streams(result, self.sigmoids(pass, logits, 1).affine(most, least), matrix).flatten_rows()
+        streams.dsv4_hc_post(result, self.sigmoids(pass, logits, 1).scale_bias(most, least), matrix).flatten_rows()
     }
 
     pub fn around(self, branch: impl Block) -> impl Block {
-        step(move |pass, x| {
-            self.apply(pass, x, |streams, weights| branch.forward(pass, streams.weigh_streams(weights)))
-        })
+        step(move |pass, x| self.apply(pass, x, |streams, weights| branch.forward(pass, streams.dsv4_hc_pre(weights))))
     }
 
     /// A layer with a connection and a norm around each of its two branches.
@@ -118,28 +115,28 @@ pub struct Bank;
 impl Bank {
     const NAME: &str = "the banked streams";
 
-    pub fn all<'g>(pass: &Pass<'g>) -> Tensor<'g> {
+    pub fn all<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
         pass.recall(Self::NAME)
     }
 
-    pub fn set<'g>(pass: &Pass<'g>, all: Tensor<'g>) {
+    pub fn set<'g>(pass: &GraphBuilder<'g>, all: Tensor<'g>) {
         pass.remember(Self::NAME, all);
     }
 
     /// Adds a state, which may be the `first`.
-    pub fn push<'g>(pass: &Pass<'g>, x: Tensor<'g>, first: bool) {
+    pub fn push<'g>(pass: &GraphBuilder<'g>, x: Tensor<'g>, first: bool) {
         Self::set(pass, if first { x.unflatten(1, 1) } else { Self::with(pass, x) });
     }
 
     /// The banked states, and then `x`.
-    pub fn with<'g>(pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    pub fn with<'g>(pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         Self::all(pass).concat(x.unflatten(1, 1), 1)
     }
 
     /// The states' sum, weighed by a soft-max of how each one's direction agrees with `query`.
     pub fn attend<'g>(states: Tensor<'g>, query: Tensor<'g>, epsilon: f32) -> Tensor<'g> {
-        states.weigh_streams(
-            (states.rms_norm(epsilon) * query).sum_rows().reshape([states.dim(1), states.dim(2)]).softmax(),
+        states.dsv4_hc_pre(
+            (states.rms_norm(epsilon) * query).sum_rows().reshape([states.dim(1), states.dim(2)]).soft_max(),
         )
     }
 }

@@ -3,20 +3,25 @@
 use ggml_client::{Tensor, f16};
 
 use super::scores::{plain_keys, rotate};
-use crate::{Columns, Entry, Group, Pass, Rotation, Scope, Span, SummaryKind, SummaryLayer, SummarySlot, SummaryView};
+use crate::{
+    BatchToken, Columns, CompressedKvLayer, CompressedKvLayerId, CompressedKvView, Compression, GraphBuilder, Rotation,
+    Scope, SeqGroup, Span,
+};
 
 /// Columns come in multiples of this, so that one graph serves many tokens in a row.
 const PADDING: usize = 256;
 
 /// From two of `[size, members, runs]` to `[size, runs]`: each element is the members', weighed by a soft-max.
 pub(super) fn soft_sum<'g>(values: Tensor<'g>, logits: Tensor<'g>) -> Tensor<'g> {
-    (values.transpose().copy() * logits.transpose().copy().softmax()).sum_rows().reshape([values.dim(0), values.dim(2)])
+    (values.transpose().cont() * logits.transpose().cont().soft_max())
+        .sum_rows()
+        .reshape([values.dim(0), values.dim(2)])
 }
 
 #[derive(Clone, Copy)]
 pub struct Summaries {
-    kind: SummaryKind,
-    slot: SummarySlot,
+    kind: Compression,
+    slot: CompressedKvLayerId,
 }
 
 /// What a node's queries may see of a layer's summaries.
@@ -29,8 +34,8 @@ pub struct Summarized<'g> {
 
 impl Summaries {
     /// `kind` must be the `index`th that the model declares.
-    pub fn load(layer: &Scope<'_>, (index, kind): (usize, SummaryKind), width: usize, rotation: Rotation) -> Self {
-        Self { kind, slot: layer.summary(SummaryLayer { layer: layer.index(), kind: index, width, rotation }) }
+    pub fn load(layer: &Scope<'_>, (index, kind): (usize, Compression), width: usize, rotation: Rotation) -> Self {
+        Self { kind, slot: layer.summary(CompressedKvLayer { layer: layer.index(), kind: index, width, rotation }) }
     }
 
     /// Takes in the entries' values and the logits that weigh them. `finish` makes rows from the sums and from the
@@ -39,17 +44,17 @@ impl Summaries {
     /// If a row is made from two runs, an ingredient's first half counts for the next row, and its second for its own.
     pub fn extend<'g>(
         self,
-        pass: &Pass<'g>,
+        pass: &GraphBuilder<'g>,
         ingredients: [Tensor<'g>; 2],
         finish: impl Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
     ) {
         let Some(view) = pass.host.summary(self.slot) else {
             // A graph without a memory shows where the weights are used.
-            let size = self.kind.ingredient_width * self.kind.run / self.kind.reach;
+            let size = self.kind.ingredient_width * self.kind.ratio / self.kind.reach;
             finish((ingredients[0] + ingredients[1]).narrow(0, 0, size), pass.positions()).emit();
             return;
         };
-        for &group in &pass.outline.groups {
+        for &group in &pass.key.groups {
             self.extend_group(pass, &view, group, ingredients, &finish);
         }
     }
@@ -58,20 +63,27 @@ impl Summaries {
     /// what there is, and nothing sees it before it has been made again.
     fn extend_group<'g>(
         self,
-        pass: &Pass<'g>,
-        view: &SummaryView<'_>,
-        group: Group,
+        pass: &GraphBuilder<'g>,
+        view: &CompressedKvView<'_>,
+        group: SeqGroup,
         ingredients: [Tensor<'g>; 2],
         finish: &dyn Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
     ) {
-        let (SummaryKind { run, reach, ingredient_width: width }, Group { slices, slice_len: len, .. }) =
-            (self.kind, group);
+        let (
+            Compression { ratio: run, reach, ingredient_width: width },
+            SeqGroup { n_seqs: slices, n_seq_tokens: len, .. },
+        ) = (self.kind, group);
         let (n_rows, ring, room) = (len.div_ceil(run), view.rings[0].shape()[1], view.rows.shape()[1]);
         let input = |name: &str, count, value: Box<dyn Fn(usize, usize, usize) -> usize + Send>| {
-            pass.per_slice(format_args!("inp_{name}_{run}_{reach}"), group, count, move |_, entries: &[Entry], out| {
-                let (sequence, start) = (entries[0].sequence(), entries[0].positions[0] as usize);
-                (0..).zip(out).for_each(|(at, out)| *out = value(sequence, start, at) as i32);
-            })
+            pass.per_seq(
+                format_args!("inp_{name}_{run}_{reach}"),
+                group,
+                count,
+                move |_, entries: &[BatchToken], out| {
+                    let (sequence, start) = (entries[0].seq_id(), entries[0].positions[0] as usize);
+                    (0..).zip(out).for_each(|(at, out)| *out = value(sequence, start, at) as i32);
+                },
+            )
         };
         // Positions here count from `reach` before the sequence's start.
         let member = move |start: usize, at: usize| (start / run + at / reach + 1) * run + at % reach;
@@ -98,14 +110,15 @@ impl Summaries {
             let table = pass.graph.import(view.rings[part]);
             let (table, own) =
                 (table.reshape([width, table.n_elements() / width]), super::in_group(ingredients[part], group, 1));
-            let all = table.rows(earlier).unflatten(1, reach).concat(own, 1).emit();
+            let all = table.get_rows(earlier).unflatten(1, reach).concat(own, 1).emit();
             table.set_rows(own.narrow(1, len - n_kept, n_kept).reshape([width, n_kept * slices]), kept).emit();
-            let gathered = all.rows(members.reshape([n_rows * reach, slices])).reshape([width, reach, n_rows * slices]);
+            let gathered =
+                all.get_rows(members.reshape([n_rows * reach, slices])).reshape([width, reach, n_rows * slices]);
             let half = |which: usize| gathered.narrow(0, which * width / 2, width / 2).narrow(1, which * run, run);
             if reach > run { half(0).concat(half(1), 1) } else { gathered }
         });
         let exists = || {
-            pass.per_slice(format_args!("inp_exists_{run}_{reach}"), group, n_rows * reach, move |_, entries, out| {
+            pass.per_seq(format_args!("inp_exists_{run}_{reach}"), group, n_rows * reach, move |_, entries, out| {
                 let start = entries[0].positions[0] as usize;
                 (0..)
                     .zip(out)
@@ -121,22 +134,22 @@ impl Summaries {
     }
 
     /// `span` is one of the cache with a window.
-    pub fn read<'g>(self, pass: &Pass<'g>, span: Span) -> Summarized<'g> {
+    pub fn read<'g>(self, pass: &GraphBuilder<'g>, span: Span) -> Summarized<'g> {
         let group = span.queries;
         // The cache without a window has the same nodes, and every token.
-        let whole = pass.outline.spans[0].iter().find(|it| it.queries == group);
+        let whole = pass.key.spans[0].iter().find(|it| it.queries == group);
         let (Some(view), Some(&Span { columns: Columns::Cells { stream }, n_columns: n_tokens, .. })) =
             (pass.host.summary(self.slot), whole)
         else {
             pass.graph.fail("summaries are read by sequence")
         };
-        let run = self.kind.run;
+        let run = self.kind.ratio;
         let table = pass.graph.import(view.rows);
         let n_columns = n_tokens.div_ceil(run).next_multiple_of(PADDING).min(table.dim(1));
-        let mask = pass.per_slice(
+        let mask = pass.per_seq(
             format_args!("inp_summary_mask_{run}"),
             group,
-            n_columns * group.slice_len,
+            n_columns * group.n_seq_tokens,
             move |_, entries, out| {
                 out.fill(f16::NEG_INFINITY);
                 for (query, row) in entries.iter().zip(out.chunks_exact_mut(n_columns)) {
@@ -144,21 +157,21 @@ impl Summaries {
                 }
             },
         );
-        let rows = table.narrow(1, 0, n_columns).narrow(2, stream, group.slices).permute([0, 1, 3, 2]);
-        Summarized { rows, mask: mask.reshape([n_columns, group.slice_len, 1, group.slices]) }
+        let rows = table.narrow(1, 0, n_columns).narrow(2, stream, group.n_seqs).permute([0, 1, 3, 2]);
+        Summarized { rows, mask: mask.reshape([n_columns, group.n_seq_tokens, 1, group.n_seqs]) }
     }
 
-    pub fn are_kept(self, pass: &Pass<'_>) -> bool {
+    pub fn are_kept(self, pass: &GraphBuilder<'_>) -> bool {
         pass.host.summary(self.slot).is_some()
     }
 
     /// Rotates as the rows were.
-    pub fn rotate<'g>(self, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    pub fn rotate<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         rotate(pass, x, pass.host.summary(self.slot).and_then(|view| view.rotation))
     }
 
     /// Rows, or parts of them, neither quantized nor rotated.
-    pub fn plain<'g>(self, pass: &Pass<'g>, rows: Tensor<'g>) -> Tensor<'g> {
+    pub fn plain<'g>(self, pass: &GraphBuilder<'g>, rows: Tensor<'g>) -> Tensor<'g> {
         plain_keys(pass, rows, pass.host.summary(self.slot).and_then(|view| view.rotation))
     }
 }

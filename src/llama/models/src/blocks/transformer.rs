@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
 use super::{Block, Embedding, Linear, Norm, NormKind, Pooler, Predictor, Stack, Steps, step};
-use crate::{Network, Output, Pass, Scope};
+use crate::{GraphBuilder, Network, Output, Scope};
 
 pub struct Transformer {
     pub embedding: Embedding,
@@ -46,7 +46,7 @@ impl Transformer {
 
     /// Token embeddings, and the layers that `load` makes.
     pub fn bare<B: Block + 'static>(model: &Scope<'_>, load: impl FnMut(&Scope<'_>) -> Result<B>) -> Result<Self> {
-        Ok(Self::new(Embedding::load(model)?, Stack::load(model, model.dims.layers, load)?))
+        Ok(Self::new(Embedding::load(model)?, Stack::load(model, model.hparams.n_layer, load)?))
     }
 
     /// The same, or if they are what is being assembled, the blocks that predict further tokens.
@@ -58,7 +58,7 @@ impl Transformer {
         if !model.predicts() {
             return Self::bare(model, load);
         }
-        let blocks = (model.dims.layers..model.dims.blocks()).map(|index| model.layer(index));
+        let blocks = (model.hparams.n_layer..model.hparams.n_layer_all()).map(|index| model.layer(index));
         let predictors =
             blocks.map(|block| Predictor::load(&block, norm, load(&block)?.boxed())).collect::<Result<_>>()?;
         Ok(Self { predictors, ..Self::new(Embedding::load(model)?, Stack(Vec::new())) })
@@ -88,7 +88,7 @@ impl Transformer {
 
     /// With a head that may predict only the first or the last of the tokens. The others get minus infinity.
     pub fn with_partial_head(self, model: &Scope<'_>, last: bool) -> Result<Self> {
-        let (width, vocab) = (model.dims.width, model.dims.vocab);
+        let (width, vocab) = (model.hparams.n_embd, model.hparams.n_vocab);
         let Some([_, rows, ..]) = model.shape("output.weight").filter(|shape| shape[1] != vocab) else {
             return self.with_head(model);
         };
@@ -112,12 +112,12 @@ impl Transformer {
 
 /// So many logits of minus infinity for each row of `logits`.
 fn impossible(logits: Tensor<'_>, count: usize) -> Tensor<'_> {
-    logits.narrow(0, 0, 1).copy().pad([count - 1, 0, 0, 0]).affine(0.0, f32::NEG_INFINITY)
+    logits.narrow(0, 0, 1).cont().pad([count - 1, 0, 0, 0]).scale_bias(0.0, f32::NEG_INFINITY)
 }
 
 impl Network for Transformer {
-    fn forward<'g>(&self, pass: &Pass<'g>) -> Output<'g> {
-        let predictor = self.predictors.get(pass.options.drafting.predictor);
+    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
+        let predictor = self.predictors.get(pass.options.drafting.mtp_layer);
         let x = match predictor {
             Some(predictor) => predictor.run(pass, &self.embedding),
             None => self.layers.run(pass, self.open.forward(pass, self.embedding.forward(pass)), pass.hands_over_all()),

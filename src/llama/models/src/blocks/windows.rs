@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::{Scope, Window};
+use crate::{Scope, Swa};
 
 const SIZE: &str = "attention.sliding_window";
 const PATTERN: &str = "attention.sliding_window_pattern";
 
-pub struct Windows(Vec<Option<Window>>);
+pub struct Windows(Vec<Option<Swa>>);
 
 impl Windows {
     /// The size that the file gives, or `default`. A size of 0 stands for no window.
@@ -17,25 +17,25 @@ impl Windows {
 
     /// Sliding windows of the file's size, in all but the last of each `period` layers.
     pub fn sliding(model: &Scope<'_>, period: usize) -> Result<Self> {
-        Self::new(model, Self::size(model, 0)?.map(Window::Sliding), period, false)
+        Self::new(model, Self::size(model, 0)?.map(Swa::Sliding), period, false)
     }
 
     /// Of each `period` layers, the first or the last sees all. A file may have another period, or list the layers.
-    pub fn new(model: &Scope<'_>, window: Option<Window>, period: usize, first_sees_all: bool) -> Result<Self> {
-        model.declare(|traits| traits.window = window);
+    pub fn new(model: &Scope<'_>, window: Option<Swa>, period: usize, first_sees_all: bool) -> Result<Self> {
+        model.declare(|traits| traits.swa = window);
         let windowed: Vec<bool> = match model.keys.list(PATTERN)? {
             Some(listed) => listed,
             None => {
                 let period = model.keys.or(PATTERN, period)?;
                 let sees_all =
                     |layer: usize| period > 0 && (layer + usize::from(!first_sees_all)).is_multiple_of(period);
-                (0..model.dims.layers).map(|layer| !sees_all(layer)).collect()
+                (0..model.hparams.n_layer).map(|layer| !sees_all(layer)).collect()
             }
         };
         Ok(Self(windowed.into_iter().map(|windowed| window.filter(|_| windowed)).collect()))
     }
 
-    pub fn at(&self, layer: &Scope<'_>) -> Option<Window> {
+    pub fn at(&self, layer: &Scope<'_>) -> Option<Swa> {
         self.0.get(layer.index()).copied().flatten()
     }
 }

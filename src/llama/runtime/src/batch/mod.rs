@@ -6,17 +6,17 @@ mod split;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use llama_models::{Entry, Sequences};
+use llama_models::{BatchToken, SeqSet};
 pub(crate) use rules::Rules;
 
 /// What a context's batches may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchLimits {
     pub capacity: usize,
-    pub n_sequences: usize,
-    pub n_tokens: usize,
+    pub n_seq_max: usize,
+    pub n_vocab: usize,
     /// The length of a vector.
-    pub width: usize,
+    pub n_embd_inp: usize,
     /// The length of a vector that is encoded, and of the state that an entry may carry.
     pub encoded_width: usize,
     pub state_width: Option<usize>,
@@ -35,7 +35,7 @@ pub enum AddError {
 /// Each change is checked as it is made. What concerns several entries is checked when the batch is processed.
 pub struct Batch {
     limits: BatchLimits,
-    entries: Vec<Entry>,
+    tokens: Vec<BatchToken>,
     /// Where each entry's vector and state lie among the values, if it has them.
     extras: Vec<[Option<Range<usize>>; 2]>,
     values: Vec<f32>,
@@ -43,20 +43,20 @@ pub struct Batch {
 
 impl Batch {
     pub fn new(limits: BatchLimits) -> Self {
-        Self { limits, entries: Vec::new(), extras: Vec::new(), values: Vec::new() }
+        Self { limits, tokens: Vec::new(), extras: Vec::new(), values: Vec::new() }
     }
 
     pub fn limits(&self) -> BatchLimits {
         self.limits
     }
 
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    pub fn tokens(&self) -> &[BatchToken] {
+        &self.tokens
     }
 
     /// Keeps the first `len` entries.
     pub fn truncate(&mut self, len: usize) {
-        self.entries.truncate(len);
+        self.tokens.truncate(len);
         self.extras.truncate(len);
         if len == 0 {
             self.values.clear();
@@ -64,35 +64,35 @@ impl Batch {
     }
 
     fn sequence(&self, id: i32) -> Result<usize, AddError> {
-        usize::try_from(id).ok().filter(|&id| id < self.limits.n_sequences).ok_or(AddError::Sequence(id))
+        usize::try_from(id).ok().filter(|&id| id < self.limits.n_seq_max).ok_or(AddError::Sequence(id))
     }
 
     /// Adds an entry that has neither a token nor a vector yet, and returns its index.
     pub fn add(&mut self, sequence: i32) -> Result<usize, AddError> {
-        let index = self.entries.len();
+        let index = self.tokens.len();
         if index == self.limits.capacity {
             return Err(AddError::Full(index));
         }
-        let sequences = Sequences::only(self.sequence(sequence)?);
-        self.entries.push(Entry { index, sequences, ..Entry::default() });
+        let sequences = SeqSet::only(self.sequence(sequence)?);
+        self.tokens.push(BatchToken { index, seq_ids: sequences, ..BatchToken::default() });
         self.extras.push([None, None]);
         Ok(index)
     }
 
-    fn entry(&mut self, index: usize) -> Result<&mut Entry> {
-        let len = self.entries.len();
-        self.entries
+    fn entry(&mut self, index: usize) -> Result<&mut BatchToken> {
+        let len = self.tokens.len();
+        self.tokens
             .get_mut(index)
             .with_context(|| format!("the batch has {len} entries, and the index is not one of them"))
     }
 
     pub fn add_sequence(&mut self, index: usize, sequence: i32) -> Result<()> {
         let sequence = self.sequence(sequence)?;
-        self.entry(index).map(|entry| entry.sequences.insert(sequence))
+        self.entry(index).map(|entry| entry.seq_ids.insert(sequence))
     }
 
     pub fn set_token(&mut self, index: usize, token: i32) -> Result<()> {
-        let n_tokens = self.limits.n_tokens;
+        let n_tokens = self.limits.n_vocab;
         ensure!(
             usize::try_from(token).is_ok_and(|it| it < n_tokens),
             "token {token} is not among the model's {n_tokens}"
@@ -100,8 +100,8 @@ impl Batch {
         self.entry(index).map(|entry| entry.token = Some(token))
     }
 
-    pub fn set_vector(&mut self, index: usize, vector: &[f32]) -> Result<()> {
-        let (len, BatchLimits { width, encoded_width, .. }) = (vector.len(), self.limits);
+    pub fn set_embd(&mut self, index: usize, vector: &[f32]) -> Result<()> {
+        let (len, BatchLimits { n_embd_inp: width, encoded_width, .. }) = (vector.len(), self.limits);
         ensure!(len == width || len == encoded_width, "the embedding has {len} values, not {width}");
         self.attach(index, 0, vector)
     }
@@ -134,7 +134,7 @@ impl Batch {
 
     /// How many positions an entry takes: one for a token.
     pub fn n_positions(&self, index: usize) -> usize {
-        if self.entries.get(index).is_some_and(|entry| entry.token.is_none()) { self.limits.n_positions } else { 1 }
+        if self.tokens.get(index).is_some_and(|entry| entry.token.is_none()) { self.limits.n_positions } else { 1 }
     }
 
     /// Under M-RoPE, a single position stands for time, height and width alike.
@@ -148,12 +148,12 @@ impl Batch {
 
     /// Places every entry right after the one before in its sequence. `last` gives a sequence's last position so far.
     pub fn continue_sequences(&mut self, last: impl Fn(usize) -> Option<i32>) -> Result<()> {
-        let mut reached = vec![None; self.limits.n_sequences];
-        for index in 0..self.entries.len() {
-            let entry = self.entries[index];
-            let before = reached[entry.sequence()].or_else(|| last(entry.sequence())).unwrap_or(-1);
+        let mut reached = vec![None; self.limits.n_seq_max];
+        for index in 0..self.tokens.len() {
+            let entry = self.tokens[index];
+            let before = reached[entry.seq_id()].or_else(|| last(entry.seq_id())).unwrap_or(-1);
             let position = before.checked_add(1).context("the sequence has run out of positions")?;
-            entry.sequences.iter().for_each(|sequence| reached[sequence] = Some(position));
+            entry.seq_ids.iter().for_each(|sequence| reached[sequence] = Some(position));
             self.set_positions(index, &[position])?;
         }
         Ok(())
@@ -179,9 +179,9 @@ pub(crate) mod tests {
 
     pub const LIMITS: BatchLimits = BatchLimits {
         capacity: 4096,
-        n_sequences: 4,
-        n_tokens: 10,
-        width: 2,
+        n_seq_max: 4,
+        n_vocab: 10,
+        n_embd_inp: 2,
         encoded_width: 2,
         state_width: None,
         n_positions: 1,
@@ -203,6 +203,6 @@ pub(crate) mod tests {
     fn entries_without_positions_follow_their_own_sequences() {
         let mut batch = batch_of(&[(&[0], 0), (&[1], 0), (&[0], 0)]);
         batch.continue_sequences(|sequence| (sequence == 0).then_some(6)).unwrap();
-        assert_eq!(batch.entries.iter().map(|entry| entry.positions[0]).collect::<Vec<_>>(), [7, 0, 8]);
+        assert_eq!(batch.tokens.iter().map(|entry| entry.positions[0]).collect::<Vec<_>>(), [7, 0, 8]);
     }
 }

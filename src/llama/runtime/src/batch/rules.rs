@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
-use llama_models::{Entry, Sequences};
+use llama_models::{BatchToken, SeqSet};
 
 use super::Batch;
 
@@ -25,39 +25,39 @@ pub(crate) struct Rules<'a> {
 struct Progress {
     position: i32,
     /// The sequences that have shared all its entries.
-    company: Sequences,
+    company: SeqSet,
 }
 
 impl Batch {
     pub(crate) fn check(&self, rules: &Rules<'_>) -> Result<()> {
-        ensure!(!self.entries.is_empty(), "the batch is empty");
+        ensure!(!self.tokens.is_empty(), "the batch is empty");
         self.check_contents(rules)?;
-        let mut progress: Vec<Option<Progress>> = vec![None; self.limits.n_sequences];
-        for entry in &self.entries {
+        let mut progress: Vec<Option<Progress>> = vec![None; self.limits.n_seq_max];
+        for entry in &self.tokens {
             let (index, position) = (entry.index, entry.positions[0]);
             ensure!(position >= 0, "entry {index} has the position {position}");
             let limit = rules.position_limit.unwrap_or(i32::MAX as usize);
             ensure!((position as usize) < limit, "entry {index} is at position {position}, and the model has {limit}");
             ensure!(
-                rules.sharing || entry.sequences.len() == 1,
+                rules.sharing || entry.seq_ids.len() == 1,
                 "entry {index} is in several sequences, which needs kv_unified"
             );
-            for sequence in entry.sequences.iter() {
+            for sequence in entry.seq_ids.iter() {
                 match progress[sequence] {
                     Some(before) => self.check_next(entry, sequence, before, rules)?,
                     None => self.check_first(entry, sequence, rules)?,
                 }
-                progress[sequence] = Some(Progress { position, company: entry.sequences });
+                progress[sequence] = Some(Progress { position, company: entry.seq_ids });
             }
         }
         Ok(())
     }
 
     fn check_contents(&self, rules: &Rules<'_>) -> Result<()> {
-        let kind = |at: usize| (self.entries[at].token.is_some(), self.extras[at][0].is_some());
-        let carried = |at: usize| (self.entries[at].row.is_some(), self.extras[at][1].is_some());
+        let kind = |at: usize| (self.tokens[at].token.is_some(), self.extras[at][0].is_some());
+        let carried = |at: usize| (self.tokens[at].row.is_some(), self.extras[at][1].is_some());
         let (first, is_row) = (kind(0), carried(0).0 && self.limits.state_width.is_none());
-        (0..self.entries.len()).try_for_each(|index| {
+        (0..self.tokens.len()).try_for_each(|index| {
             let kind = kind(index);
             ensure!(carried(index) == carried(0), "if one entry has a state or a row, all must");
             ensure!(kind != (false, false) || carried(0).0, "entry {index} has neither a token nor an embedding");
@@ -73,9 +73,9 @@ impl Batch {
         })
     }
 
-    fn check_first(&self, entry: &Entry, sequence: usize, rules: &Rules<'_>) -> Result<()> {
+    fn check_first(&self, entry: &BatchToken, sequence: usize, rules: &Rules<'_>) -> Result<()> {
         let (held, position) = ((rules.held)(sequence), entry.positions[0]);
-        let leader = entry.sequence();
+        let leader = entry.seq_id();
         ensure!(held == (rules.held)(leader), "sequences {leader} and {sequence} share an entry, but not their past");
         let Some(&last) = held.as_ref().map(RangeInclusive::end) else { return Ok(()) };
         let follows = match (self.limits.n_positions, entry.token) {
@@ -88,7 +88,7 @@ impl Batch {
         Ok(())
     }
 
-    fn check_next(&self, entry: &Entry, sequence: usize, before: Progress, rules: &Rules<'_>) -> Result<()> {
+    fn check_next(&self, entry: &BatchToken, sequence: usize, before: Progress, rules: &Rules<'_>) -> Result<()> {
         let step = entry.positions[0] - before.position;
         ensure!(step >= 0, "the positions of sequence {sequence} decrease at entry {}", entry.index);
         ensure!(
@@ -96,8 +96,8 @@ impl Batch {
             "the positions of sequence {sequence} skip at entry {}",
             entry.index
         );
-        let stays = entry.sequences == before.company;
-        let parts = rules.branching && entry.sequences.intersection(before.company) == entry.sequences;
+        let stays = entry.seq_ids == before.company;
+        let parts = rules.branching && entry.seq_ids.intersection(before.company) == entry.seq_ids;
         ensure!(
             stays || parts,
             "sequence {sequence} changes the sequences that it shares with at entry {}",
@@ -145,7 +145,7 @@ mod tests {
         let mut batch = batch_of(&[(&[2], 0)]);
         let second = batch.add(2).unwrap();
         assert!(verdict(&batch).contains("neither"));
-        batch.set_vector(second, &[0.0; 2]).unwrap();
+        batch.set_embd(second, &[0.0; 2]).unwrap();
         assert!(verdict(&batch).contains("both tokens and embeddings"));
         batch.set_token(second, 1).unwrap();
         assert!(verdict(&batch).contains("all must"));

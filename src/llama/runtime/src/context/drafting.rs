@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use ggml_client::{Backing, Storage, Stored, TensorSpec, Type};
-use llama_models::{Handover, Lent, Shelf, Site};
+use llama_models::{DeviceTable, Handover, Site, TargetTensor};
 
 use super::{Context, ContextParams};
 use crate::{Batch, Model};
@@ -35,7 +35,7 @@ pub(super) struct Links {
     state_source: Option<Arc<dyn Target>>,
     /// The other context's shelf, as it was when a batch last named its rows.
     borrowed: Option<Stored>,
-    /// This context's own, by [`Shelf`].
+    /// This context's own, by [`DeviceTable`].
     pub shelves: [Option<Stored>; 2],
     shelves_taps: bool,
 }
@@ -43,10 +43,10 @@ pub(super) struct Links {
 impl Links {
     pub fn new(model: &Model, params: &ContextParams) -> Result<Self> {
         let (traits, name) = (&model.traits, &model.architecture_name);
-        let has_predictor = model.body().is_ok_and(|body| body.network(true).traits.predicts);
-        ensure!(params.predicts || !traits.predicts, "the file has only layers for multi-token prediction");
+        let has_predictor = model.body().is_ok_and(|body| body.network(true).traits.is_mtp);
+        ensure!(params.is_mtp || !traits.is_mtp, "the file has only layers for multi-token prediction");
         ensure!(
-            !params.predicts || has_predictor || traits.draft.borrows_memory,
+            !params.is_mtp || has_predictor || traits.draft.borrows_memory,
             "the model has no layers for multi-token prediction, or was loaded without load_mtp"
         );
         let needed = traits.draft.borrows_weights || traits.draft.borrows_memory;
@@ -56,20 +56,20 @@ impl Links {
         );
         let target = params.target.clone().filter(|_| needed || traits.draft.variant.is_some());
         let target_model = target.as_deref().map(|target| visit(target, |it| Ok(it.model.clone()))).transpose()?;
-        let links = Self { predicts: params.predicts, target, target_model, ..Self::default() };
-        let lends = [Lent::Tokens, Lent::Head].into_iter().all(|what| links.lent(what).is_some());
+        let links = Self { predicts: params.is_mtp, target, target_model, ..Self::default() };
+        let lends = [TargetTensor::TokenEmbd, TargetTensor::Output].into_iter().all(|what| links.lent(what).is_some());
         let has_values = links.target_model.iter().all(|it| it.real_body().is_ok()) || model.real_body().is_err();
         ensure!(!needed || lends && has_values, "the target has no plain token table and output matrix to lend");
         Ok(links)
     }
 
-    pub fn lent(&self, what: Lent) -> Option<&Stored> {
+    pub fn lent(&self, what: TargetTensor) -> Option<&Stored> {
         let traits = || self.target_model.as_ref().map(|model| &model.traits);
         let weight = match what {
-            Lent::Shelf => return self.borrowed.as_ref(),
-            Lent::Tokens => traits()?.token_table,
-            Lent::Head => traits()?.head[0],
-            Lent::HeadScale => traits()?.head[1],
+            TargetTensor::DeviceTable => return self.borrowed.as_ref(),
+            TargetTensor::TokenEmbd => traits()?.token_embd,
+            TargetTensor::Output => traits()?.head[0],
+            TargetTensor::OutputScale => traits()?.head[1],
         };
         // A draft would not undo a transform that is folded in.
         let weight = weight.filter(|weight| traits().is_some_and(|traits| !traits.folds.contains_key(weight)));
@@ -103,11 +103,11 @@ impl Context {
         let Some(target) = self.links.target.clone().filter(|_| self.borrows_memory()) else { return Ok(work(self)) };
         visit(&*target, |target| {
             let fits = target.memory.as_ref().is_some_and(|memory| {
-                memory.n_sequences() >= self.sizes.sequences
+                memory.n_sequences() >= self.sizes.n_seq_max
                     && [false, true].iter().all(|&it| memory.last_slot(it).is_some())
             });
             ensure!(
-                fits && target.model.traits.window == self.model.traits.window,
+                fits && target.model.traits.swa == self.model.traits.swa,
                 "the target's cache is not the draft's kind"
             );
             target.apply_shifts()?;
@@ -121,8 +121,8 @@ impl Context {
     fn source_shelf(&self) -> Result<Stored> {
         let draft = &self.traits().draft;
         let (source, shelf, width) = match draft.variant {
-            Some(_) => (&self.links.target, Shelf::Taps, draft.feature_width),
-            None => (&self.links.state_source, Shelf::States, draft.state_width),
+            Some(_) => (&self.links.target, DeviceTable::Taps, draft.feature_width),
+            None => (&self.links.state_source, DeviceTable::States, draft.state_width),
         };
         let shelf = visit(source.as_deref().context("the context has no source of rows")?, |source| {
             source.finish_work()?;
@@ -153,12 +153,12 @@ impl Context {
 
     /// Makes ready the rows that a batch names, and returns whether it names any.
     pub(super) fn borrow_rows(&mut self, batch: &Batch) -> Result<bool> {
-        let Some(last) = batch.entries().iter().filter_map(|entry| entry.row).max() else { return Ok(false) };
+        let Some(last) = batch.tokens().iter().filter_map(|entry| entry.row).max() else { return Ok(false) };
         let shelf = self.source_shelf()?;
         ensure!((last as usize) < shelf.shape()[1], "the source has no row {last}");
         let are_features = self.traits().draft.variant.is_some();
         ensure!(
-            batch.entries().iter().all(|entry| entry.token.is_none() || !are_features),
+            batch.tokens().iter().all(|entry| entry.token.is_none() || !are_features),
             "a token cannot have such a row"
         );
         if self.links.borrowed.as_ref().is_none_or(|known| known.as_ptr() != shelf.as_ptr()) {
@@ -167,7 +167,7 @@ impl Context {
         Ok(true)
     }
 
-    fn set_shelf(&mut self, shelf: Shelf, shape: Option<[usize; 2]>) -> Result<()> {
+    fn set_shelf(&mut self, shelf: DeviceTable, shape: Option<[usize; 2]>) -> Result<()> {
         self.synchronize();
         (self.links.shelves[shelf as usize], self.loaded) = (None, None);
         let Some(shape) = shape else { return Ok(()) };
@@ -178,24 +178,25 @@ impl Context {
 
     /// Whether to keep each entry's input to a layer. One past the last layer stands for that one's output.
     pub fn set_tap(&mut self, layer: usize, wanted: bool) -> Result<()> {
-        ensure!(layer <= self.model.dims.layers, "the model has no layer {layer}");
+        ensure!(layer <= self.model.hparams.n_layer, "the model has no layer {layer}");
         self.options.tapped_layers.retain(|&tapped| tapped != layer);
         self.options.tapped_layers.extend(wanted.then_some(layer));
-        self.shelve_taps(self.links.shelves_taps)
+        self.keep_taps_on_device(self.links.shelves_taps)
     }
 
     /// Whether those inputs stay on the device.
-    pub fn shelve_taps(&mut self, wanted: bool) -> Result<()> {
+    pub fn keep_taps_on_device(&mut self, wanted: bool) -> Result<()> {
         self.links.shelves_taps = wanted;
-        let width = self.options.tapped_layers.len() * self.model.dims.width;
-        self.set_shelf(Shelf::Taps, (wanted && width > 0).then_some([width, self.sizes.batch]))
+        let width = self.options.tapped_layers.len() * self.model.hparams.n_embd;
+        self.set_shelf(DeviceTable::Taps, (wanted && width > 0).then_some([width, self.sizes.n_batch]))
     }
 
     /// Each entry's input to a layer, in the batch's order.
     pub fn tap(&mut self, layer: usize) -> Result<Option<&mut [f32]>> {
         self.outputs()?;
-        let (tapped, width) = (&self.options.tapped_layers, self.model.dims.width);
-        if let Some(shelf) = self.links.shelves[Shelf::Taps as usize].as_ref().filter(|_| tapped.contains(&layer)) {
+        let (tapped, width) = (&self.options.tapped_layers, self.model.hparams.n_embd);
+        if let Some(shelf) = self.links.shelves[DeviceTable::Taps as usize].as_ref().filter(|_| tapped.contains(&layer))
+        {
             let column = tapped.iter().filter(|&&other| other < layer).count() * width;
             for (entry, row) in self.outputs.room_for_tap(layer, width).chunks_exact_mut(width).enumerate() {
                 shelf.read(4 * (entry * shelf.shape()[0] + column), row)?;
@@ -206,30 +207,31 @@ impl Context {
 
     pub fn set_handover(&mut self, handover: Option<Handover>) -> Result<()> {
         let changed = std::mem::replace(&mut self.options.drafting.handover, handover) != handover;
-        if changed { self.set_shelf(Shelf::States, None) } else { Ok(()) }
+        if changed { self.set_shelf(DeviceTable::States, None) } else { Ok(()) }
     }
 
     /// Whether the states of all entries stay on the device, where a spare row follows for each sequence.
     /// Returns whether it is as asked.
-    pub fn shelve_states(&mut self, wanted: bool) -> Result<bool> {
+    pub fn keep_states_on_device(&mut self, wanted: bool) -> Result<bool> {
         let possible = self.options.drafting.handover == Some(Handover::All);
-        let shape = [self.traits().output_width, self.sizes.batch + self.sizes.sequences];
-        self.set_shelf(Shelf::States, (wanted && possible).then_some(shape)).map(|()| possible || !wanted)
+        let shape = [self.traits().n_embd_out, self.sizes.n_batch + self.sizes.n_seq_max];
+        self.set_shelf(DeviceTable::States, (wanted && possible).then_some(shape)).map(|()| possible || !wanted)
     }
 
     /// The shelf of states, and where some rows lie in it: their first byte, and their number of values.
-    pub fn shelved_states(&mut self, first: i64, count: i64) -> Result<(&Stored, usize, usize)> {
+    pub fn states_on_device(&mut self, first: i64, count: i64) -> Result<(&Stored, usize, usize)> {
         self.finish_work()?;
-        let shelf = self.links.shelves[Shelf::States as usize].as_ref().context("no states stay on the device")?;
+        let shelf =
+            self.links.shelves[DeviceTable::States as usize].as_ref().context("no states stay on the device")?;
         let [width, rows, ..] = shelf.shape();
         ensure!(first >= 0 && count >= 0 && count <= rows as i64 - first, "there are {rows} rows of states");
         Ok((shelf, 4 * width * first as usize, width * count as usize))
     }
 
     /// Chooses among several blocks that predict further tokens.
-    pub fn set_predictor(&mut self, index: usize) -> Result<()> {
-        ensure!(index < self.model.dims.next_token_layers.max(1), "there is no such layer for multi-token prediction");
-        if std::mem::replace(&mut self.options.drafting.predictor, index) != index {
+    pub fn set_mtp_layer(&mut self, index: usize) -> Result<()> {
+        ensure!(index < self.model.hparams.n_layer_nextn.max(1), "there is no such layer for multi-token prediction");
+        if std::mem::replace(&mut self.options.drafting.mtp_layer, index) != index {
             self.loaded = None;
         }
         Ok(())

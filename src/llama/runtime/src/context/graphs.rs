@@ -4,8 +4,9 @@ use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
 use llama_models::blocks::CachedExperts;
 use llama_models::{
-    CacheSlot, CacheView, Carried, Entry, Feed, History, Host, Lent, LowRank, MicroBatch, Outline, Pass, Ports, Recall,
-    Shelf, Site, Span, Stage, StateSlot, SummarySlot, SummaryView, Weight,
+    BatchToken, Carried, CompressedKvLayerId, CompressedKvView, DeviceTable, GraphBuilder, GraphKey, History, Host,
+    InputKind, KvLayerId, KvView, LoraWeights, MemoryView, Ports, Site, Span, Stage, StateSlot, TargetTensor, Ubatch,
+    Weight,
 };
 
 use super::sampling::SampledPorts;
@@ -19,7 +20,7 @@ use crate::moe_cache::MoeCache;
 const OFFLOAD_ENTRIES: usize = 32;
 
 pub(super) struct Loaded {
-    outline: Outline,
+    outline: GraphKey,
     /// For each output, the sequence whose sampler reads it. Empty if there are no samplers.
     pub sampled_by: Vec<Option<usize>>,
     pub ports: Ports,
@@ -40,28 +41,28 @@ impl Host for Resources<'_> {
         &self.body.weights[weight.0]
     }
 
-    fn adapters(&self, weight: Weight) -> Vec<LowRank<'_>> {
+    fn adapters(&self, weight: Weight) -> Vec<LoraWeights<'_>> {
         self.adapters.low_rank(weight)
     }
 
-    fn steering(&self, layer: usize) -> Option<&Stored> {
-        self.adapters.steering(layer)
+    fn control_vector(&self, layer: usize) -> Option<&Stored> {
+        self.adapters.control_vector(layer)
     }
 
-    fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>> {
+    fn cache(&self, slot: KvLayerId) -> Option<KvView<'_>> {
         let borrowed = self.body.definition.traits.draft.borrows_memory;
         Some(self.memory?.view(if borrowed { self.memory?.last_slot(slot.0 == 1)? } else { slot }))
     }
 
-    fn summary(&self, slot: SummarySlot) -> Option<SummaryView<'_>> {
+    fn summary(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
         self.memory?.summary(slot)
     }
 
-    fn shelf(&self, shelf: Shelf) -> Option<&Stored> {
+    fn shelf(&self, shelf: DeviceTable) -> Option<&Stored> {
         self.links.shelves[shelf as usize].as_ref()
     }
 
-    fn lent(&self, what: Lent) -> Option<&Stored> {
+    fn lent(&self, what: TargetTensor) -> Option<&Stored> {
         self.links.lent(what)
     }
 
@@ -86,7 +87,7 @@ impl Host for Resources<'_> {
 /// Stands in for the memory of a context that has none, where no input asks for it.
 pub(super) struct NoMemory;
 
-impl Recall for NoMemory {
+impl MemoryView for NoMemory {
     fn cells(&self, _: usize) -> &[usize] {
         &[]
     }
@@ -95,7 +96,7 @@ impl Recall for NoMemory {
         History { places: &[], cells: &[], straight: true, stream_start: 0 }
     }
 
-    fn token_before(&self, _: &Entry, _: usize) -> Option<Option<i32>> {
+    fn token_before(&self, _: &BatchToken, _: usize) -> Option<Option<i32>> {
         None
     }
 
@@ -109,10 +110,10 @@ impl Recall for NoMemory {
 }
 
 impl Context {
-    pub(super) fn resources(&self, outline: &Outline, cached: bool) -> Result<Resources<'_>> {
+    pub(super) fn resources(&self, outline: &GraphKey, cached: bool) -> Result<Resources<'_>> {
         let body = self.model.body()?;
         let pin = !body.devices.accelerators.is_empty()
-            && (outline.n_entries < OFFLOAD_ENTRIES || body.devices.all_offloaded());
+            && (outline.n_tokens < OFFLOAD_ENTRIES || body.devices.all_offloaded());
         let memory = self.memory.as_ref().filter(|_| cached && outline.stage == Stage::Decode);
         Ok(Resources {
             body,
@@ -127,37 +128,38 @@ impl Context {
     /// The model's graph for an outline, with whatever `extend` adds to it.
     pub(super) fn build<T>(
         &self,
-        outline: &Outline,
+        outline: &GraphKey,
         cached: bool,
         extend: impl Fn(&Graph, &Ports) -> T,
     ) -> Result<(Graph, (Ports, T))> {
         let resources = self.resources(outline, cached)?;
         let definition = resources.body.network(self.links.predicts);
         Ok(Graph::build(resources.body.definition.graph_size(), |graph| {
-            let ports = definition.build(Pass::new(graph, &resources, outline, &self.options, &definition.traits));
+            let ports =
+                definition.build(GraphBuilder::new(graph, &resources, outline, &self.options, &definition.traits));
             let added = extend(graph, &ports);
             (ports, added)
         })?)
     }
 
-    pub(super) fn outline(&self, stage: Stage, batch: &MicroBatch, spans: Vec<Vec<Span>>) -> Outline {
-        let feed = match batch.entries.iter().all(|entry| entry.token.is_some()) {
-            true => Feed::Tokens,
-            false if batch.entries.iter().all(|entry| entry.token.is_none()) => Feed::Vectors,
-            false => Feed::Mixed,
+    pub(super) fn outline(&self, stage: Stage, batch: &Ubatch, spans: Vec<Vec<Span>>) -> GraphKey {
+        let feed = match batch.tokens.iter().all(|entry| entry.token.is_some()) {
+            true => InputKind::Tokens,
+            false if batch.tokens.iter().all(|entry| entry.token.is_none()) => InputKind::Embeddings,
+            false => InputKind::Mixed,
         };
         let n_encoded = if stage == Stage::Decode { self.encoded.sequences.len() } else { 0 };
-        let (n_entries, n_outputs, groups) = (batch.entries.len(), batch.outputs.len(), batch.groups.clone());
-        let carried = match batch.entries[0].row {
+        let (n_tokens, n_outputs, groups) = (batch.tokens.len(), batch.outputs.len(), batch.groups.clone());
+        let carried = match batch.tokens[0].row {
             Some(_) => Carried::Rows,
             None if batch.states.is_empty() => Carried::Nothing,
             None => Carried::Values,
         };
-        Outline { stage, feed, carried, n_entries, n_outputs, groups, spans, n_encoded }
+        GraphKey { stage, feed, carried, n_tokens, n_outputs, groups, spans, n_encoded }
     }
 
     /// Makes sure that the scheduler holds the graph for a micro-batch.
-    pub(super) fn load(&mut self, outline: Outline, batch: &MicroBatch) -> Result<()> {
+    pub(super) fn load(&mut self, outline: GraphKey, batch: &Ubatch) -> Result<()> {
         let sampled_by = self.samplers_of(outline.stage, batch);
         if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by)
             && self.scheduler.rewind()
@@ -176,10 +178,10 @@ impl Context {
     /// Turns the keys of the tokens that were moved.
     pub(super) fn apply_shifts(&mut self) -> Result<()> {
         for shift in self.memory.as_mut().map(Memory::pending_shifts).unwrap_or_default() {
-            let outline = Outline::of_prompt(Stage::Decode, 1, 0);
+            let outline = GraphKey::for_prefill(Stage::Decode, 1, 0);
             let resources = self.resources(&outline, true)?;
             let (graph, ports) = Graph::build(resources.body.definition.graph_size(), |graph| {
-                let pass = Pass::new(graph, &resources, &outline, &self.options, &self.model.traits);
+                let pass = GraphBuilder::new(graph, &resources, &outline, &self.options, &self.model.traits);
                 resources.memory.map(|memory| memory.build_shift(&pass, &shift))
             })?;
             self.loaded = None;

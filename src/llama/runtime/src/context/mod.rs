@@ -80,8 +80,8 @@ impl Context {
     }
 
     /// How many tokens a recurrent state can be taken back by.
-    pub fn rollback(&self) -> usize {
-        self.options.drafting.rollback
+    pub fn n_rs_seq(&self) -> usize {
+        self.options.drafting.n_rs_seq
     }
 
     /// Those of the network that the context runs.
@@ -90,14 +90,14 @@ impl Context {
     }
 
     pub fn batch_limits(&self) -> BatchLimits {
-        let (dims, traits) = (&self.model.dims, self.traits());
-        let encoded_width = traits.draft.feature_width.unwrap_or(traits.input_width);
-        let Sizes { batch: capacity, sequences: n_sequences, .. } = self.sizes;
+        let (dims, traits) = (&self.model.hparams, self.traits());
+        let encoded_width = traits.draft.feature_width.unwrap_or(traits.n_embd_inp);
+        let Sizes { n_batch: capacity, n_seq_max: n_sequences, .. } = self.sizes;
         BatchLimits {
             capacity,
-            n_sequences,
-            n_tokens: dims.vocab,
-            width: if traits.draft.variant.is_some() { encoded_width } else { traits.input_width },
+            n_seq_max: n_sequences,
+            n_vocab: dims.n_vocab,
+            n_embd_inp: if traits.draft.variant.is_some() { encoded_width } else { traits.n_embd_inp },
             encoded_width,
             state_width: traits.draft.state_width,
             n_positions: traits.n_positions(),
@@ -166,14 +166,14 @@ impl Context {
     }
 
     /// Adds a vector after each of `layers`. `vectors` has one for each layer from the second on.
-    pub fn set_steering(&mut self, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
+    pub fn set_control_vector(&mut self, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
         self.adapters.set_steering(&self.model, vectors, layers)?;
         self.loaded = None;
         Ok(())
     }
 
     /// The memory that the logits lie in, which decides what a sampler can do in the graph.
-    pub fn logits_home(&self) -> Result<BufferType> {
+    pub fn logits_buffer_type(&self) -> Result<BufferType> {
         Ok(self.model.body()?.devices.home(Site::Output).buffer_type())
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::{Pooling, RowSum};
-use llama_models::{Handover, MicroBatch, Options, Ports, Sequences};
+use llama_models::{Handover, Options, Ports, SeqSet, Ubatch};
 
 use super::graphs::Loaded;
 use super::sampling::SampledRow;
@@ -62,7 +62,7 @@ pub struct Outputs {
     n_rows: usize,
     n_expected: usize,
     /// Those of the batch.
-    pub(super) sequences: Sequences,
+    pub(super) sequences: SeqSet,
     /// By sequence: the pooled embedding, and for a mean what has been added up.
     pooled: HashMap<usize, Vec<f32>>,
     pub(super) sums: HashMap<usize, RowSum>,
@@ -88,7 +88,7 @@ impl Outputs {
             rows,
             n_rows: 0,
             n_expected: 0,
-            sequences: Sequences::default(),
+            sequences: SeqSet::default(),
             pooled,
             sums: HashMap::new(),
             taps,
@@ -105,12 +105,12 @@ impl Outputs {
         Ok(())
     }
 
-    pub(super) fn begin(&mut self, parts: &[MicroBatch]) {
+    pub(super) fn begin(&mut self, parts: &[Ubatch]) {
         self.rows.clear();
-        self.rows.resize(parts.iter().map(|part| part.entries.len()).sum(), None);
+        self.rows.resize(parts.iter().map(|part| part.tokens.len()).sum(), None);
         (self.n_rows, self.n_expected) = (0, parts.iter().map(|part| part.outputs.len()).sum());
-        let slices = parts.iter().flat_map(|part| part.entries.chunk_by(|a, b| a.sequences == b.sequences));
-        self.sequences = slices.flat_map(|entries| entries[0].sequences.iter()).collect();
+        let slices = parts.iter().flat_map(|part| part.tokens.chunk_by(|a, b| a.seq_ids == b.seq_ids));
+        self.sequences = slices.flat_map(|entries| entries[0].seq_ids.iter()).collect();
         self.pooled.clear();
         self.sums.clear();
         self.sampled.clear();
@@ -140,7 +140,7 @@ impl Outputs {
         &mut self,
         scheduler: &mut Scheduler,
         loaded: &Loaded,
-        batch: &MicroBatch,
+        batch: &Ubatch,
         options: &Options,
     ) -> Result<()> {
         let all_sampled = !loaded.sampled.is_empty() && loaded.sampled.iter().all(|ports| ports.logits.is_some());
@@ -162,7 +162,7 @@ impl Outputs {
         }
         for &(layer, port) in &loaded.ports.taps {
             let (width, all) = (port.shape[0], self.room_for_tap(layer, port.shape[0]));
-            for (entry, row) in batch.entries.iter().zip(scheduler.read::<f32>(port)?.chunks_exact(width)) {
+            for (entry, row) in batch.tokens.iter().zip(scheduler.read::<f32>(port)?.chunks_exact(width)) {
                 all[entry.index * width..][..width].copy_from_slice(row);
             }
         }
@@ -173,15 +173,15 @@ impl Outputs {
             }
         }
         for &entry in &batch.outputs {
-            self.rows[batch.entries[entry].index] = Some(self.n_rows);
+            self.rows[batch.tokens[entry].index] = Some(self.n_rows);
             self.n_rows += 1;
         }
         Ok(())
     }
 
-    fn pool(&mut self, values: &[f32], width: usize, batch: &MicroBatch, pooling: Pooling) {
-        for (slice, values) in batch.slices().zip(values.chunks_exact(width)) {
-            for sequence in batch.entries[slice.end - 1].sequences.iter() {
+    fn pool(&mut self, values: &[f32], width: usize, batch: &Ubatch, pooling: Pooling) {
+        for (slice, values) in batch.seq_ranges().zip(values.chunks_exact(width)) {
+            for sequence in batch.tokens[slice.end - 1].seq_ids.iter() {
                 if pooling != Pooling::First || !self.pooled.contains_key(&sequence) {
                     self.pooled.insert(sequence, values.to_vec());
                 }
@@ -189,11 +189,11 @@ impl Outputs {
         }
     }
 
-    fn keep_sums(&mut self, values: &[f32], width: usize, batch: &MicroBatch) {
-        for (slice, values) in batch.slices().zip(values.chunks_exact(width)) {
-            let last = &batch.entries[slice.end - 1];
-            let n_rows = slice.len() + self.sums.get(&last.sequence()).map_or(0, |earlier| earlier.n_rows);
-            for sequence in last.sequences.iter() {
+    fn keep_sums(&mut self, values: &[f32], width: usize, batch: &Ubatch) {
+        for (slice, values) in batch.seq_ranges().zip(values.chunks_exact(width)) {
+            let last = &batch.tokens[slice.end - 1];
+            let n_rows = slice.len() + self.sums.get(&last.seq_id()).map_or(0, |earlier| earlier.n_rows);
+            for sequence in last.seq_ids.iter() {
                 self.sums.insert(sequence, RowSum { values: values.to_vec(), n_rows });
             }
         }

@@ -24,15 +24,15 @@ pub enum FlashAttention {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
     /// The tokens that the memory holds, of all sequences and of one.
-    pub context: usize,
-    pub sequence: usize,
-    pub batch: usize,
-    pub micro_batch: usize,
-    pub sequences: usize,
+    pub n_ctx: usize,
+    pub n_ctx_seq: usize,
+    pub n_batch: usize,
+    pub n_ubatch: usize,
+    pub n_seq_max: usize,
     /// The outputs of a micro-batch that memory is set aside for.
-    pub outputs: usize,
+    pub n_outputs_max: usize,
     /// The outputs of one sequence that a sampler in the graph serves.
-    pub sampled_outputs: usize,
+    pub n_outputs_max_per_seq: usize,
 }
 
 /// Where there is an option, `None` leaves the choice to the model.
@@ -45,18 +45,18 @@ pub struct ContextParams {
     pub causal: Option<bool>,
     pub embeddings: bool,
     pub flash_attention: FlashAttention,
-    pub key_type: Type,
-    pub value_type: Type,
-    pub offload_cache: bool,
+    pub type_k: Type,
+    pub type_v: Type,
+    pub offload_kqv: bool,
     /// Whether layers with a window keep as many tokens as the others.
-    pub full_window_cache: bool,
+    pub swa_full: bool,
     /// Whether all sequences share one stream of cells.
-    pub unified: bool,
+    pub kv_unified: bool,
     pub moe_cache: MoeCacheParams,
     /// Whether to run the blocks that predict further tokens.
-    pub predicts: bool,
+    pub is_mtp: bool,
     /// How many tokens a recurrent state can be taken back by, where the architecture allows it.
-    pub rollback: usize,
+    pub n_rs_seq: usize,
     /// The context that a draft model reads from.
     pub target: Option<Arc<dyn Target>>,
     pub timed: bool,
@@ -67,29 +67,37 @@ pub struct ContextParams {
 impl Sizes {
     pub(super) fn resolve(self, trained_context: usize, causal: bool, unified: bool) -> Result<Self> {
         let or = |asked: usize, default: usize| if asked == 0 { default } else { asked };
-        let (asked, sequences) = (or(self.context, trained_context), self.sequences.max(1));
+        let (asked, sequences) = (or(self.n_ctx, trained_context), self.n_seq_max.max(1));
         ensure!(asked > 0, "n_ctx is 0, and the model does not say what it was trained on");
-        ensure!(self.batch > 0 || self.micro_batch > 0, "n_batch and n_ubatch are both 0");
+        ensure!(self.n_batch > 0 || self.n_ubatch > 0, "n_batch and n_ubatch are both 0");
         ensure!(sequences <= MAX_SEQUENCES, "n_seq_max is {sequences}, and at most {MAX_SEQUENCES} are possible");
 
         let streams = if unified { 1 } else { sequences };
         let sequence = (asked.next_multiple_of(PADDING) / streams).next_multiple_of(PADDING);
         ensure!(i32::try_from(sequence * streams).is_ok(), "n_ctx is {asked}, which is more than positions can count");
-        let batch = or(self.batch, self.micro_batch).min(if causal { asked } else { usize::MAX });
-        let (micro_batch, outputs) = (or(self.micro_batch, batch).min(batch), or(self.outputs, batch));
-        let sampled_outputs = or(self.sampled_outputs, outputs).min(outputs);
-        Ok(Self { context: sequence * streams, sequence, batch, micro_batch, sequences, outputs, sampled_outputs })
+        let batch = or(self.n_batch, self.n_ubatch).min(if causal { asked } else { usize::MAX });
+        let (micro_batch, outputs) = (or(self.n_ubatch, batch).min(batch), or(self.n_outputs_max, batch));
+        let sampled_outputs = or(self.n_outputs_max_per_seq, outputs).min(outputs);
+        Ok(Self {
+            n_ctx: sequence * streams,
+            n_ctx_seq: sequence,
+            n_batch: batch,
+            n_ubatch: micro_batch,
+            n_seq_max: sequences,
+            n_outputs_max: outputs,
+            n_outputs_max_per_seq: sampled_outputs,
+        })
     }
 }
 
 impl ContextParams {
     /// Quantized values can be read only by flash attention, and some attention cannot be flash.
     pub(super) fn flash_attention_for(&self, model: &Model) -> Result<FlashAttention> {
-        if !self.value_type.is_quantized() {
+        if !self.type_v.is_quantized() {
             return Ok(self.flash_attention);
         }
         let possible = self.flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention;
-        ensure!(possible, "a cache of {} values needs flash attention", self.value_type);
+        ensure!(possible, "a cache of {} values needs flash attention", self.type_v);
         Ok(FlashAttention::On)
     }
 }
@@ -100,12 +108,12 @@ mod tests {
 
     #[test]
     fn sizes_are_padded_for_each_stream_and_bound_one_another() {
-        let asked = Sizes { context: 1000, batch: 2048, micro_batch: 512, sequences: 3, ..Sizes::default() };
+        let asked = Sizes { n_ctx: 1000, n_batch: 2048, n_ubatch: 512, n_seq_max: 3, ..Sizes::default() };
         let split = asked.resolve(4096, true, false).unwrap();
-        assert_eq!([split.context, split.sequence, split.batch, split.outputs], [1536, 512, 1000, 1000]);
+        assert_eq!([split.n_ctx, split.n_ctx_seq, split.n_batch, split.n_outputs_max], [1536, 512, 1000, 1000]);
         let unified = asked.resolve(4096, false, true).unwrap();
-        assert_eq!([unified.context, unified.sequence, unified.batch], [1024, 1024, 2048]);
-        assert_eq!(Sizes { context: 0, ..asked }.resolve(4096, true, true).unwrap().context, 4096);
-        assert!(Sizes { context: u32::MAX as usize, ..asked }.resolve(4096, true, true).is_err());
+        assert_eq!([unified.n_ctx, unified.n_ctx_seq, unified.n_batch], [1024, 1024, 2048]);
+        assert_eq!(Sizes { n_ctx: 0, ..asked }.resolve(4096, true, true).unwrap().n_ctx, 4096);
+        assert!(Sizes { n_ctx: u32::MAX as usize, ..asked }.resolve(4096, true, true).is_err());
     }
 }

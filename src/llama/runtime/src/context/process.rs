@@ -1,7 +1,7 @@
 //! Running a batch.
 
 use anyhow::{Result, ensure};
-use llama_models::{Encoded, MicroBatch, Recall, Sequences, Stage, Step};
+use llama_models::{Encoded, InputSource, MemoryView, SeqSet, Stage, Ubatch};
 
 use super::Context;
 use super::graphs::NoMemory;
@@ -83,18 +83,18 @@ impl Context {
         self.scheduler.backends().status().map_err(anyhow::Error::from)?;
         self.memory.iter().try_for_each(Memory::status)?;
         self.check(stage, batch).map_err(ProcessError::Invalid)?;
-        let (size, all_outputs) = (self.sizes.micro_batch, self.wants_all_outputs(stage));
+        let (size, all_outputs) = (self.sizes.n_ubatch, self.wants_all_outputs(stage));
         // A recurrent state and a pooled embedding both go on from one value for each sequence.
         let pools_in_parts = self.options.pools() && self.causal && stage == Stage::Decode;
         let parts = if pools_in_parts || self.memory.as_ref().is_some_and(Memory::is_recurrent) {
-            batch.split_at_branches(size, all_outputs, self.rollback())?
+            batch.split_at_branches(size, all_outputs, self.n_rs_seq())?
         } else {
             batch.split(size, all_outputs)?
         };
         if self.growing_memory(stage).is_some_and(|memory| !memory.has_room(&parts)) {
-            return Err(ProcessError::NoRoom(batch.entries().len()));
+            return Err(ProcessError::NoRoom(batch.tokens().len()));
         }
-        self.stopwatch.start(batch.entries().len());
+        self.stopwatch.start(batch.tokens().len());
         or_exception(|| self.apply_shifts())?;
         or_exception(|| self.prepare_memory(stage))?;
         self.samplers.values().for_each(|sampler| sampler.begin_batch());
@@ -128,23 +128,22 @@ impl Context {
 
     fn check(&self, stage: Stage, batch: &Batch) -> Result<()> {
         let body = self.model.real_body()?;
-        let (limits, own, n_entries) = (batch.limits(), self.batch_limits(), batch.entries().len());
-        let fits =
-            limits.n_sequences <= own.n_sequences && n_entries <= own.capacity && limits.n_tokens <= own.n_tokens;
+        let (limits, own, n_tokens) = (batch.limits(), self.batch_limits(), batch.tokens().len());
+        let fits = limits.n_seq_max <= own.n_seq_max && n_tokens <= own.capacity && limits.n_vocab <= own.n_vocab;
         ensure!(
             fits && (limits.state_width, limits.n_positions) == (own.state_width, own.n_positions),
             "the batch was made for another context"
         );
         let at_once = stage == Stage::Encode || !self.causal;
-        let most = self.sizes.micro_batch;
+        let most = self.sizes.n_ubatch;
         ensure!(
-            !at_once || n_entries <= most,
-            "without causal attention a batch is read at once, and {n_entries} entries exceed n_ubatch = {most}"
+            !at_once || n_tokens <= most,
+            "without causal attention a batch is read at once, and {n_tokens} entries exceed n_ubatch = {most}"
         );
 
         let memory = self.memory.as_ref().filter(|_| stage == Stage::Decode);
         batch.check(&Rules {
-            width: if stage == Stage::Encode { own.encoded_width } else { own.width },
+            width: if stage == Stage::Encode { own.encoded_width } else { own.n_embd_inp },
             mixed: body.architecture.takes_mixed_batches(),
             sharing: memory.is_none_or(Memory::is_unified),
             branching: memory.is_some(),
@@ -152,21 +151,21 @@ impl Context {
             held: &|sequence| memory?.positions(sequence),
         })?;
         if let Some(memory) = memory {
-            let sequences: Sequences = batch.entries().iter().flat_map(|entry| entry.sequences.iter()).collect();
+            let sequences: SeqSet = batch.tokens().iter().flat_map(|entry| entry.seq_ids.iter()).collect();
             sequences.iter().try_for_each(|sequence| memory.check_intact(sequence))?;
         }
         if stage == Stage::Decode && self.model.traits.cross_attention {
             let encoded = |sequence| self.encoded.sequences.iter().any(|owners| owners.contains(sequence));
-            let mut slices = batch.entries().chunk_by(|a, b| a.sequences == b.sequences);
+            let mut slices = batch.tokens().chunk_by(|a, b| a.seq_ids == b.seq_ids);
             ensure!(
-                slices.all(|run| run[0].sequences.iter().any(encoded)),
+                slices.all(|run| run[0].seq_ids.iter().any(encoded)),
                 "a sequence must be encoded before it is decoded"
             );
         }
         self.check_sampling(stage, batch)
     }
 
-    fn run(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+    fn run(&mut self, stage: Stage, batch: &Ubatch) -> Result<()> {
         if let Err(error) = or_exception(|| self.prepare(stage, batch)) {
             if let Some(memory) = self.growing_memory(stage) {
                 memory.retract(batch);
@@ -181,7 +180,7 @@ impl Context {
             return Err(error);
         }
         if self.growing_memory(stage).is_some_and(|memory| memory.is_recurrent()) {
-            if batch.entries.iter().any(|entry| entry.sequences.len() > 1) {
+            if batch.tokens.iter().any(|entry| entry.seq_ids.len() > 1) {
                 self.scheduler.synchronize();
             }
             or_exception(|| self.memory.iter_mut().try_for_each(|memory| memory.commit(batch)))?;
@@ -190,7 +189,7 @@ impl Context {
     }
 
     /// Gives a micro-batch its cells, its graph and room for its results. No tensor of the memory changes yet.
-    fn prepare(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+    fn prepare(&mut self, stage: Stage, batch: &Ubatch) -> Result<()> {
         let spans = match self.growing_memory(stage) {
             Some(memory) => Some(memory.admit(batch)),
             None => self.memory.as_ref().filter(|_| stage == Stage::Decode).map(|memory| memory.spans(batch)),
@@ -205,10 +204,10 @@ impl Context {
         Ok(())
     }
 
-    fn compute(&mut self, stage: Stage, batch: &MicroBatch) -> Result<()> {
+    fn compute(&mut self, stage: Stage, batch: &Ubatch) -> Result<()> {
         let loaded = self.loaded.as_ref().expect("the micro-batch was prepared");
-        let memory = self.memory.as_ref().map_or(&NoMemory as &dyn Recall, |memory| memory);
-        let step = Step {
+        let memory = self.memory.as_ref().map_or(&NoMemory as &dyn MemoryView, |memory| memory);
+        let step = InputSource {
             batch,
             causal: self.causal && stage == Stage::Decode,
             memory,
@@ -217,12 +216,12 @@ impl Context {
         };
         loaded.ports.inputs.iter().for_each(|fill| fill(&mut self.scheduler, &step));
         self.feed_samplers(&loaded.sampled_by);
-        self.scheduler.use_threads(self.threads[usize::from(batch.entries.len() > 1)]);
+        self.scheduler.use_threads(self.threads[usize::from(batch.tokens.len() > 1)]);
         let cpu_helps = !self.adapters.has_loras();
         self.scheduler.compute_with(&mut |delivery| deliver(self.moe_cache.as_mut(), cpu_helps, delivery))?;
 
         if let Some(port) = loaded.ports.encoded {
-            let sequences = batch.outputs.iter().map(|&entry| batch.entries[entry].sequences).collect();
+            let sequences = batch.outputs.iter().map(|&entry| batch.tokens[entry].seq_ids).collect();
             self.encoded = Encoded { rows: self.scheduler.read(port)?, sequences };
         }
         self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use ggml_client::{Element, Graph, Port, Scheduler, Tensor, Type};
-use llama_models::{MicroBatch, Ports, Stage};
+use llama_models::{Ports, Stage, Ubatch};
 
 use super::Context;
 use crate::Batch;
@@ -61,11 +61,9 @@ impl Context {
     pub(super) fn check_sampling(&self, stage: Stage, batch: &Batch) -> Result<()> {
         let all_outputs = self.wants_all_outputs(stage);
         for &sequence in self.samplers.keys().filter(|_| self.samples(stage)) {
-            let outputs = batch
-                .entries()
-                .iter()
-                .filter(|entry| (entry.output || all_outputs) && entry.sequences.contains(sequence));
-            let (count, most) = (outputs.count(), self.sizes.sampled_outputs);
+            let outputs =
+                batch.tokens().iter().filter(|entry| (entry.output || all_outputs) && entry.seq_ids.contains(sequence));
+            let (count, most) = (outputs.count(), self.sizes.n_outputs_max_per_seq);
             ensure!(
                 count <= most,
                 "sequence {sequence} has a sampler and {count} outputs, more than n_outputs_max_per_seq = {most}"
@@ -80,11 +78,9 @@ impl Context {
     }
 
     /// For each output, the sequence whose sampler reads it.
-    pub(super) fn samplers_of(&self, stage: Stage, batch: &MicroBatch) -> Vec<Option<usize>> {
+    pub(super) fn samplers_of(&self, stage: Stage, batch: &Ubatch) -> Vec<Option<usize>> {
         let outputs = batch.outputs.iter().filter(|_| self.samples(stage));
-        outputs
-            .map(|&entry| Some(batch.entries[entry].sequence()).filter(|it| self.samplers.contains_key(it)))
-            .collect()
+        outputs.map(|&entry| Some(batch.tokens[entry].seq_id()).filter(|it| self.samplers.contains_key(it))).collect()
     }
 
     pub(super) fn add_sampling(&self, graph: &Graph, ports: &Ports, sampled_by: &[Option<usize>]) -> Vec<SampledPorts> {

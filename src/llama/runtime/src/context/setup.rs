@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use ggml_abi::{ggml_backend_dev_type, ggml_cgraph};
 use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, SchedulerParams, Threads};
 use llama_models::blocks::Pooling;
-use llama_models::{Columns, Drafting, Group, Options, Outline, RopeOptions, RopeScaling, Site, Stage};
+use llama_models::{Columns, Drafting, GraphKey, Options, RopeOptions, RopeScaling, SeqGroup, Site, Stage};
 
 use super::{Context, ContextParams, FlashAttention, Links, Outputs, Sizes, Stopwatch};
 use crate::memory::{MemoryParams, PADDING};
@@ -39,23 +39,23 @@ fn start_backends(model: &Model, target: Option<&Model>) -> Result<Backends> {
 
 impl Context {
     pub fn new(model: Arc<Model>, params: &ContextParams) -> Result<Self> {
-        let causal = params.causal.unwrap_or(model.dims.causal && !model.traits.bidirectional);
-        let sizes = params.sizes.resolve(model.trained_context(), causal, params.unified)?;
+        let causal = params.causal.unwrap_or(model.hparams.causal && !model.traits.bidirectional);
+        let sizes = params.sizes.resolve(model.n_ctx_train(), causal, params.kv_unified)?;
         let flash_attention = params.flash_attention_for(&model)?;
         let links = Links::new(&model, params)?;
-        let rollback = if model.traits.reversible { params.rollback } else { 0 };
+        let rollback = if model.traits.supports_rollback { params.n_rs_seq } else { 0 };
         ensure!(rollback <= MAX_ROLLBACK, "n_rs_seq is {rollback}, and at most {MAX_ROLLBACK} are possible");
         let options = Options {
             flash_attention: flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention,
             embeddings: params.embeddings,
-            pooling: params.pooling.or(model.dims.pooling).unwrap_or(Pooling::None),
-            sequence_room: sizes.sequence,
-            rope: RopeOptions::new(&model.dims, &model.traits, &params.rope),
+            pooling: params.pooling.or(model.hparams.pooling).unwrap_or(Pooling::None),
+            n_ctx_seq: sizes.n_ctx_seq,
+            rope: RopeOptions::new(&model.hparams, &model.traits, &params.rope),
             tapped_layers: Vec::new(),
-            drafting: Drafting { rollback, ..Drafting::default() },
+            drafting: Drafting { n_rs_seq: rollback, ..Drafting::default() },
         };
         let pinned = model.body().ok().and_then(|body| body.devices.home(Site::Output).host_buffer_type());
-        let pipelined = model.body().is_ok_and(|body| body.devices.form_pipeline()) && params.offload_cache;
+        let pipelined = model.body().is_ok_and(|body| body.devices.form_pipeline()) && params.offload_kqv;
         let backends = start_backends(&model, links.target_model.as_deref())?;
         let mut context = Self {
             sizes,
@@ -72,7 +72,7 @@ impl Context {
             moe_cache: None,
             links,
             encoded: Default::default(),
-            outputs: Outputs::new(pinned, model.dims.vocab),
+            outputs: Outputs::new(pinned, model.hparams.n_vocab),
             snapshots: Default::default(),
             imagined_compute: Vec::new(),
             shown: None,
@@ -81,7 +81,7 @@ impl Context {
             model,
         };
         if context.model.body().is_ok() {
-            context.outputs.reserve_logits(sizes.sequences)?;
+            context.outputs.reserve_logits(sizes.n_seq_max)?;
             context.make_memory(params, flash_attention)?;
             context.moe_cache = MoeCache::new(&context.model, params.moe_cache)?;
             context.log_settings(params);
@@ -92,26 +92,33 @@ impl Context {
                 storage.synchronize()?;
             }
         }
-        let RopeOptions { scale, original_context, .. } = context.options.rope;
-        let dims = &context.model.dims;
-        if params.rope.scaling.unwrap_or(dims.rope_scaling) == RopeScaling::Yarn && scale != dims.rope_scale {
-            context.model.set_trained_context((original_context as f32 / scale) as usize);
+        let RopeOptions { freq_scale: scale, n_ctx_orig: original_context, .. } = context.options.rope;
+        let dims = &context.model.hparams;
+        if params.rope.scaling.unwrap_or(dims.rope_scaling) == RopeScaling::Yarn && scale != dims.rope_freq_scale {
+            context.model.set_n_ctx_train((original_context as f32 / scale) as usize);
         }
         Ok(context)
     }
 
     fn log_settings(&self, params: &ContextParams) {
-        let Sizes { context, sequence, batch, micro_batch, sequences, .. } = self.sizes;
+        let Sizes {
+            n_ctx: context,
+            n_ctx_seq: sequence,
+            n_batch: batch,
+            n_ubatch: micro_batch,
+            n_seq_max: sequences,
+            ..
+        } = self.sizes;
         log::info!(
             "llama: n_ctx = {context}, n_ctx_seq = {sequence}, n_batch = {batch}, n_ubatch = {micro_batch}, \
              n_seq_max = {sequences}, kv_unified = {}, flash_attn = {}",
-            params.unified,
+            params.kv_unified,
             if self.options.flash_attention { "enabled" } else { "disabled" },
         );
-        if sequence > self.model.trained_context().next_multiple_of(PADDING) {
+        if sequence > self.model.n_ctx_train().next_multiple_of(PADDING) {
             log::warn!(
                 "llama: a sequence may reach {sequence} positions, and the model was trained on {}",
-                self.model.trained_context()
+                self.model.n_ctx_train()
             );
         }
     }
@@ -120,28 +127,28 @@ impl Context {
     fn make_memory(&mut self, params: &ContextParams, asked: FlashAttention) -> Result<()> {
         let (model, sizes) = (self.model.clone(), self.sizes);
         let body = model.body()?;
-        let window = model.traits.window.filter(|_| !params.full_window_cache);
-        let sharers = if params.unified { sizes.sequences } else { 1 };
+        let window = model.traits.swa.filter(|_| !params.swa_full);
+        let sharers = if params.kv_unified { sizes.n_seq_max } else { 1 };
         let window_capacity =
-            window.map_or(sizes.sequence, |it| sizes.sequence.min(it.size() * sharers + sizes.micro_batch));
+            window.map_or(sizes.n_ctx_seq, |it| sizes.n_ctx_seq.min(it.size() * sharers + sizes.n_ubatch));
         let mut layout = MemoryParams {
             predicts: self.links.predicts,
-            rollback: self.rollback(),
-            capacity: sizes.sequence,
+            rollback: self.n_rs_seq(),
+            capacity: sizes.n_ctx_seq,
             window_capacity: window_capacity.next_multiple_of(PADDING),
-            n_streams: sizes.context / sizes.sequence,
-            n_sequences: sizes.sequences,
-            key_type: params.key_type,
-            value_type: params.value_type,
+            n_streams: sizes.n_ctx / sizes.n_ctx_seq,
+            n_sequences: sizes.n_seq_max,
+            key_type: params.type_k,
+            value_type: params.type_v,
             transposed: false,
             listable: self.options.flash_attention && !model.traits.explicit_scores,
             rotate: model.rotates_cache.load(Ordering::Relaxed),
-            offload: params.offload_cache,
-            imaginary: true,
+            offload: params.offload_kqv,
+            no_alloc: true,
             abortable: self.is_abortable(),
         };
         if self.options.flash_attention && !body.devices.accelerators.is_empty() && !self.borrows_memory() {
-            self.memory = Memory::new(body, model.dims.layers, &layout)?;
+            self.memory = Memory::new(body, model.hparams.n_layer, &layout)?;
             self.options.flash_attention =
                 asked == FlashAttention::On || self.devices_attend(Columns::Cells { stream: 0 })?;
             layout.listable =
@@ -149,8 +156,8 @@ impl Context {
         }
         // Devices that each hold some of the heads need those side by side.
         let is_sliced = body.devices.split_mode == SplitMode::Tensors;
-        (layout.transposed, layout.imaginary) = (!self.options.flash_attention && !is_sliced, body.imaginary);
-        self.memory = Memory::new(body, model.dims.layers, &layout)?;
+        (layout.transposed, layout.no_alloc) = (!self.options.flash_attention && !is_sliced, body.no_alloc);
+        self.memory = Memory::new(body, model.hparams.n_layer, &layout)?;
         if let Some(memory) = &self.memory {
             for (purpose, all) in [("KV", storages(memory.cache_tensors())), ("RS", storages(memory.state_tensors()))] {
                 all.into_iter().for_each(|storage| log_size(storage.buffer_type(), purpose, storage.bytes()));
@@ -162,7 +169,7 @@ impl Context {
     /// Whether every device that has a layer can compute flash attention over such columns.
     fn devices_attend(&self, columns: Columns) -> Result<bool> {
         let devices = &self.model.body()?.devices;
-        let homes = distinct((0..self.model.dims.layers).map(|layer| devices.home(Site::Layer(layer))));
+        let homes = distinct((0..self.model.hparams.n_layer).map(|layer| devices.home(Site::Layer(layer))));
         let (graph, _) = self.build(&self.widest_outline(self.main_stage(), 1, 1, columns), true, |_, _| ())?;
         let mut attention = graph.nodes().filter(|node| node.op() == Op::FLASH_ATTN_EXT);
         Ok(attention.all(|node| homes.iter().all(|home| home.supports(node))))
@@ -173,15 +180,15 @@ impl Context {
     }
 
     /// A prompt at the end of a full memory.
-    fn widest_outline(&self, stage: Stage, n_entries: usize, n_outputs: usize, columns: Columns) -> Outline {
-        let n_outputs = if self.wants_all_outputs(stage) { n_entries } else { n_outputs.min(n_entries) };
-        let queries = Group { first: 0, slices: 1, slice_len: n_entries };
+    fn widest_outline(&self, stage: Stage, n_tokens: usize, n_outputs: usize, columns: Columns) -> GraphKey {
+        let n_outputs = if self.wants_all_outputs(stage) { n_tokens } else { n_outputs.min(n_tokens) };
+        let queries = SeqGroup { first: 0, n_seqs: 1, n_seq_tokens: n_tokens };
         let spans = self.memory.as_ref().map(|memory| memory.widest_spans(queries, columns)).unwrap_or_default();
-        Outline { spans, ..Outline::of_prompt(stage, n_entries, n_outputs) }
+        GraphKey { spans, ..GraphKey::for_prefill(stage, n_tokens, n_outputs) }
     }
 
-    fn widest_graph(&self, stage: Stage, n_entries: usize, n_outputs: usize) -> Result<Graph> {
-        let outline = self.widest_outline(stage, n_entries, n_outputs, Columns::Cells { stream: 0 });
+    fn widest_graph(&self, stage: Stage, n_tokens: usize, n_outputs: usize) -> Result<Graph> {
+        let outline = self.widest_outline(stage, n_tokens, n_outputs, Columns::Cells { stream: 0 });
         Ok(self.build(&outline, true, |_, _| ())?.0)
     }
 
@@ -201,13 +208,13 @@ impl Context {
 
     /// Sizes the compute buffers, so that a lack of memory shows now and not in the middle of a prompt.
     fn reserve(&mut self) -> Result<()> {
-        let Sizes { sequence, micro_batch, outputs, .. } = self.sizes;
+        let Sizes { n_ctx_seq: sequence, n_ubatch: micro_batch, n_outputs_max: outputs, .. } = self.sizes;
         let encoder = (self.model.traits.has_encoder && self.memory.is_some()).then_some(Stage::Encode);
         let mut n_nodes = 0;
         for stage in encoder.into_iter().chain([self.main_stage()]) {
             let graph = self.widest_graph(stage, micro_batch.min(sequence), outputs)?;
             n_nodes = graph.nodes().len();
-            match self.model.body()?.imaginary {
+            match self.model.body()?.no_alloc {
                 true => self.imagined_compute = self.scheduler.measure(&graph)?,
                 false => self.scheduler.reserve(&graph)?,
             }
@@ -224,8 +231,8 @@ impl Context {
     }
 
     /// The graph of a prompt, for a tool to look at. It lasts until the next call.
-    pub fn show_graph(&mut self, n_entries: usize, n_outputs: usize) -> Result<*mut ggml_cgraph> {
-        let graph = self.widest_graph(self.main_stage(), n_entries, n_outputs)?;
+    pub fn show_graph(&mut self, n_tokens: usize, n_outputs: usize) -> Result<*mut ggml_cgraph> {
+        let graph = self.widest_graph(self.main_stage(), n_tokens, n_outputs)?;
         Ok(self.shown.insert(graph).as_ptr())
     }
 

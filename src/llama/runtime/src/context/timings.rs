@@ -36,19 +36,19 @@ impl Stopwatch {
         Self { timings: Timings { start, load, ..Timings::default() }, timed, pending: None, has_run: false }
     }
 
-    pub fn start(&mut self, n_entries: usize) {
-        self.pending.get_or_insert_with(|| (time_us(), 0)).1 += n_entries;
+    pub fn start(&mut self, n_tokens: usize) {
+        self.pending.get_or_insert_with(|| (time_us(), 0)).1 += n_tokens;
     }
 
     pub fn stop(&mut self) {
-        let Some((since, n_entries)) = self.pending.take() else { return };
+        let Some((since, n_tokens)) = self.pending.take() else { return };
         let (now, timings) = (time_us(), &mut self.timings);
-        let (time, count) = match n_entries {
+        let (time, count) = match n_tokens {
             1 => (&mut timings.generation, &mut timings.n_generated),
             _ => (&mut timings.prompt, &mut timings.n_prompt),
         };
         *time += if self.timed { now - since } else { 0 };
-        *count += n_entries;
+        *count += n_tokens;
         if !std::mem::replace(&mut self.has_run, true) {
             timings.load = now - timings.start;
         }

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use anyhow::{Context as _, Result, ensure};
 use ggml_abi::{ggml_opt_context_t, ggml_opt_optimizer_params, ggml_opt_optimizer_type, ggml_opt_result_t};
 use ggml_client::{Callback, Graph, Optimizer, OptimizerParams, Scheduler, Stored, Type};
-use llama_models::{MicroBatch, Options, Outline, Pass, Recall, Stage, Step};
+use llama_models::{GraphBuilder, GraphKey, InputSource, MemoryView, Options, Stage, Ubatch};
 
 use super::Context;
 use super::graphs::NoMemory;
@@ -33,12 +33,12 @@ impl Context {
         ensure!(self.trainer.is_none(), "training has been set up already");
         ensure!(self.memory.is_some() && !self.model.traits.has_encoder, "only a decoder can be trained");
         ensure!(!self.memory.iter().any(crate::Memory::is_recurrent), "recurrent layers cannot be trained");
-        let example_len = if params.example_len == 0 { self.sizes.sequence } else { params.example_len };
-        let batch_len = self.sizes.batch.min(example_len);
-        let step_len = self.sizes.micro_batch.min(batch_len);
+        let example_len = if params.example_len == 0 { self.sizes.n_ctx_seq } else { params.example_len };
+        let batch_len = self.sizes.n_batch.min(example_len);
+        let step_len = self.sizes.n_ubatch.min(batch_len);
         let even = example_len.is_multiple_of(batch_len) && batch_len.is_multiple_of(step_len);
         ensure!(
-            even && example_len <= self.sizes.sequence,
+            even && example_len <= self.sizes.n_ctx_seq,
             "n_ubatch must divide n_batch, and that an example of at most n_ctx tokens"
         );
         if step_len < example_len {
@@ -58,7 +58,7 @@ impl Context {
             "mapped weights cannot be trained: load with LLAMA_LOAD_MODE_NONE"
         );
 
-        let (graph, _) = self.build(&Outline::of_prompt(Stage::Decode, step_len, step_len), false, |_, _| ())?;
+        let (graph, _) = self.build(&GraphKey::for_prefill(Stage::Decode, step_len, step_len), false, |_, _| ())?;
         // Separate products and the cache take more nodes than flash attention without one.
         let (period, n_tensors) = ((batch_len / step_len) as i32, 2 * graph.n_tensors());
         // SAFETY: as required above.
@@ -71,7 +71,7 @@ impl Context {
         // Its copies of the experts would not learn.
         self.moe_cache = None;
         self.trainer = Some(Trainer { optimizer, example_len, step_len });
-        self.model.set_trained_context(example_len);
+        self.model.set_n_ctx_train(example_len);
         self.loaded = None;
         Ok(())
     }
@@ -118,7 +118,7 @@ impl Context {
     /// Gradients do not pass through the cache, so an example that fits in one step does without it.
     unsafe fn step(
         &mut self,
-        batch: &MicroBatch,
+        batch: &Ubatch,
         labels: &[i32],
         cached: bool,
         train: bool,
@@ -131,11 +131,11 @@ impl Context {
         let capacity = self.trainer.as_ref().map_or(0, |trainer| trainer.optimizer.graph_capacity());
         let (resources, definition) = (self.resources(&outline, cached)?, &self.model.body()?.definition);
         let (graph, ports) = Graph::build(capacity, |graph| {
-            definition.build(Pass::new(graph, &resources, &outline, &options, &definition.traits))
+            definition.build(GraphBuilder::new(graph, &resources, &outline, &options, &definition.traits))
         })?;
 
-        let memory = self.memory.as_ref().map_or(&NoMemory as &dyn Recall, |memory| memory);
-        let step = Step { batch, causal: self.causal, memory, encoded: &self.encoded, sums: &self.outputs.sums };
+        let memory = self.memory.as_ref().map_or(&NoMemory as &dyn MemoryView, |memory| memory);
+        let step = InputSource { batch, causal: self.causal, memory, encoded: &self.encoded, sums: &self.outputs.sums };
         let fill = |scheduler: &mut Scheduler| ports.inputs.iter().for_each(|fill| fill(scheduler, &step));
         let logits = ports.logits.context("the model gives no logits")?;
         let optimizer = &mut self.trainer.as_mut().expect("its sizes were known").optimizer;

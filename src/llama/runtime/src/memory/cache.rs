@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::Rope;
-use llama_models::{CacheLayer, Entry, MicroBatch, Rotation, Sequences};
+use llama_models::{BatchToken, KvLayer, Rotation, SeqSet, Ubatch};
 
 use super::MemoryParams;
 use super::cells::{Cell, Cells, Positions};
@@ -36,18 +36,18 @@ pub struct Cache {
     n_written: Vec<usize>,
 }
 
-pub fn hadamard(size: usize, home: BufferType, imaginary: bool) -> Result<Stored> {
+pub fn hadamard(size: usize, home: BufferType, no_alloc: bool) -> Result<Stored> {
     let spec = TensorSpec::new(format!("cache_rotation_{size}"), Type::F32, [size, size]);
-    let matrix = Storage::single(spec, if imaginary { Backing::Imaginary(home) } else { Backing::Unfilled(home) })?;
+    let matrix = Storage::single(spec, if no_alloc { Backing::NoAlloc(home) } else { Backing::Unfilled(home) })?;
     matrix.storage().mark_as_weights();
-    if !imaginary {
+    if !no_alloc {
         fill_hadamard(&matrix)?;
     }
     Ok(matrix)
 }
 
 /// Quantized heads are rotated if all have one size: keys by the largest power of two in it, values by the least.
-fn rotation_sizes(layers: &[(&CacheLayer, BufferType)], params: &MemoryParams) -> [usize; 2] {
+fn rotation_sizes(layers: &[(&KvLayer, BufferType)], params: &MemoryParams) -> [usize; 2] {
     let always = layers.iter().any(|(layer, _)| layer.rotation == Rotation::Always);
     let size = |ty: Type, sizes: Vec<usize>, most: usize| match sizes[..] {
         [size] if (always || params.rotate && ty.is_quantized()) && size.is_multiple_of(LEAST_ROTATION) => {
@@ -56,17 +56,17 @@ fn rotation_sizes(layers: &[(&CacheLayer, BufferType)], params: &MemoryParams) -
         _ => 0,
     };
     [
-        size(params.key_type, distinct(layers.iter().map(|(layer, _)| layer.key_size)), usize::MAX),
-        size(params.value_type, distinct(layers.iter().filter_map(|(layer, _)| layer.value_size)), LEAST_ROTATION),
+        size(params.key_type, distinct(layers.iter().map(|(layer, _)| layer.head_dim_k)), usize::MAX),
+        size(params.value_type, distinct(layers.iter().filter_map(|(layer, _)| layer.head_dim_v)), LEAST_ROTATION),
     ]
 }
 
 impl Cache {
-    pub fn new(cells: Cells, wanted: &[(&CacheLayer, BufferType)], params: &MemoryParams) -> Result<Self> {
+    pub fn new(cells: Cells, wanted: &[(&KvLayer, BufferType)], params: &MemoryParams) -> Result<Self> {
         let mut specs = Vec::new();
         for &(layer, home) in wanted {
             for (part, ty, size) in
-                [("k", params.key_type, Some(layer.key_size)), ("v", params.value_type, layer.value_size)]
+                [("k", params.key_type, Some(layer.head_dim_k)), ("v", params.value_type, layer.head_dim_v)]
             {
                 let Some(size) = size else { continue };
                 ensure!(
@@ -74,24 +74,24 @@ impl Cache {
                     "heads of {size} cannot be cached as {ty}, in blocks of {}",
                     ty.block_len()
                 );
-                let shape = [size * layer.heads, cells.capacity, cells.n_streams()];
+                let shape = [size * layer.n_head_kv, cells.capacity, cells.n_streams()];
                 specs.push((home, TensorSpec::new(format!("cache_{part}_l{}", layer.layer), ty, shape)));
             }
         }
-        let tensors = allocate(&specs, if params.imaginary { Backing::Imaginary } else { Backing::Zeroed })?;
+        let tensors = allocate(&specs, if params.no_alloc { Backing::NoAlloc } else { Backing::Zeroed })?;
 
         let (rotation_sizes, mut rotations) = (rotation_sizes(wanted, params), Vec::new());
         for home in distinct(wanted.iter().map(|&(_, home)| home)) {
             let [keys, values] =
-                rotation_sizes.map(|size| (size > 0).then(|| hadamard(size, home, params.imaginary)).transpose());
+                rotation_sizes.map(|size| (size > 0).then(|| hadamard(size, home, params.no_alloc)).transpose());
             rotations.push((home, [keys?, values?]));
         }
         let mut tensors = tensors.into_iter();
         let mut plane = |transposed| Plane { tensor: tensors.next().expect("one was asked for"), transposed };
         let layers = wanted.iter().map(|&(layer, home)| Layer {
             keys: plane(false),
-            values: layer.value_size.map(|_| plane(params.transposed)),
-            key_size: layer.key_size,
+            values: layer.head_dim_v.map(|_| plane(params.transposed)),
+            key_size: layer.head_dim_k,
             rope: layer.rope,
             rotations: rotations
                 .iter()
@@ -99,7 +99,7 @@ impl Cache {
                 .map(|(_, pair)| pair.clone())
                 .unwrap_or_default(),
         });
-        let index = wanted.iter().any(|(layer, _)| layer.index);
+        let index = wanted.iter().any(|(layer, _)| layer.is_indexer);
         Ok(Self {
             index,
             n_written: vec![0; cells.n_streams()],
@@ -117,7 +117,7 @@ impl Cache {
     }
 
     /// Whether [`admit`](Self::admit) will succeed for each micro-batch in turn.
-    pub fn has_room(&self, batches: &[MicroBatch]) -> bool {
+    pub fn has_room(&self, batches: &[Ubatch]) -> bool {
         let cells = &self.cells;
         if demand(cells, batches).into_iter().enumerate().all(|(stream, needed)| needed <= cells.n_free(stream)) {
             return true;
@@ -129,7 +129,7 @@ impl Cache {
         }
     }
 
-    pub fn admit(&mut self, batch: &MicroBatch) {
+    pub fn admit(&mut self, batch: &Ubatch) {
         self.taken = admit(&mut self.cells, batch).expect("the room was checked");
         self.note_written();
     }
@@ -153,9 +153,9 @@ impl Cache {
     }
 
     /// Undoes [`admit`](Self::admit).
-    pub fn retract(&mut self, batch: &MicroBatch) {
-        for (entry, cell) in batch.entries.iter().zip(std::mem::take(&mut self.taken)).rev() {
-            self.cells.retract(entry.sequences, (cell % self.cells.capacity) as u32);
+    pub fn retract(&mut self, batch: &Ubatch) {
+        for (entry, cell) in batch.tokens.iter().zip(std::mem::take(&mut self.taken)).rev() {
+            self.cells.retract(entry.seq_ids, (cell % self.cells.capacity) as u32);
         }
     }
 
@@ -172,7 +172,7 @@ impl Cache {
             return Ok(());
         }
         self.cells.remove(target, positions);
-        let (from, owners) = (self.cells.cells_within(source, positions).to_vec(), Sequences::only(target));
+        let (from, owners) = (self.cells.cells_within(source, positions).to_vec(), SeqSet::only(target));
         let copies: Vec<Cell> =
             from.iter().map(|&at| Cell { owners, ..self.cells.stream(source)[at as usize] }).collect();
         let to = self.cells.insert_all(target, &copies);
@@ -182,15 +182,15 @@ impl Cache {
 }
 
 /// The cells that some micro-batches need in each stream.
-fn demand(cells: &Cells, batches: &[MicroBatch]) -> Vec<usize> {
+fn demand(cells: &Cells, batches: &[Ubatch]) -> Vec<usize> {
     let mut needed = vec![0; cells.n_streams()];
-    batches.iter().flat_map(|batch| &batch.entries).for_each(|entry| needed[cells.stream_of(entry.sequence())] += 1);
+    batches.iter().flat_map(|batch| &batch.tokens).for_each(|entry| needed[cells.stream_of(entry.seq_id())] += 1);
     needed
 }
 
-fn admit(cells: &mut Cells, batch: &MicroBatch) -> Option<Vec<usize>> {
+fn admit(cells: &mut Cells, batch: &Ubatch) -> Option<Vec<usize>> {
     let needed = demand(cells, std::slice::from_ref(batch));
     let fits = needed.into_iter().enumerate().all(|(stream, needed)| cells.make_room(stream, needed));
-    let take = |entry: &Entry| cells.history(entry.sequence()).stream_start + cells.insert(entry.into()) as usize;
-    fits.then(|| batch.entries.iter().map(take).collect())
+    let take = |entry: &BatchToken| cells.history(entry.seq_id()).stream_start + cells.insert(entry.into()) as usize;
+    fits.then(|| batch.tokens.iter().map(take).collect())
 }

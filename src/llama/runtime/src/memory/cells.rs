@@ -6,25 +6,25 @@
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
-use llama_models::{Entry, History, MAX_SEQUENCES, Place, Sequences, Window};
+use llama_models::{BatchToken, History, MAX_SEQUENCES, Position, SeqSet, Swa};
 
 /// From the first position up to, and not including, the second.
 pub type Positions = Range<i64>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cell {
-    pub place: Place,
+    pub place: Position,
     pub token: Option<i32>,
-    pub owners: Sequences,
+    pub owners: SeqSet,
     /// How far the token has moved since its keys were turned.
     pub shift: i32,
     /// Whether a K-shift stopped halfway, so that only some layers' keys may have been rotated.
     pub is_damaged: bool,
 }
 
-impl From<&Entry> for Cell {
-    fn from(entry: &Entry) -> Self {
-        Self { place: entry.place(), token: entry.token, owners: entry.sequences, ..Self::default() }
+impl From<&BatchToken> for Cell {
+    fn from(entry: &BatchToken) -> Self {
+        Self { place: entry.position(), token: entry.token, owners: entry.seq_ids, ..Self::default() }
     }
 }
 
@@ -62,14 +62,14 @@ impl Stream {
 /// One sequence's cells, in order of place.
 #[derive(Clone, Default)]
 struct Track {
-    places: Vec<Place>,
+    places: Vec<Position>,
     cells: Vec<u32>,
     /// How many of the first cells are 0, 1, 2 and so on.
     n_straight: usize,
 }
 
 impl Track {
-    fn insert(&mut self, place: Place, cell: u32) {
+    fn insert(&mut self, place: Position, cell: u32) {
         let at = self.places.partition_point(|&other| other <= place);
         self.places.insert(at, place);
         self.cells.insert(at, cell);
@@ -82,7 +82,7 @@ impl Track {
     }
 
     fn within(&self, positions: &Positions) -> Range<usize> {
-        let before = |limit| self.places.partition_point(|place| i64::from(place.position) < limit);
+        let before = |limit| self.places.partition_point(|place| i64::from(place.pos) < limit);
         before(positions.start)..before(positions.end.max(positions.start))
     }
 }
@@ -92,7 +92,7 @@ pub struct Cells {
     /// The cells of one stream.
     pub capacity: usize,
     /// Tokens that have left it may be forgotten.
-    pub window: Option<Window>,
+    pub window: Option<Swa>,
     streams: Vec<Stream>,
     tracks: Vec<Track>,
     /// Whether any cell may have a shift.
@@ -102,7 +102,7 @@ pub struct Cells {
 }
 
 impl Cells {
-    pub fn new(capacity: usize, n_streams: usize, window: Option<Window>) -> Self {
+    pub fn new(capacity: usize, n_streams: usize, window: Option<Swa>) -> Self {
         let tracks = vec![Track::default(); if n_streams == 1 { MAX_SEQUENCES } else { n_streams }];
         Self { capacity, window, streams: vec![Stream::default(); n_streams], tracks, moved: false, has_damage: false }
     }
@@ -144,7 +144,7 @@ impl Cells {
 
     pub fn positions(&self, sequence: usize) -> Option<RangeInclusive<i32>> {
         let places = &self.tracks[sequence].places;
-        Some(places.first()?.position..=places.last()?.position)
+        Some(places.first()?.pos..=places.last()?.pos)
     }
 
     pub fn cells_within(&self, sequence: usize, positions: &Positions) -> &[u32] {
@@ -155,7 +155,7 @@ impl Cells {
     /// How many of a sequence's first cells no token from its last on can see.
     pub fn n_expired(&self, sequence: usize) -> usize {
         let places = &self.tracks[sequence].places;
-        self.window.zip(places.last()).map_or(0, |(window, last)| window.reach(places, last.position.into()).start)
+        self.window.zip(places.last()).map_or(0, |(window, last)| window.reach(places, last.pos.into()).start)
     }
 
     /// Frees cells until a stream has `needed`, by forgetting as few expired tokens as it can.
@@ -187,13 +187,13 @@ impl Cells {
             cell.owners.iter().for_each(|sequence| self.tracks[sequence].cells.push(index));
             self.moved |= cell.shift != 0;
         }
-        let owners: Sequences = cells.iter().flat_map(|cell| cell.owners.iter()).collect();
+        let owners: SeqSet = cells.iter().flat_map(|cell| cell.owners.iter()).collect();
         owners.iter().for_each(|sequence| self.reorder(sequence));
         indices
     }
 
     /// Undoes [`insert`](Self::insert).
-    pub fn retract(&mut self, owners: Sequences, index: u32) {
+    pub fn retract(&mut self, owners: SeqSet, index: u32) {
         for sequence in owners.iter() {
             if let Some(at) = self.tracks[sequence].cells.iter().rposition(|&cell| cell == index) {
                 self.remove_at(sequence, at..at + 1);
@@ -228,12 +228,12 @@ impl Cells {
 
     /// Gives tokens other positions, in every sequence that shares them. Those that fall below 0 are removed.
     pub fn move_tokens(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) {
-        let (stream, mut affected) = (self.stream_of(sequence), Sequences::default());
+        let (stream, mut affected) = (self.stream_of(sequence), SeqSet::default());
         for index in self.cells_within(sequence, positions).to_vec() {
             let cell = &mut self.streams[stream].cells[index as usize];
-            let position = to(cell.place.position);
-            cell.shift = cell.shift.wrapping_add(position.wrapping_sub(cell.place.position));
-            cell.place.position = position;
+            let position = to(cell.place.pos);
+            cell.shift = cell.shift.wrapping_add(position.wrapping_sub(cell.place.pos));
+            cell.place.pos = position;
             cell.owners.iter().for_each(|owner| affected.insert(owner));
             self.moved = true;
         }
@@ -285,8 +285,8 @@ mod tests {
 
     fn append(cells: &mut Cells, sequence: usize, position: i32) -> Option<u32> {
         let cell = Cell {
-            place: Place { position, ..Place::default() },
-            owners: Sequences::only(sequence),
+            place: Position { pos: position, ..Position::default() },
+            owners: SeqSet::only(sequence),
             ..Cell::default()
         };
         cells.make_room(cells.stream_of(sequence), 1).then(|| cells.insert(cell))
@@ -294,7 +294,7 @@ mod tests {
 
     #[test]
     fn a_window_forgets_only_what_it_must() {
-        let mut cells = Cells::new(8, 1, Some(Window::Sliding(3)));
+        let mut cells = Cells::new(8, 1, Some(Swa::Sliding(3)));
         let taken: Vec<_> = (0..11).filter_map(|position| append(&mut cells, 0, position)).collect();
         assert_eq!((taken, cells.positions(0)), (vec![0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2], Some(3..=10)));
         assert!(cells.make_room(0, 5) && !cells.make_room(0, 6));
@@ -334,7 +334,7 @@ mod tests {
                 let history = cells.history(sequence);
                 assert_eq!(history.cells.len(), stream.iter().filter(|cell| cell.owners.contains(sequence)).count());
                 assert!(history.cells.iter().map(|&index| &stream[index as usize].place).eq(history.places));
-                assert!(history.places.is_sorted() && history.places.iter().all(|place| place.position >= 0));
+                assert!(history.places.is_sorted() && history.places.iter().all(|place| place.pos >= 0));
                 assert_eq!(history.straight, history.cells.iter().copied().eq(0..history.cells.len() as u32));
             }
         }

@@ -20,8 +20,8 @@ use cells::Cells;
 pub use cells::Positions;
 use ggml_client::{BufferType, Storage, Stored, Type};
 use llama_models::{
-    CacheSlot, CacheView, Columns, Entry, Group, History, MicroBatch, Recall, Site, Span, StateSlot, SummarySlot,
-    SummaryView,
+    BatchToken, Columns, CompressedKvLayerId, CompressedKvView, History, KvLayerId, KvView, MemoryView, SeqGroup, Site,
+    Span, StateSlot, Ubatch,
 };
 use recovery::Recovery;
 pub(crate) use spans::PADDING;
@@ -55,7 +55,7 @@ pub(crate) struct MemoryParams {
     pub rotate: bool,
     /// Whether a layer's cache lies on its device, and not on the host.
     pub offload: bool,
-    pub imaginary: bool,
+    pub no_alloc: bool,
     /// Whether the context has an abort callback from the start.
     pub abortable: bool,
 }
@@ -85,34 +85,34 @@ impl Memory {
     /// `None` if the model keeps nothing between batches.
     pub(crate) fn new(body: &Body, n_layers: usize, params: &MemoryParams) -> Result<Option<Self>> {
         let network = body.network(params.predicts);
-        let (wanted, traits) = (&network.caches, &network.traits);
-        if wanted.is_empty() && network.states.is_empty() {
+        let (wanted, traits) = (&network.kv_layers, &network.traits);
+        if wanted.is_empty() && network.recurrent_layers.is_empty() {
             return Ok(None);
         }
         let home = |layer| match params.offload {
             true => body.devices.home(Site::Layer(layer)).buffer_type(),
             false => BufferType::cpu(),
         };
-        let recurrent: Vec<_> = network.states.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let summarized: Vec<_> = network.summaries.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let summaries = (!traits.summaries.is_empty())
-            .then(|| Summaries::new(&traits.summaries, &summarized, params))
+        let recurrent: Vec<_> = network.recurrent_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
+        let summarized: Vec<_> = network.compressed_kv_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
+        let summaries = (!traits.compressions.is_empty())
+            .then(|| Summaries::new(&traits.compressions, &summarized, params))
             .transpose()?;
         let states = (!recurrent.is_empty() || summaries.is_some())
             .then(|| States::new(&recurrent, n_layers, params))
             .transpose()?;
-        let mut kinds = match traits.window {
+        let mut kinds = match traits.swa {
             _ if wanted.is_empty() => Vec::new(),
-            Some(_) if !traits.single_cache => vec![(params.capacity, None), (params.window_capacity, traits.window)],
+            Some(_) if !traits.single_cache => vec![(params.capacity, None), (params.window_capacity, traits.swa)],
             window => vec![(params.capacity, window)],
         };
-        if wanted.iter().any(|layer| layer.index) {
+        if wanted.iter().any(|layer| layer.is_indexer) {
             kinds.insert(1, kinds[0]);
         }
         let mut members = vec![Vec::new(); kinds.len()];
         let mut slots = Vec::new();
         for layer in wanted {
-            let cache = if layer.windowed { kinds.len() - 1 } else { usize::from(layer.index) };
+            let cache = if layer.is_swa { kinds.len() - 1 } else { usize::from(layer.is_indexer) };
             slots.push((cache, members[cache].len()));
             members[cache].push((layer, home(layer.layer)));
         }
@@ -179,7 +179,7 @@ impl Memory {
 
     /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back too far, it changes
     /// nothing and returns false.
-    pub fn remove(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
+    pub fn seq_rm(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
         let sequences = sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
         let in_summaries = |end: i32| self.summaries.is_some() && !positions.is_empty() && positions.end <= end.into();
         let possible = self.states.iter().all(|states| {
@@ -195,12 +195,12 @@ impl Memory {
     }
 
     /// Removes every other sequence.
-    pub fn keep(&mut self, sequence: usize) {
+    pub fn seq_keep(&mut self, sequence: usize) {
         (0..self.n_sequences()).filter(|&other| other != sequence).for_each(|other| self.forget(other, &EVERYWHERE));
     }
 
     /// A recurrent state is copied whole, whatever the positions. If it is lost, so is the copy.
-    pub fn copy(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
+    pub fn seq_cp(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
         let positions = if self.summaries.is_some() { &EVERYWHERE } else { positions };
         let fits = self.caches.iter().all(|cache| cache.can_copy(source, target, positions));
         ensure!(fits, "sequence {target} has no room for the copy");
@@ -231,7 +231,7 @@ impl Memory {
     }
 
     /// Gives tokens other positions. Their keys are turned before they are next read.
-    pub fn move_tokens(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) -> Result<()> {
+    pub fn seq_shift(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) -> Result<()> {
         ensure!(!self.spatial, "tokens cannot be moved under M-RoPE");
         ensure!(self.summaries.is_none(), "tokens cannot be moved once they are in summaries");
         self.cells_mut().for_each(|cells| cells.move_tokens(sequence, positions, &to));
@@ -295,26 +295,26 @@ impl Memory {
         self.states.is_some()
     }
 
-    pub(crate) fn has_room(&self, batches: &[MicroBatch]) -> bool {
-        let mut entries = batches.iter().flat_map(|batch| &batch.entries);
+    pub(crate) fn has_room(&self, batches: &[Ubatch]) -> bool {
+        let mut entries = batches.iter().flat_map(|batch| &batch.tokens);
         self.summaries.iter().all(|summaries| entries.all(|entry| (entry.positions[0] as usize) < summaries.capacity))
             && self.caches.iter().all(|cache| cache.has_room(batches))
     }
 
     /// Gives a micro-batch its cells, and returns each cache's attention nodes.
-    pub(crate) fn admit(&mut self, batch: &MicroBatch) -> Vec<Vec<Span>> {
+    pub(crate) fn admit(&mut self, batch: &Ubatch) -> Vec<Vec<Span>> {
         self.caches.iter_mut().for_each(|cache| cache.admit(batch));
         self.states.iter().filter(|_| self.exposed).for_each(|states| states.renew_start(batch));
         self.spans(batch)
     }
 
     /// Each cache's attention nodes, for queries that see what it holds now.
-    pub(crate) fn spans(&self, batch: &MicroBatch) -> Vec<Vec<Span>> {
+    pub(crate) fn spans(&self, batch: &Ubatch) -> Vec<Vec<Span>> {
         self.caches.iter().map(|cache| cache.cells.spans(batch, self.span_rules)).collect()
     }
 
     /// The attention nodes of one slice that sees a full stream.
-    pub(crate) fn widest_spans(&self, queries: Group, columns: Columns) -> Vec<Vec<Span>> {
+    pub(crate) fn widest_spans(&self, queries: SeqGroup, columns: Columns) -> Vec<Vec<Span>> {
         self.caches.iter().map(|cache| vec![cache.cells.widest_span(queries, columns, self.span_rules)]).collect()
     }
 
@@ -322,25 +322,25 @@ impl Memory {
         self.states.as_ref()?.layers[slot.index][slot.part as usize].as_ref().map(|plane| &plane.tensor)
     }
 
-    pub(crate) fn summary(&self, slot: SummarySlot) -> Option<SummaryView<'_>> {
+    pub(crate) fn summary(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
         self.summaries.as_ref().map(|summaries| summaries.view(slot))
     }
 
     /// The slot of the last layer that has a window, or of the last that has none.
-    pub(crate) fn last_slot(&self, windowed: bool) -> Option<CacheSlot> {
-        self.slots.iter().rposition(|&(cache, _)| self.caches[cache].cells.window.is_some() == windowed).map(CacheSlot)
+    pub(crate) fn last_slot(&self, windowed: bool) -> Option<KvLayerId> {
+        self.slots.iter().rposition(|&(cache, _)| self.caches[cache].cells.window.is_some() == windowed).map(KvLayerId)
     }
 
-    pub(crate) fn view(&self, slot: CacheSlot) -> CacheView<'_> {
+    pub(crate) fn view(&self, slot: KvLayerId) -> KvView<'_> {
         let (cache, layer) = self.slots[slot.0];
         let (layer, transposed) = (&self.caches[cache].layers[layer], self.caches[cache].transposed);
         let (values, [key_rotation, value_rotation]) =
             (layer.values.as_ref().map(|plane| &plane.tensor), layer.rotations.each_ref().map(Option::as_ref));
-        CacheView { cache, keys: &layer.keys.tensor, values, transposed, key_rotation, value_rotation }
+        KvView { cache, keys: &layer.keys.tensor, values, transposed, key_rotation, value_rotation }
     }
 }
 
-impl Recall for Memory {
+impl MemoryView for Memory {
     fn cells(&self, cache: usize) -> &[usize] {
         &self.caches[cache].taken
     }
@@ -349,11 +349,11 @@ impl Recall for Memory {
         self.caches[cache].cells.history(sequence)
     }
 
-    fn token_before(&self, entry: &Entry, distance: usize) -> Option<Option<i32>> {
+    fn token_before(&self, entry: &BatchToken, distance: usize) -> Option<Option<i32>> {
         let cells = &self.caches.last()?.cells;
-        let history = cells.history(entry.sequence());
-        let cell = *history.cells.get(history.rank(entry.place()).checked_sub(distance)?)?;
-        Some(cells.stream(cells.stream_of(entry.sequence()))[cell as usize].token)
+        let history = cells.history(entry.seq_id());
+        let cell = *history.cells.get(history.rank(entry.position()).checked_sub(distance)?)?;
+        Some(cells.stream(cells.stream_of(entry.seq_id()))[cell as usize].token)
     }
 
     fn state_row(&self, sequence: usize) -> usize {

@@ -5,7 +5,7 @@
 //! rarely fails, and if it does, the sequences that it was updating are marked as lost.
 
 use anyhow::{Result, ensure};
-use llama_models::{Entry, MicroBatch};
+use llama_models::{BatchToken, Ubatch};
 
 use super::Memory;
 use super::summaries::RingBackup;
@@ -44,35 +44,35 @@ impl Memory {
     }
 
     /// The slices that overwrite rows of a ring which they also read. A single token's row is no longer needed.
-    fn slices_that_overwrite_rings<'a>(&self, batch: &'a MicroBatch) -> Vec<&'a [Entry]> {
+    fn slices_that_overwrite_rings<'a>(&self, batch: &'a Ubatch) -> Vec<&'a [BatchToken]> {
         let Some(states) = self.states.as_ref().filter(|_| self.summaries.is_some()) else { return Vec::new() };
-        let slices = batch.slices().map(|slice| &batch.entries[slice]);
-        slices.filter(|entries| entries.len() > 1 && states.ends[entries[0].sequence()].is_some()).collect()
+        let slices = batch.seq_ranges().map(|slice| &batch.tokens[slice]);
+        slices.filter(|entries| entries.len() > 1 && states.ends[entries[0].seq_id()].is_some()).collect()
     }
 
-    pub(crate) fn needs_backup(&self, batch: &MicroBatch) -> bool {
+    pub(crate) fn needs_backup(&self, batch: &Ubatch) -> bool {
         self.recovery.preserves && !self.slices_that_overwrite_rings(batch).is_empty()
     }
 
     /// The devices must be idle.
-    pub(crate) fn back_up(&mut self, batch: &MicroBatch) -> Result<()> {
+    pub(crate) fn back_up(&mut self, batch: &Ubatch) -> Result<()> {
         let Some(summaries) = &self.summaries else { return Ok(()) };
         let mut rings = Vec::new();
         for entries in self.slices_that_overwrite_rings(batch) {
-            rings.extend(summaries.back_up(entries[0].sequence(), entries[0].positions[0] as usize, entries.len())?);
+            rings.extend(summaries.back_up(entries[0].seq_id(), entries[0].positions[0] as usize, entries.len())?);
         }
         self.recovery.rings = rings;
         Ok(())
     }
 
     /// Records that the last micro-batch was computed. If it had shared entries, the devices must be idle.
-    pub(crate) fn commit(&mut self, batch: &MicroBatch) -> Result<()> {
+    pub(crate) fn commit(&mut self, batch: &Ubatch) -> Result<()> {
         self.recovery.rings.clear();
         self.states.iter_mut().try_for_each(|states| states.advance(batch))
     }
 
     /// Takes back the cells of the last micro-batch, whose graph did not start.
-    pub(crate) fn retract(&mut self, batch: &MicroBatch) {
+    pub(crate) fn retract(&mut self, batch: &Ubatch) {
         self.stale.note_freed();
         for cache in &mut self.caches {
             cache.retract(batch);
@@ -80,13 +80,13 @@ impl Memory {
     }
 
     /// Takes back the last micro-batch, whose graph may have run in part. The devices must be idle.
-    pub(crate) fn recover(&mut self, batch: &MicroBatch) {
+    pub(crate) fn recover(&mut self, batch: &Ubatch) {
         self.retract(batch);
         for ring in self.recovery.rings.drain(..) {
             ring.restore();
         }
         let damaged = if self.states.as_ref().is_some_and(|states| states.are_updated_in_place()) {
-            batch.slices().map(|slice| &batch.entries[slice]).collect()
+            batch.seq_ranges().map(|slice| &batch.tokens[slice]).collect()
         } else if self.recovery.preserves {
             Vec::new()
         } else {
@@ -94,7 +94,7 @@ impl Memory {
         };
         if let Some(states) = &mut self.states {
             for entries in damaged {
-                states.lose(entries[0].sequence());
+                states.lose(entries[0].seq_id());
             }
         }
     }

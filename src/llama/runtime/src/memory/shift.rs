@@ -1,7 +1,7 @@
 //! Turning the keys of tokens that were moved.
 
 use ggml_client::{Port, Type};
-use llama_models::Pass;
+use llama_models::GraphBuilder;
 
 use super::Memory;
 
@@ -43,7 +43,7 @@ impl Memory {
     }
 
     /// Only the moved cells are read, turned and written back, so the others are not quantized again.
-    pub(crate) fn build_shift(&self, pass: &Pass<'_>, shift: &Shift) -> [Port; 2] {
+    pub(crate) fn build_shift(&self, pass: &GraphBuilder<'_>, shift: &Shift) -> [Port; 2] {
         let [cells, steps] = [(); 2].map(|()| pass.graph.input(Type::I32, [shift.cells.len()]));
         for layer in &self.caches[shift.cache].layers {
             let Some(rope) = layer.rope.filter(|rope| rope.dims > 0) else { continue };
@@ -51,7 +51,7 @@ impl Memory {
             let all = pass.graph.import(&layer.keys.tensor).reshape([width, n_cells * n_streams]);
             let rotation = layer.rotations[0].as_ref().map(|matrix| pass.graph.import(matrix));
             let rotate = |keys| rotation.map_or(keys, |matrix| ggml_client::Tensor::hadamard(keys, matrix));
-            let turned = rope.shift(pass, rotate(all.rows(cells).unflatten(0, layer.key_size)), steps);
+            let turned = rope.shift(pass, rotate(all.get_rows(cells).unflatten(0, layer.key_size)), steps);
             all.set_rows(rotate(turned).flatten_rows(), cells).emit();
         }
         [cells.port(), steps.port()]

@@ -1,6 +1,6 @@
 //! Deciding which cells each attention node of a micro-batch reads.
 
-use llama_models::{Columns, Entry, Group, MicroBatch, Span};
+use llama_models::{BatchToken, Columns, SeqGroup, Span, Ubatch};
 
 use super::cells::Cells;
 
@@ -20,11 +20,11 @@ pub struct SpanRules {
 
 impl Cells {
     /// The node of one slice that sees a full stream.
-    pub fn widest_span(&self, queries: Group, columns: Columns, rules: SpanRules) -> Span {
+    pub fn widest_span(&self, queries: SeqGroup, columns: Columns, rules: SpanRules) -> Span {
         match self.window.filter(|_| rules.gathers_window) {
             Some(window) => {
                 // A list starts with up to `PADDING` empty columns.
-                let n_keys = self.capacity.min(window.size() + queries.slice_len);
+                let n_keys = self.capacity.min(window.size() + queries.n_seq_tokens);
                 Span { queries, columns: Columns::Listed, n_columns: n_keys.next_multiple_of(PADDING) + PADDING }
             }
             None => Span { queries, columns, n_columns: self.capacity },
@@ -32,17 +32,18 @@ impl Cells {
     }
 
     /// The micro-batch must have its cells already.
-    pub fn spans(&self, batch: &MicroBatch, rules: SpanRules) -> Vec<Span> {
+    pub fn spans(&self, batch: &Ubatch, rules: SpanRules) -> Vec<Span> {
         let SpanRules { listable, sequences_apart, gathers_window } = rules;
         if !listable && !sequences_apart && !gathers_window && self.n_streams() == 1 {
-            let queries = Group { first: 0, slices: 1, slice_len: batch.entries.len() };
+            let queries = SeqGroup { first: 0, n_seqs: 1, n_seq_tokens: batch.tokens.len() };
             let n_columns = self.stream(0).len().max(1).next_multiple_of(PADDING);
             return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_columns }];
         }
         let mut spans = Vec::new();
         for &group in &batch.groups {
-            let leaders: Vec<&Entry> = group.slices().map(|slice| &batch.entries[slice.start]).collect();
-            let adjacent = |a: &&Entry, b: &&Entry| self.stream_of(a.sequence()) + 1 == self.stream_of(b.sequence());
+            let leaders: Vec<&BatchToken> = group.n_seqs().map(|slice| &batch.tokens[slice.start]).collect();
+            let adjacent =
+                |a: &&BatchToken, b: &&BatchToken| self.stream_of(a.seq_id()) + 1 == self.stream_of(b.seq_id());
             let in_place = leaders.is_sorted_by(adjacent) && leaders.iter().all(|leader| self.lies_as_listed(leader));
             if listable && !in_place {
                 let longest = leaders.iter().map(|leader| self.list_len(leader)).max().unwrap_or(0);
@@ -55,29 +56,29 @@ impl Cells {
             }
             let mut first = group.first;
             for run in leaders.chunk_by(adjacent) {
-                let queries = Group { first, slices: run.len(), ..group };
+                let queries = SeqGroup { first, n_seqs: run.len(), ..group };
                 let (columns, longest) = if gathers_window && self.window.is_some() {
                     (Columns::Listed, run.iter().map(|leader| self.list_len(leader)).max())
                 } else {
-                    let stream = self.stream_of(run[0].sequence());
-                    (Columns::Cells { stream }, run.iter().map(|leader| self.extent(leader.sequence())).max())
+                    let stream = self.stream_of(run[0].seq_id());
+                    (Columns::Cells { stream }, run.iter().map(|leader| self.extent(leader.seq_id())).max())
                 };
                 spans.push(Span { queries, columns, n_columns: longest.unwrap_or(0).max(1).next_multiple_of(PADDING) });
-                first += queries.n_entries();
+                first += queries.n_tokens();
             }
         }
         spans
     }
 
     /// Whether each key that a slice sees lies in the column that a list would give it.
-    fn lies_as_listed(&self, leader: &Entry) -> bool {
-        let history = self.history(leader.sequence());
+    fn lies_as_listed(&self, leader: &BatchToken) -> bool {
+        let history = self.history(leader.seq_id());
         let (skipped, lead) = history.listing(self.window, leader.positions[0]);
         history.straight && skipped == lead
     }
 
-    fn list_len(&self, leader: &Entry) -> usize {
-        let history = self.history(leader.sequence());
+    fn list_len(&self, leader: &BatchToken) -> usize {
+        let history = self.history(leader.seq_id());
         let (skipped, lead) = history.listing(self.window, leader.positions[0]);
         lead + history.cells.len() - skipped
     }
@@ -98,11 +99,11 @@ mod tests {
         let entries: Vec<_> = sequences.chunks(1).map(|sequence| (sequence, 0)).collect();
         let (batch, mut cells) =
             (batch_of(&entries).split(8, false).unwrap().remove(0), Cells::new(256, n_streams, None));
-        batch.entries.iter().for_each(|entry| _ = cells.insert(entry.into()));
+        batch.tokens.iter().for_each(|entry| _ = cells.insert(entry.into()));
         cells
             .spans(&batch, SpanRules { listable, ..SpanRules::default() })
             .iter()
-            .map(|span| (span.columns, span.queries.slices))
+            .map(|span| (span.columns, span.queries.n_seqs))
             .collect()
     }
 

@@ -5,14 +5,14 @@
 //! slow all of them down, so it is done only once a batch has given NaN, and until that batch's sequences are gone.
 
 use anyhow::Result;
-use llama_models::Sequences;
+use llama_models::SeqSet;
 
 use super::Memory;
 
 #[derive(Default)]
 pub(super) struct Stale {
     /// The sequences whose cells may hold NaN.
-    suspects: Sequences,
+    suspects: SeqSet,
     /// Whether any cell was freed since the free ones were last zeroed, and since the last batch.
     has_freed: bool,
     has_just_freed: bool,
@@ -34,7 +34,7 @@ impl Stale {
 
 impl Memory {
     /// Records that a batch of these sequences gave NaN.
-    pub(crate) fn suspect(&mut self, sequences: Sequences) {
+    pub(crate) fn suspect(&mut self, sequences: SeqSet) {
         self.stale.suspects = self.stale.suspects.iter().chain(sequences.iter()).collect();
     }
 

@@ -6,7 +6,7 @@
 //! a header first, and those in place of the states.
 
 use anyhow::{Context, Result, ensure};
-use llama_models::{Place, Sequences};
+use llama_models::{Position, SeqSet};
 
 use super::cache::Cache;
 use super::cells::{Cell, Cells};
@@ -161,8 +161,8 @@ impl Cache {
                 continue;
             }
             for cell in indices.iter().map(|&index| &self.cells.stream(stream)[index as usize]) {
-                let owners = sequence.map_or(cell.owners, Sequences::only);
-                out.put(&[cell.place.position, owners.len() as i32])?;
+                let owners = sequence.map_or(cell.owners, SeqSet::only);
+                out.put(&[cell.place.pos, owners.len() as i32])?;
                 if with_tokens {
                     out.put(&[cell.place.x, cell.place.y, cell.token.unwrap_or(-1)])?;
                 }
@@ -241,5 +241,10 @@ fn read_cell(
         sequence.or(valid).with_context(|| format!("the state's sequence {id} has no place in this context"))
     };
     let owners = (0..n_owners).map(owner).collect::<Result<_>>()?;
-    Ok(Cell { place: Place { position, y, x }, token: (token >= 0).then_some(token), owners, ..Cell::default() })
+    Ok(Cell {
+        place: Position { pos: position, y, x },
+        token: (token >= 0).then_some(token),
+        owners,
+        ..Cell::default()
+    })
 }

@@ -9,7 +9,7 @@
 
 use anyhow::{Context, Result, ensure};
 use ggml_client::{Backing, BufferType, TensorSpec, Type};
-use llama_models::{MicroBatch, StateLayer};
+use llama_models::{RecurrentLayer, Ubatch};
 
 use super::plane::Plane;
 use super::stream::{Payload, Reader, Writer};
@@ -51,8 +51,8 @@ fn n_rows(n_sequences: usize, rollback: usize, has_second_runs: bool) -> usize {
 }
 
 impl States {
-    pub fn new(wanted: &[(&StateLayer, BufferType)], model_layers: usize, params: &MemoryParams) -> Result<Self> {
-        let MemoryParams { n_sequences, rollback, imaginary, abortable, .. } = *params;
+    pub fn new(wanted: &[(&RecurrentLayer, BufferType)], model_layers: usize, params: &MemoryParams) -> Result<Self> {
+        let MemoryParams { n_sequences, rollback, no_alloc, abortable, .. } = *params;
         let mut specs = Vec::new();
         for &(layer, home) in wanted {
             for (part, width) in ["r", "s", "p"].into_iter().zip(layer.widths).filter(|&(_, width)| width > 0) {
@@ -60,7 +60,7 @@ impl States {
                 specs.push((home, TensorSpec::new(name, Type::F32, [width, n_rows(n_sequences, rollback, abortable)])));
             }
         }
-        let mut tensors = allocate(&specs, if imaginary { Backing::Imaginary } else { Backing::Zeroed })?.into_iter();
+        let mut tensors = allocate(&specs, if no_alloc { Backing::NoAlloc } else { Backing::Zeroed })?.into_iter();
         let mut plane = |width| (width > 0).then(|| tensors.next())?.map(|tensor| Plane { tensor, transposed: false });
         let layers = wanted.iter().map(|(layer, _)| layer.widths.map(&mut plane)).collect();
         // A model that repeats layers has more than its file counts.
@@ -159,8 +159,8 @@ impl States {
     }
 
     /// Zeroes the row that empty sequences start from, if the batch has any.
-    pub fn renew_start(&self, batch: &MicroBatch) {
-        let starts = batch.entries.iter().any(|entry| self.ends[entry.sequence()].is_none());
+    pub fn renew_start(&self, batch: &Ubatch) {
+        let starts = batch.tokens.iter().any(|entry| self.ends[entry.seq_id()].is_none());
         for plane in self.planes().filter(|_| starts) {
             plane.write(0, &[self.zero_row() as u32], &vec![0; plane.cell_bytes()]);
         }
@@ -206,20 +206,20 @@ impl States {
     }
 
     /// Records a micro-batch that has been computed. Sequences that shared its entries get the first one's state.
-    pub fn advance(&mut self, batch: &MicroBatch) -> Result<()> {
+    pub fn advance(&mut self, batch: &Ubatch) -> Result<()> {
         let mut outcome = Ok(());
-        for slice in batch.slices() {
-            let (last, len) = (&batch.entries[slice.end - 1], slice.len());
-            self.reset(last.sequence(), Some(last.positions[0]));
-            self.in_second_run[last.sequence()] ^= self.alternates;
-            self.reach[last.sequence()] = match self.layers.is_empty() {
+        for slice in batch.seq_ranges() {
+            let (last, len) = (&batch.tokens[slice.end - 1], slice.len());
+            self.reset(last.seq_id(), Some(last.positions[0]));
+            self.in_second_run[last.seq_id()] ^= self.alternates;
+            self.reach[last.seq_id()] = match self.layers.is_empty() {
                 // Then the states are the rings of summaries, which have room for so many more tokens.
                 true => len.min(self.rollback),
                 false if len <= self.rollback + 1 => len - 1,
                 false => 0,
             };
-            for other in last.sequences.iter().skip(1) {
-                outcome = outcome.and(self.copy(last.sequence(), other));
+            for other in last.seq_ids.iter().skip(1) {
+                outcome = outcome.and(self.copy(last.seq_id(), other));
             }
         }
         outcome

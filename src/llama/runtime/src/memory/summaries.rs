@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use ggml_client::{Backing, BufferType, Stored, TensorSpec, Type};
-use llama_models::{Rotation, SummaryKind, SummaryLayer, SummarySlot, SummaryView};
+use llama_models::{CompressedKvLayer, CompressedKvLayerId, CompressedKvView, Compression, Rotation};
 
 use super::cache::hadamard;
 use super::plane::Plane;
@@ -26,7 +26,7 @@ struct Layer {
 }
 
 pub struct Summaries {
-    kinds: Vec<SummaryKind>,
+    kinds: Vec<Compression>,
     layers: Vec<Layer>,
     /// The positions of one sequence.
     pub capacity: usize,
@@ -61,14 +61,18 @@ fn ring_order(ring: &Plane, reach: usize, end: Option<i32>) -> Vec<u32> {
     (0..reach).map(|row| (end - (end - row).rem_euclid(reach)).rem_euclid(len) as u32).collect()
 }
 
-fn room(capacity: usize, kind: SummaryKind) -> usize {
-    capacity.div_ceil(kind.run).next_multiple_of(PADDING)
+fn room(capacity: usize, kind: Compression) -> usize {
+    capacity.div_ceil(kind.ratio).next_multiple_of(PADDING)
 }
 
 impl Summaries {
-    pub fn new(kinds: &[SummaryKind], wanted: &[(&SummaryLayer, BufferType)], params: &MemoryParams) -> Result<Self> {
+    pub fn new(
+        kinds: &[Compression],
+        wanted: &[(&CompressedKvLayer, BufferType)],
+        params: &MemoryParams,
+    ) -> Result<Self> {
         let (&MemoryParams { capacity, n_sequences, key_type, .. }, mut specs) = (params, Vec::new());
-        for &(&SummaryLayer { layer, kind, width, .. }, home) in wanted {
+        for &(&CompressedKvLayer { layer, kind, width, .. }, home) in wanted {
             ensure!(width.is_multiple_of(key_type.block_len()), "rows of {width} cannot be cached as {key_type}");
             let rows = (key_type, [width, room(capacity, kinds[kind]), n_sequences]);
             let ring = (Type::F32, [kinds[kind].ingredient_width, kinds[kind].reach + params.rollback, n_sequences]);
@@ -77,7 +81,7 @@ impl Summaries {
                 specs.push((home, TensorSpec::new(format!("cache_summary{kind}_{part}_l{layer}"), ty, shape)));
             }
         }
-        let tensors = allocate(&specs, if params.imaginary { Backing::Imaginary } else { Backing::Zeroed })?;
+        let tensors = allocate(&specs, if params.no_alloc { Backing::NoAlloc } else { Backing::Zeroed })?;
         let layers = wanted.iter().zip(tensors.chunks_exact(3)).map(|(&(layer, home), tensors)| {
             let rotates = match layer.rotation {
                 Rotation::Never => false,
@@ -86,7 +90,7 @@ impl Summaries {
             };
             let size = Some(1 << layer.width.trailing_zeros()).filter(|&size| rotates && size >= 64);
             let planes = std::array::from_fn(|part| Plane { tensor: tensors[part].clone(), transposed: false });
-            let rotation = size.map(|size| hadamard(size, home, params.imaginary)).transpose()?;
+            let rotation = size.map(|size| hadamard(size, home, params.no_alloc)).transpose()?;
             Ok(Layer { index: layer.layer, kind: layer.kind, planes, rotation })
         });
         Ok(Self { kinds: kinds.to_vec(), layers: layers.collect::<Result<_>>()?, capacity, n_sequences })
@@ -96,13 +100,13 @@ impl Summaries {
         self.layers.iter().flat_map(|layer| &layer.planes)
     }
 
-    pub fn view(&self, slot: SummarySlot) -> SummaryView<'_> {
+    pub fn view(&self, slot: CompressedKvLayerId) -> CompressedKvView<'_> {
         let Layer { planes: [rows, values, logits], rotation, .. } = &self.layers[slot.0];
-        SummaryView { rows: &rows.tensor, rings: [&values.tensor, &logits.tensor], rotation: rotation.as_ref() }
+        CompressedKvView { rows: &rows.tensor, rings: [&values.tensor, &logits.tensor], rotation: rotation.as_ref() }
     }
 
     fn n_rows(&self, kind: usize, end: Option<i32>) -> usize {
-        end.map_or(0, |end| (end as usize + 1).min(self.capacity) / self.kinds[kind].run)
+        end.map_or(0, |end| (end as usize + 1).min(self.capacity) / self.kinds[kind].ratio)
     }
 
     /// Copies a sequence that ends at `end`.
@@ -151,7 +155,7 @@ impl Summaries {
     }
 
     fn ring_header(&self, kind: usize) -> [u32; 4] {
-        let SummaryKind { run, reach, ingredient_width } = self.kinds[kind];
+        let Compression { ratio: run, reach, ingredient_width } = self.kinds[kind];
         [RINGS_VERSION, run as u32, reach as u32, ingredient_width as u32]
     }
 

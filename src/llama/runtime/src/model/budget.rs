@@ -2,7 +2,7 @@
 //!
 //! The system can drop a mapped page and read it again. It cannot drop a copy, so too many copies get the process killed.
 
-use llama_models::{Definition, Dimensions};
+use llama_models::{Definition, Hparams};
 
 /// The context that a load leaves room for, since it cannot know the real one.
 const TYPICAL_N_CTX: usize = 8192;
@@ -37,17 +37,17 @@ impl Budget {
 }
 
 /// A rough size of a context's F16 KV cache, recurrent state and compute buffer.
-pub(super) fn typical_context_bytes(definition: &Definition, dims: &Dimensions) -> usize {
+pub(super) fn typical_context_bytes(definition: &Definition, dims: &Hparams) -> usize {
     let mut bytes = 0.0;
-    for cache in &definition.caches {
-        let per_token = cache.heads as f64 * (cache.key_size as f64 + cache.value_size.unwrap_or(0) as f64);
-        bytes += 2.0 * per_token * dims.context.min(TYPICAL_N_CTX) as f64;
+    for cache in &definition.kv_layers {
+        let per_token = cache.n_head_kv as f64 * (cache.head_dim_k as f64 + cache.head_dim_v.unwrap_or(0) as f64);
+        bytes += 2.0 * per_token * dims.n_ctx_train.min(TYPICAL_N_CTX) as f64;
     }
-    for state in &definition.states {
+    for state in &definition.recurrent_layers {
         bytes += state.widths.iter().map(|&width| 4.0 * width as f64).sum::<f64>();
     }
-    let n_ff = dims.hidden.iter().copied().max().unwrap_or(0);
-    let activations_per_token = 4.0 * (dims.width as f64 + n_ff as f64) + dims.vocab as f64;
+    let n_ff = dims.n_ff.iter().copied().max().unwrap_or(0);
+    let activations_per_token = 4.0 * (dims.n_embd as f64 + n_ff as f64) + dims.n_vocab as f64;
     bytes += 4.0 * activations_per_token * TYPICAL_N_UBATCH as f64;
     bytes as usize
 }

@@ -57,12 +57,12 @@ impl Model {
     }
 
     fn token_table(&self) -> Result<(&str, &Stored)> {
-        let (body, table) = (self.body()?, self.traits.token_table.context("the model has no token embeddings")?);
+        let (body, table) = (self.body()?, self.traits.token_embd.context("the model has no token embeddings")?);
         Ok((&body.definition.weights[table.0].tensor.name, &body.weights[table.0]))
     }
 
     /// The width of a token's embedding, and the number of tokens.
-    pub fn token_table_shape(&self) -> Result<[usize; 2]> {
+    pub fn token_embd_shape(&self) -> Result<[usize; 2]> {
         self.token_table().map(|(_, table)| [table.shape()[0], table.shape()[1]])
     }
 

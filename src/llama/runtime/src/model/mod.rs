@@ -15,7 +15,7 @@ use budget::{Budget, typical_context_bytes};
 pub(crate) use devices::Devices;
 pub use devices::{DeviceParams, SplitMode};
 use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
-use llama_models::{Architecture, Definition, Dimensions, Keys, Source, Traits};
+use llama_models::{Architecture, Definition, Hparams, Keys, Source, Traits};
 use transfer::Allocation;
 
 use crate::ModelFile;
@@ -44,9 +44,9 @@ pub struct LoadParams {
     pub vocab_only: bool,
     pub check_tensors: bool,
     /// Whether to load the blocks that predict further tokens.
-    pub with_predictors: bool,
+    pub with_mtp: bool,
     /// Works out where everything would go, and allocates nothing.
-    pub imaginary: bool,
+    pub no_alloc: bool,
 }
 
 /// The progress callback asked to stop.
@@ -61,19 +61,19 @@ pub(crate) struct Body {
     /// One for each of the definition's weights.
     pub weights: Vec<Stored>,
     pub devices: Devices,
-    pub imaginary: bool,
+    pub no_alloc: bool,
 }
 
 pub struct Model {
     pub file: ModelFile,
     pub architecture_name: String,
-    pub dims: Dimensions,
+    pub hparams: Hparams,
     pub traits: Traits,
     /// Whether contexts rotate what they put in a quantized cache.
     pub rotates_cache: AtomicBool,
     /// When the load began, and how long it took.
     pub(crate) load_times_us: [i64; 2],
-    trained_context: AtomicUsize,
+    n_ctx_train: AtomicUsize,
     body: Option<Body>,
 }
 
@@ -95,7 +95,7 @@ fn is_out_of_host_memory(error: &anyhow::Error, devices: &Devices) -> bool {
 impl Body {
     /// The network that a context runs, which may be the one that predicts further tokens.
     pub fn network(&self, predicts: bool) -> &Definition {
-        self.definition.predictor.as_deref().filter(|_| predicts).unwrap_or(&self.definition)
+        self.definition.mtp.as_deref().filter(|_| predicts).unwrap_or(&self.definition)
     }
 }
 
@@ -112,11 +112,11 @@ impl Model {
         let mut model = Self {
             file,
             architecture_name,
-            dims: Dimensions { vocab: n_vocab, causal: true, rope_scale: 1.0, ..Dimensions::default() },
+            hparams: Hparams { n_vocab, causal: true, rope_freq_scale: 1.0, ..Hparams::default() },
             traits: Traits::default(),
             rotates_cache: AtomicBool::new(true),
             load_times_us: [started, 0],
-            trained_context: AtomicUsize::new(0),
+            n_ctx_train: AtomicUsize::new(0),
             body: None,
         };
         if !params.vocab_only {
@@ -138,13 +138,13 @@ impl Model {
         let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
         let keys = Keys { header: &self.file.header, architecture: &self.architecture_name };
-        let source = Source { keys, tensors: &tensors, synthetic, with_predictors: params.with_predictors };
-        self.dims = architecture.dimensions(&source, self.dims.vocab)?;
-        let definition = architecture.define(&source, &self.dims)?;
+        let source = Source { keys, tensors: &tensors, synthetic, with_mtp: params.with_mtp };
+        self.hparams = architecture.dimensions(&source, self.hparams.n_vocab)?;
+        let definition = architecture.define(&source, &self.hparams)?;
 
-        let devices = Devices::choose(params, &definition, self.dims.blocks())?;
+        let devices = Devices::choose(params, &definition, self.hparams.n_layer_all())?;
         let weights = self.allocate(&definition, &devices, params)?.load(progress)?;
-        let filled = definition.weights.iter().zip(&weights).filter(|_| !synthetic && !params.imaginary);
+        let filled = definition.weights.iter().zip(&weights).filter(|_| !synthetic && !params.no_alloc);
         filled
             .filter_map(|(spec, table)| spec.bound.map(|bound| check_indices(table, bound)))
             .collect::<Result<()>>()?;
@@ -153,9 +153,9 @@ impl Model {
             log_size(storage.place(), "model", storage.bytes());
         }
         self.traits = definition.traits.clone();
-        self.set_trained_context(self.dims.context);
+        self.set_n_ctx_train(self.hparams.n_ctx_train);
 
-        self.body = Some(Body { architecture, definition, weights, devices, imaginary: params.imaginary });
+        self.body = Some(Body { architecture, definition, weights, devices, no_alloc: params.no_alloc });
         self.log_summary();
         Ok(())
     }
@@ -169,14 +169,14 @@ impl Model {
     ) -> Result<Allocation<'a>> {
         let mapped = transfer::uses_mapping(&self.file, devices, params)?;
         let allocate = |budget: &dyn Fn(usize) -> Budget| {
-            let placement = placement::choose(definition, &self.dims, devices, params, mapped, budget)?;
+            let placement = placement::choose(definition, &self.hparams, devices, params, mapped, budget)?;
             Allocation::new(&self.file, &definition.weights, placement, params, mapped)
         };
         if !mapped {
             return allocate(&|_| Budget::UNLIMITED);
         }
         let free_bytes = ggml_os::host_memory().free;
-        let context_bytes = typical_context_bytes(definition, &self.dims);
+        let context_bytes = typical_context_bytes(definition, &self.hparams);
         match allocate(&|weight_bytes| Budget::new(free_bytes, weight_bytes, context_bytes)) {
             Err(error) if is_out_of_host_memory(&error, devices) => {
                 log::warn!("llama: {error:#}, so the weights stay in the mapped file");
@@ -187,7 +187,8 @@ impl Model {
     }
 
     fn log_summary(&self) {
-        let (Dimensions { layers, width, vocab, context, .. }, (parameters, bytes)) = (&self.dims, self.size());
+        let (Hparams { n_layer: layers, n_embd: width, n_vocab: vocab, n_ctx_train: context, .. }, (parameters, bytes)) =
+            (&self.hparams, self.size());
         log::info!(
             "llama: loaded a {} model: {:.1} M parameters in {:.1} MiB, {layers} layers of width {width}, \
              {vocab} tokens, trained on {context} positions",
@@ -208,17 +209,17 @@ impl Model {
     /// The body, provided that its weights have values.
     pub(crate) fn real_body(&self) -> Result<&Body> {
         let body = self.body()?;
-        ensure!(!body.imaginary, "the model was loaded with no_alloc, so it has no weights");
+        ensure!(!body.no_alloc, "the model was loaded with no_alloc, so it has no weights");
         Ok(body)
     }
 
     /// The positions that the model was trained on, or has since been stretched or tuned to.
-    pub fn trained_context(&self) -> usize {
-        self.trained_context.load(Ordering::Relaxed)
+    pub fn n_ctx_train(&self) -> usize {
+        self.n_ctx_train.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn set_trained_context(&self, positions: usize) {
-        self.trained_context.store(positions, Ordering::Relaxed);
+    pub(crate) fn set_n_ctx_train(&self, positions: usize) {
+        self.n_ctx_train.store(positions, Ordering::Relaxed);
     }
 
     /// Each use of a weight that is no constant.

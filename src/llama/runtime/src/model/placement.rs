@@ -9,8 +9,8 @@ use ggml_abi::ggml_backend_dev_type as Kind;
 use ggml_client::{Backing, BufferType, Device, Graph, Op, Storage, Stored, Tensor};
 use llama_models::blocks::Pooling;
 use llama_models::{
-    CacheSlot, CacheView, Definition, Dimensions, Drafting, Host, LowRank, Options, Outline, Pass, RopeOptions, Stage,
-    StateSlot, Weight, WeightSpec,
+    Definition, Drafting, GraphBuilder, GraphKey, Host, Hparams, KvLayerId, KvView, LoraWeights, Options, RopeOptions,
+    Stage, StateSlot, Weight, WeightSpec,
 };
 
 use super::budget::Budget;
@@ -41,15 +41,15 @@ impl Host for Trial {
         &self.0[weight.0]
     }
 
-    fn adapters(&self, _: Weight) -> Vec<LowRank<'_>> {
+    fn adapters(&self, _: Weight) -> Vec<LoraWeights<'_>> {
         Vec::new()
     }
 
-    fn steering(&self, _: usize) -> Option<&Stored> {
+    fn control_vector(&self, _: usize) -> Option<&Stored> {
         None
     }
 
-    fn cache(&self, _: CacheSlot) -> Option<CacheView<'_>> {
+    fn cache(&self, _: KvLayerId) -> Option<KvView<'_>> {
         None
     }
 
@@ -62,27 +62,28 @@ impl Host for Trial {
     }
 }
 
-fn trial_graph(definition: &Definition, dims: &Dimensions, trial: &Trial) -> Result<Graph> {
+fn trial_graph(definition: &Definition, dims: &Hparams, trial: &Trial) -> Result<Graph> {
     let (rope, tapped_layers) = (RopeOptions::new(dims, &definition.traits, &Default::default()), Vec::new());
     let options = Options {
         flash_attention: true,
         embeddings: true,
         pooling: Pooling::None,
-        sequence_room: 0,
+        n_ctx_seq: 0,
         rope,
         tapped_layers,
         drafting: Default::default(),
     };
     let stages = [Stage::Decode, Stage::Encode].into_iter().take(1 + usize::from(definition.traits.has_encoder));
     let describe = |graph: &Graph| {
-        for outline in stages.clone().map(|stage| Outline::of_prompt(stage, TRIAL_ENTRIES, TRIAL_ENTRIES)) {
-            definition.build(Pass::new(graph, trial, &outline, &options, &definition.traits));
+        for outline in stages.clone().map(|stage| GraphKey::for_prefill(stage, TRIAL_ENTRIES, TRIAL_ENTRIES)) {
+            definition.build(GraphBuilder::new(graph, trial, &outline, &options, &definition.traits));
         }
-        let further = definition.predictor.as_deref().or(Some(definition).filter(|it| it.traits.predicts));
-        for (network, predictor) in further.into_iter().cycle().zip(0..dims.next_token_layers) {
-            let outline = Outline::of_prompt(Stage::Decode, TRIAL_ENTRIES, TRIAL_ENTRIES);
-            let options = Options { drafting: Drafting { predictor, ..options.drafting }, ..options.clone() };
-            network.build(Pass::new(graph, trial, &outline, &options, &network.traits));
+        let further = definition.mtp.as_deref().or(Some(definition).filter(|it| it.traits.is_mtp));
+        for (network, predictor) in further.into_iter().cycle().zip(0..dims.n_layer_nextn) {
+            let outline = GraphKey::for_prefill(Stage::Decode, TRIAL_ENTRIES, TRIAL_ENTRIES);
+            let options =
+                Options { drafting: Drafting { mtp_layer: predictor, ..options.drafting }, ..options.clone() };
+            network.build(GraphBuilder::new(graph, trial, &outline, &options, &network.traits));
         }
     };
     Ok(Graph::build(definition.graph_size(), describe)?.0)
@@ -176,7 +177,7 @@ impl Chooser<'_> {
 /// `budget` is told the bytes of the weights that stay in host memory.
 pub(super) fn choose(
     definition: &Definition,
-    dims: &Dimensions,
+    dims: &Hparams,
     devices: &Devices,
     params: &LoadParams,
     mapped: bool,

@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use ggml_client::{Spread, TensorSpec};
-use llama_models::{CacheLayer, Definition, Site};
+use ggml_client::{ShardSpec, TensorSpec};
+use llama_models::{Definition, KvLayer, Site};
 
 /// Kernels like a slice's width to be a multiple of this.
 const GRAIN: usize = 32;
@@ -31,7 +31,7 @@ type Cut = (String, usize, Vec<usize>);
 struct Slicer<'a> {
     shares: &'a [f32],
     weights: HashMap<&'a str, &'a TensorSpec>,
-    spreads: HashMap<String, Spread>,
+    spreads: HashMap<String, ShardSpec>,
 }
 
 impl Slicer<'_> {
@@ -67,16 +67,16 @@ impl Slicer<'_> {
         let counts = apportion(self.shares, n_units, turn);
         for (name, axis, segments) in cuts {
             let slices = |len: &usize| counts.iter().map(|count| len / n_units * count).collect();
-            self.spreads.insert(name, Spread::Sliced { axis, segments: segments.iter().map(slices).collect() });
+            self.spreads.insert(name, ShardSpec::Sliced { axis, segments: segments.iter().map(slices).collect() });
         }
     }
 
-    fn attention(&mut self, cache: &CacheLayer) {
-        let (layer, keys) = (cache.layer, cache.heads * cache.key_size);
+    fn attention(&mut self, cache: &KvLayer) {
+        let (layer, keys) = (cache.layer, cache.n_head_kv * cache.head_dim_k);
         let name = |part: &str| format!("blk.{layer}.attn_{part}");
         let mut cuts: Vec<Cut> = ["q", "q_b", "gate"].iter().flat_map(|part| self.all_rows(&name(part))).collect();
         cuts.extend(self.whole_axis(name("sinks.weight"), 0));
-        let n_parts = match (cache.value_size.map(|size| cache.heads * size), self.get(&name("k_b.weight"))) {
+        let n_parts = match (cache.head_dim_v.map(|size| cache.n_head_kv * size), self.get(&name("k_b.weight"))) {
             // All heads of latent attention read one small cache, so every device has that.
             (_, Some(by_head)) => {
                 cuts.extend(["k_b.weight", "v_b.weight"].iter().filter_map(|part| self.whole_axis(name(part), 2)));
@@ -94,7 +94,7 @@ impl Slicer<'_> {
                 cuts.extend(
                     [("k", keys), ("v", values)].map(|(part, len)| (format!("cache_{part}_l{layer}"), 0, vec![len])),
                 );
-                cache.heads
+                cache.n_head_kv
             }
             (None, None) => return,
         };
@@ -111,17 +111,17 @@ impl Slicer<'_> {
         };
         self.cut(["gate", "up", "gate_up"].iter().filter_map(rows).flatten().collect(), Some(&down), hidden, layer);
         if suffix == "_exps" && self.spreads.contains_key(&down) {
-            self.spreads.insert(name("down") + ".bias", Spread::Addend);
+            self.spreads.insert(name("down") + ".bias", ShardSpec::Addend);
         }
     }
 }
 
 /// By the tensors' names.
-pub(super) fn spreads(definition: &Definition, n_blocks: usize, shares: &[f32]) -> HashMap<String, Spread> {
+pub(super) fn spreads(definition: &Definition, n_blocks: usize, shares: &[f32]) -> HashMap<String, ShardSpec> {
     let on_devices = definition.weights.iter().filter(|weight| weight.site != Site::Input);
     let weights = on_devices.map(|weight| (weight.tensor.name.as_str(), &weight.tensor)).collect();
     let mut slicer = Slicer { shares, weights, spreads: HashMap::new() };
-    definition.caches.iter().for_each(|cache| slicer.attention(cache));
+    definition.kv_layers.iter().for_each(|cache| slicer.attention(cache));
     for layer in 0..n_blocks {
         ["", "_exps", "_shexp", "_chexps"].iter().for_each(|suffix| slicer.feed_forward(layer, suffix));
     }

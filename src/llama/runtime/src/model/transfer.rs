@@ -80,13 +80,13 @@ fn map_items(shard: &Shard, items: &mut [Item<'_>], members: &mut [usize]) -> Re
     Ok(locations)
 }
 
-fn allocate(file: &ModelFile, items: &mut [Item<'_>], imaginary: bool) -> Result<Vec<Stored>> {
+fn allocate(file: &ModelFile, items: &mut [Item<'_>], no_alloc: bool) -> Result<Vec<Stored>> {
     let mut tensors = vec![None; items.len()];
     for group in distinct(items.iter().map(Item::group)) {
         let (buffer_type, mapped_shard) = group;
         let mut members: Vec<usize> = (0..items.len()).filter(|&at| items[at].group() == group).collect();
         let backing = match items[members[0]].in_place.zip(mapped_shard) {
-            _ if imaginary => Backing::Imaginary(buffer_type),
+            _ if no_alloc => Backing::NoAlloc(buffer_type),
             Some((device, shard)) => {
                 Backing::Mapped { device, locations: map_items(&file.shards[shard], items, &mut members)? }
             }
@@ -234,13 +234,13 @@ impl<'a> Allocation<'a> {
                 item.in_place = None;
             }
         }
-        let tensors = allocate(file, &mut items, params.imaginary)?;
+        let tensors = allocate(file, &mut items, params.no_alloc)?;
         Ok(Self { file, params, mapped, items, tensors, indices })
     }
 
     /// A tensor for each weight. Without a file they are zeros.
     pub fn load(self, progress: &mut dyn FnMut(f32) -> bool) -> Result<Vec<Stored>> {
-        if !self.params.imaginary {
+        if !self.params.no_alloc {
             self.fill(progress)?;
         }
         Ok(self.indices.iter().map(|&index| self.tensors[index].clone()).collect())

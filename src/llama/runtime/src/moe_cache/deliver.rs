@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ggml_client::{Delivery, Error, Op, Result};
+use ggml_client::{Error, Op, Result, WeightCopy};
 
 use super::layout::expert_bytes;
 use super::{Group, Layer, MoeCache, Role};
@@ -10,8 +10,8 @@ use super::{Group, Layer, MoeCache, Role};
 /// Some kernels read this far past an expert, and must not find a NaN there.
 const OVERREACH: usize = 512;
 
-/// A [`Courier`](ggml_client::Courier). `cpu_helps` must be what it was when the graph was built.
-pub fn deliver(cache: Option<&mut MoeCache>, cpu_helps: bool, delivery: &mut Delivery<'_>) -> Result<bool> {
+/// A [`CopyCallback`](ggml_client::CopyCallback). `cpu_helps` must be what it was when the graph was built.
+pub fn deliver(cache: Option<&mut MoeCache>, cpu_helps: bool, delivery: &mut WeightCopy<'_>) -> Result<bool> {
     let Some(cache) = cache else { return send_chosen(delivery, |_| None, |_, _, _| Ok(())) };
     match cache.roles.get(&delivery.weight_id()) {
         Some(&Role::Table { layer }) => cache.look_up(layer, cpu_helps, delivery).map(|()| true),
@@ -22,9 +22,9 @@ pub fn deliver(cache: Option<&mut MoeCache>, cpu_helps: bool, delivery: &mut Del
 
 /// Sends a large batch's experts. Those that have a slot are left to `copy`, which gets the bytes to fill and the first slot.
 fn send_chosen(
-    delivery: &mut Delivery<'_>,
+    delivery: &mut WeightCopy<'_>,
     slot_of: impl Fn(usize) -> Option<usize>,
-    mut copy: impl FnMut(&mut Delivery<'_>, std::ops::Range<usize>, usize) -> Result<()>,
+    mut copy: impl FnMut(&mut WeightCopy<'_>, std::ops::Range<usize>, usize) -> Result<()>,
 ) -> Result<bool> {
     let Some(mut chosen) = delivery.picked_by(Op::MUL_MAT_ID)? else { return Ok(false) };
     chosen.sort_unstable();
@@ -48,7 +48,7 @@ fn send_chosen(
 
 impl MoeCache {
     /// Serves a large batch, and leaves the cache as it is.
-    fn lend(&mut self, layer: usize, bank: usize, delivery: &mut Delivery<'_>) -> Result<bool> {
+    fn lend(&mut self, layer: usize, bank: usize, delivery: &mut WeightCopy<'_>) -> Result<bool> {
         let Layer { group, rank, .. } = self.layers[layer];
         let (Group { banks, policy, .. }, copied) = (&self.groups[group], &mut self.counts.copied);
         let (bank, size) = (&banks[bank], delivery.experts().1);
@@ -62,7 +62,7 @@ impl MoeCache {
     }
 
     /// Gives each of a small batch's experts a slot or leaves it to the CPU, and sends the table that says which.
-    fn look_up(&mut self, layer: usize, cpu_helps: bool, delivery: &mut Delivery<'_>) -> Result<()> {
+    fn look_up(&mut self, layer: usize, cpu_helps: bool, delivery: &mut WeightCopy<'_>) -> Result<()> {
         let ids = delivery.picked_by(Op::GET_ROWS)?.ok_or(Error::ComputeFailed)?;
         self.time_cpu();
         let Layer { index, group, rank, used, ref matrices, ref table, ref mut quota } = self.layers[layer];

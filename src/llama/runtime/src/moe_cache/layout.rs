@@ -85,7 +85,7 @@ impl Family {
         let banks = Storage::new(&self.banks(self.n_experts()), ggml_client::Backing::Nowhere)?;
         let suits = |graph: &Graph, bank: Stored| {
             let (x, ids) = (graph.input(Type::F32, [bank.shape()[0]]), graph.input(Type::I32, [1]));
-            self.device.supports_with(&[graph.import(&bank).matmul_experts(x, ids)], &bank, self.device.buffer_type())
+            self.device.supports_with(&[graph.import(&bank).mul_mat_id(x, ids)], &bank, self.device.buffer_type())
         };
         Ok(Graph::build(32, |graph| banks.tensors().all(|bank| suits(graph, bank)))?.1)
     }

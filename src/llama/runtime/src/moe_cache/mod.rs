@@ -98,7 +98,7 @@ fn cpu_share(asked: f32) -> Result<Option<f32>> {
 
 fn weights(body: &Body, specs: &[TensorSpec], backing: Backing) -> Result<Vec<Stored>> {
     let backing = match backing {
-        Backing::Zeroed(place) | Backing::Unfilled(place) if body.imaginary => Backing::Imaginary(place),
+        Backing::Zeroed(place) | Backing::Unfilled(place) if body.no_alloc => Backing::NoAlloc(place),
         real => real,
     };
     let storage = Storage::new(specs, backing)?;
@@ -113,8 +113,11 @@ impl MoeCache {
             return Ok(None);
         }
         let (body, share) = (model.body()?, cpu_share(params.cpu_share)?);
-        let (devices, used) = (&body.devices, model.dims.experts_used.iter().copied().max().unwrap_or(0));
-        ensure!(model.dims.experts > 0 && used > 0, "the MoE cache needs a model with experts, and this one is dense");
+        let (devices, used) = (&body.devices, model.hparams.n_expert_used.iter().copied().max().unwrap_or(0));
+        ensure!(
+            model.hparams.n_expert > 0 && used > 0,
+            "the MoE cache needs a model with experts, and this one is dense"
+        );
         ensure!(!devices.accelerators.is_empty(), "the MoE cache needs a GPU, and the model uses none");
         ensure!(devices.split_mode != SplitMode::Tensors, "the MoE cache does not go with LLAMA_SPLIT_MODE_TENSOR");
         let mut families = Vec::new();
@@ -142,7 +145,7 @@ impl MoeCache {
             "a MoE cache of {:.2} MiB is too small for the {used} experts of one token",
             mebibytes(params.bytes)
         );
-        let trace = match std::env::var_os("LLAMA_MOE_CACHE_TRACE").filter(|path| !path.is_empty() && !body.imaginary) {
+        let trace = match std::env::var_os("LLAMA_MOE_CACHE_TRACE").filter(|path| !path.is_empty() && !body.no_alloc) {
             Some(path) => {
                 Trace::create(path.as_ref(), [devices.n_blocks(), used], &devices.accelerators, &families, &claims)?
             }
@@ -181,7 +184,7 @@ impl MoeCache {
         );
         let mut banks = weights(body, &specs, Backing::Zeroed(family.device.buffer_type()))?;
         for (original, twin) in companions.iter().zip(banks.split_off(family.matrices().len())) {
-            if !body.imaginary {
+            if !body.no_alloc {
                 let mut bytes = zeroed(original.bytes())?;
                 original.read(0, &mut bytes)?;
                 twin.write(0, &bytes);
@@ -196,7 +199,7 @@ impl MoeCache {
             let (layer, index, matrices) = (self.layers.len(), weights.index, weights.matrices.clone());
             self.roles.insert(table.id(), Role::Table { layer });
             self.roles.extend(matrices.iter().enumerate().map(|(bank, it)| (it.id(), Role::Matrices { layer, bank })));
-            let (used, quota) = (model.dims.experts_used[index], Quota::new(share));
+            let (used, quota) = (model.hparams.n_expert_used[index], Quota::new(share));
             self.layers.push(Layer { index, group, rank, used, matrices, table, quota });
         }
         let policy = Policy::new(family.layers.len(), n_experts, n_slots, n_blanks);
@@ -236,18 +239,13 @@ impl MoeCache {
     }
 
     /// How a graph reads the layer that has these matrices, if it does so through the cache.
-    pub fn offer(
-        &self,
-        matrices: &Stored,
-        [used, n_entries]: [usize; 2],
-        cpu_helps: bool,
-    ) -> Option<CachedExperts<'_>> {
+    pub fn offer(&self, matrices: &Stored, [used, n_tokens]: [usize; 2], cpu_helps: bool) -> Option<CachedExperts<'_>> {
         let &Role::Matrices { layer, .. } = self.roles.get(&matrices.id())? else { return None };
         let (layer, group) = (&self.layers[layer], &self.groups[self.layers[layer].group]);
-        let fits = (used * n_entries).min(matrices.shape()[2]) <= group.policy.n_slots();
+        let fits = (used * n_tokens).min(matrices.shape()[2]) <= group.policy.n_slots();
         let misses = self.missed.as_ref().filter(|_| cpu_helps);
         let misses = misses.map(|ids| Misses { cpu: self.cpu, ids, clocks: self.clocks.as_ref() });
-        (fits && used == layer.used && (1..=MAX_ENTRIES).contains(&n_entries)).then_some(CachedExperts {
+        (fits && used == layer.used && (1..=MAX_ENTRIES).contains(&n_tokens)).then_some(CachedExperts {
             layer: layer.index,
             device: group.device,
             slots: &layer.table,

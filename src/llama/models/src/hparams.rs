@@ -19,37 +19,37 @@ pub enum RopeScaling {
 
 /// The lists have an entry for each block, the next-token blocks included.
 #[derive(Clone, Debug, Default)]
-pub struct Dimensions {
-    pub vocab: usize,
+pub struct Hparams {
+    pub n_vocab: usize,
     /// The positions that the model was trained on.
-    pub context: usize,
+    pub n_ctx_train: usize,
     /// The width of the residual stream.
-    pub width: usize,
-    pub layers: usize,
+    pub n_embd: usize,
+    pub n_layer: usize,
     /// Blocks after the last layer, which predict further tokens.
-    pub next_token_layers: usize,
-    pub hidden: Vec<usize>,
-    pub heads: Vec<usize>,
-    pub kv_heads: Vec<usize>,
+    pub n_layer_nextn: usize,
+    pub n_ff: Vec<usize>,
+    pub n_head: Vec<usize>,
+    pub n_head_kv: Vec<usize>,
     /// The sizes of one head.
-    pub key_size: usize,
-    pub value_size: usize,
-    pub experts: usize,
-    pub experts_used: Vec<usize>,
+    pub head_dim_k: usize,
+    pub head_dim_v: usize,
+    pub n_expert: usize,
+    pub n_expert_used: Vec<usize>,
     pub causal: bool,
     pub pooling: Option<Pooling>,
     pub class_labels: Vec<String>,
-    pub rope_dims: usize,
-    pub rope_base: f32,
+    pub n_rot: usize,
+    pub rope_freq_base: f32,
     /// The factor for positions: below 1 when the context is stretched.
-    pub rope_scale: f32,
+    pub rope_freq_scale: f32,
     pub rope_scaling: RopeScaling,
-    pub rope_magnitude: f32,
+    pub rope_attn_factor: f32,
     /// The context before it was stretched.
-    pub rope_context: usize,
+    pub n_ctx_orig: usize,
 }
 
-impl Dimensions {
+impl Hparams {
     pub fn read(keys: Keys<'_>, vocab: usize) -> Result<Self> {
         let (context, width, blocks) =
             (keys.get("context_length")?, keys.get::<usize>("embedding_length")?, keys.get("block_count")?);
@@ -73,24 +73,24 @@ impl Dimensions {
         };
 
         Ok(Self {
-            vocab,
-            context,
-            width,
-            layers: blocks - next_token_layers,
-            next_token_layers,
-            hidden: per_layer("feed_forward_length", vec![0; blocks])?,
-            kv_heads: per_layer("attention.head_count_kv", heads.clone())?,
-            heads,
-            key_size,
-            value_size: keys.or("attention.value_length", even_share)?,
-            experts,
-            experts_used: per_layer("expert_used_count", vec![0; blocks])?,
+            n_vocab: vocab,
+            n_ctx_train: context,
+            n_embd: width,
+            n_layer: blocks - next_token_layers,
+            n_layer_nextn: next_token_layers,
+            n_ff: per_layer("feed_forward_length", vec![0; blocks])?,
+            n_head_kv: per_layer("attention.head_count_kv", heads.clone())?,
+            n_head: heads,
+            head_dim_k: key_size,
+            head_dim_v: keys.or("attention.value_length", even_share)?,
+            n_expert: experts,
+            n_expert_used: per_layer("expert_used_count", vec![0; blocks])?,
             causal: keys.or("attention.causal", true)?,
             pooling: Pooling::read(keys, "pooling_type")?,
             class_labels: keys.list("classifier.output_labels")?.unwrap_or_default(),
-            rope_dims: keys.or("rope.dimension_count", key_size)?,
-            rope_base: keys.or("rope.freq_base", 10000.0)?,
-            rope_scale: keys.factor(stretch_key)?.recip(),
+            n_rot: keys.or("rope.dimension_count", key_size)?,
+            rope_freq_base: keys.or("rope.freq_base", 10000.0)?,
+            rope_freq_scale: keys.factor(stretch_key)?.recip(),
             rope_scaling: match keys.optional::<String>("rope.scaling.type")?.as_deref() {
                 Some("none") => RopeScaling::None,
                 Some("linear") | None => RopeScaling::Linear,
@@ -98,17 +98,17 @@ impl Dimensions {
                 Some("longrope") => RopeScaling::LongRope,
                 Some(other) => bail!("the RoPE scaling '{other}' is unknown"),
             },
-            rope_magnitude: keys.or("rope.scaling.attn_factor", 1.0)?,
-            rope_context: keys.or("rope.scaling.original_context_length", context)?,
+            rope_attn_factor: keys.or("rope.scaling.attn_factor", 1.0)?,
+            n_ctx_orig: keys.or("rope.scaling.original_context_length", context)?,
         })
     }
 
-    pub fn blocks(&self) -> usize {
-        self.layers + self.next_token_layers
+    pub fn n_layer_all(&self) -> usize {
+        self.n_layer + self.n_layer_nextn
     }
 
     /// The scores that a classifier gives.
-    pub fn classes(&self) -> usize {
+    pub fn n_cls_out(&self) -> usize {
         self.class_labels.len().max(1)
     }
 }

@@ -8,8 +8,8 @@ use ggml_client::{Device, Element, Graph, Port, Scheduler, Stored, Tensor};
 
 use crate::blocks::{CachedExperts, Pooling, RowSum};
 use crate::{
-    CacheSlot, Carried, Drafting, Encoded, Group, History, Lent, MicroBatch, RopeOptions, Shelf, Span, StateSlot,
-    SummarySlot, Traits, Weight,
+    Carried, CompressedKvLayerId, DeviceTable, Drafting, Encoded, History, KvLayerId, RopeOptions, SeqGroup, Span,
+    StateSlot, TargetTensor, Traits, Ubatch, Weight,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,33 +20,33 @@ pub enum Stage {
 
 /// What a micro-batch's entries are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Feed {
+pub enum InputKind {
     Tokens,
-    Vectors,
+    Embeddings,
     Mixed,
 }
 
 /// All that a graph depends on, of a micro-batch and the memory. Runs with equal outlines share one graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outline {
+pub struct GraphKey {
     pub stage: Stage,
-    pub feed: Feed,
+    pub feed: InputKind,
     pub carried: Carried,
-    pub n_entries: usize,
+    pub n_tokens: usize,
     pub n_outputs: usize,
-    pub groups: Vec<Group>,
+    pub groups: Vec<SeqGroup>,
     /// For each cache.
     pub spans: Vec<Vec<Span>>,
     /// The rows that the encoder left.
     pub n_encoded: usize,
 }
 
-impl Outline {
+impl GraphKey {
     /// So many tokens of one sequence, with no cache, and as many rows from an encoder.
-    pub fn of_prompt(stage: Stage, n_entries: usize, n_outputs: usize) -> Self {
-        let groups = vec![Group { first: 0, slices: 1, slice_len: n_entries }];
-        let (feed, carried) = (Feed::Tokens, Carried::Nothing);
-        Self { stage, feed, carried, n_entries, n_outputs, groups, spans: Vec::new(), n_encoded: n_entries }
+    pub fn for_prefill(stage: Stage, n_tokens: usize, n_outputs: usize) -> Self {
+        let groups = vec![SeqGroup { first: 0, n_seqs: 1, n_seq_tokens: n_tokens }];
+        let (feed, carried) = (InputKind::Tokens, Carried::Nothing);
+        Self { stage, feed, carried, n_tokens, n_outputs, groups, spans: Vec::new(), n_encoded: n_tokens }
     }
 }
 
@@ -57,7 +57,7 @@ pub struct Options {
     pub embeddings: bool,
     pub pooling: Pooling,
     /// The positions that one sequence has room for.
-    pub sequence_room: usize,
+    pub n_ctx_seq: usize,
     pub rope: RopeOptions,
     /// The layers whose inputs the caller wants. One past the last stands for the last one's output.
     pub tapped_layers: Vec<usize>,
@@ -72,15 +72,15 @@ impl Options {
 }
 
 /// One adapter's change to a weight: `scale * b * a`.
-pub struct LowRank<'a> {
+pub struct LoraWeights<'a> {
     pub a: &'a Stored,
     pub b: &'a Stored,
     pub scale: f32,
 }
 
 /// One layer's part of a cache.
-pub struct CacheView<'a> {
-    /// Which cache: an index into [`Outline::spans`].
+pub struct KvView<'a> {
+    /// Which cache: an index into [`GraphKey::spans`].
     pub cache: usize,
     /// Both are `[heads * size, cells, streams]`.
     pub keys: &'a Stored,
@@ -93,7 +93,7 @@ pub struct CacheView<'a> {
 }
 
 /// One layer's summaries.
-pub struct SummaryView<'a> {
+pub struct CompressedKvView<'a> {
     /// `[width, rows, sequences]`.
     pub rows: &'a Stored,
     /// The ingredients of the last tokens, `[width, ring, sequences]`. A token's row is its position modulo `ring`.
@@ -105,13 +105,13 @@ pub struct SummaryView<'a> {
 pub trait Host {
     fn weight(&self, weight: Weight) -> &Stored;
 
-    fn adapters(&self, weight: Weight) -> Vec<LowRank<'_>>;
+    fn adapters(&self, weight: Weight) -> Vec<LoraWeights<'_>>;
 
     /// The control vector to add after a layer.
-    fn steering(&self, layer: usize) -> Option<&Stored>;
+    fn control_vector(&self, layer: usize) -> Option<&Stored>;
 
     /// `None` if this graph keeps nothing.
-    fn cache(&self, slot: CacheSlot) -> Option<CacheView<'_>>;
+    fn cache(&self, slot: KvLayerId) -> Option<KvView<'_>>;
 
     /// The table that a slot is a part of, as `[width, rows]`. Each sequence has a run of rows: its state, and
     /// then those that it can be taken back to.
@@ -130,21 +130,21 @@ pub trait Host {
         None
     }
 
-    fn summary(&self, _: SummarySlot) -> Option<SummaryView<'_>> {
+    fn summary(&self, _: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
         None
     }
 
-    fn shelf(&self, _: Shelf) -> Option<&Stored> {
+    fn shelf(&self, _: DeviceTable) -> Option<&Stored> {
         None
     }
 
-    fn lent(&self, _: Lent) -> Option<&Stored> {
+    fn lent(&self, _: TargetTensor) -> Option<&Stored> {
         None
     }
 }
 
 /// What the memory knows once a micro-batch has its cells.
-pub trait Recall {
+pub trait MemoryView {
     /// Each entry's cell, counting through all streams.
     fn cells(&self, cache: usize) -> &[usize];
 
@@ -157,27 +157,27 @@ pub trait Recall {
     fn next_state_row(&self, sequence: usize) -> usize;
 
     /// The token that lies so many before an entry's own, and `Some(None)` if that is a vector.
-    fn token_before(&self, entry: &crate::Entry, distance: usize) -> Option<Option<i32>>;
+    fn token_before(&self, entry: &crate::BatchToken, distance: usize) -> Option<Option<i32>>;
 }
 
 /// What inputs are filled from, before each run.
-pub struct Step<'a> {
-    pub batch: &'a MicroBatch,
+pub struct InputSource<'a> {
+    pub batch: &'a Ubatch,
     pub causal: bool,
-    pub memory: &'a dyn Recall,
+    pub memory: &'a dyn MemoryView,
     pub encoded: &'a Encoded,
     /// For mean pooling: by sequence, what the batch's earlier micro-batches have added up.
     pub sums: &'a HashMap<usize, RowSum>,
 }
 
 /// Fills one input of the loaded graph.
-pub type Input = Box<dyn Fn(&mut Scheduler, &Step<'_>) + Send>;
+pub type Input = Box<dyn Fn(&mut Scheduler, &InputSource<'_>) + Send>;
 
 /// A graph under construction.
-pub struct Pass<'g> {
+pub struct GraphBuilder<'g> {
     pub graph: &'g Graph,
     pub host: &'g dyn Host,
-    pub outline: &'g Outline,
+    pub key: &'g GraphKey,
     pub options: &'g Options,
     pub traits: &'g Traits,
     layer: Cell<Option<usize>>,
@@ -191,20 +191,34 @@ pub struct Pass<'g> {
     pub(crate) taps: RefCell<Vec<(usize, Port)>>,
 }
 
-impl<'g> Pass<'g> {
+impl<'g> GraphBuilder<'g> {
     pub fn new(
         graph: &'g Graph,
         host: &'g dyn Host,
-        outline: &'g Outline,
+        outline: &'g GraphKey,
         options: &'g Options,
         traits: &'g Traits,
     ) -> Self {
         let (layer, may_crop, cropped, states, sums, shared, inputs, taps) = Default::default();
-        Self { graph, host, outline, options, traits, layer, may_crop, cropped, states, sums, shared, inputs, taps }
+        Self {
+            graph,
+            host,
+            key: outline,
+            options,
+            traits,
+            layer,
+            may_crop,
+            cropped,
+            states,
+            sums,
+            shared,
+            inputs,
+            taps,
+        }
     }
 
-    pub fn n_entries(&self) -> usize {
-        self.outline.n_entries
+    pub fn n_tokens(&self) -> usize {
+        self.key.n_tokens
     }
 
     pub fn weight(&self, weight: Weight) -> Tensor<'g> {
@@ -257,7 +271,7 @@ impl<'g> Pass<'g> {
         &self,
         name: impl Display,
         shape: [usize; N],
-        fill: impl Fn(&Step<'_>, &mut [T]) + Send + 'static,
+        fill: impl Fn(&InputSource<'_>, &mut [T]) + Send + 'static,
     ) -> Tensor<'g> {
         self.shared(name, || {
             let input = self.graph.input(T::TYPE, shape);
@@ -268,33 +282,37 @@ impl<'g> Pass<'g> {
     }
 
     /// An input with one value for each entry.
-    pub fn per_entry<T: Element>(&self, name: &str, value: impl Fn(&crate::Entry) -> T + Send + 'static) -> Tensor<'g> {
-        self.input(name, [self.n_entries()], move |step, out| {
-            out.iter_mut().zip(&step.batch.entries).for_each(|(out, entry)| *out = value(entry));
+    pub fn per_token<T: Element>(
+        &self,
+        name: &str,
+        value: impl Fn(&crate::BatchToken) -> T + Send + 'static,
+    ) -> Tensor<'g> {
+        self.input(name, [self.n_tokens()], move |step, out| {
+            out.iter_mut().zip(&step.batch.tokens).for_each(|(out, entry)| *out = value(entry));
         })
     }
 
     /// An input with so many values for each of a group's slices.
-    pub fn per_slice<T: Element>(
+    pub fn per_seq<T: Element>(
         &self,
         name: impl Display,
-        group: Group,
+        group: SeqGroup,
         len: usize,
-        fill: impl Fn(&Step<'_>, &[crate::Entry], &mut [T]) + Send + 'static,
+        fill: impl Fn(&InputSource<'_>, &[crate::BatchToken], &mut [T]) + Send + 'static,
     ) -> Tensor<'g> {
-        self.input(format_args!("{name}_{}", group.first), [len * group.slices], move |step, out| {
-            for (slice, out) in group.slices().zip(out.chunks_exact_mut(len)) {
-                fill(step, &step.batch.entries[slice], out);
+        self.input(format_args!("{name}_{}", group.first), [len * group.n_seqs], move |step, out| {
+            for (slice, out) in group.n_seqs().zip(out.chunks_exact_mut(len)) {
+                fill(step, &step.batch.tokens[slice], out);
             }
         })
     }
 
     /// Every entry's first position, and then under M-RoPE their second, third and fourth.
     pub fn positions(&self) -> Tensor<'g> {
-        let (n, swapped) = (self.n_entries(), self.traits.swapped_sections);
+        let (n, swapped) = (self.n_tokens(), self.traits.swapped_sections);
         self.input("inp_pos", [n * self.traits.n_positions()], move |step, out| {
             for (at, out) in out.iter_mut().enumerate() {
-                let (entry, axis) = (&step.batch.entries[at % n], at / n);
+                let (entry, axis) = (&step.batch.tokens[at % n], at / n);
                 *out = entry.positions[if swapped && entry.token.is_none() { [3, 1, 2, 0][axis] } else { axis }];
             }
         })
@@ -308,7 +326,7 @@ impl<'g> Pass<'g> {
 
     /// Drops the rows of entries that are no outputs, unless that has been done.
     pub fn only_outputs<const N: usize>(&self, tensors: [Tensor<'g>; N]) -> [Tensor<'g>; N] {
-        if self.cropped.replace(true) { tensors } else { tensors.map(|tensor| tensor.rows(self.output_ids())) }
+        if self.cropped.replace(true) { tensors } else { tensors.map(|tensor| tensor.get_rows(self.output_ids())) }
     }
 
     pub(crate) fn is_cropped(&self) -> bool {
@@ -316,7 +334,7 @@ impl<'g> Pass<'g> {
     }
 
     pub(crate) fn output_ids(&self) -> Tensor<'g> {
-        self.input("inp_out_ids", [self.outline.n_outputs], |step, out| {
+        self.input("inp_out_ids", [self.key.n_outputs], |step, out| {
             out.iter_mut().zip(&step.batch.outputs).for_each(|(out, &entry)| *out = entry as i32);
         })
     }

@@ -12,7 +12,7 @@ use crate::graph::Arena;
 use crate::{Device, Error, Op, Result, Storage, Stored, sys};
 
 /// Returns true if it has sent all that the device will read of the weight, and false to have it copied whole.
-pub type Courier<'a> = dyn FnMut(&mut Delivery<'_>) -> Result<bool> + 'a;
+pub type CopyCallback<'a> = dyn FnMut(&mut WeightCopy<'_>) -> Result<bool> + 'a;
 
 /// What the deliveries of one computation share.
 pub(crate) struct Round<'a> {
@@ -26,7 +26,7 @@ pub(crate) struct Round<'a> {
 
 pub(crate) struct Dispatch<'a> {
     pub round: Round<'a>,
-    pub courier: &'a mut Courier<'a>,
+    pub copy_callback: &'a mut CopyCallback<'a>,
     /// The first error or panic, which cannot cross ggml's frames.
     pub outcome: std::result::Result<Result<()>, Box<dyn Any + Send>>,
 }
@@ -41,20 +41,20 @@ pub(crate) unsafe extern "C" fn dispatch(
     dispatch: *mut c_void,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let (Dispatch { round, courier, outcome }, weight, copy) =
+    let (Dispatch { round, copy_callback, outcome }, weight, copy) =
         unsafe { (&mut *dispatch.cast::<Dispatch<'_>>(), Raw::from_raw(weight.cast_mut()), Raw::from_raw(copy)) };
     let (Some(weight), Some(copy), Ok(Ok(()))) = (weight, copy, &outcome) else { return false };
     let Round { reread, in_transit, indices } = round;
     let mut delivery =
-        Delivery { backend, weight, copy, split, is_reread: reread.contains(&weight), in_transit, indices };
-    let result = panic::catch_unwind(AssertUnwindSafe(|| courier(&mut delivery)));
+        WeightCopy { backend, weight, copy, split, is_reread: reread.contains(&weight), in_transit, indices };
+    let result = panic::catch_unwind(AssertUnwindSafe(|| copy_callback(&mut delivery)));
     let is_sent = matches!(result, Ok(Ok(true)));
     *outcome = result.map(|result| result.map(drop));
     is_sent
 }
 
 /// A weight on its way to a device. Transfers are queued there, ahead of the nodes that read the weight.
-pub struct Delivery<'a> {
+pub struct WeightCopy<'a> {
     backend: ggml_backend_t,
     weight: Raw,
     copy: Raw,
@@ -64,7 +64,7 @@ pub struct Delivery<'a> {
     indices: &'a mut Option<(Raw, Vec<i32>)>,
 }
 
-impl Delivery<'_> {
+impl WeightCopy<'_> {
     /// Equals the weight's [`Stored::id`].
     pub fn weight_id(&self) -> usize {
         self.weight.as_ptr().addr()
