@@ -39,7 +39,7 @@ pub extern "C" fn llama_model_dflash_variant(model: Option<&llama_model>) -> lla
 /// The candidates that a draft's selector keeps for each position, or 0 if there is no selector.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_dflash_selector_top_k(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.traits.draft.candidates as i32)
+    model.map_or(0, |model| model.inner.traits.draft.selector_top_k as i32)
 }
 
 /// The layers of its target that a draft model reads, or NULL for any other model.

@@ -110,7 +110,7 @@ impl SeqGroup {
         self.n_seqs * self.n_seq_tokens
     }
 
-    pub fn n_seqs(self) -> impl Iterator<Item = Range<usize>> {
+    pub fn seq_ranges(self) -> impl Iterator<Item = Range<usize>> {
         (0..self.n_seqs)
             .map(move |slice| self.first + slice * self.n_seq_tokens)
             .map(move |at| at..at + self.n_seq_tokens)
@@ -138,7 +138,7 @@ impl Ubatch {
 
     /// The entries of each sequence.
     pub fn seq_ranges(&self) -> impl Iterator<Item = Range<usize>> {
-        self.groups.iter().flat_map(|group| group.n_seqs())
+        self.groups.iter().flat_map(|group| group.seq_ranges())
     }
 }
 
@@ -146,5 +146,5 @@ impl Ubatch {
 #[derive(Default)]
 pub struct Encoded {
     pub rows: Vec<f32>,
-    pub sequences: Vec<SeqSet>,
+    pub seq_ids: Vec<SeqSet>,
 }

@@ -68,16 +68,16 @@ pub struct Draft {
     /// Any of these decodes features too.
     pub variant: Option<DraftVariant>,
     /// The candidates that a selector keeps for each position.
-    pub candidates: usize,
+    pub selector_top_k: usize,
     pub borrows_weights: bool,
     /// It attends to the target's cache: slot 0 is the last layer without a window there, and 1 the last with one.
-    pub borrows_memory: bool,
+    pub borrows_kv_cache: bool,
 }
 
 impl<'g> GraphBuilder<'g> {
     /// A matrix of the target's, which must have at least so many rows.
     pub fn lent(&self, what: TargetTensor, [width, rows]: [usize; 2]) -> Tensor<'g> {
-        match self.host.lent(what).map(|stored| self.graph.import(stored)) {
+        match self.host.target_tensor(what).map(|stored| self.graph.import(stored)) {
             Some(matrix) if matrix.dim(0) == width && matrix.dim(1) >= rows => matrix,
             Some(matrix) => {
                 self.graph.fail(format!("the draft needs [{width}, {rows}], and its target has {matrix:?}"))
@@ -97,7 +97,7 @@ impl<'g> GraphBuilder<'g> {
         let shape = [self.traits.draft.state_width.unwrap_or(1), self.n_tokens()];
         match self.key.carried {
             Carried::Nothing => self.graph.filled(shape, 0.0),
-            Carried::Values => self.input("inp_h", shape, |step, out| out.copy_from_slice(&step.batch.states)),
+            Carried::Values => self.input("inp_h", shape, |step, out| out.copy_from_slice(&step.ubatch.states)),
             Carried::Rows => self.named_rows(shape[0]),
         }
     }
@@ -105,10 +105,10 @@ impl<'g> GraphBuilder<'g> {
     /// The target's features that are a draft's entries. Tokens, which callers warm up with, have zeros.
     pub fn features(&self) -> Tensor<'g> {
         let shape = [self.traits.draft.feature_width.unwrap_or(1), self.n_tokens()];
-        match (self.key.feed, self.key.carried) {
+        match (self.key.input_kind, self.key.carried) {
             (InputKind::Tokens, _) => self.graph.filled(shape, 0.0),
             (_, Carried::Rows) => self.named_rows(shape[0]),
-            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.batch.embd)),
+            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.ubatch.embd)),
         }
     }
 
@@ -124,14 +124,14 @@ impl<'g> GraphBuilder<'g> {
 
     /// Gives the caller a network's states, if they are wanted.
     pub fn hand_over(&self, x: Tensor<'g>) {
-        let rows = match (self.options.drafting.handover, self.host.shelf(DeviceTable::States)) {
+        let rows = match (self.options.drafting.handover, self.host.device_table(DeviceTable::States)) {
             (None, _) => return,
             (Some(Handover::All), Some(shelf)) => return self.shelve(shelf, 0, x),
             (Some(Handover::Outputs), _) if self.is_cropped() => x.contiguous(),
             (Some(Handover::Outputs), _) => x.get_rows(self.output_ids()),
             (Some(Handover::All), None) => x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |step, out| {
-                let first = step.batch.first_index();
-                step.batch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
+                let first = step.ubatch.first_index();
+                step.ubatch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
             })),
         };
         self.states.set(Some(rows.output()));
@@ -143,8 +143,8 @@ impl<'g> GraphBuilder<'g> {
         if !tapped.contains(&layer) {
             return;
         }
-        let x = self.traits.streams.map_or(x, |streams| crate::blocks::stream_mean(x, streams));
-        match self.host.shelf(DeviceTable::Taps) {
+        let x = self.traits.n_residual_streams.map_or(x, |streams| crate::blocks::stream_mean(x, streams));
+        match self.host.device_table(DeviceTable::Taps) {
             Some(shelf) => self.shelve(shelf, tapped.iter().filter(|&&other| other < layer).count() * x.dim(0), x),
             None => self.taps.borrow_mut().push((layer, x.output())),
         }

@@ -30,7 +30,7 @@ pub enum InputKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GraphKey {
     pub stage: Stage,
-    pub feed: InputKind,
+    pub input_kind: InputKind,
     pub carried: Carried,
     pub n_tokens: usize,
     pub n_outputs: usize,
@@ -46,7 +46,7 @@ impl GraphKey {
     pub fn for_prefill(stage: Stage, n_tokens: usize, n_outputs: usize) -> Self {
         let groups = vec![SeqGroup { first: 0, n_seqs: 1, n_seq_tokens: n_tokens }];
         let (feed, carried) = (InputKind::Tokens, Carried::Nothing);
-        Self { stage, feed, carried, n_tokens, n_outputs, groups, spans: Vec::new(), n_encoded: n_tokens }
+        Self { stage, input_kind: feed, carried, n_tokens, n_outputs, groups, spans: Vec::new(), n_encoded: n_tokens }
     }
 }
 
@@ -97,7 +97,7 @@ pub struct CompressedKvView<'a> {
     /// `[width, rows, sequences]`.
     pub rows: &'a Stored,
     /// The ingredients of the last tokens, `[width, ring, sequences]`. A token's row is its position modulo `ring`.
-    pub rings: [&'a Stored; 2],
+    pub compressor_states: [&'a Stored; 2],
     pub rotation: Option<&'a Stored>,
 }
 
@@ -111,14 +111,14 @@ pub trait Host {
     fn control_vector(&self, layer: usize) -> Option<&Stored>;
 
     /// `None` if this graph keeps nothing.
-    fn cache(&self, slot: KvLayerId) -> Option<KvView<'_>>;
+    fn kv_layer(&self, slot: KvLayerId) -> Option<KvView<'_>>;
 
     /// The table that a slot is a part of, as `[width, rows]`. Each sequence has a run of rows: its state, and
     /// then those that it can be taken back to.
-    fn state(&self, slot: StateSlot) -> Option<&Stored>;
+    fn recurrent_state(&self, slot: StateSlot) -> Option<&Stored>;
 
     /// The device that a layer's nodes should stay on, where the scheduler might choose a neighbour's.
-    fn home(&self, layer: usize) -> Option<Device>;
+    fn layer_device(&self, layer: usize) -> Option<Device>;
 
     /// The cache to read the experts of these matrices from, when so many are used by each of so many entries.
     fn cached_experts(&self, _: Weight, _: [usize; 2]) -> Option<CachedExperts<'_>> {
@@ -130,15 +130,15 @@ pub trait Host {
         None
     }
 
-    fn summary(&self, _: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
+    fn compressed_kv(&self, _: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
         None
     }
 
-    fn shelf(&self, _: DeviceTable) -> Option<&Stored> {
+    fn device_table(&self, _: DeviceTable) -> Option<&Stored> {
         None
     }
 
-    fn lent(&self, _: TargetTensor) -> Option<&Stored> {
+    fn target_tensor(&self, _: TargetTensor) -> Option<&Stored> {
         None
     }
 }
@@ -162,7 +162,7 @@ pub trait MemoryView {
 
 /// What inputs are filled from, before each run.
 pub struct InputSource<'a> {
-    pub batch: &'a Ubatch,
+    pub ubatch: &'a Ubatch,
     pub causal: bool,
     pub memory: &'a dyn MemoryView,
     pub encoded: &'a Encoded,
@@ -288,7 +288,7 @@ impl<'g> GraphBuilder<'g> {
         value: impl Fn(&crate::BatchToken) -> T + Send + 'static,
     ) -> Tensor<'g> {
         self.input(name, [self.n_tokens()], move |step, out| {
-            out.iter_mut().zip(&step.batch.tokens).for_each(|(out, entry)| *out = value(entry));
+            out.iter_mut().zip(&step.ubatch.tokens).for_each(|(out, entry)| *out = value(entry));
         })
     }
 
@@ -301,18 +301,18 @@ impl<'g> GraphBuilder<'g> {
         fill: impl Fn(&InputSource<'_>, &[crate::BatchToken], &mut [T]) + Send + 'static,
     ) -> Tensor<'g> {
         self.input(format_args!("{name}_{}", group.first), [len * group.n_seqs], move |step, out| {
-            for (slice, out) in group.n_seqs().zip(out.chunks_exact_mut(len)) {
-                fill(step, &step.batch.tokens[slice], out);
+            for (slice, out) in group.seq_ranges().zip(out.chunks_exact_mut(len)) {
+                fill(step, &step.ubatch.tokens[slice], out);
             }
         })
     }
 
     /// Every entry's first position, and then under M-RoPE their second, third and fourth.
     pub fn positions(&self) -> Tensor<'g> {
-        let (n, swapped) = (self.n_tokens(), self.traits.swapped_sections);
+        let (n, swapped) = (self.n_tokens(), self.traits.rope.zyxt_order);
         self.input("inp_pos", [n * self.traits.n_positions()], move |step, out| {
             for (at, out) in out.iter_mut().enumerate() {
-                let (entry, axis) = (&step.batch.tokens[at % n], at / n);
+                let (entry, axis) = (&step.ubatch.tokens[at % n], at / n);
                 *out = entry.positions[if swapped && entry.token.is_none() { [3, 1, 2, 0][axis] } else { axis }];
             }
         })
@@ -335,7 +335,7 @@ impl<'g> GraphBuilder<'g> {
 
     pub(crate) fn output_ids(&self) -> Tensor<'g> {
         self.input("inp_out_ids", [self.key.n_outputs], |step, out| {
-            out.iter_mut().zip(&step.batch.outputs).for_each(|(out, &entry)| *out = entry as i32);
+            out.iter_mut().zip(&step.ubatch.outputs).for_each(|(out, &entry)| *out = entry as i32);
         })
     }
 }

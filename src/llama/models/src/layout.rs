@@ -28,7 +28,7 @@ impl Swa {
     }
 
     /// The part of `places`, which are in order, that a query at `position` may see.
-    pub fn reach(self, places: &[Position], position: i64) -> Range<usize> {
+    pub fn visible_range(self, places: &[Position], position: i64) -> Range<usize> {
         let size = self.size().max(1) as i64;
         let (first, last) = match self {
             Self::Sliding(_) => (position - size + 1, i64::MAX),
@@ -43,11 +43,11 @@ impl Swa {
 /// What a cache holds of one sequence, in order of place.
 #[derive(Clone, Copy)]
 pub struct History<'a> {
-    pub places: &'a [Position],
+    pub positions: &'a [Position],
     /// Each one's cell in the sequence's stream.
     pub cells: &'a [u32],
     /// Whether the cells are 0, 1, 2 and so on.
-    pub straight: bool,
+    pub is_contiguous: bool,
     /// The cells in the streams before this one.
     pub stream_start: usize,
 }
@@ -55,22 +55,22 @@ pub struct History<'a> {
 impl History<'_> {
     /// How many tokens come before one that the cache holds.
     pub fn rank(&self, place: Position) -> usize {
-        self.places.partition_point(|&other| other <= place).saturating_sub(1)
+        self.positions.partition_point(|&other| other <= place).saturating_sub(1)
     }
 
     /// For a list of rows that serves queries from `position` on: the keys left out, and the empty columns before
     /// the first one that is kept.
     pub fn listing(&self, window: Option<Swa>, position: i32) -> (usize, usize) {
         let Some(window) = window else { return (0, 0) };
-        let skipped = window.reach(self.places, position.into()).start;
-        (skipped, self.places.get(skipped).map_or(0, |first| first.pos as usize % COLUMN_ALIGNMENT))
+        let skipped = window.visible_range(self.positions, position.into()).start;
+        (skipped, self.positions.get(skipped).map_or(0, |first| first.pos as usize % COLUMN_ALIGNMENT))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Columns {
     /// The entries of the query's own slice. There is no cache.
-    Entries,
+    Ubatch,
     /// The cells of a stream as they lie. The first slice has this stream, and the others those that follow.
     Cells { stream: usize },
     /// The cells that a list for each slice names.
@@ -82,7 +82,7 @@ pub enum Columns {
 pub struct Span {
     pub queries: SeqGroup,
     pub columns: Columns,
-    pub n_columns: usize,
+    pub n_kv: usize,
 }
 
 #[cfg(test)]
@@ -96,17 +96,17 @@ mod tests {
     #[test]
     fn each_kind_of_window_reaches_its_own_keys() {
         let keys = places(0..20);
-        assert_eq!(Swa::Sliding(4).reach(&keys, 10), 7..20);
-        assert_eq!(Swa::Chunked(4).reach(&keys, 10), 8..20);
-        assert_eq!(Swa::Symmetric(4).reach(&keys, 10), 8..13);
-        assert_eq!(Swa::Sliding(4).reach(&keys, 1), 0..20);
+        assert_eq!(Swa::Sliding(4).visible_range(&keys, 10), 7..20);
+        assert_eq!(Swa::Chunked(4).visible_range(&keys, 10), 8..20);
+        assert_eq!(Swa::Symmetric(4).visible_range(&keys, 10), 8..13);
+        assert_eq!(Swa::Sliding(4).visible_range(&keys, 1), 0..20);
     }
 
     #[test]
     fn a_key_keeps_its_column_within_a_tile_however_much_was_forgotten() {
         for (oldest, query) in [(0, 900), (700, 900), (700, 930), (801, 900)] {
             let keys = places(oldest..931);
-            let history = History { places: &keys, cells: &[], straight: false, stream_start: 0 };
+            let history = History { positions: &keys, cells: &[], is_contiguous: false, stream_start: 0 };
             let (skipped, lead) = history.listing(Some(Swa::Sliding(100)), query);
             assert_eq!((lead + (880 - oldest) as usize - skipped) % COLUMN_ALIGNMENT, 880 % COLUMN_ALIGNMENT);
         }

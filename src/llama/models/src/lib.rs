@@ -39,4 +39,5 @@ pub use needs::{
 pub use registry::{Architecture, Definition, Network, Output, Ports};
 pub use rope_options::{RopeOptions, RopeRequest};
 pub use scope::{Constant, Scope, Site, Source, Weight, WeightSpec};
-pub use traits::{Lookahead, Traits, WindowAnchor};
+pub use traits::{ArchTraits, MemoryNeeds, RopeTraits, Traits};
+use traits::{NonCausalLayers, SwaAnchor, YarnMscale};

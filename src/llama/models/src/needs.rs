@@ -17,7 +17,7 @@ pub enum Rotation {
 /// The keys and values that one layer keeps of each token.
 pub struct KvLayer {
     pub layer: usize,
-    /// Tokens that have left [`Traits::swa`](crate::Traits::swa) may be forgotten.
+    /// Tokens that have left [`MemoryNeeds::swa`](crate::MemoryNeeds::swa) may be forgotten.
     pub is_swa: bool,
     /// The keys are an indexer's, which are kept apart from those that are attended to.
     pub is_indexer: bool,
@@ -62,14 +62,14 @@ pub struct Compression {
     /// The tokens in a run.
     pub ratio: usize,
     /// How many of the last tokens a row is made from, and the width of each of the two things kept of those.
-    pub reach: usize,
-    pub ingredient_width: usize,
+    pub n_sources: usize,
+    pub state_width: usize,
 }
 
 /// The summaries that one layer keeps of each sequence.
 pub struct CompressedKvLayer {
     pub layer: usize,
-    /// An index into [`Traits::compressions`](crate::Traits::compressions).
+    /// An index into [`MemoryNeeds::compressions`](crate::MemoryNeeds::compressions).
     pub kind: usize,
     pub width: usize,
     pub rotation: Rotation,

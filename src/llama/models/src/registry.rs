@@ -12,8 +12,8 @@ use crate::architectures::{NAMES, PREDICTING, REVERSIBLE, UNMIXED, adjust_dimens
 use crate::blocks::{Pooler, Pooling};
 use crate::scope::Declarations;
 use crate::{
-    CompressedKvLayer, GraphBuilder, Hparams, Input, KvLayer, RecurrentLayer, Scope, Source, Traits, Weight,
-    WeightSpec, folding,
+    ArchTraits, CompressedKvLayer, GraphBuilder, Hparams, Input, KvLayer, MemoryNeeds, RecurrentLayer, Scope, Source,
+    Traits, Weight, WeightSpec, folding,
 };
 
 /// Converters write these beside weights, for kernels and caches that may not be in use.
@@ -79,7 +79,7 @@ impl Architecture {
     }
 
     /// The sizes of a model of this architecture.
-    pub fn dimensions(self, source: &Source<'_>, vocab: usize) -> Result<Hparams> {
+    pub fn hparams(self, source: &Source<'_>, vocab: usize) -> Result<Hparams> {
         let mut dims = Hparams::read(source.keys, vocab)?;
         adjust_dimensions(self.name(), source, &mut dims)?;
         Ok(dims)
@@ -98,11 +98,24 @@ impl Architecture {
         let (_, assemble) = entry.with_context(|| format!("the architecture '{name}' is not supported"))?;
         let output_width = source.keys.optional("embedding_length_out")?.filter(|&it| it > 0).unwrap_or(dims.n_embd);
         let reversible = REVERSIBLE.contains(&name) && dims.causal;
+        let is_diffusion = ["dream", "llada", "llada-moe", "rnd1"].contains(&name);
         all.traits = Traits {
             n_embd_inp: dims.n_embd,
             n_embd_out: output_width,
             is_mtp: predicts,
-            supports_rollback: reversible,
+            arch: ArchTraits {
+                has_encoder: ["t5", "t5encoder", "eagle3", "dflash"].contains(&name),
+                has_decoder: name != "t5encoder",
+                is_diffusion,
+                is_bidirectional: is_diffusion || ["gemma-embedding", "gemma-embedding2"].contains(&name),
+                supports_flash_attn: !["grok", "wavtokenizer-dec"].contains(&name),
+                overflows_f16: [
+                    "mistral4", "glm4", "glm4moe", "jais2", "nemotron", "mellum", "flint", "laguna", "maple",
+                ]
+                .contains(&name),
+                ..ArchTraits::DECODER
+            },
+            memory: MemoryNeeds { supports_rollback: reversible, ..MemoryNeeds::default() },
             ..Traits::default()
         };
         let declarations = RefCell::new(std::mem::take(all));
@@ -112,11 +125,11 @@ impl Architecture {
         let Declarations { weights, ignored, mut caches, mut states, summaries, mut traits } =
             declarations.into_inner();
         (all.weights, all.ignored) = (weights, ignored);
-        if traits.forgetful {
+        if traits.memory.is_disabled {
             (caches, states) = Default::default();
         }
-        traits.recurrent = !states.is_empty() && caches.is_empty();
-        traits.hybrid = !(states.is_empty() && traits.compressions.is_empty() || caches.is_empty());
+        traits.memory.is_recurrent = !states.is_empty() && caches.is_empty();
+        traits.memory.is_hybrid = !(states.is_empty() && traits.memory.compressions.is_empty() || caches.is_empty());
         if predicts {
             traits.draft.state_width = Some(traits.n_embd_out);
         }
@@ -159,16 +172,17 @@ impl Architecture {
         {
             bail!("the tensor '{stray}' has no place in a '{name}' model with these settings");
         }
-        let (wide_inputs, folds) = (wide_inputs(source, &weights)?, folding::declare(source, &mut weights)?);
+        let (needs_q8_activations, folds) =
+            (needs_q8_activations(source, &weights)?, folding::declare(source, &mut weights)?);
         for traits in [&mut definition.traits].into_iter().chain(definition.mtp.as_mut().map(|it| &mut it.traits)) {
-            (traits.wide_inputs, traits.folds) = (wide_inputs.clone(), folds.clone());
+            (traits.needs_q8_activations, traits.folds) = (needs_q8_activations.clone(), folds.clone());
         }
         Ok(Definition { weights, ..definition })
     }
 }
 
 /// The weights that the file marks as unfit for inputs of 4 bits.
-fn wide_inputs(source: &Source<'_>, weights: &[WeightSpec]) -> Result<HashSet<Weight>> {
+fn needs_q8_activations(source: &Source<'_>, weights: &[WeightSpec]) -> Result<HashSet<Weight>> {
     let Some(names) = source.keys.list::<String>("general.tensor_extra.name")? else { return Ok(HashSet::new()) };
     let fit: Vec<bool> = source.keys.required_list("general.tensor_extra.prec_a4")?;
     ensure!(fit.len() == names.len(), "the arrays in 'general.tensor_extra' differ in length");

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Hparams, Keys, RopeScaling, Traits};
+use crate::{Hparams, Keys, RopeScaling, Traits, YarnMscale};
 
 /// What a context asks for. `None` leaves the choice to the model.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,13 +31,14 @@ pub struct RopeOptions {
 
 impl RopeOptions {
     pub fn new(dims: &Hparams, traits: &Traits, request: &RopeRequest) -> Self {
-        let (scaling, own) = (request.scaling.unwrap_or(dims.rope_scaling), &traits.rope);
+        let (scaling, own) = (request.scaling.unwrap_or(dims.rope_scaling), &traits.rope.defaults);
         let scale = if scaling == RopeScaling::None { 1.0 } else { request.freq_scale.unwrap_or(dims.rope_freq_scale) };
         let extrapolation = request.ext_factor.or(own.ext_factor).unwrap_or(f32::from(scaling == RopeScaling::Yarn));
         let growth = |multiplier: f32| 1.0 + 0.1 * multiplier * scale.recip().ln().max(0.0);
-        let [above, below] = traits.yarn_multipliers.unwrap_or([1.0, 0.0]);
+        let YarnMscale { mscale, mscale_all_dim } =
+            traits.rope.yarn_mscale.unwrap_or(YarnMscale { mscale: 1.0, mscale_all_dim: 0.0 });
         // With YaRN on, the kernel grows the magnitude by itself, which is taken out here.
-        let yarn = growth(above) / growth(below) / (1.0 + 0.1 * scale.recip().ln());
+        let yarn = growth(mscale) / growth(mscale_all_dim) / (1.0 + 0.1 * scale.recip().ln());
         let magnitude =
             if extrapolation == 0.0 { request.attn_factor.or(own.attn_factor).unwrap_or(1.0) } else { yarn };
         let trained = if dims.n_ctx_orig == 0 { dims.n_ctx_train } else { dims.n_ctx_orig };

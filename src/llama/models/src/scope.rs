@@ -1,6 +1,6 @@
 //! What blocks load from, and what they declare while they do.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -255,7 +255,8 @@ impl<'a> Scope<'a> {
         StateSlot { index, part, offset, width }
     }
 
-    pub fn declare(&self, change: impl FnOnce(&mut Traits)) {
-        change(&mut self.declarations.borrow_mut().traits);
+    /// For the methods in `traits.rs`. Blocks declare what they need through those.
+    pub(crate) fn traits(&self) -> RefMut<'_, Traits> {
+        RefMut::map(self.declarations.borrow_mut(), |declarations| &mut declarations.traits)
     }
 }

@@ -78,14 +78,14 @@ pub extern "C" fn llama_model_n_head_kv(model: Option<&llama_model>) -> i32 {
 /// The size of the attention window, or 0 if no layer has one.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_swa(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.inner.traits.swa.map_or(0, Swa::size) as i32)
+    model.map_or(0, |model| model.inner.traits.memory.swa.map_or(0, Swa::size) as i32)
 }
 
 /// The kind of rotary position embedding.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_rope_type(model: Option<&llama_model>) -> llama_rope_type {
     model.map_or(llama_rope_type::NONE, |model| {
-        model.inner.traits.rope_mode.and_then(llama_rope_type::from_int).unwrap_or(llama_rope_type::NONE)
+        model.inner.traits.rope.mode.and_then(llama_rope_type::from_int).unwrap_or(llama_rope_type::NONE)
     })
 }
 
@@ -116,31 +116,31 @@ pub extern "C" fn llama_model_size(model: Option<&llama_model>) -> u64 {
 /// Whether a batch must be encoded before anything is decoded.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_has_encoder(model: Option<&llama_model>) -> bool {
-    model.is_some_and(|model| model.inner.traits.has_encoder)
+    model.is_some_and(|model| model.inner.traits.arch.has_encoder)
 }
 
 /// Whether batches can be decoded.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_has_decoder(model: Option<&llama_model>) -> bool {
-    model.is_some_and(|model| !model.inner.traits.lacks_decoder)
+    model.is_some_and(|model| model.inner.traits.arch.has_decoder)
 }
 
 /// Whether a sequence is remembered as one state, as in Mamba and RWKV.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_recurrent(model: Option<&llama_model>) -> bool {
-    model.is_some_and(|model| model.inner.traits.recurrent)
+    model.is_some_and(|model| model.inner.traits.memory.is_recurrent)
 }
 
 /// Whether some layers are recurrent and others attend.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_hybrid(model: Option<&llama_model>) -> bool {
-    model.is_some_and(|model| model.inner.traits.hybrid)
+    model.is_some_and(|model| model.inner.traits.memory.is_hybrid)
 }
 
 /// Whether text is made by refining all its tokens at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_diffusion(model: Option<&llama_model>) -> bool {
-    model.is_some_and(|model| model.inner.traits.diffusion)
+    model.is_some_and(|model| model.inner.traits.arch.is_diffusion)
 }
 
 /// The token that an encoder-decoder's output starts from, or `LLAMA_TOKEN_NULL`.

@@ -76,7 +76,7 @@ fn position_block(block: &Scope<'_>, index: usize, width: usize) -> Result<Box<d
 fn wavtokenizer(model: &Scope<'_>) -> Assembled {
     let (norm, width, outputs) =
         (NormKind::layer(model)?, model.size("convnext.embedding_length")?, model.size("embedding_length")?);
-    model.declare(|traits| (traits.n_embd_out, traits.lacks_flash_attention) = (outputs, true));
+    model.set_n_embd_out(outputs);
     let first = model.at(Site::Layer(0));
     let mut open = Steps::of(convolution(&first, "conv1d", [7, model.hparams.n_embd, width])?);
     for index in 0..model.keys.get("posnet.block_count")? {
@@ -110,7 +110,7 @@ fn kokoro(model: &Scope<'_>) -> Assembled {
     let (dims, norm, first) = (model.hparams, NormKind::layer(model)?, model.at(Site::Layer(0)));
     let narrow = model.shape("position_embd.weight").map_or(dims.n_embd, |shape| shape[0]);
     let positions = model.at(Site::Input).weight("position_embd.weight", [narrow, dims.n_ctx_train])?;
-    model.declare(|traits| traits.position_limit = Some(dims.n_ctx_train));
+    model.set_position_limit(dims.n_ctx_train);
     model.ignore(&["output.weight"]);
     let mut open =
         Steps::of(step(move |pass, x| x.narrow(0, 0, narrow) + pass.weight(positions).get_rows(pass.positions())));

@@ -122,7 +122,7 @@ pub struct WindowedAttention {
 /// Layers with summaries have a base of their own, and only they are stretched.
 fn rope(layer: &Scope<'_>, summarizes: bool) -> Result<Rope> {
     let rope = Rope::load(layer, Normal)?;
-    layer.declare(|traits| traits.yarn_multipliers = Some([0.0; 2]));
+    layer.set_yarn_mscale(0.0, 0.0);
     Ok(if summarizes {
         Rope { base: Some(layer.keys.get("attention.compress_rope_freq_base")?), ..rope }
     } else {
@@ -144,11 +144,8 @@ impl WindowedAttention {
             rope(layer, far.is_some())?,
             [heads * size / n_groups, layer.size("attention.output_lora_rank")?, n_groups],
         );
-        layer.declare(|traits| {
-            traits.swa = Some(window);
-            traits.explicit_scores = true;
-            traits.gathers_window = true;
-        });
+        layer.set_swa(Some(window));
+        layer.require_gathered_swa_keys();
         let cached = AttentionSpec {
             kv_heads: 1,
             value_size: 0,
@@ -227,7 +224,7 @@ fn experts(layer: &Scope<'_>, newer: bool) -> Result<impl Block + use<>> {
     let (table, for_images, experts) =
         (table.transpose()?, layer.if_present("exp_probs_b_vl.bias", [count])?, spec.load(layer)?);
     Ok(step(move |pass, x| {
-        let (router, text) = (&experts.router, pass.key.feed == InputKind::Tokens);
+        let (router, text) = (&experts.router, pass.key.input_kind == InputKind::Tokens);
         let preference = for_images.filter(|_| !text).or(router.preference);
         let look_up =
             |ids| table.filter(|_| text).map_or(ids, |table| pass.weight(table).get_rows(Embedding::ids(pass)));
@@ -280,10 +277,11 @@ fn declare(model: &Scope<'_>, kinds: [[usize; 2]; 3]) -> Result<([Compression; 3
     let sizes = [model.hparams.head_dim_k, model.hparams.head_dim_k, model.size("attention.indexer.key_length")?];
     let kinds = [0, 1, 2].map(|at| {
         let [run, reach] = kinds[at];
-        Compression { ratio: run, reach, ingredient_width: sizes[at] * reach / run }
+        Compression { ratio: run, n_sources: reach, state_width: sizes[at] * reach / run }
     });
     let summaries = if model.predicts() { Vec::new() } else { kinds.to_vec() };
-    model.declare(|traits| (traits.compressions, traits.window_anchor) = (summaries, WindowAnchor::QueryAndBlock));
+    model.set_compressions(summaries);
+    model.set_swa_anchor(SwaAnchor::QueryAndBlock);
     model.ignore_factors("output");
     Ok((kinds, Swa::Sliding(model.size("attention.sliding_window")?)))
 }
@@ -299,7 +297,8 @@ fn compressor(
     kind: (usize, Compression),
     rotation: Rotation,
 ) -> Result<(Summaries, impl Block + use<>)> {
-    let (Compression { ratio: run, reach, ingredient_width }, width) = (kind.1, scope.hparams.n_embd);
+    let (Compression { ratio: run, n_sources: reach, state_width: ingredient_width }, width) =
+        (kind.1, scope.hparams.n_embd);
     let (size, rope) = (ingredient_width * run / reach, rope(scope, true)?);
     let matrices = [
         Linear::plain(scope, "kv", [width, ingredient_width])?,
@@ -321,7 +320,7 @@ fn compressor(
 fn deepseek4(model: &Scope<'_>) -> Assembled {
     let (norm, (streams, spread)) = (NormKind::rms(model)?, spread_streams(model)?);
     let (kinds, window) = declare(model, [[4, 8], [128, 128], [4, 8]])?;
-    model.declare(|traits| traits.n_embd_out = streams * model.hparams.n_embd);
+    model.set_n_embd_out(streams * model.hparams.n_embd);
     let decoder = Transformer::decoder(model, norm, |scope| {
         let load = |prefix, kind, rotation| compressor(&scope.within(prefix), norm, (kind, kinds[kind]), rotation);
         let far = match run_of(scope)? {
@@ -377,7 +376,7 @@ fn engram(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Option<im
     let matrix = Linear::plain(layer, "engram_kv", [ngrams.width, width * (streams + 1)])?;
     let gain = layer.weight("engram_gate.weight", [width, streams])?;
     Ok(Some(step(move |pass, x| {
-        if pass.key.feed != InputKind::Tokens {
+        if pass.key.input_kind != InputKind::Tokens {
             return x;
         }
         let spelling = spelling.clone();

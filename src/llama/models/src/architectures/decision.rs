@@ -35,7 +35,7 @@ pub fn with_typed_head(model: &Scope<'_>, mut encoder: Transformer, first: usize
     head.push((norm.named(model, "cls.norm")?, Linear::biased(model, "cls", [width, width])?));
     head.push((activation(Unary::GELU_ERF), Linear::biased(model, "cls.output", [width, 1])?));
     let types = model.weight("token_types.weight", [width, QUESTION_TYPES])?;
-    model.declare(|traits| traits.n_embd_out = QUESTION_TYPES);
+    model.set_n_embd_out(QUESTION_TYPES);
     let all_types = step(move |pass, x| {
         // Every run needs every row.
         pass.enter(pass.layer(), false);
@@ -106,7 +106,7 @@ impl Network for Decider {
         // Marks that make no sense give no numbers.
         let factors = pass.input("inp_is_option", [1, hidden.dim(1)], move |step, out| {
             let (found, is_marked) =
-                (read(step.batch), step.batch.tokens.iter().any(|entry| entry.decision_order != 0));
+                (read(step.ubatch), step.ubatch.tokens.iter().any(|entry| entry.decision_order != 0));
             out.fill(if found.is_none() && is_marked { f32::NAN } else { 0.0 });
             out[..found.map_or(0, |found| found.options.len())].fill(1.0);
         });
@@ -120,7 +120,7 @@ fn decider(
     head: impl Block + 'static,
     read: fn(&Ubatch) -> Option<Questions>,
 ) -> Assembled {
-    model.declare(|traits| traits.n_embd_out = 1);
+    model.set_n_embd_out(1);
     model.ignore(&["cls.output."]);
     Ok(Box::new(Decider { body: Transformer { head: None, ..body }, head: head.boxed(), read }))
 }
@@ -141,7 +141,7 @@ fn vllm(model: &Scope<'_>) -> Assembled {
     let head = step(move |pass, hidden| {
         let [[keys, own], [query, shared]] = [0, 1].map(|side| {
             let rows = pass.input(format_args!("inp_decision_{side}"), [[hidden.dim(1), 1][side]], move |step, out| {
-                let Questions { questions, options } = Questions::single(step.batch).unwrap_or_default();
+                let Questions { questions, options } = Questions::single(step.ubatch).unwrap_or_default();
                 out.fill(0);
                 out.iter_mut()
                     .zip([&options, &questions][side])
@@ -229,7 +229,7 @@ fn of_questions<'g, T: ggml_client::Element + Default>(
 ) -> Tensor<'g> {
     pass.input(name, shape, move |step, out| {
         out.fill(T::default());
-        Questions::complete(step.batch).into_iter().for_each(|found| fill(found, out));
+        Questions::complete(step.ubatch).into_iter().for_each(|found| fill(found, out));
     })
 }
 
@@ -316,6 +316,7 @@ fn clef_head(model: &Scope<'_>) -> Result<impl Block + use<>> {
 
 /// Qwen 3.5, reading each batch afresh.
 fn clef(model: &Scope<'_>) -> Assembled {
-    model.declare(|traits| (traits.forgetful, traits.lookahead) = (true, Lookahead::None));
+    model.disable_memory();
+    model.set_non_causal_layers(NonCausalLayers::None);
     decider(model, super::linear::qwen(model, RopeMode::IMRope, false, None)?, clef_head(model)?, Questions::complete)
 }

@@ -30,14 +30,14 @@ fn deepseek(model: &Scope<'_>) -> Assembled {
 pub fn yarn_multiplier(model: &Scope<'_>, all_in_scores: bool) -> Result<f32> {
     let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)? / 0.1;
     let above = if all_in_scores && multiplier != 0.0 { multiplier } else { 1.0 };
-    model.declare(|traits| traits.yarn_multipliers = Some([above, multiplier]));
+    model.set_yarn_mscale(above, multiplier);
     Ok(multiplier)
 }
 
 fn deepseek2(model: &Scope<'_>, own: bool) -> Assembled {
     let (dims, norm, temperature) = (model.hparams, NormKind::rms(model)?, Temperature::load(model)?);
     let yarn_multiplier = Some(yarn_multiplier(model, own)?);
-    model.declare(|traits| traits.wide_sums = !own);
+
     // The first files of GLM 4.7 Flash name no gating.
     let gating =
         if matches!(dims.n_layer, 47 | 48) && dims.n_vocab == 154880 { Gating::Sigmoid } else { Gating::Softmax };

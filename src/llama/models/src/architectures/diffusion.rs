@@ -12,7 +12,7 @@ pub const ALL: Family = &[
 /// Those with experts have a norm on their heads too. `normalize` is for the experts' weights.
 fn diffusion(model: &Scope<'_>, mode: RopeMode, normalize: bool) -> Assembled {
     let norm = NormKind::rms(model)?;
-    model.declare(|traits| (traits.diffusion, traits.bidirectional) = (true, true));
+
     model.ignore(&["output.bias", "rope_freqs.weight"]);
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]);

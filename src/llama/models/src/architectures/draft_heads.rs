@@ -31,7 +31,7 @@ pub fn load(model: &Scope<'_>, vocabulary: Vocabulary) -> Result<(DraftVariant, 
         (DraftVariant::DFlash, None)
     };
     let candidates = model.keys.or("selector_top_k", 0)?;
-    model.declare(|traits| (traits.draft.variant, traits.draft.candidates) = (Some(variant), candidates));
+    model.set_draft_variant(variant, candidates);
     Ok((variant, head))
 }
 
@@ -234,7 +234,7 @@ impl Correlator {
         );
         let (count, places) = (candidate_count(model, "lilicorr.candidate_topk")?, model.size("block_size")? - 1);
         ensure!(n_layers <= model.hparams.n_layer, "the head cannot have {n_layers} layers");
-        model.declare(|traits| traits.draft.state_width = Some(width));
+        model.require_hidden_states(width);
         let mut layers = Steps::default();
         for index in 0..n_layers {
             layers.push(correlator_layer(model, index, size, count * places)?);

@@ -27,9 +27,10 @@ impl Vocabulary {
         let (tokens, predicted) =
             (model.at(Site::Input).optional("token_embd.weight", [width, rows])?, listed.unwrap_or(vocab));
         let head = Linear::optional(model, "output", [width, predicted], Bias::Unusual)?;
-        model.declare(|traits| {
-            (traits.token_embd, traits.draft.borrows_weights) = (tokens, tokens.is_none() || head.is_none())
-        });
+        model.set_token_embd(tokens);
+        if tokens.is_none() || head.is_none() {
+            model.borrow_target_weights();
+        }
         let subset = listed.map(|len| model.indices("d2t", [len], Type::I64, vocab)).transpose()?;
         Ok(Self { shape, tokens, head, subset, predicted })
     }
@@ -46,7 +47,10 @@ impl Vocabulary {
                 .mul_mat(x)
                 .narrow(0, 0, self.predicted)
                 .contiguous();
-            return pass.host.lent(TargetTensor::OutputScale).map_or(logits, |scale| logits * pass.graph.import(scale));
+            return pass
+                .host
+                .target_tensor(TargetTensor::OutputScale)
+                .map_or(logits, |scale| logits * pass.graph.import(scale));
         };
         head.forward(pass, x)
     }
@@ -63,9 +67,7 @@ impl Vocabulary {
 fn feature_matrix(model: &Scope<'_>, width: usize) -> Result<(usize, Linear)> {
     let layers: Vec<i32> = model.keys.required_list("target_layers")?;
     let all = layers.len() * width;
-    model.declare(|traits| {
-        (traits.has_encoder, traits.draft.feature_width, traits.draft.target_layers) = (true, Some(all), layers)
-    });
+    model.require_target_features(layers, all);
     Ok((all, Linear::plain(model, "fc", [all, model.hparams.n_embd])?))
 }
 
@@ -105,7 +107,7 @@ fn eagle(model: &Scope<'_>) -> Assembled {
         keys.or("norm_before_fc", false)?.then(|| norm.load(model, "enc.output_norm", features)).transpose()?;
     let keeps_normed = keys.or("norm_before_residual", false)?;
     ensure!(model.hparams.n_layer == 1, "an EAGLE-3 model has one layer, not {}", model.hparams.n_layer);
-    model.declare(|traits| traits.draft.state_width = Some(width));
+    model.require_hidden_states(width);
     let layer = Stack::load(model, 1, |layer| {
         let spec = AttentionSpec::rotary(layer, Normal)?;
         let attention =
@@ -141,7 +143,7 @@ struct DFlash {
 
 impl Network for DFlash {
     fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
-        if pass.key.stage == Stage::Encode || pass.key.feed != InputKind::Tokens {
+        if pass.key.stage == Stage::Encode || pass.key.input_kind != InputKind::Tokens {
             return encoded(pass, self.stores.forward(pass, self.encoder.forward(pass, pass.features())));
         }
         let x = self.open.forward(pass, self.vocabulary.embed(pass, Embedding::ids(pass)));
@@ -274,8 +276,9 @@ fn dflash(model: &Scope<'_>) -> Assembled {
     // In the newer kinds, a whole block sees the window before its first token.
     let window = |anchored: bool| {
         let window = Swa::Sliding(model.size("attention.sliding_window")? + usize::from(anchored));
-        let anchor = if anchored { WindowAnchor::Block } else { WindowAnchor::Query };
-        model.declare(|traits| (traits.swa, traits.window_anchor) = (Some(window), anchor));
+        let anchor = if anchored { SwaAnchor::Block } else { SwaAnchor::Query };
+        model.set_swa(Some(window));
+        model.set_swa_anchor(anchor);
         anyhow::Ok(window)
     };
     let layers = if has_streams {
@@ -288,7 +291,7 @@ fn dflash(model: &Scope<'_>) -> Assembled {
         })?
     } else if is_latent {
         let (window, multiplier) = (window(true)?, keys.or("rope.scaling.yarn_log_multiplier", 0.0)?);
-        model.declare(|traits| traits.yarn_multipliers = Some([1.0, multiplier]));
+        model.set_yarn_mscale(1.0, multiplier);
         open.push(masked_places(model, block_size)?);
         logit_range[1] = keys.or("final_logit_softcapping", 0.0)?;
         Stack::load(model, model.hparams.n_layer, |layer| latent_layer(layer, norm, window, &mut stores))?
@@ -329,7 +332,7 @@ struct Assistant {
 
 impl Network for Assistant {
     fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
-        let tokens = match pass.key.feed {
+        let tokens = match pass.key.input_kind {
             InputKind::Tokens => pass.lent(TargetTensor::TokenEmbd, self.shape).get_rows(Embedding::ids(pass)),
             _ => Embedding::vectors(pass),
         };
@@ -344,9 +347,9 @@ impl Network for Assistant {
 fn assistant(model: &Scope<'_>) -> Assembled {
     let (dims, norm, windows, wide) =
         (model.hparams, NormKind::rms(model)?, Windows::sliding(model, 0)?, model.size("embedding_length_out")?);
-    model.declare(|traits| {
-        (traits.n_embd_inp, traits.draft.state_width, traits.draft.borrows_memory) = (wide, Some(wide), true)
-    });
+    model.set_n_embd_inp(wide);
+    model.require_hidden_states(wide);
+    model.borrow_target_kv_cache();
     model.ignore(&["masked_embd_", "output.weight"]);
     let layers = Stack::load(model, dims.n_layer_all(), |layer| {
         let spec =
@@ -357,7 +360,7 @@ fn assistant(model: &Scope<'_>) -> Assembled {
             (Linear::plain(layer, "attn_q", [dims.n_embd, spec.heads * size])?, step(move |_, x| x.unflatten(0, size)));
         let queries = (queries, (norm.load(layer, "attn_q_norm", size)?, spec.rope));
         let slot = KvLayerId(spec.window.is_some().into());
-        let attend = step(move |pass, q| match pass.host.cache(slot) {
+        let attend = step(move |pass, q| match pass.host.kv_layer(slot) {
             Some(_) => Scores { cache: Some(slot), ..scores }.attend_again(pass, q, size),
             // A graph without a target shows where the weights are used.
             None => scores.attend(pass, [q; 3]),

@@ -54,7 +54,6 @@ fn gemma3(model: &Scope<'_>) -> Assembled {
 }
 
 fn gemma_embedding(model: &Scope<'_>) -> Assembled {
-    model.declare(|traits| traits.bidirectional = true);
     model.ignore(&["output."]);
     let windows = Windows::new(model, Windows::size(model, 0)?.map(Swa::Symmetric), 6, false)?;
     gemma3_body(model, &windows, false)?.boxed()

@@ -133,12 +133,12 @@ fn gemma4_body(model: &Scope<'_>, windows: Windows, decoder: bool) -> Result<Tra
 }
 
 fn gemma4(model: &Scope<'_>) -> Assembled {
-    model.declare(|traits| traits.lookahead = Lookahead::WithWindows);
+    model.set_non_causal_layers(NonCausalLayers::Swa);
     gemma4_body(model, Windows::sliding(model, 6)?, true)?.with_head(model)?.capped(model, 30.0)?.boxed()
 }
 
 fn gemma_embedding(model: &Scope<'_>) -> Assembled {
-    model.declare(|traits| (traits.bidirectional, traits.forgetful) = (true, true));
+    model.disable_memory();
     let (width, windows) =
         (model.hparams.n_embd, Windows::new(model, Windows::size(model, 0)?.map(Swa::Symmetric), 6, false)?);
     let projection = Linear::plain(model, "output", [width, model.keys.or("embedding_length_out", width)?])?;

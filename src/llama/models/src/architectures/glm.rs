@@ -19,7 +19,7 @@ fn chatglm(model: &Scope<'_>) -> Assembled {
 
 fn glm4(model: &Scope<'_>) -> Assembled {
     let (norm, mode) = (NormKind::rms(model)?, Normal.unless_sectioned(model)?);
-    model.declare(|traits| traits.wide_sums = true);
+
     Transformer::decoder(model, norm, |layer| {
         Layer::sandwich(
             layer,
@@ -33,7 +33,7 @@ fn glm4(model: &Scope<'_>) -> Assembled {
 
 fn glm4_experts(model: &Scope<'_>) -> Assembled {
     let (norm, mode) = (NormKind::rms(model)?, Neox.unless_sectioned(model)?);
-    model.declare(|traits| traits.wide_sums = true);
+
     Transformer::decoder(model, norm, |layer| {
         layer.ignore(&["ffn_norm.weight"]);
         let head_norm = layer.offers("attn_q_norm.weight").then_some((norm, NormSpan::Head));
@@ -54,7 +54,7 @@ fn cogvlm(model: &Scope<'_>) -> Assembled {
         let projections = Projections::load(&seeing, width, spec.widths(), Bias::Unusual, true)?;
         let output = Linear::plain(&seeing, "attn_output", [spec.widths()[0], width])?;
         let attention = step(move |pass, x| {
-            if pass.key.feed == InputKind::Tokens {
+            if pass.key.input_kind == InputKind::Tokens {
                 return text.forward(pass, x);
             }
             let projected = projections.apply(pass, x);
@@ -75,7 +75,7 @@ fn cogvlm(model: &Scope<'_>) -> Assembled {
             inner: Steps::default(),
         };
         let feed_forward =
-            step(move |pass, x| if pass.key.feed == InputKind::Tokens { &text } else { &image }.forward(pass, x));
+            step(move |pass, x| if pass.key.input_kind == InputKind::Tokens { &text } else { &image }.forward(pass, x));
         Layer::pre_norm(layer, norm, attention, feed_forward)
     })?
     .boxed()

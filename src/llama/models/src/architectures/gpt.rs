@@ -115,7 +115,7 @@ fn jais(model: &Scope<'_>) -> Assembled {
 
 fn rotary_with(model: &Scope<'_>, mode: RopeMode, activation: Activation, embedding: Embedding) -> Result<Transformer> {
     let norm = NormKind::layer(model)?;
-    model.declare(|traits| traits.wide_sums = activation == Activation::ReluSquared);
+
     let layers = Stack::load(model, model.hparams.n_layer, |layer| {
         let attention = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, mode)? };
         Layer::pre_norm(layer, norm, attention.load(layer)?, FeedForwardSpec::ungated(layer, activation).load(layer)?)

@@ -62,7 +62,7 @@ impl Factors {
 fn scaled(model: &Scope<'_>, factors: Factors, attention: impl Fn(&Scope<'_>) -> Result<AttentionSpec>) -> Assembled {
     let (norm, features) = (NormKind::rms(model)?, model.keys.list::<i32>("deepstack_mapping")?.unwrap_or_default());
     let depth = features.iter().filter(|&&index| index >= 0).collect::<std::collections::HashSet<_>>().len();
-    model.declare(|traits| traits.n_embd_inp *= 1 + depth);
+    model.set_n_embd_inp(model.hparams.n_embd * (1 + depth));
     let mut decoder = factors.apply(Transformer::decoder(model, norm, |layer| {
         let index =
             features.get(layer.index()).and_then(|&index| usize::try_from(index).ok()).filter(|_| layer.index() > 0);

@@ -17,8 +17,9 @@ fn hunyuan_dense(model: &Scope<'_>, mode: RopeMode) -> Assembled {
     // The context is stretched by raising the base.
     let (alpha, size) =
         (model.keys.optional::<f32>("rope.scaling.alpha")?.filter(|&it| it > 0.0), model.hparams.head_dim_k as f32);
-    model.declare(|traits| {
-        traits.rope.freq_base = alpha.map(|alpha| model.hparams.rope_freq_base * alpha.powf(size / (size - 2.0)))
+    model.set_rope_defaults(RopeRequest {
+        freq_base: alpha.map(|alpha| model.hparams.rope_freq_base * alpha.powf(size / (size - 2.0))),
+        ..RopeRequest::default()
     });
     super::llama::dense(model, |layer, norm| attention(layer, norm, mode))?.boxed()
 }

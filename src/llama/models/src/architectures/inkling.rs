@@ -219,7 +219,8 @@ fn inkling(model: &Scope<'_>, looped: bool) -> Assembled {
     layers.0.extend(last);
 
     let (token_norm, vocab) = (norm.named(&model.at(Site::Layer(0)), "token_embd_norm")?, dims.n_vocab);
-    let open = step(move |pass, x| if pass.key.feed == InputKind::Tokens { token_norm.forward(pass, x) } else { x });
+    let open =
+        step(move |pass, x| if pass.key.input_kind == InputKind::Tokens { token_norm.forward(pass, x) } else { x });
     let head = (
         Linear::plain(model, "output", [dims.n_embd, padded])?,
         step(move |_, logits| logits.narrow(0, 0, vocab).contiguous()),

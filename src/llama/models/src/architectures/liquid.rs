@@ -51,7 +51,7 @@ fn lfm2(model: &Scope<'_>) -> Assembled {
         return lfm2_deciding(model, n_layers);
     }
     let (norm, window) = (NormKind::rms(model)?, Windows::size(model, 0)?.map(Swa::Sliding));
-    model.declare(|traits| traits.swa = window);
+    model.set_swa(window);
     let body = Transformer::bare(model, |layer| {
         let mixer = match attends(layer) {
             true => AttentionSpec { window, ..AttentionSpec::rotary(layer, Neox)? }.normed(norm).load(layer)?.boxed(),
@@ -68,7 +68,8 @@ fn lfm3(model: &Scope<'_>) -> Assembled {
     let (norm, windows) = (NormKind::rms(model)?, Windows::sliding(model, 0)?);
     // A decision model reads a batch at once, and still looks only back through its windows.
     if !model.hparams.causal {
-        model.declare(|traits| (traits.forgetful, traits.lookahead) = (true, Lookahead::WithoutWindows));
+        model.disable_memory();
+        model.set_non_causal_layers(NonCausalLayers::Full);
     }
     Transformer::decoder(model, norm, |layer| {
         let mixer = if attends(layer) {

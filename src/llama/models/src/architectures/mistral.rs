@@ -25,7 +25,8 @@ fn delay_conditioning(layer: &Scope<'_>) -> Result<Option<impl Block + use<>>> {
 fn mistral3(model: &Scope<'_>) -> Assembled {
     let (norm, ramp) = (NormKind::rms(model)?, RopeRequest::ramp(model.keys)?);
     let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)?;
-    model.declare(|traits| (traits.rope, traits.yarn_multipliers) = (ramp, Some([1.0, multiplier])));
+    model.set_rope_defaults(ramp);
+    model.set_yarn_mscale(1.0, multiplier);
     let temperature = Temperature::load(model)?.map(|it| Temperature { length: model.hparams.n_ctx_orig, ..it });
     Transformer::decoder(model, norm, |layer| {
         let spec = AttentionSpec { output_bias: Bias::Optional, ..AttentionSpec::rotary(layer, Normal)? };

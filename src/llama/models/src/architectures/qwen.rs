@@ -69,7 +69,7 @@ fn qwen3(model: &Scope<'_>) -> Assembled {
 fn qwen3_vision(model: &Scope<'_>) -> Assembled {
     let (norm, depth) = (NormKind::rms(model)?, model.keys.or::<usize>("n_deepstack_layers", 0)?);
     ensure!(depth < model.hparams.n_layer, "image features cannot go {depth} layers deep");
-    model.declare(|traits| traits.n_embd_inp *= 1 + depth);
+    model.set_n_embd_inp(model.hparams.n_embd * (1 + depth));
     let body = Transformer::encoder(model, norm, |layer| {
         let features = (1..=depth).contains(&layer.index()).then(|| Embedding::deep_features(layer.index()));
         Ok((features, qwen3_layer(layer, norm, RopeMode::IMRope)?))

@@ -82,7 +82,7 @@ fn run_embedding(layer: &Scope<'_>, norm: NormKind, streams: usize) -> Result<Op
 
 fn qwen4(model: &Scope<'_>) -> Assembled {
     let (norm, mode, (streams, spread)) = (NormKind::rms(model)?, RopeMode::IMRope, spread_streams(model)?);
-    model.declare(|traits| traits.n_embd_out = streams * model.hparams.n_embd);
+    model.set_n_embd_out(streams * model.hparams.n_embd);
     let mut decoder = Transformer::layered(model, norm, |layer| {
         let mixer = if is_linear(layer, 4)? {
             qwen_delta(layer, norm, false, norm.epsilon(), Unary::SIGMOID)?.boxed()

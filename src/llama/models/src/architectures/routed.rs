@@ -94,7 +94,7 @@ fn grok(model: &Scope<'_>) -> Assembled {
         beta_fast: ramp.beta_fast.or(Some(8.0)),
         ..ramp
     };
-    model.declare(|traits| (traits.rope, traits.lacks_flash_attention) = (rope, true));
+    model.set_rope_defaults(rope);
     let (scale, soft_cap) =
         (keys.or("attention.output_scale", 128f32.sqrt().recip())?, keys.or("attn_logit_softcapping", 30.0)?);
     let mut decoder = Transformer::decoder(model, norm, |layer| {
@@ -148,7 +148,7 @@ fn horizon(model: &Scope<'_>) -> Assembled {
         epsilon,
         model.hparams.n_embd / model.keys.or::<usize>("attention.group_norm_groups", 1)?.max(1),
     );
-    model.declare(|traits| traits.rope = ramp);
+    model.set_rope_defaults(ramp);
     Transformer::decoder(model, norm, |layer| {
         let experts = ExpertsSpec::from_file(layer, Gating::Sigmoid)?;
         Layer::pre_norm(layer, norm, horizon_attention(layer, epsilon, experts.router)?, experts.load_or_dense(layer)?)

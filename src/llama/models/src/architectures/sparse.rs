@@ -102,7 +102,7 @@ fn sharpening(scope: &Scope<'_>, name: &str, heads: usize) -> Result<impl Block 
 fn mistral(model: &Scope<'_>) -> Assembled {
     let (dims, norm, layer_norm) = (model.hparams, NormKind::rms(model)?, NormKind::layer(model)?);
     let multiplier = model.keys.or("rope.scaling.yarn_log_multiplier", 0.0)?;
-    model.declare(|traits| traits.yarn_multipliers = Some([1.0, multiplier]));
+    model.set_yarn_mscale(1.0, multiplier);
     model.ignore_factors("output");
     let mut earlier: Vec<Scores> = Vec::new();
     let decoder = Transformer::decoder(model, norm, |layer| {

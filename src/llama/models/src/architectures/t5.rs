@@ -20,14 +20,13 @@ impl Network for T5 {
 
 fn t5(model: &Scope<'_>) -> Assembled {
     let decoder_start = model.keys.optional("decoder_start_token_id")?;
-    model.declare(|traits| (traits.has_encoder, traits.decoder_start) = (true, decoder_start));
+    model.set_decoder_start(decoder_start);
     let encoder = half(model, Stage::Encode)?;
     let decoder = half(model, Stage::Decode)?.with_head(model)?;
     Ok(Box::new(T5 { encoder, decoder }))
 }
 
 fn t5_encoder(model: &Scope<'_>) -> Assembled {
-    model.declare(|traits| (traits.has_encoder, traits.lacks_decoder) = (true, true));
     model.ignore(&["output."]);
     half(model, Stage::Encode)?.boxed()
 }

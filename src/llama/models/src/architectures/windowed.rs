@@ -76,7 +76,7 @@ fn normed(
     load: impl Fn(&Scope<'_>, AttentionSpec) -> Result<(AttentionSpec, ExpertsSpec)>,
 ) -> Assembled {
     let norm = NormKind::rms(model)?;
-    model.declare(|traits| traits.wide_sums = true);
+
     Transformer::decoder(model, norm, |layer| {
         let (attention, experts) = load(layer, AttentionSpec::rotary(layer, Neox)?.normed(norm))?;
         Layer::pre_norm(layer, norm, attention.load(layer)?, experts.load_or_dense(layer)?)
@@ -108,7 +108,7 @@ fn flint(model: &Scope<'_>) -> Assembled {
 fn laguna(model: &Scope<'_>) -> Assembled {
     let windows = Windows::new(model, Windows::size(model, 0)?.map(Swa::Sliding), 4, true)?;
     let ramp = RopeRequest::ramp(model.keys)?;
-    model.declare(|traits| traits.rope = ramp);
+    model.set_rope_defaults(ramp);
     normed(model, |layer, attention| {
         let attention = AttentionSpec { gate: Some((Unary::SOFTPLUS, GateSpan::Head)), ..attention };
         Ok((

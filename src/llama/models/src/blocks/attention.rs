@@ -223,7 +223,7 @@ impl AttentionSpec {
 
     /// Attention whose keys and values come from the encoder.
     pub fn load_cross(&self, layer: &Scope<'_>) -> Result<CrossAttention> {
-        layer.declare(|traits| traits.cross_attention = true);
+        layer.require_encoder_output();
         let Attention { projections, head_sizes, scores, output, .. } = Self { cached: false, ..*self }.load(layer)?;
         let Projections::Split(matrices) = projections else { bail!("cross-attention cannot have a fused matrix") };
         Ok(CrossAttention { matrices, head_sizes, scores, output })

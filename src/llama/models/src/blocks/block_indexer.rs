@@ -23,7 +23,7 @@ impl BlockIndexer {
     pub fn load(layer: &Scope<'_>, norm: NormKind, rope: Rope) -> Result<Self> {
         let (own, dims, [heads, size, limit]) = (layer.within("indexer."), layer.hparams, selection::sizes(layer)?);
         ensure!(heads == layer.of(&dims.n_head_kv), "the indexer must have a head for each key head");
-        layer.declare(|traits| traits.sequences_apart = true);
+        layer.require_separate_seqs();
         let load = |matrix, name, heads| {
             anyhow::Ok((Linear::plain(&own, matrix, [dims.n_embd, heads * size])?, norm.load(&own, name, size)?))
         };
@@ -43,14 +43,13 @@ impl BlockIndexer {
 impl Selector for BlockIndexer {
     /// Without flash attention every key is picked, as in llama.cpp.
     fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, _: Tensor<'g>) {
-        let Some(view) = pass.host.cache(self.cache) else { return };
+        let Some(view) = pass.host.kv_layer(self.cache) else { return };
         let Self { size, run, limit, local, .. } = *self;
         let [q, k] = (self.projections)
             .map(|(matrix, norm)| (norm, self.rope).forward(pass, matrix.forward(pass, x).unflatten(0, size)));
         view.store_rows(pass, view.keys, k);
         for &span in &pass.key.spans[view.cache] {
-            let (runs, n_runs, group) =
-                (Runs { cache: view.cache, span, run }, span.n_columns.div_ceil(run), span.queries);
+            let (runs, n_runs, group) = (Runs { cache: view.cache, span, run }, span.n_kv.div_ceil(run), span.queries);
             let picked = (n_runs > limit && pass.options.flash_attention).then(|| {
                 let keys = runs.keys(pass, &view, n_runs * run).reshape([size, n_runs * run, 1, group.n_seqs]);
                 let past = runs.by_rank(pass, "inp_past_keys", n_runs * run, |rank, row| {

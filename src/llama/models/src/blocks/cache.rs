@@ -57,7 +57,7 @@ impl KvView<'_> {
         let source = pass.graph.import(source);
         let ([width, n_cells, n_streams, _], [_, cell, stream, _]) = (source.shape(), source.strides());
         let (first, n_columns, slices) = match span.columns {
-            Columns::Cells { stream } => (stream, span.n_columns, span.queries.n_seqs),
+            Columns::Cells { stream } => (stream, span.n_kv, span.queries.n_seqs),
             _ => (0, n_cells * n_streams, 1),
         };
         let head = source.ty().row_bytes(head_size);
@@ -77,7 +77,7 @@ impl KvView<'_> {
         };
         let source = pass.graph.import(source);
         let ([width, n_cells, ..], [element, _, stream, _]) = (source.shape(), source.strides());
-        let shape = [span.n_columns, head_size, width / head_size, span.queries.n_seqs];
+        let shape = [span.n_kv, head_size, width / head_size, span.queries.n_seqs];
         source.view(shape, [n_cells * element, head_size * n_cells * element, stream], first * stream)
     }
 }

@@ -29,7 +29,7 @@ impl Embedding {
     /// From a table that may have more rows than there are tokens.
     pub fn sized(model: &Scope<'_>, name: &str, rows: usize) -> Result<Self> {
         let tokens = model.at(Site::Input).weight(name, [model.hparams.n_embd, rows])?;
-        model.declare(|traits| traits.token_embd = Some(tokens));
+        model.set_token_embd(Some(tokens));
         Ok(Self { tokens, token_scale: 1.0, scale: 1.0, token_types: None, positions: None, norm: None })
     }
 
@@ -37,7 +37,7 @@ impl Embedding {
     pub fn with_positions(self, model: &Scope<'_>) -> Result<Self> {
         let table =
             model.at(Site::Input).weight("position_embd.weight", [model.hparams.n_embd, model.hparams.n_ctx_train])?;
-        model.declare(|traits| traits.position_limit = Some(model.hparams.n_ctx_train));
+        model.set_position_limit(model.hparams.n_ctx_train);
         Ok(Self { positions: Some(table), ..self })
     }
 
@@ -50,7 +50,7 @@ impl Embedding {
     /// The caller's vectors, with rows of zeros for tokens. They may be wider than the model.
     pub fn vectors<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
         let shape = [pass.traits.n_embd_inp, pass.n_tokens()];
-        pass.input("inp_embd", shape, |step, out| out.copy_from_slice(&step.batch.embd))
+        pass.input("inp_embd", shape, |step, out| out.copy_from_slice(&step.ubatch.embd))
     }
 
     /// Each entry's token, or 0 for a vector.
@@ -60,7 +60,7 @@ impl Embedding {
 
     /// A step that adds the `index`th part of each vector. An image encoder puts features for later layers there.
     pub fn deep_features(index: usize) -> impl Block {
-        step(move |pass, x| match pass.key.feed {
+        step(move |pass, x| match pass.key.input_kind {
             InputKind::Tokens => x,
             _ => x + Self::vectors(pass).narrow(0, index * x.dim(0), x.dim(0)),
         })
@@ -82,7 +82,7 @@ impl Embedding {
 
     pub fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Tensor<'g> {
         let vectors = || Self::vectors(pass).narrow(0, 0, pass.host.weight(self.tokens).shape()[0]);
-        let mut x = match pass.key.feed {
+        let mut x = match pass.key.input_kind {
             InputKind::Tokens => self.look_up(pass),
             InputKind::Embeddings => vectors().cont(),
             InputKind::Mixed => {

@@ -53,18 +53,18 @@ pub struct Indexer {
 
 impl Selector for Indexer {
     fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
-        let Some(cache) = pass.host.cache(self.cache) else { return };
+        let Some(cache) = pass.host.kv_layer(self.cache) else { return };
         let [q, k] = [self.queries.forward(pass, latent), self.keys.forward(pass, x).unflatten(0, self.size)]
             .map(|it| rotate(pass, self.rope.forward(pass, it), cache.key_rotation));
         cache.store(pass, k, k);
         let weights = self.head_weights.forward(pass, x) * ((self.size * q.dim(1)) as f32).sqrt().recip();
         for &span in &pass.key.spans[cache.cache] {
             // While there are no more keys than may be picked, every one is.
-            let picked = (span.n_columns > self.limit).then(|| {
+            let picked = (span.n_kv > self.limit).then(|| {
                 let (mask, group) =
                     (Sight::new(pass, span, Some(cache.cache), None).mask(pass, true, false), span.queries);
                 let keys = match span.columns {
-                    Columns::Listed => Runs { cache: cache.cache, span, run: 1 }.keys(pass, &cache, span.n_columns),
+                    Columns::Listed => Runs { cache: cache.cache, span, run: 1 }.keys(pass, &cache, span.n_kv),
                     _ => cache.read(pass, cache.keys, self.size, span).permute([0, 2, 1, 3]),
                 };
                 let weights = in_group(weights, group, 1).reshape([q.dim(1), group.n_seq_tokens, 1, group.n_seqs]);

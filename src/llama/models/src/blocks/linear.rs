@@ -110,7 +110,7 @@ impl Linear {
                 bias: Bias::Unusual.load(model, "output", [shape[1]])?,
             },
         };
-        model.declare(|traits| traits.head = [Some(head.weight), head.scale]);
+        model.set_output(head.weight, head.scale);
         Ok(head)
     }
 
@@ -154,11 +154,14 @@ impl Linear {
     /// By the matrix as the file has it.
     fn multiply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
         let product = chosen.map_or_else(|| pass.weight(self.weight).mul_mat(x), |it| it.product(pass, self.weight, x));
-        let product =
-            if pass.traits.wide_inputs.contains(&self.weight) { product.with_src_prec(ggml_prec::Q8) } else { product };
+        let product = if pass.traits.needs_q8_activations.contains(&self.weight) {
+            product.with_src_prec(ggml_prec::Q8)
+        } else {
+            product
+        };
         // NVFP4's factor comes afterwards, so its sums can be far larger than its results.
-        let wide_sums = pass.traits.wide_sums || pass.host.weight(self.weight).ty() == Type::NVFP4;
-        if wide_sums { product.with_acc_prec(ggml_prec::BF16) } else { product }
+        let overflows_f16 = pass.traits.arch.overflows_f16 || pass.host.weight(self.weight).ty() == Type::NVFP4;
+        if overflows_f16 { product.with_acc_prec(ggml_prec::BF16) } else { product }
     }
 
     /// From the product `y` of `x` to the result.

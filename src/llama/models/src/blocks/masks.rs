@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ggml_client::{Element, Tensor, f16};
 
-use crate::{BatchToken, Columns, GraphBuilder, InputSource, Lookahead, Position, Span, Swa, WindowAnchor};
+use crate::{BatchToken, Columns, GraphBuilder, InputSource, NonCausalLayers, Position, Span, Swa, SwaAnchor};
 
 /// Which entries of one sequence are hidden from each other, where there is no cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub(super) struct Sight {
     pub window: Option<Swa>,
     /// Whatever the context says.
     always_causal: bool,
-    anchor: WindowAnchor,
+    anchor: SwaAnchor,
     pub barrier: Barrier,
 }
 
@@ -72,24 +72,25 @@ impl Seen<'_> {
 
 impl Sight {
     pub fn new(pass: &GraphBuilder<'_>, span: Span, cache: Option<usize>, window: Option<Swa>) -> Self {
-        let always_causal = match pass.traits.lookahead {
-            Lookahead::All => false,
-            Lookahead::WithWindows => window.is_none(),
-            Lookahead::WithoutWindows => window.is_some(),
-            Lookahead::None => true,
+        let always_causal = match pass.traits.non_causal_layers {
+            NonCausalLayers::All => false,
+            NonCausalLayers::Swa => window.is_none(),
+            NonCausalLayers::Full => window.is_some(),
+            NonCausalLayers::None => true,
         };
-        Self { span, cache, window, always_causal, anchor: pass.traits.window_anchor, barrier: Barrier::Questions }
+        Self { span, cache, window, always_causal, anchor: pass.traits.swa_anchor, barrier: Barrier::Questions }
     }
 
     fn shape(&self) -> [usize; 4] {
-        [self.span.n_columns, self.span.queries.n_seq_tokens, 1, self.span.queries.n_seqs]
+        [self.span.n_kv, self.span.queries.n_seq_tokens, 1, self.span.queries.n_seqs]
     }
 
     /// `first` is the first entry of the query's sequence in the micro-batch.
     fn visible(&self, places: &[Position], [first, query]: [&BatchToken; 2], causal: bool) -> Range<usize> {
-        let place = if self.anchor == WindowAnchor::Block { first } else { query }.position();
-        let Range { mut start, end } = self.window.map_or(0..places.len(), |it| it.reach(places, place.pos.into()));
-        if self.anchor == WindowAnchor::QueryAndBlock && !causal {
+        let place = if self.anchor == SwaAnchor::Block { first } else { query }.position();
+        let Range { mut start, end } =
+            self.window.map_or(0..places.len(), |it| it.visible_range(places, place.pos.into()));
+        if self.anchor == SwaAnchor::QueryAndBlock && !causal {
             start = start.min(places.partition_point(|&key| key < first.position()));
         }
         let past = if causal { places.partition_point(|&key| key <= place) } else { end };
@@ -103,23 +104,25 @@ impl Sight {
         out: &mut [T],
         mut visit: impl FnMut(&[BatchToken], &BatchToken, Seen<'_>, &mut [T]),
     ) {
-        let mut rows = out.chunks_exact_mut(self.span.n_columns);
-        for slice in self.span.queries.n_seqs() {
-            let entries = &step.batch.tokens[slice];
+        let mut rows = out.chunks_exact_mut(self.span.n_kv);
+        for slice in self.span.queries.seq_ranges() {
+            let entries = &step.ubatch.tokens[slice];
             let own: Vec<Position> =
                 entries.iter().filter(|_| self.cache.is_none()).map(BatchToken::position).collect();
             let mut first = &entries[0];
             for (query, row) in entries.iter().zip(&mut rows) {
                 first = if first.seq_id() == query.seq_id() { first } else { query };
                 let history = self.cache.map(|cache| step.memory.history(cache, query.seq_id()));
-                let places = history.map_or(&own[..], |history| history.places);
+                let places = history.map_or(&own[..], |history| history.positions);
                 let seen = self.visible(places, [first, query], step.causal || self.always_causal);
                 let columns = match (history, self.span.columns) {
                     (Some(history), Columns::Listed) => {
                         let (skipped, lead) = history.listing(self.window, entries[0].positions[0]);
                         SeenColumns::From(lead + seen.start - skipped)
                     }
-                    (Some(history), _) if !history.straight => SeenColumns::Scattered(&history.cells[seen.clone()]),
+                    (Some(history), _) if !history.is_contiguous => {
+                        SeenColumns::Scattered(&history.cells[seen.clone()])
+                    }
                     _ => SeenColumns::From(seen.start),
                 };
                 visit(entries, query, Seen { places: &places[seen], columns }, row);
@@ -172,12 +175,12 @@ impl Sight {
 
     /// For [`Columns::Listed`]: the cell behind each column of each slice, or -1.
     pub fn rows<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_rows", [self.span.n_columns, self.span.queries.n_seqs], |_| -1)
+        self.list(pass, "attn_inp_kv_rows", [self.span.n_kv, self.span.queries.n_seqs], |_| -1)
     }
 
     /// The same as one row of indices, in which an empty column names the slice's first key.
     pub fn cells_to_gather<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_cells", [self.span.n_columns * self.span.queries.n_seqs, 1], |first| first)
+        self.list(pass, "attn_inp_kv_cells", [self.span.n_kv * self.span.queries.n_seqs, 1], |first| first)
     }
 
     /// `padding` is given a slice's first cell.
@@ -188,10 +191,10 @@ impl Sight {
         shape: [usize; 2],
         padding: fn(i32) -> i32,
     ) -> Option<Tensor<'g>> {
-        let (Span { queries, columns, n_columns }, cache) = (self.span, self.cache?);
+        let (Span { queries, columns, n_kv: n_columns }, cache) = (self.span, self.cache?);
         let fill = move |step: &InputSource<'_>, out: &mut [i32]| {
-            for (slice, list) in queries.n_seqs().zip(out.chunks_exact_mut(n_columns)) {
-                let first = &step.batch.tokens[slice.start];
+            for (slice, list) in queries.seq_ranges().zip(out.chunks_exact_mut(n_columns)) {
+                let first = &step.ubatch.tokens[slice.start];
                 let history = step.memory.history(cache, first.seq_id());
                 let (skipped, lead) = history.listing(self.window, first.positions[0]);
                 let row_of = |cell: u32| (history.stream_start + cell as usize) as i32;
@@ -209,8 +212,8 @@ impl Sight {
 pub(super) fn cross_mask<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
     let n_encoded = pass.key.n_encoded;
     pass.input("attn_inp_cross_mask", [n_encoded, pass.n_tokens()], move |step, out| {
-        for (query, row) in step.batch.tokens.iter().zip(out.chunks_exact_mut(n_encoded)) {
-            for (column, &owners) in row.iter_mut().zip(&step.encoded.sequences) {
+        for (query, row) in step.ubatch.tokens.iter().zip(out.chunks_exact_mut(n_encoded)) {
+            for (column, &owners) in row.iter_mut().zip(&step.encoded.seq_ids) {
                 *column = if owners.intersection(query.seq_ids).is_empty() { f16::NEG_INFINITY } else { f16::ZERO };
             }
         }

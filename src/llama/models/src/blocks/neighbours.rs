@@ -17,7 +17,7 @@ pub fn neighbours<'g>(
 ) -> Tensor<'g> {
     let (count, n, name) = (offsets.clone().count(), x.dim(1), format!("inp_neighbours_{offsets:?}"));
     let rows = pass.input(name, [count * n], move |step, out| {
-        let entries = &step.batch.tokens;
+        let entries = &step.ubatch.tokens;
         for (at, rows) in out.chunks_exact_mut(count).enumerate() {
             for (row, offset) in rows.iter_mut().zip(offsets.clone()) {
                 let hidden = |other: usize| {

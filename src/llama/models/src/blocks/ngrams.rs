@@ -37,7 +37,7 @@ impl NGrams {
         let (model, name) = (layer.shared().at(Site::Input), "per_layer_token_embd.weight");
         let table = model.weight(name, [size, model.shape(name).map_or(0, |shape| shape[1]).max(n_rows as usize)])?;
         model.read_lazily(table);
-        model.declare(|traits| traits.recalls_tokens = true);
+        model.require_past_tokens();
         let (multipliers, heads) =
             (multipliers[index * len..][..len].into(), heads[index * n_heads..][..n_heads].into());
         Ok(Some(Self { multipliers, heads, table, width: n_heads * size, index }))
@@ -53,7 +53,7 @@ impl NGrams {
         let rows =
             pass.input(format_args!("inp_ngrams_{}", self.index), [heads.len() * pass.n_tokens()], move |step, out| {
                 let (mut tokens, per_len) = (vec![0; multipliers.len()], heads.len() / (multipliers.len() - 1));
-                for (entry, rows) in step.batch.tokens.iter().zip(out.chunks_exact_mut(heads.len())) {
+                for (entry, rows) in step.ubatch.tokens.iter().zip(out.chunks_exact_mut(heads.len())) {
                     spell(step, entry, &mut tokens);
                     for (head, (row, &(start, count))) in rows.iter_mut().zip(heads.iter()).enumerate() {
                         let terms = tokens.iter().zip(multipliers.iter()).take(head / per_len + 2);

@@ -66,7 +66,7 @@ impl Block for NormKind {
             Self::Layer(epsilon) => x.norm(epsilon),
         };
         // With no weight to draw it, this node would run on the device of the layer before.
-        let home = pass.layer().and_then(|layer| pass.host.home(layer));
+        let home = pass.layer().and_then(|layer| pass.host.layer_device(layer));
         pass.name(home.map_or(normalised, |device| normalised.pin(device)), "norm")
     }
 }

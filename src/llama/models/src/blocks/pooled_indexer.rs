@@ -34,7 +34,7 @@ pub struct PooledIndexer {
 impl PooledIndexer {
     fn declare(layer: &Scope<'_>, run: usize, limit: usize, width: usize) -> Result<KvLayerId> {
         ensure!((1..=limit.min(256)).contains(&run), "the indexer cannot pick {limit} keys in runs of {run}");
-        layer.declare(|traits| traits.sequences_apart = true);
+        layer.require_separate_seqs();
         Ok(selection::index_cache(layer, (width, None), None, Rotation::Never))
     }
 
@@ -92,10 +92,10 @@ impl PooledIndexer {
         kept.set_rows(ingredients, cells).emit();
 
         let member = move |step: &InputSource<'_>, entry: usize, at: usize| {
-            let entry = &step.batch.tokens[entry];
+            let entry = &step.ubatch.tokens[entry];
             let history = step.memory.history(cache, entry.seq_id());
             let rank = (history.rank(entry.position()) + 1 + at).saturating_sub(run);
-            (history.stream_start as i32 + history.cells[rank] as i32, history.places[rank])
+            (history.stream_start as i32 + history.cells[rank] as i32, history.positions[rank])
         };
         let members = pass.input("inp_pool_members", [run * n], move |step, out| {
             (0..).zip(out).for_each(|(at, out)| *out = member(step, at / run, at % run).0);
@@ -124,7 +124,7 @@ impl PooledIndexer {
 
 impl Selector for PooledIndexer {
     fn select<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, latent: Tensor<'g>) {
-        let Some(view) = pass.host.cache(self.cache) else { return };
+        let Some(view) = pass.host.kv_layer(self.cache) else { return };
         let (&Self { size, run, limit, sees_tail, .. }, pooled) = (self, self.pool(pass, &view, x));
         let q = self.queries.forward(pass, latent).unflatten(0, size);
         let (q, weights) = match &self.pooling {
@@ -137,7 +137,7 @@ impl Selector for PooledIndexer {
             ),
         };
         for &span in &pass.key.spans[view.cache] {
-            let (runs, n_runs, group) = (Runs { cache: view.cache, span, run }, span.n_columns / run + 1, span.queries);
+            let (runs, n_runs, group) = (Runs { cache: view.cache, span, run }, span.n_kv / run + 1, span.queries);
             let picked = (n_runs > limit + 1 || !sees_tail).then(|| {
                 let keys = pooled.get_rows(runs.cells(pass, n_runs, move |at| (at + 1) * run - 1));
                 let complete = runs.by_rank(pass, "inp_complete_runs", n_runs, move |rank, row| {

@@ -131,7 +131,7 @@ pub struct RowSum {
 /// the bits depend neither on where the batch is cut nor on the other sequences.
 fn means<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
     let order =
-        pass.input("inp_mean", [pass.n_tokens()], |step, out| out.copy_from_slice(&output_rows(&step.batch.outputs)));
+        pass.input("inp_mean", [pass.n_tokens()], |step, out| out.copy_from_slice(&output_rows(&step.ubatch.outputs)));
     let by_slice = hidden.get_rows(order);
     let width = hidden.dim(0);
     let sum = |&group: &SeqGroup| {
@@ -147,8 +147,8 @@ fn means<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
     let sums = pass.key.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
     pass.sums.set(Some(sums.output()));
     let shares = pass.input("inp_mean_share", [1, sums.dim(1)], |step, out| {
-        for (share, slice) in out.iter_mut().zip(step.batch.seq_ranges()) {
-            let earlier = step.sums.get(&step.batch.tokens[slice.start].seq_id()).map_or(0, |sum| sum.n_rows);
+        for (share, slice) in out.iter_mut().zip(step.ubatch.seq_ranges()) {
+            let earlier = step.sums.get(&step.ubatch.tokens[slice.start].seq_id()).map_or(0, |sum| sum.n_rows);
             *share = ((earlier + slice.len()) as f32).recip();
         }
     });
@@ -159,9 +159,9 @@ fn ends<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Te
     let n_slices = pass.key.groups.iter().map(|group| group.n_seqs).sum();
     hidden.get_rows(pass.input("inp_cls", [n_slices], move |step, out| {
         let (rows, last) =
-            (output_rows(&step.batch.outputs), pooling == Pooling::Last || pooling == Pooling::Rank && step.causal);
+            (output_rows(&step.ubatch.outputs), pooling == Pooling::Last || pooling == Pooling::Rank && step.causal);
         out.iter_mut()
-            .zip(step.batch.seq_ranges())
+            .zip(step.ubatch.seq_ranges())
             .for_each(|(out, slice)| *out = rows[if last { slice.end - 1 } else { slice.start }]);
     }))
 }

@@ -31,7 +31,7 @@ impl State {
     }
 
     fn stored<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
-        pass.host.state(self.0).map(|table| pass.graph.import(table).narrow(0, self.0.offset, self.0.width))
+        pass.host.recurrent_state(self.0).map(|table| pass.graph.import(table).narrow(0, self.0.offset, self.0.width))
     }
 
     /// A table of states, and the row that each of a group's sequences starts from.
@@ -39,8 +39,8 @@ impl State {
         let stored = self.stored(pass);
         let kept = stored.is_some();
         let rows = pass.input(format_args!("inp_state_from_{}", group.first), [group.n_seqs], move |step, out| {
-            for (out, slice) in out.iter_mut().zip(group.n_seqs()) {
-                *out = if kept { step.memory.state_row(step.batch.tokens[slice.start].seq_id()) as i32 } else { 0 };
+            for (out, slice) in out.iter_mut().zip(group.seq_ranges()) {
+                *out = if kept { step.memory.state_row(step.ubatch.tokens[slice.start].seq_id()) as i32 } else { 0 };
             }
         });
         [stored.unwrap_or_else(|| pass.graph.filled([self.0.width, 1], 0.0)), rows]
@@ -63,8 +63,8 @@ impl State {
             let count = Self::snapshots(pass, group) * group.n_seqs;
             let rows = pass.input(format_args!("inp_state_to_{}", group.first), [count], move |step, out| {
                 for (back, rows) in out.chunks_exact_mut(group.n_seqs).enumerate() {
-                    for (row, slice) in rows.iter_mut().zip(group.n_seqs()) {
-                        *row = (step.memory.next_state_row(step.batch.tokens[slice.start].seq_id()) + back) as i64;
+                    for (row, slice) in rows.iter_mut().zip(group.seq_ranges()) {
+                        *row = (step.memory.next_state_row(step.ubatch.tokens[slice.start].seq_id()) + back) as i64;
                     }
                 }
             });

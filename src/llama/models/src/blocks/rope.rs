@@ -70,7 +70,7 @@ impl Rope {
             Some("zyxt") if mode as i32 & GGML_ROPE_TYPE_MROPE != 0 => true,
             Some(other) => bail!("this model's RoPE sections cannot be in the order '{other}'"),
         };
-        layer.declare(|traits| (traits.rope_mode, traits.swapped_sections) = (Some(mode as i32), swapped));
+        layer.set_rope_mode(mode as i32, swapped);
         let load = |name| shared.shape(name).map(|[len, ..]| shared.weight(name, [len])).transpose();
         let (common, short, long) =
             (load("rope_freqs.weight")?, load("rope_factors_short.weight")?, load("rope_factors_long.weight")?);

@@ -22,7 +22,7 @@ impl RelativeBias {
     pub fn load(layer: &Scope<'_>, bidirectional: bool) -> Result<Option<Self>> {
         let buckets = layer.keys.get("attention.relative_buckets_count")?;
         ensure!(buckets >= 4, "relative attention needs 4 buckets or more, not {buckets}");
-        layer.declare(|traits| traits.explicit_scores = true);
+        layer.require_unfused_scores();
         let table = layer.optional("attn_rel_b.weight", [layer.of(&layer.hparams.n_head), buckets])?;
         Ok(table.map(|table| Self { table, buckets, bidirectional }))
     }
@@ -123,7 +123,7 @@ impl Scores {
 
     /// Puts keys and values in the cache, for later queries.
     pub fn store<'g>(&self, pass: &GraphBuilder<'g>, [k, v]: [Tensor<'g>; 2]) {
-        let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else { return };
+        let Some(cache) = self.cache.and_then(|slot| pass.host.kv_layer(slot)) else { return };
         let [key_scale, value_scale] = self.scales(pass, &cache);
         // Emitted together with the queries, the three stay in one run of nodes on their device.
         let v = rotate(pass, value_scale.map_or(v, |scale| v / scale), cache.value_rotation).emit();
@@ -143,7 +143,7 @@ impl Scores {
         [q, k]: [Tensor<'g>; 2],
         more: impl Fn(Span) -> Option<[Tensor<'g>; 2]>,
     ) -> Tensor<'g> {
-        let Some(cache) = self.cache.and_then(|slot| pass.host.cache(slot)) else {
+        let Some(cache) = self.cache.and_then(|slot| pass.host.kv_layer(slot)) else {
             return self.attend(pass, [q, k, k]);
         };
         self.store(pass, [k, k]);
@@ -172,7 +172,7 @@ impl Scores {
         let keys = rotate(pass, keys, cache.key_rotation);
         let keys = key_scale.map_or(keys, |scale| keys * scale);
         let ty = if self.fused(pass) || cache.keys.ty() == Type::F16 { Type::F16 } else { Type::F32 };
-        keys.cast(ty).reshape([size, sight.span.n_columns, 1, sight.span.queries.n_seqs])
+        keys.cast(ty).reshape([size, sight.span.n_kv, 1, sight.span.queries.n_seqs])
     }
 
     fn fused(&self, pass: &GraphBuilder<'_>) -> bool {
@@ -182,7 +182,7 @@ impl Scores {
     /// All three are `[head size, heads, entries]`. The result is `[value size * heads, entries]`.
     /// If the cache keeps no values, they must be the first elements of the keys.
     pub fn attend<'g>(&self, pass: &GraphBuilder<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
-        match self.cache.map(|slot| (slot, pass.host.cache(slot))) {
+        match self.cache.map(|slot| (slot, pass.host.kv_layer(slot))) {
             Some((_, Some(cache))) => self.through_cache(pass, &cache, q, Some([k, v]), v.dim(0)),
             Some((slot, None)) => {
                 pass.remember(format_args!("keys {}", slot.0), k);
@@ -196,7 +196,7 @@ impl Scores {
     /// Attends to the keys and values of the earlier layer whose cache this is.
     pub fn attend_again<'g>(&self, pass: &GraphBuilder<'g>, q: Tensor<'g>, value_size: usize) -> Tensor<'g> {
         let slot = self.cache.unwrap_or_else(|| pass.graph.fail("the layer has no keys of its own and no cache"));
-        match pass.host.cache(slot) {
+        match pass.host.kv_layer(slot) {
             Some(cache) => self.through_cache(pass, &cache, q, None, value_size),
             None => {
                 let [k, v] = ["keys", "values"].map(|part| pass.recall(format_args!("{part} {}", slot.0)));
@@ -207,7 +207,7 @@ impl Scores {
 
     fn without_cache<'g>(&self, pass: &GraphBuilder<'g>, [q, k, v]: [Tensor<'g>; 3]) -> Tensor<'g> {
         let [k, v] = [k, v].map(|x| if self.fused(pass) { x.cast(Type::F16) } else { x });
-        let span = |&queries: &SeqGroup| Span { queries, columns: Columns::Entries, n_columns: queries.n_seq_tokens };
+        let span = |&queries: &SeqGroup| Span { queries, columns: Columns::Ubatch, n_kv: queries.n_seq_tokens };
         let spans = pass.key.groups.iter().map(span);
         let mixed = self
             .each_span(pass, q, None, spans, |span| (slices_of(k, span.queries), slices_of(v, span.queries), false));

@@ -116,7 +116,7 @@ impl Runs {
 
     /// From a mask `[runs, queries, heads, slices]` to the one with a column for each key.
     pub fn widen<'g>(self, pass: &GraphBuilder<'g>, mask: Tensor<'g>) -> Tensor<'g> {
-        let ([n_runs, queries, heads, slices], n_columns) = (mask.shape(), self.span.n_columns);
+        let ([n_runs, queries, heads, slices], n_columns) = (mask.shape(), self.span.n_kv);
         let runs = pass.per_seq("inp_run_of_cell", self.span.queries, n_columns, move |step, entries, out| {
             out.fill(0);
             for (rank, &cell) in step.memory.history(self.cache, entries[0].seq_id()).cells.iter().enumerate() {

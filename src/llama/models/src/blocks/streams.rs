@@ -13,7 +13,7 @@ pub fn stream_mean(x: Tensor<'_>, streams: usize) -> Tensor<'_> {
 /// Declares the file's number of streams, and returns it with the step that starts each as a copy of the embedding.
 pub fn spread_streams(model: &Scope<'_>) -> Result<(usize, impl Block + use<>)> {
     let streams = model.size("hyper_connection.count")?;
-    model.declare(|traits| traits.streams = Some(streams));
+    model.set_n_residual_streams(streams);
     Ok((streams, step(move |_, x| x.repeat([streams * x.dim(0), x.dim(1)]))))
 }
 

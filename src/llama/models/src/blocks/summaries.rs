@@ -48,9 +48,9 @@ impl Summaries {
         ingredients: [Tensor<'g>; 2],
         finish: impl Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
     ) {
-        let Some(view) = pass.host.summary(self.slot) else {
+        let Some(view) = pass.host.compressed_kv(self.slot) else {
             // A graph without a memory shows where the weights are used.
-            let size = self.kind.ingredient_width * self.kind.ratio / self.kind.reach;
+            let size = self.kind.state_width * self.kind.ratio / self.kind.n_sources;
             finish((ingredients[0] + ingredients[1]).narrow(0, 0, size), pass.positions()).emit();
             return;
         };
@@ -70,10 +70,10 @@ impl Summaries {
         finish: &dyn Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
     ) {
         let (
-            Compression { ratio: run, reach, ingredient_width: width },
+            Compression { ratio: run, n_sources: reach, state_width: width },
             SeqGroup { n_seqs: slices, n_seq_tokens: len, .. },
         ) = (self.kind, group);
-        let (n_rows, ring, room) = (len.div_ceil(run), view.rings[0].shape()[1], view.rows.shape()[1]);
+        let (n_rows, ring, room) = (len.div_ceil(run), view.compressor_states[0].shape()[1], view.rows.shape()[1]);
         let input = |name: &str, count, value: Box<dyn Fn(usize, usize, usize) -> usize + Send>| {
             pass.per_seq(
                 format_args!("inp_{name}_{run}_{reach}"),
@@ -107,7 +107,7 @@ impl Summaries {
             Box::new(move |sequence, start, at| sequence * ring + (start + len - n_kept + at) % ring),
         );
         let [values, logits] = [0, 1].map(|part| {
-            let table = pass.graph.import(view.rings[part]);
+            let table = pass.graph.import(view.compressor_states[part]);
             let (table, own) =
                 (table.reshape([width, table.n_elements() / width]), super::in_group(ingredients[part], group, 1));
             let all = table.get_rows(earlier).unflatten(1, reach).concat(own, 1).emit();
@@ -138,8 +138,8 @@ impl Summaries {
         let group = span.queries;
         // The cache without a window has the same nodes, and every token.
         let whole = pass.key.spans[0].iter().find(|it| it.queries == group);
-        let (Some(view), Some(&Span { columns: Columns::Cells { stream }, n_columns: n_tokens, .. })) =
-            (pass.host.summary(self.slot), whole)
+        let (Some(view), Some(&Span { columns: Columns::Cells { stream }, n_kv: n_tokens, .. })) =
+            (pass.host.compressed_kv(self.slot), whole)
         else {
             pass.graph.fail("summaries are read by sequence")
         };
@@ -162,16 +162,16 @@ impl Summaries {
     }
 
     pub fn are_kept(self, pass: &GraphBuilder<'_>) -> bool {
-        pass.host.summary(self.slot).is_some()
+        pass.host.compressed_kv(self.slot).is_some()
     }
 
     /// Rotates as the rows were.
     pub fn rotate<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        rotate(pass, x, pass.host.summary(self.slot).and_then(|view| view.rotation))
+        rotate(pass, x, pass.host.compressed_kv(self.slot).and_then(|view| view.rotation))
     }
 
     /// Rows, or parts of them, neither quantized nor rotated.
     pub fn plain<'g>(self, pass: &GraphBuilder<'g>, rows: Tensor<'g>) -> Tensor<'g> {
-        plain_keys(pass, rows, pass.host.summary(self.slot).and_then(|view| view.rotation))
+        plain_keys(pass, rows, pass.host.compressed_kv(self.slot).and_then(|view| view.rotation))
     }
 }

@@ -22,7 +22,7 @@ impl Windows {
 
     /// Of each `period` layers, the first or the last sees all. A file may have another period, or list the layers.
     pub fn new(model: &Scope<'_>, window: Option<Swa>, period: usize, first_sees_all: bool) -> Result<Self> {
-        model.declare(|traits| traits.swa = window);
+        model.set_swa(window);
         let windowed: Vec<bool> = match model.keys.list(PATTERN)? {
             Some(listed) => listed,
             None => {

@@ -46,10 +46,10 @@ impl Links {
         let has_predictor = model.body().is_ok_and(|body| body.network(true).traits.is_mtp);
         ensure!(params.is_mtp || !traits.is_mtp, "the file has only layers for multi-token prediction");
         ensure!(
-            !params.is_mtp || has_predictor || traits.draft.borrows_memory,
+            !params.is_mtp || has_predictor || traits.draft.borrows_kv_cache,
             "the model has no layers for multi-token prediction, or was loaded without load_mtp"
         );
-        let needed = traits.draft.borrows_weights || traits.draft.borrows_memory;
+        let needed = traits.draft.borrows_weights || traits.draft.borrows_kv_cache;
         ensure!(
             params.target.is_some() || !needed,
             "this {name} model needs its target's context as ctx_other (a tool that fits memory goes on without)"
@@ -68,8 +68,8 @@ impl Links {
         let weight = match what {
             TargetTensor::DeviceTable => return self.borrowed.as_ref(),
             TargetTensor::TokenEmbd => traits()?.token_embd,
-            TargetTensor::Output => traits()?.head[0],
-            TargetTensor::OutputScale => traits()?.head[1],
+            TargetTensor::Output => traits()?.output,
+            TargetTensor::OutputScale => traits()?.output_scale,
         };
         // A draft would not undo a transform that is folded in.
         let weight = weight.filter(|weight| traits().is_some_and(|traits| !traits.folds.contains_key(weight)));
@@ -95,7 +95,7 @@ impl Context {
 
     /// Whether its memory is the target's, which it never changes.
     pub fn borrows_memory(&self) -> bool {
-        self.model.traits.draft.borrows_memory
+        self.model.traits.draft.borrows_kv_cache
     }
 
     /// Runs `work`, with the target's memory in this context's hands if it attends to that.
@@ -107,7 +107,7 @@ impl Context {
                     && [false, true].iter().all(|&it| memory.last_slot(it).is_some())
             });
             ensure!(
-                fits && target.model.traits.swa == self.model.traits.swa,
+                fits && target.model.traits.memory.swa == self.model.traits.memory.swa,
                 "the target's cache is not the draft's kind"
             );
             target.apply_shifts()?;

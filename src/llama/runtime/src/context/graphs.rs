@@ -49,28 +49,28 @@ impl Host for Resources<'_> {
         self.adapters.control_vector(layer)
     }
 
-    fn cache(&self, slot: KvLayerId) -> Option<KvView<'_>> {
-        let borrowed = self.body.definition.traits.draft.borrows_memory;
+    fn kv_layer(&self, slot: KvLayerId) -> Option<KvView<'_>> {
+        let borrowed = self.body.definition.traits.draft.borrows_kv_cache;
         Some(self.memory?.view(if borrowed { self.memory?.last_slot(slot.0 == 1)? } else { slot }))
     }
 
-    fn summary(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
+    fn compressed_kv(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
         self.memory?.summary(slot)
     }
 
-    fn shelf(&self, shelf: DeviceTable) -> Option<&Stored> {
+    fn device_table(&self, shelf: DeviceTable) -> Option<&Stored> {
         self.links.shelves[shelf as usize].as_ref()
     }
 
-    fn lent(&self, what: TargetTensor) -> Option<&Stored> {
+    fn target_tensor(&self, what: TargetTensor) -> Option<&Stored> {
         self.links.lent(what)
     }
 
-    fn state(&self, slot: StateSlot) -> Option<&Stored> {
+    fn recurrent_state(&self, slot: StateSlot) -> Option<&Stored> {
         self.memory?.state(slot)
     }
 
-    fn home(&self, layer: usize) -> Option<Device> {
+    fn layer_device(&self, layer: usize) -> Option<Device> {
         self.pin.then(|| self.body.devices.home(Site::Layer(layer)))
     }
 
@@ -93,7 +93,7 @@ impl MemoryView for NoMemory {
     }
 
     fn history(&self, _: usize, _: usize) -> History<'_> {
-        History { places: &[], cells: &[], straight: true, stream_start: 0 }
+        History { positions: &[], cells: &[], is_contiguous: true, stream_start: 0 }
     }
 
     fn token_before(&self, _: &BatchToken, _: usize) -> Option<Option<i32>> {
@@ -148,14 +148,14 @@ impl Context {
             false if batch.tokens.iter().all(|entry| entry.token.is_none()) => InputKind::Embeddings,
             false => InputKind::Mixed,
         };
-        let n_encoded = if stage == Stage::Decode { self.encoded.sequences.len() } else { 0 };
+        let n_encoded = if stage == Stage::Decode { self.encoded.seq_ids.len() } else { 0 };
         let (n_tokens, n_outputs, groups) = (batch.tokens.len(), batch.outputs.len(), batch.groups.clone());
         let carried = match batch.tokens[0].row {
             Some(_) => Carried::Rows,
             None if batch.states.is_empty() => Carried::Nothing,
             None => Carried::Values,
         };
-        GraphKey { stage, feed, carried, n_tokens, n_outputs, groups, spans, n_encoded }
+        GraphKey { stage, input_kind: feed, carried, n_tokens, n_outputs, groups, spans, n_encoded }
     }
 
     /// Makes sure that the scheduler holds the graph for a micro-batch.

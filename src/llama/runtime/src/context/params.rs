@@ -96,7 +96,7 @@ impl ContextParams {
         if !self.type_v.is_quantized() {
             return Ok(self.flash_attention);
         }
-        let possible = self.flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention;
+        let possible = self.flash_attention != FlashAttention::Off && model.traits.arch.supports_flash_attn;
         ensure!(possible, "a cache of {} values needs flash attention", self.type_v);
         Ok(FlashAttention::On)
     }

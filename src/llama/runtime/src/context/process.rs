@@ -155,7 +155,7 @@ impl Context {
             sequences.iter().try_for_each(|sequence| memory.check_intact(sequence))?;
         }
         if stage == Stage::Decode && self.model.traits.cross_attention {
-            let encoded = |sequence| self.encoded.sequences.iter().any(|owners| owners.contains(sequence));
+            let encoded = |sequence| self.encoded.seq_ids.iter().any(|owners| owners.contains(sequence));
             let mut slices = batch.tokens().chunk_by(|a, b| a.seq_ids == b.seq_ids);
             ensure!(
                 slices.all(|run| run[0].seq_ids.iter().any(encoded)),
@@ -208,7 +208,7 @@ impl Context {
         let loaded = self.loaded.as_ref().expect("the micro-batch was prepared");
         let memory = self.memory.as_ref().map_or(&NoMemory as &dyn MemoryView, |memory| memory);
         let step = InputSource {
-            batch,
+            ubatch: batch,
             causal: self.causal && stage == Stage::Decode,
             memory,
             encoded: &self.encoded,
@@ -222,7 +222,7 @@ impl Context {
 
         if let Some(port) = loaded.ports.encoded {
             let sequences = batch.outputs.iter().map(|&entry| batch.tokens[entry].seq_ids).collect();
-            self.encoded = Encoded { rows: self.scheduler.read(port)?, sequences };
+            self.encoded = Encoded { rows: self.scheduler.read(port)?, seq_ids: sequences };
         }
         self.outputs.collect(&mut self.scheduler, loaded, batch, &self.options)?;
         Ok(self.scheduler.backends().status()?)

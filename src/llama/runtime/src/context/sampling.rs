@@ -74,7 +74,7 @@ impl Context {
 
     /// An encoder gives no logits.
     fn samples(&self, stage: Stage) -> bool {
-        !self.samplers.is_empty() && (stage == Stage::Decode || !self.traits().has_encoder)
+        !self.samplers.is_empty() && (stage == Stage::Decode || !self.traits().arch.has_encoder)
     }
 
     /// For each output, the sequence whose sampler reads it.

@@ -39,14 +39,14 @@ fn start_backends(model: &Model, target: Option<&Model>) -> Result<Backends> {
 
 impl Context {
     pub fn new(model: Arc<Model>, params: &ContextParams) -> Result<Self> {
-        let causal = params.causal.unwrap_or(model.hparams.causal && !model.traits.bidirectional);
+        let causal = params.causal.unwrap_or(model.hparams.causal && !model.traits.arch.is_bidirectional);
         let sizes = params.sizes.resolve(model.n_ctx_train(), causal, params.kv_unified)?;
         let flash_attention = params.flash_attention_for(&model)?;
         let links = Links::new(&model, params)?;
-        let rollback = if model.traits.supports_rollback { params.n_rs_seq } else { 0 };
+        let rollback = if model.traits.memory.supports_rollback { params.n_rs_seq } else { 0 };
         ensure!(rollback <= MAX_ROLLBACK, "n_rs_seq is {rollback}, and at most {MAX_ROLLBACK} are possible");
         let options = Options {
-            flash_attention: flash_attention != FlashAttention::Off && !model.traits.lacks_flash_attention,
+            flash_attention: flash_attention != FlashAttention::Off && model.traits.arch.supports_flash_attn,
             embeddings: params.embeddings,
             pooling: params.pooling.or(model.hparams.pooling).unwrap_or(Pooling::None),
             n_ctx_seq: sizes.n_ctx_seq,
@@ -127,7 +127,7 @@ impl Context {
     fn make_memory(&mut self, params: &ContextParams, asked: FlashAttention) -> Result<()> {
         let (model, sizes) = (self.model.clone(), self.sizes);
         let body = model.body()?;
-        let window = model.traits.swa.filter(|_| !params.swa_full);
+        let window = model.traits.memory.swa.filter(|_| !params.swa_full);
         let sharers = if params.kv_unified { sizes.n_seq_max } else { 1 };
         let window_capacity =
             window.map_or(sizes.n_ctx_seq, |it| sizes.n_ctx_seq.min(it.size() * sharers + sizes.n_ubatch));
@@ -141,7 +141,7 @@ impl Context {
             key_type: params.type_k,
             value_type: params.type_v,
             transposed: false,
-            listable: self.options.flash_attention && !model.traits.explicit_scores,
+            listable: self.options.flash_attention && !model.traits.memory.unfused_scores,
             rotate: model.rotates_cache.load(Ordering::Relaxed),
             offload: params.offload_kqv,
             no_alloc: true,
@@ -209,7 +209,7 @@ impl Context {
     /// Sizes the compute buffers, so that a lack of memory shows now and not in the middle of a prompt.
     fn reserve(&mut self) -> Result<()> {
         let Sizes { n_ctx_seq: sequence, n_ubatch: micro_batch, n_outputs_max: outputs, .. } = self.sizes;
-        let encoder = (self.model.traits.has_encoder && self.memory.is_some()).then_some(Stage::Encode);
+        let encoder = (self.model.traits.arch.has_encoder && self.memory.is_some()).then_some(Stage::Encode);
         let mut n_nodes = 0;
         for stage in encoder.into_iter().chain([self.main_stage()]) {
             let graph = self.widest_graph(stage, micro_batch.min(sequence), outputs)?;

@@ -31,7 +31,7 @@ impl Context {
     /// No other thread may be using the model, now or while it is trained.
     pub unsafe fn start_training(&mut self, params: &TrainingParams<'_>) -> Result<()> {
         ensure!(self.trainer.is_none(), "training has been set up already");
-        ensure!(self.memory.is_some() && !self.model.traits.has_encoder, "only a decoder can be trained");
+        ensure!(self.memory.is_some() && !self.model.traits.arch.has_encoder, "only a decoder can be trained");
         ensure!(!self.memory.iter().any(crate::Memory::is_recurrent), "recurrent layers cannot be trained");
         let example_len = if params.example_len == 0 { self.sizes.n_ctx_seq } else { params.example_len };
         let batch_len = self.sizes.n_batch.min(example_len);
@@ -135,7 +135,13 @@ impl Context {
         })?;
 
         let memory = self.memory.as_ref().map_or(&NoMemory as &dyn MemoryView, |memory| memory);
-        let step = InputSource { batch, causal: self.causal, memory, encoded: &self.encoded, sums: &self.outputs.sums };
+        let step = InputSource {
+            ubatch: batch,
+            causal: self.causal,
+            memory,
+            encoded: &self.encoded,
+            sums: &self.outputs.sums,
+        };
         let fill = |scheduler: &mut Scheduler| ports.inputs.iter().for_each(|fill| fill(scheduler, &step));
         let logits = ports.logits.context("the model gives no logits")?;
         let optimizer = &mut self.trainer.as_mut().expect("its sizes were known").optimizer;

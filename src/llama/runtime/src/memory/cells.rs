@@ -135,9 +135,9 @@ impl Cells {
     pub fn history(&self, sequence: usize) -> History<'_> {
         let Track { places, cells, n_straight } = &self.tracks[sequence];
         History {
-            places,
+            positions: places,
             cells,
-            straight: *n_straight == cells.len(),
+            is_contiguous: *n_straight == cells.len(),
             stream_start: self.stream_of(sequence) * self.capacity,
         }
     }
@@ -155,7 +155,7 @@ impl Cells {
     /// How many of a sequence's first cells no token from its last on can see.
     pub fn n_expired(&self, sequence: usize) -> usize {
         let places = &self.tracks[sequence].places;
-        self.window.zip(places.last()).map_or(0, |(window, last)| window.reach(places, last.pos.into()).start)
+        self.window.zip(places.last()).map_or(0, |(window, last)| window.visible_range(places, last.pos.into()).start)
     }
 
     /// Frees cells until a stream has `needed`, by forgetting as few expired tokens as it can.
@@ -308,7 +308,7 @@ mod tests {
         cells.move_tokens(1, &(0..9), |position| position - 2);
         cells.move_tokens(1, &(2..9), |position| position / 2);
         assert_eq!(cells.shifts(), [(10, -2), (11, -2), (12, -3), (13, -4)]);
-        assert_eq!((cells.positions(1), cells.history(1).straight), (Some(0..=1), false));
+        assert_eq!((cells.positions(1), cells.history(1).is_contiguous), (Some(0..=1), false));
     }
 
     #[test]
@@ -333,9 +333,9 @@ mod tests {
             for sequence in 0..4 {
                 let history = cells.history(sequence);
                 assert_eq!(history.cells.len(), stream.iter().filter(|cell| cell.owners.contains(sequence)).count());
-                assert!(history.cells.iter().map(|&index| &stream[index as usize].place).eq(history.places));
-                assert!(history.places.is_sorted() && history.places.iter().all(|place| place.pos >= 0));
-                assert_eq!(history.straight, history.cells.iter().copied().eq(0..history.cells.len() as u32));
+                assert!(history.cells.iter().map(|&index| &stream[index as usize].place).eq(history.positions));
+                assert!(history.positions.is_sorted() && history.positions.iter().all(|place| place.pos >= 0));
+                assert_eq!(history.is_contiguous, history.cells.iter().copied().eq(0..history.cells.len() as u32));
             }
         }
     }

@@ -95,15 +95,17 @@ impl Memory {
         };
         let recurrent: Vec<_> = network.recurrent_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
         let summarized: Vec<_> = network.compressed_kv_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let summaries = (!traits.compressions.is_empty())
-            .then(|| Summaries::new(&traits.compressions, &summarized, params))
+        let summaries = (!traits.memory.compressions.is_empty())
+            .then(|| Summaries::new(&traits.memory.compressions, &summarized, params))
             .transpose()?;
         let states = (!recurrent.is_empty() || summaries.is_some())
             .then(|| States::new(&recurrent, n_layers, params))
             .transpose()?;
-        let mut kinds = match traits.swa {
+        let mut kinds = match traits.memory.swa {
             _ if wanted.is_empty() => Vec::new(),
-            Some(_) if !traits.single_cache => vec![(params.capacity, None), (params.window_capacity, traits.swa)],
+            Some(_) if !traits.memory.all_layers_swa => {
+                vec![(params.capacity, None), (params.window_capacity, traits.memory.swa)]
+            }
             window => vec![(params.capacity, window)],
         };
         if wanted.iter().any(|layer| layer.is_indexer) {
@@ -132,11 +134,11 @@ impl Memory {
             stale: Stale::default(),
             span_rules: SpanRules {
                 listable: params.listable,
-                sequences_apart: traits.sequences_apart,
-                gathers_window: traits.gathers_window,
+                sequences_apart: traits.memory.separate_seqs,
+                gathers_window: traits.memory.gathers_swa_keys,
             },
             exposed: false,
-            saves_tokens: spatial || traits.recalls_tokens,
+            saves_tokens: spatial || traits.memory.reads_past_tokens,
             unified: wanted.is_empty() || n_streams == 1,
             spatial,
         }))

@@ -25,9 +25,9 @@ impl Cells {
             Some(window) => {
                 // A list starts with up to `PADDING` empty columns.
                 let n_keys = self.capacity.min(window.size() + queries.n_seq_tokens);
-                Span { queries, columns: Columns::Listed, n_columns: n_keys.next_multiple_of(PADDING) + PADDING }
+                Span { queries, columns: Columns::Listed, n_kv: n_keys.next_multiple_of(PADDING) + PADDING }
             }
-            None => Span { queries, columns, n_columns: self.capacity },
+            None => Span { queries, columns, n_kv: self.capacity },
         }
     }
 
@@ -37,11 +37,11 @@ impl Cells {
         if !listable && !sequences_apart && !gathers_window && self.n_streams() == 1 {
             let queries = SeqGroup { first: 0, n_seqs: 1, n_seq_tokens: batch.tokens.len() };
             let n_columns = self.stream(0).len().max(1).next_multiple_of(PADDING);
-            return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_columns }];
+            return vec![Span { queries, columns: Columns::Cells { stream: 0 }, n_kv: n_columns }];
         }
         let mut spans = Vec::new();
         for &group in &batch.groups {
-            let leaders: Vec<&BatchToken> = group.n_seqs().map(|slice| &batch.tokens[slice.start]).collect();
+            let leaders: Vec<&BatchToken> = group.seq_ranges().map(|slice| &batch.tokens[slice.start]).collect();
             let adjacent =
                 |a: &&BatchToken, b: &&BatchToken| self.stream_of(a.seq_id()) + 1 == self.stream_of(b.seq_id());
             let in_place = leaders.is_sorted_by(adjacent) && leaders.iter().all(|leader| self.lies_as_listed(leader));
@@ -50,7 +50,7 @@ impl Cells {
                 spans.push(Span {
                     queries: group,
                     columns: Columns::Listed,
-                    n_columns: longest.max(1).next_multiple_of(PADDING),
+                    n_kv: longest.max(1).next_multiple_of(PADDING),
                 });
                 continue;
             }
@@ -63,7 +63,7 @@ impl Cells {
                     let stream = self.stream_of(run[0].seq_id());
                     (Columns::Cells { stream }, run.iter().map(|leader| self.extent(leader.seq_id())).max())
                 };
-                spans.push(Span { queries, columns, n_columns: longest.unwrap_or(0).max(1).next_multiple_of(PADDING) });
+                spans.push(Span { queries, columns, n_kv: longest.unwrap_or(0).max(1).next_multiple_of(PADDING) });
                 first += queries.n_tokens();
             }
         }
@@ -74,7 +74,7 @@ impl Cells {
     fn lies_as_listed(&self, leader: &BatchToken) -> bool {
         let history = self.history(leader.seq_id());
         let (skipped, lead) = history.listing(self.window, leader.positions[0]);
-        history.straight && skipped == lead
+        history.is_contiguous && skipped == lead
     }
 
     fn list_len(&self, leader: &BatchToken) -> usize {
@@ -86,7 +86,7 @@ impl Cells {
     /// The first cells of its stream, which hold all of a sequence.
     fn extent(&self, sequence: usize) -> usize {
         let history = self.history(sequence);
-        if history.straight { history.cells.len() } else { self.stream(self.stream_of(sequence)).len() }
+        if history.is_contiguous { history.cells.len() } else { self.stream(self.stream_of(sequence)).len() }
     }
 }
 

@@ -75,7 +75,7 @@ impl Summaries {
         for &(&CompressedKvLayer { layer, kind, width, .. }, home) in wanted {
             ensure!(width.is_multiple_of(key_type.block_len()), "rows of {width} cannot be cached as {key_type}");
             let rows = (key_type, [width, room(capacity, kinds[kind]), n_sequences]);
-            let ring = (Type::F32, [kinds[kind].ingredient_width, kinds[kind].reach + params.rollback, n_sequences]);
+            let ring = (Type::F32, [kinds[kind].state_width, kinds[kind].n_sources + params.rollback, n_sequences]);
             // Tools take `_state_` to mean that a tensor is not read before it is written.
             for (part, (ty, shape)) in [("rows", rows), ("state_values", ring), ("state_logits", ring)] {
                 specs.push((home, TensorSpec::new(format!("cache_summary{kind}_{part}_l{layer}"), ty, shape)));
@@ -102,7 +102,11 @@ impl Summaries {
 
     pub fn view(&self, slot: CompressedKvLayerId) -> CompressedKvView<'_> {
         let Layer { planes: [rows, values, logits], rotation, .. } = &self.layers[slot.0];
-        CompressedKvView { rows: &rows.tensor, rings: [&values.tensor, &logits.tensor], rotation: rotation.as_ref() }
+        CompressedKvView {
+            rows: &rows.tensor,
+            compressor_states: [&values.tensor, &logits.tensor],
+            rotation: rotation.as_ref(),
+        }
     }
 
     fn n_rows(&self, kind: usize, end: Option<i32>) -> usize {
@@ -155,7 +159,7 @@ impl Summaries {
     }
 
     fn ring_header(&self, kind: usize) -> [u32; 4] {
-        let Compression { ratio: run, reach, ingredient_width } = self.kinds[kind];
+        let Compression { ratio: run, n_sources: reach, state_width: ingredient_width } = self.kinds[kind];
         [RINGS_VERSION, run as u32, reach as u32, ingredient_width as u32]
     }
 
@@ -173,7 +177,7 @@ impl Summaries {
     ) -> Result<()> {
         let sequences = sequence.map_or(0..self.n_sequences, |only| only..only + 1);
         for (kind, parts) in self.sections(partial) {
-            let (layers, mut count) = (self.of_kind(kind), self.kinds[kind].reach);
+            let (layers, mut count) = (self.of_kind(kind), self.kinds[kind].n_sources);
             if parts == [0] {
                 count = sequences.clone().map(|it| self.n_rows(kind, ends[it])).max().unwrap_or(0);
                 out.put(&[ROWS_VERSION, count as u32])?;
@@ -203,7 +207,7 @@ impl Summaries {
     ) -> Result<SavedSummaries<'a>> {
         let (sequences, mut saved) = (sequence.map_or(0..self.n_sequences, |only| only..only + 1), Vec::new());
         for (kind, parts) in self.sections(partial) {
-            let (layers, mut count) = (self.of_kind(kind), self.kinds[kind].reach);
+            let (layers, mut count) = (self.of_kind(kind), self.kinds[kind].n_sources);
             if parts == [0] {
                 let [version, n_rows] = input.get::<[u32; 2]>()?;
                 count = n_rows as usize;

@@ -139,7 +139,7 @@ impl Model {
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
         let keys = Keys { header: &self.file.header, architecture: &self.architecture_name };
         let source = Source { keys, tensors: &tensors, synthetic, with_mtp: params.with_mtp };
-        self.hparams = architecture.dimensions(&source, self.hparams.n_vocab)?;
+        self.hparams = architecture.hparams(&source, self.hparams.n_vocab)?;
         let definition = architecture.define(&source, &self.hparams)?;
 
         let devices = Devices::choose(params, &definition, self.hparams.n_layer_all())?;

@@ -49,15 +49,15 @@ impl Host for Trial {
         None
     }
 
-    fn cache(&self, _: KvLayerId) -> Option<KvView<'_>> {
+    fn kv_layer(&self, _: KvLayerId) -> Option<KvView<'_>> {
         None
     }
 
-    fn state(&self, _: StateSlot) -> Option<&Stored> {
+    fn recurrent_state(&self, _: StateSlot) -> Option<&Stored> {
         None
     }
 
-    fn home(&self, _: usize) -> Option<Device> {
+    fn layer_device(&self, _: usize) -> Option<Device> {
         None
     }
 }
@@ -73,7 +73,7 @@ fn trial_graph(definition: &Definition, dims: &Hparams, trial: &Trial) -> Result
         tapped_layers,
         drafting: Default::default(),
     };
-    let stages = [Stage::Decode, Stage::Encode].into_iter().take(1 + usize::from(definition.traits.has_encoder));
+    let stages = [Stage::Decode, Stage::Encode].into_iter().take(1 + usize::from(definition.traits.arch.has_encoder));
     let describe = |graph: &Graph| {
         for outline in stages.clone().map(|stage| GraphKey::for_prefill(stage, TRIAL_ENTRIES, TRIAL_ENTRIES)) {
             definition.build(GraphBuilder::new(graph, trial, &outline, &options, &definition.traits));
