@@ -115,7 +115,8 @@ impl Header {
 
     /// Puts an entry last, in place of any with the same key. Setting [`ALIGNMENT_KEY`] moves the tensors.
     pub fn set(&mut self, key: impl AsRef<[u8]>, value: impl Into<Value>) -> Result<(), Error> {
-        let (key, value) = (key.as_ref(), value.into());
+        let key = key.as_ref();
+        let value = value.into();
         if key.is_empty() {
             return Err(Error::EmptyKey);
         }
@@ -182,7 +183,8 @@ impl Header {
     /// Takes these tensors at new offsets, or changes nothing.
     fn lay_out(&mut self, mut tensors: Vec<TensorInfo>, alignment: usize) -> Result<(), Error> {
         self.data_len = tensors.iter_mut().try_fold(0, |offset, tensor| tensor.place(offset, alignment))?;
-        (self.tensors, self.alignment) = (tensors, alignment);
+        self.tensors = tensors;
+        self.alignment = alignment;
         Ok(())
     }
 

@@ -85,7 +85,8 @@ impl<R: Read> Input<R> {
     fn append(&mut self, bytes: &mut Vec<u8>, mut len: usize) -> Result<(), Error> {
         const STEP: usize = 1 << 20;
         while len > 0 {
-            let (start, step) = (bytes.len(), len.min(STEP));
+            let start = bytes.len();
+            let step = len.min(STEP);
             bytes.try_reserve(step + 1)?;
             bytes.resize(start + step, 0);
             self.fill(&mut bytes[start..])?;

@@ -117,7 +117,9 @@ impl Strings {
 impl<S: AsRef<[u8]>> FromIterator<S> for Strings {
     fn from_iter<I: IntoIterator<Item = S>>(strings: I) -> Self {
         let mut all = Self::default();
-        strings.into_iter().for_each(|string| all.push(string));
+        for string in strings {
+            all.push(string);
+        }
         all
     }
 }

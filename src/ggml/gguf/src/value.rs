@@ -121,8 +121,12 @@ macro_rules! values {
                         (array.element_type() as i32).encode(out);
                         (array.len() as u64).encode(out);
                         match array {
-                            $(Array::$variant(values) => values.iter().for_each(|value| value.encode(out)),)+
-                            Array::String(strings) => strings.iter().for_each(|string| encode_string(string, out)),
+                            $(Array::$variant(values) => for value in values {
+                                value.encode(out);
+                            },)+
+                            Array::String(strings) => for string in strings.iter() {
+                                encode_string(string, out);
+                            },
                         }
                     }
                 }
@@ -230,12 +234,12 @@ impl Array {
 impl Value {
     /// A scalar of exactly this type.
     pub fn get<T: Element>(&self) -> Option<T> {
-        T::elements(self).filter(|_| self.ty() == T::TYPE).map(|one| one[0])
+        if self.ty() == T::TYPE { Some(T::elements(self)?[0]) } else { None }
     }
 
     /// An array of exactly this type.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        T::elements(self).filter(|_| self.ty() == gguf_type::ARRAY)
+        if self.ty() == gguf_type::ARRAY { T::elements(self) } else { None }
     }
 
     /// An integer of any type, if it fits in `T`.

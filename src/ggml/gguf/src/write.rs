@@ -65,7 +65,8 @@ impl<'a, W: Write> Writer<'a, W> {
         if self.written == tensor.n_bytes {
             let padding = tensor.n_bytes.next_multiple_of(self.alignment) - tensor.n_bytes;
             io::copy(&mut io::repeat(0).take(padding as u64), &mut self.out)?;
-            (self.pending, self.written) = (rest, 0);
+            self.pending = rest;
+            self.written = 0;
         }
         Ok(())
     }

@@ -47,7 +47,9 @@ impl<const BITS: usize, const RUN: usize> Fields<BITS, RUN> {
         let integers = &mut integers[..bytes.len() * 8 / BITS];
         for (run, integers) in bytes.chunks_exact(RUN).zip(integers.chunks_exact_mut(Self::PER_RUN)) {
             if BITS == 1 && RUN == 1 {
-                integers.iter_mut().zip(spread(run[0])).for_each(|(integer, bit)| update(integer, bit));
+                for (integer, bit) in integers.iter_mut().zip(spread(run[0])) {
+                    update(integer, bit);
+                }
                 continue;
             }
             for (plane, integers) in integers.chunks_exact_mut(RUN).enumerate() {

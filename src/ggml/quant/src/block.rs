@@ -82,7 +82,8 @@ pub trait Block: Pod {
             block.integers(&mut integers);
             let groups = values.chunks_exact_mut(Self::GROUP_LEN).zip(integers.chunks_exact(Self::GROUP_LEN));
             for (group, (values, integers)) in groups.enumerate() {
-                let (scale, offset) = (block.scale(group), block.offset(group));
+                let scale = block.scale(group);
+                let offset = block.offset(group);
                 for (value, &integer) in values.iter_mut().zip(integers) {
                     // Adding a zero offset would lose the sign of a zero.
                     let scaled = scale * f32::from(integer);

@@ -14,7 +14,7 @@ impl Half {
         Self(f16::from_f32(value).to_le_bytes())
     }
 
-    /// The nearest finite half.
+    /// The nearest finite `f16`.
     pub(crate) fn saturating(value: f32) -> Self {
         let limit = f16::MAX.to_f32_const();
         Self::new(value.clamp(-limit, limit))
@@ -129,7 +129,9 @@ const STAGE: usize = 256;
 
 pub(crate) fn decode(ty: ggml_type, bytes: &[u8], values: &mut [f32]) {
     fn each<const N: usize>(bytes: &[u8], values: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
-        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = convert(bytes));
+        for (value, &bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+            *value = convert(bytes);
+        }
     }
     match ty {
         ggml_type::F32 => each(bytes, values, f32::from_le_bytes),
@@ -142,7 +144,9 @@ pub(crate) fn decode(ty: ggml_type, bytes: &[u8], values: &mut [f32]) {
 
 pub(crate) fn encode(ty: ggml_type, values: &[f32], bytes: &mut [u8]) {
     fn each<const N: usize>(values: &[f32], bytes: &mut [u8], convert: impl Fn(f32) -> [u8; N]) {
-        bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = convert(value));
+        for (bytes, &value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
+            *bytes = convert(value);
+        }
     }
     match ty {
         ggml_type::F32 => each(values, bytes, f32::to_le_bytes),
@@ -150,7 +154,9 @@ pub(crate) fn encode(ty: ggml_type, values: &[f32], bytes: &mut [u8]) {
             let mut stage = [f16::ZERO; STAGE];
             for (values, bytes) in values.chunks(STAGE).zip(bytes.chunks_mut(2 * STAGE)) {
                 stage[..values.len()].convert_from_f32_slice(values);
-                bytes.as_chunks_mut().0.iter_mut().zip(&stage).for_each(|(bytes, half)| *bytes = half.to_le_bytes());
+                for (bytes, half) in bytes.as_chunks_mut().0.iter_mut().zip(&stage) {
+                    *bytes = half.to_le_bytes();
+                }
             }
         }
         ggml_type::BF16 => each(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
@@ -162,9 +168,9 @@ pub(crate) fn encode(ty: ggml_type, values: &[f32], bytes: &mut [u8]) {
 pub(crate) fn first_not_finite(ty: ggml_type, bytes: &[u8]) -> Option<usize> {
     fn find<const N: usize>(bytes: &[u8], is_finite: impl Fn([u8; N]) -> bool) -> Option<usize> {
         let elements = bytes.as_chunks().0;
-        // A pass that cannot stop early vectorizes, and nearly all data is sound.
-        let sound = elements.iter().fold(true, |sound, &element| sound & is_finite(element));
-        if sound { None } else { elements.iter().position(|&element| !is_finite(element)) }
+        // A pass that cannot stop early vectorizes, and nearly all data is finite.
+        let all_finite = elements.iter().fold(true, |all_finite, &element| all_finite & is_finite(element));
+        if all_finite { None } else { elements.iter().position(|&element| !is_finite(element)) }
     }
     match ty {
         ggml_type::F64 => find(bytes, |bytes| f64::from_le_bytes(bytes).is_finite()),

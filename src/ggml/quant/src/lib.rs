@@ -1,4 +1,5 @@
-//! The ways in which ggml stores numbers: floats of 8 to 32 bits, and blocks of small integers with shared scales.
+//! Quantization and dequantization of ggml's types: floats of 8 to 32 bits, and blocks of small integers with shared
+//! scales.
 //!
 //! [`decode`], [`encode`] and [`validate`] work on bytes of any alignment. Kernels that multiply without decoding
 //! read a format's integers and scales through [`Block`].
@@ -59,7 +60,7 @@ pub const fn needs_importance(ty: ggml_type) -> bool {
     matches!(ty, ggml_type::IQ1_S | ggml_type::IQ2_XXS | ggml_type::IQ2_XS)
 }
 
-/// Turns whole blocks into floats.
+/// Dequantizes whole blocks.
 ///
 /// # Panics
 /// If the type fails [`can_decode`], or the slices do not hold the same number of blocks.
@@ -68,8 +69,8 @@ pub fn decode(ty: ggml_type, bytes: &[u8], values: &mut [f32]) {
     with_block!(ty, B => B::decode_all(bytes, values), _ => floats::decode(ty, bytes, values));
 }
 
-/// Turns floats into whole blocks. `importance` says how much an error costs in each column of a row; `values` may
-/// hold several such rows. Formats that have no choice to make ignore it.
+/// Quantizes whole blocks. `importance` is a row of the importance matrix (imatrix), and says how much an error costs
+/// in each column of a row; `values` may hold several such rows. Formats that have no choice to make ignore it.
 ///
 /// # Panics
 /// If the type fails [`can_encode`], the slices do not hold the same number of blocks, or `values` is not whole rows

@@ -184,7 +184,9 @@ fn a_block_of_infinities_and_nans_leaves_its_neighbour_alone() {
     for ty in quantized_types() {
         for wild in [f32::NAN, f32::INFINITY, f32::MIN, 1e-42] {
             let mut values = weights()[..512].to_vec();
-            values[..256].iter_mut().step_by(3).for_each(|value| *value = wild);
+            for value in values[..256].iter_mut().step_by(3) {
+                *value = wild;
+            }
             for importance in [None, Some(&values[..256])] {
                 let bytes = encoded(ty, &values, importance);
                 assert_eq!(bytes[bytes.len() / 2..], encoded(ty, &values[256..], importance), "{ty} {wild}");
@@ -197,7 +199,9 @@ fn a_block_of_infinities_and_nans_leaves_its_neighbour_alone() {
 fn unpacked_integers_are_in_range_and_give_the_values() {
     fn check<B: Block>() {
         let bytes = random_bytes(B::TYPE.row_bytes(LEN), 4);
-        let (mut integers, mut scales, mut offsets) = ([0; 256], [0.0; 16], [0.0; 16]);
+        let mut integers = [0; 256];
+        let mut scales = [0.0; 16];
+        let mut offsets = [0.0; 16];
         for (block, values) in B::from_bytes(&bytes).iter().zip(decoded(B::TYPE, &bytes).chunks(B::LEN)) {
             block.unpack(&mut integers, &mut scales, &mut offsets);
             for (i, &value) in values.iter().enumerate().filter(|(_, value)| value.is_finite()) {

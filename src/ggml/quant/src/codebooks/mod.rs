@@ -8,7 +8,7 @@ pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 1
 /// Twice the value of each E2M1 float: the integers of MXFP4 and NVFP4.
 pub const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// The vectors that an I-format chooses from.
+/// The vectors that an I-quant chooses from.
 pub struct Grid<const DIM: usize, const POINTS: usize> {
     pub points: [[i8; DIM]; POINTS],
     /// The values that a coordinate can have, in ascending order.

@@ -9,19 +9,19 @@ use crate::floats::{Half, inverse, nearest_integer, round_away};
 use crate::search::{max_magnitude, peak};
 
 layout! {
-    /// 32 bytes and a scale.
+    /// 32 int8 values and a scale.
     Q8_0 { scale: Half, integers: [i8; 32] }
 }
 layout! {
-    /// 32 bytes, a scale, and the sum of the values.
+    /// 32 int8 values, a scale, and the sum of the values.
     Q8_1 { scale: Half, sum: Half, integers: [i8; 32] }
 }
 layout! {
-    /// 256 bytes, an f32 scale, and the sum of each 16 integers as an i16.
+    /// 256 int8 values, an f32 scale, and the sum of each 16 integers as an i16.
     Q8_K { scale: [u8; 4], integers: [i8; 256], sums: [[u8; 2]; 16] }
 }
 
-macro_rules! byte_block {
+macro_rules! int8_block {
     ($name:ident, $read_scale:path) => {
         impl Block for $name {
             const TYPE: ggml_type = ggml_type::$name;
@@ -41,12 +41,12 @@ macro_rules! byte_block {
     };
 }
 
-byte_block!(Q8_0, Half::get);
-byte_block!(Q8_1, Half::get);
-byte_block!(Q8_K, f32::from_le_bytes);
+int8_block!(Q8_0, Half::get);
+int8_block!(Q8_1, Half::get);
+int8_block!(Q8_K, f32::from_le_bytes);
 
 #[inline(always)]
-fn to_bytes(values: &[f32]) -> (f32, [i8; 32]) {
+fn to_int8(values: &[f32]) -> (f32, [i8; 32]) {
     let values = &values[..32];
     let scale = max_magnitude(values) / 127.0;
     let steps = inverse(scale);
@@ -59,14 +59,14 @@ fn sum(integers: &[i8]) -> i16 {
 
 impl Encode for Q8_0 {
     fn encode(values: &[f32], _importance: Option<&[f32]>) -> Self {
-        let (scale, integers) = to_bytes(values);
+        let (scale, integers) = to_int8(values);
         Self { scale: Half::new(scale), integers }
     }
 }
 
 impl Encode for Q8_1 {
     fn encode(values: &[f32], _importance: Option<&[f32]>) -> Self {
-        let (scale, integers) = to_bytes(values);
+        let (scale, integers) = to_int8(values);
         Self { scale: Half::new(scale), sum: Half::new(f32::from(sum(&integers)) * scale), integers }
     }
 }

@@ -1,4 +1,4 @@
-//! The K formats: 256 values whose groups' scales and minimums are small multiples of the block's.
+//! The K-quants: super-blocks of 256 values whose groups' scales and minimums are small multiples of the block's.
 
 use std::array;
 

@@ -1,4 +1,4 @@
-//! The first formats: 32 integers of four or five bits, with a scale and perhaps a minimum.
+//! The legacy quants: 32 integers of four or five bits, with a scale and perhaps a minimum.
 
 use ggml_abi::ggml_type;
 
@@ -79,7 +79,8 @@ fn fit<B: Block>(values: &[f32], importance: Option<&[f32]>) -> search::GroupFit
         return search::fit_group(values, importance, Uniform::of::<B>());
     }
     // Without an importance matrix the extremes set the scale, and every writer of these formats gives the same bytes.
-    let (least, greatest) = (f32::from(B::RANGE.0), f32::from(B::RANGE.1));
+    let least = f32::from(B::RANGE.0);
+    let greatest = f32::from(B::RANGE.1);
     let (scale, min) = if B::HAS_OFFSETS {
         let (min, max) = extent(values);
         ((max - min) / greatest, min)

@@ -63,7 +63,8 @@ impl<const DIM: usize> Lattice<DIM> {
 
     /// A value is `scale * unit * odd multiple * coordinate`.
     pub fn new<const POINTS: usize>(grid: &'static Grid<DIM, POINTS>, signs: Signs, unit: f32) -> Self {
-        let (points, levels) = (&grid.points, grid.levels);
+        let points = &grid.points;
+        let levels = grid.levels;
         let number = |half: &[i8]| {
             half.iter().fold(0, |number, value| number * levels.len() + levels.partition_point(|level| level < value))
         };
@@ -89,7 +90,8 @@ impl<const DIM: usize> Lattice<DIM> {
         };
         let targets = self.take_signs(values, &weights, &mut fit.signs);
         let sizes = self.sizes::<GROUPS>(&targets, &weights);
-        let (targets, weights) = (targets.as_chunks::<DIM>().0, weights.as_chunks::<DIM>().0);
+        let targets = targets.as_chunks::<DIM>().0;
+        let weights = weights.as_chunks::<DIM>().0;
 
         // Shifted grids have half as many multiples, and the upper lanes shift down.
         let (window, shift) = if self.has_magnitudes() { (LANES, 0.0) } else { (LANES / 2, SHIFT) };
@@ -97,7 +99,9 @@ impl<const DIM: usize> Lattice<DIM> {
         let shifts: Lanes = array::from_fn(|lane| if lane < window { shift } else { -shift });
         let scale = max_magnitude(&sizes) / (2 * multiples - 1) as f32;
 
-        let (mut products, mut squares, mut energy) = (0.0, 0.0, 0.0);
+        let mut products = 0.0;
+        let mut squares = 0.0;
+        let mut energy = 0.0;
         let per_group = MAX_LEN / GROUPS / DIM;
         let mut halves = vec![[[[0.0; LANES]; MAX_HALVES]; 2]; per_group];
         for (group, size) in sizes.into_iter().enumerate() {
@@ -107,7 +111,7 @@ impl<const DIM: usize> Lattice<DIM> {
             let vectors = group * per_group..(group + 1) * per_group;
             let mut errors = [[0.0; LANES]; 8];
             for ((errors, halves), i) in errors.iter_mut().zip(&mut halves).zip(vectors.clone()) {
-                self.price_halves(&targets[i], &weights[i], &odd.map(|odd| odd * scale), &shifts, halves);
+                self.compute_half_errors(&targets[i], &weights[i], &odd.map(|odd| odd * scale), &shifts, halves);
                 *errors = self.least_errors(halves);
             }
             let lane_for = |errors: &Lanes, lane: usize| {
@@ -171,14 +175,15 @@ impl<const DIM: usize> Lattice<DIM> {
         let len = MAX_LEN / GROUPS;
         let top_level = f32::from(self.levels[self.levels.len() - 1]);
         array::from_fn(|group| {
-            let (targets, weights) = (&targets[group * len..][..len], &weights[group * len..][..len]);
+            let targets = &targets[group * len..][..len];
+            let weights = &weights[group * len..][..len];
             let squares: f32 = targets.iter().zip(weights).map(|(target, weight)| weight * target * target).sum();
             let by_spread = (squares / weights.iter().sum::<f32>()).sqrt() / self.spread;
             by_spread.max(0.8 * max_magnitude(targets) / top_level)
         })
     }
 
-    fn price_halves(
+    fn compute_half_errors(
         &self,
         targets: &[f32; DIM],
         weights: &[f32; DIM],
@@ -189,7 +194,8 @@ impl<const DIM: usize> Lattice<DIM> {
         for (half, table) in halves.iter_mut().enumerate() {
             table[0] = [0.0; LANES];
             for digit in 0..DIM / 2 {
-                let (target, weight) = (targets[half * DIM / 2 + digit], weights[half * DIM / 2 + digit]);
+                let target = targets[half * DIM / 2 + digit];
+                let weight = weights[half * DIM / 2 + digit];
                 let mut errors = [[0.0; LANES]; 8];
                 for (errors, &level) in errors.iter_mut().zip(&self.levels[..Self::RADIX]) {
                     *errors =

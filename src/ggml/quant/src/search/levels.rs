@@ -10,7 +10,7 @@ pub trait Levels: Copy {
     fn span(self) -> Option<f32>;
 
     /// Where on the integers' axis a group's largest value is put in one of `lanes` trials.
-    fn landing(self, lane: usize, lanes: usize) -> f32;
+    fn peak_position(self, lane: usize, lanes: usize) -> f32;
 
     /// The integer nearest to `position`.
     fn nearest(self, position: f32) -> f32;
@@ -41,7 +41,7 @@ impl Levels for Uniform {
         (self.least == 0.0).then_some(self.greatest)
     }
 
-    fn landing(self, lane: usize, lanes: usize) -> f32 {
+    fn peak_position(self, lane: usize, lanes: usize) -> f32 {
         // From clipping the largest value by a step, to leaving a few steps unused.
         self.least - 0.9 + (1.65 - 0.09 * self.least) * lane as f32 / (lanes - 1) as f32
     }
@@ -64,8 +64,10 @@ pub struct NonLinear;
 impl NonLinear {
     /// The nearest code and its integer, for each half step from -128 on. No midpoint falls inside a half step.
     const NEAREST: ([u8; 512], [f32; 512]) = {
-        let (mut codes, mut integers) = ([0; 512], [0.0; 512]);
-        let (mut cell, mut code) = (0, 0);
+        let mut codes = [0; 512];
+        let mut integers = [0.0; 512];
+        let mut cell = 0;
+        let mut code = 0;
         while cell < 512 {
             if code < 15 && cell as i32 - 256 >= IQ4_VALUES[code] as i32 + IQ4_VALUES[code + 1] as i32 {
                 code += 1;
@@ -87,7 +89,7 @@ impl Levels for NonLinear {
         None
     }
 
-    fn landing(self, lane: usize, lanes: usize) -> f32 {
+    fn peak_position(self, lane: usize, lanes: usize) -> f32 {
         // The integers are lopsided, so the largest value is tried at both ends.
         let progress = lane as f32 / lanes as f32;
         72.0 * progress + if progress < 0.6 { -140.0 } else { 60.0 }

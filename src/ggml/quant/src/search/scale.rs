@@ -55,7 +55,8 @@ pub fn fit_block<const GROUPS: usize, const FREE: usize, const NEAR: usize>(
         mins: [0; GROUPS],
         codes: [0; MAX_LEN],
     };
-    let (scale_unit, offset_unit) = (fit.scale.get(), -fit.min.get());
+    let scale_unit = fit.scale.get();
+    let offset_unit = -fit.min.get();
     let multiples = Uniform::new(multiples);
     // With offsets, the lanes are a square of scales by offsets.
     let across = if levels.span().is_some() { NEAR.isqrt() } else { NEAR };
@@ -64,7 +65,8 @@ pub fn fit_block<const GROUPS: usize, const FREE: usize, const NEAR: usize>(
     let min_moves: [f32; NEAR] = array::from_fn(|lane| centred(lane / across, NEAR / across));
 
     for (i, (group, (scale, offset))) in groups.iter().zip(lines).enumerate() {
-        let (scale, min) = (scale * inverse(scale_unit), offset * inverse(offset_unit));
+        let scale = scale * inverse(scale_unit);
+        let min = offset * inverse(offset_unit);
         let lines = Lines {
             scales: scale_moves.map(|step| multiples.nearest(scale + step) * scale_unit),
             offsets: min_moves.map(|step| multiples.nearest(min + step) * offset_unit),
@@ -77,7 +79,7 @@ pub fn fit_block<const GROUPS: usize, const FREE: usize, const NEAR: usize>(
     fit
 }
 
-/// The unit of which `largest` is about `multiple` times. Among subnormal halves it must not fall short.
+/// The unit of which `largest` is about `multiple` times. Among subnormal `f16` values it must not fall short.
 fn unit_for(largest: f32, multiple: i8) -> Half {
     let exact = largest / f32::from(multiple);
     let unit = Half::saturating(exact);
@@ -127,7 +129,7 @@ impl<'a, L: Levels> Group<'a, L> {
         let lines: Lines<N> = match self.levels.span() {
             None => {
                 let peak = peak(self.values);
-                Lines { scales: array::from_fn(|lane| peak / self.levels.landing(lane, N)), offsets: [0.0; N] }
+                Lines { scales: array::from_fn(|lane| peak / self.levels.peak_position(lane, N)), offsets: [0.0; N] }
             }
             Some(span) => {
                 // How many steps each extreme lies beyond the last integer on its side.
@@ -163,11 +165,12 @@ impl<'a, L: Levels> Group<'a, L> {
         sums
     }
 
-    /// The best lines through the integers behind `sums`. The K formats cannot hold an offset above zero.
+    /// The best lines through the integers behind `sums`. The K-quants cannot hold an offset above zero.
     #[inline(always)]
     fn least_squares<const N: usize>(&self, sums: &Sums<N>) -> Lines<N> {
         let offset = |lane: usize| {
-            let (integers, squares) = (sums.integers[lane], sums.squares[lane]);
+            let integers = sums.integers[lane];
+            let squares = sums.squares[lane];
             let determinant = self.total_weight * squares - integers * integers;
             let sloped = (squares * self.weighted_total - integers * sums.products[lane]) / determinant;
             let flat = self.weighted_total / self.total_weight;
@@ -183,7 +186,8 @@ impl<'a, L: Levels> Group<'a, L> {
     #[inline(always)]
     fn errors<const N: usize>(&self, lines: &Lines<N>, sums: &Sums<N>) -> [f32; N] {
         array::from_fn(|lane| {
-            let (scale, offset) = (lines.scales[lane], lines.offsets[lane]);
+            let scale = lines.scales[lane];
+            let offset = lines.offsets[lane];
             scale * (scale * sums.squares[lane] + 2.0 * (offset * sums.integers[lane] - sums.products[lane]))
                 + offset * (offset * self.total_weight - 2.0 * self.weighted_total)
         })
