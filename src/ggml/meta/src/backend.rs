@@ -7,27 +7,27 @@ use ggml_abi::{Graph, ggml_status};
 use ggml_backend::implement::BackendImpl;
 use ggml_backend::{Backend, Buffer, Owned, Status, transfer};
 
-use crate::layout::Layout;
 use crate::lock;
-use crate::plan::{self, Plan, Span, Step};
+use crate::plan::{self, Plan, ScratchTensor, Span, Step};
+use crate::sharding::Sharding;
 
 /// A graph whose experts stay on the host has a split for each layer.
 const MAX_PLANS: usize = 256;
 
-/// The back ends that a meta back end works with. `None` for any other.
+/// The backends that a meta backend works with. `None` for any other.
 pub fn members_of(backend: Backend) -> Option<Vec<Backend>> {
     backend.downcast::<MetaBackend>().map(|meta| meta.members.iter().map(|member| **member).collect())
 }
 
 #[derive(Default)]
 struct Prepared {
-    /// By their graphs' `uid`, the newest last.
-    plans: Vec<(u64, Plan)>,
+    /// The newest last.
+    plans: Vec<Plan>,
     /// On each device, for what must be gathered.
     scratch: Vec<Owned<Buffer>>,
 }
 
-// SAFETY: a plan's cells are reached only through it and its back end's queue.
+// SAFETY: a plan's tensor structs are reached only through it and its backend's queue.
 unsafe impl Send for Prepared {}
 
 pub struct MetaBackend {
@@ -43,16 +43,16 @@ impl MetaBackend {
 
     fn prepare(&self, graph: Graph, prepared: &mut Prepared) -> Result<usize, ggml_status> {
         let Prepared { plans, scratch } = prepared;
-        let still_holds = |plan: &Plan| plan.assumed.iter().all(|(owner, layout)| owner.layout() == *layout);
+        let still_holds = |plan: &Plan| plan.assumed.iter().all(|(owner, sharding)| owner.sharding() == *sharding);
         if let Some(index) =
-            plans.iter().rposition(|(uid, plan)| graph.uid() != 0 && *uid == graph.uid() && still_holds(plan))
+            plans.iter().rposition(|plan| graph.uid() != 0 && plan.uid == graph.uid() && still_holds(plan))
         {
             return Ok(index);
         }
         let plan = plan::make(graph, self.members.len()).ok_or(ggml_status::FAILED)?;
         let needs_scratch = plan.scratch_bytes > scratch.first().map_or(0, |buffer| buffer.size());
         if needs_scratch || plans.len() >= MAX_PLANS {
-            // Queued work may still use what goes.
+            // Queued work may still use the plans and the scratch memory that are dropped.
             self.synchronize();
             plans.drain(..if needs_scratch { plans.len() } else { MAX_PLANS / 2 });
         }
@@ -61,11 +61,11 @@ impl MetaBackend {
             let buffers = self.members.iter().map(|member| member.device().buffer_type().alloc(plan.scratch_bytes));
             *scratch = buffers.collect::<Option<_>>().ok_or(ggml_status::ALLOC_FAILED)?;
         }
-        for &(tensor, device, offset) in &plan.in_scratch {
+        for &ScratchTensor { tensor, device, offset } in &plan.in_scratch {
             // SAFETY: the buffer has room for the plan, and is replaced only together with all plans.
             unsafe { tensor.set_storage(scratch[device].as_ptr(), scratch[device].base().wrapping_add(offset)) };
         }
-        plans.push((graph.uid(), plan));
+        plans.push(plan);
         Ok(plans.len() - 1)
     }
 
@@ -73,27 +73,31 @@ impl MetaBackend {
     fn fetch(&self, span: &Span) -> Vec<u8> {
         self.synchronize();
         let mut bytes = vec![0; span.len];
-        span.owner.read(&span.layout, span.offset, &mut bytes);
+        span.owner.read(&span.sharding, span.offset, &mut bytes);
         bytes
     }
 
     fn run(&self, step: &Step) -> Status {
         match step {
             Step::Compute(graphs) => {
-                let mut work =
-                    self.members.iter().zip(graphs).filter_map(|(member, graph)| Some((member, graph.as_ref()?.0)));
-                work.try_for_each(|(member, graph)| member.compute_async(graph))?;
+                for (member, graph) in self.members.iter().zip(graphs) {
+                    if let Some(local) = graph {
+                        member.compute_async(local.graph)?;
+                    }
+                }
             }
-            Step::Reduce(span) => span.owner.write(&Layout::Mirrored, span.offset, &self.fetch(span)),
-            Step::Gather(span, copies) => {
+            Step::AllReduce(span) => span.owner.write(&Sharding::Mirrored, span.offset, &self.fetch(span)),
+            Step::AllGather(span, copies) => {
                 let bytes = self.fetch(span);
-                copies.iter().for_each(|&copy| transfer::write(copy, 0, &bytes));
+                for &copy in copies.iter() {
+                    transfer::write(copy, 0, &bytes);
+                }
             }
             Step::Scatter(span, copy) => {
                 self.synchronize();
                 let mut bytes = vec![0; span.len];
                 transfer::read(*copy, 0, &mut bytes);
-                span.owner.write(&span.layout, span.offset, &bytes);
+                span.owner.write(&span.sharding, span.offset, &bytes);
             }
         }
         Ok(())
@@ -108,8 +112,10 @@ impl BackendImpl for MetaBackend {
     fn compute(&self, graph: Graph) -> Status {
         let mut prepared = lock(&self.prepared);
         let index = self.prepare(graph, &mut prepared)?;
-        let plan = &prepared.plans[index].1;
-        plan.produced.iter().for_each(|(owner, layout)| owner.set_layout(layout));
+        let plan = &prepared.plans[index];
+        for (owner, sharding) in plan.produced.iter() {
+            owner.set_sharding(sharding);
+        }
         for step in &plan.steps {
             self.run(step)?;
             if self.has_failed() {
@@ -120,7 +126,9 @@ impl BackendImpl for MetaBackend {
     }
 
     fn synchronize(&self) {
-        self.members.iter().for_each(|member| member.synchronize());
+        for member in self.members.iter() {
+            member.synchronize();
+        }
     }
 
     fn has_failed(&self) -> bool {

@@ -11,17 +11,17 @@ use ggml_backend::implement::{DeviceImpl, RegistrationImpl};
 use ggml_backend::{Backend, BufferType, Device, Owned, Registration, require};
 
 use crate::backend::MetaBackend;
-use crate::memory::MetaMemory;
+use crate::buffer::MetaBufferType;
 
 static GUID: ggml_guid = *b"guanaco meta 1.0";
 
-/// Says how to divide a tensor that is allocated for good, such as a weight or a cache.
-pub type Divider = dyn Fn(Tensor) -> ggml_backend_meta_split_state + Send + Sync;
+/// Says how to split a tensor that is allocated for good, such as a weight or a KV cache.
+pub type SplitStateCallback = dyn Fn(Tensor) -> ggml_backend_meta_split_state + Send + Sync;
 
-/// Meta devices are made on demand, so their family lists none.
-struct Family;
+/// Meta devices are made on demand, so their registration lists none.
+struct MetaRegistration;
 
-impl RegistrationImpl for Family {
+impl RegistrationImpl for MetaRegistration {
     fn name(&self) -> &CStr {
         c"Meta"
     }
@@ -32,16 +32,16 @@ impl RegistrationImpl for Family {
 }
 
 /// A new device, which like any other is never freed.
-pub fn device(members: Vec<Device>, divider: Arc<Divider>) -> Device {
-    static FAMILY: LazyLock<Registration> = LazyLock::new(|| Registration::new(Family));
+pub fn device(members: Vec<Device>, split_state: Arc<SplitStateCallback>) -> Device {
+    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| Registration::new(MetaRegistration));
     require!(
         (1..=GGML_BACKEND_META_MAX_DEVICES).contains(&members.len()),
         "a meta device cannot have {} members",
         members.len()
     );
-    let (name, description) =
-        (joined(members.iter().map(Device::name)), joined(members.iter().map(Device::description)));
-    Device::new(*FAMILY, MetaDevice { name, description, members, divider, memory: OnceLock::new() })
+    let name = joined(members.iter().map(Device::name));
+    let description = joined(members.iter().map(Device::description));
+    Device::new(*REGISTRATION, MetaDevice { name, description, members, split_state, buffer_type: OnceLock::new() })
 }
 
 fn joined<'a>(names: impl Iterator<Item = &'a CStr>) -> CString {
@@ -53,8 +53,8 @@ struct MetaDevice {
     name: CString,
     description: CString,
     members: Vec<Device>,
-    divider: Arc<Divider>,
-    memory: OnceLock<BufferType>,
+    split_state: Arc<SplitStateCallback>,
+    buffer_type: OnceLock<BufferType>,
 }
 
 impl DeviceImpl for MetaDevice {
@@ -67,10 +67,8 @@ impl DeviceImpl for MetaDevice {
     }
 
     fn memory(&self) -> (usize, usize) {
-        self.members
-            .iter()
-            .map(|member| member.memory())
-            .fold((0, 0), |sum, (free, total)| (sum.0 + free, sum.1 + total))
+        let (free, total): (Vec<_>, Vec<_>) = self.members.iter().map(|member| member.memory()).unzip();
+        (free.iter().sum(), total.iter().sum())
     }
 
     fn kind(&self) -> ggml_backend_dev_type {
@@ -93,10 +91,10 @@ impl DeviceImpl for MetaDevice {
     }
 
     fn buffer_type(&self, this: Device) -> BufferType {
-        *self.memory.get_or_init(|| {
+        *self.buffer_type.get_or_init(|| {
             let parts: Vec<_> = self.members.iter().map(|member| member.buffer_type()).collect();
             let name = joined(parts.iter().map(BufferType::name));
-            BufferType::new(Some(this), MetaMemory { name, parts, divider: self.divider.clone() })
+            BufferType::new(Some(this), MetaBufferType { name, parts, split_state: self.split_state.clone() })
         })
     }
 
@@ -104,8 +102,10 @@ impl DeviceImpl for MetaDevice {
         self.members.iter().all(|member| member.supports(node))
     }
 
-    /// That includes the memory of another meta device with the same members, such as a draft model's.
-    fn can_use(&self, _: Device, memory: BufferType) -> bool {
-        memory.device().is_some_and(|other| other.downcast::<Self>().is_some_and(|other| other.members == self.members))
+    /// That includes the buffer type of another meta device with the same members, such as a draft model's.
+    fn can_use(&self, _: Device, buffer_type: BufferType) -> bool {
+        buffer_type
+            .device()
+            .is_some_and(|other| other.downcast::<Self>().is_some_and(|other| other.members == self.members))
     }
 }

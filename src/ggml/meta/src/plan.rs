@@ -1,74 +1,96 @@
-//! Turning a graph into each device's graphs, and the exchanges between them.
+//! Turning a graph into each device's graphs, and the collective operations between them.
 
 use std::cell::UnsafeCell;
 
 use ::ggml_backend::{Owned, debug, error};
-use ggml_abi::ggml_op::*;
+
 use ggml_abi::*;
 use ggml_core::{Context, graph};
+use ggml_ops::{AddId, Op, Scale};
 use rustc_hash::FxHashMap;
 
-use crate::layout::{Layout, Strided};
-use crate::memory::Owner;
-use crate::way::{Placed, Sources, Way, find_way};
+use crate::buffer::Owner;
+use crate::sharding::{Sharding, Strided};
+use crate::sharding_plan::{Cut, Distributed, ShardingPlan, Source};
 
-/// The bytes of an owner, in some layout, that a tensor covers.
+/// The bytes of an owner, in some sharding, that a tensor covers.
 pub struct Span {
     pub owner: Owner,
-    pub layout: Layout,
+    pub sharding: Sharding,
     pub offset: usize,
     pub len: usize,
 }
 
+/// One device's nodes between two collective operations.
+pub struct LocalGraph {
+    pub graph: Graph,
+    _context: Owned<Context>,
+}
+
+/// A tensor in a device's scratch memory.
+pub struct ScratchTensor {
+    pub tensor: Tensor,
+    pub device: usize,
+    pub offset: usize,
+}
+
 pub enum Step {
     /// A graph for each device that has work.
-    Compute(Vec<Option<(Graph, Owned<Context>)>>),
-    /// Makes a partial tensor a mirrored one, where it lies.
-    Reduce(Span),
+    Compute(Vec<Option<LocalGraph>>),
+    /// Adds up a partial tensor in place, which makes it a mirrored one.
+    AllReduce(Span),
     /// Copies to a tensor in each device's scratch memory.
-    Gather(Span, Vec<Tensor>),
+    AllGather(Span, Vec<Tensor>),
     /// Copies back from one.
     Scatter(Span, Tensor),
 }
 
 #[derive(Default)]
 pub struct Plan {
+    /// The graph's.
+    pub uid: u64,
     pub steps: Vec<Step>,
-    /// The layouts that it expects of tensors from elsewhere.
-    pub assumed: Vec<(Owner, Layout)>,
-    /// The layouts that it leaves behind.
-    pub produced: FxHashMap<Owner, Layout>,
-    /// The tensors that lie in scratch memory, each with its device and offset. They have no address yet.
-    pub in_scratch: Vec<(Tensor, usize, usize)>,
+    /// The shardings that it expects of tensors from elsewhere.
+    pub assumed: Vec<(Owner, Sharding)>,
+    /// The shardings that it leaves behind.
+    pub produced: FxHashMap<Owner, Sharding>,
+    /// They have no address yet.
+    pub in_scratch: Vec<ScratchTensor>,
     pub scratch_bytes: usize,
     #[expect(clippy::vec_box, reason = "their addresses must not change")]
     structs: Vec<Box<UnsafeCell<ggml_tensor>>>,
 }
 
 /// Picks some of a node's sources.
-type Choice<'a> = &'a dyn Fn(Tensor, &Placed) -> bool;
+type Choice<'a> = &'a dyn Fn(Tensor, &Distributed) -> bool;
+
+#[derive(Clone)]
+struct PendingNode {
+    local: Tensor,
+    /// Of the original, in the whole graph.
+    use_count: usize,
+}
 
 struct Planner {
     graph: Graph,
     n_devices: usize,
     plan: Plan,
-    layouts: FxHashMap<Owner, Layout>,
-    placed: FxHashMap<Tensor, Placed>,
-    /// Each device's nodes since the last exchange, with the originals' use counts.
-    pending: Vec<Vec<(Tensor, usize)>>,
+    shardings: FxHashMap<Owner, Sharding>,
+    distributed: FxHashMap<Tensor, Distributed>,
+    /// Each device's nodes since the last collective operation.
+    pending: Vec<Vec<PendingNode>>,
     /// The scratch memory that the current node has taken.
     scratch_used: usize,
 }
 
 /// A failure is logged.
 pub fn make(graph: Graph, n_devices: usize) -> Option<Plan> {
-    let (layouts, placed) = Default::default();
     let mut planner = Planner {
         graph,
         n_devices,
-        plan: Plan::default(),
-        layouts,
-        placed,
+        plan: Plan { uid: graph.uid(), ..Plan::default() },
+        shardings: FxHashMap::default(),
+        distributed: FxHashMap::default(),
         pending: vec![Vec::new(); n_devices],
         scratch_used: 0,
     };
@@ -91,76 +113,96 @@ fn owner_of(tensor: Tensor) -> Owner {
     Owner::of(tensor).expect("`make` has checked")
 }
 
+/// Turns an `ADD_ID` node into one that only passes its input on.
+fn drop_bias(node: Tensor) -> Option<()> {
+    let input = AddId::decode(node).ok()?.a;
+    for slot in 0..GGML_MAX_SRC {
+        node.set_src(slot, None);
+    }
+    Op::Scale(Scale { a: input, scale: 1.0, bias: 0.0 }).encode(node);
+    Some(())
+}
+
 impl Planner {
     fn store(&mut self, tensor: ggml_tensor) -> Tensor {
-        let place = Box::new(UnsafeCell::new(tensor));
-        self.plan.structs.push(place);
+        self.plan.structs.push(Box::new(UnsafeCell::new(tensor)));
         // SAFETY: the box stays as long as the plan.
-        self.plan.structs.last().and_then(|place| unsafe { Tensor::from_raw(place.get()) }).expect("it was just stored")
+        self.plan.structs.last().and_then(|cell| unsafe { Tensor::from_raw(cell.get()) }).expect("it was just stored")
     }
 
     /// A view of a device's tensor.
     fn alias(&mut self, of: Tensor, ne: [usize; 4], nb: [usize; 4], offset: usize) -> Tensor {
-        let (data, view_offs) = (of.data().wrapping_add(offset).cast(), of.view_offs() + offset);
-        let (buffer, view_src, name) = (of.buffer(), of.owner().as_ptr(), of.read().name);
+        let data = of.data().wrapping_add(offset).cast();
+        let view_offs = of.view_offs() + offset;
+        let buffer = of.buffer();
+        let view_src = of.owner().as_ptr();
+        let name = of.read().name;
         let view =
             self.store(ggml_tensor { buffer, nb, view_src, view_offs, data, name, ..ggml_tensor::new(of.ty(), ne) });
-        if let Some(&(_, device, start)) = self.plan.in_scratch.iter().rfind(|(tensor, ..)| *tensor == of) {
-            self.plan.in_scratch.push((view, device, start + offset));
+        if let Some(&ScratchTensor { device, offset: start, .. }) =
+            self.plan.in_scratch.iter().rfind(|it| it.tensor == of)
+        {
+            self.plan.in_scratch.push(ScratchTensor { tensor: view, device, offset: start + offset });
         }
         view
     }
 
-    fn layout(&mut self, owner: Owner) -> Layout {
+    fn sharding(&mut self, owner: Owner) -> Sharding {
         let assumed = &mut self.plan.assumed;
-        let known = self.layouts.entry(owner).or_insert_with(|| {
-            assumed.extend((!owner.is_fixed()).then(|| (owner, owner.layout())));
-            owner.layout()
+        let known = self.shardings.entry(owner).or_insert_with(|| {
+            if !owner.is_fixed() {
+                assumed.push((owner, owner.sharding()));
+            }
+            owner.sharding()
         });
         known.clone()
     }
 
-    fn set_layout(&mut self, owner: Owner, layout: Layout) {
-        self.layouts.insert(owner, layout.clone());
-        self.plan.produced.insert(owner, layout);
+    fn set_sharding(&mut self, owner: Owner, sharding: Sharding) {
+        self.shardings.insert(owner, sharding.clone());
+        self.plan.produced.insert(owner, sharding);
     }
 
-    /// `None` for a view that cuts across the slices of its owner.
-    fn place(&mut self, tensor: Tensor) -> Option<Placed> {
+    /// `None` for a view that cuts across the shards of its owner.
+    fn distribute(&mut self, tensor: Tensor) -> Option<Distributed> {
         let owner = owner_of(tensor);
-        let layout = self.layout(owner);
-        if let Some(placed) = self.placed.get(&tensor) {
+        let sharding = self.sharding(owner);
+        if let Some(distributed) = self.distributed.get(&tensor) {
             // A partial tensor may have been reduced since.
-            let layout = if let Layout::Sliced(_) = layout { placed.layout.clone() } else { layout };
-            return Some(Placed { layout, parts: placed.parts.clone() });
+            let sharding = if let Sharding::Sharded(_) = sharding { distributed.sharding.clone() } else { sharding };
+            return Some(Distributed { sharding, parts: distributed.parts.clone() });
         }
-        let placed = if tensor == owner.tensor {
+        let distributed = if tensor == owner.tensor {
             let parts =
-                (0..self.n_devices).map(|device| owner.part(device, &layout).map(|part| self.store(part))).collect();
-            Placed { layout, parts }
+                (0..self.n_devices).map(|device| owner.part(device, &sharding).map(|part| self.store(part))).collect();
+            Distributed { sharding, parts }
         } else {
-            self.place_view(tensor, owner, layout)?
+            self.distribute_view(tensor, owner, sharding)?
         };
-        self.placed.insert(tensor, placed.clone());
-        Some(placed)
+        self.distributed.insert(tensor, distributed.clone());
+        Some(distributed)
     }
 
-    fn place_view(&mut self, view: Tensor, owner: Owner, layout: Layout) -> Option<Placed> {
-        let (wholes, block_len) = (self.place(owner.tensor)?.parts, view.ty().block_len());
+    fn distribute_view(&mut self, view: Tensor, owner: Owner, sharding: Sharding) -> Option<Distributed> {
+        let wholes = self.distribute(owner.tensor)?.parts;
+        let block_len = view.ty().block_len();
         let mut blocks =
             Strided { element: view.ty().block_bytes(), ne: view.ne(), nb: view.nb(), offset: view.view_offs() };
-        let (layout, parts, row_unit) = match owner.ownership(&layout) {
-            None => (layout, vec![Some(blocks); self.n_devices], 1),
+        let (sharding, parts, row_unit) = match owner.ownership(&sharding) {
+            None => (sharding, vec![Some(blocks); self.n_devices], 1),
             Some(_) if view.is_empty() => {
-                (Layout::Mirrored, vec![Some(Strided { offset: 0, ..blocks }); self.n_devices], 1)
+                (Sharding::Mirrored, vec![Some(Strided { offset: 0, ..blocks }); self.n_devices], 1)
             }
             Some(ownership) => {
-                blocks.ne[0] = Some(blocks.ne[0]).filter(|len| len.is_multiple_of(block_len))? / block_len;
+                if !blocks.ne[0].is_multiple_of(block_len) {
+                    return None;
+                }
+                blocks.ne[0] /= block_len;
                 match ownership.view(blocks)? {
-                    (Layout::Sliced(slices), parts) if slices.axis == 0 => {
-                        (Layout::along(0, slices.runs.scaled(view.ne()[0])?), parts, block_len)
+                    (Sharding::Sharded(shards), parts) if shards.axis == 0 => {
+                        (Sharding::along(0, shards.runs.scaled(view.ne()[0])?), parts, block_len)
                     }
-                    (layout, parts) => (layout, parts, block_len),
+                    (sharding, parts) => (sharding, parts, block_len),
                 }
             }
         };
@@ -168,17 +210,19 @@ impl Planner {
             let Strided { ne: [len, ne1, ne2, ne3], nb, offset, .. } = part?;
             Some(self.alias((*whole)?, [len * row_unit, ne1, ne2, ne3], nb, offset))
         };
-        Some(Placed { layout, parts: wholes.iter().zip(parts).map(part).collect() })
+        Some(Distributed { sharding, parts: wholes.iter().zip(parts).map(part).collect() })
     }
 
     /// Ends the devices' current graphs.
     fn flush(&mut self) -> Option<()> {
-        let build = |nodes: &mut Vec<(Tensor, usize)>| {
+        let build = |nodes: &mut Vec<PendingNode>| {
             let context = Context::new(graph::overhead(nodes.len(), false), true)?;
             let graph = context.graph(nodes.len(), false);
-            nodes.drain(..).for_each(|(node, uses)| graph::push_counted_node(graph, node, uses));
+            for node in nodes.drain(..) {
+                graph::push_counted_node(graph, node.local, node.use_count);
+            }
             field!(graph.uid = graph::next_uid());
-            Some((!graph.nodes().is_empty()).then_some((graph, context)))
+            Some((!graph.nodes().is_empty()).then_some(LocalGraph { graph, _context: context }))
         };
         self.plan.steps.push(Step::Compute(self.pending.iter_mut().map(build).collect::<Option<_>>()?));
         Some(())
@@ -188,32 +232,32 @@ impl Planner {
         let owner = owner_of(tensor);
         Span {
             owner,
-            layout: self.layout(owner),
+            sharding: self.sharding(owner),
             offset: tensor.data().addr() - owner.tensor.data().addr(),
             len: tensor.n_bytes(),
         }
     }
 
     /// Makes a tensor whole on every device: where it lies if there is room, and else in scratch memory.
-    fn mirror(&mut self, tensor: Tensor) -> Option<Placed> {
+    fn mirror(&mut self, tensor: Tensor) -> Option<Distributed> {
         let owner = owner_of(tensor);
-        match self.layout(owner) {
-            Layout::Mirrored => {}
-            Layout::Partial(_) if !owner.is_fixed() => {
+        match self.sharding(owner) {
+            Sharding::Mirrored => {}
+            Sharding::Partial(_) if !owner.is_fixed() => {
                 self.flush()?;
                 let span = self.span(owner.tensor);
-                self.plan.steps.push(Step::Reduce(span));
-                self.set_layout(owner, Layout::Mirrored);
+                self.plan.steps.push(Step::AllReduce(span));
+                self.set_sharding(owner, Sharding::Mirrored);
             }
             _ => return self.gather(tensor),
         }
-        self.place(tensor)
+        self.distribute(tensor)
     }
 
-    fn gather(&mut self, tensor: Tensor) -> Option<Placed> {
+    fn gather(&mut self, tensor: Tensor) -> Option<Distributed> {
         // Leaves room for the padding that a device may read after a quantized matrix.
         const SPACING: usize = 4096;
-        debug!("a meta device gathers {tensor:?}, whose slices do not suit its use");
+        debug!("a meta device gathers {tensor:?}, whose shards do not suit its use");
         self.flush()?;
         let offset = self.scratch_used;
         self.scratch_used += (tensor.n_bytes() + SPACING).next_multiple_of(SPACING);
@@ -221,10 +265,15 @@ impl Planner {
         let copy =
             ggml_tensor { nb: tensor.nb(), name: tensor.read().name, ..ggml_tensor::new(tensor.ty(), tensor.ne()) };
         let copies: Vec<Tensor> = (0..self.n_devices).map(|_| self.store(copy)).collect();
-        self.plan.in_scratch.extend(copies.iter().enumerate().map(|(device, &copy)| (copy, device, offset)));
-        let (span, parts) = (self.span(tensor), copies.iter().copied().map(Some).collect());
-        self.plan.steps.push(Step::Gather(span, copies));
-        Some(Placed { layout: Layout::Mirrored, parts })
+        self.plan.in_scratch.extend(copies.iter().enumerate().map(|(device, &tensor)| ScratchTensor {
+            tensor,
+            device,
+            offset,
+        }));
+        let span = self.span(tensor);
+        let parts = copies.iter().copied().map(Some).collect();
+        self.plan.steps.push(Step::AllGather(span, copies));
+        Some(Distributed { sharding: Sharding::Mirrored, parts })
     }
 
     fn add(&mut self, node: Tensor) -> Option<()> {
@@ -232,83 +281,100 @@ impl Planner {
         let owner = owner_of(node);
         let has_memory_of_its_own = node == owner.tensor && !owner.is_fixed();
         if !has_memory_of_its_own
-            && matches!(self.layout(owner), Layout::Partial(devices) if !devices.is_power_of_two())
+            && matches!(self.sharding(owner), Sharding::Partial(devices) if !devices.is_power_of_two())
         {
             self.mirror(node)?;
         }
-        let mut sources = Sources::new();
-        for (index, source) in node.src_slots().into_iter().enumerate() {
-            if let Some(source) = source.filter(|&source| source != node) {
-                sources.push((index, source, self.place(source).or_else(|| self.gather(source))?));
+        let mut sources = Vec::new();
+        for (slot, source) in node.src_slots().into_iter().enumerate() {
+            // A cast is its own second source.
+            if let Some(tensor) = source.filter(|&source| source != node) {
+                let distributed = self.distribute(tensor).or_else(|| self.gather(tensor))?;
+                sources.push(Source { slot, tensor, distributed });
             }
         }
 
         // Each attempt makes more of the sources whole: the sums, then all that is computed, then the weights too.
-        let is_sum = |placed: &Placed| matches!(placed.layout, Layout::Partial(_));
+        let is_sum = |distributed: &Distributed| matches!(distributed.sharding, Sharding::Partial(_));
         let attempts: [Choice; 4] = [
             &|_, _| false,
-            &|source, placed| is_sum(placed) && !owner_of(source).is_fixed(),
+            &|source, distributed| is_sum(distributed) && !owner_of(source).is_fixed(),
             &|source, _| !owner_of(source).is_fixed(),
             &|_, _| true,
         ];
         for makes_whole in attempts {
-            for (_, source, placed) in &mut sources {
-                if placed.layout != Layout::Mirrored && makes_whole(*source, placed) {
-                    *placed = self.mirror(*source)?;
+            for Source { tensor, distributed, .. } in &mut sources {
+                if distributed.sharding != Sharding::Mirrored && makes_whole(*tensor, distributed) {
+                    *distributed = self.mirror(*tensor)?;
                 }
             }
-            let given = if has_memory_of_its_own { None } else { self.place(node) };
-            let way = (has_memory_of_its_own || given.is_some())
-                .then(|| find_way(node, &sources, given.as_ref(), self.n_devices));
-            if let Some(way) = way.flatten() {
+            let given = if has_memory_of_its_own { None } else { self.distribute(node) };
+            if !has_memory_of_its_own && given.is_none() {
+                continue;
+            }
+            if let Some(sharding_plan) = ShardingPlan::find(node, &sources, given.as_ref(), self.n_devices) {
                 if has_memory_of_its_own {
-                    self.set_layout(owner, way.layout.clone());
+                    self.set_sharding(owner, sharding_plan.sharding.clone());
                 }
-                let result = given.or_else(|| self.place(node))?;
-                return self.emit(node, &result, &sources, &way);
+                let result = given.or_else(|| self.distribute(node))?;
+                return self.emit(node, &result, &sources, &sharding_plan);
             }
         }
 
-        // The result must lie in slices that cannot be computed on their own.
+        // The result must lie in shards that cannot be computed on their own.
         let copy = self.gather(node)?;
-        sources
-            .iter_mut()
-            .filter(|(_, source, _)| source.same_layout(node) && source.data() == node.data())
-            .for_each(|(.., placed)| *placed = copy.clone());
-        self.emit(node, &copy, &sources, &Way { layout: Layout::Partial(1), cuts: vec![None; sources.len()] })?;
+        for source in &mut sources {
+            if source.tensor.same_layout(node) && source.tensor.data() == node.data() {
+                source.distributed = copy.clone();
+            }
+        }
+        self.emit(
+            node,
+            &copy,
+            &sources,
+            &ShardingPlan { sharding: Sharding::Partial(1), cuts: vec![None; sources.len()] },
+        )?;
         self.flush()?;
         let span = self.span(node);
         self.plan.steps.push(Step::Scatter(span, copy.parts[0]?));
         Some(())
     }
 
-    fn emit(&mut self, node: Tensor, result: &Placed, sources: &Sources, way: &Way) -> Option<()> {
-        for (rank, device) in (0..self.n_devices).filter(|&device| way.layout.includes(device)).enumerate() {
+    fn emit(
+        &mut self,
+        node: Tensor,
+        result: &Distributed,
+        sources: &[Source],
+        sharding_plan: &ShardingPlan,
+    ) -> Option<()> {
+        for (rank, device) in (0..self.n_devices).filter(|&device| sharding_plan.sharding.includes(device)).enumerate()
+        {
             let local = result.parts[device]?;
             let mut slots = node.src_slots().map(|source| source.map(|_| local));
-            for ((index, _, placed), cut) in sources.iter().zip(&way.cuts) {
-                let whole = placed.parts[device]?;
-                slots[*index] = Some(match cut {
+            for (source, cut) in sources.iter().zip(&sharding_plan.cuts) {
+                let whole = source.distributed.parts[device]?;
+                slots[source.slot] = Some(match cut {
                     None => whole,
-                    Some((axis, runs)) => {
-                        let (mut ne, start) = (whole.ne(), runs.start_of(device)?);
+                    Some(Cut { axis, runs }) => {
+                        let mut ne = whole.ne();
+                        let start = runs.start_of(device)?;
                         ne[*axis] = runs.share(device);
                         let steps = if *axis == 0 { start / whole.ty().block_len() } else { start };
                         self.alias(whole, ne, whole.nb(), steps * whole.nb()[*axis])
                     }
                 });
             }
-            // A bias belongs in just one term of a sum.
-            let is_term = matches!(way.layout, Layout::Partial(_)) && node.op() == ADD_ID && rank > 0;
-            local.set_op(if is_term { SCALE } else { node.op() });
+            local.set_op(node.op());
             local.set_op_params(node.op_params());
-            if is_term {
-                slots[1..].fill(None);
-                [1f32, 0.0].into_iter().enumerate().for_each(|(index, value)| local.set_param(index, value));
+            for (slot, source) in slots.into_iter().enumerate() {
+                local.set_src(slot, source);
             }
-            slots.into_iter().enumerate().for_each(|(index, source)| local.set_src(index, source));
+            // A bias belongs in just one term of a sum.
+            if matches!(sharding_plan.sharding, Sharding::Partial(_)) && node.op() == ggml_op::ADD_ID && rank > 0 {
+                drop_bias(local)?;
+            }
             local.set_flags(node.flags());
-            self.pending[device].push((local, self.graph.use_count(node)));
+            self.pending[device].push(PendingNode { local, use_count: self.graph.use_count(node) });
         }
         Some(())
     }

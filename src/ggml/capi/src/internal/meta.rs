@@ -15,7 +15,7 @@ pub extern "C-unwind" fn ggml_backend_is_meta(backend: Option<Backend>) -> bool 
 /// Whether memory is a meta device's.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn ggml_backend_buft_is_meta(buft: Option<BufferType>) -> bool {
-    buft.is_some_and(ggml_meta::is_meta_memory)
+    buft.is_some_and(ggml_meta::is_meta_buffer_type)
 }
 
 /// Whether a buffer is in such memory.
