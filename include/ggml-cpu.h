@@ -55,16 +55,16 @@ struct ggml_type_traits_cpu {
 };
 
 //
-// The CPU as a back end.
+// The CPU as a backend.
 //
 
 // Chooses the kernels for this CPU. Whatever needs them does so too, so the call is optional.
 void ggml_cpu_init(void);
 
-// The family that has the CPU as its one device.
+// The registration that has the CPU as its one device.
 ggml_backend_reg_t ggml_backend_cpu_reg(void);
 
-// A new CPU back end, with `GGML_DEFAULT_N_THREADS` threads.
+// A new CPU backend, with `GGML_DEFAULT_N_THREADS` threads.
 ggml_backend_t ggml_backend_cpu_init(void);
 
 // False for NULL.
@@ -73,7 +73,7 @@ bool ggml_backend_is_cpu(ggml_backend_t backend);
 // Sets the most threads that a graph runs on. No more are used than the process has CPUs.
 void ggml_backend_cpu_set_n_threads(ggml_backend_t backend_cpu, int n_threads);
 
-// Computes on this pool from now on, or on the back end's own threads for NULL.
+// Computes on this pool from now on, or on the backend's own threads for NULL.
 void ggml_backend_cpu_set_threadpool(ggml_backend_t backend_cpu, ggml_threadpool_t threadpool);
 
 // The callback is asked between operators, on the thread that computes. If it returns true, the graph ends with
@@ -85,14 +85,14 @@ void ggml_backend_cpu_set_abort_callback(ggml_backend_t backend_cpu,
 // Computes each node by itself with the plain kernels, which are slow and serve to test the others.
 void ggml_backend_cpu_set_use_ref(ggml_backend_t backend_cpu, bool use_ref);
 
-// Decides where threads run on a machine with several memory nodes. Call it once, before anything is computed.
+// Decides where threads run on a NUMA machine. Call it once, before anything is computed.
 void ggml_numa_init(enum ggml_numa_strategy numa);
 
-// Whether `ggml_numa_init` has found several memory nodes.
+// Whether `ggml_numa_init` has found several NUMA nodes.
 bool ggml_is_numa(void);
 
 //
-// Thread pools, and computing a graph without a back end.
+// Thread pools, and computing a graph without a backend.
 //
 
 // A pool whose threads start when they are first needed. Free it with `ggml_threadpool_free`.
@@ -104,10 +104,10 @@ void ggml_threadpool_free(struct ggml_threadpool *threadpool);
 // The number of threads that the pool was asked for.
 int ggml_threadpool_get_n_threads(struct ggml_threadpool *threadpool);
 
-// Lets the pool's idle threads sleep at once. The next graph wakes them.
+// Lets the pool's idle threads stop polling and sleep. The next graph wakes them.
 void ggml_threadpool_pause(struct ggml_threadpool *threadpool);
 
-// Gives the calling thread the pool's priority and its place among the pool's CPUs.
+// Gives the calling thread the priority and affinity of the pool's first thread.
 void ggml_threadpool_resume(struct ggml_threadpool *threadpool);
 
 // The settings for `ggml_graph_compute`. `n_threads` of 0 or less stands for the pool's number, or the default.
@@ -209,7 +209,7 @@ int ggml_cpu_has_neon(void);
 // Whether the kernels use Arm's fused multiply-add.
 int ggml_cpu_has_arm_fma(void);
 
-// Whether the kernels use Arm's arithmetic on halves.
+// Whether the kernels use Arm's FP16 vector arithmetic.
 int ggml_cpu_has_fp16_va(void);
 
 // Whether the kernels use Arm's dot products.
@@ -227,7 +227,7 @@ int ggml_cpu_has_sme(void);
 // Whether the kernels use SME2.
 int ggml_cpu_has_sme2(void);
 
-// Whether the kernels use RISC-V's vectors.
+// Whether the kernels use the RISC-V vector extension.
 int ggml_cpu_has_riscv_v(void);
 
 // Whether the kernels use VSX.
@@ -236,10 +236,10 @@ int ggml_cpu_has_vsx(void);
 // Whether the kernels use VXE.
 int ggml_cpu_has_vxe(void);
 
-// Whether the kernels use WebAssembly's vectors.
+// Whether the kernels use WebAssembly SIMD.
 int ggml_cpu_has_wasm_simd(void);
 
-// Whether the kernels use llamafile's products.
+// Whether the kernels use llamafile's sgemm.
 int ggml_cpu_has_llamafile(void);
 
 // The bytes in the SVE vectors that the kernels use: 0, since none is built on them.
@@ -249,7 +249,7 @@ int ggml_cpu_get_sve_cnt(void);
 int ggml_cpu_get_rvv_vlen(void);
 
 //
-// Converting rows and multiplying them, one at a time.
+// The CPU's type traits: conversions and dot products of single rows.
 //
 
 // Functions for single rows of a type. They are for callers that have no graph: a `MUL_MAT` is much faster.
@@ -261,16 +261,16 @@ void ggml_cpu_fp32_to_fp32(const float *x, float *y, int64_t n);
 // Rounds `n` floats towards zero.
 void ggml_cpu_fp32_to_i32(const float *x, int32_t *y, int64_t n);
 
-// Rounds `n` floats to the nearest halves.
+// Rounds `n` floats to the nearest F16 values.
 void ggml_cpu_fp32_to_fp16(const float *x, ggml_fp16_t *y, int64_t n);
 
-// Widens `n` halves.
+// Converts `n` F16 values to floats.
 void ggml_cpu_fp16_to_fp32(const ggml_fp16_t *x, float *y, int64_t n);
 
-// Rounds `n` floats to the nearest bfloat16.
+// Rounds `n` floats to the nearest BF16 values.
 void ggml_cpu_fp32_to_bf16(const float *x, struct ggml_bf16_t *y, int64_t n);
 
-// Widens `n` bfloat16.
+// Converts `n` BF16 values to floats.
 void ggml_cpu_bf16_to_fp32(const struct ggml_bf16_t *x, float *y, int64_t n);
 
 #ifdef __cplusplus

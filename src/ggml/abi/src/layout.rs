@@ -64,6 +64,19 @@ impl Layout {
         self.ty.row_bytes(self.ne[0])
     }
 
+    /// The indices along dimensions 1 to 3 of row number `row`, counted in order.
+    #[inline]
+    pub fn row_index(self, row: usize) -> [usize; 3] {
+        let [_, ne1, ne2, _] = self.ne;
+        [row % ne1, row / ne1 % ne2, row / (ne1 * ne2)]
+    }
+
+    /// Bytes from the first element to the row with these indices.
+    #[inline]
+    pub fn row_offset(self, [i1, i2, i3]: [usize; 3]) -> usize {
+        i1 * self.nb[1] + i2 * self.nb[2] + i3 * self.nb[3]
+    }
+
     /// Dimensions up to the last that is longer than 1. A scalar has one.
     #[inline]
     pub fn n_dims(self) -> usize {

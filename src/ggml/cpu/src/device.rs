@@ -1,10 +1,10 @@
-//! The CPU as the registry sees it.
+//! The CPU's registration and device.
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 use std::sync::{LazyLock, OnceLock};
 
-use ggml_abi::{GGML_MAX_SRC, Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_backend_feature};
+use ggml_abi::{Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_backend_feature};
 use ggml_backend::implement::{DeviceImpl, RegistrationImpl};
 use ggml_backend::{Backend, Buffer, BufferType, Device, Owned, Registration, host};
 use ggml_simd::PANEL_ROWS;
@@ -13,30 +13,30 @@ use crate::plan::{self, Step};
 use crate::{backend, features, repack, system};
 
 pub fn registration() -> Registration {
-    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| Registration::new(Family(OnceLock::new())));
+    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| Registration::new(CpuRegistration(OnceLock::new())));
     *REGISTRATION
 }
 
-struct Family(OnceLock<[Device; 1]>);
+struct CpuRegistration(OnceLock<[Device; 1]>);
 
-impl RegistrationImpl for Family {
+impl RegistrationImpl for CpuRegistration {
     fn name(&self) -> &CStr {
         c"CPU"
     }
 
     fn devices(&self, this: Registration) -> &[Device] {
-        self.0.get_or_init(|| [Device::new(this, Processor { description: OnceLock::new() })])
+        self.0.get_or_init(|| [Device::new(this, CpuDevice { description: OnceLock::new() })])
     }
 
     fn procedure(&self, name: &CStr) -> *mut c_void {
         match name.to_bytes() {
-            b"ggml_backend_set_n_threads" => backend::set_threads as _,
+            b"ggml_backend_set_n_threads" => backend::set_n_threads as _,
             b"ggml_backend_set_abort_callback" => backend::set_abort_callback as _,
-            b"ggml_backend_cpu_set_use_ref" => backend::set_plain as _,
-            b"ggml_backend_cpu_set_threadpool" => backend::set_pool as _,
+            b"ggml_backend_cpu_set_use_ref" => backend::set_use_ref as _,
+            b"ggml_backend_cpu_set_threadpool" => backend::set_threadpool as _,
             b"ggml_threadpool_new" => backend::new_pool as _,
             b"ggml_threadpool_free" => backend::free_pool as _,
-            b"ggml_backend_cpu_numa_init" => system::place_on_nodes as _,
+            b"ggml_backend_cpu_numa_init" => system::numa_init as _,
             b"ggml_backend_cpu_is_numa" => system::is_numa as _,
             b"ggml_backend_dev_get_extra_bufts" => extra_buffer_types as _,
             b"ggml_backend_get_features" => feature_list as _,
@@ -55,16 +55,12 @@ extern "C" fn feature_list(_: Registration) -> *const ggml_backend_feature {
     struct List(Vec<ggml_backend_feature>);
     // SAFETY: the pointers are to constant strings.
     unsafe impl Send for List {}
-    // SAFETY: as for `Send`.
+    // SAFETY: nothing writes to the list or to the constant strings.
     unsafe impl Sync for List {}
     static LIST: LazyLock<List> = LazyLock::new(|| {
-        let present = features::in_use().chain([c"REPACK"]).map(|name| (name.as_ptr(), c"1".as_ptr()));
-        List(
-            present
-                .chain([(ptr::null(), ptr::null())])
-                .map(|(name, value)| ggml_backend_feature { name, value })
-                .collect(),
-        )
+        let names = features::in_use().chain([c"REPACK"]);
+        let present = names.map(|name| ggml_backend_feature { name: name.as_ptr(), value: c"1".as_ptr() });
+        List(present.chain([ggml_backend_feature { name: ptr::null(), value: ptr::null() }]).collect())
     });
     LIST.0.as_ptr()
 }
@@ -74,11 +70,11 @@ extern "C" fn repack_row_chunk() -> i64 {
     PANEL_ROWS as i64
 }
 
-struct Processor {
+struct CpuDevice {
     description: OnceLock<CString>,
 }
 
-impl DeviceImpl for Processor {
+impl DeviceImpl for CpuDevice {
     fn name(&self) -> &CStr {
         c"CPU"
     }
@@ -112,14 +108,12 @@ impl DeviceImpl for Processor {
     /// Loaders ask with a weight that has no memory yet, to learn whether to repack it. One that has been repacked
     /// serves for anything.
     fn supports(&self, node: Tensor) -> bool {
-        let is_well_placed = |index| {
-            node.src(index).is_none_or(|source| {
-                !repack::holds(source)
-                    || !source.data().is_null()
-                    || (repack::is_repacked(source) && plan::reads_panels(node, index))
-            })
+        let is_usable = |source: Tensor| {
+            !repack::holds(source)
+                || !source.data().is_null()
+                || (repack::is_repacked(source) && plan::reads_panels(node, source))
         };
-        node.op().is_empty() || (Step::alone(node).is_some() && (0..GGML_MAX_SRC).all(is_well_placed))
+        node.op().is_empty() || (Step::unfused(node).is_some() && node.sources().all(is_usable))
     }
 
     fn can_use(&self, this: Device, memory: BufferType) -> bool {
@@ -127,7 +121,7 @@ impl DeviceImpl for Processor {
     }
 
     unsafe fn wrap_host_memory(&self, memory: *mut [u8], _max_tensor_size: usize) -> Option<Owned<Buffer>> {
-        // SAFETY: the caller makes the same promise.
+        // SAFETY: the caller has promised that the memory outlives the buffer.
         Some(unsafe { host::wrap(memory) })
     }
 }

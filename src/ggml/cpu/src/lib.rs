@@ -1,12 +1,11 @@
-//! The CPU back end.
+//! The CPU backend.
 //!
 //! A graph becomes a [`plan`] of steps, which the [`executor`] runs one after another on the calling thread. Each step
 //! shares its loops out among the [`threads`].
 
 #[macro_use]
-mod machine;
+mod isa;
 
-mod array;
 mod attention;
 pub mod backend;
 pub mod convert;
@@ -14,8 +13,9 @@ mod device;
 mod executor;
 mod failure;
 pub mod features;
-mod matmul;
+mod mul_mat;
 mod ops;
+mod output;
 mod plan;
 mod repack;
 mod scratch;
@@ -23,8 +23,9 @@ pub mod system;
 #[cfg(test)]
 mod testing;
 mod threads;
+mod view;
 
 pub use device::registration;
 pub use executor::Executor;
-pub use matmul::plain::dot;
-pub use threads::Pool;
+pub use mul_mat::plain::dot;
+pub use threads::ThreadPool;

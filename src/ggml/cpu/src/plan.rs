@@ -1,74 +1,94 @@
 //! Turning a graph into steps, with neighbouring nodes fused where that changes no bit of any result.
 
 use ggml_abi::{Graph, Tensor, ggml_op, ggml_tensor_flag, ggml_type};
+use ggml_ops::{Binary, GetRows, Glu, Norm, Op};
 
-use crate::matmul::nodes as products;
-use crate::ops::{self, Operator};
-use crate::{attention, repack};
+use crate::mul_mat::nodes::{self as mul_mat, Sources};
+use crate::{attention, ops, repack};
 
-/// How many nodes further on a product with the same tokens is looked for.
+/// How many steps further on a `mul_mat` with the same activations is looked for.
 const LOOKAHEAD: usize = 8;
 
 pub enum Step {
-    Operator(Tensor, Operator),
-    Attention(Tensor),
+    /// A node for [`ops::compute`].
+    Op(Tensor),
+    Custom(Tensor),
+    FlashAttn(Tensor),
     /// The `MUL_MAT` of values by a softmax.
     UnfusedAttention(Tensor),
-    /// Products that share their tokens.
-    Products(Vec<Tensor>),
-    /// Two products and the `GLU` of them, which alone is stored.
-    Gated {
-        gates: Tensor,
-        products: Tensor,
+    /// `MUL_MAT` or `MUL_MAT_ID` nodes that share their activations.
+    MulMats(Vec<Tensor>),
+    /// Two such nodes and their `GLU`, which alone is stored.
+    MulMatGlu {
+        gate: Tensor,
+        up: Tensor,
         glu: Tensor,
     },
     /// An `RMS_NORM`, which is not stored, and the `MUL` by its weights.
-    WeightedNorm {
+    RmsNormMul {
         norm: Tensor,
-        product: Tensor,
+        mul: Tensor,
     },
-    /// A node that needs the ordinary layout of a repacked operand.
-    Unpacking(Tensor),
+    /// A node that needs the ordinary layout of a repacked source.
+    Unpack(Tensor),
 }
 
 impl Step {
     /// The step for a node by itself, unless the CPU cannot compute it.
-    pub fn alone(node: Tensor) -> Option<Self> {
-        let step = match (ops::find(node), node.op()) {
-            (Some(operator), _) => Self::Operator(node, operator),
-            (None, ggml_op::FLASH_ATTN_EXT) if attention::supports(node) => Self::Attention(node),
-            _ if attention::unfused::supports(node) => Self::UnfusedAttention(node),
-            _ if products::is_product(node) && products::supports(node) => Self::Products(vec![node]),
+    pub fn unfused(node: Tensor) -> Option<Self> {
+        let step = match &Op::decode(node) {
+            Ok(op) if ops::supports(node, op) => Self::Op(node),
+            Ok(Op::FlashAttnExt(op)) if attention::supports(node, op) => Self::FlashAttn(node),
+            Ok(Op::MulMat(op)) if attention::unfused::supports(node, op) => Self::UnfusedAttention(node),
+            Ok(Op::MulMat(_) | Op::MulMatId(_)) if mul_mat::supports(node) => Self::MulMats(vec![node]),
+            Err(_) if ops::custom::is_custom(node) => Self::Custom(node),
             _ => return None,
         };
-        let needs_unpacking = |index| node.src(index).is_some_and(repack::is_repacked) && !reads_panels(node, index);
-        Some(if (0..ggml_abi::GGML_MAX_SRC).any(needs_unpacking) { Self::Unpacking(node) } else { step })
+        let needs_unpacking = |source| repack::is_repacked(source) && !reads_panels(node, source);
+        Some(if node.sources().any(needs_unpacking) { Self::Unpack(node) } else { step })
     }
 
     /// The last node whose result the step gives.
     pub fn node(&self) -> Tensor {
         match *self {
-            Self::Operator(node, _) | Self::Attention(node) | Self::UnfusedAttention(node) | Self::Unpacking(node) => {
-                node
-            }
-            Self::Gated { glu: node, .. } | Self::WeightedNorm { product: node, .. } => node,
-            Self::Products(ref nodes) => nodes[nodes.len() - 1],
+            Self::Op(node)
+            | Self::Custom(node)
+            | Self::FlashAttn(node)
+            | Self::UnfusedAttention(node)
+            | Self::Unpack(node)
+            | Self::MulMatGlu { glu: node, .. }
+            | Self::RmsNormMul { mul: node, .. } => node,
+            Self::MulMats(ref nodes) => nodes[nodes.len() - 1],
         }
     }
 
-    fn single_product(&self) -> Option<Tensor> {
+    /// How many nodes the step computes.
+    fn n_nodes(&self) -> usize {
         match self {
-            Self::Products(nodes) if nodes.len() == 1 => Some(nodes[0]),
+            Self::MulMats(nodes) => nodes.len(),
+            Self::MulMatGlu { .. } => 3,
+            Self::RmsNormMul { .. } => 2,
+            _ => 1,
+        }
+    }
+
+    fn single_mul_mat(&self) -> Option<Tensor> {
+        match self {
+            Self::MulMats(nodes) if nodes.len() == 1 => Some(nodes[0]),
             _ => None,
         }
     }
 }
 
-/// Whether a node's operator takes this operand as panels.
-pub fn reads_panels(node: Tensor, index: usize) -> bool {
-    index == 0
-        && (products::is_product(node) || node.op() == ggml_op::GET_ROWS)
-        && node.src(0).is_some_and(repack::is_whole_panels)
+/// Whether a node's operator can read a repacked source as it is: only as weights, or as the table of `GET_ROWS`.
+pub fn reads_panels(node: Tensor, source: Tensor) -> bool {
+    let matrix = if node.op() == ggml_op::GET_ROWS {
+        GetRows::decode(node).ok().map(|op| op.table)
+    } else {
+        Sources::decode(node).map(|sources| sources.weights)
+    };
+    let has_no_other_use = node.sources().filter(|&other| other == source).count() == 1;
+    matrix == Some(source) && has_no_other_use && repack::is_whole_panels(source)
 }
 
 /// The steps of a graph, or the first node that the CPU cannot compute.
@@ -76,23 +96,26 @@ pub fn make(graph: Graph, fuses: bool) -> Result<Vec<Step>, Tensor> {
     let has_work =
         |node: &Tensor| !node.op().is_empty() && !node.is_empty() && node.has_flag(ggml_tensor_flag::COMPUTE);
     let nodes = graph.nodes().iter().copied().filter(has_work);
-    let mut single: Vec<Step> = nodes.map(|node| Step::alone(node).ok_or(node)).collect::<Result<_, _>>()?;
+    let mut unfused: Vec<Step> = nodes.map(|node| Step::unfused(node).ok_or(node)).collect::<Result<_, _>>()?;
     if !fuses {
-        return Ok(single);
+        return Ok(unfused);
     }
-    let (mut steps, mut next) = (Vec::with_capacity(single.len()), 0);
-    while next < single.len() {
-        let rest = &mut single[next..];
-        let fused = gated(graph, rest).or_else(|| weighted_norm(graph, rest)).or_else(|| shared_tokens(rest));
-        let (step, used) = fused.unwrap_or_else(|| (std::mem::replace(&mut rest[0], Step::Products(Vec::new())), 1));
+    let mut steps = Vec::with_capacity(unfused.len());
+    let mut next = 0;
+    while next < unfused.len() {
+        let rest = &mut unfused[next..];
+        let step = fuse_mul_mat_glu(graph, rest)
+            .or_else(|| fuse_rms_norm_mul(graph, rest))
+            .or_else(|| fuse_mul_mats(rest))
+            .unwrap_or_else(|| std::mem::replace(&mut rest[0], Step::MulMats(Vec::new())));
+        next += step.n_nodes();
         steps.push(step);
-        next += used;
     }
     Ok(steps)
 }
 
-/// Whether nobody but one other node can see a node's result.
-fn is_private(graph: Graph, node: Tensor) -> bool {
+/// Whether a node's result is read by one other node and by nothing else, so that it need not be stored.
+fn is_intermediate(graph: Graph, node: Tensor) -> bool {
     graph.use_count(node) == 1 && node.view_src().is_none() && !node.has_flag(ggml_tensor_flag::OUTPUT)
 }
 
@@ -100,63 +123,61 @@ fn overlap(a: Tensor, b: Tensor) -> bool {
     a.data() < b.data().wrapping_add(b.n_bytes()) && b.data() < a.data().wrapping_add(a.n_bytes())
 }
 
-fn gated(graph: Graph, steps: &[Step]) -> Option<(Step, usize)> {
-    let [first, second, Step::Operator(glu, _), ..] = steps else { return None };
-    let (pair, [gates, products]) = ([first.single_product()?, second.single_product()?], [glu.src(0)?, glu.src(1)?]);
-    let is_fusable = glu.op() == ggml_op::GLU
-        && (pair == [gates, products] || pair == [products, gates])
-        && products::share_tokens(gates, products)
-        && gates.same_shape(products)
-        && glu.same_layout(products)
-        && pair
-            .iter()
-            .all(|&node| is_private(graph, node) && node.src(0).is_some_and(|weights| !overlap(weights, *glu)));
-    is_fusable.then_some((Step::Gated { gates, products, glu: *glu }, 3))
-}
-
-fn weighted_norm(graph: Graph, steps: &[Step]) -> Option<(Step, usize)> {
-    let &[Step::Operator(norm, _), Step::Operator(product, _), ..] = steps else { return None };
-    if (norm.op(), product.op()) != (ggml_op::RMS_NORM, ggml_op::MUL) {
+fn fuse_mul_mat_glu(graph: Graph, steps: &[Step]) -> Option<Step> {
+    let &[ref first, ref second, Step::Op(glu), ..] = steps else { return None };
+    if glu.op() != ggml_op::GLU {
         return None;
     }
-    let (rows, weights) = (norm.src(0)?, product.sources().find(|&source| source != norm)?);
-    let is_fusable = product.sources().any(|source| source == norm)
-        && is_private(graph, norm)
-        && norm.ty() == ggml_type::F32
-        && norm.same_shape(product)
-        && weights.ne()[0] == norm.ne()[0]
-        // The allocator may have given the product memory that the norm's operand had.
-        && (!overlap(rows, product) || (rows.data() == product.data() && rows.same_layout(product)));
-    is_fusable.then_some((Step::WeightedNorm { norm, product }, 2))
+    let pair = [first.single_mul_mat()?, second.single_mul_mat()?];
+    let Ok(Glu { gate, up: Some(up), .. }) = Glu::decode(glu) else { return None };
+    let is_fusable = (pair == [gate, up] || pair == [up, gate])
+        && mul_mat::share_activations(gate, up)
+        && gate.same_shape(up)
+        && glu.same_layout(up)
+        && pair.iter().all(|&node| is_intermediate(graph, node) && !overlap(Sources::of(node).weights, glu));
+    is_fusable.then_some(Step::MulMatGlu { gate, up, glu })
 }
 
-/// Joins a product with later ones of the same tokens, which it moves to the front of `steps`.
-fn shared_tokens(steps: &mut [Step]) -> Option<(Step, usize)> {
-    let mut group = vec![steps[0].single_product()?];
+fn fuse_rms_norm_mul(graph: Graph, steps: &[Step]) -> Option<Step> {
+    let &[Step::Op(norm), Step::Op(mul), ..] = steps else { return None };
+    if norm.op() != ggml_op::RMS_NORM || mul.op() != ggml_op::MUL {
+        return None;
+    }
+    let input = Norm::decode(norm).ok()?.a;
+    let Binary { a, b } = Binary::decode(mul).ok()?;
+    let weights = if a == norm { b } else { a };
+    let is_fusable = (a == norm) != (b == norm)
+        && is_intermediate(graph, norm)
+        && norm.ty() == ggml_type::F32
+        && norm.same_shape(mul)
+        && weights.ne()[0] == norm.ne()[0]
+        // The allocator may have given the `MUL` memory that the norm's input had.
+        && (!overlap(input, mul) || (input.data() == mul.data() && input.same_layout(mul)));
+    is_fusable.then_some(Step::RmsNormMul { norm, mul })
+}
+
+/// Joins a `mul_mat` with later ones of the same activations, which it moves to the front of `steps`.
+fn fuse_mul_mats(steps: &mut [Step]) -> Option<Step> {
+    let mut group = vec![steps[0].single_mul_mat()?];
     for later in 1..steps.len().min(1 + LOOKAHEAD) {
-        let Some(product) = steps[later].single_product().filter(|&product| products::share_tokens(group[0], product))
+        let Some(node) = steps[later].single_mul_mat().filter(|&node| mul_mat::share_activations(group[0], node))
         else {
             continue;
         };
-        let (members, passed) = steps[..later].split_at(group.len());
+        let (members, skipped) = steps[..later].split_at(group.len());
         let reads = |reader: Tensor, written: Tensor| reader.sources().any(|source| overlap(source, written));
-        let is_apart = |other: &Step| !overlap(other.node(), product) && !reads(product, other.node());
-        let spares_weights = |member: &Step| member.node().src(0).is_some_and(|weights| !overlap(weights, product));
-        if members.iter().all(|member| is_apart(member) && spares_weights(member))
-            && passed
-                .iter()
-                .all(|other| is_apart(other) && !reads(other.node(), product) && !has_side_effects(other.node()))
-        {
+        let is_apart = |other: &Step| !overlap(other.node(), node) && !reads(node, other.node());
+        let can_join = |member: &Step| is_apart(member) && !overlap(Sources::of(member.node()).weights, node);
+        let can_skip = |other: &Step| is_apart(other) && !reads(other.node(), node) && !has_side_effects(other.node());
+        if members.iter().all(can_join) && skipped.iter().all(can_skip) {
             steps[group.len()..=later].rotate_right(1);
-            group.push(product);
+            group.push(node);
         }
     }
-    let used = group.len();
-    Some((Step::Products(group), used))
+    Some(Step::MulMats(group))
 }
 
 /// Whether a node may write to more than its result.
 fn has_side_effects(node: Tensor) -> bool {
-    use ggml_op::*;
-    matches!(node.op(), MAP_CUSTOM1 | MAP_CUSTOM2 | MAP_CUSTOM3 | CUSTOM | OPT_STEP_ADAMW)
+    ops::custom::is_custom(node) || node.op() == ggml_op::OPT_STEP_ADAMW
 }

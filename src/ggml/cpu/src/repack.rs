@@ -1,4 +1,4 @@
-//! The buffer type that stores weights as panels, on huge pages.
+//! `CPU_REPACK`: the buffer type that stores weights as panels, on huge pages.
 //!
 //! Panels hold the same bytes as their rows, so offsets and strides keep their meaning from one panel to the next. Only
 //! a tensor's last panel is padded.
@@ -14,15 +14,15 @@ use ggml_backend::{Buffer, BufferType, Device, Owned, error};
 use ggml_simd::{PANEL_ROWS, STEP};
 use memmap2::MmapRaw;
 
-use crate::machine::kernels;
-use crate::matmul::{Format, Upcoming, Weights};
+use crate::isa::kernels;
+use crate::mul_mat::{Format, Upcoming, Weights};
 use crate::scratch::map_anonymous;
-use crate::threads::{Pool, Workers};
+use crate::threads::{ThreadPool, Workers};
 
 static TYPE: OnceLock<BufferType> = OnceLock::new();
 
 pub fn buffer_type(device: Device) -> BufferType {
-    *TYPE.get_or_init(|| BufferType::new(Some(device), Repacking))
+    *TYPE.get_or_init(|| BufferType::new(Some(device), RepackBufferType))
 }
 
 pub fn holds(tensor: Tensor) -> bool {
@@ -34,8 +34,8 @@ pub fn holds(tensor: Tensor) -> bool {
 pub fn format_of(tensor: Tensor) -> Option<Format> {
     let [len, rows, ..] = tensor.ne();
     let fits = len.is_multiple_of(STEP) && (rows.is_multiple_of(PANEL_ROWS) || tensor.is_matrix());
-    Format::new(tensor.ty(), kernels())
-        .filter(|format| fits && format.ty != ggml_type::F32 && tensor.is_contiguous() && !tensor.is_empty())
+    let is_packable = fits && tensor.ty() != ggml_type::F32 && tensor.is_contiguous() && !tensor.is_empty();
+    if is_packable { Format::new(tensor.ty(), kernels()) } else { None }
 }
 
 pub fn is_repacked(tensor: Tensor) -> bool {
@@ -44,7 +44,9 @@ pub fn is_repacked(tensor: Tensor) -> bool {
 
 /// Whether each matrix of a repacked tensor, or of a view of one, is whole rows that start a panel.
 pub fn is_whole_panels(tensor: Tensor) -> bool {
-    let (owner, ne, nb) = (tensor.owner(), tensor.ne(), tensor.nb());
+    let owner = tensor.owner();
+    let ne = tensor.ne();
+    let nb = tensor.nb();
     let starts_a_panel = |offset: usize| offset.is_multiple_of(PANEL_ROWS * owner.row_bytes());
     (tensor.ty(), ne[0], nb[0], nb[1]) == (owner.ty(), owner.ne()[0], owner.nb()[0], owner.row_bytes())
         && starts_a_panel(tensor.view_offs())
@@ -53,12 +55,13 @@ pub fn is_whole_panels(tensor: Tensor) -> bool {
 
 /// Fills `panels`, which has room for whole ones, from rows.
 pub fn pack(rows: &Weights, panels: &mut [u8], workers: &Workers) {
-    let (size, blocks) = (PANEL_ROWS * rows.row_bytes(), rows.len / rows.format.product.layout.block_len);
+    let size = PANEL_ROWS * rows.row_bytes();
+    let blocks = rows.len / rows.format.kernels.layout.block_len;
     workers.for_each_chunk(panels, size, size / 4, |index, panel, scratch| {
         let first_row = index * PANEL_ROWS;
         let next = rows.bytes.as_ptr().wrapping_add((first_row + PANEL_ROWS) * rows.stride);
-        let mut ahead = Upcoming::new(next, size).spread_over(rows.len / STEP);
-        rows.panel(first_row, 0..blocks, panel, scratch.slices([size])[0], &mut ahead);
+        let mut prefetch = Upcoming::new(next, size).spread_over(rows.len / STEP);
+        rows.panel(first_row, 0..blocks, panel, scratch.slices([size])[0], &mut prefetch);
     });
 }
 
@@ -68,25 +71,28 @@ pub fn pack(rows: &Weights, panels: &mut [u8], workers: &Workers) {
 /// The tensor must own its memory, and nothing may write to it during `'a`.
 unsafe fn all_rows<'a>(owner: Tensor, format: Format) -> Weights<'a> {
     // SAFETY: the buffer gave the tensor this much room.
-    let bytes = unsafe { slice::from_raw_parts(owner.data(), Repacking.alloc_size(owner)) };
+    let bytes = unsafe { slice::from_raw_parts(owner.data(), RepackBufferType.alloc_size(owner)) };
     Weights { format, bytes, stride: owner.row_bytes(), rows: owner.n_rows(), len: owner.ne()[0], is_packed: true }
 }
 
 /// Copies out bytes of the ordinary layout, from `start` on.
 fn unpack(panels: &Weights, start: usize, mut bytes: &mut [u8]) {
     let mut spare = vec![0; panels.stride];
-    let (mut row, mut skipped) = (start / panels.stride, start % panels.stride);
+    let mut row = start / panels.stride;
+    let mut skipped = start % panels.stride;
     while !bytes.is_empty() {
         let rest = &panels.row(row, &mut spare)[skipped..];
         let (piece, later) = bytes.split_at_mut(rest.len().min(bytes.len()));
         piece.copy_from_slice(&rest[..piece.len()]);
-        (bytes, row, skipped) = (later, row + 1, 0);
+        bytes = later;
+        row += 1;
+        skipped = 0;
     }
 }
 
-struct Repacking;
+struct RepackBufferType;
 
-impl BufferTypeImpl for Repacking {
+impl BufferTypeImpl for RepackBufferType {
     fn name(&self) -> &CStr {
         c"CPU_REPACK"
     }
@@ -95,7 +101,7 @@ impl BufferTypeImpl for Repacking {
         let memory = map_anonymous(size)
             .inspect_err(|cause| error!("cannot allocate {size} bytes for weights: {cause}"))
             .ok()?;
-        Some(Buffer::new(this, size, Panels { memory: memory.into(), pool: Pool::default() }))
+        Some(Buffer::new(this, size, RepackBuffer { memory: memory.into(), pool: ThreadPool::default() }))
     }
 
     fn alignment(&self) -> usize {
@@ -110,12 +116,12 @@ impl BufferTypeImpl for Repacking {
     }
 }
 
-struct Panels {
+struct RepackBuffer {
     memory: MmapRaw,
-    pool: Pool,
+    pool: ThreadPool,
 }
 
-impl Panels {
+impl RepackBuffer {
     /// Replaces the panels that start at `start` with rows of the ordinary layout.
     fn store(&self, owner: Tensor, format: Format, start: usize, bytes: &[u8]) {
         let stride = owner.row_bytes();
@@ -128,7 +134,7 @@ impl Panels {
     }
 }
 
-impl BufferImpl for Panels {
+impl BufferImpl for RepackBuffer {
     fn base(&self) -> *mut u8 {
         self.memory.as_mut_ptr()
     }
@@ -139,8 +145,10 @@ impl BufferImpl for Panels {
             // SAFETY: the range lies in the tensor.
             return unsafe { tensor.data().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
         };
-        let (size, total) = (PANEL_ROWS * owner.row_bytes(), owner.n_bytes());
-        let (mut start, mut rest) = (tensor.view_offs() + offset, bytes);
+        let size = PANEL_ROWS * owner.row_bytes();
+        let total = owner.n_bytes();
+        let mut start = tensor.view_offs() + offset;
+        let mut rest = bytes;
         while !rest.is_empty() {
             let panel: Range<usize> = start / size * size..total.min((start / size + 1) * size);
             let len = if start == panel.start && rest.len() >= panel.len() {
@@ -148,14 +156,16 @@ impl BufferImpl for Panels {
                 self.store(owner, format, start, &rest[..len]);
                 len
             } else {
-                let (mut rows, len) = (vec![0; panel.len()], rest.len().min(panel.end - start));
+                let mut rows = vec![0; panel.len()];
+                let len = rest.len().min(panel.end - start);
                 // SAFETY: the panels are read before they are written.
                 unpack(&unsafe { all_rows(owner, format) }, panel.start, &mut rows);
                 rows[start - panel.start..][..len].copy_from_slice(&rest[..len]);
                 self.store(owner, format, panel.start, &rows);
                 len
             };
-            (start, rest) = (start + len, &rest[len..]);
+            start += len;
+            rest = &rest[len..];
         }
     }
 

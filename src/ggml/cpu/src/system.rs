@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ggml_abi::{CEnum, ggml_numa_strategy};
 
-use crate::threads::spread_over_nodes;
+use crate::threads::distribute_over_nodes;
 
 static IS_NUMA: AtomicBool = AtomicBool::new(false);
 
@@ -15,13 +15,13 @@ pub fn processor_name() -> Option<String> {
     Some(name.trim().to_owned())
 }
 
-/// Whether [`place_on_nodes`] has found several memory nodes.
+/// Whether [`numa_init`] has found several NUMA nodes.
 pub extern "C" fn is_numa() -> bool {
     IS_NUMA.load(Ordering::Relaxed)
 }
 
 /// Decides where the workers that start from now on run.
-pub extern "C" fn place_on_nodes(strategy: CEnum<ggml_numa_strategy>) {
+pub extern "C" fn numa_init(strategy: CEnum<ggml_numa_strategy>) {
     let cpus_of = |node| fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok();
     let mut nodes: Vec<_> = (0..).map_while(cpus_of).filter_map(|list| parse_cpus(&list)).collect();
     if nodes.len() < 2 || strategy == ggml_numa_strategy::DISABLED {
@@ -29,10 +29,10 @@ pub extern "C" fn place_on_nodes(strategy: CEnum<ggml_numa_strategy>) {
     }
     IS_NUMA.store(true, Ordering::Relaxed);
     match strategy.get() {
-        Some(ggml_numa_strategy::DISTRIBUTE) => spread_over_nodes(nodes),
+        Some(ggml_numa_strategy::DISTRIBUTE) => distribute_over_nodes(nodes),
         Some(ggml_numa_strategy::ISOLATE) => {
             nodes.retain(|cpus| current_cpu().is_some_and(|cpu| cpus.contains(&cpu)));
-            spread_over_nodes(nodes);
+            distribute_over_nodes(nodes);
         }
         // Threads inherit the CPUs that the process was given.
         _ => {}

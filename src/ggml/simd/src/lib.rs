@@ -1,4 +1,4 @@
-//! Micro-kernels for the CPU back end.
+//! Micro-kernels for the CPU backend.
 //!
 //! Each kernel is written once over the [`vectors::Vectors`] trait and compiled for every instruction set. All of
 //! them keep **one output per lane**: a vector holds the same position of several weight rows, and nothing is ever
@@ -14,19 +14,19 @@ mod vectors;
 #[cfg(target_arch = "aarch64")]
 mod arm;
 mod formats;
+mod mul_mat;
 mod panel;
 mod portable;
 mod prefetch;
-mod product;
 mod rows;
 mod table;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use formats::{Codebook, WeightFormat};
-pub use panel::{Layout, PANEL_ROWS};
+pub use mul_mat::direct::ACTIVATIONS_PER_READ;
+pub use mul_mat::{MulMatKernels, Quantization, STEP, Strided, StridedMut, TILE_ROWS};
+pub use panel::{BlockLayout, PANEL_ROWS};
 pub use prefetch::{Prefetch, STREAMS};
-pub use product::direct::TOKENS_PER_READ;
-pub use product::{Product, Rounding, STEP, Strided, StridedMut, TILE_ROWS};
-pub use rows::Weighed;
+pub use rows::SoftMaxStats;
 pub use table::{InstructionSet, Kernels};

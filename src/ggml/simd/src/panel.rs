@@ -5,8 +5,8 @@
 //! byte `16 * n` of the panel's block. Weights are packed this way once when they are repacked, and a few
 //! kilobytes at a time when they are multiplied straight from a mapped file.
 
+use crate::mul_mat::STEP;
 use crate::prefetch::Prefetch;
-use crate::product::STEP;
 use crate::vectors::Vectors;
 
 pub const PANEL_ROWS: usize = 16;
@@ -14,7 +14,7 @@ pub const PANEL_ROWS: usize = 16;
 /// How a format's block divides into fields: `head` bytes, then 32-bit words, then `tail` bytes. The head and the
 /// tail are 16-bit fields, or a single byte.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct BlockLayout {
     /// Weights in a block: a multiple of [`STEP`].
     pub block_len: usize,
     pub block_bytes: usize,
@@ -22,7 +22,7 @@ pub struct Layout {
     tail: usize,
 }
 
-impl Layout {
+impl BlockLayout {
     pub(crate) const fn new(block_len: usize, head: usize, words: usize, tail: usize) -> Self {
         assert!(block_len.is_multiple_of(STEP) && words >= 4);
         Self { block_len, block_bytes: head + 4 * words + tail, head, tail }
@@ -50,15 +50,16 @@ impl Layout {
 #[inline(always)]
 pub(crate) fn pack<S: Vectors>(
     s: S,
-    layout: Layout,
+    layout: BlockLayout,
     rows: &[u8],
     stride: usize,
     panel: &mut [u8],
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
-    let Layout { block_len, block_bytes, head, tail } = layout;
-    let (words_end, short) = (block_bytes - tail, layout.short_field());
-    let mut cursor = *ahead;
+    let BlockLayout { block_len, block_bytes, head, tail } = layout;
+    let words_end = block_bytes - tail;
+    let short = layout.short_field();
+    let mut cursor = *prefetch;
     for (index, block) in panel.chunks_exact_mut(PANEL_ROWS * block_bytes).enumerate() {
         let rows = &rows[index * block_bytes..];
         for _ in 0..block_len / STEP {
@@ -83,7 +84,7 @@ pub(crate) fn pack<S: Vectors>(
             }
         }
     }
-    *ahead = cursor;
+    *prefetch = cursor;
 }
 
 /// One block of as many of a panel's rows as fill a vector. Offsets are bytes of the format's own block.
@@ -117,17 +118,17 @@ impl<'a, S: Vectors> Block<'a, S> {
     }
 
     #[inline(always)]
-    pub fn half(self, offset: usize) -> S::Float {
-        self.s.load_halves(self.field(offset, 2))
+    pub fn f16(self, offset: usize) -> S::Float {
+        self.s.load_f16(self.field(offset, 2))
     }
 
     #[inline(always)]
     pub fn short(self, offset: usize) -> S::Int {
-        self.s.load_shorts(self.field(offset, 2))
+        self.s.load_u16(self.field(offset, 2))
     }
 
     #[inline(always)]
     pub fn byte(self, offset: usize) -> S::Int {
-        self.s.load_bytes(self.field(offset, 1))
+        self.s.load_u8(self.field(offset, 1))
     }
 }

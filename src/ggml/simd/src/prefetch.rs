@@ -1,4 +1,4 @@
-//! Reading ahead while a kernel computes.
+//! Software prefetching while a kernel computes.
 
 const LINE: usize = 64;
 /// A core reads several runs of memory side by side a quarter faster than it reads one.
@@ -16,15 +16,15 @@ pub struct Prefetch {
     /// From one stream to the next.
     gap: usize,
     rate: usize,
-    owed: usize,
+    pending: usize,
 }
 
 impl Prefetch {
-    pub const NOTHING: Self = Self { next: core::ptr::null(), gap: 0, rate: 0, owed: 0 };
+    pub const NOTHING: Self = Self { next: core::ptr::null(), gap: 0, rate: 0, pending: 0 };
 
     /// Requests `len` bytes of each stream in `steps` steps.
     pub fn new(start: *const u8, gap: usize, len: usize, steps: usize) -> Self {
-        Self { next: start, gap, rate: (len * (WHOLE_LINE / LINE)).div_ceil(steps.max(1)), owed: 0 }
+        Self { next: start, gap, rate: (len * (WHOLE_LINE / LINE)).div_ceil(steps.max(1)), pending: 0 }
     }
 
     #[inline(always)]
@@ -35,12 +35,13 @@ impl Prefetch {
     /// Takes several steps at once.
     #[inline(always)]
     pub fn advance(&mut self, steps: usize) {
-        self.owed += self.rate * steps;
-        while self.owed >= WHOLE_LINE {
+        self.pending += self.rate * steps;
+        while self.pending >= WHOLE_LINE {
             for stream in 0..STREAMS {
                 request(self.next.wrapping_add(stream * self.gap));
             }
-            (self.next, self.owed) = (self.next.wrapping_add(LINE), opaque(self.owed - WHOLE_LINE));
+            self.next = self.next.wrapping_add(LINE);
+            self.pending = opaque(self.pending - WHOLE_LINE);
         }
     }
 }

@@ -2,35 +2,35 @@
 
 use half::f16;
 
-use crate::product::{STEP, Strided, TILE_ROWS};
+use crate::mul_mat::{STEP, Strided, TILE_ROWS};
 use crate::vectors::Vectors;
 
-pub fn widen_halves<S: Vectors>(halves: &[u8], floats: &mut [f32]) {
+pub fn f16_to_f32<S: Vectors>(f16_bytes: &[u8], floats: &mut [f32]) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut halves = halves[..2 * floats.len()].chunks_exact(2 * S::LANES);
+            let mut f16_bytes = f16_bytes[..2 * floats.len()].chunks_exact(2 * S::LANES);
             let mut floats = floats.chunks_exact_mut(S::LANES);
-            for (halves, floats) in halves.by_ref().zip(floats.by_ref()) {
-                s.store_float(s.load_halves(halves), bytemuck::cast_slice_mut(floats));
+            for (f16_bytes, floats) in f16_bytes.by_ref().zip(floats.by_ref()) {
+                s.store_float(s.load_f16(f16_bytes), bytemuck::cast_slice_mut(floats));
             }
-            for (half, float) in halves.remainder().as_chunks().0.iter().zip(floats.into_remainder()) {
+            for (half, float) in f16_bytes.remainder().as_chunks().0.iter().zip(floats.into_remainder()) {
                 *float = f16::from_le_bytes(*half).to_f32();
             }
         },
     )
 }
 
-pub fn narrow_to_halves<S: Vectors>(floats: &[f32], halves: &mut [u8]) {
+pub fn f32_to_f16<S: Vectors>(floats: &[f32], f16_bytes: &mut [u8]) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut halves = halves[..2 * floats.len()].chunks_exact_mut(2 * S::LANES);
+            let mut f16_bytes = f16_bytes[..2 * floats.len()].chunks_exact_mut(2 * S::LANES);
             let mut floats = floats.chunks_exact(S::LANES);
-            for (halves, floats) in halves.by_ref().zip(floats.by_ref()) {
-                s.store_halves(s.load_float(bytemuck::cast_slice(floats)), halves);
+            for (f16_bytes, floats) in f16_bytes.by_ref().zip(floats.by_ref()) {
+                s.store_f16(s.load_float(bytemuck::cast_slice(floats)), f16_bytes);
             }
-            for (half, float) in halves.into_remainder().as_chunks_mut().0.iter_mut().zip(floats.remainder()) {
+            for (half, float) in f16_bytes.into_remainder().as_chunks_mut().0.iter_mut().zip(floats.remainder()) {
                 *half = f16::from_f32(*float).to_le_bytes();
             }
         },
@@ -38,33 +38,33 @@ pub fn narrow_to_halves<S: Vectors>(floats: &[f32], halves: &mut [u8]) {
 }
 
 /// Fills each line of a float tile from the first [`TILE_ROWS`] `f16` of a row.
-pub fn halves_to_tile<S: Vectors>(rows: Strided, tile: &mut [u8]) {
+pub fn f16_to_tile<S: Vectors>(rows: Strided, tile: &mut [u8]) {
     S::enter(
         #[inline(always)]
         move |s| {
             for (row, line) in tile.chunks_exact_mut(4 * TILE_ROWS).enumerate() {
-                let halves = &rows.bytes[row * rows.stride..][..2 * TILE_ROWS];
+                let f16_bytes = &rows.bytes[row * rows.stride..][..2 * TILE_ROWS];
                 for v in 0..TILE_ROWS / S::LANES {
-                    s.store_float(s.load_halves(&halves[2 * v * S::LANES..]), &mut line[v * S::BYTES..]);
+                    s.store_float(s.load_f16(&f16_bytes[2 * v * S::LANES..]), &mut line[v * S::BYTES..]);
                 }
             }
         },
     )
 }
 
-/// What turns the weights of some cells into a share of a softmax over more.
+/// What an online softmax keeps of a run of scores, to merge it with others.
 #[derive(Clone, Copy)]
-pub struct Weighed {
+pub struct SoftMaxStats {
     /// Minus infinity if every cell is masked.
-    pub highest: f32,
-    pub total: f32,
+    pub max: f32,
+    pub sum: f32,
 }
 
 /// Replaces scores by `exp(x - highest x)`, where `x` is `score * scale + mask * slope`. The mask is `f16`, and
 /// where it is minus infinity the weight is zero whatever the score. The length is a multiple of [`STEP`].
 ///
 /// Masked steps before or after the others do not change the result.
-pub fn weigh<S: Vectors>(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> Weighed {
+pub fn soft_max_terms<S: Vectors>(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> SoftMaxStats {
     S::enter(
         #[inline(always)]
         move |s| {
@@ -72,7 +72,7 @@ pub fn weigh<S: Vectors>(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32
             let scores: &mut [u8] = bytemuck::cast_slice_mut(scores);
             let mut highest = s.splat_float(f32::NEG_INFINITY);
             for (scores, mask) in scores.chunks_exact_mut(S::BYTES).zip(mask.chunks_exact(2 * S::LANES)) {
-                let mask = s.load_halves(mask);
+                let mask = s.load_f16(mask);
                 let x = s.mul_add(s.load_float(scores), s.splat_float(scale), s.mul_float(mask, s.splat_float(slope)));
                 let x = s.select_less(mask, s.splat_float(f32::MIN), mask, x);
                 highest = s.max_float(highest, x);
@@ -93,7 +93,7 @@ pub fn weigh<S: Vectors>(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32
                     lanes[lane] += lanes[lane + width];
                 }
             }
-            Weighed { highest, total: lanes[0] }
+            SoftMaxStats { max: highest, sum: lanes[0] }
         },
     )
 }

@@ -1,8 +1,8 @@
 //! The table of kernels for an instruction set.
 
-use crate::formats::{WeightFormat, floats, k, lattice, legacy, low_bit, mapped_nibbles};
-use crate::product::{Product, RowProduct, Strided, direct, float, integer, nested};
-use crate::rows::{self, Weighed};
+use crate::formats::{WeightFormat, floats, i_quants, k_quants, legacy, low_bit, mapped_nibbles};
+use crate::mul_mat::{MulMatKernels, RowKernel, Strided, direct, float, integer, super_block};
+use crate::rows::{self, SoftMaxStats};
 use crate::vectors::Vectors;
 
 /// The instruction sets that this target has kernels for, from the plainest to the fastest.
@@ -29,17 +29,17 @@ pub enum InstructionSet {
 
 #[derive(Clone, Copy)]
 pub struct Kernels {
-    pub product: fn(WeightFormat) -> &'static Product,
+    pub mul_mat: fn(WeightFormat) -> &'static MulMatKernels,
     /// Converts as many `f16` as `floats` holds.
-    pub widen_halves: fn(halves: &[u8], floats: &mut [f32]),
-    pub narrow_to_halves: fn(floats: &[f32], halves: &mut [u8]),
+    pub f16_to_f32: fn(f16_bytes: &[u8], floats: &mut [f32]),
+    pub f32_to_f16: fn(floats: &[f32], f16_bytes: &mut [u8]),
     /// Fills each line of a float tile from the first 32 `f16` of a row.
-    pub halves_to_tile: fn(rows: Strided, tile: &mut [u8]),
-    /// What filling a tile by `halves_to_tile` and multiplying it does, for a few tokens. The prefetch advances once
-    /// for each row and each [`direct::TOKENS_PER_READ`] tokens.
-    pub sum_halves: RowProduct,
+    pub f16_to_tile: fn(rows: Strided, tile: &mut [u8]),
+    /// What filling a tile by `f16_to_tile` and multiplying it does, for a few activation rows. The prefetch advances
+    /// once for each row and each [`direct::ACTIVATIONS_PER_READ`] activation rows.
+    pub weighted_sum_f16: RowKernel,
     /// The softmax of a run of attention scores, before its division.
-    pub weigh: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> Weighed,
+    pub soft_max_terms: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> SoftMaxStats,
 }
 
 impl Kernels {
@@ -67,32 +67,32 @@ impl Kernels {
 
     fn built_on<S: Vectors>() -> Self {
         Self {
-            product: product::<S>,
-            widen_halves: rows::widen_halves::<S>,
-            narrow_to_halves: rows::narrow_to_halves::<S>,
-            halves_to_tile: rows::halves_to_tile::<S>,
-            sum_halves: direct::sum_halves::<S>,
-            weigh: rows::weigh::<S>,
+            mul_mat: mul_mat::<S>,
+            f16_to_f32: rows::f16_to_f32::<S>,
+            f32_to_f16: rows::f32_to_f16::<S>,
+            f16_to_tile: rows::f16_to_tile::<S>,
+            weighted_sum_f16: direct::weighted_sum_f16::<S>,
+            soft_max_terms: rows::soft_max_terms::<S>,
         }
     }
 }
 
-fn product<S: Vectors>(format: WeightFormat) -> &'static Product {
+fn mul_mat<S: Vectors>(format: WeightFormat) -> &'static MulMatKernels {
     macro_rules! by_name {
         ($($kind:ident $module:ident: $($name:ident)+;)+) => {
             match format {
-                $($(WeightFormat::$name => &const { $kind::product::<S, $module::$name>() },)+)+
+                $($(WeightFormat::$name => &const { $kind::kernels::<S, $module::$name>() },)+)+
             }
         };
     }
     by_name! {
         float floats: F32 F16 BF16 F8_E4M3;
         integer legacy: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0;
-        nested k: Q2_K Q3_K Q4_K Q5_K Q6_K;
+        super_block k_quants: Q2_K Q3_K Q4_K Q5_K Q6_K;
         integer mapped_nibbles: IQ4_NL MXFP4 NVFP4;
-        nested mapped_nibbles: IQ4_XS;
+        super_block mapped_nibbles: IQ4_XS;
         integer low_bit: Q1_0 Q2_0;
-        nested low_bit: TQ1_0 TQ2_0;
-        nested lattice: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
+        super_block low_bit: TQ1_0 TQ2_0;
+        super_block i_quants: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
     }
 }

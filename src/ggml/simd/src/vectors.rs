@@ -37,16 +37,16 @@ pub trait Vectors: Copy + 'static {
 
     const LANES: usize;
     const BYTES: usize = 4 * Self::LANES;
-    /// Tokens that an integer product holds in registers, beside two vectors of weight rows.
-    const INTEGER_TOKENS: usize;
-    /// The same for a float product.
-    const FLOAT_TOKENS: usize;
+    /// Activation rows that an int8 `mul_mat` holds in registers, beside two vectors of weight rows.
+    const INT8_ACTIVATIONS: usize;
+    /// The same for a float `mul_mat`.
+    const FLOAT_ACTIVATIONS: usize;
     /// What must be added to signed weights before [`Self::dot`]: 128 where it takes only unsigned ones, else 0.
     const SIGNED_BIAS: i32;
     /// Whether [`Self::dot`] is as fast with signed weights as with small unsigned ones.
     const PREFERS_SIGNED: bool;
     /// Whether [`Self::dot`] adds two products in 16 bits. With weights of 8 bits, no two neighbouring values of a
-    /// token may then add up to more than 128.
+    /// activation row may then add up to more than 128.
     const BOUNDS_PAIRS: bool = false;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this set. The only way to reach this is
@@ -56,14 +56,14 @@ pub trait Vectors: Copy + 'static {
     fn load(self, bytes: &[u8]) -> Self::Int;
     fn store(self, value: Self::Int, bytes: &mut [u8]);
     /// One `u8` per lane.
-    fn load_bytes(self, bytes: &[u8]) -> Self::Int;
+    fn load_u8(self, bytes: &[u8]) -> Self::Int;
     /// One `u16` per lane.
-    fn load_shorts(self, bytes: &[u8]) -> Self::Int;
+    fn load_u16(self, bytes: &[u8]) -> Self::Int;
     /// One `f16` per lane.
-    fn load_halves(self, bytes: &[u8]) -> Self::Float;
+    fn load_f16(self, bytes: &[u8]) -> Self::Float;
     /// Stores each lane, which must fit, as an `i8`.
-    fn store_bytes(self, value: Self::Int, bytes: &mut [u8]);
-    fn store_halves(self, value: Self::Float, bytes: &mut [u8]);
+    fn store_i8(self, value: Self::Int, bytes: &mut [u8]);
+    fn store_f16(self, value: Self::Float, bytes: &mut [u8]);
     /// The first four words of `LANES` rows that lie `stride` bytes apart, with one row in each lane.
     fn load_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 4];
     /// `table[index % 2048]` in each lane.
@@ -80,7 +80,7 @@ pub trait Vectors: Copy + 'static {
     fn add(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul(self, a: Self::Int, b: Self::Int) -> Self::Int;
     /// The dot product of the two `i16` in each lane.
-    fn dot_shorts(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn dot_i16(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn max(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, a: Self::Int, bits: usize) -> Self::Int;
@@ -94,7 +94,7 @@ pub trait Vectors: Copy + 'static {
     fn to_bits(self, a: Self::Float) -> Self::Int;
     fn as_float(self, bits: Self::Int) -> Self::Float;
     /// The two `f16` of each lane, the low one first.
-    fn split_halves(self, a: Self::Int) -> [Self::Float; 2];
+    fn split_f16(self, a: Self::Int) -> [Self::Float; 2];
     fn add_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn mul_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn max_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
@@ -103,8 +103,8 @@ pub trait Vectors: Copy + 'static {
     /// `if a < b { then } else { otherwise }` in each lane.
     fn select_less(self, a: Self::Float, b: Self::Float, then: Self::Float, otherwise: Self::Float) -> Self::Float;
 
-    /// For each of `T` tokens and `V` vectors of rows: the token's `start` plus the exact dot product of `quads` (4
-    /// or 8) groups of four weights with the token's `i8` values, which are never -128.
+    /// For each of `T` activation rows and `V` vectors of rows: the activation row's `start` plus the exact dot product
+    /// of `quads` (4 or 8) groups of four weights with the activation row's `i8` values, which are never -128.
     ///
     /// `weights(quad, vector)` gives four weights in each lane: unsigned and at most `bound`, or [`SIGNED`].
     fn dot<const V: usize, const T: usize>(
@@ -112,26 +112,27 @@ pub trait Vectors: Copy + 'static {
         bound: u8,
         quads: usize,
         weights: impl Fn(usize, usize) -> Self::Int,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[Self::Int; V]; T];
 
     #[inline(always)]
     fn load_eight_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
-        let ([a, b, c, d], [e, f, g, h]) = (self.load_columns(rows, stride), self.load_columns(&rows[16..], stride));
+        let [a, b, c, d] = self.load_columns(rows, stride);
+        let [e, f, g, h] = self.load_columns(&rows[16..], stride);
         [a, b, c, d, e, f, g, h]
     }
 
-    /// Turns the first 16 `f16` of `LANES` rows into what [`Self::half_column`] reads.
+    /// Turns the first 16 `f16` of `LANES` rows into what [`Self::f16_column`] reads.
     #[inline(always)]
-    fn stage_halves(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
+    fn stage_f16(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
         self.load_eight_columns(rows, stride)
     }
 
     /// One of the 16 columns, with a row in each lane.
     #[inline(always)]
-    fn half_column(self, staged: &[Self::Int; 8], column: usize) -> Self::Float {
-        self.split_halves(staged[column / 2])[column % 2]
+    fn f16_column(self, staged: &[Self::Int; 8], column: usize) -> Self::Float {
+        self.split_f16(staged[column / 2])[column % 2]
     }
 
     /// Each lane plus its neighbour. Only a set that [bounds pairs](Self::BOUNDS_PAIRS) needs it.
@@ -139,13 +140,13 @@ pub trait Vectors: Copy + 'static {
         unreachable!()
     }
 
-    /// [`Self::dot`] of a step of 8-bit weights, where each quad's products count `multipliers(token, quad)` times: two
-    /// equal `i16`. Only a set that bounds pairs needs it.
+    /// [`Self::dot`] of a step of 8-bit weights, where each quad's products count `multipliers(activation, quad)`
+    /// times: two equal `i16`. Only a set that bounds pairs needs it.
     fn multiplied_dot<const V: usize, const T: usize>(
         self,
         _weights: impl Fn(usize, usize) -> Self::Int,
         _multipliers: impl Fn(usize, usize) -> u32,
-        _tokens: [&[u8]; T],
+        _activations: [&[u8]; T],
         _start: [u32; T],
     ) -> [[Self::Int; V]; T] {
         unreachable!()
@@ -165,10 +166,10 @@ pub trait Vectors: Copy + 'static {
         quads: usize,
         weights: impl Fn(usize, usize) -> Self::Int,
         scales: impl Fn(usize) -> Self::Int,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         sums: &mut [[Self::Int; V]; T],
     ) {
-        add_scaled(self, self.dot(bound, quads, weights, tokens, [0; T]), scales, sums);
+        add_scaled(self, self.dot(bound, quads, weights, activations, [0; T]), scales, sums);
     }
 
     #[inline(always)]
@@ -205,9 +206,9 @@ pub trait Vectors: Copy + 'static {
         self.bits(a, 4 * which, 0, 0x0F0F_0F0F)
     }
 
-    /// Deals the four bits that start at `from` to bit `to` (0 to 4) of the lane's four bytes.
+    /// Spreads the four bits that start at `from` to bit `to` (0 to 4) of the lane's four bytes.
     #[inline(always)]
-    fn deal_bits(self, a: Self::Int, from: usize, to: usize) -> Self::Int {
+    fn spread_bits(self, a: Self::Int, from: usize, to: usize) -> Self::Int {
         let copies = self.mul(self.field(a, from, 4), self.splat(0x0020_4081 << to));
         self.and(copies, self.splat(0x0101_0101 << to))
     }

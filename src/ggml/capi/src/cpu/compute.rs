@@ -1,4 +1,4 @@
-//! Thread pools, and computing a graph without a back end.
+//! Thread pools, and computing a graph without a backend.
 
 use std::cell::Cell;
 
@@ -23,21 +23,25 @@ pub unsafe extern "C" fn ggml_threadpool_free(threadpool: *mut ggml_threadpool) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_threadpool_get_n_threads(threadpool: *mut ggml_threadpool) -> c_int {
     // SAFETY: the caller passes null or a live pool.
-    unsafe { backend::pool(threadpool) }.map_or(0, |pool| pool.placement().requested_threads as c_int)
+    unsafe { backend::pool(threadpool) }.map_or(0, |pool| pool.config().requested_threads as c_int)
 }
 
-/// Lets the pool's idle threads sleep at once. The next graph wakes them.
+/// Lets the pool's idle threads stop polling and sleep. The next graph wakes them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_threadpool_pause(threadpool: *mut ggml_threadpool) {
     // SAFETY: the caller passes null or a live pool.
-    unsafe { backend::pool(threadpool) }.inspect(|pool| pool.pause());
+    if let Some(pool) = unsafe { backend::pool(threadpool) } {
+        pool.pause();
+    }
 }
 
-/// Gives the calling thread the pool's priority and its place among the pool's CPUs.
+/// Gives the calling thread the priority and affinity of the pool's first thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_threadpool_resume(threadpool: *mut ggml_threadpool) {
     // SAFETY: the caller passes null or a live pool.
-    unsafe { backend::pool(threadpool) }.inspect(|pool| pool.placement().apply(0));
+    if let Some(pool) = unsafe { backend::pool(threadpool) } {
+        pool.config().apply(0);
+    }
 }
 
 /// The settings for `ggml_graph_compute`. `n_threads` of 0 or less stands for the pool's number, or the default.
@@ -72,7 +76,7 @@ unsafe fn compute(graph: Graph, plan: &ggml_cplan) -> CEnum<ggml_status> {
     }
     // In an exit handler or a later thread-local destructor `IDLE` is gone, and the executor lasts for this call.
     let mut executor = IDLE.try_with(Cell::take).ok().flatten().unwrap_or_default();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised a graph in host memory, and a plan whose pool and callback are live.
     let status = unsafe { backend::compute(&mut executor, graph, plan) };
     let _ = IDLE.try_with(|idle| idle.set(Some(executor)));
     raw_status(status)

@@ -4,7 +4,7 @@ use ggml_cpu::convert;
 
 use crate::prelude::*;
 
-/// The place of one value.
+/// One element of a tensor.
 struct Element {
     ty: ggml_type,
     bytes: &'static mut [u8],
@@ -13,13 +13,13 @@ struct Element {
 impl Element {
     /// # Safety
     /// The tensor must be in host memory, and nothing else may use the value while this does.
-    unsafe fn at(tensor: Tensor, place: [c_int; 4]) -> Self {
-        let offset = place.iter().zip(tensor.nb()).try_fold(0usize, |sum, (&index, stride)| {
+    unsafe fn at(tensor: Tensor, indices: [c_int; 4]) -> Self {
+        let offset = indices.iter().zip(tensor.nb()).try_fold(0usize, |sum, (&index, stride)| {
             sum.checked_add(usize::try_from(index).ok()?.checked_mul(stride)?)
         });
         let offset = offset
             .filter(|&offset| offset < tensor.n_bytes())
-            .unwrap_or_else(|| abort!("{tensor:?} has no element {place:?}"));
+            .unwrap_or_else(|| abort!("{tensor:?} has no element {indices:?}"));
         require!(!tensor.ty().is_quantized() && !tensor.data().is_null(), "{tensor:?} has no single values in memory");
         // SAFETY: the element lies in the tensor, and the caller has it alone.
         Self { ty: tensor.ty(), bytes: unsafe { array_mut(tensor.data().add(offset), tensor.ty().block_bytes()) } }
@@ -27,16 +27,11 @@ impl Element {
 
     /// # Safety
     /// As for [`Self::at`].
-    unsafe fn number(tensor: Tensor, index: i64) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let [n0, n1, n2, _] = tensor.ne().map(|len| len.max(1) as i64);
-            Self::at(
-                tensor,
-                [index % n0, index / n0 % n1, index / (n0 * n1) % n2, index / (n0 * n1 * n2)]
-                    .map(|index| index as c_int),
-            )
-        }
+    unsafe fn at_flat_index(tensor: Tensor, index: i64) -> Self {
+        let [n0, n1, n2, _] = tensor.ne().map(|len| len.max(1) as i64);
+        let indices = [index % n0, index / n0 % n1, index / (n0 * n1) % n2, index / (n0 * n1 * n2)];
+        // SAFETY: the caller has promised a tensor in host memory, and has the element alone.
+        unsafe { Self::at(tensor, indices.map(|index| index as c_int)) }
     }
 
     /// `f64` holds every `f32` and every `i32`.
@@ -62,8 +57,10 @@ impl Element {
 /// # Safety
 /// As for [`Element::at`], of every value.
 unsafe fn fill(tensor: Tensor, value: f64) -> Tensor {
-    // SAFETY: the caller's promise.
-    unsafe { (0..tensor.n_elements() as i64).for_each(|index| Element::number(tensor, index).set(value)) };
+    for index in 0..tensor.n_elements() as i64 {
+        // SAFETY: the caller has promised a tensor in host memory that nothing else uses.
+        unsafe { Element::at_flat_index(tensor, index) }.set(value);
+    }
     tensor
 }
 
@@ -85,14 +82,14 @@ pub unsafe extern "C" fn ggml_set_i32(tensor: Arg<Tensor>, value: i32) -> Tensor
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_get_i32_1d(tensor: ConstArg<Tensor>, i: c_int) -> i32 {
     // SAFETY: the caller passes a tensor in host memory.
-    unsafe { Element::number(*tensor, i.into()) }.get() as i32
+    unsafe { Element::at_flat_index(*tensor, i.into()) }.get() as i32
 }
 
 /// Sets value number `i`, counting along the first dimension first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_set_i32_1d(tensor: ConstArg<Tensor>, i: c_int, value: i32) {
     // SAFETY: the caller passes a tensor in host memory.
-    unsafe { Element::number(*tensor, i.into()) }.set(value.into());
+    unsafe { Element::at_flat_index(*tensor, i.into()) }.set(value.into());
 }
 
 /// The value at these coordinates.
@@ -134,14 +131,14 @@ pub unsafe extern "C" fn ggml_set_f32(tensor: Arg<Tensor>, value: f32) -> Tensor
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_get_f32_1d(tensor: ConstArg<Tensor>, i: c_int) -> f32 {
     // SAFETY: the caller passes a tensor in host memory.
-    unsafe { Element::number(*tensor, i.into()) }.get() as f32
+    unsafe { Element::at_flat_index(*tensor, i.into()) }.get() as f32
 }
 
 /// Sets value number `i`, counting along the first dimension first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_set_f32_1d(tensor: ConstArg<Tensor>, i: c_int, value: f32) {
     // SAFETY: the caller passes a tensor in host memory.
-    unsafe { Element::number(*tensor, i.into()) }.set(value.into());
+    unsafe { Element::at_flat_index(*tensor, i.into()) }.set(value.into());
 }
 
 /// The value at these coordinates.

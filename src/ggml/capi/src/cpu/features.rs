@@ -96,7 +96,7 @@ pub extern "C" fn ggml_cpu_has_arm_fma() -> c_int {
     uses(c"ARM_FMA")
 }
 
-/// Whether the kernels use Arm's arithmetic on halves.
+/// Whether the kernels use Arm's FP16 vector arithmetic.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_cpu_has_fp16_va() -> c_int {
     uses(c"FP16_VA")
@@ -132,7 +132,7 @@ pub extern "C" fn ggml_cpu_has_sme2() -> c_int {
     uses(c"SME2")
 }
 
-/// Whether the kernels use RISC-V's vectors.
+/// Whether the kernels use the RISC-V vector extension.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_cpu_has_riscv_v() -> c_int {
     uses(c"RISCV_V")
@@ -150,13 +150,13 @@ pub extern "C" fn ggml_cpu_has_vxe() -> c_int {
     uses(c"VXE")
 }
 
-/// Whether the kernels use WebAssembly's vectors.
+/// Whether the kernels use WebAssembly SIMD.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_cpu_has_wasm_simd() -> c_int {
     uses(c"WASM_SIMD")
 }
 
-/// Whether the kernels use llamafile's products.
+/// Whether the kernels use llamafile's sgemm.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_cpu_has_llamafile() -> c_int {
     uses(c"LLAMAFILE")

@@ -1,4 +1,4 @@
-//! Converting rows and multiplying them, one at a time.
+//! The CPU's type traits: conversions and dot products of single rows.
 
 use ggml_cpu::convert;
 
@@ -8,7 +8,7 @@ use crate::prelude::*;
 /// `values` must have `len` floats, and `bytes` room for them in this type.
 unsafe fn encode(ty: ggml_type, values: *const f32, bytes: *mut c_void, len: i64) {
     if let Ok(len @ 1..) = usize::try_from(len) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised `len` floats, and room for them in this type.
         unsafe { convert::from_floats(ty, array(values, len), array_mut(bytes.cast(), ty.row_bytes(len))) }
     }
 }
@@ -17,13 +17,13 @@ unsafe fn encode(ty: ggml_type, values: *const f32, bytes: *mut c_void, len: i64
 /// `bytes` must have `len` elements of this type, and `values` room for them.
 unsafe fn decode(ty: ggml_type, bytes: *const c_void, values: *mut f32, len: i64) {
     if let Ok(len @ 1..) = usize::try_from(len) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised `len` elements of this type, and room for them as floats.
         unsafe { convert::to_floats(ty, array(bytes.cast(), ty.row_bytes(len)), array_mut(values, len)) }
     }
 }
 
 /// The type that callers of `vec_dot` expect its second operand to have.
-const fn partner(ty: ggml_type) -> Option<ggml_type> {
+const fn vec_dot_type(ty: ggml_type) -> Option<ggml_type> {
     use ggml_type::*;
     match ty {
         I8 | I16 | I32 | I64 | F64 | Q8_K => None,
@@ -55,11 +55,12 @@ unsafe extern "C" fn vec_dot<const TYPE: usize>(
 }
 
 /// # Safety
-/// The rows must have `len` elements of the type and of its partner.
+/// The rows must have `len` elements of the type and of its `vec_dot_type`.
 unsafe fn dot(ty: ggml_type, rows: [*const c_void; 2], len: usize) -> f32 {
     const RUN: usize = 1024;
-    let (types, mut runs, mut sum) =
-        ([ty, partner(ty).expect("only types with a partner are multiplied")], [[0.0; RUN]; 2], 0.0);
+    let types = [ty, vec_dot_type(ty).expect("only types with a vec_dot_type are multiplied")];
+    let mut runs = [[0.0; RUN]; 2];
+    let mut sum = 0.0;
     for (start, len) in (0..len).step_by(RUN).map(|start| (start, RUN.min(len - start))) {
         for ((ty, row), run) in types.into_iter().zip(rows).zip(&mut runs) {
             // SAFETY: the run lies in the row.
@@ -76,9 +77,9 @@ fn traits_of<const TYPE: usize>() -> ggml_type_traits_cpu {
     let is_encoded = !matches!(ty, I8 | I16 | I64 | F64 | IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S);
     ggml_type_traits_cpu {
         from_float: is_encoded.then_some(from_float::<TYPE>),
-        vec_dot: (partner(ty).is_some() && ty != Q8_1).then_some(vec_dot::<TYPE>),
-        vec_dot_type: partner(ty).unwrap_or(F32).into(),
-        nrows: partner(ty).is_some().into(),
+        vec_dot: (vec_dot_type(ty).is_some() && ty != Q8_1).then_some(vec_dot::<TYPE>),
+        vec_dot_type: vec_dot_type(ty).unwrap_or(F32).into(),
+        nrows: vec_dot_type(ty).is_some().into(),
     }
 }
 
@@ -114,28 +115,28 @@ pub unsafe extern "C" fn ggml_cpu_fp32_to_i32(x: *const f32, y: *mut i32, n: i64
     unsafe { encode(ggml_type::I32, x, y.cast(), n) }
 }
 
-/// Rounds `n` floats to the nearest halves.
+/// Rounds `n` floats to the nearest F16 values.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_fp16(x: *const f32, y: *mut ggml_fp16_t, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::F16, x, y.cast(), n) }
 }
 
-/// Widens `n` halves.
+/// Converts `n` F16 values to floats.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_cpu_fp16_to_fp32(x: *const ggml_fp16_t, y: *mut f32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { decode(ggml_type::F16, x.cast(), y, n) }
 }
 
-/// Rounds `n` floats to the nearest bfloat16.
+/// Rounds `n` floats to the nearest BF16 values.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_bf16(x: *const f32, y: *mut ggml_bf16_t, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::BF16, x, y.cast(), n) }
 }
 
-/// Widens `n` bfloat16.
+/// Converts `n` BF16 values to floats.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_cpu_bf16_to_fp32(x: *const ggml_bf16_t, y: *mut f32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.

@@ -1,8 +1,8 @@
-//! `FLASH_ATTN_EXT`.
+//! Flash attention: `FLASH_ATTN_EXT`.
 //!
-//! Cells are taken in *segments* of a fixed length. A query's softmax over each segment is computed by itself, and the
-//! segments are merged in order. So the result has the same bits whether one thread walks the segments for a block of
-//! a prompt, or many threads share them out for a single token.
+//! KV cells are taken in *segments* of a fixed length. A query's softmax over each segment is computed by itself, and
+//! the segments are merged in order. So the result has the same bits whether one thread walks the segments for a block
+//! of queries, as in prefill, or many threads share them out, as in decode.
 
 mod plain;
 mod segment;
@@ -14,23 +14,25 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use ggml_abi::{Tensor, ggml_type};
+use ggml_ops::FlashAttnExt;
 use ggml_simd::Kernels;
-use segment::{Desk, SEGMENT};
+use segment::{SEGMENT, Workspace};
 
-use crate::array::{Array, Results};
-use crate::machine::kernels;
-use crate::matmul::Format;
+use crate::isa::kernels;
+use crate::mul_mat::Format;
+use crate::output::Output;
 use crate::threads::Workers;
+use crate::view::{RowIndex, View};
 
 /// Queries that read a segment together: enough to make unpacking it negligible.
-const MOST_QUERIES: usize = 192;
-/// Up to this many queries to a block, attention is bound by reading the cells.
+const MAX_QUERIES: usize = 192;
+/// Up to this many queries to a block, attention is bound by reading the KV cache.
 const FEW_QUERIES: usize = 24;
 /// The most memory for the results of segments that wait to be merged.
-const MOST_PARTIAL_BYTES: usize = 64 << 20;
+const MAX_PARTIAL_BYTES: usize = 64 << 20;
 
-pub fn supports(node: Tensor) -> bool {
-    let [Some(queries), Some(keys), Some(values), mask, sinks, ..] = node.src_slots() else { return false };
+pub fn supports(node: Tensor, op: &FlashAttnExt<Tensor>) -> bool {
+    let FlashAttnExt { q: queries, k: keys, v: values, mask, sinks, .. } = *op;
     [queries, values].iter().all(|tensor| ggml_quant::can_decode(tensor.ty()))
         && Format::new(keys.ty(), kernels()).is_some()
         && [keys, values].iter().all(|tensor| tensor.is_contiguous_rows())
@@ -41,188 +43,209 @@ pub fn supports(node: Tensor) -> bool {
 
 /// # Safety
 /// The node must be [supported](supports), with its operands computed in host memory that its result does not share.
-pub unsafe fn compute(node: Tensor, is_plain: bool, workers: &Workers) {
-    // SAFETY: the caller's promise.
-    let (sources, results) =
-        unsafe { (node.src_slots().map(|src| src.map(|src| Array::new(src))), Results::new(node)) };
-    let [Some(queries), Some(keys), Some(values), mask, sinks, cell_rows, ..] = sources else {
-        panic!("attention has queries, keys and values");
+pub unsafe fn compute(node: Tensor, use_ref: bool, workers: &Workers) {
+    let op = FlashAttnExt::decode(node).expect("a supported node decodes");
+    // SAFETY: the caller has promised that the sources are in host memory, and that the result lies apart from them.
+    let view = |source| unsafe { View::new(source) };
+    let attention = Attention {
+        queries: view(op.q),
+        keys: view(op.k),
+        values: view(op.v),
+        mask: op.mask.map(view),
+        sinks: op.sinks.map(view),
+        kv_rows: op.kv_rows.map(view),
+        scale: op.scale,
+        max_bias: op.max_bias,
+        logit_softcap: op.logit_softcap,
     };
-    let [scale, max_bias, softcap] = node.params(0);
-    let attention = Attention { queries, keys, values, mask, sinks, cell_rows, scale, max_bias, softcap };
-    if is_plain {
-        plain::attend(&attention, kernels(), results, workers)
+    // SAFETY: a supported node's result is contiguous `f32`, and the caller has promised that it is in host memory.
+    let output = unsafe { Output::new(node) };
+    if use_ref {
+        plain::attend(&attention, kernels(), output, workers)
     } else {
-        attention.attend(kernels(), results, workers)
+        attention.attend(kernels(), output, workers)
     }
 }
 
 #[derive(Clone, Copy)]
 struct Attention<'a> {
-    /// Values, tokens, heads, slices.
-    queries: Array<'a>,
-    /// Values, rows, heads, slices. Neighbouring heads and slices of the queries may share one.
-    keys: Array<'a>,
-    values: Array<'a>,
-    /// Cells, tokens, heads, slices. Heads and slices repeat.
-    mask: Option<Array<'a>>,
+    /// `[head_dim, n_tokens, n_head, n_seqs]`.
+    queries: View<'a>,
+    /// `[head_dim, n_kv, n_head_kv, n_seqs or 1]`, like the values. Under GQA, neighbouring query heads share a KV
+    /// head.
+    keys: View<'a>,
+    values: View<'a>,
+    /// `[n_kv, n_tokens]`, broadcast over the heads and sequences.
+    mask: Option<View<'a>>,
     /// For each head, a score that takes part in the softmax and has no value.
-    sinks: Option<Array<'a>>,
-    /// For each cell of each slice, its row of the keys and values; negative for padding.
-    cell_rows: Option<Array<'a>>,
+    sinks: Option<View<'a>>,
+    /// For each cell of each sequence, its row of the keys and values; negative for padding.
+    kv_rows: Option<View<'a>>,
     scale: f32,
     max_bias: f32,
-    softcap: f32,
+    logit_softcap: f32,
 }
 
-/// Queries that read the same keys and values.
+/// Queries that read the same keys and values: some tokens, in the heads of one GQA group.
 #[derive(Clone)]
-struct Block {
+struct QueryBlock {
     tokens: Range<usize>,
     heads: Range<usize>,
-    slice: usize,
+    seq: usize,
 }
 
-impl Block {
+impl QueryBlock {
     fn len(&self) -> usize {
         self.tokens.len() * self.heads.len()
     }
 
-    /// Each query's token, head and slice.
-    fn queries(&self) -> impl Iterator<Item = [usize; 3]> {
-        self.tokens.clone().flat_map(move |token| self.heads.clone().map(move |head| [token, head, self.slice]))
+    /// Each query's token, head and sequence.
+    fn queries(&self) -> impl Iterator<Item = RowIndex> {
+        self.tokens.clone().flat_map(move |token| self.heads.clone().map(move |head| [token, head, self.seq]))
     }
 }
 
 impl<'a> Attention<'a> {
-    fn cells(&self) -> usize {
-        self.cell_rows.map_or(self.keys.ne[1], |rows| rows.ne[0])
+    fn n_kv(&self) -> usize {
+        self.kv_rows.map_or(self.keys.ne[1], |rows| rows.ne[0])
     }
 
     /// The row of a cell, unless it is padding.
-    fn row_of(&self, cell: usize, slice: usize) -> Option<usize> {
-        self.cell_rows.map_or(Some(cell), |rows| rows.integer(cell, [slice, 0, 0]).try_into().ok())
+    fn row_of(&self, cell: usize, seq: usize) -> Option<usize> {
+        self.kv_rows.map_or(Some(cell), |rows| rows.i32_at(cell, [seq, 0, 0]).try_into().ok())
     }
 
-    /// The keys or the values that a head of a slice reads.
-    fn rows_for(&self, array: &Array<'a>, head: usize, slice: usize) -> &'a [u8] {
-        array.starting_at([0, head / (self.queries.ne[2] / array.ne[2]), slice / (self.queries.ne[3] / array.ne[3])])
+    /// The first row of the keys or the values that a query head of a sequence reads. This is where GQA maps heads.
+    fn first_kv_row(&self, kv: &View, head: usize, seq: usize) -> RowIndex {
+        [0, head / (self.queries.ne[2] / kv.ne[2]), seq / (self.queries.ne[3] / kv.ne[3])]
     }
 
-    fn mask_for(&self, [token, head, slice]: [usize; 3]) -> Option<&'a [u8]> {
-        self.mask.map(|mask| mask.starting_at([token, head % mask.ne[2], slice % mask.ne[3]]))
+    fn rows_for(&self, kv: &View<'a>, head: usize, seq: usize) -> &'a [u8] {
+        kv.bytes_from(self.first_kv_row(kv, head, seq))
+    }
+
+    fn mask_for(&self, [token, head, seq]: RowIndex) -> Option<&'a [u8]> {
+        self.mask.map(|mask| mask.bytes_from([token, head % mask.ne[2], seq % mask.ne[3]]))
     }
 
     fn sink_for(&self, head: usize) -> Option<f32> {
-        self.sinks.map(|sinks| f32::from_bits(sinks.integer(head, [0; 3]) as u32))
+        self.sinks.map(|sinks| sinks.row([0; 3]).float(head))
     }
 
-    /// What a head multiplies the mask by.
+    /// ALiBi's slope, which a head multiplies the mask by.
     fn slope(&self, head: usize) -> f32 {
         crate::ops::norm::alibi_slope(self.max_bias, head, self.queries.ne[2])
     }
 
     /// The result's row for a query: heads come before tokens there.
-    fn result_row(&self, [token, head, slice]: [usize; 3]) -> usize {
-        (slice * self.queries.ne[1] + token) * self.queries.ne[2] + head
+    fn result_row(&self, [token, head, seq]: RowIndex) -> usize {
+        (seq * self.queries.ne[1] + token) * self.queries.ne[2] + head
     }
 
     /// A block's queries share their values, each with a weight of 0 for those that are masked from it. That does not
     /// hide NaN or infinity, so a query that got NaN is computed again in a block of its own, which skips such cells.
-    fn attend(&self, kernels: &Kernels, results: Results, workers: &Workers) {
-        let doubtful = self.attend_in_blocks(kernels, results, workers);
-        if doubtful.is_empty() {
+    fn attend(&self, kernels: &Kernels, output: Output, workers: &Workers) {
+        let nan_queries = self.attend_in_blocks(kernels, output, workers);
+        if nan_queries.is_empty() {
             return;
         }
-        workers.for_each(doubtful.len(), self.cells() * self.values.ne[0] / 4, |indices, scratch| {
-            let (mut desk, [partial, total]) = Desk::new(self, kernels, 1, scratch);
-            for &query @ [token, head, slice] in &doubtful[indices] {
-                let block = Block { tokens: token..token + 1, heads: head..head + 1, slice };
-                self.walk_segments(&mut desk, &block, partial, total);
+        workers.for_each(nan_queries.len(), self.n_kv() * self.values.ne[0] / 4, |indices, scratch| {
+            let (mut workspace, [partial, total]) = Workspace::new(self, kernels, 1, scratch);
+            for &query @ [token, head, seq] in &nan_queries[indices] {
+                let block = QueryBlock { tokens: token..token + 1, heads: head..head + 1, seq };
+                self.walk_segments(&mut workspace, &block, partial, total);
                 // SAFETY: each query is listed once, and the results overlap no operand.
-                unsafe { self.write_result(results, query, total) };
+                unsafe { self.write_result(output, query, total) };
             }
         });
     }
 
     /// Merges a block's partials over all segments into `totals`.
-    fn walk_segments(&self, desk: &mut Desk, block: &Block, partials: &mut [f32], totals: &mut [f32]) {
-        desk.take_queries(block);
+    fn walk_segments(&self, workspace: &mut Workspace, block: &QueryBlock, partials: &mut [f32], totals: &mut [f32]) {
+        workspace.prepare_queries(block);
         segment::clear(self, totals);
-        for segment in 0..self.cells().div_ceil(SEGMENT) {
-            desk.attend(block, segment, partials, false);
+        for segment in 0..self.n_kv().div_ceil(SEGMENT) {
+            workspace.attend(block, segment, partials, false);
             segment::merge(self, &partials[..block.len() * segment::partial_len(self)], totals);
         }
     }
 
     /// # Safety
     /// No other thread may be using the query's row of the results, and they must overlap no operand.
-    unsafe fn write_result(&self, results: Results, query: [usize; 3], total: &mut [f32]) {
+    unsafe fn write_result(&self, output: Output, query: RowIndex, total: &mut [f32]) {
         let values = segment::finish(total, self.sink_for(query[1]));
         // SAFETY: the row is this thread's, as required above.
-        unsafe { results.write(self.result_row(query), 0, &values[..self.values.ne[0]]) };
+        unsafe { output.write(self.result_row(query), 0, &values[..self.values.ne[0]]) };
     }
 
     /// Returns the queries whose NaN may have come from a cell that only their neighbours see.
-    fn attend_in_blocks(&self, kernels: &Kernels, results: Results, workers: &Workers) -> Vec<[usize; 3]> {
-        let [key_len, tokens, heads, slices] = self.queries.ne;
-        let shares_a_head =
-            |group: &usize| [self.keys, self.values].iter().all(|kv| (heads / kv.ne[2]).is_multiple_of(*group));
-        let group = (1..=heads).rev().find(shares_a_head).unwrap_or(1);
-        let (groups, wanted_items) = (heads / group * slices, 4 * workers.threads());
-        let runs = wanted_items.div_ceil(groups).min(tokens * group / FEW_QUERIES);
-        let runs = runs.max((tokens * group).div_ceil(MOST_QUERIES)).clamp(1, tokens);
+    fn attend_in_blocks(&self, kernels: &Kernels, output: Output, workers: &Workers) -> Vec<RowIndex> {
+        let [head_dim, n_tokens, n_head, n_seqs] = self.queries.ne;
+        // The size of a GQA group. The keys and the values may differ in their numbers of heads.
+        let shares_a_kv_head =
+            |size: &usize| [&self.keys, &self.values].iter().all(|kv| (n_head / kv.ne[2]).is_multiple_of(*size));
+        let group_size = (1..=n_head).rev().find(shares_a_kv_head).unwrap_or(1);
+        let n_groups = n_head / group_size * n_seqs;
+        let wanted_items = 4 * workers.threads();
+        let n_runs = wanted_items.div_ceil(n_groups).min(n_tokens * group_size / FEW_QUERIES);
+        let n_runs = n_runs.max((n_tokens * group_size).div_ceil(MAX_QUERIES)).clamp(1, n_tokens);
         // Runs of tokens come innermost, so that each thread's share has early and late ones: causal masks make
         // their costs differ.
         let block = |index: usize| {
-            let (run, first_head) = (index % runs, index / runs * group);
-            let tokens = tokens * run / runs..tokens * (run + 1) / runs;
-            Block { tokens, heads: first_head % heads..first_head % heads + group, slice: first_head / heads }
+            let run = index % n_runs;
+            let first_head = index / n_runs * group_size;
+            QueryBlock {
+                tokens: n_tokens * run / n_runs..n_tokens * (run + 1) / n_runs,
+                heads: first_head % n_head..first_head % n_head + group_size,
+                seq: first_head / n_head,
+            }
         };
-        let (blocks, queries) = (groups * runs, tokens.div_ceil(runs) * group);
-        let segments = self.cells().div_ceil(SEGMENT);
-        let segment_nanos = SEGMENT * (key_len + self.values.ne[0]) * (queries + 4) / 48;
-        let doubtful = Mutex::new(Vec::new());
-        let finish = |block: &Block, totals: &mut [f32]| {
+        let n_blocks = n_groups * n_runs;
+        let queries = n_tokens.div_ceil(n_runs) * group_size;
+        let n_segments = self.n_kv().div_ceil(SEGMENT);
+        let segment_nanos = SEGMENT * (head_dim + self.values.ne[0]) * (queries + 4) / 48;
+        let nan_queries = Mutex::new(Vec::new());
+        let finish = |block: &QueryBlock, totals: &mut [f32]| {
             for (query, total) in block.queries().zip(totals.chunks_exact_mut(segment::partial_len(self))) {
                 if segment::has_nan_values(total) {
-                    doubtful.lock().unwrap_or_else(PoisonError::into_inner).push(query);
+                    nan_queries.lock().unwrap_or_else(PoisonError::into_inner).push(query);
                 }
                 // SAFETY: each query belongs to one block, and the results overlap no operand.
-                unsafe { self.write_result(results, query, total) };
+                unsafe { self.write_result(output, query, total) };
             }
         };
 
         let partials_len = queries * segment::partial_len(self);
-        let is_split = segments > 1
-            && (queries <= FEW_QUERIES || blocks < wanted_items)
-            && 4 * partials_len * blocks * segments <= MOST_PARTIAL_BYTES;
+        // Decode has too few blocks to keep the threads busy, so there the segments are shared out too.
+        let is_split = n_segments > 1
+            && (queries <= FEW_QUERIES || n_blocks < wanted_items)
+            && 4 * partials_len * n_blocks * n_segments <= MAX_PARTIAL_BYTES;
         if !is_split {
-            workers.for_each(blocks, segment_nanos * segments, |indices, scratch| {
-                let (mut desk, [partials, totals]) = Desk::new(self, kernels, queries, scratch);
+            workers.for_each(n_blocks, segment_nanos * n_segments, |indices, scratch| {
+                let (mut workspace, [partials, totals]) = Workspace::new(self, kernels, queries, scratch);
                 for block in indices.map(block) {
-                    self.walk_segments(&mut desk, &block, partials, totals);
+                    self.walk_segments(&mut workspace, &block, partials, totals);
                     finish(&block, totals);
                 }
             });
-            return doubtful.into_inner().unwrap_or_else(PoisonError::into_inner);
+            return nan_queries.into_inner().unwrap_or_else(PoisonError::into_inner);
         }
         workers.with_shared(|shared| {
-            let [partials] = shared.slices([partials_len * blocks * segments]);
-            // A slice's heads come innermost, since their cells lie side by side.
-            let per_slice = blocks / slices;
+            let [partials] = shared.slices([partials_len * n_blocks * n_segments]);
+            // A sequence's heads come innermost, since their cells lie side by side.
+            let per_seq = n_blocks / n_seqs;
             workers.for_each_chunk(partials, partials_len, segment_nanos, |item, partials, scratch| {
-                let (mut desk, _) = Desk::new(self, kernels, queries, scratch);
-                let block = block(item / (per_slice * segments) * per_slice + item % per_slice);
-                desk.take_queries(&block);
-                desk.attend(&block, item / per_slice % segments, partials, runs == 1);
+                let (mut workspace, _) = Workspace::new(self, kernels, queries, scratch);
+                let block = block(item / (per_seq * n_segments) * per_seq + item % per_seq);
+                workspace.prepare_queries(&block);
+                workspace.attend(&block, item / per_seq % n_segments, partials, n_runs == 1);
             });
-            workers.for_each(blocks, segments * partials_len / 2, |indices, scratch| {
+            workers.for_each(n_blocks, n_segments * partials_len / 2, |indices, scratch| {
                 let [totals] = scratch.slices([partials_len]);
                 for (index, block) in indices.map(|index| (index, block(index))) {
                     segment::clear(self, totals);
-                    for segment in 0..segments {
-                        let item = (index / per_slice * segments + segment) * per_slice + index % per_slice;
+                    for segment in 0..n_segments {
+                        let item = (index / per_seq * n_segments + segment) * per_seq + index % per_seq;
                         segment::merge(
                             self,
                             &partials[item * partials_len..][..block.len() * segment::partial_len(self)],
@@ -233,6 +256,6 @@ impl<'a> Attention<'a> {
                 }
             });
         });
-        doubtful.into_inner().unwrap_or_else(PoisonError::into_inner)
+        nan_queries.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,71 +1,73 @@
 //! The last step of attention without `FLASH_ATTN_EXT`: the `MUL_MAT` of the values by a `SOFT_MAX`.
 //!
-//! A masked cell has a weight of 0, and may hold anything: another sequence's values, or those of a token that was removed.
-//! Zero times NaN or infinity is NaN, so a product that meets one is done again without such cells.
+//! A masked cell has a weight of 0, and may hold anything: another sequence's values, or those of a token that was
+//! removed. Zero times NaN or infinity is NaN, so a `mul_mat` that meets one is done again without such cells.
 
 use ggml_abi::{Tensor, ggml_op, ggml_tensor};
+use ggml_ops::MulMat;
 
-use crate::array::{Array, Results};
-use crate::matmul::nodes::{self as products, Products};
+use crate::mul_mat::nodes::{self, MulMats};
+use crate::output::Output;
 use crate::repack;
 use crate::scratch::Scratch;
 use crate::threads::Workers;
+use crate::view::View;
 
-pub fn supports(node: Tensor) -> bool {
-    let [Some(values), Some(weights), ..] = node.src_slots() else { return false };
-    node.op() == ggml_op::MUL_MAT
-        && weights.op() == ggml_op::SOFT_MAX
+pub fn supports(node: Tensor, op: &MulMat<Tensor>) -> bool {
+    let values = op.weights;
+    op.activations.op() == ggml_op::SOFT_MAX
         && values.ty().block_len() == 1
         && !repack::is_repacked(values)
-        && products::supports(node)
+        && nodes::supports(node)
 }
 
 /// # Safety
 /// The node must be [supported](supports), with its operands computed in host memory that its result does not share.
-pub unsafe fn compute(node: Tensor, is_plain: bool, workers: &Workers) {
-    // SAFETY: the node is a supported product, as required above, and nothing writes its result while that is read.
+pub unsafe fn compute(node: Tensor, use_ref: bool, workers: &Workers) {
+    // SAFETY: the node is a supported `MUL_MAT` in host memory, as the caller has promised, and nothing writes its
+    // result while that is read.
     unsafe {
-        products::compute(Products::Separate(&[node]), is_plain, workers);
-        if has_nan(&Array::new(node)) {
-            compute_without_bad_cells(node, is_plain, workers);
+        nodes::compute(MulMats::Separate(&[node]), use_ref, workers);
+        if has_nan(&View::new(node)) {
+            compute_without_bad_cells(node, use_ref, workers);
         }
     }
 }
 
 /// A value that is not finite spoils the result of every query, so each head's first stands for all.
-fn has_nan(results: &Array) -> bool {
-    let [len, _, heads, slices] = results.ne;
-    (0..heads * slices).any(|matrix| {
-        let row = results.starting_at([0, matrix % heads, matrix / heads])[..4 * len].as_chunks().0;
+fn has_nan(results: &View) -> bool {
+    let [_, _, n_head, n_seqs] = results.ne;
+    (0..n_head * n_seqs).any(|matrix| {
+        let row = results.row([0, matrix % n_head, matrix / n_head]).bytes().as_chunks().0;
         row.iter().fold(false, |found, &bytes| found | !f32::from_ne_bytes(bytes).is_finite())
     })
 }
 
-/// Multiplies by a copy of the values that has zeros for those that are not finite. A query that has a weight for one of
-/// those gets NaN.
+/// Multiplies by a copy of the values that has zeros for those that are not finite. A query that has a weight for one
+/// of those gets NaN.
 ///
 /// # Safety
 /// As for [`compute`].
 #[cold]
-unsafe fn compute_without_bad_cells(node: Tensor, is_plain: bool, workers: &Workers) {
-    let [Some(values), Some(weights), ..] = node.src_slots() else { return };
+unsafe fn compute_without_bad_cells(node: Tensor, use_ref: bool, workers: &Workers) {
+    let op = MulMat::decode(node).expect("a supported node decodes");
     // SAFETY: the operands are in host memory, and only the result is written.
-    let [values, weights] = [values, weights].map(|operand| unsafe { Array::new(operand) });
-    let [n_cells, len, kv_heads, kv_slices] = values.ne;
+    let [values, weights] = [op.weights, op.activations].map(|operand| unsafe { View::new(operand) });
+    let [n_kv, head_dim, n_head_kv, n_seqs_kv] = values.ne;
     let element_bytes = values.ty.block_bytes();
-    let row_bytes = n_cells * element_bytes;
+    let row_bytes = n_kv * element_bytes;
 
     let mut scratch = Scratch::default();
-    let [finite] = scratch.slices::<u8, 1>([row_bytes * len * kv_heads * kv_slices]);
-    let mut is_bad = vec![false; n_cells * kv_heads * kv_slices];
-    let mut spare = vec![0.0; n_cells];
+    let [finite] = scratch.slices::<u8, 1>([row_bytes * head_dim * n_head_kv * n_seqs_kv]);
+    let mut is_bad = vec![false; n_kv * n_head_kv * n_seqs_kv];
+    let mut spare = vec![0.0; n_kv];
     for (row, copy) in finite.chunks_exact_mut(row_bytes).enumerate() {
-        let matrix = row / len;
-        let at = [row % len, matrix % kv_heads, matrix / kv_heads];
-        copy.copy_from_slice(&values.starting_at(at)[..row_bytes]);
-        for (cell, _) in values.floats(at, &mut spare).iter().enumerate().filter(|(_, value)| !value.is_finite()) {
+        let matrix = row / head_dim;
+        let at = values.row_index(row);
+        copy.copy_from_slice(values.row(at).bytes());
+        for (cell, _) in values.row(at).floats(&mut spare).iter().enumerate().filter(|(_, value)| !value.is_finite()) {
             copy[cell * element_bytes..][..element_bytes].fill(0);
-            is_bad[matrix * n_cells + cell] = true;
+            is_bad[matrix * n_kv + cell] = true;
         }
     }
     if !is_bad.contains(&true) {
@@ -73,23 +75,25 @@ unsafe fn compute_without_bad_cells(node: Tensor, is_plain: bool, workers: &Work
     }
 
     let mut stand_in = ggml_tensor { data: finite.as_mut_ptr().cast(), ..ggml_tensor::new(values.ty, values.ne) };
-    let mut product = node.read();
-    product.src[0] = &raw mut stand_in;
-    // SAFETY: the copy of the node differs only in its values, which have the same type and shape and outlive the call.
+    let mut copy = node.read();
+    // SAFETY: the copy of the node differs only in its values, which have the same type and shape. Both structs and the
+    // values outlive the call.
     unsafe {
-        let product = Tensor::from_raw(&raw mut product).expect("it is not null");
-        products::compute(Products::Separate(&[product]), is_plain, workers);
+        let [copy, stand_in] =
+            [&raw mut copy, &raw mut stand_in].map(|raw| Tensor::from_raw(raw).expect("it is not null"));
+        MulMat { weights: stand_in, ..op }.encode(copy);
+        nodes::compute(MulMats::Separate(&[copy]), use_ref, workers);
     }
 
-    let [_, queries, heads, slices] = weights.ne;
-    let nans = vec![f32::NAN; len];
-    for row in 0..queries * heads * slices {
-        let at @ [_, head, slice] = [row % queries, row / queries % heads, row / (queries * heads)];
-        let matrix = head / (heads / kv_heads) + slice / (slices / kv_slices) * kv_heads;
-        let mut cells = weights.floats(at, &mut spare).iter().zip(&is_bad[matrix * n_cells..]);
+    let [_, _, n_head, n_seqs] = weights.ne;
+    let nans = vec![f32::NAN; head_dim];
+    for row in 0..weights.n_rows() {
+        let at @ [_, head, seq] = weights.row_index(row);
+        let matrix = head / (n_head / n_head_kv) + seq / (n_seqs / n_seqs_kv) * n_head_kv;
+        let mut cells = weights.row(at).floats(&mut spare).iter().zip(&is_bad[matrix * n_kv..]);
         if cells.any(|(&weight, &is_bad)| is_bad && weight != 0.0) {
             // SAFETY: the result is contiguous `f32`, and the workers are done with it.
-            unsafe { Results::new(node).write(row, 0, &nans) };
+            unsafe { Output::new(node).write(row, 0, &nans) };
         }
     }
 }

@@ -1,181 +1,221 @@
-//! Convolutions. A dense one is a matrix product with patches of the image as its tokens.
+//! Convolutions. A dense one is a `mul_mat` with patches of the image as its activations.
 
-use ggml_abi::ggml_op;
+use ggml_abi::Tensor;
+use ggml_ops::{
+    Col2im1d, Conv2d, Conv2dDw, Conv3d, ConvParams, ConvTranspose1d, ConvTranspose2d, Im2col, Im2col3d, Im2colBack,
+};
 
+use super::conv_axis::ConvAxis;
 use super::math;
 use super::matrices::{copied, multiply};
 use super::node::{Cost, Node};
-use super::view::{Row, View};
-use super::window::Slide;
 use crate::scratch::Scratch;
+use crate::view::{Row, View};
 
-/// The patches of an image with one, two or three sides.
-struct Patches {
-    image: View,
-    sides: usize,
-    slides: [Slide; 3],
-    channels: usize,
+/// Makes signals of `[time, channel, batch]` images of height 1.
+const WITH_HEIGHT: [usize; 4] = [0, 2, 3, 1];
+/// Makes an image of `[x, y, channel, batch]` one of `[channel, x, y, batch]`.
+const CHANNELS_FIRST: [usize; 4] = [1, 2, 0, 3];
+/// Makes the last dimension the first.
+const LAST_FIRST: [usize; 4] = [1, 2, 3, 0];
+
+/// The patches of an image with one, two or three spatial dimensions.
+struct Patches<'a> {
+    image: View<'a>,
+    n_dims: usize,
+    axes: [ConvAxis; 3],
+    n_channels: usize,
 }
 
-impl Patches {
-    /// The node's parameters are the strides, paddings and dilations: three of each for three sides, else two.
-    fn new(node: &Node, image: View, kernel: View, sides: usize) -> Self {
-        let each = sides.max(2);
-        let slide = |side: usize| match side < sides {
-            true => Slide::new(image.ne[side], kernel.ne[side], [0, 1, 2].map(|kind| node.param(kind * each + side))),
-            false => Slide::FIXED,
-        };
-        let channels = if sides == 3 { node.param(9) } else { image.ne[sides] };
-        Self { image, sides, slides: [0, 1, 2].map(slide), channels }
+impl<'a> Patches<'a> {
+    fn new<const N: usize>(
+        image: View<'a>,
+        kernel: Tensor,
+        conv: ConvParams<N>,
+        n_dims: usize,
+        n_channels: usize,
+    ) -> Self {
+        let mut axes = [ConvAxis::UNIT; 3];
+        for (dim, axis) in axes.iter_mut().enumerate().take(n_dims) {
+            *axis =
+                ConvAxis::new(image.ne[dim], kernel.ne()[dim], conv.stride[dim], conv.padding[dim], conv.dilation[dim]);
+        }
+        Self { image, n_dims, axes, n_channels }
+    }
+
+    /// In one or two dimensions, where the channels follow the spatial ones.
+    fn planar(image: View<'a>, kernel: Tensor, conv: ConvParams<2>, is_2d: bool) -> Self {
+        let n_dims = if is_2d { 2 } else { 1 };
+        Self::new(image, kernel, conv, n_dims, image.ne[n_dims])
     }
 
     fn taps(&self) -> usize {
-        self.slides.iter().map(|slide| slide.taps).product()
+        self.axes.iter().map(|axis| axis.taps).product()
     }
 
-    fn line(&self, [y, z]: [usize; 2], channel: usize, index: usize) -> Row {
-        self.image.row(match self.sides {
+    fn line(&self, [y, z]: [usize; 2], channel: usize, index: usize) -> Row<'a> {
+        self.image.row(match self.n_dims {
             1 => [channel, index, 0],
             2 => [y, channel, index],
-            _ => [y, z, index * self.channels + channel],
+            _ => [y, z, index * self.n_channels + channel],
         })
     }
 
     /// The patch of a window of image number `index`: channel by channel, with zeros outside the image.
     fn read(&self, [x, y, z]: [usize; 3], index: usize, patch: &mut [f32]) {
-        let [across, down, deep] = self.slides;
-        let (columns, lines, layers) = (across.taps_of(x), down.taps_of(y), deep.taps_of(z));
+        let [along_x, along_y, along_z] = self.axes;
+        let columns = along_x.taps_of(x);
+        let lines = along_y.taps_of(y);
+        let planes = along_z.taps_of(z);
         patch.fill(0.0);
         for (channel, patch) in patch.chunks_exact_mut(self.taps()).enumerate() {
             for ((tap_z, z), (tap_y, y)) in
-                layers.clone().flat_map(|layer| lines.clone().map(move |line| (layer, line)))
+                planes.clone().flat_map(|plane| lines.clone().map(move |line| (plane, line)))
             {
-                let (line, patch) =
-                    (self.line([y, z], channel, index), &mut patch[(tap_z * down.taps + tap_y) * across.taps..]);
-                columns.clone().for_each(|(tap, x)| patch[tap] = line.float(x));
+                let line = self.line([y, z], channel, index);
+                let patch = &mut patch[(tap_z * along_y.taps + tap_y) * along_x.taps..];
+                for (tap, x) in columns.clone() {
+                    patch[tap] = line.float(x);
+                }
             }
         }
     }
 }
 
-fn sides_of_columns(node: &Node) -> usize {
-    if node.tensor.op() == ggml_op::IM2COL_3D { 3 } else { 1 + usize::from(node.param::<i32>(6) == 1) }
-}
-
-pub fn to_columns(node: &Node) {
-    let [kernel, image] = node.operands();
-    let patches = Patches::new(node, image, kernel, sides_of_columns(node));
-    let depth = if patches.sides == 3 { node.result.ne[3] / (image.ne[3] / patches.channels) } else { 1 };
-    node.fill_rows(Cost::HEAVY.times(3), [], |[x, i2, i3], out, []| match patches.sides {
-        1 => patches.read([x, 0, 0], i2, out),
-        _ => patches.read([x, i2, i3 % depth], i3 / depth, out),
+pub fn im2col(node: &Node, op: &Im2col<Tensor>) {
+    let patches = Patches::planar(node.source(op.input), op.kernel, op.conv, op.is_2d);
+    node.fill_rows(Cost::HEAVY.times(3), [], |[x, i2, i3], out, []| {
+        if op.is_2d { patches.read([x, i2, 0], i3, out) } else { patches.read([x, 0, 0], i2, out) }
     });
 }
 
-/// Fills images with the sums of the entries of `columns`, which are `[patch, x, y, image]`, that lie on each place.
+pub fn im2col_3d(node: &Node, op: &Im2col3d<Tensor>) {
+    let image = node.source(op.input);
+    let patches = Patches::new(image, op.kernel, op.conv, 3, op.n_channels);
+    let depth = node.result.ne[3] / (image.ne[3] / op.n_channels);
+    node.fill_rows(Cost::HEAVY.times(3), [], |[x, y, i3], out, []| patches.read([x, y, i3 % depth], i3 / depth, out));
+}
+
+/// col2im: sets each pixel to the sum of the entries of `columns`, which are `[patch, x, y, image]`, that cover it.
 /// The result must be `[x, y, channel, image]`.
-fn fold(node: &Node, columns: View, [across, down]: [Slide; 2]) {
+fn col2im(node: &Node, columns: View, [along_x, along_y]: [ConvAxis; 2]) {
     let [_, width, height, _] = columns.ne;
-    let cost = Cost::SCALAR.times(across.taps.div_ceil(across.stride) * down.taps.div_ceil(down.stride));
+    let cost = Cost::SCALAR.times(along_x.taps.div_ceil(along_x.stride) * along_y.taps.div_ceil(along_y.stride));
     node.fill_rows(cost, [], |[y, channel, index], out, []| {
         out.fill(0.0);
-        for (tap_y, window_y) in down.covering(y, height) {
-            let first = (channel * down.taps + tap_y) * across.taps;
+        for (tap_y, window_y) in along_y.covering(y, height) {
+            let first = (channel * along_y.taps + tap_y) * along_x.taps;
             for window_x in 0..width {
                 let patch = columns.row([window_x, window_y, index]);
-                across.taps_of(window_x).for_each(|(tap, x)| out[x] += patch.float(first + tap));
+                for (tap, x) in along_x.taps_of(window_x) {
+                    out[x] += patch.float(first + tap);
+                }
             }
         }
     });
 }
 
-/// Gives signals of `[time, channel, signal]` a height of one.
-const WITH_HEIGHT: [usize; 4] = [0, 3, 1, 2];
-
-pub fn to_columns_back(node: &Node) {
-    let [gradient, kernel] = node.operands();
-    let Patches { slides: [across, down, _], sides, .. } =
-        Patches::new(node, node.result, kernel, sides_of_columns(node));
-    match sides {
-        1 => fold(
-            &node.with_result(|result| result.permuted(WITH_HEIGHT)),
-            gradient.permuted([0, 1, 3, 2]),
-            [across, down],
-        ),
-        _ => fold(node, gradient, [across, down]),
+pub fn im2col_back(node: &Node, op: &Im2colBack<Tensor>) {
+    let gradient = node.source(op.gradient);
+    let [along_x, along_y, _] = Patches::planar(node.result, op.kernel, op.conv, op.is_2d).axes;
+    if op.is_2d {
+        col2im(node, gradient, [along_x, along_y]);
+    } else {
+        col2im(
+            &node.with_result(|result| result.permute(WITH_HEIGHT)),
+            gradient.permute([0, 1, 3, 2]),
+            [along_x, along_y],
+        );
     }
 }
 
-pub fn from_columns(node: &Node) {
-    let (columns, [stride, channels, padding]) = (node.operand(0), node.params::<i32, 3>(0));
-    let slide = Slide::new(node.result.ne[0], columns.ne[0] / channels as usize, [stride, padding, 1]);
-    fold(&node.with_result(|result| result.permuted(WITH_HEIGHT)), columns, [slide, Slide::FIXED]);
+pub fn col2im_1d(node: &Node, op: &Col2im1d<Tensor>) {
+    let columns = node.source(op.patches);
+    let axis = ConvAxis::new(node.result.ne[0], columns.ne[0] / op.n_channels, op.stride, op.padding as i32, 1);
+    col2im(&node.with_result(|result| result.permute(WITH_HEIGHT)), columns, [axis, ConvAxis::UNIT]);
 }
 
-pub fn dense(node: &Node) {
-    let ([kernel, image], result) = (node.operands(), node.result);
-    let patches = Patches::new(node, image, kernel, if node.tensor.op() == ggml_op::CONV_3D { 3 } else { 2 });
-    let len = patches.taps() * patches.channels;
+pub fn conv_2d(node: &Node, op: &Conv2d<Tensor>) {
+    conv_dense(node, node.source(op.kernel), &Patches::planar(node.source(op.input), op.kernel, op.conv, true));
+}
+
+pub fn conv_3d(node: &Node, op: &Conv3d<Tensor>) {
+    conv_dense(
+        node,
+        node.source(op.kernel),
+        &Patches::new(node.source(op.input), op.kernel, op.conv, 3, op.n_channels),
+    );
+}
+
+fn conv_dense(node: &Node, kernel: View, patches: &Patches) {
+    let result = node.result;
+    let len = patches.taps() * patches.n_channels;
     if len == 0 {
         return node.fill_rows(Cost::LIGHT, [], |_, out, []| out.fill(0.0));
     }
-    let (filters, [width, height, ..]) = (kernel.len() / len, result.ne);
-    let depth = if patches.sides == 3 { result.ne[2] } else { 1 };
-    let place = |patch: usize| {
-        ([patch % width, patch / width % height, patch / (width * height) % depth], patch / (width * height * depth))
+    let n_filters = kernel.n_elements() / len;
+    let [width, height, ..] = result.ne;
+    let depth = if patches.n_dims == 3 { result.ne[2] } else { 1 };
+    let position_of = |patch: usize| [patch % width, patch / width % height, patch / (width * height) % depth];
+    let image_of = |patch: usize| patch / (width * height * depth);
+    let read = |patch, values: &mut [f32]| patches.read(position_of(patch), image_of(patch), values);
+    let target = |patch| {
+        let [x, y, z] = position_of(patch);
+        let image = image_of(patch);
+        if patches.n_dims == 2 {
+            result.permute(CHANNELS_FIRST).row([x, y, image])
+        } else {
+            result.permute(LAST_FIRST).row([x, y, z]).slice(image * n_filters..(image + 1) * n_filters)
+        }
     };
-    let read = |patch, values: &mut [f32]| patches.read(place(patch).0, place(patch).1, values);
-    let target = |patch| match (place(patch), patches.sides) {
-        (([x, y, _], index), 2) => result.permuted([2, 0, 1, 3]).row([x, y, index]),
-        ((at, index), _) => result.permuted([3, 0, 1, 2]).row(at).slice(index * filters..(index + 1) * filters),
-    };
-    // SAFETY: each patch has its own place in the result, which is never computed in place.
-    unsafe { multiply(kernel.flat(), len, result.len() / filters, read, target, node.workers) }
+    // SAFETY: each patch has its own elements of the result, which is never computed in place.
+    unsafe { multiply(kernel.flat(), len, result.n_elements() / n_filters, read, target, node.workers) }
 }
 
-/// Each place of the image is multiplied by the kernels into a patch, and the patches are folded together.
-pub fn transposed(node: &Node) {
-    let ([mut kernel, mut image], mut node) = (node.operands(), *node);
-    if node.tensor.op() == ggml_op::CONV_TRANSPOSE_1D {
-        (kernel, image) = (kernel.permuted(WITH_HEIGHT), image.permuted(WITH_HEIGHT));
-        node = node.with_result(|result| result.permuted(WITH_HEIGHT));
-    }
-    let ([.., channels], [width, height, _, images]) = (kernel.ne, image.ne);
-    let (pixels, patch) = (image.permuted([2, 0, 1, 3]), kernel.len() / channels);
-    let (mut weights, mut products) = (Scratch::default(), Scratch::default());
-    // SAFETY: both memories are left alone until the function returns, and each place has its own row of `columns`.
-    let columns = unsafe {
-        let weights = copied(kernel.permuted([3, 0, 1, 2]), &mut weights, node.workers).flat();
-        let columns = View::of_floats(products.slices([patch * pixels.rows()])[0], [patch, width, height, images]);
-        let read = |place, values: &mut [f32]| pixels.row(pixels.coordinates_of(place)).read(values);
-        multiply(
-            weights,
-            channels,
-            pixels.rows(),
-            read,
-            |place| columns.row(columns.coordinates_of(place)),
-            node.workers,
-        );
-        columns
-    };
-    fold(&node, columns, [0, 1].map(|side| Slide::new(node.result.ne[side], kernel.ne[side], [node.param(0), 0, 1])));
+pub fn conv_transpose_1d(node: &Node, op: &ConvTranspose1d<Tensor>) {
+    let [kernel, image] = node.sources([op.kernel, op.input]).map(|view| view.permute(WITH_HEIGHT));
+    conv_transpose(&node.with_result(|result| result.permute(WITH_HEIGHT)), kernel, image, op.conv.stride[0]);
 }
 
-pub fn depthwise(node: &Node) {
-    let [kernel, image] = node.operands();
-    let patches = Patches::new(node, image, kernel, 2);
-    let ([across, down, _], cost) = (patches.slides, Cost::LIGHT.times(patches.taps()));
+pub fn conv_transpose_2d(node: &Node, op: &ConvTranspose2d<Tensor>) {
+    conv_transpose(node, node.source(op.kernel), node.source(op.input), op.stride);
+}
+
+/// Each pixel is multiplied by the kernels into a patch, and the overlapping patches are added up.
+fn conv_transpose(node: &Node, kernel: View, image: View, stride: i32) {
+    let n_channels = kernel.ne[3];
+    let [width, height, _, batch] = image.ne;
+    let pixels = image.permute(CHANNELS_FIRST);
+    let patch_len = kernel.n_elements() / n_channels;
+    let mut weights_memory = Scratch::default();
+    let mut columns_memory = Scratch::default();
+    let weights = copied(kernel.permute(LAST_FIRST), &mut weights_memory, node.workers).flat();
+    let [values] = columns_memory.slices([patch_len * pixels.n_rows()]);
+    let columns = View::of_floats(values, [patch_len, width, height, batch]);
+    let read = |pixel, values: &mut [f32]| pixels.row(pixels.row_index(pixel)).read(values);
+    let target = |pixel| columns.row(columns.row_index(pixel));
+    // SAFETY: each pixel has its own row of `columns`, whose memory nothing else uses.
+    unsafe { multiply(weights, n_channels, pixels.n_rows(), read, target, node.workers) };
+    col2im(node, columns, [0, 1].map(|dim| ConvAxis::new(node.result.ne[dim], kernel.ne[dim], stride, 0, 1)));
+}
+
+pub fn conv_2d_dw(node: &Node, op: &Conv2dDw<Tensor>) {
+    let [kernel, image] = node.sources([op.kernel, op.input]);
+    let patches = Patches::planar(image, op.kernel, op.conv, true);
+    let [along_x, along_y, _] = patches.axes;
+    let cost = Cost::LIGHT.times(patches.taps());
     if image.nb[2] < image.nb[0] {
         // Channels lie side by side, so they are what the vectors run along.
-        let (pixels, weights) = (image.permuted([2, 0, 1, 3]), kernel.permuted([3, 0, 1, 2]));
-        let by_pixel = node.with_result(|result| result.permuted([2, 0, 1, 3]));
-        return by_pixel.fill_rows(cost, [patches.channels; 2], |[x, y, index], out, [spare, spare_weights]| {
+        let pixels = image.permute(CHANNELS_FIRST);
+        let weights = kernel.permute(LAST_FIRST);
+        let by_pixel = node.with_result(|result| result.permute(CHANNELS_FIRST));
+        return by_pixel.fill_rows(cost, [patches.n_channels; 2], |[x, y, index], out, [spare, spare_weights]| {
             out.fill(0.0);
             for ((tap_y, y), (tap_x, x)) in
-                down.taps_of(y).flat_map(|line| across.taps_of(x).map(move |column| (line, column)))
+                along_y.taps_of(y).flat_map(|line| along_x.taps_of(x).map(move |column| (line, column)))
             {
-                let (pixel, weights) =
-                    (pixels.row([x, y, index]).floats(spare), weights.row([tap_x, tap_y, 0]).floats(spare_weights));
+                let pixel = pixels.row([x, y, index]).floats(spare);
+                let weights = weights.row([tap_x, tap_y, 0]).floats(spare_weights);
                 vectorized! {
                     for (out, (value, weight)) in out.iter_mut().zip(pixel.iter().zip(weights)) {
                         *out += weight * value;
@@ -184,48 +224,22 @@ pub fn depthwise(node: &Node) {
             }
         });
     }
-    node.fill_rows(cost, [across.len, across.taps], |[y, channel, index], out, [spare, spare_weights]| {
+    node.fill_rows(cost, [along_x.len, along_x.taps], |[y, channel, index], out, [spare, spare_weights]| {
         out.fill(0.0);
-        for (tap_y, y) in down.taps_of(y) {
+        for (tap_y, y) in along_y.taps_of(y) {
             let line = image.row([y, channel, index]).floats(spare);
             for (tap, &weight) in kernel.row([tap_y, 0, channel]).floats(spare_weights).iter().enumerate() {
-                let (windows, first) = across.windows_of(tap, out.len());
-                let (out, line) = (&mut out[windows], line.get(first..).unwrap_or_default());
-                match across.stride {
+                let (windows, first) = along_x.windows_of(tap, out.len());
+                let out = &mut out[windows];
+                let line = line.get(first..).unwrap_or_default();
+                match along_x.stride {
                     1 => vectorized! { math::add_scaled(out, weight, line) },
                     stride => {
-                        out.iter_mut().zip(line.iter().step_by(stride)).for_each(|(out, value)| *out += weight * value)
+                        for (out, value) in out.iter_mut().zip(line.iter().step_by(stride)) {
+                            *out += weight * value;
+                        }
                     }
                 }
-            }
-        }
-    });
-}
-
-/// The causal convolution of a state-space model: inputs are `[time, channel, sequence]`, and results
-/// `[channel, time, sequence]`.
-pub fn short(node: &Node) {
-    /// Channels that are done together, so that a token's results fill whole cache lines.
-    const CHANNELS: usize = 64;
-    let ([inputs, kernels], result) = (node.operands(), node.result);
-    let ([channels, tokens, sequences, _], taps) = (result.ne, kernels.ne[0]);
-    let groups = channels.div_ceil(CHANNELS);
-    node.workers.for_each(groups * sequences, Cost::HEAVY.nanos(CHANNELS * tokens * taps), |items, scratch| {
-        let [sums] = scratch.slices::<f32, 1>([CHANNELS * tokens]);
-        for (first, sequence) in items.map(|item| (item % groups * CHANNELS, item / groups)) {
-            let group = first..channels.min(first + CHANNELS);
-            for (slot, channel) in group.clone().enumerate() {
-                let (line, kernel) = (inputs.row([channel, sequence, 0]).plain(), kernels.row([channel, 0, 0]).plain());
-                for (window, sums) in line.windows(taps).zip(sums.chunks_exact_mut(CHANNELS)) {
-                    sums[slot] = match (window, kernel) {
-                        ([a, b, c, d], [p, q, r, s]) => a * p + b * q + c * r + d * s,
-                        _ => window.iter().zip(kernel).map(|(value, weight)| value * weight).sum(),
-                    };
-                }
-            }
-            for (token, sums) in sums.chunks_exact(CHANNELS).enumerate() {
-                // SAFETY: each item has its own channels of one sequence, and the result is never computed in place.
-                unsafe { result.row([token, sequence, 0]).slice(group.clone()).write(&sums[..group.len()]) };
             }
         }
     });

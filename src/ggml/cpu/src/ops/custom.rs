@@ -1,12 +1,17 @@
-//! Operators whose work is the caller's.
+//! Custom operators, which call a function of the program's, and `SLEEP`.
 
 use std::ffi::{c_int, c_void};
 use std::time::{Duration, Instant};
 
 use ggml_abi::{Tensor, ggml_custom_op_t, ggml_custom1_op_t, ggml_custom2_op_t, ggml_custom3_op_t, ggml_op};
 use ggml_backend::exception::{MayThrow, catch};
+use ggml_ops::Sleep;
 
 use super::node::Node;
+
+pub fn is_custom(node: Tensor) -> bool {
+    matches!(node.op(), ggml_op::MAP_CUSTOM1 | ggml_op::MAP_CUSTOM2 | ggml_op::MAP_CUSTOM3 | ggml_op::CUSTOM)
+}
 
 /// Calls the node's function once for each of its tasks, of which there are no more than threads.
 pub fn call(node: &Node) {
@@ -40,9 +45,9 @@ pub fn call(node: &Node) {
     });
 }
 
-/// Keeps the back end busy for some microseconds. It spins, since a sleep overshoots by more than short waits last.
-pub fn sleep(node: &Node) {
-    let end = Instant::now() + Duration::from_micros(node.param::<u32>(0).into());
+/// Keeps the backend busy for some microseconds. It spins, since a sleep overshoots by more than short waits last.
+pub fn sleep(op: &Sleep<Tensor>) {
+    let end = Instant::now() + Duration::from_micros(op.microseconds.try_into().unwrap_or(0));
     while Instant::now() < end {
         std::hint::spin_loop();
     }

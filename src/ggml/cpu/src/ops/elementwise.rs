@@ -1,14 +1,15 @@
-//! Operators that compute each value from the values in the same place.
+//! Operators that compute each value from the values at the same position.
 
-use ggml_abi::{ggml_op, ggml_unary_op};
+use ggml_abi::{Tensor, ggml_unary_op};
+use ggml_ops::{ActivationBack, Add, AddId, Binary, Clamp, Fill, LeakyRelu, Map, Scale, Unary, XieluParams};
 
 use super::math;
 use super::node::{Cost, Node};
 
-/// Fills a node's result with an expression of its first operands' values.
+/// Fills a node's result with an expression of one or two sources' values.
 macro_rules! map {
-    ($node:expr, $cost:ident, |$x:ident| $value:expr) => {
-        $node.map(Cost::$cost, $node.operands(), &|[xs], out| {
+    ($node:expr, $cost:ident, $a:expr, |$x:ident| $value:expr) => {
+        $node.map(Cost::$cost, [$node.source($a)], &|[xs], out| {
             vectorized! {
                 for (out, &$x) in out.iter_mut().zip(xs) {
                     *out = $value;
@@ -16,8 +17,8 @@ macro_rules! map {
             }
         })
     };
-    ($node:expr, $cost:ident, |$x:ident, $y:ident| $value:expr) => {
-        $node.map(Cost::$cost, $node.operands(), &|[xs, ys], out| {
+    ($node:expr, $cost:ident, $a:expr, $b:expr, |$x:ident, $y:ident| $value:expr) => {
+        $node.map(Cost::$cost, $node.sources([$a, $b]), &|[xs, ys], out| {
             vectorized! {
                 for (out, (&$x, &$y)) in out.iter_mut().zip(xs.iter().zip(ys)) {
                     *out = $value;
@@ -27,83 +28,115 @@ macro_rules! map {
     };
 }
 
-pub fn arithmetic(node: &Node) {
-    let [first, second]: [f32; 2] = node.params(0);
-    match node.tensor.op() {
-        ggml_op::ADD => map!(node, LIGHT, |a, b| a + b),
-        ggml_op::SUB => map!(node, LIGHT, |a, b| a - b),
-        ggml_op::MUL => map!(node, LIGHT, |a, b| a * b),
-        ggml_op::DIV => map!(node, LIGHT, |a, b| a / b),
-        ggml_op::SQR => map!(node, LIGHT, |x| x * x),
-        ggml_op::SQRT => map!(node, LIGHT, |x| x.sqrt()),
-        ggml_op::LOG => by_call(node, f32::ln),
-        ggml_op::SIN => by_call(node, f32::sin),
-        ggml_op::COS => by_call(node, f32::cos),
-        // Adding minus zero changes nothing, where adding zero would lose a zero's sign.
-        ggml_op::SCALE => map!(node, LIGHT, |x| x * first + if second == 0.0 { -0.0 } else { second }),
-        ggml_op::CLAMP => map!(node, LIGHT, |x| x.min(second).max(first)),
-        ggml_op::LEAKY_RELU => map!(node, LIGHT, |x| if x > 0.0 { x } else { first * x }),
-        ggml_op::FILL => node.map(Cost::LIGHT, [], &|[], out| out.fill(first)),
-        ggml_op::SILU_BACK => map!(node, HEAVY, |gradient, x| {
-            let gate = math::sigmoid(x);
-            gradient * gate * (1.0 + x * (1.0 - gate))
-        }),
-        ggml_op::SIGMOID_BACK => map!(node, HEAVY, |gradient, x| {
-            let gate = math::sigmoid(x);
-            gradient * gate * (1.0 - gate)
-        }),
-        other => unreachable!("{other:?} is not arithmetic"),
-    }
+pub fn add(node: &Node, op: &Add<Tensor>) {
+    map!(node, LIGHT, op.a, op.b, |a, b| a + b);
 }
 
-pub fn unary(node: &Node) {
+pub fn sub(node: &Node, op: &Binary<Tensor>) {
+    map!(node, LIGHT, op.a, op.b, |a, b| a - b);
+}
+
+pub fn mul(node: &Node, op: &Binary<Tensor>) {
+    map!(node, LIGHT, op.a, op.b, |a, b| a * b);
+}
+
+pub fn div(node: &Node, op: &Binary<Tensor>) {
+    map!(node, LIGHT, op.a, op.b, |a, b| a / b);
+}
+
+pub fn sqr(node: &Node, op: &Map<Tensor>) {
+    map!(node, LIGHT, op.a, |x| x * x);
+}
+
+pub fn sqrt(node: &Node, op: &Map<Tensor>) {
+    map!(node, LIGHT, op.a, |x| x.sqrt());
+}
+
+pub fn scale(node: &Node, op: &Scale<Tensor>) {
+    let scale = op.scale;
+    // Adding minus zero changes nothing, where adding zero would lose a zero's sign.
+    let bias = if op.bias == 0.0 { -0.0 } else { op.bias };
+    map!(node, LIGHT, op.a, |x| x * scale + bias);
+}
+
+pub fn clamp(node: &Node, op: &Clamp<Tensor>) {
+    let Clamp { a, min, max } = *op;
+    map!(node, LIGHT, a, |x| x.min(max).max(min));
+}
+
+pub fn leaky_relu(node: &Node, op: &LeakyRelu<Tensor>) {
+    let LeakyRelu { a, negative_slope } = *op;
+    map!(node, LIGHT, a, |x| if x > 0.0 { x } else { negative_slope * x });
+}
+
+pub fn fill(node: &Node, op: &Fill<Tensor>) {
+    let value = op.value;
+    node.map(Cost::LIGHT, [], &|[], out| out.fill(value));
+}
+
+pub fn silu_back(node: &Node, op: &ActivationBack<Tensor>) {
+    map!(node, HEAVY, op.gradient, op.input, |gradient, x| {
+        let gate = math::sigmoid(x);
+        gradient * gate * (1.0 + x * (1.0 - gate))
+    });
+}
+
+pub fn sigmoid_back(node: &Node, op: &ActivationBack<Tensor>) {
+    map!(node, HEAVY, op.gradient, op.input, |gradient, x| {
+        let gate = math::sigmoid(x);
+        gradient * gate * (1.0 - gate)
+    });
+}
+
+pub fn unary(node: &Node, op: &Unary<Tensor>) {
     use ggml_unary_op::*;
     #[inline(always)]
     fn hard_sigmoid(x: f32) -> f32 {
         ((x + 3.0) / 6.0).clamp(0.0, 1.0)
     }
-    match node.tensor.unary_op().expect("the function is known") {
-        ABS => map!(node, LIGHT, |x| x.abs()),
-        SGN => map!(node, LIGHT, |x| f32::from(x > 0.0) - f32::from(x < 0.0)),
-        NEG => map!(node, LIGHT, |x| -x),
-        STEP => map!(node, LIGHT, |x| f32::from(x > 0.0)),
-        RELU => map!(node, LIGHT, |x| x.max(0.0)),
-        HARDSWISH => map!(node, LIGHT, |x| x * hard_sigmoid(x)),
-        HARDSIGMOID => map!(node, LIGHT, |x| hard_sigmoid(x)),
-        FLOOR => map!(node, LIGHT, |x| x.floor()),
-        CEIL => map!(node, LIGHT, |x| x.ceil()),
-        ROUND => map!(node, LIGHT, |x| x.round()),
-        TRUNC => map!(node, LIGHT, |x| x.trunc()),
-        TANH => map!(node, HEAVY, |x| math::tanh(x)),
-        ELU => map!(node, HEAVY, |x| if x > 0.0 { x } else { math::exp_minus_one(x) }),
-        SIGMOID => map!(node, HEAVY, |x| math::sigmoid(x)),
-        GELU => map!(node, HEAVY, |x| math::gelu(x)),
-        GELU_QUICK => map!(node, HEAVY, |x| math::gelu_quick(x)),
-        GELU_ERF => map!(node, HEAVY, |x| math::gelu_erf(x)),
-        SILU => map!(node, HEAVY, |x| math::silu(x)),
-        EXP => map!(node, HEAVY, |x| math::exp(x)),
-        EXPM1 => map!(node, HEAVY, |x| math::exp_minus_one(x)),
-        SOFTPLUS => by_call(node, math::softplus),
+    match op.function {
+        ABS => map!(node, LIGHT, op.a, |x| x.abs()),
+        SGN => map!(node, LIGHT, op.a, |x| f32::from(x > 0.0) - f32::from(x < 0.0)),
+        NEG => map!(node, LIGHT, op.a, |x| -x),
+        STEP => map!(node, LIGHT, op.a, |x| f32::from(x > 0.0)),
+        RELU => map!(node, LIGHT, op.a, |x| x.max(0.0)),
+        HARDSWISH => map!(node, LIGHT, op.a, |x| x * hard_sigmoid(x)),
+        HARDSIGMOID => map!(node, LIGHT, op.a, |x| hard_sigmoid(x)),
+        FLOOR => map!(node, LIGHT, op.a, |x| x.floor()),
+        CEIL => map!(node, LIGHT, op.a, |x| x.ceil()),
+        ROUND => map!(node, LIGHT, op.a, |x| x.round()),
+        TRUNC => map!(node, LIGHT, op.a, |x| x.trunc()),
+        TANH => map!(node, HEAVY, op.a, |x| math::tanh(x)),
+        ELU => map!(node, HEAVY, op.a, |x| if x > 0.0 { x } else { math::expm1(x) }),
+        SIGMOID => map!(node, HEAVY, op.a, |x| math::sigmoid(x)),
+        GELU => map!(node, HEAVY, op.a, |x| math::gelu(x)),
+        GELU_QUICK => map!(node, HEAVY, op.a, |x| math::gelu_quick(x)),
+        GELU_ERF => map!(node, HEAVY, op.a, |x| math::gelu_erf(x)),
+        SILU => map!(node, HEAVY, op.a, |x| math::silu(x)),
+        EXP => map!(node, HEAVY, op.a, |x| math::exp(x)),
+        EXPM1 => map!(node, HEAVY, op.a, |x| math::expm1(x)),
+        SOFTPLUS => map_scalar(node, op.a, math::softplus),
         XIELU => {
-            let [negative, positive, linear, ceiling]: [f32; 4] = node.params(1);
-            map!(node, HEAVY, |x| {
-                linear * x
-                    + if x > 0.0 { positive * x * x } else { negative * (math::exp_minus_one(x.min(ceiling)) - x) }
+            let XieluParams { alpha_n, alpha_p, beta, eps } = op.xielu;
+            map!(node, HEAVY, op.a, |x| {
+                beta * x + if x > 0.0 { alpha_p * x * x } else { alpha_n * (math::expm1(x.min(eps)) - x) }
             });
         }
     }
 }
 
 /// For the functions that the C library computes.
-fn by_call(node: &Node, function: fn(f32) -> f32) {
-    node.map(Cost::SCALAR, node.operands(), &|[xs], out| {
-        out.iter_mut().zip(xs).for_each(|(out, &x)| *out = function(x))
+pub fn map_scalar(node: &Node, a: Tensor, function: fn(f32) -> f32) {
+    node.map(Cost::SCALAR, [node.source(a)], &|[xs], out| {
+        for (out, &x) in out.iter_mut().zip(xs) {
+            *out = function(x);
+        }
     });
 }
 
 /// Adds to each row the bias of its expert. An id of -1 has none.
-pub fn add_by_id(node: &Node) {
-    let [rows, biases, ids] = node.operands();
+pub fn add_id(node: &Node, op: &AddId<Tensor>) {
+    let [rows, biases, ids] = node.sources([op.a, op.table, op.ids]);
     node.fill_rows(Cost::LIGHT, [rows.ne[0]], |at @ [slot, token, _], out, [spare]| {
         rows.row(at).read(out);
         let ids = ids.row([token, 0, 0]);

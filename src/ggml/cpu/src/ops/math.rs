@@ -32,7 +32,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub fn exp_minus_one(x: f32) -> f32 {
+pub fn expm1(x: f32) -> f32 {
     let series = x * polynomial(x, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0]);
     if x.abs() < 0.25 { series } else { exp(x) - 1.0 }
 }
@@ -50,7 +50,7 @@ pub fn gated(x: f32, gate: f32) -> f32 {
 
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
-    let falling = exp_minus_one(-2.0 * x.abs());
+    let falling = expm1(-2.0 * x.abs());
     (falling / (falling + 2.0)).copysign(x)
 }
 
@@ -92,7 +92,8 @@ pub fn sin_cos(angle: f32) -> (f32, f32) {
     const ROUNDER: f64 = 1.5 * (1u64 << 52) as f64;
     let shifted = f64::from(angle) * std::f64::consts::FRAC_2_PI + ROUNDER;
     let rest = (f64::from(angle) - (shifted - ROUNDER) * std::f64::consts::FRAC_PI_2) as f32;
-    let (square, quarters) = (rest * rest, shifted.to_bits() as u32);
+    let square = rest * rest;
+    let quarters = shifted.to_bits() as u32;
     let sin = rest * polynomial(square, [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);
     let cos = polynomial(square, [1.0 / 40320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
     let (sin, cos) = if quarters & 1 == 0 { (sin, cos) } else { (cos, -sin) };
@@ -102,7 +103,8 @@ pub fn sin_cos(angle: f32) -> (f32, f32) {
 /// Combines `term(a[n], b[n])` for every `n`, from `start`.
 #[inline(always)]
 fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>());
+    let (b, b_rest) = b[..a.len()].as_chunks::<LANES>();
+    let (a, a_rest) = a.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {
@@ -142,9 +144,9 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b)
 }
 
-/// NaN is passed over.
+/// NaN is ignored.
 #[inline(always)]
-pub fn highest(values: &[f32]) -> f32 {
+pub fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |value, _| value, |a, b| if b > a { b } else { a })
 }
 
@@ -166,7 +168,7 @@ pub fn scale(values: &mut [f32], factor: f32) {
 /// Replaces scores by their softmax, in which `sink` takes part too.
 #[inline(always)]
 pub fn soft_max(scores: &mut [f32], sink: f32) {
-    let highest = highest(scores).max(sink);
+    let highest = max(scores).max(sink);
     for score in scores.iter_mut() {
         *score = exp(*score - highest);
     }
@@ -186,7 +188,7 @@ mod tests {
         let close = |actual: f32, expected: f64| (f64::from(actual) - expected).abs() <= 1.5e-6 * expected.abs();
         for x in sweep(85.0) {
             let exact = f64::from(x);
-            assert!(close(exp(x), exact.exp()) && close(exp_minus_one(x), exact.exp_m1()), "exp({x})");
+            assert!(close(exp(x), exact.exp()) && close(expm1(x), exact.exp_m1()), "exp({x})");
             assert!(close(tanh(x), exact.tanh()), "tanh({x})");
         }
         assert_eq!([f32::NEG_INFINITY, 0.0, 88.8, f32::INFINITY].map(exp), [0.0, 1.0, f32::INFINITY, f32::INFINITY]);
@@ -196,7 +198,8 @@ mod tests {
     #[test]
     fn sines_hold_at_long_positions() {
         for angle in sweep(1e7) {
-            let ((sin, cos), (exact_sin, exact_cos)) = (sin_cos(angle), f64::from(angle).sin_cos());
+            let (sin, cos) = sin_cos(angle);
+            let (exact_sin, exact_cos) = f64::from(angle).sin_cos();
             assert!((f64::from(sin) - exact_sin).abs().max((f64::from(cos) - exact_cos).abs()) < 2e-7, "{angle}");
         }
     }

@@ -1,10 +1,13 @@
-//! Operators that shift a tensor within a frame.
+//! Padding and rolling.
+
+use ggml_abi::Tensor;
+use ggml_ops::{Pad, PadReflect1d, Roll};
 
 use super::node::{Cost, Node};
 
-/// Fills each place of the result from the operand's place that `source(dim, index)` names, or with zero.
-fn reindex(node: &Node, source: impl Fn(usize, isize) -> Option<isize> + Sync) {
-    let operand = node.operand(0);
+/// Fills each element of the result from the operand's element that `source(dim, index)` names, or with zero.
+fn reindex(node: &Node, operand: Tensor, source: impl Fn(usize, isize) -> Option<isize> + Sync) {
+    let operand = node.source(operand);
     let source = |dim: usize, index: usize| {
         source(dim, index as isize)?.try_into().ok().filter(|&index: &usize| index < operand.ne[dim])
     };
@@ -13,7 +16,9 @@ fn reindex(node: &Node, source: impl Fn(usize, isize) -> Option<isize> + Sync) {
             return out.fill(0.0);
         };
         let values = operand.row([i1, i2, i3]).floats(spare);
-        out.iter_mut().enumerate().for_each(|(index, out)| *out = source(0, index).map_or(0.0, |index| values[index]));
+        for (index, out) in out.iter_mut().enumerate() {
+            *out = source(0, index).map_or(0.0, |index| values[index]);
+        }
     });
 }
 
@@ -22,20 +27,22 @@ fn wrap(index: isize, len: usize) -> Option<isize> {
     if (0..len as isize).contains(&index) { Some(index) } else { index.checked_rem_euclid(len as isize) }
 }
 
-pub fn pad(node: &Node) {
-    let (margins, is_circular, ne) = (node.params::<i32, 8>(0), node.param::<bool>(8), node.operand(0).ne);
-    reindex(node, |dim, index| {
-        let index = index - margins[2 * dim] as isize;
-        if is_circular { wrap(index, ne[dim]) } else { Some(index) }
+pub fn pad(node: &Node, op: &Pad<Tensor>) {
+    let ne = op.a.ne();
+    reindex(node, op.a, |dim, index| {
+        let index = index - op.before(dim) as isize;
+        if op.circular { wrap(index, ne[dim]) } else { Some(index) }
     });
 }
 
-pub fn pad_by_reflection(node: &Node) {
-    let (before, last) = (node.param::<i32>(0) as isize, node.operand(0).ne[0] as isize - 1);
-    reindex(node, |dim, index| Some(if dim == 0 { last - (last - (index - before).abs()).abs() } else { index }));
+pub fn pad_reflect_1d(node: &Node, op: &PadReflect1d<Tensor>) {
+    let before = op.before as isize;
+    let last = op.a.ne()[0] as isize - 1;
+    reindex(node, op.a, |dim, index| Some(if dim == 0 { last - (last - (index - before).abs()).abs() } else { index }));
 }
 
-pub fn roll(node: &Node) {
-    let (shifts, ne) = (node.params::<i32, 4>(0), node.result.ne);
-    reindex(node, |dim, index| wrap(index - shifts[dim] as isize, ne[dim]));
+pub fn roll(node: &Node, op: &Roll<Tensor>) {
+    let shifts = op.shifts;
+    let ne = node.result.ne;
+    reindex(node, op.a, |dim, index| wrap(index - shifts[dim] as isize, ne[dim]));
 }

@@ -1,56 +1,65 @@
-//! Operators that carry a state from token to token: Mamba, RWKV, gated linear attention and the delta net.
+//! Operators that carry a recurrent state from token to token: Mamba, RWKV, gated linear attention and the delta net.
 //!
-//! All have one result: each head's outputs, token by token and sequence by sequence, and then the states. If more
-//! than one state is kept, the last ones come first, and room that no token has a state for is left as it was.
+//! All have one result: each head's outputs, token by token and sequence by sequence, and then the states. With several
+//! snapshots the newest comes first, and room for a snapshot that no token gives is left as it was.
+
+use ggml_abi::Tensor;
+use ggml_ops::{GatedDeltaNet, GatedLinearAttn, RwkvWkv6, RwkvWkv7, SsmScan};
 
 use super::math;
 use super::node::{Cost, Node};
-use super::view::{At, View};
+use crate::view::{RowIndex, View};
 
 struct Scan {
-    /// A head's output for one token.
-    width: usize,
-    heads: usize,
-    tokens: usize,
-    sequences: usize,
-    /// A head's state is `width` lines of this length.
-    depth: usize,
-    kept_states: usize,
+    /// The length of a head's output for one token.
+    head_dim: usize,
+    n_head: usize,
+    /// In each sequence.
+    n_tokens: usize,
+    n_seqs: usize,
+    /// A head's state is `head_dim` rows of this length.
+    d_state: usize,
+    n_snapshots: usize,
 }
 
 impl Scan {
-    /// For heads with a square state, of values that are `[width, head, token of any sequence]`.
-    fn square(values: &View, sequences: usize) -> Self {
-        let [width, heads, tokens, _] = values.ne;
-        Self { width, heads, tokens: tokens / sequences, sequences, depth: width, kept_states: 1 }
+    /// For heads with a square state, of values that are `[head_dim, n_head, tokens of all sequences]`.
+    fn square(values: &View, n_seqs: usize) -> Self {
+        let [head_dim, n_head, n_tokens, _] = values.ne;
+        Self { head_dim, n_head, n_tokens: n_tokens / n_seqs, n_seqs, d_state: head_dim, n_snapshots: 1 }
     }
 
-    /// `first(head, sequence)` gives the state to start from. `step([head, token, sequence], state, output, spare)`
-    /// advances it, with `depth` values to work in.
+    /// `initial_state(head, seq)` gives the state to start from. `step([head, token, seq], state, output, spare)`
+    /// advances it, with `d_state` values to work in.
     fn run<'a>(
         &self,
         node: &Node,
-        first: impl Fn(usize, usize) -> &'a [f32] + Sync,
-        step: impl Fn(At, &mut [f32], &mut [f32], &mut [f32]) + Sync,
+        initial_state: impl Fn(usize, usize) -> &'a [f32] + Sync,
+        step: impl Fn(RowIndex, &mut [f32], &mut [f32], &mut [f32]) + Sync,
     ) {
-        let &Self { width, heads, tokens, sequences, depth, kept_states } = self;
-        let (result, size, items) = (node.result.flat(), width * depth, heads * sequences);
-        let stored = |age: usize, item: usize| {
-            let start = width * tokens * items + (age * items + item) * size;
-            result.slice(start..start + size)
+        let &Self { head_dim, n_head, n_tokens, n_seqs, d_state, n_snapshots } = self;
+        let result = node.result.flat();
+        let state_len = head_dim * d_state;
+        let n_items = n_head * n_seqs;
+        let snapshot = |age: usize, item: usize| {
+            let start = head_dim * n_tokens * n_items + (age * n_items + item) * state_len;
+            result.slice(start..start + state_len)
         };
-        node.workers.for_each(items, Cost::LIGHT.nanos(size * (1 + tokens)), |items, scratch| {
-            let [spare] = scratch.slices([depth]);
-            for (item, head, sequence) in items.map(|item| (item, item % heads, item / heads)) {
+        node.workers.for_each(n_items, Cost::LIGHT.nanos(state_len * (1 + n_tokens)), |items, scratch| {
+            let [spare] = scratch.slices([d_state]);
+            for item in items {
+                let head = item % n_head;
+                let seq = item / n_head;
                 // SAFETY: an item's states and outputs are its own, and the result is never computed in place.
                 unsafe {
-                    let state = stored(0, item).elements_mut();
-                    state.copy_from_slice(first(head, sequence));
-                    for token in 0..tokens {
-                        let start = ((sequence * tokens + token) * heads + head) * width;
-                        step([head, token, sequence], state, result.slice(start..start + width).elements_mut(), spare);
-                        if (1..kept_states).contains(&(tokens - 1 - token)) {
-                            stored(tokens - 1 - token, item).write(state);
+                    let state = snapshot(0, item).elements_mut();
+                    state.copy_from_slice(initial_state(head, seq));
+                    for token in 0..n_tokens {
+                        let start = ((seq * n_tokens + token) * n_head + head) * head_dim;
+                        step([head, token, seq], state, result.slice(start..start + head_dim).elements_mut(), spare);
+                        let age = n_tokens - 1 - token;
+                        if (1..n_snapshots).contains(&age) {
+                            snapshot(age, item).write(state);
                         }
                     }
                 }
@@ -58,124 +67,144 @@ impl Scan {
         });
     }
 
-    /// The states of a contiguous operand, head by head and sequence by sequence.
-    fn states_in<'a>(&self, states: &View) -> impl Fn(usize, usize) -> &'a [f32] + use<'a> {
-        let (all, size, heads) = (states.flat().plain(), self.width * self.depth, self.heads);
-        move |head, sequence| &all[(sequence * heads + head) * size..][..size]
+    /// The states of a contiguous operand, by head and sequence.
+    fn states_in<'a>(&self, states: &View<'a>) -> impl Fn(usize, usize) -> &'a [f32] + use<'a> {
+        let all = states.flat().as_f32();
+        let state_len = self.head_dim * self.d_state;
+        let n_head = self.n_head;
+        move |head, seq| &all[(seq * n_head + head) * state_len..][..state_len]
     }
 
     /// A head's values in each of some operands that list all sequences' tokens together.
-    fn rows<'a, const N: usize>(&self, operands: &[View; N], [head, token, sequence]: At) -> [&'a [f32]; N] {
-        operands.each_ref().map(|operand| operand.row([head, sequence * self.tokens + token, 0]).plain())
+    fn head_rows<'a, const N: usize>(&self, operands: &[View<'a>; N], [head, token, seq]: RowIndex) -> [&'a [f32]; N] {
+        operands.each_ref().map(|operand| operand.row([head, seq * self.n_tokens + token, 0]).as_f32())
     }
 }
 
-/// Mamba's selective scan. A head decays at one rate, or at one for each place of a line.
-pub fn state_space(node: &Node) {
-    let [states, inputs, steps, rates, writers, readers, slots] = node.operands();
-    let ([width, heads, tokens, sequences], depth) = (inputs.ne, states.ne[0]);
-    let scan = Scan { width, heads, tokens, sequences, depth, kept_states: node.param(0) };
-    let (in_slot, heads_per_group) = (scan.states_in(&states), heads / writers.ne[1]);
-    let first = |head, sequence| in_slot(head, slots.row([0; 3]).index(sequence, states.ne[3]));
-    scan.run(node, first, |at @ [head, token, sequence], state, output, decays| {
-        let [writer, reader] = [writers, readers].map(|all| all.row([head / heads_per_group, token, sequence]).plain());
-        let step = math::softplus(steps.row([token, sequence, 0]).float(head));
-        let (input, rates) = (inputs.row(at).plain(), rates.row([head, 0, 0]).plain());
+/// Mamba's selective scan. `A` has one value for each head (Mamba 2), or one for each of `d_state` (Mamba 1).
+pub fn ssm_scan(node: &Node, op: &SsmScan<Tensor>) {
+    let [states, x, dt, a, b, c, ids] = node.sources([op.states, op.x, op.dt, op.a, op.b, op.c, op.ids]);
+    let [head_dim, n_head, n_tokens, n_seqs] = x.ne;
+    let d_state = states.ne[0];
+    let scan = Scan { head_dim, n_head, n_tokens, n_seqs, d_state, n_snapshots: op.n_snapshots };
+    let heads_per_group = n_head / b.ne[1];
+    let state_in_slot = scan.states_in(&states);
+    let initial_state = |head, seq| state_in_slot(head, ids.row([0; 3]).index(seq, states.ne[3]));
+    scan.run(node, initial_state, |at @ [head, token, seq], state, output, decays| {
+        let [b, c] = [&b, &c].map(|all| all.row([head / heads_per_group, token, seq]).as_f32());
+        let dt = math::softplus(dt.row([token, seq, 0]).float(head));
+        let x = x.row(at).as_f32();
+        let a = a.row([head, 0, 0]).as_f32();
         vectorized! {
-            match rates {
-                [rate] => decays.fill(math::exp(step * rate)),
-                _ => for (decay, rate) in decays.iter_mut().zip(rates) {
-                    *decay = math::exp(step * rate);
-                },
-            }
-            for (line, (output, input)) in state.chunks_exact_mut(depth).zip(output.iter_mut().zip(input)) {
-                let input = input * step;
-                for (value, (decay, weight)) in line.iter_mut().zip(decays.iter().zip(writer)) {
-                    *value = *value * decay + weight * input;
+            if let [a] = a {
+                decays.fill(math::exp(dt * a));
+            } else {
+                for (decay, a) in decays.iter_mut().zip(a) {
+                    *decay = math::exp(dt * a);
                 }
-                *output = math::dot(line, reader);
+            }
+            for (row, (output, x)) in state.chunks_exact_mut(d_state).zip(output.iter_mut().zip(x)) {
+                let x_dt = x * dt;
+                for (s, (decay, b)) in row.iter_mut().zip(decays.iter().zip(b)) {
+                    *s = *s * decay + b * x_dt;
+                }
+                *output = math::dot(row, c);
             }
         }
     });
 }
 
-/// RWKV 6. The output is read before the state takes the token in, with a bonus for the token itself.
-pub fn rwkv6(node: &Node) {
-    let [keys, values, receptances, bonuses, decays, states] = node.operands();
-    let (scan, bonuses) = (Scan::square(&values, states.ne[1]), bonuses.flat().plain());
+/// RWKV 6. The output is read before the state takes the token in, and `time_first` weights the token itself.
+pub fn rwkv_wkv6(node: &Node, op: &RwkvWkv6<Tensor>) {
+    let inputs = node.sources([op.k, op.v, op.r, op.time_decay]);
+    let states = node.source(op.state);
+    let time_first = node.source(op.time_first).flat().as_f32();
+    let scan = Scan::square(&node.source(op.v), states.ne[1]);
     scan.run(node, scan.states_in(&states), |at @ [head, ..], state, output, _| {
-        let [key, value, receptance, decay] = scan.rows(&[keys, values, receptances, decays], at);
+        let [k, v, r, time_decay] = scan.head_rows(&inputs, at);
         output.fill(0.0);
         vectorized! {
-            for (place, line) in state.chunks_exact_mut(scan.depth).enumerate() {
-                let (key, receptance, decay) = (key[place], receptance[place], decay[place]);
-                let bonus = bonuses[head * scan.width + place];
-                for (held, (output, value)) in line.iter_mut().zip(output.iter_mut().zip(value)) {
-                    *output += (key * value * bonus + *held) * receptance;
-                    *held = *held * decay + key * value;
+            for (i, row) in state.chunks_exact_mut(scan.d_state).enumerate() {
+                let k = k[i];
+                let r = r[i];
+                let decay = time_decay[i];
+                let first = time_first[head * scan.head_dim + i];
+                for (s, (output, v)) in row.iter_mut().zip(output.iter_mut().zip(v)) {
+                    *output += (k * v * first + *s) * r;
+                    *s = *s * decay + k * v;
                 }
             }
         }
     });
 }
 
-pub fn gated_linear_attention(node: &Node) {
-    let [keys, values, queries, gates, states] = node.operands();
-    let (scan, scale) = (Scan::square(&values, states.ne[1]), node.param::<f32>(0));
+pub fn gated_linear_attn(node: &Node, op: &GatedLinearAttn<Tensor>) {
+    let inputs = node.sources([op.k, op.v, op.q, op.gate]);
+    let states = node.source(op.state);
+    let scale = op.scale;
+    let scan = Scan::square(&node.source(op.v), states.ne[1]);
     scan.run(node, scan.states_in(&states), |at, state, output, _| {
-        let [key, value, query, gate] = scan.rows(&[keys, values, queries, gates], at);
+        let [k, v, q, gate] = scan.head_rows(&inputs, at);
         output.fill(0.0);
         vectorized! {
-            for (place, line) in state.chunks_exact_mut(scan.depth).enumerate() {
-                let (key, query, gate) = (key[place], query[place] * scale, gate[place]);
-                for (held, (output, value)) in line.iter_mut().zip(output.iter_mut().zip(value)) {
-                    *held = *held * gate + key * value;
-                    *output += *held * query;
+            for (i, row) in state.chunks_exact_mut(scan.d_state).enumerate() {
+                let k = k[i];
+                let q = q[i] * scale;
+                let gate = gate[i];
+                for (s, (output, v)) in row.iter_mut().zip(output.iter_mut().zip(v)) {
+                    *s = *s * gate + k * v;
+                    *output += *s * q;
                 }
             }
         }
     });
 }
 
-/// RWKV 7. What a line holds along one vector is written back along another.
-pub fn rwkv7(node: &Node) {
-    let (operands, states) = (node.operands::<6>(), node.operand(6));
-    let scan = Scan::square(&operands[3], states.ne[1]);
+/// RWKV 7. The state decays by `w`, and gains the outer products of `v` with `k` and of `state a` with `b`.
+pub fn rwkv_wkv7(node: &Node, op: &RwkvWkv7<Tensor>) {
+    let inputs = node.sources([op.r, op.w, op.k, op.v, op.a, op.b]);
+    let states = node.source(op.state);
+    let scan = Scan::square(&node.source(op.v), states.ne[1]);
     scan.run(node, scan.states_in(&states), |at, state, output, _| {
-        let [receptance, decay, key, value, reader, writer] = scan.rows(&operands, at);
+        let [r, w, k, v, a, b] = scan.head_rows(&inputs, at);
         vectorized! {
-            for (line, (output, value)) in state.chunks_exact_mut(scan.depth).zip(output.iter_mut().zip(value)) {
-                let read = math::dot(line, reader);
-                for (held, (decay, (key, writer))) in line.iter_mut().zip(decay.iter().zip(key.iter().zip(writer))) {
-                    *held = *held * decay + value * key + read * writer;
+            for (row, (output, v)) in state.chunks_exact_mut(scan.d_state).zip(output.iter_mut().zip(v)) {
+                let sa = math::dot(row, a);
+                for (s, (w, (k, b))) in row.iter_mut().zip(w.iter().zip(k.iter().zip(b))) {
+                    *s = *s * w + v * k + sa * b;
                 }
-                *output = math::dot(line, receptance);
+                *output = math::dot(row, r);
             }
         }
     });
 }
 
-/// The state decays, by one gate or by one for each place, and is then moved towards giving the value for the key.
-pub fn gated_delta_net(node: &Node) {
-    let [queries, keys, values, gates, rates, states] = node.operands();
-    let [width, heads, tokens, sequences] = values.ne;
-    let (scan, scale) = (
-        Scan { width, heads, tokens, sequences, depth: width, kept_states: node.param(0) },
-        1.0 / (width as f32).sqrt(),
-    );
-    scan.run(node, scan.states_in(&states), |at @ [head, token, sequence], state, output, decays| {
-        let [query, key] =
-            [queries, keys].map(|all| all.row([head % all.ne[1], token, sequence / (sequences / all.ne[3])]).plain());
-        let (value, gates, rate) = (values.row(at).plain(), gates.row(at).plain(), rates.row(at).float(0));
+/// The gated delta rule. The state decays, by one gate for each head or for each channel, and then moves by `beta`
+/// towards giving `v` for `k`.
+pub fn gated_delta_net(node: &Node, op: &GatedDeltaNet<Tensor>) {
+    let [q, k, v, gate, beta, states] = node.sources([op.q, op.k, op.v, op.gate, op.beta, op.state]);
+    let [head_dim, n_head, n_tokens, n_seqs] = v.ne;
+    let scan = Scan { head_dim, n_head, n_tokens, n_seqs, d_state: head_dim, n_snapshots: op.n_snapshots };
+    let scale = 1.0 / (head_dim as f32).sqrt();
+    scan.run(node, scan.states_in(&states), |at @ [head, token, seq], state, output, decays| {
+        let [q, k] = [&q, &k].map(|all| all.row([head % all.ne[1], token, seq / (n_seqs / all.ne[3])]).as_f32());
+        let v = v.row(at).as_f32();
+        let gates = gate.row(at).as_f32();
+        let beta = beta.row(at).float(0);
         vectorized! {
-            match gates {
-                [gate] => decays.fill(math::exp(*gate)),
-                _ => decays.iter_mut().zip(gates).for_each(#[inline(always)] |(decay, &gate)| *decay = math::exp(gate)),
+            if let [gate] = gates {
+                decays.fill(math::exp(*gate));
+            } else {
+                for (decay, &gate) in decays.iter_mut().zip(gates) {
+                    *decay = math::exp(gate);
+                }
             }
-            for (line, (output, value)) in state.chunks_exact_mut(width).zip(output.iter_mut().zip(value)) {
-                line.iter_mut().zip(&*decays).for_each(#[inline(always)] |(held, decay)| *held *= decay);
-                math::add_scaled(line, (value - math::dot(line, key)) * rate, key);
-                *output = math::dot(line, query) * scale;
+            for (row, (output, v)) in state.chunks_exact_mut(head_dim).zip(output.iter_mut().zip(v)) {
+                for (s, decay) in row.iter_mut().zip(&*decays) {
+                    *s *= decay;
+                }
+                math::add_scaled(row, (v - math::dot(row, k)) * beta, k);
+                *output = math::dot(row, q) * scale;
             }
         }
     });

@@ -4,10 +4,10 @@
 //! [`Workers::for_each`]. There are no barriers: a loop is over when its items are done, whoever did them, so a worker
 //! that is asleep or has lost its CPU holds nobody up, and a small operator costs no synchronization at all.
 
-mod crew;
-mod placement;
+mod config;
 #[cfg_attr(not(target_os = "linux"), path = "scheduling_elsewhere.rs")]
 mod scheduling;
+mod worker;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -16,61 +16,63 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crew::Crew;
-pub use placement::{Placement, spread_over_nodes};
+pub use config::{PoolConfig, distribute_over_nodes};
+use worker::WorkerThreads;
 
 use crate::scratch::Scratch;
 
 /// Below this many nanoseconds of work for each, more threads only cost time.
-const WORTH_A_THREAD: usize = 2000;
+const MIN_NANOS_PER_THREAD: usize = 2000;
 /// The least work that a thread takes at a time.
-const WORTH_A_CLAIM: usize = 1000;
+const MIN_NANOS_PER_CLAIM: usize = 1000;
 
 /// Threads that start when they are first needed. One caller computes on them at a time.
-pub struct Pool {
-    placement: Placement,
+pub struct ThreadPool {
+    config: PoolConfig,
     state: Mutex<State>,
 }
 
 struct State {
-    /// The workers, and the calling thread's working memory.
-    crew: RefCell<(Crew, Scratch)>,
+    worker_threads: RefCell<WorkerThreads>,
+    /// The calling thread's working memory.
+    own_scratch: RefCell<Scratch>,
     shared: RefCell<Scratch>,
     /// The most threads that any caller has had CPUs for. Workers keep those CPUs if a later caller has fewer.
     usable_threads: usize,
 }
 
-impl Default for Pool {
+impl Default for ThreadPool {
     fn default() -> Self {
-        Self::new(Placement::default())
+        Self::new(PoolConfig::default())
     }
 }
 
-impl Pool {
-    pub fn new(placement: Placement) -> Self {
+impl ThreadPool {
+    pub fn new(config: PoolConfig) -> Self {
         let state = State {
-            crew: RefCell::new((Crew::new(placement.clone()), Scratch::default())),
+            worker_threads: RefCell::new(WorkerThreads::new(config.clone())),
+            own_scratch: RefCell::default(),
             shared: RefCell::default(),
             usable_threads: 1,
         };
-        Self { placement, state: Mutex::new(state) }
+        Self { config, state: Mutex::new(state) }
     }
 
-    pub fn placement(&self) -> &Placement {
-        &self.placement
+    pub fn config(&self) -> &PoolConfig {
+        &self.config
     }
 
     /// Lets the threads sleep at once, until there is work again.
     pub fn pause(&self) {
-        self.lock().crew.get_mut().0.rest();
+        self.lock().worker_threads.get_mut().pause();
     }
 
     /// Takes the pool for at most `threads` threads, the caller's included.
     pub fn workers(&self, threads: usize) -> Workers<'_> {
         let mut state = self.lock();
-        state.crew.get_mut().0.replace_after_fork();
-        if threads.min(self.placement.threads()) > state.usable_threads {
-            state.usable_threads = state.usable_threads.max(self.placement.threads_from_here());
+        state.worker_threads.get_mut().replace_after_fork();
+        if threads.min(self.config.threads()) > state.usable_threads {
+            state.usable_threads = state.usable_threads.max(self.config.threads_from_here());
         }
         let threads = threads.clamp(1, state.usable_threads);
         Workers { state, threads }
@@ -118,11 +120,17 @@ impl Workers<'_> {
         });
     }
 
-    fn run(&self, count: usize, nanos_per_item: usize, task: crew::Task) {
-        let (crew, own_scratch) = &mut *self.state.crew.borrow_mut();
-        let threads = self.threads.min(count).min(count.saturating_mul(nanos_per_item) / WORTH_A_THREAD);
+    fn run(&self, count: usize, nanos_per_item: usize, task: worker::Task) {
+        let own_scratch = &mut *self.state.own_scratch.borrow_mut();
+        let threads = self.threads.min(count).min(count.saturating_mul(nanos_per_item) / MIN_NANOS_PER_THREAD);
         if threads > 1 {
-            crew.run(threads, count, WORTH_A_CLAIM.div_ceil(nanos_per_item), task, own_scratch);
+            self.state.worker_threads.borrow_mut().run(
+                threads,
+                count,
+                MIN_NANOS_PER_CLAIM.div_ceil(nanos_per_item),
+                task,
+                own_scratch,
+            );
         } else if count > 0 {
             task(0..count, own_scratch);
         }
@@ -143,13 +151,15 @@ mod tests {
 
     #[test]
     fn every_item_is_done_once() {
-        let pool = Pool::new(Placement::exactly(5));
+        let pool = ThreadPool::new(PoolConfig::exactly(5));
         for (threads, count) in (1..=5).flat_map(|threads| [0, 1, 2, 7, 1000].map(|count| (threads, count))) {
             let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
             let workers = pool.workers(threads);
             for _ in 0..20 {
                 workers.for_each(count, 100_000, |items, _| {
-                    visits[items].iter().for_each(|visits| _ = visits.fetch_add(1, Ordering::Relaxed));
+                    for visits in visits[items].iter() {
+                        visits.fetch_add(1, Ordering::Relaxed);
+                    }
                 });
             }
             assert!(visits.into_iter().all(|visits| visits.into_inner() == 20), "{count} items, {threads} threads");
@@ -158,14 +168,16 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives() {
-        let pool = Pool::new(Placement::exactly(3));
+        let pool = ThreadPool::new(PoolConfig::exactly(3));
         let workers = pool.workers(3);
         for bad in [0, 50, 99] {
             let failing = || workers.for_each(100, 100_000, |items, _| assert!(!items.contains(&bad)));
             assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         }
         let done = AtomicUsize::new(0);
-        workers.for_each(100, 100_000, |items, _| _ = done.fetch_add(items.len(), Ordering::Relaxed));
+        workers.for_each(100, 100_000, |items, _| {
+            done.fetch_add(items.len(), Ordering::Relaxed);
+        });
         assert_eq!(done.into_inner(), 100);
     }
 }

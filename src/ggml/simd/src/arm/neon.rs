@@ -14,7 +14,7 @@ pub type NeonDotprod = Generation<true, false>;
 pub type NeonI8mm = Generation<true, true>;
 
 #[inline(always)]
-fn widen_halves(halves: int16x4_t) -> float32x4_t {
+fn f16_to_f32(halves: int16x4_t) -> float32x4_t {
     let floats;
     // SAFETY: every 64-bit Arm has the instruction, and it uses only its operands.
     unsafe {
@@ -24,7 +24,7 @@ fn widen_halves(halves: int16x4_t) -> float32x4_t {
 }
 
 #[inline(always)]
-fn narrow_to_halves(floats: float32x4_t) -> int16x4_t {
+fn f32_to_f16(floats: float32x4_t) -> int16x4_t {
     let halves;
     // SAFETY: every 64-bit Arm has the instruction, and it uses only its operands.
     unsafe {
@@ -38,8 +38,8 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
     type Float = float32x4_t;
 
     const LANES: usize = 4;
-    const INTEGER_TOKENS: usize = 4;
-    const FLOAT_TOKENS: usize = 8;
+    const INT8_ACTIVATIONS: usize = 4;
+    const FLOAT_ACTIVATIONS: usize = 8;
     const SIGNED_BIAS: i32 = 0;
     const PREFERS_SIGNED: bool = true;
 
@@ -56,7 +56,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         if !DOTPROD {
             return kernel(Self(()));
         }
-        // SAFETY: whoever made the table of kernels has checked the CPU.
+        // SAFETY: the caller of `Kernels::new` has promised that the CPU has this instruction set.
         unsafe { if I8MM { with_i8mm(Self(()), kernel) } else { with_dotprod(Self(()), kernel) } }
     }
 
@@ -74,12 +74,16 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
 
     #[inline(always)]
     fn load_columns(self, rows: &[u8], stride: usize) -> [int32x4_t; 4] {
-        let (a, b) = (self.load(rows), self.load(&rows[stride..]));
-        let (c, d) = (self.load(&rows[2 * stride..]), self.load(&rows[3 * stride..]));
+        let a = self.load(rows);
+        let b = self.load(&rows[stride..]);
+        let c = self.load(&rows[2 * stride..]);
+        let d = self.load(&rows[3 * stride..]);
         // SAFETY: every 64-bit Arm has these instructions, and they work on registers alone.
         unsafe {
-            let (ac, bd) = (vzipq_s32(a, c), vzipq_s32(b, d));
-            let (low, high) = (vzipq_s32(ac.0, bd.0), vzipq_s32(ac.1, bd.1));
+            let ac = vzipq_s32(a, c);
+            let bd = vzipq_s32(b, d);
+            let low = vzipq_s32(ac.0, bd.0);
+            let high = vzipq_s32(ac.1, bd.1);
             [low.0, low.1, high.0, high.1]
         }
     }
@@ -90,19 +94,19 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
     }
 
     register_operations! {
-        fn load_bytes(bytes: &[u8]) -> int32x4_t =
+        fn load_u8(bytes: &[u8]) -> int32x4_t =
             vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word_at(bytes, 0).into())))));
-        fn load_shorts(bytes: &[u8]) -> int32x4_t =
+        fn load_u16(bytes: &[u8]) -> int32x4_t =
             vreinterpretq_s32_u32(vmovl_u16(bytemuck::pod_read_unaligned(&bytes[..8])));
-        fn load_halves(bytes: &[u8]) -> float32x4_t =
-            widen_halves(vcreate_s16(bytemuck::pod_read_unaligned(&bytes[..8])));
-        fn store_bytes(value: int32x4_t, bytes: &mut [u8]) -> () = {
+        fn load_f16(bytes: &[u8]) -> float32x4_t =
+            f16_to_f32(vcreate_s16(bytemuck::pod_read_unaligned(&bytes[..8])));
+        fn store_i8(value: int32x4_t, bytes: &mut [u8]) -> () = {
             let shorts = vmovn_s32(value);
             let narrow = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts)));
             bytes[..4].copy_from_slice(&vget_lane_u32::<0>(narrow).to_ne_bytes());
         };
-        fn store_halves(value: float32x4_t, bytes: &mut [u8]) -> () =
-            bytes[..8].copy_from_slice(bytemuck::bytes_of(&narrow_to_halves(value)));
+        fn store_f16(value: float32x4_t, bytes: &mut [u8]) -> () =
+            bytes[..8].copy_from_slice(bytemuck::bytes_of(&f32_to_f16(value)));
         fn look_up(table: [u8; 16], index: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_u8(vqtbl1q_u8(bytemuck::cast(table), vreinterpretq_u8_s32(index)));
         fn repeat_byte(a: int32x4_t, which: usize) -> int32x4_t =
@@ -114,8 +118,9 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
         fn add(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
         fn mul(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
-        fn dot_shorts(a: int32x4_t, b: int32x4_t) -> int32x4_t = {
-            let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+        fn dot_i16(a: int32x4_t, b: int32x4_t) -> int32x4_t = {
+            let a = vreinterpretq_s16_s32(a);
+            let b = vreinterpretq_s16_s32(b);
             vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b))
         };
         fn max(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmaxq_s32(a, b);
@@ -130,8 +135,8 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         fn round(a: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(a);
         fn to_bits(a: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(a);
         fn as_float(bits: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(bits);
-        fn split_halves(a: int32x4_t) -> [float32x4_t; 2] =
-            [widen_halves(vmovn_s32(a)), widen_halves(vshrn_n_s32::<16>(a))];
+        fn split_f16(a: int32x4_t) -> [float32x4_t; 2] =
+            [f16_to_f32(vmovn_s32(a)), f16_to_f32(vshrn_n_s32::<16>(a))];
         fn add_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
         fn mul_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
         fn max_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
@@ -147,7 +152,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
         _bound: u8,
         quads: usize,
         weights: impl Fn(usize, usize) -> int32x4_t,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[int32x4_t; V]; T] {
         let in_squares = I8MM && T.is_multiple_of(2);
@@ -161,21 +166,23 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
                 dot::swap_squares(&mut sums);
             }
             unroll!(sixteen < quads / 4 => {
-                let (mut rows, mut values) = ([[self.splat(0); 4]; V], [self.splat(0); T]);
+                let mut rows = [[self.splat(0); 4]; V];
+                let mut values = [self.splat(0); T];
                 for v in 0..V {
                     unroll!(quad < 4 => { rows[v][quad] = weights(4 * sixteen + quad, v) });
                 }
                 for t in 0..T {
-                    values[t] = self.load(&tokens[t][16 * sixteen..]);
+                    values[t] = self.load(&activations[t][16 * sixteen..]);
                 }
                 if in_squares {
                     dot::by_smmla(&mut sums, rows, values);
                 } else {
                     for t in 0..T {
                         for v in 0..V {
-                            sums[t][v] = match DOTPROD {
-                                true => dot::by_sdot(sums[t][v], rows[v], values[t]),
-                                false => dot::by_widening(sums[t][v], rows[v], values[t]),
+                            sums[t][v] = if DOTPROD {
+                                dot::by_sdot(sums[t][v], rows[v], values[t])
+                            } else {
+                                dot::by_widening(sums[t][v], rows[v], values[t])
                             };
                         }
                     }

@@ -1,13 +1,13 @@
 //! Formats that store each weight by itself. A block is one step of 32 weights.
 #![allow(non_camel_case_types)]
 
-use crate::panel::Layout;
-use crate::product::STEP;
+use crate::mul_mat::STEP;
+use crate::panel::BlockLayout;
 use crate::vectors::Vectors;
 
 pub trait Floats: 'static {
     const PER_WORD: usize;
-    const LAYOUT: Layout = Layout::new(STEP, 0, STEP / Self::PER_WORD, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(STEP, 0, STEP / Self::PER_WORD, 0);
 
     /// The weight at `index` of each lane's word.
     fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float;
@@ -42,17 +42,17 @@ impl Floats for F16 {
 
     #[inline(always)]
     fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float {
-        s.split_halves(word)[index]
+        s.split_f16(word)[index]
     }
 
     #[inline(always)]
     fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize) -> [S::Int; 8] {
-        s.stage_halves(rows, stride)
+        s.stage_f16(rows, stride)
     }
 
     #[inline(always)]
     fn column<S: Vectors>(s: S, staged: &[S::Int; 8], column: usize) -> S::Float {
-        s.half_column(staged, column)
+        s.f16_column(staged, column)
     }
 }
 
@@ -79,12 +79,12 @@ impl Floats for F8_E4M3 {
         // The code of NaN carries into the exponent's top bit, which makes it the `f16` code of NaN.
         let nans = s.and(s.add(magnitudes, s.splat(0x0080_0080)), s.splat(0x4000_4000));
         let signs = s.bits(word, 8 * (index % 2), 8, 0x8000_8000);
-        s.mul_float(s.split_halves(s.or(s.or(magnitudes, nans), signs))[index / 2], s.splat_float(256.0))
+        s.mul_float(s.split_f16(s.or(s.or(magnitudes, nans), signs))[index / 2], s.splat_float(256.0))
     }
 }
 
 /// The value of an E4M3 code without its sign, as if no code were NaN.
 #[inline(always)]
 pub(super) fn e4m3_magnitude<S: Vectors>(s: S, code: S::Int) -> S::Float {
-    s.mul_float(s.split_halves(s.shift_left(code, 7))[0], s.splat_float(256.0))
+    s.mul_float(s.split_f16(s.shift_left(code, 7))[0], s.splat_float(256.0))
 }

@@ -2,33 +2,33 @@
 #![allow(non_camel_case_types)]
 
 use super::{Codebook, FloatScales, IntegerScales, Quantized, Scaled, quads, two_bit_planes};
-use crate::panel::{Block, Layout};
+use crate::panel::{Block, BlockLayout};
 use crate::vectors::Vectors;
 
 pub struct Q1_0;
 
 impl Quantized for Q1_0 {
-    const LAYOUT: Layout = Layout::new(128, 2, 4, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(128, 2, 4, 0);
     type Arithmetic = Scaled<15, 32>;
     const BIAS: i32 = 1;
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
-        quads!(s, quad => s.deal_bits(block.word(2 + 4 * step), 4 * quad, 1))
+        quads!(s, quad => s.spread_bits(block.word(2 + 4 * step), 4 * quad, 1))
     }
 }
 
 impl FloatScales for Q1_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 }
 
 pub struct Q2_0;
 
 impl Quantized for Q2_0 {
-    const LAYOUT: Layout = Layout::new(64, 2, 4, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(64, 2, 4, 0);
     type Arithmetic = Scaled<15, 32>;
     const BIAS: i32 = 1;
 
@@ -47,7 +47,7 @@ impl Quantized for Q2_0 {
 impl FloatScales for Q2_0 {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 }
 
@@ -55,7 +55,7 @@ impl FloatScales for Q2_0 {
 pub struct TQ1_0;
 
 impl Quantized for TQ1_0 {
-    const LAYOUT: Layout = Layout::new(256, 0, 13, 2);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 13, 2);
     type Arithmetic = Scaled<15, 32>;
     const BIAS: i32 = 1;
 
@@ -82,7 +82,7 @@ impl Quantized for TQ1_0 {
 impl IntegerScales for TQ1_0 {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(52)
+        block.f16(52)
     }
 
     #[inline(always)]
@@ -94,7 +94,7 @@ impl IntegerScales for TQ1_0 {
 pub struct TQ2_0;
 
 impl Quantized for TQ2_0 {
-    const LAYOUT: Layout = Layout::new(256, 0, 16, 2);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 16, 2);
     type Arithmetic = Scaled<15, 32>;
     const BIAS: i32 = 1;
 
@@ -107,7 +107,7 @@ impl Quantized for TQ2_0 {
 impl IntegerScales for TQ2_0 {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(64)
+        block.f16(64)
     }
 
     #[inline(always)]

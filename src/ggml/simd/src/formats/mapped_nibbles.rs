@@ -2,8 +2,8 @@
 #![allow(non_camel_case_types)]
 
 use super::floats::e4m3_magnitude;
-use super::{Codebook, FloatScales, IntegerScales, Quantized, Scaled, centred, quads, split_nibbles};
-use crate::panel::{Block, Layout};
+use super::{Codebook, FloatScales, IntegerScales, Quantized, Scaled, minus_32, quads, split_nibbles};
+use crate::panel::{Block, BlockLayout};
 use crate::vectors::{SIGNED, Vectors};
 
 const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -14,7 +14,7 @@ const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
 pub struct IQ4_NL;
 
 impl Quantized for IQ4_NL {
-    const LAYOUT: Layout = Layout::new(32, 2, 4, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(32, 2, 4, 0);
     type Arithmetic = Scaled<SIGNED, 32>;
 
     #[inline(always)]
@@ -26,14 +26,14 @@ impl Quantized for IQ4_NL {
 impl FloatScales for IQ4_NL {
     #[inline(always)]
     fn scale<S: Vectors>(_s: S, block: Block<S>, _group: usize) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 }
 
 pub struct IQ4_XS;
 
 impl Quantized for IQ4_XS {
-    const LAYOUT: Layout = Layout::new(256, 4, 33, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 4, 33, 0);
     type Arithmetic = Scaled<SIGNED, 32>;
 
     #[inline(always)]
@@ -45,20 +45,20 @@ impl Quantized for IQ4_XS {
 impl IntegerScales for IQ4_XS {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 
     #[inline(always)]
     fn scale<S: Vectors>(s: S, block: Block<S>, group: usize) -> S::Int {
         let six_bits = s.or(block.bits(4, 4 * group, 4), s.bits(block.short(2), 2 * group, 4, 0x30));
-        centred(s, six_bits)
+        minus_32(s, six_bits)
     }
 }
 
 pub struct MXFP4;
 
 impl Quantized for MXFP4 {
-    const LAYOUT: Layout = Layout::new(32, 1, 4, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(32, 1, 4, 0);
     type Arithmetic = Scaled<31, 32>;
     const BIAS: i32 = 12;
 
@@ -82,7 +82,7 @@ impl FloatScales for MXFP4 {
 pub struct NVFP4;
 
 impl Quantized for NVFP4 {
-    const LAYOUT: Layout = Layout::new(64, 0, 9, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(64, 0, 9, 0);
     type Arithmetic = Scaled<31, 16>;
     const BIAS: i32 = 12;
 

@@ -1,24 +1,24 @@
 //! How each weight format is read from a panel, for all of a vector's rows at once.
 //!
-//! A quantized format says where its integers and scales lie, and nothing else: the products in
-//! [`crate::product`] are built from that. Formats keep four neighbouring weights in the four bytes of a word, or
+//! A quantized format says where its integers and scales lie, and nothing else: the kernels in
+//! [`crate::mul_mat`] are built from that. Formats keep four neighbouring weights in the four bytes of a word, or
 //! nearly so, which is the operand that every CPU's dot-product instruction wants.
 
 pub mod floats;
-pub mod k;
-pub mod lattice;
+pub mod i_quants;
+pub mod k_quants;
 pub mod legacy;
 pub mod low_bit;
 pub mod mapped_nibbles;
 
-use crate::panel::{Block, Layout};
+use crate::panel::{Block, BlockLayout};
 use crate::vectors::Vectors;
 
-pub use lattice::Codebook;
+pub use i_quants::Codebook;
 
 macro_rules! formats {
     ($($name:ident)+) => {
-        /// The formats that can be the first operand of a product.
+        /// The formats that can be the weights of a `mul_mat`.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum WeightFormat {
@@ -61,7 +61,7 @@ impl<const BOUND: u8, const GROUP: usize> Arithmetic for Shifted<BOUND, GROUP> {
 
 /// A format whose weights are `scale * (integer - BIAS) - minimum`.
 pub trait Quantized: 'static {
-    const LAYOUT: Layout;
+    const LAYOUT: BlockLayout;
     type Arithmetic: Arithmetic;
     /// Zero for signed integers and for formats with a minimum.
     const BIAS: i32 = 0;
@@ -117,7 +117,7 @@ use quads;
 
 /// A scale that is stored with 32 added.
 #[inline(always)]
-fn centred<S: Vectors>(s: S, six_bits: S::Int) -> S::Int {
+fn minus_32<S: Vectors>(s: S, six_bits: S::Int) -> S::Int {
     s.add(six_bits, s.splat(32u32.wrapping_neg()))
 }
 

@@ -44,8 +44,8 @@ impl Vectors for Portable {
     type Float = Float;
 
     const LANES: usize = 4;
-    const INTEGER_TOKENS: usize = 1;
-    const FLOAT_TOKENS: usize = 4;
+    const INT8_ACTIVATIONS: usize = 1;
+    const FLOAT_ACTIVATIONS: usize = 4;
     const SIGNED_BIAS: i32 = 0;
     const PREFERS_SIGNED: bool = true;
 
@@ -55,9 +55,9 @@ impl Vectors for Portable {
     }
 
     lane_operations! { i:
-        fn load_bytes(bytes: &[u8]) -> Int = bytes[i].into();
-        fn load_shorts(bytes: &[u8]) -> Int = short_at(bytes, i).into();
-        fn load_halves(bytes: &[u8]) -> Float = f16::from_bits(short_at(bytes, i)).to_f32();
+        fn load_u8(bytes: &[u8]) -> Int = bytes[i].into();
+        fn load_u16(bytes: &[u8]) -> Int = short_at(bytes, i).into();
+        fn load_f16(bytes: &[u8]) -> Float = f16::from_bits(short_at(bytes, i)).to_f32();
         fn load_columns(rows: &[u8], stride: usize) -> [Int; 4] = from_fn(|row| word_at(rows, row * stride + 4 * i));
         fn gather(table: &[u32; 2048], index: Int) -> Int = table[index[i] as usize % 2048];
         fn repeat_byte(a: Int, which: usize) -> Int = (a[i] >> (8 * which) & 0xFF) * 0x0101_0101;
@@ -67,7 +67,7 @@ impl Vectors for Portable {
         fn xor(a: Int, b: Int) -> Int = a[i] ^ b[i];
         fn add(a: Int, b: Int) -> Int = a[i].wrapping_add(b[i]);
         fn mul(a: Int, b: Int) -> Int = a[i].wrapping_mul(b[i]);
-        fn dot_shorts(a: Int, b: Int) -> Int =
+        fn dot_i16(a: Int, b: Int) -> Int =
             (i32::from(a[i] as i16) * i32::from(b[i] as i16) + (a[i] as i32 >> 16) * (b[i] as i32 >> 16)) as u32;
         fn max(a: Int, b: Int) -> Int = (a[i] as i32).max(b[i] as i32) as u32;
         fn shift_left(a: Int, bits: usize) -> Int = a[i] << bits;
@@ -99,11 +99,11 @@ impl Vectors for Portable {
     }
 
     #[inline]
-    fn store_bytes(self, value: Int, bytes: &mut [u8]) {
+    fn store_i8(self, value: Int, bytes: &mut [u8]) {
         bytes[..4].copy_from_slice(&value.map(|lane| lane as u8));
     }
 
-    fn store_halves(self, value: Float, bytes: &mut [u8]) {
+    fn store_f16(self, value: Float, bytes: &mut [u8]) {
         bytes[..8].copy_from_slice(value.map(|lane| f16::from_f32(lane).to_le_bytes()).as_flattened());
     }
 
@@ -128,7 +128,7 @@ impl Vectors for Portable {
     }
 
     #[inline(never)]
-    fn split_halves(self, a: Int) -> [Float; 2] {
+    fn split_f16(self, a: Int) -> [Float; 2] {
         [0, 16].map(|shift| a.map(|lane| f16::from_bits((lane >> shift) as u16).to_f32()))
     }
 
@@ -138,7 +138,7 @@ impl Vectors for Portable {
         _bound: u8,
         quads: usize,
         weights: impl Fn(usize, usize) -> Int,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[Int; V]; T] {
         let mut rows = [[[0; 4]; 8]; V];
@@ -147,6 +147,6 @@ impl Vectors for Portable {
                 rows[v][quad] = weights(quad, v);
             }
         }
-        from_fn(|t| from_fn(|v| dot_lanes(start[t], &rows[v][..quads], tokens[t])))
+        from_fn(|t| from_fn(|v| dot_lanes(start[t], &rows[v][..quads], activations[t])))
     }
 }

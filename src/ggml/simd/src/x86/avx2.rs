@@ -13,11 +13,11 @@ pub struct Ymm<const VNNI: bool>(());
 pub type Avx2 = Ymm<false>;
 pub type AvxVnni = Ymm<true>;
 
-/// Makes the compiler have `value` in a register at this point. Left free, it turns the sums of a product into
+/// Makes the compiler have `value` in a register at this point. Left free, it turns a kernel's sums into
 /// trees, and spills their leaves.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn settle(mut value: __m256i) -> __m256i {
+fn keep_in_register(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
     value
@@ -28,8 +28,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     type Float = __m256;
 
     const LANES: usize = 8;
-    const INTEGER_TOKENS: usize = if VNNI { 6 } else { 4 };
-    const FLOAT_TOKENS: usize = 6;
+    const INT8_ACTIVATIONS: usize = if VNNI { 6 } else { 4 };
+    const FLOAT_ACTIVATIONS: usize = 6;
     const SIGNED_BIAS: i32 = 128;
     const BOUNDS_PAIRS: bool = !VNNI;
     const PREFERS_SIGNED: bool = false;
@@ -45,7 +45,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn with_vnni<S, R>(proof: S, kernel: impl FnOnce(S) -> R) -> R {
             kernel(proof)
         }
-        // SAFETY: whoever made the table of kernels has checked the CPU.
+        // SAFETY: the caller of `Kernels::new` has promised that the CPU has this instruction set.
         unsafe { if VNNI { with_vnni(Self(()), kernel) } else { plain(Self(()), kernel) } }
     }
 
@@ -72,8 +72,10 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 halves[first] = _mm256_loadu2_m128i(row.add(4 * stride).cast(), row.cast());
             }
             let [a, b, c, d] = halves;
-            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            let ab_low = _mm256_unpacklo_epi32(a, b);
+            let ab_high = _mm256_unpackhi_epi32(a, b);
+            let cd_low = _mm256_unpacklo_epi32(c, d);
+            let cd_high = _mm256_unpackhi_epi32(c, d);
             [
                 _mm256_unpacklo_epi64(ab_low, cd_low),
                 _mm256_unpackhi_epi64(ab_low, cd_low),
@@ -86,7 +88,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     /// Transposes within each half of the registers, since crossing them is slow. Vector `n` has columns `n` and `n +
     /// 8`.
     #[inline(always)]
-    fn stage_halves(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
+    fn stage_f16(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
         assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 32);
         // SAFETY: `self` proves the instructions, and the assertion covers 32 bytes of each of the 8 rows.
         unsafe {
@@ -98,8 +100,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
             for _ in 0..3 {
                 let before = lines;
                 for row in 0..4 {
-                    lines[2 * row] = settle(_mm256_unpacklo_epi16(before[row], before[row + 4]));
-                    lines[2 * row + 1] = settle(_mm256_unpackhi_epi16(before[row], before[row + 4]));
+                    lines[2 * row] = keep_in_register(_mm256_unpacklo_epi16(before[row], before[row + 4]));
+                    lines[2 * row + 1] = keep_in_register(_mm256_unpackhi_epi16(before[row], before[row + 4]));
                 }
             }
             lines
@@ -107,8 +109,8 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    fn half_column(self, staged: &[__m256i; 8], column: usize) -> __m256 {
-        self.load_halves(&bytemuck::bytes_of(&staged[column % 8])[column / 8 * 16..])
+    fn f16_column(self, staged: &[__m256i; 8], column: usize) -> __m256 {
+        self.load_f16(&bytemuck::bytes_of(&staged[column % 8])[column / 8 * 16..])
     }
 
     #[inline(always)]
@@ -118,15 +120,15 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     }
 
     register_operations! {
-        fn load_bytes(bytes: &[u8]) -> __m256i =
+        fn load_u8(bytes: &[u8]) -> __m256i =
             _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytemuck::pod_read_unaligned(&bytes[..8])));
-        fn load_shorts(bytes: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..16]));
-        fn load_halves(bytes: &[u8]) -> __m256 = _mm256_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..16]));
-        fn store_bytes(value: __m256i, bytes: &mut [u8]) -> () = {
+        fn load_u16(bytes: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..16]));
+        fn load_f16(bytes: &[u8]) -> __m256 = _mm256_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..16]));
+        fn store_i8(value: __m256i, bytes: &mut [u8]) -> () = {
             let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
             bytes[..8].copy_from_slice(&_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)).to_ne_bytes());
         };
-        fn store_halves(value: __m256, bytes: &mut [u8]) -> () =
+        fn store_f16(value: __m256, bytes: &mut [u8]) -> () =
             bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), index);
@@ -139,7 +141,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         fn add(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn mul(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
-        fn dot_shorts(a: __m256i, b: __m256i) -> __m256i = _mm256_madd_epi16(a, b);
+        fn dot_i16(a: __m256i, b: __m256i) -> __m256i = _mm256_madd_epi16(a, b);
         fn max(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
         fn shift_left(a: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(a: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
@@ -159,7 +161,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn round(a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
         fn to_bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
         fn as_float(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
-        fn split_halves(a: __m256i) -> [__m256; 2] = {
+        fn split_f16(a: __m256i) -> [__m256; 2] = {
             let within_halves = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
             let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(within_halves));
             let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(sorted);
@@ -180,7 +182,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         bound: u8,
         quads: usize,
         weights: impl Fn(usize, usize) -> __m256i,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[__m256i; V]; T] {
         let mut sums = [[self.splat(0); V]; T];
@@ -191,7 +193,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 weights,
                 #[inline(always)]
                 |_| self.splat(0x0001_0001),
-                tokens,
+                activations,
                 &mut sums,
             );
             for t in 0..T {
@@ -210,10 +212,10 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 rows[v] = weights(quad, v);
             }
             for t in 0..T {
-                let values = self.splat(word_at(tokens[t], 4 * quad));
+                let values = self.splat(word_at(activations[t], 4 * quad));
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
-                    sums[t][v] = unsafe { settle(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values)) };
+                    sums[t][v] = unsafe { keep_in_register(_mm256_dpbusd_avx_epi32(sums[t][v], rows[v], values)) };
                 }
             }
         });
@@ -225,7 +227,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         self,
         weights: impl Fn(usize, usize) -> __m256i,
         multipliers: impl Fn(usize, usize) -> u32,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[__m256i; V]; T] {
         let mut sums = [[self.splat(0); V]; T];
@@ -238,12 +240,13 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 rows[v] = weights(quad, v);
             }
             for t in 0..T {
-                let (values, multiplier) = (self.splat(word_at(tokens[t], 4 * quad)), self.splat(multipliers(t, quad)));
+                let values = self.splat(word_at(activations[t], 4 * quad));
+                let multiplier = self.splat(multipliers(t, quad));
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
                         let pairs = _mm256_maddubs_epi16(rows[v], values);
-                        sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(pairs, multiplier)));
+                        sums[t][v] = keep_in_register(self.add(sums[t][v], self.dot_i16(pairs, multiplier)));
                     }
                 }
             }
@@ -263,13 +266,13 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         quads: usize,
         weights: impl Fn(usize, usize) -> __m256i,
         scales: impl Fn(usize) -> __m256i,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         sums: &mut [[__m256i; V]; T],
     ) {
         if const { VNNI } {
-            add_scaled(self, self.dot(bound, quads, weights, tokens, [0; T]), scales, sums);
+            add_scaled(self, self.dot(bound, quads, weights, activations, [0; T]), scales, sums);
         } else {
-            self.add_narrow_dot(bound, quads, weights, scales, tokens, sums);
+            self.add_narrow_dot(bound, quads, weights, scales, activations, sums);
         }
     }
 }
@@ -284,13 +287,13 @@ impl<const VNNI: bool> Ymm<VNNI> {
         quads: usize,
         weights: impl Fn(usize, usize) -> __m256i,
         scales: impl Fn(usize) -> __m256i,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         sums: &mut [[__m256i; V]; T],
     ) {
         let run = match bound {
             ..=15 => quads,
             16..=31 => 4,
-            32..=63 => return self.add_dot_in_pairs(quads, weights, scales, tokens, sums),
+            32..=63 => return self.add_dot_in_pairs(quads, weights, scales, activations, sums),
             _ => 1,
         };
         let mut narrow = [[self.splat(0); V]; T];
@@ -300,15 +303,16 @@ impl<const VNNI: bool> Ymm<VNNI> {
                 rows[v] = weights(quad, v);
             }
             for t in 0..T {
-                let values = self.splat(word_at(tokens[t], 4 * quad));
+                let values = self.splat(word_at(activations[t], 4 * quad));
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
                         let pairs = _mm256_maddubs_epi16(rows[v], values);
                         let is_first = quad.is_multiple_of(run);
-                        narrow[t][v] = settle(if is_first { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) });
+                        let sum = if is_first { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) };
+                        narrow[t][v] = keep_in_register(sum);
                         if quad % run == run - 1 {
-                            sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow[t][v], scales(v))));
+                            sums[t][v] = keep_in_register(self.add(sums[t][v], self.dot_i16(narrow[t][v], scales(v))));
                         }
                     }
                 }
@@ -323,7 +327,7 @@ impl<const VNNI: bool> Ymm<VNNI> {
         quads: usize,
         weights: impl Fn(usize, usize) -> __m256i,
         scales: impl Fn(usize) -> __m256i,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         sums: &mut [[__m256i; V]; T],
     ) {
         unroll!(pair < quads / 2 => {
@@ -332,13 +336,14 @@ impl<const VNNI: bool> Ymm<VNNI> {
                 rows[v] = [weights(2 * pair, v), weights(2 * pair + 1, v)];
             }
             for t in 0..T {
-                let values = [self.splat(word_at(tokens[t], 8 * pair)), self.splat(word_at(tokens[t], 8 * pair + 4))];
+                let row = activations[t];
+                let values = [self.splat(word_at(row, 8 * pair)), self.splat(word_at(row, 8 * pair + 4))];
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
                         let first = _mm256_maddubs_epi16(rows[v][0], values[0]);
                         let narrow = _mm256_add_epi16(first, _mm256_maddubs_epi16(rows[v][1], values[1]));
-                        sums[t][v] = settle(self.add(sums[t][v], self.dot_shorts(narrow, scales(v))));
+                        sums[t][v] = keep_in_register(self.add(sums[t][v], self.dot_i16(narrow, scales(v))));
                     }
                 }
             }

@@ -27,7 +27,7 @@ fn dot_in_order(mut sum: __m512i, weights: __m512i, values: __m512i) -> __m512i 
 #[target_feature(enable = "avx512f")]
 unsafe fn gather_by_low_register(table: &[u32; 2048], index: __m512i) -> __m512i {
     let entries;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised that each index lies in the table.
     unsafe {
         asm!("kxnorw k1, k1, k1", "vpgatherdd zmm0{{k1}}, [{} + 4 * zmm1]", in(reg) table, in("zmm1") index,
             out("zmm0") entries, out("k1") _, options(readonly, nostack));
@@ -40,8 +40,8 @@ impl Vectors for Avx512 {
     type Float = __m512;
 
     const LANES: usize = 16;
-    const INTEGER_TOKENS: usize = 6;
-    const FLOAT_TOKENS: usize = 8;
+    const INT8_ACTIVATIONS: usize = 6;
+    const FLOAT_ACTIVATIONS: usize = 8;
     const SIGNED_BIAS: i32 = 128;
     const PREFERS_SIGNED: bool = false;
 
@@ -51,7 +51,7 @@ impl Vectors for Avx512 {
         fn compiled<R>(kernel: impl FnOnce(Avx512) -> R) -> R {
             kernel(Avx512(()))
         }
-        // SAFETY: whoever made the table of kernels has checked the CPU.
+        // SAFETY: the caller of `Kernels::new` has promised that the CPU has this instruction set.
         unsafe { compiled(kernel) }
     }
 
@@ -81,8 +81,10 @@ impl Vectors for Avx512 {
                 quarters[first] = _mm512_inserti32x4::<3>(joined, _mm_loadu_si128(row.add(12 * stride).cast()));
             }
             let [a, b, c, d] = quarters;
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            let ab_low = _mm512_unpacklo_epi32(a, b);
+            let ab_high = _mm512_unpackhi_epi32(a, b);
+            let cd_low = _mm512_unpacklo_epi32(c, d);
+            let cd_high = _mm512_unpackhi_epi32(c, d);
             [
                 _mm512_unpacklo_epi64(ab_low, cd_low),
                 _mm512_unpackhi_epi64(ab_low, cd_low),
@@ -105,12 +107,12 @@ impl Vectors for Avx512 {
     }
 
     register_operations! {
-        fn load_bytes(bytes: &[u8]) -> __m512i = _mm512_cvtepu8_epi32(bytemuck::pod_read_unaligned(&bytes[..16]));
-        fn load_shorts(bytes: &[u8]) -> __m512i = _mm512_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..32]));
-        fn load_halves(bytes: &[u8]) -> __m512 = _mm512_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..32]));
-        fn store_bytes(value: __m512i, bytes: &mut [u8]) -> () =
+        fn load_u8(bytes: &[u8]) -> __m512i = _mm512_cvtepu8_epi32(bytemuck::pod_read_unaligned(&bytes[..16]));
+        fn load_u16(bytes: &[u8]) -> __m512i = _mm512_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..32]));
+        fn load_f16(bytes: &[u8]) -> __m512 = _mm512_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..32]));
+        fn store_i8(value: __m512i, bytes: &mut [u8]) -> () =
             bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtepi32_epi8(value)));
-        fn store_halves(value: __m512, bytes: &mut [u8]) -> () =
+        fn store_f16(value: __m512, bytes: &mut [u8]) -> () =
             bytes[..32].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), index);
@@ -123,7 +125,7 @@ impl Vectors for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn add(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn mul(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
-        fn dot_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
+        fn dot_i16(a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
         fn max(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
         fn shift_left(a: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32));
@@ -135,7 +137,7 @@ impl Vectors for Avx512 {
         fn round(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
         fn to_bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn as_float(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
-        fn split_halves(a: __m512i) -> [__m512; 2] = {
+        fn split_f16(a: __m512i) -> [__m512; 2] = {
             const ORDER: [u16; 32] = [
                 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31,
@@ -157,7 +159,7 @@ impl Vectors for Avx512 {
         _bound: u8,
         quads: usize,
         weights: impl Fn(usize, usize) -> __m512i,
-        tokens: [&[u8]; T],
+        activations: [&[u8]; T],
         start: [u32; T],
     ) -> [[__m512i; V]; T] {
         let mut sums = [[self.splat(0); V]; T];
@@ -170,7 +172,7 @@ impl Vectors for Avx512 {
                 rows[v] = weights(quad, v);
             }
             for t in 0..T {
-                let values = self.splat(word_at(tokens[t], 4 * quad));
+                let values = self.splat(word_at(activations[t], 4 * quad));
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     sums[t][v] = unsafe {

@@ -1,14 +1,14 @@
-//! Blocks of 256 weights whose groups have small integer scales.
+//! The K-quants: super-blocks of 256 weights whose groups have small integer scales.
 #![allow(non_camel_case_types)]
 
-use super::{Codebook, IntegerScales, Quantized, Scaled, Shifted, centred, quads, two_bit_planes};
-use crate::panel::{Block, Layout};
+use super::{Codebook, IntegerScales, Quantized, Scaled, Shifted, minus_32, quads, two_bit_planes};
+use crate::panel::{Block, BlockLayout};
 use crate::vectors::Vectors;
 
 pub struct Q2_K;
 
 impl Quantized for Q2_K {
-    const LAYOUT: Layout = Layout::new(256, 0, 20, 4);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 20, 4);
     type Arithmetic = Shifted<15, 16>;
 
     #[inline(always)]
@@ -20,12 +20,12 @@ impl Quantized for Q2_K {
 impl IntegerScales for Q2_K {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(80)
+        block.f16(80)
     }
 
     #[inline(always)]
     fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(82)
+        block.f16(82)
     }
 
     #[inline(always)]
@@ -42,7 +42,7 @@ impl IntegerScales for Q2_K {
 pub struct Q3_K;
 
 impl Quantized for Q3_K {
-    const LAYOUT: Layout = Layout::new(256, 0, 27, 2);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 27, 2);
     type Arithmetic = Scaled<15, 16>;
     const BIAS: i32 = 4;
 
@@ -57,7 +57,7 @@ impl Quantized for Q3_K {
 impl IntegerScales for Q3_K {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(108)
+        block.f16(108)
     }
 
     #[inline(always)]
@@ -65,7 +65,7 @@ impl IntegerScales for Q3_K {
         // Four groups at a time, a byte each.
         let low = s.nibbles(block.word(96 + group / 4 % 2 * 4), group / 8);
         let high = s.bits(block.word(104), group / 4 * 2, 4, 0x3030_3030);
-        centred(s, s.field(s.or(low, high), group % 4 * 8, 8))
+        minus_32(s, s.field(s.or(low, high), group % 4 * 8, 8))
     }
 }
 
@@ -83,7 +83,7 @@ fn six_bits<S: Vectors>(s: S, block: Block<S>, group: usize, which: usize) -> S:
 pub struct Q4_K;
 
 impl Quantized for Q4_K {
-    const LAYOUT: Layout = Layout::new(256, 4, 35, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 4, 35, 0);
     type Arithmetic = Shifted<15, 32>;
 
     #[inline(always)]
@@ -95,12 +95,12 @@ impl Quantized for Q4_K {
 impl IntegerScales for Q4_K {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 
     #[inline(always)]
     fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(2)
+        block.f16(2)
     }
 
     #[inline(always)]
@@ -117,7 +117,7 @@ impl IntegerScales for Q4_K {
 pub struct Q5_K;
 
 impl Quantized for Q5_K {
-    const LAYOUT: Layout = Layout::new(256, 4, 43, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 4, 43, 0);
     type Arithmetic = Shifted<31, 32>;
 
     #[inline(always)]
@@ -132,12 +132,12 @@ impl Quantized for Q5_K {
 impl IntegerScales for Q5_K {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 
     #[inline(always)]
     fn minimum_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(2)
+        block.f16(2)
     }
 
     #[inline(always)]
@@ -154,13 +154,14 @@ impl IntegerScales for Q5_K {
 pub struct Q6_K;
 
 impl Quantized for Q6_K {
-    const LAYOUT: Layout = Layout::new(256, 0, 52, 2);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 52, 2);
     type Arithmetic = Scaled<63, 16>;
     const BIAS: i32 = 32;
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, _: &Codebook) -> [S::Int; 8] {
-        let (half, quarter) = (step / 4, step % 4);
+        let half = step / 4;
+        let quarter = step % 4;
         quads!(s, quad => {
             let low = s.nibbles(block.word(64 * half + quarter % 2 * 32 + 4 * quad), quarter / 2);
             s.or(low, s.bits(block.word(128 + 32 * half + 4 * quad), 2 * quarter, 4, 0x3030_3030))
@@ -171,7 +172,7 @@ impl Quantized for Q6_K {
 impl IntegerScales for Q6_K {
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(208)
+        block.f16(208)
     }
 
     #[inline(always)]

@@ -1,8 +1,8 @@
-//! Formats that store indices into a codebook of points with 4 or 8 coordinates, and signs apart.
+//! The I-quants, which store indices into a codebook of points with 4 or 8 coordinates, and signs apart.
 #![allow(non_camel_case_types)]
 
 use super::{IntegerScales, Quantized, Scaled, quads};
-use crate::panel::{Block, Layout};
+use crate::panel::{Block, BlockLayout};
 use crate::vectors::Vectors;
 
 /// A format's points, with each coordinate as its rank among the format's distinct coordinates. Coordinates 0 to 3
@@ -75,7 +75,7 @@ fn packed_signs<S: Vectors>(s: S, packed: S::Int) -> S::Int {
     with_parity(s, sevens)
 }
 
-/// Deals the bits of byte `which` to the top bits of the nibbles: the low four to the low nibbles.
+/// Spreads the bits of byte `which` to the top bits of the nibbles: the low four to the low nibbles.
 #[inline(always)]
 fn sign_nibbles<S: Vectors>(s: S, signs: S::Int, which: usize) -> S::Int {
     // Each nibble keeps its own bit, and the addition carries that to the top.
@@ -143,7 +143,7 @@ fn eighth<S: Vectors>(s: S, factor: S::Float) -> S::Float {
 pub struct IQ2_XXS;
 
 impl Quantized for IQ2_XXS {
-    const LAYOUT: Layout = Layout::new(256, 2, 16, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 16, 0);
     type Arithmetic = Scaled<127, 32>;
     const BIAS: i32 = 43;
 
@@ -159,7 +159,7 @@ impl IntegerScales for IQ2_XXS {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
-        eighth(s, block.half(0))
+        eighth(s, block.f16(0))
     }
 
     #[inline(always)]
@@ -171,7 +171,7 @@ impl IntegerScales for IQ2_XXS {
 pub struct IQ2_XS;
 
 impl Quantized for IQ2_XS {
-    const LAYOUT: Layout = Layout::new(256, 2, 18, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 18, 0);
     type Arithmetic = Scaled<127, 16>;
     const BIAS: i32 = 43;
 
@@ -191,7 +191,7 @@ impl IntegerScales for IQ2_XS {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
-        eighth(s, block.half(0))
+        eighth(s, block.f16(0))
     }
 
     #[inline(always)]
@@ -203,7 +203,7 @@ impl IntegerScales for IQ2_XS {
 pub struct IQ2_S;
 
 impl Quantized for IQ2_S {
-    const LAYOUT: Layout = Layout::new(256, 2, 20, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 20, 0);
     type Arithmetic = Scaled<127, 16>;
     const BIAS: i32 = 43;
 
@@ -221,7 +221,7 @@ impl IntegerScales for IQ2_S {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
-        eighth(s, block.half(0))
+        eighth(s, block.f16(0))
     }
 
     #[inline(always)]
@@ -233,7 +233,7 @@ impl IntegerScales for IQ2_S {
 pub struct IQ3_XXS;
 
 impl Quantized for IQ3_XXS {
-    const LAYOUT: Layout = Layout::new(256, 2, 24, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 24, 0);
     type Arithmetic = Scaled<127, 32>;
     const BIAS: i32 = 62;
 
@@ -250,7 +250,7 @@ impl IntegerScales for IQ3_XXS {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
-        s.mul_float(block.half(0), s.splat_float(0.25))
+        s.mul_float(block.f16(0), s.splat_float(0.25))
     }
 
     #[inline(always)]
@@ -262,7 +262,7 @@ impl IntegerScales for IQ3_XXS {
 pub struct IQ3_S;
 
 impl Quantized for IQ3_S {
-    const LAYOUT: Layout = Layout::new(256, 2, 27, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 27, 0);
     type Arithmetic = Scaled<31, 32>;
     const BIAS: i32 = 15;
 
@@ -281,7 +281,7 @@ impl IntegerScales for IQ3_S {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(_s: S, block: Block<S>) -> S::Float {
-        block.half(0)
+        block.f16(0)
     }
 
     #[inline(always)]
@@ -293,7 +293,7 @@ impl IntegerScales for IQ3_S {
 pub struct IQ1_S;
 
 impl Quantized for IQ1_S {
-    const LAYOUT: Layout = Layout::new(256, 2, 12, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 2, 12, 0);
     type Arithmetic = Scaled<31, 32>;
     const BIAS: i32 = 9;
 
@@ -311,7 +311,7 @@ impl IntegerScales for IQ1_S {
 
     #[inline(always)]
     fn scale_factor<S: Vectors>(s: S, block: Block<S>) -> S::Float {
-        eighth(s, block.half(0))
+        eighth(s, block.f16(0))
     }
 
     #[inline(always)]
@@ -323,7 +323,7 @@ impl IntegerScales for IQ1_S {
 pub struct IQ1_M;
 
 impl Quantized for IQ1_M {
-    const LAYOUT: Layout = Layout::new(256, 0, 14, 0);
+    const LAYOUT: BlockLayout = BlockLayout::new(256, 0, 14, 0);
     type Arithmetic = Scaled<31, 16>;
     const BIAS: i32 = 9;
 
@@ -345,7 +345,7 @@ impl IntegerScales for IQ1_M {
         for nibble in 0..4 {
             factor = s.or(factor, s.shift_left(block.bits(48, 16 * nibble + 12, 4), 4 * nibble));
         }
-        eighth(s, s.split_halves(factor)[0])
+        eighth(s, s.split_f16(factor)[0])
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! How many threads a pool has, and where and how eagerly they run.
+//! How many threads a pool has, and their affinity, priority and polling.
 
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
@@ -10,20 +10,20 @@ use super::scheduling;
 /// How long an idle worker spins for each point of `poll`. The default, 50, outlasts the sampling of a token.
 const SPIN_PER_POLL: Duration = Duration::from_micros(20);
 
-/// The sets of CPUs that workers without a mask of their own are dealt to in turn.
-static NODES: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
+/// The CPUs of each NUMA node. Workers without a mask of their own are assigned to them round-robin.
+static NUMA_NODES: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
 
 /// The most threads that can run at once, whatever their affinity.
 static MAX_THREADS: LazyLock<usize> = LazyLock::new(|| scheduling::max_parallelism().min(GGML_MAX_N_THREADS));
 
-/// Deals the workers that start from now on to these sets of CPUs. Only the first call counts.
-pub fn spread_over_nodes(nodes: Vec<Vec<usize>>) {
+/// Distributes the workers that start from now on over these NUMA nodes. Only the first call counts.
+pub fn distribute_over_nodes(nodes: Vec<Vec<usize>>) {
     let permitted = nodes.into_iter().map(scheduling::permitted).filter(|cpus| !cpus.is_empty());
-    let _ = NODES.set(permitted.collect());
+    let _ = NUMA_NODES.set(permitted.collect());
 }
 
 #[derive(Clone, Debug)]
-pub struct Placement {
+pub struct PoolConfig {
     /// What the pool's owner asked for, which may be more than it gets.
     pub requested_threads: usize,
     threads: usize,
@@ -31,18 +31,18 @@ pub struct Placement {
     oversubscribes: bool,
     /// Empty if the workers inherit the affinity of the thread that starts them.
     cpus: Vec<usize>,
-    has_one_cpu_each: bool,
+    strict_cpu: bool,
     priority: ggml_sched_priority,
     pub(super) spin: Duration,
 }
 
-impl Default for Placement {
+impl Default for PoolConfig {
     fn default() -> Self {
         Self::from(&ggml_threadpool_params::new(GGML_MAX_N_THREADS as i32))
     }
 }
 
-impl From<&ggml_threadpool_params> for Placement {
+impl From<&ggml_threadpool_params> for PoolConfig {
     /// More threads than CPUs would only take turns, so there are never more.
     fn from(params: &ggml_threadpool_params) -> Self {
         let mask: Vec<_> = (0..GGML_MAX_N_THREADS).filter(|&cpu| params.cpumask[cpu]).collect();
@@ -54,14 +54,14 @@ impl From<&ggml_threadpool_params> for Placement {
             threads: if cpus.is_empty() { threads } else { threads.min(cpus.len()) },
             oversubscribes: false,
             cpus,
-            has_one_cpu_each: params.strict_cpu,
+            strict_cpu: params.strict_cpu,
             priority: params.prio.get().unwrap_or(ggml_sched_priority::NORMAL),
             spin: SPIN_PER_POLL * params.poll.min(100),
         }
     }
 }
 
-impl Placement {
+impl PoolConfig {
     /// This many threads, however few CPUs there are.
     pub fn exactly(threads: usize) -> Self {
         Self { threads, oversubscribes: true, ..Self::from(&ggml_threadpool_params::new(threads as i32)) }
@@ -76,7 +76,7 @@ impl Placement {
         if self.oversubscribes || !self.cpus.is_empty() {
             return self.threads;
         }
-        let nodes = NODES.get().filter(|nodes| !nodes.is_empty());
+        let nodes = NUMA_NODES.get().filter(|nodes| !nodes.is_empty());
         let n_cpus = match (nodes, scheduling::openmp_cpus()) {
             (Some(nodes), _) => nodes.iter().map(Vec::len).sum(),
             (None, []) => scheduling::n_inherited_cpus(),
@@ -85,13 +85,14 @@ impl Placement {
         n_cpus.clamp(1, self.threads)
     }
 
-    /// Places the calling thread as the pool's thread number `index`. What the system refuses is left as it was.
+    /// Gives the calling thread the affinity and priority of the pool's thread number `index`. What the system refuses
+    /// is left as it was.
     pub fn apply(&self, index: usize) {
-        let cpus = match (&self.cpus[..], NODES.get()) {
+        let cpus = match (&self.cpus[..], NUMA_NODES.get()) {
             ([], Some(nodes)) if !nodes.is_empty() => &nodes[index % nodes.len()][..],
             // OpenMP has bound the host's thread to one CPU, which the workers must not inherit.
             ([], _) if index > 0 => scheduling::openmp_cpus(),
-            (cpus @ [_, ..], _) if self.has_one_cpu_each => &cpus[index % cpus.len()..][..1],
+            (cpus @ [_, ..], _) if self.strict_cpu => &cpus[index % cpus.len()..][..1],
             (cpus, _) => cpus,
         };
         if !cpus.is_empty() {

@@ -1,16 +1,16 @@
-//! Products of a weight matrix with tokens.
+//! The kernels of `mul_mat`: a matrix of weights times rows of activations.
 //!
-//! One token is multiplied straight from a panel, since that is bound by memory. For several, two panels are
-//! unpacked into a *tile*, which fits the first-level cache and no longer depends on the format, and the tile is
-//! multiplied by every token. Both ways do the same arithmetic for each output.
+//! In decode, the one row of activations is multiplied straight from a panel, since that is bound by memory. In
+//! prefill, two panels are unpacked into a *tile*, which fits the L1 cache and no longer depends on the format, and the
+//! tile is multiplied by every activation row. Both ways do the same arithmetic for each output.
 
 pub mod direct;
 pub mod float;
 pub mod integer;
-pub mod nested;
+pub mod super_block;
 
 use crate::formats::Codebook;
-use crate::panel::{Layout, PANEL_ROWS};
+use crate::panel::{BlockLayout, PANEL_ROWS};
 use crate::prefetch::Prefetch;
 use crate::vectors::Vectors;
 
@@ -30,66 +30,68 @@ pub struct StridedMut<'a> {
     pub stride: usize,
 }
 
-/// How a token becomes integers of 8 bits.
+/// How an activation row is quantized to int8.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rounding {
+pub struct Quantization {
     /// Values that share a scale, which takes the largest of them to 127.
     pub len: usize,
     /// If less than `len`, each part of this length has its own scale: the least multiple of the shared one, divided by
-    /// [`Self::LARGEST_MULTIPLIER`], that has room for its values.
+    /// [`Self::MAX_MULTIPLIER`], that has room for its values.
     pub part_len: usize,
     /// Whether the sums of values 0 and 1, of 2 and 3, and so on count as values in choosing a scale.
     pub bounds_pairs: bool,
 }
 
-impl Rounding {
+impl Quantization {
     /// The values stay floats.
     pub const NONE: Self = Self { len: 0, part_len: 0, bounds_pairs: false };
-    pub const LARGEST_MULTIPLIER: u32 = 256;
+    pub const MAX_MULTIPLIER: u32 = 256;
 }
 
-type PanelProduct = fn(panels: Strided, &Codebook, token: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch);
-pub type RowProduct = fn(rows: Strided, len: usize, tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch);
+type PanelKernel = fn(panels: Strided, &Codebook, activation: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch);
+pub type RowKernel = fn(rows: Strided, len: usize, activations: Strided, count: usize, sums: StridedMut, &mut Prefetch);
 
 /// The kernels of one weight format on one instruction set. Sums are `f32`, and every kernel adds to them, so a row
 /// may be multiplied in pieces with no change to the result.
 #[derive(Clone, Copy)]
-pub struct Product {
-    pub layout: Layout,
-    /// Bytes that one step of a prepared token takes.
-    pub token_step_bytes: usize,
+pub struct MulMatKernels {
+    pub layout: BlockLayout,
+    /// Bytes that one step of a prepared activation row takes.
+    pub activation_step_bytes: usize,
     /// Bytes that one step of a tile takes.
     pub tile_step_bytes: usize,
-    pub rounding: Rounding,
-    /// Formats with the same number can share prepared tokens.
-    pub token_form: u32,
-    /// Converts whole steps and blocks of a token to what the other kernels read.
-    pub prepare: fn(token: &[f32], prepared: &mut [u8]),
+    pub quantization: Quantization,
+    /// Formats with the same number can share prepared activation rows.
+    pub activation_format: u32,
+    /// Converts whole steps and blocks of an activation row to what the other kernels read.
+    pub prepare: fn(activation: &[f32], prepared: &mut [u8]),
     /// Fills a panel, or a run of its blocks, from sixteen rows.
     pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
-    /// Multiplies a panel for each entry of `sums` by all of `token`. The prefetch advances once for each step of each.
-    pub multiply_panels: PanelProduct,
-    /// For floats: sets [`PANEL_ROWS`] sums for each token from as many rows, of whole steps. The prefetch advances
-    /// once for each step and each [`direct::TOKENS_PER_READ`] tokens.
-    pub multiply_rows: Option<RowProduct>,
+    /// Multiplies a panel for each entry of `sums` by all of `activation`. The prefetch advances once for each step of
+    /// each.
+    pub multiply_panels: PanelKernel,
+    /// For floats: sets [`PANEL_ROWS`] sums for each activation row from as many rows, of whole steps. The prefetch
+    /// advances once for each step and each [`direct::ACTIVATIONS_PER_READ`] activation rows.
+    pub multiply_rows: Option<RowKernel>,
     /// Fills the first (0) or second (1) half of a tile's rows. The prefetch advances once for each step.
     pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize, &mut Prefetch),
-    /// Adds to [`TILE_ROWS`] sums for each of `count` tokens. The prefetch advances [`Self::prefetch_steps`] times.
-    pub multiply_tile: fn(tile: &[u8], tokens: Strided, count: usize, sums: StridedMut, &mut Prefetch),
-    /// Tokens that `multiply_tile` holds in registers.
-    pub tokens_per_pass: usize,
+    /// Adds to [`TILE_ROWS`] sums for each of `count` activation rows. The prefetch advances [`Self::prefetch_steps`]
+    /// times.
+    pub multiply_tile: fn(tile: &[u8], activations: Strided, count: usize, sums: StridedMut, &mut Prefetch),
+    /// Activation rows that `multiply_tile` holds in registers.
+    pub activations_per_pass: usize,
     passes_per_tile: usize,
 }
 
-impl Product {
-    /// How often multiplying `steps` steps of a tile by `count` tokens advances the prefetch.
+impl MulMatKernels {
+    /// How often multiplying `steps` steps of a tile by `count` activation rows advances the prefetch.
     pub fn prefetch_steps(&self, steps: usize, count: usize) -> usize {
-        steps * count.div_ceil(self.tokens_per_pass) * self.passes_per_tile
+        steps * count.div_ceil(self.activations_per_pass) * self.passes_per_tile
     }
 }
 
-/// Splits `$count` tokens into the fewest runs of at most `$most` (up to 8), of even length so that none is left
-/// with too few accumulators to hide latency, and runs `$body` for each with its length as a constant.
+/// Splits `$count` activation rows into the fewest runs of at most `$most` (up to 8), of even length so that none is
+/// left with too few accumulators to hide latency, and runs `$body` for each with its length as a constant.
 macro_rules! for_each_run {
     ($first:ident, $length:ident in $count:expr, $most:expr => $body:expr) => {
         for_each_run!(@lengths $first, $length, $count, $most, $body, 1 2 3 4 5 6 7 8)
@@ -119,7 +121,7 @@ fn rows<'a, const T: usize>(rows: Strided<'a>, first: usize, len: usize) -> [&'a
     all
 }
 
-/// The sums of `T` tokens with two vectors of rows, held in registers while a kernel runs.
+/// The sums of `T` activation rows with two vectors of rows, held in registers while a kernel runs.
 struct Sums<S: Vectors, const T: usize>([[S::Float; 2]; T]);
 
 impl<S: Vectors, const T: usize> Sums<S, T> {

@@ -1,23 +1,24 @@
-//! Products of weights whose groups have float scales, with tokens quantized to 8 bits a step at a time.
+//! `mul_mat` of weights whose groups have float scales, such as Q4_0, with activation rows quantized to int8 a step at
+//! a time.
 
-use super::{Product, Rounding, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
+use super::{MulMatKernels, Quantization, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, FloatScales, Quantized};
 use crate::panel::{self, Block, PANEL_ROWS};
 use crate::prefetch::Prefetch;
 use crate::vectors::{SIGNED, Vectors, word_at};
 
-// A step of a token: 32 values, their `f32` scale, and a correction for each group of weights. For weights with a
-// minimum that is minus the sum of the group's scaled values, as `f32`. For the others it is the integer that a dot
-// product starts from to cancel the weights' bias, which makes the bias free.
-const TOKEN_SCALE: usize = STEP;
-const TOKEN_CORRECTIONS: usize = TOKEN_SCALE + 4;
+// A step of an activation row: 32 values, their `f32` scale, and a correction for each group of weights. For weights
+// with a minimum that is minus the sum of the group's scaled values, as `f32`. For the others it is the integer that a
+// dot product starts from to cancel the weights' bias, which makes the bias free.
+const ACTIVATION_SCALE: usize = STEP;
+const ACTIVATION_CORRECTIONS: usize = ACTIVATION_SCALE + 4;
 // Bounding pairs would make a step's scale a quarter coarser. So each part of the step then also has an integer
 // multiplier, which more than wins that back, and which the widening of its sums applies for nothing.
-const TOKEN_MULTIPLIERS: usize = TOKEN_CORRECTIONS + 4;
+const ACTIVATION_MULTIPLIERS: usize = ACTIVATION_CORRECTIONS + 4;
 const PART: usize = 8;
 
-const fn token_step_bytes<S: Vectors, A: Arithmetic>() -> usize {
-    TOKEN_CORRECTIONS + 4 * groups::<A>() + if bounds_pairs::<S, A>() { 4 * STEP / PART } else { 0 }
+const fn activation_step_bytes<S: Vectors, A: Arithmetic>() -> usize {
+    ACTIVATION_CORRECTIONS + 4 * groups::<A>() + if bounds_pairs::<S, A>() { 4 * STEP / PART } else { 0 }
 }
 
 pub(super) const fn bounds_pairs<S: Vectors, A: Arithmetic>() -> bool {
@@ -40,31 +41,31 @@ pub(super) const fn bias<S: Vectors, F: Quantized>() -> i32 {
     if F::Arithmetic::BOUND == SIGNED { S::SIGNED_BIAS } else { F::BIAS }
 }
 
-pub const fn product<S: Vectors, F: FloatScales>() -> Product {
+pub const fn kernels<S: Vectors, F: FloatScales>() -> MulMatKernels {
     let bounds_pairs = bounds_pairs::<S, F::Arithmetic>();
-    Product {
+    MulMatKernels {
         layout: F::LAYOUT,
-        token_step_bytes: token_step_bytes::<S, F::Arithmetic>(),
+        activation_step_bytes: activation_step_bytes::<S, F::Arithmetic>(),
         tile_step_bytes: tile_step_bytes::<F::Arithmetic>(),
-        rounding: Rounding { len: STEP, part_len: if bounds_pairs { PART } else { STEP }, bounds_pairs },
-        token_form: u32::from_le_bytes([
+        quantization: Quantization { len: STEP, part_len: if bounds_pairs { PART } else { STEP }, bounds_pairs },
+        activation_format: u32::from_le_bytes([
             bias::<S, F>() as u8,
             F::Arithmetic::GROUP as u8,
             F::Arithmetic::HAS_MINIMUM as u8,
             1 + bounds_pairs as u8,
         ]),
-        prepare: |token, prepared| quantize::<S, F::Arithmetic>(token, prepared, bias::<S, F>()),
-        pack: |rows, panel, ahead| {
+        prepare: |activation, prepared| quantize::<S, F::Arithmetic>(activation, prepared, bias::<S, F>()),
+        pack: |rows, panel, prefetch| {
             S::enter(
                 #[inline(always)]
-                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
+                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, prefetch),
             )
         },
         multiply_panels: multiply_panels::<S, F>,
         multiply_rows: None,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
-        tokens_per_pass: S::INTEGER_TOKENS,
+        activations_per_pass: S::INT8_ACTIVATIONS,
         passes_per_tile: TILE_ROWS / (2 * S::LANES),
     }
 }
@@ -72,22 +73,23 @@ pub const fn product<S: Vectors, F: FloatScales>() -> Product {
 /// The bits of the largest magnitude among some `f32`, and perhaps the sums of their pairs. Compared as integers, NaN
 /// is the largest, so it reaches the scale and is not lost.
 #[inline(always)]
-pub(super) fn largest<S: Vectors>(s: S, values: &[u8], bounds_pairs: bool) -> u32 {
-    let (mut largest, magnitude) = (s.splat(0), s.splat(0x7FFF_FFFF));
+pub(super) fn max_abs<S: Vectors>(s: S, values: &[u8], bounds_pairs: bool) -> u32 {
+    let mut max_abs = s.splat(0);
+    let magnitude = s.splat(0x7FFF_FFFF);
     for vector in values.chunks_exact(S::BYTES) {
-        largest = s.max(largest, s.and(s.load(vector), magnitude));
+        max_abs = s.max(max_abs, s.and(s.load(vector), magnitude));
         if bounds_pairs {
-            largest = s.max(largest, s.and(s.to_bits(s.sum_pairs(s.load_float(vector))), magnitude));
+            max_abs = s.max(max_abs, s.and(s.to_bits(s.sum_pairs(s.load_float(vector))), magnitude));
         }
     }
-    s.max_lane(largest) as u32
+    s.max_lane(max_abs) as u32
 }
 
-/// The scale that takes the [`largest`] value to `level`, and its inverse.
+/// The scale that takes the [`max_abs`] value to `level`, and its inverse.
 #[inline(always)]
-pub(super) fn scale_of<S: Vectors>(s: S, largest: u32, level: f32) -> (f32, S::Float) {
-    let inverse = level / f32::from_bits(largest);
-    (f32::from_bits(largest) / level, s.splat_float(if inverse.is_finite() { inverse } else { 0.0 }))
+pub(super) fn scale_of<S: Vectors>(s: S, max_abs: u32, level: f32) -> (f32, S::Float) {
+    let inverse = level / f32::from_bits(max_abs);
+    (f32::from_bits(max_abs) / level, s.splat_float(if inverse.is_finite() { inverse } else { 0.0 }))
 }
 
 /// Fills `integers` from as many `f32`, and gives their sum.
@@ -96,35 +98,36 @@ pub(super) fn round<S: Vectors>(s: S, values: &[u8], inverse: S::Float, integers
     let mut sum = s.splat(0);
     for vector in 0..integers.len() / S::LANES {
         let rounded = s.round(s.mul_float(s.load_float(&values[vector * S::BYTES..]), inverse));
-        s.store_bytes(rounded, &mut integers[vector * S::LANES..]);
+        s.store_i8(rounded, &mut integers[vector * S::LANES..]);
         sum = s.add(sum, rounded);
     }
     s.sum_lanes(sum)
 }
 
 #[inline(never)]
-fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias: i32) {
+fn quantize<S: Vectors, A: Arithmetic>(activation: &[f32], prepared: &mut [u8], bias: i32) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let token: &[u8] = bytemuck::cast_slice(token);
+            let activation: &[u8] = bytemuck::cast_slice(activation);
             for (values, step) in
-                token.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(token_step_bytes::<S, A>()))
+                activation.chunks_exact(4 * STEP).zip(prepared.chunks_exact_mut(activation_step_bytes::<S, A>()))
             {
                 if const { bounds_pairs::<S, A>() } {
                     quantize_in_parts(s, values, step, bias);
                     continue;
                 }
-                let (scale, inverse) = scale_of(s, largest(s, values, false), 127.0);
-                step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+                let (scale, inverse) = scale_of(s, max_abs(s, values, false), 127.0);
+                step[ACTIVATION_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
                 for group in 0..groups::<A>() {
                     let sum =
                         round(s, &values[4 * group * A::GROUP..], inverse, &mut step[group * A::GROUP..][..A::GROUP]);
-                    let correction = match A::HAS_MINIMUM {
-                        true => (-scale * sum as f32).to_ne_bytes(),
-                        false => sum.wrapping_mul(-bias).to_ne_bytes(),
+                    let correction = if A::HAS_MINIMUM {
+                        (-scale * sum as f32).to_ne_bytes()
+                    } else {
+                        sum.wrapping_mul(-bias).to_ne_bytes()
                     };
-                    step[TOKEN_CORRECTIONS + 4 * group..][..4].copy_from_slice(&correction);
+                    step[ACTIVATION_CORRECTIONS + 4 * group..][..4].copy_from_slice(&correction);
                 }
             }
         },
@@ -133,40 +136,42 @@ fn quantize<S: Vectors, A: Arithmetic>(token: &[f32], prepared: &mut [u8], bias:
 
 #[inline(always)]
 fn quantize_in_parts<S: Vectors>(s: S, values: &[u8], step: &mut [u8], bias: i32) {
-    const MOST: u32 = Rounding::LARGEST_MULTIPLIER;
+    const MAX: u32 = Quantization::MAX_MULTIPLIER;
     let mut parts = [0; STEP / PART];
     for part in 0..STEP / PART {
-        parts[part] = largest(s, &values[4 * PART * part..][..4 * PART], true);
+        parts[part] = max_abs(s, &values[4 * PART * part..][..4 * PART], true);
     }
     let whole = parts[0].max(parts[1]).max(parts[2].max(parts[3]));
-    let ((scale, inverse), mut sum) = (scale_of(s, whole, 127.0 * MOST as f32), 0);
+    let (scale, inverse) = scale_of(s, whole, 127.0 * MAX as f32);
+    let mut sum = 0;
     for part in 0..STEP / PART {
-        let multiplier = ((f32::from_bits(parts[part]) / f32::from_bits(whole) * MOST as f32) as u32).min(MOST - 1) + 1;
+        let multiplier = ((f32::from_bits(parts[part]) / f32::from_bits(whole) * MAX as f32) as u32).min(MAX - 1) + 1;
         let inverse = s.mul_float(inverse, s.splat_float(1.0 / multiplier as f32));
         sum += multiplier as i32 * round(s, &values[4 * PART * part..], inverse, &mut step[PART * part..][..PART]);
-        step[TOKEN_MULTIPLIERS + 4 * part..][..4].copy_from_slice(&(multiplier * 0x0001_0001).to_ne_bytes());
+        step[ACTIVATION_MULTIPLIERS + 4 * part..][..4].copy_from_slice(&(multiplier * 0x0001_0001).to_ne_bytes());
     }
-    step[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
-    step[TOKEN_CORRECTIONS..][..4].copy_from_slice(&sum.wrapping_mul(-bias).to_ne_bytes());
+    step[ACTIVATION_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+    step[ACTIVATION_CORRECTIONS..][..4].copy_from_slice(&sum.wrapping_mul(-bias).to_ne_bytes());
 }
 
-/// Adds one group of weights to the sums of `T` tokens with `V` vectors of rows. This is all of a product's float
-/// arithmetic.
+/// Adds one group of weights to the sums of `T` activation rows with `V` vectors of rows. This is all of the kernel's
+/// float arithmetic.
 #[inline(always)]
 fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
     s: S,
     sums: &mut [[S::Float; V]; T],
     group: usize,
-    tokens: [&[u8]; T],
+    activations: [&[u8]; T],
     integers: impl Fn(usize, usize) -> S::Int,
     scale: impl Fn(usize) -> S::Float,
     minimum: impl Fn(usize) -> S::Float,
 ) {
-    let (mut values, mut start) = (tokens, [0; T]);
+    let mut values = activations;
+    let mut start = [0; T];
     for t in 0..T {
-        values[t] = &tokens[t][group * A::GROUP..];
+        values[t] = &activations[t][group * A::GROUP..];
         if !A::HAS_MINIMUM && (A::BOUND != SIGNED || S::SIGNED_BIAS != 0) {
-            start[t] = word_at(tokens[t], TOKEN_CORRECTIONS + 4 * group);
+            start[t] = word_at(activations[t], ACTIVATION_CORRECTIONS + 4 * group);
         }
     }
     let quads = A::GROUP / 4;
@@ -174,7 +179,7 @@ fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
         s.multiplied_dot(
             integers,
             #[inline(always)]
-            |t, quad| word_at(tokens[t], TOKEN_MULTIPLIERS + 4 * (4 * quad / PART)),
+            |t, quad| word_at(activations[t], ACTIVATION_MULTIPLIERS + 4 * (4 * quad / PART)),
             values,
             start,
         )
@@ -189,11 +194,11 @@ fn accumulate<S: Vectors, A: Arithmetic, const V: usize, const T: usize>(
         )
     };
     for t in 0..T {
-        let token_scale = s.as_float(s.splat(word_at(tokens[t], TOKEN_SCALE)));
+        let activation_scale = s.as_float(s.splat(word_at(activations[t], ACTIVATION_SCALE)));
         for v in 0..V {
-            sums[t][v] = s.mul_add(s.mul_float(s.to_float(dots[t][v]), scale(v)), token_scale, sums[t][v]);
+            sums[t][v] = s.mul_add(s.mul_float(s.to_float(dots[t][v]), scale(v)), activation_scale, sums[t][v]);
             if A::HAS_MINIMUM {
-                let correction = s.as_float(s.splat(word_at(tokens[t], TOKEN_CORRECTIONS + 4 * group)));
+                let correction = s.as_float(s.splat(word_at(activations[t], ACTIVATION_CORRECTIONS + 4 * group)));
                 sums[t][v] = s.mul_add(minimum(v), correction, sums[t][v]);
             }
         }
@@ -220,21 +225,23 @@ pub(super) fn operands<S: Vectors, F: Quantized>(
 fn multiply_panels<S: Vectors, F: FloatScales>(
     panels: Strided,
     codebook: &Codebook,
-    token: &[u8],
+    activation: &[u8],
     sums: &mut [[f32; PANEL_ROWS]],
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, token_step_bytes::<S, F::Arithmetic>());
-            let (mut cursor, block_bytes) = (*ahead, PANEL_ROWS * F::LAYOUT.block_bytes);
-            for (index, token) in token.chunks_exact(steps * step_bytes).enumerate() {
+            let steps = F::LAYOUT.block_len / STEP;
+            let step_bytes = activation_step_bytes::<S, F::Arithmetic>();
+            let mut cursor = *prefetch;
+            let block_bytes = PANEL_ROWS * F::LAYOUT.block_bytes;
+            for (index, activation) in activation.chunks_exact(steps * step_bytes).enumerate() {
                 for (panel, totals) in sums.iter_mut().enumerate() {
                     let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
                     for step in 0..steps {
                         cursor.step();
-                        let token = [&token[step * step_bytes..][..step_bytes]];
+                        let activation = [&activation[step * step_bytes..][..step_bytes]];
                         for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
                             let block = Block::new(s, bytes, v);
                             let integers = operands::<S, F>(s, block, step, codebook);
@@ -245,7 +252,7 @@ fn multiply_panels<S: Vectors, F: FloatScales>(
                                     s,
                                     &mut sum,
                                     group,
-                                    token,
+                                    activation,
                                     #[inline(always)]
                                     |quad, _| integers[quad],
                                     #[inline(always)]
@@ -259,7 +266,7 @@ fn multiply_panels<S: Vectors, F: FloatScales>(
                     }
                 }
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }
@@ -269,13 +276,14 @@ fn unpack<S: Vectors, F: FloatScales>(
     codebook: &Codebook,
     tile: &mut [u8],
     half: usize,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut cursor = *ahead;
-            let (steps, step_bytes) = (F::LAYOUT.block_len / STEP, tile_step_bytes::<F::Arithmetic>());
+            let mut cursor = *prefetch;
+            let steps = F::LAYOUT.block_len / STEP;
+            let step_bytes = tile_step_bytes::<F::Arithmetic>();
             let groups = groups::<F::Arithmetic>();
             let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
             for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(steps * step_bytes)) {
@@ -301,47 +309,49 @@ fn unpack<S: Vectors, F: FloatScales>(
                     }
                 }
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }
 
 fn multiply_tile<S: Vectors, A: Arithmetic>(
     tile: &[u8],
-    tokens: Strided,
+    activations: Strided,
     count: usize,
     sums: StridedMut,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
-    for_each_run!(first, T in count, S::INTEGER_TOKENS => {
-        let tokens = rows::<T>(tokens, first, tile.len() / tile_step_bytes::<A>() * token_step_bytes::<S, A>());
-        multiply_run::<S, A, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
+    for_each_run!(first, T in count, S::INT8_ACTIVATIONS => {
+        let steps = tile.len() / tile_step_bytes::<A>();
+        let activations = rows::<T>(activations, first, steps * activation_step_bytes::<S, A>());
+        multiply_run::<S, A, T>(tile, activations, &mut sums.bytes[first * sums.stride..], sums.stride, prefetch)
     });
 }
 
 #[inline(always)]
 fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
     tile: &[u8],
-    tokens: [&[u8]; T],
+    activations: [&[u8]; T],
     sums: &mut [u8],
     stride: usize,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut cursor = *ahead;
+            let mut cursor = *prefetch;
             let steps = tile.len() / tile_step_bytes::<A>();
-            assert!(tokens.iter().all(|token| token.len() == steps * token_step_bytes::<S, A>()));
+            assert!(activations.iter().all(|activation| activation.len() == steps * activation_step_bytes::<S, A>()));
             for column in (0..LINE).step_by(2 * S::BYTES) {
                 let mut totals = Sums::<S, T>::load(s, &sums[column..], stride);
                 for (step, lines) in tile.chunks_exact(tile_step_bytes::<A>()).enumerate() {
                     cursor.step();
-                    let mut values = tokens;
+                    let mut values = activations;
                     for t in 0..T {
-                        let start = step * token_step_bytes::<S, A>();
-                        // SAFETY: `step` is below `steps`, and each token holds that many, as asserted above.
-                        values[t] = unsafe { tokens[t].get_unchecked(start..start + token_step_bytes::<S, A>()) };
+                        let start = step * activation_step_bytes::<S, A>();
+                        // SAFETY: `step` is below `steps`, and each activation row holds that many, as asserted above.
+                        values[t] =
+                            unsafe { activations[t].get_unchecked(start..start + activation_step_bytes::<S, A>()) };
                     }
                     let lines = &lines[column % LINE..];
                     unroll!(group < groups::<A>() => {
@@ -354,7 +364,7 @@ fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
                 }
                 totals.store(s, &mut sums[column..], stride);
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }

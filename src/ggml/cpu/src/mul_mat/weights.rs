@@ -1,4 +1,4 @@
-//! A matrix of weights, and its product with tokens, one tile of rows at a time.
+//! A matrix of weights, and its `mul_mat` with activations, one tile of rows at a time.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -6,23 +6,23 @@ use std::sync::LazyLock;
 use ggml_abi::ggml_type;
 use ggml_quant::codebooks;
 use ggml_simd::{
-    Codebook, Kernels, PANEL_ROWS, Prefetch, Product, STEP, STREAMS, Strided, StridedMut, TILE_ROWS, TOKENS_PER_READ,
-    WeightFormat,
+    ACTIVATIONS_PER_READ, Codebook, Kernels, MulMatKernels, PANEL_ROWS, Prefetch, STEP, STREAMS, Strided, StridedMut,
+    TILE_ROWS, WeightFormat,
 };
 
 use crate::convert;
 
-/// About how much of the first-level cache a tile takes.
+/// About how much of the L1 cache a tile takes.
 const TILE_BYTES: usize = 24 << 10;
-/// How far one token's pass over packed weights reads ahead in each stream, unless a panel's blocks are longer: enough
+/// How far decode prefetches packed weights in each stream, unless a panel's blocks are longer: enough
 /// to cover the latency of memory.
-const READ_AHEAD: usize = 1536;
+const PREFETCH_DISTANCE: usize = 1536;
 
 /// The kernels for one type of weights.
 #[derive(Clone, Copy)]
 pub struct Format {
     pub ty: ggml_type,
-    pub product: &'static Product,
+    pub kernels: &'static MulMatKernels,
     codebook: &'static Codebook,
 }
 
@@ -39,28 +39,28 @@ impl Format {
         }
         let format = same_name!(F32 F16 BF16 F8_E4M3 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
             MXFP4 NVFP4 Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
-        Some(Self { ty, product: (kernels.product)(format), codebook: codebook(ty) })
+        Some(Self { ty, kernels: (kernels.mul_mat)(format), codebook: codebook(ty) })
     }
 
-    /// Bytes of a prepared token of `len` values: an odd number of cache lines, so that neighbouring tokens do not
-    /// compete for the same sets of the cache.
-    pub fn token_bytes(self, len: usize) -> usize {
-        ((len.div_ceil(STEP) * self.product.token_step_bytes).div_ceil(64) | 1) * 64
+    /// Bytes of a prepared activation row of `len` values: an odd number of cache lines, so that neighbouring
+    /// activation rows do not compete for the same sets of the cache.
+    pub fn activation_bytes(self, len: usize) -> usize {
+        ((len.div_ceil(STEP) * self.kernels.activation_step_bytes).div_ceil(64) | 1) * 64
     }
 
-    /// Converts a token for [`Weights::multiply_tile`], with zeros up to a whole step.
-    pub fn prepare(self, token: &[f32], prepared: &mut [u8]) {
-        let (steps, rest) = token.as_chunks::<STEP>();
-        (self.product.prepare)(steps.as_flattened(), prepared);
+    /// Converts an activation row for [`Weights::multiply_tile`], with zeros up to a whole step.
+    pub fn prepare(self, activation: &[f32], prepared: &mut [u8]) {
+        let (steps, rest) = activation.as_chunks::<STEP>();
+        (self.kernels.prepare)(steps.as_flattened(), prepared);
         if !rest.is_empty() {
             let mut last = [0.0; STEP];
             last[..rest.len()].copy_from_slice(rest);
-            (self.product.prepare)(&last, &mut prepared[steps.len() * self.product.token_step_bytes..]);
+            (self.kernels.prepare)(&last, &mut prepared[steps.len() * self.kernels.activation_step_bytes..]);
         }
     }
 
     fn steps_per_block(self) -> usize {
-        self.product.layout.block_len / STEP
+        self.kernels.layout.block_len / STEP
     }
 }
 
@@ -99,7 +99,7 @@ impl<'a> Staging<'a> {
     }
 }
 
-/// Memory that should arrive in the cache while a tile is multiplied.
+/// Memory to prefetch while a tile is multiplied.
 #[derive(Clone, Copy)]
 pub struct Upcoming {
     start: *const u8,
@@ -112,8 +112,8 @@ impl Upcoming {
     pub const NOTHING: Self = Self { start: std::ptr::null(), gap: 0, len: 0 };
 
     pub fn new(start: *const u8, len: usize) -> Self {
-        let share = len.div_ceil(STREAMS * 64) * 64;
-        Self { start, gap: share, len: share }
+        let stream_len = len.div_ceil(STREAMS * 64) * 64;
+        Self { start, gap: stream_len, len: stream_len }
     }
 
     /// One of `count` pieces, each of which continues the streams of the one before.
@@ -152,13 +152,14 @@ impl<'a> Weights<'a> {
             return &self.bytes[row * self.stride..][..len];
         }
         let panel = &self.bytes[row / PANEL_ROWS * PANEL_ROWS * len..][..PANEL_ROWS * len];
-        self.format.product.layout.extract_row(panel, row % PANEL_ROWS, &mut spare[..len]);
+        self.format.kernels.layout.extract_row(panel, row % PANEL_ROWS, &mut spare[..len]);
         &spare[..len]
     }
 
     /// The tile at `first_row` as rows of `f32`, in `memory`, which has room for one row more.
     pub fn decode_tile<'b>(&self, first_row: usize, floats: Format, memory: &'b mut [u8]) -> Weights<'b> {
-        let (rows, stride) = (TILE_ROWS.min(self.rows - first_row), 4 * self.len);
+        let rows = TILE_ROWS.min(self.rows - first_row);
+        let stride = 4 * self.len;
         let (spare, bytes) = memory.split_at_mut(stride);
         for (row, values) in (first_row..first_row + rows).zip(bytes.chunks_exact_mut(stride)) {
             convert::to_floats(self.format.ty, self.row(row, spare), bytemuck::cast_slice_mut(values));
@@ -176,84 +177,106 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Sets the sums of one prepared token with packed panels: number `first`, and every `gap`th after it.
-    pub fn multiply_panels(&self, first: usize, gap: usize, token: &[u8], sums: &mut [[f32; PANEL_ROWS]]) {
-        let Format { product, codebook, .. } = self.format;
-        let (size, steps) = (PANEL_ROWS * self.stride, self.len / STEP);
+    /// Sets the sums of one prepared activation row with packed panels: number `first`, and every `gap`th after it.
+    pub fn multiply_panels(&self, first: usize, gap: usize, activation: &[u8], sums: &mut [[f32; PANEL_ROWS]]) {
+        let Format { kernels, codebook, .. } = self.format;
+        let size = PANEL_ROWS * self.stride;
+        let steps = self.len / STEP;
         let panels = Strided { bytes: &self.bytes[first * size..], stride: gap * size };
-        let start = panels.bytes.as_ptr().wrapping_add(READ_AHEAD.max(PANEL_ROWS * product.layout.block_bytes + 256));
-        let mut ahead = Prefetch::new(start, panels.stride, size, steps * sums.len());
+        let start =
+            panels.bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE.max(PANEL_ROWS * kernels.layout.block_bytes + 256));
+        let mut prefetch = Prefetch::new(start, panels.stride, size, steps * sums.len());
         sums.fill([0.0; PANEL_ROWS]);
-        (product.multiply_panels)(panels, codebook, &token[..steps * product.token_step_bytes], sums, &mut ahead);
+        (kernels.multiply_panels)(
+            panels,
+            codebook,
+            &activation[..steps * kernels.activation_step_bytes],
+            sums,
+            &mut prefetch,
+        );
     }
 
-    /// Sets [`TILE_ROWS`] sums for each of `count` prepared tokens: its products with the rows from `first_row` on,
-    /// which must start a tile. The sums of rows past the last are unspecified.
+    /// Sets [`TILE_ROWS`] sums for each of `n_activations` prepared activation rows: its dot products with the rows
+    /// from `first_row` on, which must start a tile. The sums of rows past the last are unspecified.
     pub fn multiply_tile(
         &self,
         first_row: usize,
-        tokens: Strided,
-        count: usize,
+        activations: Strided,
+        n_activations: usize,
         sums: StridedMut,
         staging: &mut Staging,
         upcoming: Upcoming,
     ) {
-        let Format { product, codebook, .. } = self.format;
+        let Format { kernels, codebook, .. } = self.format;
         let is_whole_rows = !self.is_packed && self.len.is_multiple_of(STEP) && first_row + TILE_ROWS <= self.rows;
-        if let Some(multiply) = product.multiply_rows.filter(|_| is_whole_rows && count <= 2 * TOKENS_PER_READ) {
+        if let Some(multiply) = kernels.multiply_rows
+            && is_whole_rows
+            && n_activations <= 2 * ACTIVATIONS_PER_READ
+        {
             // Long rows are sixteen streams that the CPU follows by itself.
             let upcoming = if self.row_bytes() < 4 << 10 { upcoming } else { Upcoming::NOTHING };
-            let mut ahead = upcoming.spread_over(2 * self.len / STEP * count.div_ceil(TOKENS_PER_READ));
+            let mut prefetch = upcoming.spread_over(2 * self.len / STEP * n_activations.div_ceil(ACTIVATIONS_PER_READ));
             for skipped in [0, PANEL_ROWS] {
                 let rows = Strided { bytes: &self.bytes[(first_row + skipped) * self.stride..], stride: self.stride };
                 multiply(
                     rows,
                     self.len,
-                    tokens,
-                    count,
+                    activations,
+                    n_activations,
                     StridedMut { bytes: &mut sums.bytes[4 * skipped..], ..sums },
-                    &mut ahead,
+                    &mut prefetch,
                 );
             }
             return;
         }
-        for token in 0..count {
-            sums.bytes[token * sums.stride..][..4 * TILE_ROWS].fill(0);
+        for activation in 0..n_activations {
+            sums.bytes[activation * sums.stride..][..4 * TILE_ROWS].fill(0);
         }
         let panels = (first_row..self.rows.min(first_row + TILE_ROWS)).step_by(PANEL_ROWS);
-        let (blocks, steps_per_block) = (self.len.div_ceil(product.layout.block_len), self.format.steps_per_block());
-        let (steps, tile_block_bytes) = (blocks * steps_per_block, steps_per_block * product.tile_step_bytes);
+        let blocks = self.len.div_ceil(kernels.layout.block_len);
+        let steps_per_block = self.format.steps_per_block();
+        let steps = blocks * steps_per_block;
+        let tile_block_bytes = steps_per_block * kernels.tile_step_bytes;
         let packing_steps = if self.is_packed { 0 } else { 2 * steps };
-        let token_from = |block: usize| &tokens.bytes[block * steps_per_block * product.token_step_bytes..];
+        let activation_from =
+            |block: usize| &activations.bytes[block * steps_per_block * kernels.activation_step_bytes..];
         let runs = |run: usize| (0..blocks).step_by(run.max(1)).map(move |first| first..blocks.min(first + run));
 
-        if count == 1 {
-            let mut ahead = upcoming.spread_over(packing_steps + 2 * steps);
+        if n_activations == 1 {
+            let mut prefetch = upcoming.spread_over(packing_steps + 2 * steps);
             let run = if self.is_packed { blocks } else { TILE_BYTES / tile_block_bytes };
             for (row, sums) in panels.zip(sums.bytes.chunks_exact_mut(4 * PANEL_ROWS)) {
                 for run in runs(run) {
-                    let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
-                    let token = &token_from(run.start)[..run.len() * steps_per_block * product.token_step_bytes];
-                    (product.multiply_panels)(
+                    let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut prefetch);
+                    let activation =
+                        &activation_from(run.start)[..run.len() * steps_per_block * kernels.activation_step_bytes];
+                    (kernels.multiply_panels)(
                         Strided { bytes: panel, stride: 0 },
                         codebook,
-                        token,
+                        activation,
                         bytemuck::cast_slice_mut(sums),
-                        &mut ahead,
+                        &mut prefetch,
                     );
                 }
             }
             return;
         }
-        let mut ahead = upcoming.spread_over(packing_steps + 2 * steps + product.prefetch_steps(steps, count));
+        let mut prefetch =
+            upcoming.spread_over(packing_steps + 2 * steps + kernels.prefetch_steps(steps, n_activations));
         for run in runs(TILE_BYTES / tile_block_bytes) {
             let tile = &mut staging.tile[..run.len() * tile_block_bytes];
             for (half, row) in panels.clone().enumerate() {
-                let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut ahead);
-                (product.unpack)(panel, codebook, tile, half, &mut ahead);
+                let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut prefetch);
+                (kernels.unpack)(panel, codebook, tile, half, &mut prefetch);
             }
-            let tokens = Strided { bytes: token_from(run.start), ..tokens };
-            (product.multiply_tile)(tile, tokens, count, StridedMut { bytes: sums.bytes, ..sums }, &mut ahead);
+            let activations = Strided { bytes: activation_from(run.start), ..activations };
+            (kernels.multiply_tile)(
+                tile,
+                activations,
+                n_activations,
+                StridedMut { bytes: sums.bytes, ..sums },
+                &mut prefetch,
+            );
         }
     }
 
@@ -264,17 +287,18 @@ impl<'a> Weights<'a> {
         blocks: Range<usize>,
         packed: &'b mut [u8],
         padded_rows: &mut [u8],
-        ahead: &mut Prefetch,
+        prefetch: &mut Prefetch,
     ) -> &'b [u8] {
-        let block_bytes = self.format.product.layout.block_bytes;
-        let (skipped, width) = (blocks.start * block_bytes, blocks.len() * block_bytes);
+        let block_bytes = self.format.kernels.layout.block_bytes;
+        let skipped = blocks.start * block_bytes;
+        let width = blocks.len() * block_bytes;
         let start = first_row * self.stride;
         if self.is_packed {
             return &self.bytes[start + PANEL_ROWS * skipped..][..PANEL_ROWS * width];
         }
         let mut rows = Strided { bytes: &self.bytes[start + skipped..], stride: self.stride };
-        let (present_rows, present_width) =
-            ((self.rows - first_row).min(PANEL_ROWS), width.min(self.row_bytes() - skipped));
+        let present_rows = (self.rows - first_row).min(PANEL_ROWS);
+        let present_width = width.min(self.row_bytes() - skipped);
         if present_rows < PANEL_ROWS || present_width < width {
             let padded_rows = &mut padded_rows[..PANEL_ROWS * width];
             padded_rows.fill(0);
@@ -284,7 +308,7 @@ impl<'a> Weights<'a> {
             rows = Strided { bytes: padded_rows, stride: width };
         }
         let packed = &mut packed[..PANEL_ROWS * width];
-        (self.format.product.pack)(rows, packed, ahead);
+        (self.format.kernels.pack)(rows, packed, prefetch);
         packed
     }
 }

@@ -1,106 +1,124 @@
 //! Strided access to tensors of any type.
 //!
-//! An operator may run in place, so nothing here borrows a whole tensor: a [`Row`] lends its memory for as long as it
-//! is being read, and writing is `unsafe`, for the few drivers that keep threads and rows apart.
+//! An operator may run in place, so a [`View`] holds no reference to its tensor. It lends a [`Row`] at a time for
+//! reading. Writing is `unsafe`, for the few loops that keep threads and rows apart.
 
-use std::ops::Range;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
 use std::slice;
 
 use bytemuck::Pod;
-use ggml_abi::{Tensor, ggml_type};
+use ggml_abi::{Layout, Tensor, ggml_type};
 
 use crate::convert;
 use crate::failure::checked_index;
 
 /// The coordinates of a row: those of dimensions 1 to 3.
-pub type At = [usize; 3];
+pub type RowIndex = [usize; 3];
 
+/// A [`Layout`] over host memory that lives for `'a`.
 #[derive(Clone, Copy)]
-pub struct View {
-    pub ty: ggml_type,
-    pub ne: [usize; 4],
-    pub nb: [usize; 4],
+pub struct View<'a> {
+    layout: Layout,
     data: *mut u8,
+    /// The end of the memory that the view was first made over.
+    end: *mut u8,
+    memory: PhantomData<&'a [u8]>,
 }
 
-// SAFETY: `View::new` has the promise that reads do not race, and each write is `unsafe`.
-unsafe impl Sync for View {}
+// SAFETY: a view either borrows its memory, or has the promise to `View::new` that reads do not race. Each write is
+// `unsafe`.
+unsafe impl Sync for View<'_> {}
 
-impl View {
+impl Deref for View<'_> {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+impl<'a> View<'a> {
     /// # Safety
-    /// The tensor must stay in host memory while the view is in use, and no row may be written while it is read.
+    /// The tensor must stay in host memory during `'a`, and no part of it may be written while it is read through the
+    /// view or a slice from it.
+    #[inline]
     pub unsafe fn new(tensor: Tensor) -> Self {
-        assert!(tensor.is_empty() || !tensor.data().is_null(), "{tensor:?} has no memory");
-        Self { ty: tensor.ty(), ne: tensor.ne(), nb: tensor.nb(), data: tensor.data() }
+        let layout = tensor.layout();
+        let data = tensor.data();
+        assert!(layout.is_empty() || !data.is_null(), "{tensor:?} has no memory");
+        Self { layout, data, end: data.wrapping_add(layout.n_bytes()), memory: PhantomData }
     }
 
-    /// # Safety
-    /// As for [`Self::new`], of `values`.
-    pub unsafe fn of_floats(values: &mut [f32], ne: [usize; 4]) -> Self {
-        assert_eq!(values.len(), ne.iter().product());
-        Self { ty: ggml_type::F32, ne, nb: ggml_type::F32.strides(ne), data: values.as_mut_ptr().cast() }
+    /// A view for reading only.
+    pub fn of_bytes(layout: Layout, bytes: &'a [u8]) -> Self {
+        assert!(layout.n_bytes() <= bytes.len());
+        let Range { start, end } = bytes.as_ptr_range();
+        Self { layout, data: start.cast_mut(), end: end.cast_mut(), memory: PhantomData }
     }
 
-    pub fn len(&self) -> usize {
-        self.ne.iter().product()
+    pub fn of_floats(values: &'a mut [f32], ne: [usize; 4]) -> Self {
+        let layout = Layout::contiguous(ggml_type::F32, ne);
+        assert_eq!(values.len(), layout.n_elements());
+        let Range { start, end } = values.as_mut_ptr_range();
+        Self { layout, data: start.cast(), end: end.cast(), memory: PhantomData }
     }
 
-    pub fn rows(&self) -> usize {
-        self.ne[1..].iter().product()
+    pub fn overlaps(&self, other: &View) -> bool {
+        self.data < other.data.wrapping_add(other.n_bytes()) && other.data < self.data.wrapping_add(self.n_bytes())
     }
 
-    pub fn is_contiguous(&self) -> bool {
-        let packed = self.ty.strides(self.ne);
-        (0..4).all(|dim| self.nb[dim] == packed[dim] || self.ne[dim] == 1)
-    }
-
-    fn extent(&self) -> usize {
-        let [first, rest @ ..] = self.ne;
-        let steps = [first / self.ty.block_len()].into_iter().chain(rest).zip(self.nb);
-        steps.map(|(len, stride)| len.saturating_sub(1) * stride).sum::<usize>() + self.ty.block_bytes()
-    }
-
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.data < other.data.wrapping_add(other.extent()) && other.data < self.data.wrapping_add(self.extent())
-    }
-
-    /// Whether both name the same elements in the same places.
-    pub fn is_same(&self, other: &Self) -> bool {
-        (self.data, self.ty, self.ne, self.nb) == (other.data, other.ty, other.ne, other.nb)
+    /// Whether both name the same elements at the same addresses.
+    pub fn is_same(&self, other: &View) -> bool {
+        self.data == other.data && self.layout == other.layout
     }
 
     /// The coordinates of some rows, counted in order.
     #[inline]
-    pub fn coordinates(&self, rows: Range<usize>) -> impl Iterator<Item = At> + use<> {
+    pub fn row_indices(&self, rows: Range<usize>) -> impl Iterator<Item = RowIndex> + use<> {
         let [_, n1, n2, _] = self.ne;
-        let mut next = if rows.start == 0 { [0; 3] } else { self.coordinates_of(rows.start) };
+        let mut next = if rows.start == 0 { [0; 3] } else { self.row_index(rows.start) };
         rows.map(move |_| {
             let at @ [i1, i2, i3] = next;
-            next = match (i1 + 1 < n1, i2 + 1 < n2) {
-                (true, _) => [i1 + 1, i2, i3],
-                (false, true) => [0, i2 + 1, i3],
-                (false, false) => [0, 0, i3 + 1],
+            next = if i1 + 1 < n1 {
+                [i1 + 1, i2, i3]
+            } else if i2 + 1 < n2 {
+                [0, i2 + 1, i3]
+            } else {
+                [0, 0, i3 + 1]
             };
             at
         })
     }
 
     #[inline]
-    pub fn coordinates_of(&self, row: usize) -> At {
-        let [_, n1, n2, _] = self.ne;
-        [row % n1, row / n1 % n2, row / (n1 * n2)]
-    }
-
-    #[inline]
-    pub fn row(&self, at @ [i1, i2, i3]: At) -> Row {
-        let ([len, n1, n2, n3], [stride, b1, b2, b3]) = (self.ne, self.nb);
+    pub fn row(&self, at @ [i1, i2, i3]: RowIndex) -> Row<'a> {
+        let Layout { ty, ne: [len, n1, n2, n3], nb } = self.layout;
         assert!(i1 < n1 && i2 < n2 && i3 < n3, "there is no row {at:?} in {:?}", [n1, n2, n3]);
-        Row { ty: self.ty, len, stride, data: self.data.wrapping_add(i1 * b1 + i2 * b2 + i3 * b3) }
+        Row { ty, len, stride: nb[0], data: self.data.wrapping_add(self.row_offset(at)), memory: PhantomData }
     }
 
-    /// The row that lands on `at` when the view is tiled without end.
+    /// The bytes from the start of a row to the end of the view's memory, for kernels that take many rows at once.
     #[inline]
-    pub fn repeated_row(&self, at: At) -> Row {
+    pub fn bytes_from(&self, at: RowIndex) -> &'a [u8] {
+        let bytes = match self.end.addr() - self.data.addr() {
+            0 => &[],
+            // SAFETY: the range lies in the view's memory, which lives for `'a` and is not written while it is read.
+            len => unsafe { slice::from_raw_parts(self.data, len) },
+        };
+        &bytes[self.row_offset(at)..]
+    }
+
+    /// An element of an `I32` view.
+    #[inline]
+    pub fn i32_at(&self, i0: usize, row: RowIndex) -> i32 {
+        bytemuck::pod_read_unaligned(&self.bytes_from(row)[i0 * self.nb[0]..][..4])
+    }
+
+    /// The row that lands on `at` when the view is broadcast.
+    #[inline]
+    pub fn broadcast_row(&self, at: RowIndex) -> Row<'a> {
         let wrap = |index: usize, len: usize| {
             if index < len {
                 index
@@ -116,49 +134,56 @@ impl View {
     /// The box of shape `ne` whose first element is at `start`.
     pub fn part(&self, start: [usize; 4], ne: [usize; 4]) -> Self {
         assert!((0..4).all(|dim| start[dim] + ne[dim] <= self.ne[dim]));
-        let offset =
-            start[0] / self.ty.block_len() * self.nb[0] + (1..4).map(|dim| start[dim] * self.nb[dim]).sum::<usize>();
-        Self { ne, data: self.data.wrapping_add(offset), ..*self }
+        let [i0, row @ ..] = start;
+        let offset = i0 / self.ty.block_len() * self.nb[0] + self.row_offset(row);
+        // Only an empty part can start past the end.
+        let data = self.data.wrapping_add(offset).min(self.end);
+        Self { layout: Layout { ne, ..self.layout }, data, ..*self }
     }
 
-    /// Elements with other strides, from `offset` bytes into a contiguous view.
-    pub fn window(&self, offset: usize, ne: [usize; 4], nb: [usize; 4]) -> Self {
-        let window = Self { ty: self.ty, ne, nb, data: self.data.wrapping_add(offset) };
-        assert!(self.is_contiguous() && (window.len() == 0 || offset + window.extent() <= self.extent()));
-        window
+    /// Elements in another layout, from `offset` bytes into a contiguous view.
+    pub fn region(&self, layout: Layout, offset: usize) -> Self {
+        assert!(self.is_contiguous() && (layout.is_empty() || offset + layout.n_bytes() <= self.n_bytes()));
+        Self { layout, data: self.data.wrapping_add(offset).min(self.end), ..*self }
     }
 
     /// A contiguous view in another shape.
     pub fn reshaped(&self, ne: [usize; 4]) -> Self {
-        assert_eq!(self.len(), ne.iter().product());
-        self.window(0, ne, self.ty.strides(ne))
+        let layout = Layout::contiguous(self.ty, ne);
+        assert_eq!(self.n_elements(), layout.n_elements());
+        self.region(layout, 0)
     }
 
-    /// The view whose dimension `n` is dimension `order[n]` of this one.
-    pub fn permuted(&self, order: [usize; 4]) -> Self {
-        assert!(order[0] == 0 || self.ty.block_len() == 1);
-        Self { ne: order.map(|dim| self.ne[dim]), nb: order.map(|dim| self.nb[dim]), ..*self }
+    /// Dimension `i` becomes dimension `axes[i]`, as in `ggml_permute`.
+    pub fn permute(&self, axes: [usize; 4]) -> Self {
+        assert!(axes[0] == 0 || self.ty.block_len() == 1);
+        Self { layout: self.layout.permuted(axes), ..*self }
+    }
+
+    pub fn transpose(&self) -> Self {
+        self.permute([1, 0, 2, 3])
     }
 
     /// All elements of a contiguous view.
-    pub fn flat(&self) -> Row {
-        self.reshaped([self.len(), 1, 1, 1]).row([0; 3])
+    pub fn flat(&self) -> Row<'a> {
+        self.reshaped([self.n_elements(), 1, 1, 1]).row([0; 3])
     }
 }
 
-/// Elements at equal distances.
+/// Elements of a [`View`] at equal distances.
 #[derive(Clone, Copy)]
-pub struct Row {
+pub struct Row<'a> {
     pub ty: ggml_type,
     pub len: usize,
     stride: usize,
     data: *mut u8,
+    memory: PhantomData<&'a [u8]>,
 }
 
-// SAFETY: as for `View`.
-unsafe impl Sync for Row {}
+// SAFETY: a row comes from a view, whose reads do not race. Each write is `unsafe`.
+unsafe impl Sync for Row<'_> {}
 
-impl Row {
+impl<'a> Row<'a> {
     /// The range must consist of whole blocks.
     #[inline]
     pub fn slice(self, range: Range<usize>) -> Self {
@@ -189,7 +214,7 @@ impl Row {
     }
 
     /// The bytes of a row without gaps.
-    pub fn bytes<'a>(self) -> &'a [u8] {
+    pub fn bytes(self) -> &'a [u8] {
         assert!(!self.has_gaps());
         // SAFETY: the row lies in its tensor, and is not written while it is read.
         unsafe { &*self.memory() }
@@ -197,25 +222,25 @@ impl Row {
 
     /// The elements where they lie, if they are an ordinary slice of `f32`.
     #[inline]
-    pub fn try_floats<'a>(self) -> Option<&'a [f32]> {
-        // SAFETY: as in `bytes`, and the pointer is aligned.
-        self.is_plain().then(|| unsafe { slice::from_raw_parts(self.data.cast(), self.len) })
+    pub fn try_floats(self) -> Option<&'a [f32]> {
+        // SAFETY: the row is aligned and lies in its tensor, and is not written while it is read.
+        self.is_f32_slice().then(|| unsafe { slice::from_raw_parts(self.data.cast(), self.len) })
     }
 
     #[inline]
-    fn is_plain(self) -> bool {
+    fn is_f32_slice(self) -> bool {
         self.ty == ggml_type::F32 && (self.stride == 4 || self.len == 1) && self.data.cast::<f32>().is_aligned()
     }
 
-    /// For operators that take nothing but plain `f32`.
+    /// For operators that take nothing but contiguous rows of `f32`.
     #[inline]
-    pub fn plain<'a>(self) -> &'a [f32] {
+    pub fn as_f32(self) -> &'a [f32] {
         self.try_floats().expect("the operand's rows must be f32 without gaps")
     }
 
     /// The values, in `spare` unless they can be read where they are.
     #[inline]
-    pub fn floats(self, spare: &mut [f32]) -> &[f32] {
+    pub fn floats(self, spare: &'a mut [f32]) -> &'a [f32] {
         self.try_floats().unwrap_or_else(|| {
             self.read(&mut spare[..self.len]);
             &spare[..self.len]
@@ -227,7 +252,9 @@ impl Row {
         if !self.has_gaps() {
             convert::to_floats(self.ty, self.bytes(), values);
         } else if self.ty == ggml_type::F32 {
-            values.iter_mut().enumerate().for_each(|(index, value)| *value = self.element(index));
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = self.element(index);
+            }
         } else {
             let len = self.ty.block_len();
             for (index, block) in values.chunks_exact_mut(len).enumerate() {
@@ -272,23 +299,23 @@ impl Row {
     /// Like [`Self::try_floats`], to write.
     ///
     /// # Safety
-    /// Nothing else may use the row during `'a`.
+    /// The row must be writable, and nothing else may use it while the slice is in use.
     #[inline]
-    pub unsafe fn try_floats_mut<'a>(self) -> Option<&'a mut [f32]> {
+    pub unsafe fn try_floats_mut(self) -> Option<&'a mut [f32]> {
         // SAFETY: the row lies in its tensor and is aligned, and the caller has it alone.
-        self.is_plain().then(|| unsafe { slice::from_raw_parts_mut(self.data.cast(), self.len) })
+        self.is_f32_slice().then(|| unsafe { slice::from_raw_parts_mut(self.data.cast(), self.len) })
     }
 
     /// # Safety
-    /// Nothing else may use the row during `'a`.
-    pub unsafe fn elements_mut<'a, T: Pod>(self) -> &'a mut [T] {
+    /// The row must be writable, and nothing else may use it while the slice is in use.
+    pub unsafe fn elements_mut<T: Pod>(self) -> &'a mut [T] {
         assert!(!self.has_gaps() && size_of::<T>() == self.ty.block_bytes());
         // SAFETY: the row lies in its tensor, and the caller has it alone.
         bytemuck::cast_slice_mut(unsafe { &mut *self.memory() })
     }
 
     /// # Safety
-    /// Nothing else may be using the row.
+    /// The row must be writable, and nothing else may be using it.
     pub unsafe fn write(self, values: &[f32]) {
         assert_eq!(values.len(), self.len);
         let len = self.ty.block_len();
@@ -312,8 +339,9 @@ impl Row {
     /// `spare`, which must be as long.
     ///
     /// # Safety
-    /// Nothing else may be using this row. If the types differ, it must not overlap the source.
-    pub unsafe fn assign(self, source: Self, spare: &mut [f32]) {
+    /// This row must be writable, and nothing else may be using it. If the types differ, it must not overlap the
+    /// source.
+    pub unsafe fn assign(self, source: Row, spare: &mut [f32]) {
         /// # Safety
         /// As for `assign`, of rows whose blocks have `N` bytes.
         unsafe fn one_by_one<const N: usize>(target: Row, source: Row) {
@@ -335,9 +363,11 @@ impl Row {
                 _ if !self.has_gaps() && !source.has_gaps() => self.data.copy_from(source.data, self.memory().len()),
                 2 => one_by_one::<2>(self, source),
                 4 => one_by_one::<4>(self, source),
-                size => (0..self.blocks()).for_each(|index| {
-                    self.data.add(index * self.stride).copy_from(source.data.add(index * source.stride), size);
-                }),
+                size => {
+                    for index in 0..self.blocks() {
+                        self.data.add(index * self.stride).copy_from(source.data.add(index * source.stride), size);
+                    }
+                }
             }
         }
     }

@@ -1,8 +1,9 @@
-//! Products of weights whose groups have integer scales, with tokens quantized to 8 bits a block at a time. A block
-//! is summed exactly in integers, so float arithmetic comes once in 256 weights.
+//! `mul_mat` of weights in super-blocks, whose groups have integer scales as in the K-quants, with activation rows
+//! quantized to int8 a block at a time. A block is summed exactly in integers, so float arithmetic comes once in 256
+//! weights.
 
-use super::integer::{self, groups, largest, round, scale_of};
-use super::{Product, Rounding, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
+use super::integer::{self, groups, max_abs, round, scale_of};
+use super::{MulMatKernels, Quantization, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, IntegerScales};
 use crate::panel::{self, Block, PANEL_ROWS};
 use crate::prefetch::Prefetch;
@@ -11,11 +12,11 @@ use crate::vectors::{SIGNED, Vectors, word_at};
 const BLOCK: usize = 256;
 const STEPS: usize = BLOCK / STEP;
 
-// A block of a token: its values, the `i16` sums of each 16 of them and of each 32, and their `f32` scale.
-const TOKEN_SUMS_OF_16: usize = BLOCK;
-const TOKEN_SUMS_OF_32: usize = TOKEN_SUMS_OF_16 + BLOCK / 8;
-const TOKEN_SCALE: usize = TOKEN_SUMS_OF_32 + BLOCK / 16;
-const TOKEN_BLOCK: usize = 320;
+// A block of an activation row: its values, the `i16` sums of each 16 of them and of each 32, and their `f32` scale.
+const ACTIVATION_SUMS_OF_16: usize = BLOCK;
+const ACTIVATION_SUMS_OF_32: usize = ACTIVATION_SUMS_OF_16 + BLOCK / 8;
+const ACTIVATION_SCALE: usize = ACTIVATION_SUMS_OF_32 + BLOCK / 16;
+const ACTIVATION_BLOCK: usize = 320;
 
 // A block of a tile: lines of one word for each row. Each step has eight lines of integers and a line for each group's
 // scale. Then come the *offsets*, and the factors of the scales and of the minimums.
@@ -40,47 +41,47 @@ const fn has_offsets<S: Vectors, A: Arithmetic>() -> bool {
     A::HAS_MINIMUM || if A::BOUND == SIGNED { S::SIGNED_BIAS != 0 } else { !S::PREFERS_SIGNED }
 }
 
-pub const fn product<S: Vectors, F: IntegerScales>() -> Product {
+pub const fn kernels<S: Vectors, F: IntegerScales>() -> MulMatKernels {
     assert!(F::LAYOUT.block_len == BLOCK);
     let bounds_pairs = integer::bounds_pairs::<S, F::Arithmetic>();
-    Product {
+    MulMatKernels {
         layout: F::LAYOUT,
-        token_step_bytes: TOKEN_BLOCK / STEPS,
+        activation_step_bytes: ACTIVATION_BLOCK / STEPS,
         tile_step_bytes: tile_block_bytes::<F::Arithmetic>() / STEPS,
-        rounding: Rounding { len: BLOCK, part_len: BLOCK, bounds_pairs },
-        token_form: 1 + bounds_pairs as u32,
+        quantization: Quantization { len: BLOCK, part_len: BLOCK, bounds_pairs },
+        activation_format: 1 + bounds_pairs as u32,
         prepare: if bounds_pairs { quantize::<S, true> } else { quantize::<S, false> },
-        pack: |rows, panel, ahead| {
+        pack: |rows, panel, prefetch| {
             S::enter(
                 #[inline(always)]
-                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, ahead),
+                move |s| panel::pack(s, F::LAYOUT, rows.bytes, rows.stride, panel, prefetch),
             )
         },
         multiply_panels: multiply_panels::<S, F>,
         multiply_rows: None,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
-        tokens_per_pass: S::INTEGER_TOKENS,
+        activations_per_pass: S::INT8_ACTIVATIONS,
         passes_per_tile: TILE_ROWS / (2 * S::LANES),
     }
 }
 
-fn quantize<S: Vectors, const BOUNDS_PAIRS: bool>(token: &[f32], prepared: &mut [u8]) {
+fn quantize<S: Vectors, const BOUNDS_PAIRS: bool>(activation: &[f32], prepared: &mut [u8]) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let token: &[u8] = bytemuck::cast_slice(token);
-            for (values, block) in token.chunks_exact(4 * BLOCK).zip(prepared.chunks_exact_mut(TOKEN_BLOCK)) {
-                let (scale, inverse) = scale_of(s, largest(s, values, BOUNDS_PAIRS), 127.0);
-                block[TOKEN_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
+            let activation: &[u8] = bytemuck::cast_slice(activation);
+            for (values, block) in activation.chunks_exact(4 * BLOCK).zip(prepared.chunks_exact_mut(ACTIVATION_BLOCK)) {
+                let (scale, inverse) = scale_of(s, max_abs(s, values, BOUNDS_PAIRS), 127.0);
+                block[ACTIVATION_SCALE..][..4].copy_from_slice(&scale.to_ne_bytes());
                 for step in 0..STEPS {
                     let mut sums = [0; 2];
                     for half in 0..2 {
                         let first = step * STEP + half * 16;
                         sums[half] = round(s, &values[4 * first..], inverse, &mut block[first..][..16]) as i16;
                     }
-                    block[TOKEN_SUMS_OF_16 + 4 * step..][..4].copy_from_slice(bytemuck::bytes_of(&sums));
-                    block[TOKEN_SUMS_OF_32 + 2 * step..][..2].copy_from_slice(&(sums[0] + sums[1]).to_ne_bytes());
+                    block[ACTIVATION_SUMS_OF_16 + 4 * step..][..4].copy_from_slice(bytemuck::bytes_of(&sums));
+                    block[ACTIVATION_SUMS_OF_32 + 2 * step..][..2].copy_from_slice(&(sums[0] + sums[1]).to_ne_bytes());
                 }
             }
         },
@@ -103,9 +104,10 @@ fn operands<S: Vectors, F: IntegerScales>(s: S, block: Block<S>, step: usize, co
 fn offsets<S: Vectors, F: IntegerScales>(s: S, block: Block<S>, word: usize) -> S::Int {
     let mut pair = [s.splat(0); 2];
     for half in 0..2 {
-        pair[half] = match F::Arithmetic::HAS_MINIMUM {
-            true => F::minimum(s, block, 2 * word + half),
-            false => s.mul(F::scale(s, block, 2 * word + half), s.splat(integer::bias::<S, F>().wrapping_neg() as u32)),
+        pair[half] = if F::Arithmetic::HAS_MINIMUM {
+            F::minimum(s, block, 2 * word + half)
+        } else {
+            s.mul(F::scale(s, block, 2 * word + half), s.splat(integer::bias::<S, F>().wrapping_neg() as u32))
         };
     }
     s.or(s.field(pair[0], 0, 16), s.shift_left(pair[1], 16))
@@ -117,28 +119,32 @@ fn factors<S: Vectors, F: IntegerScales>(s: S, block: Block<S>) -> [S::Float; 2]
     [F::scale_factor(s, block), s.mul_float(F::minimum_factor(s, block), s.splat_float(-1.0))]
 }
 
-/// Adds a block, whose scaled dot products sum to `dots`, to `total`. This is all of a product's float arithmetic.
+/// Adds a block, whose scaled dot products sum to `dots`, to `total`. This is all of the kernel's float arithmetic.
 #[inline(always)]
 fn finish<S: Vectors, A: Arithmetic>(
     s: S,
     dots: S::Int,
     offsets: impl Fn(usize) -> S::Int,
     [scale_factor, minimum_factor]: [S::Float; 2],
-    token: &[u8],
+    activation: &[u8],
     total: &mut [u8],
 ) {
     let mut shift = s.splat(0);
     if const { has_offsets::<S, A>() } {
-        let sums = &token[if A::GROUP == 16 { TOKEN_SUMS_OF_16 } else { TOKEN_SUMS_OF_32 }..];
+        let sums = &activation[if A::GROUP == 16 { ACTIVATION_SUMS_OF_16 } else { ACTIVATION_SUMS_OF_32 }..];
         for word in 0..offset_words::<A>() {
-            shift = s.add(shift, s.dot_shorts(offsets(word), s.splat(word_at(sums, 4 * word))));
+            shift = s.add(shift, s.dot_i16(offsets(word), s.splat(word_at(sums, 4 * word))));
         }
     }
-    let block = match A::HAS_MINIMUM {
-        true => s.mul_add(s.to_float(shift), minimum_factor, s.mul_float(s.to_float(dots), scale_factor)),
-        false => s.mul_float(s.to_float(s.add(dots, shift)), scale_factor),
+    let block = if A::HAS_MINIMUM {
+        s.mul_add(s.to_float(shift), minimum_factor, s.mul_float(s.to_float(dots), scale_factor))
+    } else {
+        s.mul_float(s.to_float(s.add(dots, shift)), scale_factor)
     };
-    s.store_float(s.mul_add(block, s.as_float(s.splat(word_at(token, TOKEN_SCALE))), s.load_float(total)), total);
+    s.store_float(
+        s.mul_add(block, s.as_float(s.splat(word_at(activation, ACTIVATION_SCALE))), s.load_float(total)),
+        total,
+    );
 }
 
 /// Runs `body` for each step of a block: in a loop, or with a copy of it for each.
@@ -155,7 +161,7 @@ fn for_each_step<F: IntegerScales>(mut body: impl FnMut(usize)) {
 
 /// Gives a panel's step one step of the prefetch, though each of its vectors passes over it.
 #[inline(always)]
-fn read_ahead<S: Vectors>(cursor: &mut Prefetch, step: usize) {
+fn advance_prefetch<S: Vectors>(cursor: &mut Prefetch, step: usize) {
     if step.is_multiple_of(PANEL_ROWS / S::LANES) {
         cursor.step();
     }
@@ -164,24 +170,27 @@ fn read_ahead<S: Vectors>(cursor: &mut Prefetch, step: usize) {
 fn multiply_panels<S: Vectors, F: IntegerScales>(
     panels: Strided,
     codebook: &Codebook,
-    token: &[u8],
+    activation: &[u8],
     sums: &mut [[f32; PANEL_ROWS]],
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let (mut cursor, block_bytes) = (*ahead, PANEL_ROWS * F::LAYOUT.block_bytes);
-            let (groups, quads) = (groups::<F::Arithmetic>(), F::Arithmetic::GROUP / 4);
-            for (index, token) in token.chunks_exact(TOKEN_BLOCK).enumerate() {
+            let mut cursor = *prefetch;
+            let block_bytes = PANEL_ROWS * F::LAYOUT.block_bytes;
+            let groups = groups::<F::Arithmetic>();
+            let quads = F::Arithmetic::GROUP / 4;
+            for (index, activation) in activation.chunks_exact(ACTIVATION_BLOCK).enumerate() {
                 for (panel, totals) in sums.iter_mut().enumerate() {
                     let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
                     for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
-                        let (block, mut dots) = (Block::new(s, bytes, v), [[s.splat(0)]]);
+                        let block = Block::new(s, bytes, v);
+                        let mut dots = [[s.splat(0)]];
                         for_each_step::<F>(
                             #[inline(always)]
                             |step| {
-                                read_ahead::<S>(&mut cursor, step);
+                                advance_prefetch::<S>(&mut cursor, step);
                                 let integers = operands::<S, F>(s, block, step, codebook);
                                 for group in 0..groups {
                                     let scale = s.scale_operand(F::scale(s, block, step * groups + group));
@@ -192,7 +201,7 @@ fn multiply_panels<S: Vectors, F: IntegerScales>(
                                         |quad, _| integers[group * quads + quad],
                                         #[inline(always)]
                                         |_| scale,
-                                        [&token[step * STEP + 4 * group * quads..]],
+                                        [&activation[step * STEP + 4 * group * quads..]],
                                         &mut dots,
                                     );
                                 }
@@ -204,13 +213,13 @@ fn multiply_panels<S: Vectors, F: IntegerScales>(
                             #[inline(always)]
                             |word| offsets::<S, F>(s, block, word),
                             factors::<S, F>(s, block),
-                            token,
+                            activation,
                             total,
                         );
                     }
                 }
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }
@@ -220,23 +229,25 @@ fn unpack<S: Vectors, F: IntegerScales>(
     codebook: &Codebook,
     tile: &mut [u8],
     half: usize,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut cursor = *ahead;
-            let (groups, step_bytes) = (groups::<F::Arithmetic>(), step_bytes::<F::Arithmetic>());
+            let mut cursor = *prefetch;
+            let groups = groups::<F::Arithmetic>();
+            let step_bytes = step_bytes::<F::Arithmetic>();
             let blocks = panel.chunks_exact(PANEL_ROWS * F::LAYOUT.block_bytes);
             for (bytes, tile) in blocks.zip(tile.chunks_exact_mut(tile_block_bytes::<F::Arithmetic>())) {
                 for v in 0..PANEL_ROWS / S::LANES {
-                    let (block, tile) = (Block::new(s, bytes, v), &mut tile[half % 2 * LINE / 2 + v * S::BYTES..]);
+                    let block = Block::new(s, bytes, v);
+                    let tile = &mut tile[half % 2 * LINE / 2 + v * S::BYTES..];
                     for_each_step::<F>(
                         #[inline(always)]
                         |step| {
-                            read_ahead::<S>(&mut cursor, step);
-                            let (integers, lines) =
-                                (operands::<S, F>(s, block, step, codebook), &mut tile[step * step_bytes..]);
+                            advance_prefetch::<S>(&mut cursor, step);
+                            let integers = operands::<S, F>(s, block, step, codebook);
+                            let lines = &mut tile[step * step_bytes..];
                             for quad in 0..8 {
                                 s.store(integers[quad], &mut lines[quad * LINE..]);
                             }
@@ -248,7 +259,8 @@ fn unpack<S: Vectors, F: IntegerScales>(
                             }
                         },
                     );
-                    let (rest, words) = (&mut tile[STEPS * step_bytes..], offset_words::<F::Arithmetic>());
+                    let rest = &mut tile[STEPS * step_bytes..];
+                    let words = offset_words::<F::Arithmetic>();
                     if const { has_offsets::<S, F::Arithmetic>() } {
                         for word in 0..words {
                             s.store(offsets::<S, F>(s, block, word), &mut rest[word * LINE..]);
@@ -260,43 +272,45 @@ fn unpack<S: Vectors, F: IntegerScales>(
                     }
                 }
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }
 
 fn multiply_tile<S: Vectors, A: Arithmetic>(
     tile: &[u8],
-    tokens: Strided,
+    activations: Strided,
     count: usize,
     sums: StridedMut,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
-    for_each_run!(first, T in count, S::INTEGER_TOKENS => {
-        let tokens = rows::<T>(tokens, first, tile.len() / tile_block_bytes::<A>() * TOKEN_BLOCK);
-        multiply_run::<S, A, T>(tile, tokens, &mut sums.bytes[first * sums.stride..], sums.stride, ahead)
+    for_each_run!(first, T in count, S::INT8_ACTIVATIONS => {
+        let activations = rows::<T>(activations, first, tile.len() / tile_block_bytes::<A>() * ACTIVATION_BLOCK);
+        multiply_run::<S, A, T>(tile, activations, &mut sums.bytes[first * sums.stride..], sums.stride, prefetch)
     });
 }
 
 #[inline(always)]
 fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
     tile: &[u8],
-    tokens: [&[u8]; T],
+    activations: [&[u8]; T],
     sums: &mut [u8],
     stride: usize,
-    ahead: &mut Prefetch,
+    prefetch: &mut Prefetch,
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let (mut cursor, quads) = (*ahead, A::GROUP / 4);
+            let mut cursor = *prefetch;
+            let quads = A::GROUP / 4;
             for (index, lines) in tile.chunks_exact(tile_block_bytes::<A>()).enumerate() {
-                let mut blocks = [&[0; TOKEN_BLOCK]; T];
+                let mut blocks = [&[0; ACTIVATION_BLOCK]; T];
                 for t in 0..T {
-                    blocks[t] = &tokens[t].as_chunks().0[index];
+                    blocks[t] = &activations[t].as_chunks().0[index];
                 }
                 for pair in 0..LINE / (2 * S::BYTES) {
-                    let (column, mut dots) = (2 * pair * S::BYTES, [[s.splat(0); 2]; T]);
+                    let column = 2 * pair * S::BYTES;
+                    let mut dots = [[s.splat(0); 2]; T];
                     let mut rest = &lines[column..];
                     for step in 0..STEPS {
                         cursor.step();
@@ -332,7 +346,7 @@ fn multiply_run<S: Vectors, A: Arithmetic, const T: usize>(
                     });
                 }
             }
-            *ahead = cursor;
+            *prefetch = cursor;
         },
     )
 }
