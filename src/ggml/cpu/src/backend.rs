@@ -43,8 +43,8 @@ pub unsafe fn compute(executor: &mut Executor, graph: Graph, plan: &ggml_cplan) 
             None => Ok(false),
         };
         let pool = pool(plan.threadpool);
-        let threads = plan.n_threads.max(1) as usize;
-        executor.run(graph, &Settings { threads, pool, use_ref: plan.use_ref, should_abort })
+        let n_threads = plan.n_threads.max(1) as usize;
+        executor.run(graph, &Settings { n_threads, pool, use_ref: plan.use_ref, should_abort })
     }
 }
 
@@ -91,8 +91,8 @@ fn change(backend: Backend, change: impl FnOnce(&mut ggml_cplan)) {
     change(&mut cpu.plan());
 }
 
-pub extern "C" fn set_n_threads(backend: Backend, threads: c_int) {
-    change(backend, |plan| plan.n_threads = threads);
+pub extern "C" fn set_n_threads(backend: Backend, n_threads: c_int) {
+    change(backend, |plan| plan.n_threads = n_threads);
 }
 
 pub extern "C" fn set_use_ref(backend: Backend, use_ref: bool) {

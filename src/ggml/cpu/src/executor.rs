@@ -18,7 +18,7 @@ use crate::{attention, repack};
 const MAX_PLANS: usize = 256;
 
 pub struct Settings<'a> {
-    pub threads: usize,
+    pub n_threads: usize,
     /// Threads to use in place of the executor's own.
     pub pool: Option<&'a ThreadPool>,
     /// Compute each node by itself, with the plain twins of the fast kernels.
@@ -59,7 +59,7 @@ impl Executor {
                 self.plans.len() - 1
             }
         };
-        let workers = settings.pool.unwrap_or(&self.pool).workers(settings.threads);
+        let workers = settings.pool.unwrap_or(&self.pool).workers(settings.n_threads);
         for step in &self.plans[index].steps {
             // SAFETY: the caller has promised host memory that no other thread changes, the earlier steps have computed
             // the operands, and the plan has checked what fusing demands.

@@ -186,7 +186,7 @@ impl<'a> Attention<'a> {
             |size: &usize| [&self.keys, &self.values].iter().all(|kv| (n_head / kv.ne[2]).is_multiple_of(*size));
         let group_size = (1..=n_head).rev().find(shares_a_kv_head).unwrap_or(1);
         let n_groups = n_head / group_size * n_seqs;
-        let wanted_items = 4 * workers.threads();
+        let wanted_items = 4 * workers.n_threads();
         let n_runs = wanted_items.div_ceil(n_groups).min(n_tokens * group_size / FEW_QUERIES);
         let n_runs = n_runs.max((n_tokens * group_size).div_ceil(MAX_QUERIES)).clamp(1, n_tokens);
         // Runs of tokens come innermost, so that each thread's share has early and late ones: causal masks make

@@ -22,12 +22,12 @@ fn by_heads(ty: ggml_type, bytes: &[u8], len: usize, n_head: usize) -> View<'_> 
     View::of_bytes(Layout { ty, ne, nb: [ty.block_bytes(), row * n_head, row, 0] }, bytes)
 }
 
-fn run(attention: &Attention, kernels: &Kernels, threads: usize, use_ref: bool) -> Vec<f32> {
+fn run(attention: &Attention, kernels: &Kernels, n_threads: usize, use_ref: bool) -> Vec<f32> {
     let len = attention.values.ne[0];
     let mut values = vec![f32::NAN; len * attention.queries.ne[1] * N_HEAD];
-    let pool = ThreadPool::new(PoolConfig::exactly(threads));
+    let pool = ThreadPool::new(PoolConfig::exactly(n_threads));
     let output = Output::from_slice(&mut values, len);
-    let workers = pool.workers(threads);
+    let workers = pool.workers(n_threads);
     if use_ref {
         plain::attend(attention, kernels, output, &workers)
     } else {
@@ -82,11 +82,11 @@ fn attention_agrees_with_its_plain_twin_in_any_batch() {
             for (expected, actual) in expected.iter().zip(&together) {
                 assert!((expected - actual).abs() < 1e-5, "{name}: {actual}, not {expected}");
             }
-            for (first, count, threads) in [(0, 1, 1), (69, 1, 3), (11, 9, 2), (0, 70, 4)] {
+            for (first, count, n_threads) in [(0, 1, 1), (69, 1, 3), (11, 9, 2), (0, 70, 4)] {
                 let [queries, mask] = [whole.queries, whole.mask.unwrap()]
                     .map(|view| view.part([0, first, 0, 0], [view.ne[0], count, view.ne[2], 1]));
                 let part = Attention { queries, mask: Some(mask), ..whole };
-                let actual = run(&part, &isa.kernels, threads, false);
+                let actual = run(&part, &isa.kernels, n_threads, false);
                 assert_eq!(actual, together[first * N_HEAD * head_dim_v..][..actual.len()], "{name}: {count} tokens");
             }
         }

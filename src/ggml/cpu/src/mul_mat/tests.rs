@@ -28,13 +28,13 @@ impl Operands for Dense<'_> {
     }
 }
 
-fn mul_mat(weights: Weights, activations: &[f32], threads: usize, use_ref: bool) -> Vec<f32> {
+fn mul_mat(weights: Weights, activations: &[f32], n_threads: usize, use_ref: bool) -> Vec<f32> {
     let n_activations = activations.len() / weights.len;
     let results = Mutex::new(vec![f32::NAN; n_activations * weights.rows]);
     let operands = Dense { activations, len: weights.len, rows: weights.rows, results };
-    let pool = ThreadPool::new(PoolConfig::exactly(threads));
+    let pool = ThreadPool::new(PoolConfig::exactly(n_threads));
     let parts = [Part { weights, gates: None, is_exact: false, activations: 0..n_activations }];
-    let workers = pool.workers(threads);
+    let workers = pool.workers(n_threads);
     if use_ref {
         plain::multiply(&parts, &operands, &workers)
     } else {

@@ -18,7 +18,7 @@ pub fn call(node: &Node) {
     let tensor = node.tensor;
     // SAFETY: any function pointer, and its absence, can be read as an address.
     let wanted = unsafe { tensor.custom_params::<*const c_void>() }.n_tasks;
-    let tasks = usize::try_from(wanted).map_or(usize::MAX, |wanted| wanted.max(1)).min(node.workers.threads());
+    let tasks = usize::try_from(wanted).map_or(usize::MAX, |wanted| wanted.max(1)).min(node.workers.n_threads());
     // Nothing is known of the cost, so every task is worth a thread.
     node.workers.for_each(tasks, 1_000_000, |range, _| {
         let [a, b, c, ..] = tensor.src_slots().map(Tensor::ptr_or_null);

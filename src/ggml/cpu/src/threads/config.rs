@@ -26,7 +26,7 @@ pub fn distribute_over_nodes(nodes: Vec<Vec<usize>>) {
 pub struct PoolConfig {
     /// What the pool's owner asked for, which may be more than it gets.
     pub requested_threads: usize,
-    threads: usize,
+    n_threads: usize,
     /// Whether there may be more threads than CPUs.
     oversubscribes: bool,
     /// Empty if the workers inherit the affinity of the thread that starts them.
@@ -48,10 +48,10 @@ impl From<&ggml_threadpool_params> for PoolConfig {
         let mask: Vec<_> = (0..GGML_MAX_N_THREADS).filter(|&cpu| params.cpumask[cpu]).collect();
         let cpus = scheduling::permitted(mask);
         let requested_threads = params.n_threads.max(1) as usize;
-        let threads = requested_threads.min(*MAX_THREADS);
+        let n_threads = requested_threads.min(*MAX_THREADS);
         Self {
             requested_threads,
-            threads: if cpus.is_empty() { threads } else { threads.min(cpus.len()) },
+            n_threads: if cpus.is_empty() { n_threads } else { n_threads.min(cpus.len()) },
             oversubscribes: false,
             cpus,
             strict_cpu: params.strict_cpu,
@@ -63,18 +63,18 @@ impl From<&ggml_threadpool_params> for PoolConfig {
 
 impl PoolConfig {
     /// This many threads, however few CPUs there are.
-    pub fn exactly(threads: usize) -> Self {
-        Self { threads, oversubscribes: true, ..Self::from(&ggml_threadpool_params::new(threads as i32)) }
+    pub fn exactly(n_threads: usize) -> Self {
+        Self { n_threads, oversubscribes: true, ..Self::from(&ggml_threadpool_params::new(n_threads as i32)) }
     }
 
-    pub fn threads(&self) -> usize {
-        self.threads
+    pub fn n_threads(&self) -> usize {
+        self.n_threads
     }
 
     /// How many of the pool's threads would have a CPU of their own, if the calling thread started them now.
     pub(super) fn threads_from_here(&self) -> usize {
         if self.oversubscribes || !self.cpus.is_empty() {
-            return self.threads;
+            return self.n_threads;
         }
         let nodes = NUMA_NODES.get().filter(|nodes| !nodes.is_empty());
         let n_cpus = match (nodes, scheduling::openmp_cpus()) {
@@ -82,7 +82,7 @@ impl PoolConfig {
             (None, []) => scheduling::n_inherited_cpus(),
             (None, openmp_cpus) => openmp_cpus.len(),
         };
-        n_cpus.clamp(1, self.threads)
+        n_cpus.clamp(1, self.n_threads)
     }
 
     /// Gives the calling thread the affinity and priority of the pool's thread number `index`. What the system refuses

@@ -67,15 +67,15 @@ impl ThreadPool {
         self.lock().worker_threads.get_mut().pause();
     }
 
-    /// Takes the pool for at most `threads` threads, the caller's included.
-    pub fn workers(&self, threads: usize) -> Workers<'_> {
+    /// Takes the pool for at most `n_threads` threads, the caller's included.
+    pub fn workers(&self, n_threads: usize) -> Workers<'_> {
         let mut state = self.lock();
         state.worker_threads.get_mut().replace_after_fork();
-        if threads.min(self.config.threads()) > state.usable_threads {
+        if n_threads.min(self.config.n_threads()) > state.usable_threads {
             state.usable_threads = state.usable_threads.max(self.config.threads_from_here());
         }
-        let threads = threads.clamp(1, state.usable_threads);
-        Workers { state, threads }
+        let n_threads = n_threads.clamp(1, state.usable_threads);
+        Workers { state, n_threads }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -87,13 +87,13 @@ impl ThreadPool {
 /// A pool while one caller has it.
 pub struct Workers<'a> {
     state: MutexGuard<'a, State>,
-    threads: usize,
+    n_threads: usize,
 }
 
 impl Workers<'_> {
     /// The most threads that a loop runs on.
-    pub fn threads(&self) -> usize {
-        self.threads
+    pub fn n_threads(&self) -> usize {
+        self.n_threads
     }
 
     /// Calls `task` with ranges that cover `0..count` once, and the scratch memory of the thread that it runs on.
@@ -122,10 +122,10 @@ impl Workers<'_> {
 
     fn run(&self, count: usize, nanos_per_item: usize, task: worker::Task) {
         let own_scratch = &mut *self.state.own_scratch.borrow_mut();
-        let threads = self.threads.min(count).min(count.saturating_mul(nanos_per_item) / MIN_NANOS_PER_THREAD);
-        if threads > 1 {
+        let n_threads = self.n_threads.min(count).min(count.saturating_mul(nanos_per_item) / MIN_NANOS_PER_THREAD);
+        if n_threads > 1 {
             self.state.worker_threads.borrow_mut().run(
-                threads,
+                n_threads,
                 count,
                 MIN_NANOS_PER_CLAIM.div_ceil(nanos_per_item),
                 task,
@@ -152,9 +152,9 @@ mod tests {
     #[test]
     fn every_item_is_done_once() {
         let pool = ThreadPool::new(PoolConfig::exactly(5));
-        for (threads, count) in (1..=5).flat_map(|threads| [0, 1, 2, 7, 1000].map(|count| (threads, count))) {
+        for (n_threads, count) in (1..=5).flat_map(|n_threads| [0, 1, 2, 7, 1000].map(|count| (n_threads, count))) {
             let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-            let workers = pool.workers(threads);
+            let workers = pool.workers(n_threads);
             for _ in 0..20 {
                 workers.for_each(count, 100_000, |items, _| {
                     for visits in visits[items].iter() {
@@ -162,7 +162,7 @@ mod tests {
                     }
                 });
             }
-            assert!(visits.into_iter().all(|visits| visits.into_inner() == 20), "{count} items, {threads} threads");
+            assert!(visits.into_iter().all(|visits| visits.into_inner() == 20), "{count} items, {n_threads} threads");
         }
     }
 

@@ -46,7 +46,7 @@ struct Worker {
 
 struct Job<'a> {
     task: Task<'a>,
-    threads: usize,
+    n_threads: usize,
     min_claim: usize,
     failure: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -70,7 +70,7 @@ struct Shared {
 pub struct WorkerThreads {
     shared: Arc<Shared>,
     /// The threads of workers 1 and up. Worker 0 is the caller.
-    threads: Vec<JoinHandle<()>>,
+    handles: Vec<JoinHandle<()>>,
     n_loops: u64,
     pid: u32,
 }
@@ -81,10 +81,10 @@ impl WorkerThreads {
             current: Padded::default(),
             is_paused: AtomicBool::new(false),
             shutdown: AtomicBool::new(false),
-            workers: (0..config.threads()).map(|_| Worker::default()).collect(),
+            workers: (0..config.n_threads()).map(|_| Worker::default()).collect(),
             config,
         };
-        Self { shared: Arc::new(shared), threads: Vec::new(), n_loops: 0, pid: process::id() }
+        Self { shared: Arc::new(shared), handles: Vec::new(), n_loops: 0, pid: process::id() }
     }
 
     /// A forked child has none of its parent's threads.
@@ -98,30 +98,30 @@ impl WorkerThreads {
         self.shared.is_paused.store(true, Relaxed);
     }
 
-    pub fn run(&mut self, threads: usize, count: usize, min_claim: usize, task: Task, scratch: &mut Scratch) {
-        self.spawn(threads);
+    pub fn run(&mut self, n_threads: usize, count: usize, min_claim: usize, task: Task, scratch: &mut Scratch) {
+        self.spawn(n_threads);
         let shared = &*self.shared;
-        let workers = &shared.workers[..threads];
+        let workers = &shared.workers[..n_threads];
         for (index, worker) in workers.iter().enumerate() {
             let Share { next, end } = &worker.share.0;
-            next.store(count * index / threads, Relaxed);
-            end.store(count * (index + 1) / threads, Relaxed);
+            next.store(count * index / n_threads, Relaxed);
+            end.store(count * (index + 1) / n_threads, Relaxed);
         }
         if shared.is_paused.load(Relaxed) {
             shared.is_paused.store(false, Relaxed);
         }
-        let job = Job { task, threads, min_claim, failure: Mutex::new(None) };
+        let job = Job { task, n_threads, min_claim, failure: Mutex::new(None) };
         let CurrentLoop { id: loop_id, job: job_address } = &shared.current.0;
         self.n_loops += 1;
         job_address.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        loop_id.store(self.n_loops << THREAD_BITS | threads as u64, SeqCst);
-        for (worker, thread) in workers[1..].iter().zip(&self.threads) {
+        loop_id.store(self.n_loops << THREAD_BITS | n_threads as u64, SeqCst);
+        for (worker, thread) in workers[1..].iter().zip(&self.handles) {
             if worker.is_parked.0.load(SeqCst) && worker.is_parked.0.swap(false, SeqCst) {
                 thread.thread().unpark();
             }
         }
 
-        shared.work(&job, 0, threads, scratch);
+        shared.work(&job, 0, n_threads, scratch);
 
         // A worker says that it is busy and then checks the loop's id, and this side does the reverse: either it
         // sees the loop closed, or it is waited for. So nobody touches `job` once this returns.
@@ -137,31 +137,31 @@ impl WorkerThreads {
     }
 
     /// If the system refuses a thread, the others take its share.
-    fn spawn(&mut self, threads: usize) {
-        for index in self.threads.len() + 1..threads {
+    fn spawn(&mut self, n_threads: usize) {
+        for index in self.handles.len() + 1..n_threads {
             let shared = Arc::clone(&self.shared);
             let Ok(thread) =
                 thread::Builder::new().name(format!("ggml-{index}")).spawn(move || shared.worker_main(index))
             else {
                 return;
             };
-            self.threads.push(thread);
+            self.handles.push(thread);
         }
     }
 }
 
 impl Drop for WorkerThreads {
     fn drop(&mut self) {
-        let threads = mem::take(&mut self.threads);
+        let handles = mem::take(&mut self.handles);
         if self.pid != process::id() {
-            return mem::forget(threads);
+            return mem::forget(handles);
         }
         self.shared.shutdown.store(true, SeqCst);
         self.pause();
-        for thread in threads.iter() {
+        for thread in &handles {
             thread.thread().unpark();
         }
-        for thread in threads {
+        for thread in handles {
             let _ = thread.join();
         }
     }
@@ -180,7 +180,7 @@ impl Shared {
                 // SAFETY: the loop was still open after this worker became busy, so `WorkerThreads::run` keeps its job
                 // alive until the worker is free again.
                 let job = unsafe { &*job_address.load(Acquire).cast::<Job>() };
-                self.work(job, index, job.threads.min(1 + NEIGHBOURS), &mut scratch);
+                self.work(job, index, job.n_threads.min(1 + NEIGHBOURS), &mut scratch);
             }
             is_busy.store(false, Release);
             done = id;
@@ -221,7 +221,7 @@ impl Shared {
     /// Does what is left of `shares` shares, from this worker's own on.
     fn work(&self, job: &Job, index: usize, shares: usize, scratch: &mut Scratch) {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for owner in (index..index + shares).map(|owner| owner % job.threads) {
+            for owner in (index..index + shares).map(|owner| owner % job.n_threads) {
                 let Share { next, end } = &self.workers[owner].share.0;
                 let end = end.load(Relaxed);
                 let claim_end = |start: usize| end.min(start + job.min_claim.max((end - start) / 4));
