@@ -51,7 +51,7 @@ static void control_vectors() {
     expect_recorded(RECORDED, "vectors on two layers", decode(context, {{0, 0, 8}}));
     CHECK(llama_set_adapter_cvec(context.get(), vectors.data(), vectors.size(), WIDTH, 2, 2) == 0);
     expect_recorded(RECORDED, "a vector on one layer", decode(context, {{1, 0, 8}}));
-    CHECK(llama_set_adapter_cvec(context.get(), vectors.data(), vectors.size(), WIDTH / 2, 1, 2) == -1 && logged("width"));
+    CHECK(llama_set_adapter_cvec(context.get(), vectors.data(), vectors.size(), WIDTH / 2, 1, 2) == -1 && logged("n_embd"));
     CHECK(llama_set_adapter_cvec(context.get(), nullptr, 0, 0, 0, 0) == 0 && decode(context, {{2, 0, 8}}) == plain);
 }
 

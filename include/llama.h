@@ -23,11 +23,11 @@ extern "C" {
 // The largest `llama_rope_scaling_type`.
 #define LLAMA_ROPE_SCALING_TYPE_MAX_VALUE 3
 
-// The most sequence breakers that `llama_sampler_init_dry` uses.
-#define LLAMA_DRY_MAX_SEQ_BREAKERS 64
-
 // As a seed, asks for a random one.
 #define LLAMA_DEFAULT_SEED 0xffffffffu
+
+// The most sequence breakers that `llama_sampler_init_dry` uses.
+#define LLAMA_DRY_MAX_SEQ_BREAKERS 64
 
 // The start of a LoRA file from before GGUF.
 #define LLAMA_FILE_MAGIC_GGLA 0x67676c61u
@@ -48,7 +48,7 @@ extern "C" {
 
 #define LLAMA_STATE_SEQ_FLAGS_NONE 0
 
-// Only what cannot be had again by removing later tokens: windows and recurrent states.
+// Only what cannot be had again by removing later tokens: the SWA cache and recurrent states.
 #define LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY 1
 
 // An older name for `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`.
@@ -59,20 +59,20 @@ extern "C" {
 
 // What to do with a batch.
 enum llama_process_type {
-    // Read it all at once, with every entry seeing its whole sequence. Only a decoder's cross-attention remembers it.
+    // Read it all at once, with every token seeing its whole sequence. Nothing is kept but what a decoder's cross-attention reads.
     LLAMA_PROCESS_TYPE_ENCODE,
-    // Continue its sequences in the context's memory.
+    // Continue its sequences in the KV cache.
     LLAMA_PROCESS_TYPE_DECODE,
 };
 
 // Which part of a model a context runs.
 enum llama_context_type {
     LLAMA_CONTEXT_TYPE_DEFAULT = 0,
-    // The layers that predict further tokens.
+    // The MTP (NextN) layers, which predict further tokens.
     LLAMA_CONTEXT_TYPE_MTP = 1,
 };
 
-// How positions are stretched beyond the context that a model was trained on.
+// How RoPE is scaled beyond the context size that a model was trained with.
 enum llama_rope_scaling_type {
     // As the model says.
     LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED = -1,
@@ -82,11 +82,11 @@ enum llama_rope_scaling_type {
     LLAMA_ROPE_SCALING_TYPE_LONGROPE = 3,
 };
 
-// How the embeddings of a sequence's tokens become one.
+// How the embeddings of a sequence's tokens are pooled into one.
 enum llama_pooling_type {
     // As the model says.
     LLAMA_POOLING_TYPE_UNSPECIFIED = -1,
-    // They do not: each token keeps its own.
+    // They are not: each token keeps its own.
     LLAMA_POOLING_TYPE_NONE = 0,
     LLAMA_POOLING_TYPE_MEAN = 1,
     // The first token's.
@@ -96,7 +96,7 @@ enum llama_pooling_type {
     LLAMA_POOLING_TYPE_RANK = 4,
 };
 
-// Whether a token sees only those before it.
+// Whether attention is causal: whether a token sees only those before it.
 enum llama_attention_type {
     // As the model says.
     LLAMA_ATTENTION_TYPE_UNSPECIFIED = -1,
@@ -104,7 +104,7 @@ enum llama_attention_type {
     LLAMA_ATTENTION_TYPE_NON_CAUSAL = 1,
 };
 
-// Whether attention is one fused node. Only then are logits the same whatever the batch.
+// Whether to use flash attention. Only then are logits the same whatever the batch.
 enum llama_flash_attn_type {
     // If every device that has a layer supports it.
     LLAMA_FLASH_ATTN_TYPE_AUTO = -1,
@@ -122,15 +122,15 @@ enum llama_dflash_variant {
     LLAMA_DFLASH_VARIANT_LILICORR = 3,
 };
 
-// How a model is spread over several devices.
+// How a model is split over several devices.
 enum llama_split_mode {
     // It is not: `main_gpu` has it.
     LLAMA_SPLIT_MODE_NONE = 0,
-    // Each device has some of the layers, with their caches.
+    // Each device has some of the layers, with their KV cache.
     LLAMA_SPLIT_MODE_LAYER = 1,
-    // As `LAYER`, and the rows of each matrix are spread too if the back end can.
+    // As `LAYER`, and the rows of each matrix are split too if the backend can.
     LLAMA_SPLIT_MODE_ROW = 2,
-    // Every device holds a slice of every layer, and all work on each token.
+    // Tensor parallelism: every device holds a shard of every layer, and all work on each token.
     LLAMA_SPLIT_MODE_TENSOR = 3,
 };
 
@@ -181,7 +181,7 @@ enum llama_model_meta_key {
     LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_ETA,
 };
 
-// Which elements of a head turn together. The values are those of `GGML_ROPE_TYPE_*`.
+// Which elements of a head RoPE rotates together. The values are those of `GGML_ROPE_TYPE_*`.
 enum llama_rope_type {
     LLAMA_ROPE_TYPE_NONE = -1,
     LLAMA_ROPE_TYPE_NORM = 0,
@@ -284,17 +284,17 @@ enum llama_token_type {
     LLAMA_TOKEN_TYPE_BYTE,
 };
 
-// A low-rank change to a model's matrices. The model frees it, unless the caller does so first.
+// A LoRA adapter. Its model frees it, unless the caller does so first.
 struct llama_adapter_lora;
 
 // Tokens and embeddings, each with its sequences and position. It is for one thread at a time.
 struct llama_batch_ext;
 
-// A model at work: its memory of some sequences, and the results of its last batch.
+// The KV cache or recurrent state of some sequences, and the results of the last batch.
 // Calls from several threads take turns.
 struct llama_context;
 
-// A context's memory of its sequences.
+// A context's KV cache and recurrent states.
 struct llama_memory_i;
 
 // A model's weights and vocabulary. Any number of threads and contexts may share one.
@@ -306,26 +306,26 @@ struct llama_vocab;
 // A token's number in the vocabulary.
 typedef int32_t llama_token;
 
-// A token's place in its sequence, from 0.
+// A token's position in its sequence, from 0.
 typedef int32_t llama_pos;
 
 // A sequence's number in its context, from 0.
 typedef int32_t llama_seq_id;
 
-// Arrays with an element for each of `n_tokens` entries. `llama_batch_ext` can do all this and more.
+// Arrays with an element for each of `n_tokens` tokens. `llama_batch_ext` can do all this and more.
 struct llama_batch {
     int32_t n_tokens;
-    // NULL if the entries are embeddings.
+    // NULL if the batch holds embeddings.
     llama_token *token;
-    // A row of `llama_model_n_embd_inp` for each entry, or NULL.
+    // A row of `llama_model_n_embd_inp` for each token, or NULL.
     float *embd;
-    // With NULL, each entry follows its sequence. Embeddings under M-RoPE have four such arrays, one after another.
+    // With NULL, each token follows its sequence. Embeddings under M-RoPE have four such arrays, one after another.
     llama_pos *pos;
-    // How many sequences each entry is in. NULL stands for one.
+    // How many sequences each token is in. NULL stands for one.
     int32_t *n_seq_id;
     // Which those are. NULL stands for sequence 0.
     llama_seq_id **seq_id;
-    // Whether each entry is an output. With NULL, the last is.
+    // Whether each token is an output. With NULL, the last is.
     int8_t *logits;
 };
 
@@ -384,7 +384,7 @@ struct llama_sampler_i {
     struct llama_sampler *(*clone)(const struct llama_sampler *smpl);
     // Frees the context only.
     void (*free)(struct llama_sampler *smpl);
-    // Says whether the sampler can run in a graph on this kind of memory, with so many outputs of one sequence.
+    // Says whether the sampler can run on the backend of this buffer type, with so many outputs of one sequence.
     bool (*backend_init)(struct llama_sampler *smpl, ggml_backend_buffer_type_t buft, uint32_t n_outputs_max_per_seq);
     // Adds nodes that take note of the selected token.
     void (*backend_accept)(struct llama_sampler *smpl,
@@ -413,7 +413,7 @@ struct llama_sampler {
     llama_sampler_context_t ctx;
 };
 
-// A chain for one sequence.
+// A backend sampler chain for one sequence.
 struct llama_sampler_seq_config {
     llama_seq_id seq_id;
     struct llama_sampler *sampler;
@@ -421,23 +421,23 @@ struct llama_sampler_seq_config {
 
 // Start from `llama_context_default_params`.
 struct llama_context_params {
-    // The tokens to remember, of all sequences together. 0 stands for what the model was trained on.
+    // The context size: how many tokens the KV cache can hold, over all sequences. 0 stands for the model's.
     uint32_t n_ctx;
-    // The most entries that a batch may have.
+    // The logical batch size: the most tokens that one call can decode.
     uint32_t n_batch;
-    // The most entries that are computed at once.
+    // The physical batch size: the most tokens in one ubatch, which is computed as one graph.
     uint32_t n_ubatch;
-    // The sequences that batches may name.
+    // The number of sequences. Every `seq_id` is below it.
     uint32_t n_seq_max;
     // How many tokens a recurrent state should be able to roll back by.
     uint32_t n_rs_seq;
-    // The outputs of a micro-batch to set memory aside for. 0 stands for `n_batch`.
+    // The outputs of a ubatch to set memory aside for. 0 stands for `n_batch`.
     uint32_t n_outputs_max;
-    // The most outputs that a sequence with a sampler may have in a batch. 0 stands for `n_outputs_max`.
+    // The most outputs that a sequence with a backend sampler may have in a batch. 0 stands for `n_outputs_max`.
     uint32_t n_outputs_max_per_seq;
-    // The CPU's threads for a batch of one entry.
+    // The CPU's threads for generation: a batch of one token.
     int32_t n_threads;
-    // The CPU's threads for a larger batch.
+    // The CPU's threads for prefill: any larger batch.
     int32_t n_threads_batch;
     enum llama_context_type ctx_type;
     enum llama_rope_scaling_type rope_scaling_type;
@@ -452,15 +452,15 @@ struct llama_context_params {
     float yarn_attn_factor;
     float yarn_beta_fast;
     float yarn_beta_slow;
-    // The context before it was stretched. 0 stands for the model's.
+    // The context size before YaRN scaled it. 0 stands for the model's.
     uint32_t yarn_orig_ctx;
-    // Is shown each node of each graph.
+    // The eval callback, which is shown each node of each graph.
     ggml_backend_sched_eval_callback cb_eval;
     void *cb_eval_user_data;
-    // The types that keys and values are cached in. Quantized values need flash attention.
+    // The types of the KV cache's keys and values. Quantized values need flash attention.
     enum ggml_type type_k;
     enum ggml_type type_v;
-    // The bytes, on all devices together, for the most used of the experts that lie in host memory. 0 for none.
+    // The size of the MoE cache: bytes, on all devices together, for the most used of the experts in host memory. 0 for none.
     size_t moe_cache_size;
     // The share of that cache's misses that the CPU computes once it is full, from 0 to 1. The rest are uploaded.
     float moe_cache_cpu_share;
@@ -469,20 +469,20 @@ struct llama_context_params {
     void *abort_callback_data;
     // Gives embeddings. Without pooling there are logits too.
     bool embeddings;
-    // Keeps each layer's cache on that layer's device.
+    // Keeps each layer's KV cache on that layer's device.
     bool offload_kqv;
     // Counts tokens, but takes no times.
     bool no_perf;
     // Lets a device fetch weights from the host when a batch is large enough to repay it.
     bool op_offload;
-    // Lets layers with a window remember as much as the others, so that any part of a sequence can be removed.
+    // Gives SWA layers a full-size KV cache, so that any part of a sequence can be removed.
     bool swa_full;
-    // Lets all sequences share the `n_ctx` tokens, and a common prefix. Otherwise each has an equal part.
+    // Lets all sequences share the `n_ctx` cells of the KV cache, and a common prefix. Otherwise each has an equal part.
     bool kv_unified;
-    // Chains to run inside the graph, which must outlast the context's batches.
+    // Backend samplers: chains to run inside the graph, which must outlast the context's batches.
     struct llama_sampler_seq_config *samplers;
     size_t n_samplers;
-    // The context that a draft model's context works for. Other models ignore it.
+    // For a draft model: its target's context. Other models ignore it.
     struct llama_context *ctx_other;
 };
 
@@ -492,14 +492,14 @@ struct llama_perf_context_data {
     double t_start_ms;
     // From the start of the model's load to the first results.
     double t_load_ms;
-    // In batches of several entries.
+    // In prefill: batches of several tokens.
     double t_p_eval_ms;
-    // In batches of one.
+    // In generation: batches of one token.
     double t_eval_ms;
-    // The entries in those two kinds of batch. Each is at least 1, so that it can be divided by.
+    // The tokens in those two kinds of batch. Each is at least 1, so that it can be divided by.
     int32_t n_p_eval;
     int32_t n_eval;
-    // Micro-batches that needed no new graph.
+    // The ubatches that reused a graph.
     int32_t n_reused;
     // Graphs whose memory had to be planned anew: of the size of the one before, and of another.
     int32_t n_reallocs_same;
@@ -509,7 +509,7 @@ struct llama_perf_context_data {
 // A context owns its memory. NULL stands for one that is always empty.
 typedef struct llama_memory_i *llama_memory_t;
 
-// Puts the tensors whose names contain a match of an ECMAScript regular expression in one kind of memory.
+// Puts the tensors whose names contain a match of an ECMAScript regular expression in a buffer type.
 struct llama_model_tensor_buft_override {
     const char *pattern;
     ggml_backend_buffer_type_t buft;
@@ -560,14 +560,14 @@ struct llama_model_params {
     bool no_host;
     // Allocates nothing. Contexts can then say how much memory they would take, and cannot compute.
     bool no_alloc;
-    // Loads the layers that predict further tokens, where an architecture has them.
+    // Loads the MTP (NextN) layers, where an architecture has them.
     bool load_mtp;
 };
 
 // Fills one tensor of a model that has no file, as with `ggml_backend_tensor_set`.
 typedef void (*llama_model_set_tensor_data_t)(struct ggml_tensor *tensor, void *userdata);
 
-// How much an error costs in each column of each matrix of one tensor. A list ends with a NULL name.
+// An importance matrix: how much an error costs in each column of each matrix of one tensor. A list ends with a NULL name.
 struct llama_model_imatrix_data {
     const char *name;
     const float *data;
@@ -692,10 +692,10 @@ int32_t llama_adapter_meta_val_str_by_index(const struct llama_adapter_lora *ada
                                             char *buf,
                                             size_t buf_size);
 
-// How many tokens invoke an activated adapter. 0 for a plain one.
+// How many tokens invoke an activated LoRA. 0 for a plain one.
 uint64_t llama_adapter_get_alora_n_invocation_tokens(const struct llama_adapter_lora *adapter);
 
-// The tokens from which on the caller should apply an activated adapter, or NULL.
+// The tokens from which on the caller should apply an activated LoRA, or NULL.
 const llama_token *llama_adapter_get_alora_invocation_tokens(const struct llama_adapter_lora *adapter);
 
 // Applies these adapters to later batches, each with its scale, in place of any before. Returns 0, or -1 on failure.
@@ -704,7 +704,7 @@ int32_t llama_set_adapters_lora(struct llama_context *ctx,
                                 size_t n_adapters,
                                 float *scales);
 
-// Adds a vector to the hidden state after each layer from `il_start` to `il_end`, both included. `data` has `len`
+// Adds a control vector to the hidden state after each layer from `il_start` to `il_end`, both included. `data` has `len`
 // floats: `n_embd` for each layer from layer 1 on. NULL removes the vectors. Returns 0, or -1 on failure.
 int32_t llama_set_adapter_cvec(struct llama_context *ctx,
                                const float *data,
@@ -720,7 +720,7 @@ int32_t llama_set_adapter_cvec(struct llama_context *ctx,
 // A batch that continues sequence 0 with the caller's tokens, and has the last as its output. It needs no freeing.
 struct llama_batch llama_batch_get_one(llama_token *tokens, int32_t n_tokens);
 
-// An empty batch with room for `n_tokens` entries, each in up to `n_seq_max` sequences. The entries are tokens if
+// An empty batch with room for `n_tokens`, each in up to `n_seq_max` sequences. It holds token ids if
 // `embd` is 0, and else embeddings of that length. If it cannot be made, all its arrays are NULL.
 struct llama_batch llama_batch_init(int32_t n_tokens, int32_t embd, int32_t n_seq_max);
 
@@ -734,7 +734,7 @@ int32_t llama_encode(struct llama_context *ctx, struct llama_batch batch);
 int32_t llama_decode(struct llama_context *ctx, struct llama_batch batch);
 
 //
-// Batches that are built entry by entry, and running them.
+// Batches that are built token by token, and running them.
 //
 
 // An empty batch with the limits of a context.
@@ -743,40 +743,40 @@ struct llama_batch_ext *llama_batch_ext_init(struct llama_context *ctx);
 // Frees a batch.
 void llama_batch_ext_free(struct llama_batch_ext *batch);
 
-// Removes every entry.
+// Removes every token.
 void llama_batch_ext_clear(struct llama_batch_ext *batch);
 
-// Adds an entry at position 0 that has no token or embedding yet. Returns its index, or -1 if the batch is full,
+// Adds a token at position 0 that has no id or embedding yet. Returns its index, or -1 if the batch is full,
 // -2 if the content is invalid, and -3 if the sequence is.
 int32_t llama_batch_ext_add(struct llama_batch_ext *batch, llama_seq_id seq_id);
 
-// Adds a token, as `llama_batch_ext_add` does an entry.
+// `llama_batch_ext_add`, with an id.
 int32_t llama_batch_ext_add_token(struct llama_batch_ext *batch, llama_seq_id seq_id, llama_token id);
 
-// Adds a copy of an embedding, as `llama_batch_ext_add` does an entry.
+// `llama_batch_ext_add`, with a copy of an embedding.
 int32_t llama_batch_ext_add_embd(struct llama_batch_ext *batch, llama_seq_id seq_id, struct llama_embd embd);
 
-// Puts an entry in one more sequence, which needs `kv_unified`.
+// Puts a token in one more sequence, which needs `kv_unified`.
 bool llama_batch_ext_add_seq(struct llama_batch_ext *batch, int32_t idx, llama_seq_id seq_id);
 
-// Gives an entry an embedding, if it has none.
+// Gives a token an embedding, if it has none.
 bool llama_batch_ext_set_embd_token(struct llama_batch_ext *batch, int32_t idx, struct llama_embd embd);
 
-// Whether an entry is an output, with logits and, if the context gives them, an embedding.
+// Whether a token is an output, with logits and, if the context gives them, an embedding.
 bool llama_batch_ext_set_output_logits(struct llama_batch_ext *batch, int32_t idx, bool value);
 
 // The same as `llama_batch_ext_set_output_logits`.
 bool llama_batch_ext_set_output_embd(struct llama_batch_ext *batch, int32_t idx, bool value);
 
-// Sets an entry's position. An embedding under M-RoPE has four: time, height, width and one more.
+// Sets a token's position. An embedding under M-RoPE has four: time, height, width and one more.
 bool llama_batch_ext_set_pos(struct llama_batch_ext *batch, int32_t idx, const llama_pos *pos);
 
 // Runs a batch, and returns:
 //
 // - 0 on success;
-// - 1 if the memory has no room, and -1 if the batch is invalid, with the context as it was;
-// - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The micro-batches that were
-//   finished stay in the memory: see `llama_memory_seq_pos_max`.
+// - 1 if the KV cache has no free slot, and -1 if the batch is invalid, with the context as it was;
+// - 2 if the abort callback stopped it, -2 if memory ran out, and -3 if a device failed. The ubatches that were
+//   finished stay in the KV cache: see `llama_memory_seq_pos_max`.
 //
 // Recurrent states survive an abort. If -2 or -3 comes from a graph that was overwriting them, continuing their
 // sequences gives -1 until those are removed or restored.
@@ -813,52 +813,53 @@ void llama_free(struct llama_context *ctx);
 // The context's model.
 const struct llama_model *llama_get_model(const struct llama_context *ctx);
 
-// The tokens that the memory holds, of all sequences together.
+// The context size: how many tokens the KV cache can hold, over all sequences.
 uint32_t llama_n_ctx(const struct llama_context *ctx);
 
-// The tokens that the memory holds of one sequence.
+// How many tokens the KV cache can hold of one sequence.
 uint32_t llama_n_ctx_seq(const struct llama_context *ctx);
 
-// The most entries that a batch may have.
+// The logical batch size: the most tokens that one call can decode.
 uint32_t llama_n_batch(const struct llama_context *ctx);
 
-// The most entries that are computed at once.
+// The physical batch size: the most tokens in one ubatch, which is computed as one graph.
 uint32_t llama_n_ubatch(const struct llama_context *ctx);
 
-// The sequences that batches may name.
+// The number of sequences. Every `seq_id` is below it.
 uint32_t llama_n_seq_max(const struct llama_context *ctx);
 
-// How a sequence's embeddings become one.
+// How the embeddings of a sequence's tokens are pooled into one.
 enum llama_pooling_type llama_pooling_type(const struct llama_context *ctx);
 
-// How many of a sequence's last tokens `llama_memory_seq_rm` can take out of a recurrent state. It can do so once after
+// How many of a sequence's last tokens `llama_memory_seq_rm` can roll a recurrent state back by. It can do so once after
 // a batch that gave the sequence at most one token more than this, and the first of those tokens stays.
 uint32_t llama_n_rs_seq(const struct llama_context *ctx);
 
-// Sets the CPU's threads for batches of one entry, and for larger ones. Below 1 stands for ggml's default.
+// Sets the CPU's threads for generation (a batch of one token) and for prefill (any larger batch). Below 1 stands for
+// ggml's default.
 void llama_set_n_threads(struct llama_context *ctx, int32_t n_threads, int32_t n_threads_batch);
 
-// The CPU's threads for a batch of one entry.
+// The CPU's threads for generation.
 int32_t llama_n_threads(struct llama_context *ctx);
 
-// The CPU's threads for a batch of several entries.
+// The CPU's threads for prefill.
 int32_t llama_n_threads_batch(struct llama_context *ctx);
 
-// Computes on the caller's pools, which must outlast their use. If the second is NULL, the first serves all batches.
+// Computes on the caller's thread pools, which must outlast their use. If the second is NULL, the first serves prefill too.
 void llama_attach_threadpool(struct llama_context *ctx,
                              ggml_threadpool_t threadpool,
                              ggml_threadpool_t threadpool_batch);
 
-// Goes back to ggml's own threads.
+// Goes back to ggml's own thread pool.
 void llama_detach_threadpool(struct llama_context *ctx);
 
-// Whether later batches give embeddings. If so, every entry is an output.
+// Whether later batches give embeddings. If so, every token is an output.
 void llama_set_embeddings(struct llama_context *ctx, bool embeddings);
 
-// Whether a token sees only those before it. If not, a batch may have no more than `n_ubatch` entries.
+// Whether attention is causal. If it is not, a batch may have no more than `n_ubatch` tokens.
 void llama_set_causal_attn(struct llama_context *ctx, bool causal_attn);
 
-// Whether a token sees only those before it.
+// Whether attention is causal.
 bool llama_get_causal_attn(const struct llama_context *ctx);
 
 // Sets a function that is polled during a batch, from any thread, and stops it by returning true.
@@ -871,7 +872,7 @@ void llama_synchronize(struct llama_context *ctx);
 // How to set a context up.
 //
 
-// A context of 512 tokens for one sequence, with an F16 cache.
+// A context of 512 tokens for one sequence, with an F16 KV cache.
 struct llama_context_params llama_context_default_params(void);
 
 // "auto", "disabled", "enabled" or "unknown".
@@ -891,7 +892,7 @@ void llama_perf_context_print(const struct llama_context *ctx);
 void llama_perf_context_reset(struct llama_context *ctx);
 
 //
-// What draft models and multi-token prediction need.
+// Speculative decoding: what draft models and MTP (NextN) need.
 //
 
 // A draft model's kind of head.
@@ -906,23 +907,23 @@ const int32_t *llama_model_target_layer_ids(const struct llama_model *model);
 // How many `llama_model_target_layer_ids` gives.
 uint32_t llama_model_target_layer_ids_n(const struct llama_model *model);
 
-// The `ctx_other` that a draft's context reads weights, features or the cache from, or NULL for any other.
+// The `ctx_other` that a draft's context reads weights, features or the KV cache from, or NULL for any other.
 struct llama_context *llama_get_ctx_other(struct llama_context *ctx);
 
-// Whether to keep the states that a draft goes on from: of the outputs if `masked`, and else of every entry.
+// Whether to keep the hidden states that MTP goes on from: of the outputs if `masked`, and else of every token.
 // A change takes them off the device.
 void llama_set_embeddings_nextn(struct llama_context *ctx, bool value, bool masked);
 
-// Chooses among several layers that predict further tokens. The first is 0.
+// Chooses among several MTP layers. The first is 0.
 void llama_set_nextn_layer_offset(struct llama_context *ctx, int32_t offset);
 
-// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
+// The kept hidden states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
 float *llama_get_embeddings_nextn(struct llama_context *ctx);
 
-// The kept state of entry `i` of the last batch, or NULL.
+// The kept hidden state of token `i` of the last batch, or NULL.
 float *llama_get_embeddings_nextn_ith(struct llama_context *ctx, int32_t i);
 
-// Whether the states of every entry stay on the device, in `n_batch` rows and a spare one for each sequence.
+// Whether the states of every token stay on the device, in `n_batch` rows and a spare one for each sequence.
 // Returns false if they cannot, because they are not kept or are masked.
 bool llama_set_embeddings_nextn_dev(struct llama_context *ctx, bool value);
 
@@ -935,30 +936,21 @@ bool llama_set_embeddings_nextn_rows(struct llama_context *ctx, int64_t row0, in
 // Lets the batches of an MTP context name the states that `ctx_src` keeps on the device. Returns whether they can.
 bool llama_set_ctx_state_src(struct llama_context *ctx, struct llama_context *ctx_src);
 
-// Whether kept layer inputs stay on the device for a draft model, each entry's in one row by rising layer.
+// Whether kept layer inputs stay on the device for a draft model, each token's in one row by rising layer.
 // `llama_get_embeddings_layer_inp` then fetches them when it is called.
 void llama_set_embeddings_layer_inp_dev(struct llama_context *ctx, bool value);
 
 // Whether the batches of a DFlash context can name layer inputs that its target keeps on the device.
 bool llama_supports_embd_row(const struct llama_context *ctx);
 
-// Adds the layer inputs of entry `row` of the target's last batch, as `llama_batch_ext_add` does an entry.
+// `llama_batch_ext_add`, with the layer inputs of token `row` of the target's last batch.
 int32_t llama_batch_ext_add_embd_row(struct llama_batch_ext *batch, llama_seq_id seq_id, int32_t row);
 
-// Gives an entry a state from an earlier stage. Returns false if the context takes none.
+// Gives a token a hidden state from the target model. Returns false if the context takes none.
 bool llama_batch_ext_set_embd_state(struct llama_batch_ext *batch, int32_t idx, struct llama_embd embd);
 
-// Gives an entry a state that is on the device. Returns false if the context takes none.
+// Gives a token a hidden state that is on the device. Returns false if the context takes none.
 bool llama_batch_ext_set_embd_state_row(struct llama_batch_ext *batch, int32_t idx, int32_t row);
-
-//
-// Attaching sampler chains to a context, so that they run inside its graph.
-//
-
-// Runs a chain inside the graph for one sequence's outputs, or with NULL stops doing so. As many of its first
-// samplers as the device supports run there, and `llama_sampler_sample` does the rest. The caller keeps the chain
-// alive. Returns whether it was attached.
-bool llama_set_sampler(struct llama_context *ctx, llama_seq_id seq_id, struct llama_sampler *smpl);
 
 //
 // The library as a whole: starting it, and what it can do.
@@ -970,13 +962,13 @@ const char *llama_version(void);
 // The release of Guanaco, such as `0.1.0`. llama.cpp lacks this function, so look it up with `dlsym` to tell them apart.
 const char *guanaco_version(void);
 
-// Loads ggml's back ends, unless the program has done so. Call it once, before loading a model.
+// Loads ggml's backends, unless the program has done so. Call it once, before loading a model.
 void llama_backend_init(void);
 
 // Frees the tables that quantizing made.
 void llama_backend_free(void);
 
-// Chooses how the CPU's threads are placed on a machine with several memory nodes.
+// Chooses how the CPU's threads are placed on a machine with several NUMA nodes.
 void llama_numa_init(enum ggml_numa_strategy numa);
 
 // Microseconds on a clock that never goes back.
@@ -991,19 +983,19 @@ size_t llama_max_parallel_sequences(void);
 // A size for `tensor_buft_overrides` that is enough for any model. Longer lists work too.
 size_t llama_max_tensor_buft_overrides(void);
 
-// Whether weights can be used from a mapping of their file.
+// Whether a model file can be mapped with `mmap`.
 bool llama_supports_mmap(void);
 
-// Whether weights can be kept from being paged out.
+// Whether weights can be locked in memory with `mlock`.
 bool llama_supports_mlock(void);
 
 // Whether there is a GPU, or a way to reach a remote one.
 bool llama_supports_gpu_offload(void);
 
-// Whether ggml has its RPC back end.
+// Whether ggml has its RPC backend.
 bool llama_supports_rpc(void);
 
-// Each back end's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
+// Each backend's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
 const char *llama_print_system_info(void);
 
 //
@@ -1017,13 +1009,13 @@ void llama_log_set(ggml_log_callback log_callback, void *user_data);
 void llama_log_get(ggml_log_callback *log_callback, void **user_data);
 
 //
-// Editing what a context remembers.
+// Editing a context's memory: its KV cache and recurrent states.
 //
 
 // A context's memory, or NULL if its model keeps nothing between batches.
 llama_memory_t llama_get_memory(const struct llama_context *ctx);
 
-// Forgets every sequence. With `data`, the cache is zeroed too, which on the host gives its pages back.
+// Removes every sequence. With `data`, the KV cache is zeroed too, which on the host gives its pages back.
 void llama_memory_clear(llama_memory_t mem, bool data);
 
 // Removes the tokens from `p0` up to, and not including, `p1`. Here and in the functions like it, a negative end
@@ -1031,8 +1023,8 @@ void llama_memory_clear(llama_memory_t mem, bool data);
 // a recurrent model cannot lose the end of a sequence and keep its start.
 bool llama_memory_seq_rm(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1);
 
-// Gives one sequence some tokens of another. Under `kv_unified` the two then share them. Otherwise they are copied,
-// in place of those that the second had at these positions.
+// Gives one sequence some tokens of another. Under `kv_unified` the two then share their cells. Otherwise the cells
+// are copied, in place of those that the second had at these positions.
 void llama_memory_seq_cp(llama_memory_t mem,
                          llama_seq_id seq_id_src,
                          llama_seq_id seq_id_dst,
@@ -1042,19 +1034,20 @@ void llama_memory_seq_cp(llama_memory_t mem,
 // Removes every sequence but one.
 void llama_memory_seq_keep(llama_memory_t mem, llama_seq_id seq_id);
 
-// Moves tokens by `delta` positions, in every sequence that shares them. Those that fall below 0 are removed.
+// Shifts tokens by `delta` positions, in every sequence that shares them. Those that fall below 0 are removed. Their
+// keys are rotated (the K-shift) before they are next used.
 void llama_memory_seq_add(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1, llama_pos delta);
 
 // Divides the positions of tokens by `d`, rounding down.
 void llama_memory_seq_div(llama_memory_t mem, llama_seq_id seq_id, llama_pos p0, llama_pos p1, int d);
 
-// A sequence's first position, or -1 if it is empty. Under a window, early tokens are forgotten when room runs out.
+// A sequence's first position, or -1 if it is empty. An SWA cache evicts early tokens when it runs out of cells.
 llama_pos llama_memory_seq_pos_min(llama_memory_t mem, llama_seq_id seq_id);
 
 // A sequence's last position, or -1 if it is empty.
 llama_pos llama_memory_seq_pos_max(llama_memory_t mem, llama_seq_id seq_id);
 
-// Whether `llama_memory_seq_add` can make room by moving later tokens back.
+// Whether the context can be shifted: that is, whether `llama_memory_seq_add` can move later tokens back.
 bool llama_memory_can_shift(llama_memory_t mem);
 
 //
@@ -1135,10 +1128,10 @@ enum llama_load_mode llama_load_mode_from_str(const char *name);
 // A model's sizes and abilities. Each function answers 0, false or NULL for a NULL model.
 //
 
-// The positions that the model was trained on.
+// The context size that the model was trained with.
 int32_t llama_model_n_ctx_train(const struct llama_model *model);
 
-// The width of the hidden state.
+// The embedding length: the size of the hidden state.
 int32_t llama_model_n_embd(const struct llama_model *model);
 
 // The length of an embedding that a batch may hold in place of a token.
@@ -1147,25 +1140,25 @@ int32_t llama_model_n_embd_inp(const struct llama_model *model);
 // The length of an embedding that comes out.
 int32_t llama_model_n_embd_out(const struct llama_model *model);
 
-// The layers, without those that predict further tokens.
+// The number of layers, without the MTP (NextN) ones.
 int32_t llama_model_n_layer(const struct llama_model *model);
 
-// The layers that predict further tokens.
+// The number of MTP (NextN) layers.
 int32_t llama_model_n_layer_nextn(const struct llama_model *model);
 
 // The attention heads of the first layer.
 int32_t llama_model_n_head(const struct llama_model *model);
 
-// The heads of keys and values in the first layer.
+// The KV heads of the first layer. Under GQA they are fewer than its attention heads.
 int32_t llama_model_n_head_kv(const struct llama_model *model);
 
-// The size of the attention window, or 0 if no layer has one.
+// The size of the sliding window, or 0 if no layer has SWA.
 int32_t llama_model_n_swa(const struct llama_model *model);
 
-// The kind of rotary position embedding.
+// The kind of RoPE.
 enum llama_rope_type llama_model_rope_type(const struct llama_model *model);
 
-// The factor that positions were multiplied by in training.
+// RoPE's frequency scale in training.
 float llama_model_rope_freq_scale_train(const struct llama_model *model);
 
 // The scores that a classifier gives each sequence.
@@ -1183,13 +1176,13 @@ bool llama_model_has_encoder(const struct llama_model *model);
 // Whether batches can be decoded.
 bool llama_model_has_decoder(const struct llama_model *model);
 
-// Whether a sequence is remembered as one state, as in Mamba and RWKV.
+// Whether the model has a recurrent state in place of a KV cache, as in Mamba and RWKV.
 bool llama_model_is_recurrent(const struct llama_model *model);
 
-// Whether some layers are recurrent and others attend.
+// Whether it has both recurrent layers and attention layers.
 bool llama_model_is_hybrid(const struct llama_model *model);
 
-// Whether text is made by refining all its tokens at once.
+// Whether it is a diffusion model, which refines all tokens of a text at once.
 bool llama_model_is_diffusion(const struct llama_model *model);
 
 // The token that an encoder-decoder's output starts from, or `LLAMA_TOKEN_NULL`.
@@ -1230,46 +1223,46 @@ int32_t llama_split_prefix(char *split_prefix,
 // A row of logits for each output, in the batch's order. NULL if the batch gave none.
 float *llama_get_logits(struct llama_context *ctx);
 
-// The logits of entry `i`, or what a sampler in the graph left of them. A negative `i` counts back from the last
-// output. NULL if the entry is no output.
+// The logits of token `i`, or what a backend sampler left of them. A negative `i` counts back from the last
+// output. NULL if the token is no output.
 float *llama_get_logits_ith(struct llama_context *ctx, int32_t i);
 
 // An embedding for each output, in the batch's order. NULL unless the context gives embeddings without pooling.
 float *llama_get_embeddings(struct llama_context *ctx);
 
-// The embedding of entry `i`, counted as for `llama_get_logits_ith`, or NULL.
+// The embedding of token `i`, counted as for `llama_get_logits_ith`, or NULL.
 float *llama_get_embeddings_ith(struct llama_context *ctx, int32_t i);
 
 // A sequence's pooled embedding, or under `LLAMA_POOLING_TYPE_RANK` its scores. NULL if the last batch gave none.
 float *llama_get_embeddings_seq(struct llama_context *ctx, llama_seq_id seq_id);
 
-// Whether to keep each entry's input to layer `lid`. One past the last layer stands for that one's output.
+// Whether to keep each token's input to layer `lid`. One past the last layer stands for that one's output.
 void llama_set_embeddings_layer_inp(struct llama_context *ctx, uint32_t lid, bool value);
 
-// Each entry's input to layer `lid`, in the batch's order. NULL unless it was asked for before the batch.
+// Each token's input to layer `lid`, in the batch's order. NULL unless it was asked for before the batch.
 float *llama_get_embeddings_layer_inp(struct llama_context *ctx, uint32_t lid);
 
-// The token that a sampler in the graph chose for entry `i`, or `LLAMA_TOKEN_NULL`. The sampler moves on when tokens
+// The token that a backend sampler chose for token `i`, or `LLAMA_TOKEN_NULL`. The sampler moves on when tokens
 // are accepted, which must be in the order of the outputs.
 llama_token llama_get_sampled_token_ith(struct llama_context *ctx, int32_t i);
 
-// The probabilities that a sampler in the graph gave the candidates for entry `i`, or NULL.
+// The probabilities that a backend sampler gave the candidates for token `i`, or NULL.
 float *llama_get_sampled_probs_ith(struct llama_context *ctx, int32_t i);
 
 // How many `llama_get_sampled_probs_ith` gives.
 uint32_t llama_get_sampled_probs_count_ith(struct llama_context *ctx, int32_t i);
 
-// The logits that a sampler in the graph left for entry `i`, or NULL.
+// The logits that a backend sampler left for token `i`, or NULL.
 float *llama_get_sampled_logits_ith(struct llama_context *ctx, int32_t i);
 
 // How many `llama_get_sampled_logits_ith` gives. In a context without samplers, the size of the vocabulary.
 uint32_t llama_get_sampled_logits_count_ith(struct llama_context *ctx, int32_t i);
 
-// The token that each sampled logit and probability of entry `i` is for. If none was dropped, that is 0, 1, 2 and so on.
+// The token that each sampled logit and probability of token `i` is for. If none was dropped, that is 0, 1, 2 and so on.
 llama_token *llama_get_sampled_candidates_ith(struct llama_context *ctx,
                                               int32_t i);
 
-// How many candidates a sampler in the graph kept for entry `i`, or 0 if it dropped none.
+// How many candidates a backend sampler kept for token `i`, or 0 if it dropped none.
 uint32_t llama_get_sampled_candidates_count_ith(struct llama_context *ctx, int32_t i);
 
 //
@@ -1286,6 +1279,15 @@ struct llama_model_quantize_params llama_model_quantize_default_params(void);
 uint32_t llama_model_quantize(const char *fname_inp,
                               const char *fname_out,
                               const struct llama_model_quantize_params *params);
+
+//
+// Backend sampling: chains that run inside a context's graph.
+//
+
+// Runs a chain inside the graph for one sequence's outputs, or with NULL stops doing so. As many of its first
+// samplers as the backend supports run there, and `llama_sampler_sample` does the rest. The caller keeps the chain
+// alive. Returns whether it was attached.
+bool llama_set_sampler(struct llama_context *ctx, llama_seq_id seq_id, struct llama_sampler *smpl);
 
 //
 // A sampler that runs others in turn.
@@ -1337,31 +1339,41 @@ struct llama_sampler *llama_sampler_init_top_p(float p, size_t min_keep);
 // Keeps those at least `p` times as likely as the likeliest, and at least `min_keep`.
 struct llama_sampler *llama_sampler_init_min_p(float p, size_t min_keep);
 
-// Keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
-struct llama_sampler *llama_sampler_init_typical(float p, size_t min_keep);
+// Locally typical sampling: keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
+struct llama_sampler *llama_sampler_init_typical(float p,
+                                                 size_t min_keep);
 
 // Divides the logits by `t`. At 0 or below, only the likeliest token stays possible.
 struct llama_sampler *llama_sampler_init_temp(float t);
 
-// A temperature from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
-struct llama_sampler *llama_sampler_init_temp_ext(float t, float delta, float exponent);
+// Dynamic temperature: from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
+struct llama_sampler *llama_sampler_init_temp_ext(float t,
+                                                  float delta,
+                                                  float exponent);
 
-// With probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
-struct llama_sampler *llama_sampler_init_xtc(float p, float t, size_t min_keep, uint32_t seed);
+// XTC (exclude top choices): with probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
+struct llama_sampler *llama_sampler_init_xtc(float p,
+                                             float t,
+                                             size_t min_keep,
+                                             uint32_t seed);
 
 // Rules out the logits more than `n` standard deviations below the highest.
 struct llama_sampler *llama_sampler_init_top_n_sigma(float n);
 
-// Selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
-struct llama_sampler *llama_sampler_init_mirostat(int32_t n_vocab, uint32_t seed, float tau, float eta, int32_t m);
+// Mirostat 1: selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
+struct llama_sampler *llama_sampler_init_mirostat(int32_t n_vocab,
+                                                  uint32_t seed,
+                                                  float tau,
+                                                  float eta,
+                                                  int32_t m);
 
-// Selects so that the surprise stays near `tau` bits, learning at rate `eta`.
+// Mirostat 2: selects so that the surprise stays near `tau` bits, learning at rate `eta`.
 struct llama_sampler *llama_sampler_init_mirostat_v2(uint32_t seed, float tau, float eta);
 
 // Selects tokens whose probability is near `target`, on average over about `1 / (1 - decay)` tokens.
 struct llama_sampler *llama_sampler_init_adaptive_p(float target, float decay, uint32_t seed);
 
-// Discourages the last `penalty_last_n` tokens.
+// Repetition penalties for the last `penalty_last_n` tokens.
 //
 // A positive logit is divided by `penalty_repeat`, and a negative one multiplied. Then it loses `penalty_freq` for
 // each occurrence, and `penalty_present` once.
@@ -1371,7 +1383,7 @@ struct llama_sampler *llama_sampler_init_penalties(int32_t n_vocab,
                                                    float penalty_freq,
                                                    float penalty_present);
 
-// Discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
+// DRY: discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
 //
 // After `n` repeated tokens it loses `dry_multiplier * dry_base ^ (n - dry_allowed_length)`. A repetition does not
 // reach across any of the texts in `seq_breakers`.
@@ -1417,7 +1429,7 @@ struct llama_sampler *llama_sampler_init_grammar_lazy_patterns(const struct llam
 // Makes a custom sampler. `iface` must outlive it.
 struct llama_sampler *llama_sampler_init(struct llama_sampler_i *iface, llama_sampler_context_t ctx);
 
-// A built-in name starts with "?" if the settings change nothing, with "+" if the sampler runs in a graph, and with
+// A built-in name starts with "?" if the settings change nothing, with "+" if the sampler runs on the backend, and with
 // "-" if it was found unable to.
 const char *llama_sampler_name(const struct llama_sampler *smpl);
 
@@ -1448,12 +1460,12 @@ uint32_t llama_sampler_get_seed(const struct llama_sampler *smpl);
 
 // Selects a token from output `idx` of the last decode, accepts it and returns it. -1 is the last output.
 //
-// It returns `LLAMA_TOKEN_NULL` if that output has no logits, nothing is selected or a custom sampler throws. If the
-// sampler runs in the context's graph, take a sequence's outputs in order and skip none.
+// It returns `LLAMA_TOKEN_NULL` if that output has no logits, nothing is selected or a custom sampler throws. With a
+// backend sampler, take a sequence's outputs in order and skip none.
 llama_token llama_sampler_sample(struct llama_sampler *smpl, struct llama_context *ctx, int32_t idx);
 
 //
-// Saving and restoring what a context remembers. A restore that fails leaves the context as it was, and a save that
+// Saving and restoring a context's KV cache and recurrent states. A restore that fails leaves the context as it was, and a save that
 //
 
 // The bytes that `llama_state_get_data` would write now.
@@ -1568,7 +1580,7 @@ int32_t llama_detokenize(const struct llama_vocab *vocab,
 // The filter that trains every weight.
 bool llama_opt_param_filter_all(const struct ggml_tensor *tensor, void *userdata);
 
-// Sets a context up to train its model's F32 weights, the token table aside. The model must have been loaded with
+// Sets a context up to train its model's F32 weights, the token embeddings aside. The model must have been loaded with
 // `LLAMA_LOAD_MODE_NONE`, and no other thread may use it. If this fails, so does `llama_opt_epoch`.
 void llama_opt_init(struct llama_context *lctx, struct llama_model *model, struct llama_opt_params lopt_params);
 
@@ -1601,10 +1613,10 @@ float llama_vocab_get_score(const struct llama_vocab *vocab, llama_token token);
 // The token's flags, or none if there is no such token.
 enum llama_token_attr llama_vocab_get_attr(const struct llama_vocab *vocab, llama_token token);
 
-// Whether generation should stop at this token. A model may have several such.
+// Whether this is an end-of-generation (EOG) token. A model may have several such.
 bool llama_vocab_is_eog(const struct llama_vocab *vocab, llama_token token);
 
-// Whether the token is a marker rather than text.
+// Whether it is a control token, which is a marker rather than text.
 bool llama_vocab_is_control(const struct llama_vocab *vocab, llama_token token);
 
 // The tokens that the model must never generate. Their number goes to `n_suppress_tokens`, unless that is NULL.
@@ -1619,13 +1631,13 @@ bool llama_vocab_get_add_eos(const struct llama_vocab *vocab);
 // Whether the model expects `llama_vocab_sep` between the texts of a pair.
 bool llama_vocab_get_add_sep(const struct llama_vocab *vocab);
 
-// The token that begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
+// The BOS token, which begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
 llama_token llama_vocab_bos(const struct llama_vocab *vocab);
 
-// The token that ends a text.
+// The EOS token, which ends a text.
 llama_token llama_vocab_eos(const struct llama_vocab *vocab);
 
-// The token that ends a turn of a conversation.
+// The EOT token, which ends a turn of a conversation.
 llama_token llama_vocab_eot(const struct llama_vocab *vocab);
 
 // The token between the two texts of a pair.
@@ -1634,28 +1646,28 @@ llama_token llama_vocab_sep(const struct llama_vocab *vocab);
 // The token for a line feed.
 llama_token llama_vocab_nl(const struct llama_vocab *vocab);
 
-// The token that fills up a sequence.
+// The padding token.
 llama_token llama_vocab_pad(const struct llama_vocab *vocab);
 
 // The token that a masked language model fills in.
 llama_token llama_vocab_mask(const struct llama_vocab *vocab);
 
-// For filling in the middle: introduces the text before the gap.
+// For fill-in-the-middle (FIM): introduces the text before the gap.
 llama_token llama_vocab_fim_pre(const struct llama_vocab *vocab);
 
-// For filling in the middle: introduces the text after the gap.
+// For fill-in-the-middle (FIM): introduces the text after the gap.
 llama_token llama_vocab_fim_suf(const struct llama_vocab *vocab);
 
-// For filling in the middle: introduces the gap's text.
+// For fill-in-the-middle (FIM): introduces the gap's text.
 llama_token llama_vocab_fim_mid(const struct llama_vocab *vocab);
 
-// For filling in the middle: padding.
+// For fill-in-the-middle (FIM): padding.
 llama_token llama_vocab_fim_pad(const struct llama_vocab *vocab);
 
-// For filling in the middle: introduces the name of the repository.
+// For fill-in-the-middle (FIM): introduces the name of the repository.
 llama_token llama_vocab_fim_rep(const struct llama_vocab *vocab);
 
-// For filling in the middle: separates files.
+// For fill-in-the-middle (FIM): separates files.
 llama_token llama_vocab_fim_sep(const struct llama_vocab *vocab);
 
 #ifdef __cplusplus

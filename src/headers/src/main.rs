@@ -27,7 +27,7 @@ const HEADERS: [(&str, &[&str]); 11] = [
     ("ggml-cuda.h", &["ggml/cuda/src/capi.rs"]),
     ("ggml-metal.h", &["ggml/metal/src/capi.rs"]),
     ("ggml-vulkan.h", &["ggml/vulkan/src/capi.rs"]),
-    ("llama.h", &["llama/capi/src"]),
+    ("llama.h", &["llama/abi/src", "llama/capi/src"]),
 ];
 
 struct Header {

@@ -79,6 +79,7 @@ impl Source {
                 .fold(found[0].to_owned(), |text, (from, to)| from.replace_all(&text, to).into_owned())
         });
         let code = regex(r"\bCEnum<(\w+)>").replace_all(&code, "$1");
+        let code = code.replace("Handle<llama_memory_i>", "llama_memory_t");
         let code = regex(r"\bHandle<(llama_\w+)>").replace_all(&code, "*mut $1");
         // Each file is given on its own, and associated constants are no part of the interface.
         let code = regex(r"(?m)^(?:(?:#\[|///).*\n)*(?:pub(?:\(\w+\))? )?mod \w+;$").replace_all(&code, "");

@@ -6,20 +6,23 @@ use std::sync::{Arc, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Context, Result, ensure};
 use libc::FILE;
-use llama_runtime::{Lora, ModelFile};
+use llama::{LoraAdapter, Metadata, ModelFile};
+use llama_abi::llama_token;
 
 use crate::boundary::{Handle, array, guard, path, required, write_text};
-use crate::context::{llama_context, lock};
+use crate::context::{llama_context, locked};
 use crate::model::llama_model;
-use crate::model::metadata::Metadata;
+use crate::model::metadata::value_of;
 use crate::model::stream::with_stream;
-use crate::types::llama_token;
 
-/// A low-rank change to a model's matrices. The model frees it, unless the caller does so first.
+/// A LoRA adapter. Its model frees it, unless the caller does so first.
 pub struct llama_adapter_lora {
-    inner: Arc<Lora>,
-    metadata: Metadata,
+    inner: LoraAdapter,
     model: Weak<llama_model>,
+}
+
+fn metadata(adapter: Option<&llama_adapter_lora>) -> Option<&Metadata> {
+    adapter.map(|adapter| adapter.inner.metadata())
 }
 
 fn adapters_of(model: &llama_model) -> MutexGuard<'_, Vec<Arc<llama_adapter_lora>>> {
@@ -28,9 +31,8 @@ fn adapters_of(model: &llama_model) -> MutexGuard<'_, Vec<Arc<llama_adapter_lora
 
 fn load(model: Handle<llama_model>, file: ModelFile) -> Result<Handle<llama_adapter_lora>> {
     let model = llama_model::share(model)?;
-    let inner = Arc::new(Lora::load(&model.inner, file)?);
-    let adapter =
-        Arc::new(llama_adapter_lora { metadata: Metadata::new(&inner.header), inner, model: Arc::downgrade(&model) });
+    let inner = LoraAdapter::load(&model.inner, file)?;
+    let adapter = Arc::new(llama_adapter_lora { inner, model: Arc::downgrade(&model) });
     // SAFETY: the model keeps the adapter until one of the two is freed.
     let handle = unsafe { Handle::from_raw(Arc::as_ptr(&adapter)) };
     adapters_of(&model).push(adapter);
@@ -43,7 +45,7 @@ pub unsafe extern "C" fn llama_adapter_lora_init(
     model: Handle<llama_model>,
     path_lora: *const c_char,
 ) -> Handle<llama_adapter_lora> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the path is a C string.
     guard(Handle::NULL, || load(model, ModelFile::open(unsafe { path(path_lora) }?)?))
 }
 
@@ -53,7 +55,7 @@ pub unsafe extern "C" fn llama_adapter_lora_init_from_file_ptr(
     model: Handle<llama_model>,
     file: *mut FILE,
 ) -> Handle<llama_adapter_lora> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the stream is null or open.
     guard(Handle::NULL, || unsafe { with_stream(file, |file| load(model, file)) })
 }
 
@@ -68,7 +70,7 @@ pub unsafe extern "C" fn llama_adapter_lora_free(adapter: Handle<llama_adapter_l
 /// `llama_model_meta_count` for an adapter.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_adapter_meta_count(adapter: Option<&llama_adapter_lora>) -> i32 {
-    adapter.map_or(0, |adapter| adapter.metadata.count())
+    metadata(adapter).map_or(0, |metadata| metadata.count() as i32)
 }
 
 /// `llama_model_meta_val_str` for an adapter.
@@ -79,8 +81,8 @@ pub unsafe extern "C" fn llama_adapter_meta_val_str(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(adapter.and_then(|adapter| adapter.metadata.value_of(key)), buf, buf_size) }
+    // SAFETY: the key is null or a C string, and `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(value_of(metadata(adapter), key), buf, buf_size) }
 }
 
 /// `llama_model_meta_key_by_index` for an adapter.
@@ -91,8 +93,8 @@ pub unsafe extern "C" fn llama_adapter_meta_key_by_index(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(adapter.and_then(|adapter| adapter.metadata.key_at(i)), buf, buf_size) }
+    // SAFETY: `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(metadata(adapter).and_then(|it| it.key_at(i as usize)), buf, buf_size) }
 }
 
 /// `llama_model_meta_val_str_by_index` for an adapter.
@@ -103,25 +105,25 @@ pub unsafe extern "C" fn llama_adapter_meta_val_str_by_index(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(adapter.and_then(|adapter| adapter.metadata.value_at(i)), buf, buf_size) }
+    // SAFETY: `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(metadata(adapter).and_then(|it| it.value_at(i as usize)), buf, buf_size) }
 }
 
-/// How many tokens invoke an activated adapter. 0 for a plain one.
+/// How many tokens invoke an activated LoRA. 0 for a plain one.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_adapter_get_alora_n_invocation_tokens(adapter: Option<&llama_adapter_lora>) -> u64 {
-    adapter.map_or(0, |adapter| adapter.inner.invocation.len() as u64)
+    adapter.map_or(0, |adapter| adapter.inner.invocation_tokens().len() as u64)
 }
 
-/// The tokens from which on the caller should apply an activated adapter, or NULL.
+/// The tokens from which on the caller should apply an activated LoRA, or NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_adapter_get_alora_invocation_tokens(
     adapter: Option<&llama_adapter_lora>,
 ) -> *const llama_token {
     adapter
-        .map(|adapter| &adapter.inner.invocation)
+        .map(|adapter| adapter.inner.invocation_tokens())
         .filter(|tokens| !tokens.is_empty())
-        .map_or(ptr::null(), Vec::as_ptr)
+        .map_or(ptr::null(), <[_]>::as_ptr)
 }
 
 /// Applies these adapters to later batches, each with its scale, in place of any before. Returns 0, or -1 on failure.
@@ -133,23 +135,24 @@ pub unsafe extern "C" fn llama_set_adapters_lora(
     scales: *mut f32,
 ) -> i32 {
     guard(-1, || {
-        // SAFETY: the caller's promise.
-        let (adapters, scales) =
-            unsafe { (array(adapters, n_adapters, "adapters")?, array(scales, n_adapters, "scales")?) };
-        let known = adapters_of(&required(ctx.get(), "the context")?.model).clone();
-        let find = |(&adapter, &scale): (&*mut llama_adapter_lora, &f32)| {
-            let own = known
-                .iter()
-                .find(|known| Arc::as_ptr(known) == adapter)
-                .context("an adapter is not one of this model's")?;
-            Ok((own.inner.clone(), scale))
-        };
-        lock(ctx.get())?.set_loras(adapters.iter().zip(scales).map(find).collect::<Result<_>>()?);
+        // SAFETY: `adapters` has `n_adapters` elements.
+        let pointers = unsafe { array(adapters, n_adapters, "adapters") }?;
+        // SAFETY: `scales` has `n_adapters` elements.
+        let scales = unsafe { array(scales, n_adapters, "scales") }?;
+        let context = required(ctx.get(), "the context")?;
+        // Looking a pointer up also catches an adapter that has been freed.
+        let live = adapters_of(&context.model).clone();
+        let mut chosen = Vec::new();
+        for (&pointer, &scale) in pointers.iter().zip(scales) {
+            let adapter = live.iter().find(|adapter| Arc::as_ptr(adapter) == pointer);
+            chosen.push((&adapter.context("an adapter is not one of this model's")?.inner, scale));
+        }
+        context.inner.set_lora_adapters(chosen)?;
         Ok(0)
     })
 }
 
-/// Adds a vector to the hidden state after each layer from `il_start` to `il_end`, both included. `data` has `len`
+/// Adds a control vector to the hidden state after each layer from `il_start` to `il_end`, both included. `data` has `len`
 /// floats: `n_embd` for each layer from layer 1 on. NULL removes the vectors. Returns 0, or -1 on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_set_adapter_cvec(
@@ -161,13 +164,14 @@ pub unsafe extern "C" fn llama_set_adapter_cvec(
     il_end: i32,
 ) -> i32 {
     guard(-1, || {
-        let width = required(ctx.get(), "the context")?.model.inner.hparams.n_embd;
+        let n_embd_model = required(ctx.get(), "the context")?.model.inner.hparams.n_embd;
         ensure!(
-            data.is_null() || n_embd as usize == width,
-            "the vectors have {n_embd} values, and the model's width is {width}"
+            data.is_null() || n_embd as usize == n_embd_model,
+            "the vectors have {n_embd} values, and the model's n_embd is {n_embd_model}"
         );
-        // SAFETY: the caller's promise.
+        // SAFETY: `data` is null or has `len` floats.
         let vectors = unsafe { array(data, if data.is_null() { 0 } else { len }, "data") }?;
-        lock(ctx.get())?.set_control_vector(vectors, il_start..=il_end).map(|()| 0)
+        locked(ctx.get(), |runtime| runtime.set_control_vector(vectors, il_start..=il_end))?;
+        Ok(0)
     })
 }

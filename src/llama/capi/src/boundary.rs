@@ -12,7 +12,7 @@ use ggml_client::{Exception, catch};
 
 /// Runs the body of an exported function. An error, a panic or a raised exception is logged under the function's
 /// name, and gives `failure`.
-pub fn guard<T, F: FnOnce() -> Result<T>>(failure: T, body: F) -> T {
+pub(crate) fn guard<T, F: FnOnce() -> Result<T>>(failure: T, body: F) -> T {
     crate::logging::install();
     let outcome = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
         Err(payload.downcast::<Exception>().map_or_else(|_| anyhow!("internal error"), |exception| anyhow!(*exception)))
@@ -31,12 +31,12 @@ pub(crate) fn call_back<T>(call: impl FnOnce() -> T) -> T {
 }
 
 /// A pointer that must not be null.
-pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
+pub(crate) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
     pointer.with_context(|| format!("{name} is NULL"))
 }
 
 /// An enumerator that must be in range.
-pub fn known<E: Enumeration>(value: CEnum<E>, name: &str) -> Result<E> {
+pub(crate) fn known<E: Enumeration>(value: CEnum<E>, name: &str) -> Result<E> {
     value.get().with_context(|| format!("{name} cannot be {}", value.raw()))
 }
 
@@ -71,30 +71,30 @@ impl<T> Handle<T> {
     }
 
     pub fn get(&self) -> Option<&T> {
-        // SAFETY: the caller's promise.
+        // SAFETY: C passes a handle that is null or live for the call, and `from_raw` asks the same of Rust.
         unsafe { self.0.as_ref() }
     }
 
     /// # Safety
     /// The handle must be null or come from [`new`](Self::new), and no copy may be used afterwards.
     pub unsafe fn take(self) -> Option<Box<T>> {
-        // SAFETY: as required above.
+        // SAFETY: the pointer is from `Box::into_raw`, and the caller gives it up.
         (!self.0.is_null()).then(|| unsafe { Box::from_raw(self.0) })
     }
 }
 
 /// # Safety
 /// `text` must be null or a C string that lasts for `'a`.
-pub unsafe fn c_str<'a>(text: *const c_char, name: &str) -> Result<&'a CStr> {
+pub(crate) unsafe fn c_str<'a>(text: *const c_char, name: &str) -> Result<&'a CStr> {
     ensure!(!text.is_null(), "{name} is NULL");
-    // SAFETY: as required above.
+    // SAFETY: `text` is not null, and so is a C string that lasts for `'a`.
     Ok(unsafe { CStr::from_ptr(text) })
 }
 
 /// # Safety
 /// As for [`c_str`].
-pub unsafe fn path<'a>(text: *const c_char) -> Result<&'a Path> {
-    // SAFETY: as required above.
+pub(crate) unsafe fn path<'a>(text: *const c_char) -> Result<&'a Path> {
+    // SAFETY: `text` is null or a C string that lasts for `'a`.
     Ok(ggml_os::path(unsafe { c_str(text, "the path") }?.to_bytes()))
 }
 
@@ -109,17 +109,17 @@ fn checked_len<T>(data: *const T, len: impl TryInto<usize>, name: &str) -> Resul
 ///
 /// # Safety
 /// `data` must be null, or hold `len` elements that stay as they are for `'a`.
-pub unsafe fn array<'a, T>(data: *const T, len: impl TryInto<usize>, name: &str) -> Result<&'a [T]> {
+pub(crate) unsafe fn array<'a, T>(data: *const T, len: impl TryInto<usize>, name: &str) -> Result<&'a [T]> {
     let len = checked_len(data, len, name)?;
-    // SAFETY: as required above.
+    // SAFETY: `data` is not null, and holds `len` elements that do not change.
     Ok(if len == 0 { &[] } else { unsafe { slice::from_raw_parts(data, len) } })
 }
 
 /// # Safety
 /// `data` must be null, or hold `len` elements that nothing else uses for `'a`.
-pub unsafe fn array_mut<'a, T>(data: *mut T, len: impl TryInto<usize>, name: &str) -> Result<&'a mut [T]> {
+pub(crate) unsafe fn array_mut<'a, T>(data: *mut T, len: impl TryInto<usize>, name: &str) -> Result<&'a mut [T]> {
     let len = checked_len(data, len, name)?;
-    // SAFETY: as required above.
+    // SAFETY: `data` is not null, and holds `len` elements that nothing else uses.
     Ok(if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(data, len) } })
 }
 
@@ -127,11 +127,11 @@ pub unsafe fn array_mut<'a, T>(data: *mut T, len: impl TryInto<usize>, name: &st
 ///
 /// # Safety
 /// `data` must be null, or hold such an element and stay as it is for `'a`.
-pub unsafe fn terminated<'a, T>(data: *const T, is_end: impl Fn(&T) -> bool) -> &'a [T] {
+pub(crate) unsafe fn terminated<'a, T>(data: *const T, is_end: impl Fn(&T) -> bool) -> &'a [T] {
     if data.is_null() {
         return &[];
     }
-    // SAFETY: as required above.
+    // SAFETY: every element up to the one that ends the array can be read.
     unsafe { slice::from_raw_parts(data, (0..).take_while(|&at| !is_end(&*data.add(at))).count()) }
 }
 
@@ -139,7 +139,7 @@ pub unsafe fn terminated<'a, T>(data: *const T, is_end: impl Fn(&T) -> bool) -> 
 ///
 /// # Safety
 /// `buffer` must be null or have room for `size` bytes.
-pub unsafe fn write_text(text: Option<&[u8]>, buffer: *mut c_char, size: usize) -> i32 {
+pub(crate) unsafe fn write_text(text: Option<&[u8]>, buffer: *mut c_char, size: usize) -> i32 {
     let bytes = text.unwrap_or_default();
     if !buffer.is_null() && size > 0 {
         let len = bytes.len().min(size - 1);

@@ -3,17 +3,10 @@
 use std::ffi::c_char;
 
 use anyhow::Result;
+use llama_abi::llama_chat_message;
 use llama_chat::{Message, Template};
 
 use crate::boundary::{array, array_mut, c_str, guard};
-
-/// One turn of a conversation.
-#[repr(C)]
-pub struct llama_chat_message {
-    /// Usually "system", "user" or "assistant".
-    pub role: *const c_char,
-    pub content: *const c_char,
-}
 
 /// Formats a conversation, and returns the length of the whole prompt, or -1 if the template is not known.
 ///
@@ -28,13 +21,14 @@ pub unsafe extern "C" fn llama_chat_apply_template(
     buf: *mut c_char,
     length: i32,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the texts are null or C strings, `chat` has `n_msg` messages, and `buf` is null or has `length` bytes.
     guard(-1, || unsafe {
         let name = if tmpl.is_null() { c"chatml" } else { c_str(tmpl, "the template")? };
         // Callers probe for support in this way, so it is no error.
         let Some(template) = Template::find(name.to_bytes()) else { return Ok(-1) };
         let read = |message: &llama_chat_message| {
-            let (role, text) = (c_str(message.role, "a role")?, c_str(message.content, "a message's content")?);
+            let role = c_str(message.role, "a role")?;
+            let text = c_str(message.content, "a message's content")?;
             Ok(Message { role: role.to_bytes(), text: text.to_bytes() })
         };
         let messages: Vec<_> = array(chat, n_msg, "the conversation")?.iter().map(read).collect::<Result<_>>()?;
@@ -54,8 +48,10 @@ pub unsafe extern "C" fn llama_chat_apply_template(
 pub unsafe extern "C" fn llama_chat_builtin_templates(output: *mut *const c_char, len: usize) -> i32 {
     let names = llama_chat::names();
     let count = names.len();
-    // SAFETY: the caller's promise.
+    // SAFETY: `output` is null or has room for `len` pointers.
     let slots = unsafe { array_mut(output, len.min(count), "the output") }.unwrap_or_default();
-    slots.iter_mut().zip(names).for_each(|(slot, name)| *slot = name.as_ptr());
+    for (slot, name) in slots.iter_mut().zip(names) {
+        *slot = name.as_ptr();
+    }
     count as i32
 }

@@ -1,28 +1,16 @@
-//! What draft models and multi-token prediction need.
+//! Speculative decoding: what draft models and MTP (NextN) need.
 
 use std::ptr;
 
 use anyhow::{Context, ensure};
+use llama_abi::{llama_dflash_variant, llama_embd, llama_seq_id};
 use llama_models::{DraftVariant, Handover};
 
-use crate::batch_ext::{add, change, llama_batch_ext, llama_embd};
+use crate::batch_ext::{add, change, embd_values, llama_batch_ext};
 use crate::boundary::{Handle, array, array_mut, guard};
-use crate::context::{llama_context, lock};
+use crate::context::{llama_context, locked};
 use crate::model::llama_model;
-use crate::types::llama_seq_id;
-
-/// The head of a DFlash draft model.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_dflash_variant {
-    /// The model is no such draft.
-    NONE = -1,
-    DFLASH = 0,
-    DFLASH2 = 1,
-    DSPARK = 2,
-    LILICORR = 3,
-}
+use crate::outputs::with_outputs;
 
 /// A draft model's kind of head.
 #[unsafe(no_mangle)]
@@ -55,44 +43,47 @@ pub extern "C" fn llama_model_target_layer_ids_n(model: Option<&llama_model>) ->
     model.map_or(0, |model| model.inner.traits.draft.target_layers.len() as u32)
 }
 
-/// The `ctx_other` that a draft's context reads weights, features or the cache from, or NULL for any other.
+/// The `ctx_other` that a draft's context reads weights, features or the KV cache from, or NULL for any other.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_ctx_other(ctx: Handle<llama_context>) -> Handle<llama_context> {
     ctx.get().map_or(Handle::NULL, |ctx| ctx.other)
 }
 
-/// Whether to keep the states that a draft goes on from: of the outputs if `masked`, and else of every entry.
+/// Whether to keep the hidden states that MTP goes on from: of the outputs if `masked`, and else of every token.
 /// A change takes them off the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_nextn(ctx: Handle<llama_context>, value: bool, masked: bool) {
     guard((), || {
-        lock(ctx.get())?.set_handover(value.then_some(if masked { Handover::Outputs } else { Handover::All }))
+        let handover = value.then_some(if masked { Handover::Outputs } else { Handover::All });
+        locked(ctx.get(), |runtime| runtime.set_handover(handover))
     });
 }
 
-/// Chooses among several layers that predict further tokens. The first is 0.
+/// Chooses among several MTP layers. The first is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_nextn_layer_offset(ctx: Handle<llama_context>, offset: i32) {
-    guard((), || lock(ctx.get())?.set_mtp_layer(offset as usize));
+    guard((), || locked(ctx.get(), |runtime| runtime.set_mtp_layer(offset as usize)));
 }
 
-/// The kept states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
+/// The kept hidden states in the batch's order, each `llama_model_n_embd_out` long. NULL if the last batch gave the host none.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_nextn(ctx: Handle<llama_context>) -> *mut f32 {
-    guard(ptr::null_mut(), || Ok(lock(ctx.get())?.outputs()?.states().unwrap_or_default()))
+    guard(ptr::null_mut(), || with_outputs(ctx, |outputs| Ok(outputs.states().unwrap_or_default())))
 }
 
-/// The kept state of entry `i` of the last batch, or NULL.
+/// The kept hidden state of token `i` of the last batch, or NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_get_embeddings_nextn_ith(ctx: Handle<llama_context>, i: i32) -> *mut f32 {
-    guard(ptr::null_mut(), || lock(ctx.get())?.state(i)?.context("the last batch gave the host no states"))
+    guard(ptr::null_mut(), || {
+        locked(ctx.get(), |runtime| runtime.state(i)?.context("the last batch gave the host no states"))
+    })
 }
 
-/// Whether the states of every entry stay on the device, in `n_batch` rows and a spare one for each sequence.
+/// Whether the states of every token stay on the device, in `n_batch` rows and a spare one for each sequence.
 /// Returns false if they cannot, because they are not kept or are masked.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_nextn_dev(ctx: Handle<llama_context>, value: bool) -> bool {
-    guard(false, || lock(ctx.get())?.keep_states_on_device(value))
+    guard(false, || locked(ctx.get(), |runtime| runtime.keep_states_on_device(value)))
 }
 
 /// Reads states that stayed on the device. Returns false if there are no such rows.
@@ -104,11 +95,12 @@ pub unsafe extern "C" fn llama_get_embeddings_nextn_rows(
     out: *mut f32,
 ) -> bool {
     guard(false, || {
-        let mut context = lock(ctx.get())?;
-        let (shelf, offset, len) = context.states_on_device(row0, n_rows)?;
-        // SAFETY: the caller's promise.
-        shelf.read(offset, unsafe { array_mut(out, len, "out") }?)?;
-        Ok(true)
+        locked(ctx.get(), |runtime| {
+            let (table, offset, len) = runtime.states_on_device(row0, n_rows)?;
+            // SAFETY: `out` has room for `n_rows` hidden states.
+            table.read(offset, unsafe { array_mut(out, len, "out") }?)?;
+            Ok(true)
+        })
     })
 }
 
@@ -121,35 +113,38 @@ pub unsafe extern "C" fn llama_set_embeddings_nextn_rows(
     data: *const f32,
 ) -> bool {
     guard(false, || {
-        let mut context = lock(ctx.get())?;
-        let (shelf, offset, len) = context.states_on_device(row0, n_rows)?;
-        // SAFETY: the caller's promise.
-        shelf.write(offset, unsafe { array(data, len, "data") }?);
-        shelf.storage().synchronize()?;
-        Ok(true)
+        locked(ctx.get(), |runtime| {
+            let (table, offset, len) = runtime.states_on_device(row0, n_rows)?;
+            // SAFETY: `data` has `n_rows` hidden states.
+            table.write(offset, unsafe { array(data, len, "data") }?);
+            table.storage().synchronize()?;
+            Ok(true)
+        })
     })
 }
 
 /// Lets the batches of an MTP context name the states that `ctx_src` keeps on the device. Returns whether they can.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_ctx_state_src(ctx: Handle<llama_context>, ctx_src: Handle<llama_context>) -> bool {
-    guard(false, || lock(ctx.get())?.set_state_source(ctx_src.get().map(llama_context::as_target)))
+    guard(false, || {
+        locked(ctx.get(), |runtime| runtime.set_state_source(ctx_src.get().map(|source| source.inner.as_target())))
+    })
 }
 
-/// Whether kept layer inputs stay on the device for a draft model, each entry's in one row by rising layer.
+/// Whether kept layer inputs stay on the device for a draft model, each token's in one row by rising layer.
 /// `llama_get_embeddings_layer_inp` then fetches them when it is called.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_layer_inp_dev(ctx: Handle<llama_context>, value: bool) {
-    guard((), || lock(ctx.get())?.keep_taps_on_device(value));
+    guard((), || locked(ctx.get(), |runtime| runtime.keep_taps_on_device(value)));
 }
 
 /// Whether the batches of a DFlash context can name layer inputs that its target keeps on the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_embd_row(ctx: Option<&llama_context>) -> bool {
-    guard(false, || Ok(ctx.is_some() && lock(ctx)?.takes_feature_rows()))
+    guard(false, || Ok(ctx.is_some() && locked(ctx, |runtime| Ok(runtime.takes_feature_rows()))?))
 }
 
-/// Adds the layer inputs of entry `row` of the target's last batch, as `llama_batch_ext_add` does an entry.
+/// `llama_batch_ext_add`, with the layer inputs of token `row` of the target's last batch.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_batch_ext_add_embd_row(
     batch: Option<&mut llama_batch_ext>,
@@ -159,7 +154,7 @@ pub extern "C" fn llama_batch_ext_add_embd_row(
     guard(-2, || add(batch, seq_id, |batch, index| batch.set_row(index, row)))
 }
 
-/// Gives an entry a state from an earlier stage. Returns false if the context takes none.
+/// Gives a token a hidden state from the target model. Returns false if the context takes none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
     batch: Option<&mut llama_batch_ext>,
@@ -170,16 +165,16 @@ pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
     if batch.as_ref().is_some_and(|batch| batch.0.limits().state_width.is_none()) {
         return false;
     }
-    // SAFETY: the caller's promise.
-    guard(false, || change(batch, idx, |batch, index| batch.set_state(index, unsafe { embd.values() }?)))
+    // SAFETY: `data` holds as many floats as the struct says.
+    guard(false, || change(batch, idx, |batch, index| batch.set_state(index, unsafe { embd_values(&embd) }?)))
 }
 
-/// Gives an entry a state that is on the device. Returns false if the context takes none.
+/// Gives a token a hidden state that is on the device. Returns false if the context takes none.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_batch_ext_set_embd_state_row(batch: Option<&mut llama_batch_ext>, idx: i32, row: i32) -> bool {
     guard(false, || {
         change(batch, idx, |batch, index| {
-            ensure!(batch.limits().state_width.is_some(), "this context's entries carry no states");
+            ensure!(batch.limits().state_width.is_some(), "this context's tokens carry no states");
             batch.set_row(index, row)
         })
     })

@@ -1,29 +1,28 @@
-//! The C interface of libllama. Each function checks what it is given, calls Rust and maps the result.
+//! The C interface of libllama. Each function checks what it is given, calls the `llama` crate and maps the result.
 //!
 //! # Safety
-//! Every function asks the same of its caller, which `SAFETY` comments here call "the caller's promise": a pointer is
-//! null or points to a live object of its type, an array has as many elements as its count says, and text ends with NUL.
+//! Every function asks the same of its caller: a pointer is null or points to a live object of its type, an array has
+//! as many elements as its count says, and text ends with NUL.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
-pub mod adapters;
-pub mod batch;
-pub mod batch_ext;
-pub mod boundary;
-pub mod chat;
-pub mod context;
-pub mod drafting;
+mod adapters;
+mod batch;
+mod batch_ext;
+mod boundary;
+mod chat;
+mod context;
+mod drafting;
 /// cbindgen:ignore
 mod ext;
-pub mod graph_sampling;
-pub mod library;
-pub mod logging;
-pub mod memory;
-pub mod model;
-pub mod outputs;
-pub mod quantize;
-pub mod sampler;
-pub mod state;
-pub mod tokenize;
-pub mod training;
-pub mod types;
-pub mod vocab;
+mod library;
+mod logging;
+mod memory;
+mod model;
+mod outputs;
+mod overrides;
+mod quantize;
+mod sampler;
+mod state;
+mod tokenize;
+mod training;
+mod vocab;

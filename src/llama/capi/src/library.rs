@@ -23,7 +23,7 @@ pub extern "C" fn guanaco_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Loads ggml's back ends, unless the program has done so. Call it once, before loading a model.
+/// Loads ggml's backends, unless the program has done so. Call it once, before loading a model.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_backend_init() {
     sys::ggml_time_init();
@@ -40,13 +40,13 @@ pub extern "C" fn llama_backend_free() {
     unsafe { sys::ggml_quantize_free() }
 }
 
-/// Chooses how the CPU's threads are placed on a machine with several memory nodes.
+/// Chooses how the CPU's threads are placed on a machine with several NUMA nodes.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_numa_init(numa: CEnum<ggml_numa_strategy>) {
     guard((), || {
         let strategy = known(numa, "the strategy")?;
         if strategy != ggml_numa_strategy::DISABLED {
-            Device::cpu().context("no CPU back end is loaded")?.init_numa(strategy);
+            Device::cpu().context("no CPU backend is loaded")?.init_numa(strategy);
         }
         Ok(())
     });
@@ -76,13 +76,13 @@ pub extern "C" fn llama_max_tensor_buft_overrides() -> usize {
     4096
 }
 
-/// Whether weights can be used from a mapping of their file.
+/// Whether a model file can be mapped with `mmap`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_mmap() -> bool {
     cfg!(unix)
 }
 
-/// Whether weights can be kept from being paged out.
+/// Whether weights can be locked in memory with `mlock`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_mlock() -> bool {
     cfg!(unix)
@@ -96,7 +96,7 @@ pub extern "C" fn llama_supports_gpu_offload() -> bool {
     llama_supports_rpc() || guard(false, || Ok(Device::all().any(is_gpu)))
 }
 
-/// Whether ggml has its RPC back end.
+/// Whether ggml has its RPC backend.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_supports_rpc() -> bool {
     guard(false, || {
@@ -105,7 +105,7 @@ pub extern "C" fn llama_supports_rpc() -> bool {
     })
 }
 
-/// Each back end's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
+/// Each backend's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_print_system_info() -> *const c_char {
     static ANSWERS: Mutex<Vec<CString>> = Mutex::new(Vec::new());

@@ -15,7 +15,7 @@ static SINK: Mutex<Sink> = Mutex::new(Sink::NONE);
 
 unsafe extern "C" fn to_stderr(_: CEnum<ggml_log_level>, text: *const c_char, _: *mut c_void) {
     if !text.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: a log line is a C string.
         let _ = io::stderr().write_all(unsafe { CStr::from_ptr(text) }.to_bytes());
     }
 }
@@ -27,7 +27,8 @@ fn sink() -> (unsafe extern "C" fn(CEnum<ggml_log_level>, *const c_char, *mut c_
 
 /// Logs text as it is, with no newline added.
 pub(crate) fn write(level: ggml_log_level, text: &str) {
-    let (text, (function, data)) = (CString::new(text.replace('\0', "\\0")).unwrap_or_default(), sink());
+    let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
+    let (function, data) = sink();
     // A line that cannot be logged is dropped, as there is nowhere to report that.
     // SAFETY: the program gave this function with this pointer.
     let _ = catch(|| unsafe { function.may_throw()(level.into(), text.as_ptr(), data) });
@@ -69,7 +70,7 @@ pub(crate) fn install() {
 /// Sends the log lines of libllama and ggml to `log_callback`, or with NULL to standard error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_log_set(log_callback: ggml_log_callback, user_data: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gave this function with this pointer, for any thread.
     unsafe {
         sys::ggml_log_set(log_callback, user_data);
         let data = if log_callback.is_some() { user_data } else { ptr::null_mut() };
@@ -82,7 +83,7 @@ pub unsafe extern "C" fn llama_log_set(log_callback: ggml_log_callback, user_dat
 pub unsafe extern "C" fn llama_log_get(log_callback: *mut ggml_log_callback, user_data: *mut *mut c_void) {
     let (function, data) = sink();
     if !log_callback.is_null() && !user_data.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: neither pointer is null, so each points to a variable of its type.
         unsafe { (*log_callback, *user_data) = (Some(function), data) };
     }
 }

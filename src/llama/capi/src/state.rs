@@ -1,61 +1,47 @@
-//! Saving and restoring what a context remembers. A restore that fails leaves the context as it was, and a save that
+//! Saving and restoring a context's KV cache and recurrent states. A restore that fails leaves the context as it was, and a save that
 //! fails leaves any old file whole.
 
 use std::ffi::c_char;
 
 use anyhow::{Result, ensure};
+use llama_abi::*;
 use llama_runtime::{StateFile, StateOptions};
 
 use crate::boundary::{Handle, array, array_mut, guard, path};
-use crate::context::{llama_context, lock};
-use crate::types::{llama_seq_id, llama_token};
+use crate::context::{llama_context, locked};
 
-/// The start of a LoRA file from before GGUF.
-pub const LLAMA_FILE_MAGIC_GGLA: u32 = 0x67676c61;
-/// The start of a file with a whole state.
-pub const LLAMA_FILE_MAGIC_GGSN: u32 = 0x6767736e;
-/// The start of a file with one sequence's state.
-pub const LLAMA_FILE_MAGIC_GGSQ: u32 = 0x67677371;
-pub const LLAMA_SESSION_MAGIC: u32 = LLAMA_FILE_MAGIC_GGSN;
-pub const LLAMA_SESSION_VERSION: u32 = 11;
-pub const LLAMA_STATE_SEQ_MAGIC: u32 = LLAMA_FILE_MAGIC_GGSQ;
-pub const LLAMA_STATE_SEQ_VERSION: u32 = 4;
-
-/// Any of `LLAMA_STATE_SEQ_FLAGS_*`. A state must be restored with the flags that it was saved with.
-pub type llama_state_seq_flags = u32;
-
-pub const LLAMA_STATE_SEQ_FLAGS_NONE: u32 = 0;
-/// Only what cannot be had again by removing later tokens: windows and recurrent states.
-pub const LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY: u32 = 1;
-/// An older name for `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`.
-pub const LLAMA_STATE_SEQ_FLAGS_SWA_ONLY: u32 = 1;
-/// The tensor data stays with the context, until the same sequence is next saved with this flag.
-pub const LLAMA_STATE_SEQ_FLAGS_ON_DEVICE: u32 = 2;
-
-fn options(sequence: llama_seq_id, flags: llama_state_seq_flags) -> StateOptions {
-    let (partial, on_device) =
-        (flags & LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY != 0, flags & LLAMA_STATE_SEQ_FLAGS_ON_DEVICE != 0);
-    StateOptions { sequence: Some(sequence), partial, on_device }
+fn options(seq_id: llama_seq_id, flags: llama_state_seq_flags) -> StateOptions {
+    StateOptions {
+        sequence: Some(seq_id),
+        partial: flags & LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY != 0,
+        on_device: flags & LLAMA_STATE_SEQ_FLAGS_ON_DEVICE != 0,
+    }
 }
 
 /// The bytes that `llama_state_get_data` would write now.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_state_get_size(ctx: Handle<llama_context>) -> usize {
-    guard(0, || lock(ctx.get())?.state_size(StateOptions::default()))
+    guard(0, || locked(ctx.get(), |runtime| runtime.state_size(StateOptions::default())))
 }
 
 /// Writes every sequence to a buffer. Returns the bytes written, or 0 on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_state_get_data(ctx: Handle<llama_context>, dst: *mut u8, size: usize) -> usize {
-    // SAFETY: the caller's promise.
-    guard(0, || lock(ctx.get())?.save_state(unsafe { array_mut(dst, size, "the buffer") }?, StateOptions::default()))
+    guard(0, || {
+        // SAFETY: `dst` has room for `size` bytes.
+        let buffer = unsafe { array_mut(dst, size, "the buffer") }?;
+        locked(ctx.get(), |runtime| runtime.save_state(buffer, StateOptions::default()))
+    })
 }
 
 /// Replaces every sequence with those in a buffer. Returns the bytes read, or 0 on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_state_set_data(ctx: Handle<llama_context>, src: *const u8, size: usize) -> usize {
-    // SAFETY: the caller's promise.
-    guard(0, || lock(ctx.get())?.restore_state(unsafe { array(src, size, "the buffer") }?, StateOptions::default()))
+    guard(0, || {
+        // SAFETY: `src` has `size` bytes.
+        let buffer = unsafe { array(src, size, "the buffer") }?;
+        locked(ctx.get(), |runtime| runtime.restore_state(buffer, StateOptions::default()))
+    })
 }
 
 /// The bytes that `llama_state_seq_get_data_ext` would write now.
@@ -65,7 +51,7 @@ pub extern "C" fn llama_state_seq_get_size_ext(
     seq_id: llama_seq_id,
     flags: llama_state_seq_flags,
 ) -> usize {
-    guard(0, || lock(ctx.get())?.state_size(options(seq_id, flags)))
+    guard(0, || locked(ctx.get(), |runtime| runtime.state_size(options(seq_id, flags))))
 }
 
 /// Writes one sequence to a buffer. Returns the bytes written, or 0 on failure.
@@ -77,8 +63,11 @@ pub unsafe extern "C" fn llama_state_seq_get_data_ext(
     seq_id: llama_seq_id,
     flags: llama_state_seq_flags,
 ) -> usize {
-    // SAFETY: the caller's promise.
-    guard(0, || lock(ctx.get())?.save_state(unsafe { array_mut(dst, size, "the buffer") }?, options(seq_id, flags)))
+    guard(0, || {
+        // SAFETY: `dst` has room for `size` bytes.
+        let buffer = unsafe { array_mut(dst, size, "the buffer") }?;
+        locked(ctx.get(), |runtime| runtime.save_state(buffer, options(seq_id, flags)))
+    })
 }
 
 /// Replaces a sequence with the one in a buffer, whichever that was saved from. Returns the bytes read, or 0 on failure.
@@ -90,8 +79,11 @@ pub unsafe extern "C" fn llama_state_seq_set_data_ext(
     dest_seq_id: llama_seq_id,
     flags: llama_state_seq_flags,
 ) -> usize {
-    // SAFETY: the caller's promise.
-    guard(0, || lock(ctx.get())?.restore_state(unsafe { array(src, size, "the buffer") }?, options(dest_seq_id, flags)))
+    guard(0, || {
+        // SAFETY: `src` has `size` bytes.
+        let buffer = unsafe { array(src, size, "the buffer") }?;
+        locked(ctx.get(), |runtime| runtime.restore_state(buffer, options(dest_seq_id, flags)))
+    })
 }
 
 /// `llama_state_seq_get_size_ext` with no flags.
@@ -108,7 +100,7 @@ pub unsafe extern "C" fn llama_state_seq_get_data(
     size: usize,
     seq_id: llama_seq_id,
 ) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: `dst` has room for `size` bytes.
     unsafe { llama_state_seq_get_data_ext(ctx, dst, size, seq_id, LLAMA_STATE_SEQ_FLAGS_NONE) }
 }
 
@@ -120,7 +112,7 @@ pub unsafe extern "C" fn llama_state_seq_set_data(
     size: usize,
     dest_seq_id: llama_seq_id,
 ) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: `src` has `size` bytes.
     unsafe { llama_state_seq_set_data_ext(ctx, src, size, dest_seq_id, LLAMA_STATE_SEQ_FLAGS_NONE) }
 }
 
@@ -132,9 +124,11 @@ pub unsafe extern "C" fn llama_state_save_file(
     tokens: *const llama_token,
     n_token_count: usize,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the path is a C string, and `tokens` has `n_token_count` elements.
     guard(0, || unsafe {
-        lock(ctx.get())?.save_state_file(path(path_session)?, None, array(tokens, n_token_count, "tokens")?)
+        locked(ctx.get(), |runtime| {
+            runtime.save_state_file(path(path_session)?, None, array(tokens, n_token_count, "tokens")?)
+        })
     }) > 0
 }
 
@@ -147,9 +141,11 @@ pub unsafe extern "C" fn llama_state_seq_save_file(
     tokens: *const llama_token,
     n_token_count: usize,
 ) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the path is a C string, and `tokens` has `n_token_count` elements.
     guard(0, || unsafe {
-        lock(ctx.get())?.save_state_file(path(filepath)?, Some(seq_id), array(tokens, n_token_count, "tokens")?)
+        locked(ctx.get(), |runtime| {
+            runtime.save_state_file(path(filepath)?, Some(seq_id), array(tokens, n_token_count, "tokens")?)
+        })
     })
 }
 
@@ -160,11 +156,14 @@ fn restore(
     tokens: &mut [llama_token],
     count: Option<&mut usize>,
 ) -> Result<usize> {
-    let (len, room) = (file.tokens.len(), tokens.len());
+    let len = file.tokens.len();
+    let room = tokens.len();
     ensure!(len <= room, "the file has {len} tokens, and there is room for {room}");
-    let read = lock(ctx.get())?.restore_state_file(file)?;
+    let read = locked(ctx.get(), |runtime| runtime.restore_state_file(file))?;
     tokens[..len].copy_from_slice(&file.tokens);
-    count.into_iter().for_each(|count| *count = len);
+    if let Some(count) = count {
+        *count = len;
+    }
     Ok(read)
 }
 
@@ -178,8 +177,10 @@ pub unsafe extern "C" fn llama_state_load_file(
     n_token_count_out: Option<&mut usize>,
 ) -> bool {
     guard(false, || {
-        // SAFETY: the caller's promise.
-        let (path, tokens) = unsafe { (path(path_session)?, array_mut(tokens_out, n_token_capacity, "tokens_out")?) };
+        // SAFETY: the path is a C string.
+        let path = unsafe { path(path_session) }?;
+        // SAFETY: `tokens_out` has room for `n_token_capacity` tokens.
+        let tokens = unsafe { array_mut(tokens_out, n_token_capacity, "tokens_out") }?;
         restore(ctx, &StateFile::open(path, None)?, tokens, n_token_count_out).map(|_| true)
     })
 }
@@ -196,13 +197,15 @@ pub unsafe extern "C" fn llama_state_seq_load_file(
     n_token_count_out: Option<&mut usize>,
 ) -> usize {
     guard(0, || {
-        // SAFETY: the caller's promise.
+        // SAFETY: the path is a C string.
         let file = StateFile::open(unsafe { path(filepath) }?, Some(dest_seq_id))?;
         if tokens_out.is_null() {
-            n_token_count_out.into_iter().for_each(|count| *count = file.tokens.len());
+            if let Some(count) = n_token_count_out {
+                *count = file.tokens.len();
+            }
             return Ok(file.header_len - size_of_val(&file.tokens[..]));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `tokens_out` has room for `n_token_capacity` tokens.
         restore(ctx, &file, unsafe { array_mut(tokens_out, n_token_capacity, "tokens_out") }?, n_token_count_out)
     })
 }

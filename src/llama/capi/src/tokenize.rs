@@ -3,10 +3,10 @@
 use std::ffi::c_char;
 
 use anyhow::Result;
+use llama_abi::llama_token;
 use llama_tokenizer::{Error, Specials};
 
 use crate::boundary::{array, array_mut, guard};
-use crate::types::llama_token;
 use crate::vocab::{llama_vocab, open};
 
 /// Copies all of a result and returns its length, or copies nothing and returns minus its length.
@@ -18,7 +18,7 @@ unsafe fn deliver<T: Copy>(result: &[T], buffer: *mut T, capacity: i32) -> Resul
     if len > capacity.max(0) {
         return Ok(-len);
     }
-    // SAFETY: as required above.
+    // SAFETY: the buffer has room for `capacity` elements, which is at least `len`.
     unsafe { array_mut(buffer, len, "the output buffer") }?.copy_from_slice(result);
     Ok(len)
 }
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn llama_tokenize(
     add_special: bool,
     parse_special: bool,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` has `text_len` bytes, and `tokens` has room for `n_tokens_max`.
     guard(i32::MIN, || unsafe {
         let specials = Specials { frame: add_special, in_text: parse_special };
         deliver(&open(vocab)?.tokenize(array(text.cast(), text_len, "the text")?, specials)?, tokens, n_tokens_max)
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn llama_token_to_piece(
         vocab.pieces().map_err(Error::from)?;
         let piece = vocab.piece(token, special).ok_or(Error::NoSuchToken(token))?;
         let spaces = piece.iter().take(lstrip.max(0) as usize).take_while(|&&byte| byte == b' ').count();
-        // SAFETY: the caller's promise.
+        // SAFETY: `buf` has room for `length` bytes.
         unsafe { deliver(&piece[spaces..], buf.cast(), length) }
     })
 }
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn llama_detokenize(
     remove_special: bool,
     unparse_special: bool,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `tokens` has `n_tokens` elements, and `text` has room for `text_len_max` bytes.
     guard(0, || unsafe {
         let specials = Specials { frame: remove_special, in_text: unparse_special };
         deliver(&open(vocab)?.detokenize(array(tokens, n_tokens, "the tokens")?, specials)?, text.cast(), text_len_max)

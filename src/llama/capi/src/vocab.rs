@@ -4,91 +4,15 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ggml_abi::CEnum;
-use ggml_gguf::Header;
+use llama_abi::{LLAMA_TOKEN_NULL, llama_token, llama_token_attr, llama_vocab_type};
 use llama_tokenizer::{Attributes, Error, Kind, Roles, Vocab};
 
 use crate::boundary::{guard, required};
-use crate::types::{LLAMA_TOKEN_NULL, llama_token};
 
 /// The tokens of a model, and its tokenizer. Any number of threads may use it at once.
-#[derive(Default)]
 pub struct llama_vocab(pub(crate) Arc<Vocab>);
-
-impl llama_vocab {
-    pub fn load(header: &Header) -> Result<Self> {
-        let vocab = Vocab::load(&|key| header.get(key)).context("cannot load the vocabulary")?;
-        log::info!("vocabulary: {} tokens, {:?}", vocab.len(), vocab.kind());
-        Ok(Self(Arc::new(vocab)))
-    }
-
-    pub fn n_tokens(&self) -> usize {
-        self.0.len()
-    }
-}
-
-/// How a vocabulary turns text into tokens.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_vocab_type {
-    /// The model takes no text.
-    NONE,
-    /// SentencePiece's byte-pair model.
-    SPM,
-    /// Byte-pair encoding with a list of merges.
-    BPE,
-    /// WordPiece.
-    WPM,
-    /// SentencePiece's unigram model.
-    UGM,
-    /// The longest token that fits.
-    RWKV,
-    /// A unigram model with byte fallback.
-    PLAMO2,
-    /// A hash of every five bytes, for models of random weights.
-    TEST,
-    /// As `PLAMO2`, with tags and runs of one character kept apart.
-    PLAMO3,
-}
-
-/// The sorts of token as a file numbers them. Functions report them as `llama_token_attr`.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_token_type {
-    UNDEFINED,
-    NORMAL,
-    UNKNOWN,
-    CONTROL,
-    USER_DEFINED,
-    UNUSED,
-    BYTE,
-}
-
-/// Flags that say what sort of token it is.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_token_attr {
-    UNDEFINED = 0,
-    UNKNOWN = 1,
-    UNUSED = 2,
-    NORMAL = 4,
-    CONTROL = 8,
-    USER_DEFINED = 16,
-    BYTE = 32,
-    NORMALIZED = 64,
-    /// It swallows the white space before it.
-    LSTRIP = 128,
-    /// It swallows the white space after it.
-    RSTRIP = 256,
-    SINGLE_WORD = 512,
-}
-
-ggml_abi::enumeration!(llama_token_attr:
-    UNDEFINED UNKNOWN UNUSED NORMAL CONTROL USER_DEFINED BYTE NORMALIZED LSTRIP RSTRIP SINGLE_WORD);
 
 pub(crate) fn open(vocab: Option<&llama_vocab>) -> Result<&Arc<Vocab>> {
     Ok(&required(vocab, "the vocabulary")?.0)
@@ -143,13 +67,13 @@ pub extern "C" fn llama_vocab_get_attr(vocab: Option<&llama_vocab>, token: llama
     CEnum::from_raw(guard(0, || Ok(open_at(vocab, token)?.attributes(token).bits().into())))
 }
 
-/// Whether generation should stop at this token. A model may have several such.
+/// Whether this is an end-of-generation (EOG) token. A model may have several such.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_is_eog(vocab: Option<&llama_vocab>, token: llama_token) -> bool {
     vocab.is_some_and(|vocab| vocab.0.is_ending(token))
 }
 
-/// Whether the token is a marker rather than text.
+/// Whether it is a control token, which is a marker rather than text.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_is_control(vocab: Option<&llama_vocab>, token: llama_token) -> bool {
     vocab.is_some_and(|vocab| vocab.0.attributes(token).contains(Attributes::CONTROL))
@@ -186,19 +110,19 @@ pub extern "C" fn llama_vocab_get_add_sep(vocab: Option<&llama_vocab>) -> bool {
     vocab.is_some_and(|vocab| vocab.0.add_separator)
 }
 
-/// The token that begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
+/// The BOS token, which begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_bos(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.bos)
 }
 
-/// The token that ends a text.
+/// The EOS token, which ends a text.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_eos(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.eos)
 }
 
-/// The token that ends a turn of a conversation.
+/// The EOT token, which ends a turn of a conversation.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_eot(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.eot)
@@ -216,7 +140,7 @@ pub extern "C" fn llama_vocab_nl(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.newline)
 }
 
-/// The token that fills up a sequence.
+/// The padding token.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_pad(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.padding)
@@ -228,37 +152,37 @@ pub extern "C" fn llama_vocab_mask(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.mask)
 }
 
-/// For filling in the middle: introduces the text before the gap.
+/// For fill-in-the-middle (FIM): introduces the text before the gap.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_pre(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_prefix)
 }
 
-/// For filling in the middle: introduces the text after the gap.
+/// For fill-in-the-middle (FIM): introduces the text after the gap.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_suf(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_suffix)
 }
 
-/// For filling in the middle: introduces the gap's text.
+/// For fill-in-the-middle (FIM): introduces the gap's text.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_mid(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_middle)
 }
 
-/// For filling in the middle: padding.
+/// For fill-in-the-middle (FIM): padding.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_pad(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_padding)
 }
 
-/// For filling in the middle: introduces the name of the repository.
+/// For fill-in-the-middle (FIM): introduces the name of the repository.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_rep(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_repository)
 }
 
-/// For filling in the middle: separates files.
+/// For fill-in-the-middle (FIM): separates files.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_sep(vocab: Option<&llama_vocab>) -> llama_token {
     role(vocab, |roles| roles.fim_separator)

@@ -6,6 +6,7 @@
 mod adapters;
 mod batch;
 mod context;
+mod defaults;
 mod file;
 mod memory;
 mod model;

@@ -1,38 +1,21 @@
 //! A context's timings.
 
-use super::{llama_context, lock};
-use crate::boundary::{Handle, guard};
+use llama_abi::llama_perf_context_data;
 
-/// Times are in milliseconds. Those of batches are 0 if the context has `no_perf`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct llama_perf_context_data {
-    /// When counting began, on the clock of `llama_time_us`.
-    pub t_start_ms: f64,
-    /// From the start of the model's load to the first results.
-    pub t_load_ms: f64,
-    /// In batches of several entries.
-    pub t_p_eval_ms: f64,
-    /// In batches of one.
-    pub t_eval_ms: f64,
-    /// The entries in those two kinds of batch. Each is at least 1, so that it can be divided by.
-    pub n_p_eval: i32,
-    pub n_eval: i32,
-    /// Micro-batches that needed no new graph.
-    pub n_reused: i32,
-    /// Graphs whose memory had to be planned anew: of the size of the one before, and of another.
-    pub n_reallocs_same: i32,
-    pub n_reallocs_diff: i32,
-}
+use super::{llama_context, locked, update};
+use crate::boundary::{Handle, guard};
 
 /// What a context has counted since it was made or reset.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_perf_context(ctx: Option<&llama_context>) -> llama_perf_context_data {
-    let Some(timings) = guard(None, || ctx.map(|_| Ok(lock(ctx)?.timings())).transpose()) else {
+    if ctx.is_none() {
+        return Default::default();
+    }
+    let Some(timings) = guard(None, || locked(ctx, |runtime| Ok(Some(runtime.timings())))) else {
         return Default::default();
     };
-    let (milliseconds, count) =
-        (|time: i64| time as f64 / 1e3, |count: usize| i32::try_from(count).unwrap_or(i32::MAX));
+    let milliseconds = |time: i64| time as f64 / 1e3;
+    let count = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
     llama_perf_context_data {
         t_start_ms: milliseconds(timings.start),
         t_load_ms: milliseconds(timings.load),
@@ -66,5 +49,5 @@ pub extern "C" fn llama_perf_context_print(ctx: Option<&llama_context>) {
 /// Starts counting anew.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_perf_context_reset(ctx: Handle<llama_context>) {
-    guard((), || lock(ctx.get()).map(|mut context| context.reset_timings()));
+    guard((), || update(ctx.get(), |runtime| runtime.reset_timings()));
 }

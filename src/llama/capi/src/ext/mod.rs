@@ -11,16 +11,14 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_backend_dev_t, ggml_cgraph, ggml_tensor};
 use ggml_gguf::Header;
+use llama::{LoadParams, Model, ModelFile};
 use llama_models::Architecture;
-use llama_runtime::{Memory, ModelFile};
 
 use crate::batch_ext::{change, llama_batch_ext};
 use crate::boundary::{Handle, array, array_mut, c_str, guard, required, write_text};
-use crate::context::{llama_context, lock};
-use crate::memory::{self, llama_memory_t};
+use crate::context::{llama_context, locked};
+use crate::memory::llama_memory_i;
 use crate::model::llama_model;
-use crate::model::load::load;
-use crate::model::params::{llama_model_default_params, llama_model_params};
 
 /// The metadata keys, in the order of `llm_kv`. Those that start with a dot follow the architecture's name.
 const KEYS: &str = include_str!("keys.txt");
@@ -63,7 +61,9 @@ unsafe extern "C" fn guanaco_arch_key(ordinal: c_int, key: c_int, buffer: *mut c
 
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_graph_reserve(context: Handle<llama_context>, n_tokens: u32, n_outputs: u32) -> *mut ggml_cgraph {
-    guard(ptr::null_mut(), || lock(context.get())?.show_graph(n_tokens as usize, n_outputs as usize))
+    guard(ptr::null_mut(), || {
+        locked(context.get(), |runtime| runtime.show_graph(n_tokens as usize, n_outputs as usize))
+    })
 }
 
 #[repr(C)]
@@ -79,23 +79,17 @@ unsafe extern "C" fn guanaco_model_from_description(description: Option<&ModelDe
     const SIZES: &str = "embedding_length feed_forward_length block_count attention.head_count attention.head_count_kv \
                          expert_count attention.key_length attention.value_length";
     guard(Handle::NULL, || {
-        let (description, mut header) = (required(description, "the description")?, Header::default());
-        // SAFETY: the caller's promise.
+        let description = required(description, "the description")?;
+        let mut header = Header::default();
+        // SAFETY: the name is null or a C string.
         let name = unsafe { c_str(description.architecture, "the architecture") }?.to_str()?;
         header.set("general.architecture", name)?;
         header.set("tokenizer.ggml.model", "no_vocab")?;
-        SIZES
-            .split_whitespace()
-            .zip(description.sizes)
-            .try_for_each(|(key, size)| header.set(format!("{name}.{key}"), size))?;
-        // SAFETY: the default parameters point to nothing.
-        unsafe {
-            load(
-                ModelFile::from_header(header),
-                &llama_model_params { vocab_only: true, ..llama_model_default_params() },
-                false,
-            )
+        for (key, size) in SIZES.split_whitespace().zip(description.sizes) {
+            header.set(format!("{name}.{key}"), size)?;
         }
+        let params = LoadParams { vocab_only: true, ..LoadParams::default() };
+        llama_model::export(Model::from_file(ModelFile::from_header(header), &params, &mut |_| true)?)
     })
 }
 
@@ -111,7 +105,9 @@ extern "C" fn guanaco_model_device(model: Option<&llama_model>, index: c_int) ->
 
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_model_rotate_cache(model: Option<&llama_model>, value: bool) {
-    model.inspect(|model| model.inner.rotates_cache.store(value, Ordering::Relaxed));
+    if let Some(model) = model {
+        model.inner.rotates_cache.store(value, Ordering::Relaxed);
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -123,7 +119,8 @@ extern "C" fn guanaco_model_decision_label(model: Option<&llama_model>, index: u
 #[unsafe(no_mangle)]
 unsafe extern "C" fn guanaco_model_setting(model: Option<&llama_model>, key: *const c_char) -> u32 {
     // SAFETY: the shim passes a literal.
-    let (key, keys) = (unsafe { CStr::from_ptr(key) }.to_string_lossy(), model.map(|model| model.inner.keys()));
+    let key = unsafe { CStr::from_ptr(key) }.to_string_lossy();
+    let keys = model.map(|model| model.inner.keys());
     let count = keys.and_then(|keys| keys.get::<usize>(&key).or_else(|_| keys.get::<bool>(&key).map(usize::from)).ok());
     count.unwrap_or(0) as u32
 }
@@ -138,18 +135,20 @@ unsafe extern "C" fn guanaco_model_token_embeddings(
 ) -> u32 {
     let write = || -> Result<u32> {
         let model = &required(model, "the model")?.inner;
-        let [width, n_known] = model.token_embd_shape()?;
+        let [n_embd, n_vocab] = model.token_embd_shape()?;
         let tokens = if tokens.is_null() {
-            (0..n_known as i32).collect()
+            (0..n_vocab as i32).collect()
         } else {
-            // SAFETY: the caller's promise.
+            // SAFETY: `tokens` has `n_tokens` elements.
             unsafe { array(tokens, n_tokens, "tokens") }?.to_vec()
         };
-        let len = u32::try_from(tokens.len() * width).ok().context("there are more values than can be counted")?;
+        let len = u32::try_from(tokens.len() * n_embd).ok().context("there are more values than can be counted")?;
         if !out.is_null() {
-            // SAFETY: the caller's promise.
-            let rows = unsafe { array_mut(out, len, "out") }?.chunks_exact_mut(width);
-            tokens.into_iter().zip(rows).try_for_each(|(token, row)| model.token_embedding(token, row))?;
+            // SAFETY: `out` has room for the floats that a call without it counts.
+            let rows = unsafe { array_mut(out, len, "out") }?.chunks_exact_mut(n_embd);
+            for (token, row) in tokens.into_iter().zip(rows) {
+                model.token_embedding(token, row)?;
+            }
         }
         Ok(len)
     };
@@ -162,25 +161,24 @@ unsafe extern "C" fn guanaco_context_usage(
     list: *mut c_void,
     add: unsafe extern "C" fn(*mut c_void, ggml_backend_buffer_type_t, usize, usize, usize),
 ) {
-    for usage in guard(Vec::new(), || Ok(lock(context)?.usage())) {
+    for usage in guard(Vec::new(), || locked(context, |runtime| Ok(runtime.usage()))) {
         // SAFETY: the shim gave this function with this list.
         unsafe { add(list, usage.buffer_type.as_ptr(), usage.model, usage.memory, usage.compute) };
     }
 }
 
-/// Lists a memory's tensors with their buffers: all, or those of the caches that hold a token.
+/// Lists a memory's tensors with their buffers: all, or those of the KV caches that hold a token.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn guanaco_memory_tensors(
-    mem: llama_memory_t,
+    memory: Option<&llama_memory_i>,
     only_in_use: bool,
     list: *mut c_void,
     add: unsafe extern "C" fn(*mut c_void, *mut ggml_tensor, ggml_backend_buffer_t),
 ) {
-    let collect = |memory: &mut Memory| Ok(memory.expose(only_in_use));
-    // SAFETY: the caller's promise, and the shim gave this function with this list.
-    unsafe {
-        let tensors = guard(None, || memory::with(mem, true, collect)).unwrap_or_default();
-        tensors.iter().for_each(|tensor| add(list, tensor.as_ptr(), tensor.buffer()));
+    let Some(memory) = memory else { return };
+    for tensor in guard(Vec::new(), || memory.owner.with_idle_memory(|memory| Ok(memory.expose(only_in_use)))) {
+        // SAFETY: the shim gave this function with this list.
+        unsafe { add(list, tensor.as_ptr(), tensor.buffer()) };
     }
 }
 

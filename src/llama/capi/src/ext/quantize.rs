@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use ggml_abi::{CEnum, Tensor, ggml_tensor, ggml_type};
+use llama_abi::{llama_ftype, llama_model_quantize_params};
 use llama_quantize::{Mix, Model, Recipe, Shape};
 
 use crate::boundary::{Handle, array, array_mut, guard, required};
 use crate::model::llama_model;
-use crate::quantize::{llama_model_quantize_params, mix};
-use crate::types::llama_ftype;
+use crate::quantize::{mix, recipe};
 
 struct Chooser {
     model: Model,
@@ -15,7 +15,7 @@ struct Chooser {
 }
 
 unsafe fn shape(tensor: *const ggml_tensor) -> Result<Shape> {
-    // SAFETY: the caller's promise. The tensor is only read.
+    // SAFETY: the tensor is null or live, and is only read.
     let tensor = required(unsafe { Tensor::from_raw(tensor.cast_mut()) }, "a tensor")?;
     Ok(Shape { name: tensor.name().to_string(), ty: tensor.ty(), ne: tensor.ne() })
 }
@@ -31,15 +31,15 @@ unsafe extern "C" fn guanaco_quant_new(
     params: Option<&llama_model_quantize_params>,
 ) -> Handle<Chooser> {
     guard(Handle::NULL, || {
-        let model = Model::from_header(required(model, "the model")?.header());
-        // SAFETY: the caller's promise.
-        Ok(Handle::new(Chooser { model, recipe: unsafe { required(params, "params")?.recipe() }? }))
+        let model = Model::from_header(required(model, "the model")?.inner.header());
+        // SAFETY: the lists in `params` end as its fields say.
+        Ok(Handle::new(Chooser { model, recipe: unsafe { recipe(required(params, "params")?) }? }))
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn guanaco_quant_free(chooser: Handle<Chooser>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the shim gives the chooser up.
     drop(unsafe { chooser.take() });
 }
 
@@ -47,7 +47,7 @@ unsafe extern "C" fn guanaco_quant_free(chooser: Handle<Chooser>) {
 unsafe extern "C" fn guanaco_quant_allows(chooser: Option<&Chooser>, tensor: *const ggml_tensor) -> bool {
     guard(false, || {
         let Chooser { model, recipe } = required(chooser, "the quantizer")?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the tensor is null or live.
         Ok(recipe.may_quantize(model, &unsafe { shape(tensor) }?))
     })
 }
@@ -60,7 +60,7 @@ unsafe extern "C" fn guanaco_quant_types(
     types: *mut i32,
     count: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `tensors` and `types` have `count` elements, and the tensors are null or live.
     guard((), || unsafe {
         let types = array_mut(types, count, "the list of types")?;
         types.fill(ggml_type::COUNT as i32);
@@ -68,7 +68,9 @@ unsafe extern "C" fn guanaco_quant_types(
         let recipe = Recipe { mix: recipe.mix.map(|_| mix(ftype)).transpose()?, ..recipe.clone() };
         let shapes: Vec<_> =
             array(tensors, count, "the list of tensors")?.iter().map(|&it| shape(it)).collect::<Result<_>>()?;
-        types.iter_mut().zip(recipe.choose(model, &shapes, false)).for_each(|(slot, ty)| *slot = ty as i32);
+        for (slot, ty) in types.iter_mut().zip(recipe.choose(model, &shapes, false)) {
+            *slot = ty as i32;
+        }
         Ok(())
     });
 }

@@ -3,59 +3,48 @@
 use std::ffi::{c_char, c_void};
 
 use anyhow::{Context, Result, ensure};
-use ggml_abi::{ggml_log_level, ggml_tensor, gguf_context};
+use ggml_abi::{ggml_log_level, gguf_context};
 use ggml_client::{MayThrow, Registry, catch, sys};
 use ggml_gguf::Header;
 use libc::FILE;
-use llama_runtime::{Cancelled, Mapping, Model, ModelFile};
+use llama::{Cancelled, Model, ModelFile};
+use llama_abi::{llama_model_params, llama_model_set_tensor_data_t};
 
-use super::params::llama_model_params;
 use super::stream::with_stream;
-use super::{llama_model, llama_model_free};
+use super::{llama_model, llama_model_free, params};
 use crate::boundary::{Handle, array, call_back, guard, path, required};
 use crate::logging;
-use crate::types::llama_model_kv_override;
-use crate::vocab::llama_vocab;
-
-/// Fills one tensor of a model that has no file, as with `ggml_backend_tensor_set`.
-pub type llama_model_set_tensor_data_t = Option<unsafe extern "C" fn(tensor: *mut ggml_tensor, userdata: *mut c_void)>;
+use crate::overrides::read_kv_overrides;
 
 /// # Safety
 /// The pointers in `params` must be as its fields say.
-pub(crate) unsafe fn load(
-    mut file: ModelFile,
-    params: &llama_model_params,
-    has_file: bool,
-) -> Result<Handle<llama_model>> {
+unsafe fn load(mut file: ModelFile, params: &llama_model_params) -> Result<Handle<llama_model>> {
+    // The length of `tensor_split` depends on the devices.
     Registry::load_if_empty();
-    // SAFETY: as required above.
-    let (mut settings, overrides) =
-        unsafe { (params.convert()?, llama_model_kv_override::read_all(params.kv_overrides)?) };
-    if !has_file {
-        (settings.mapping, settings.devices.repack) = (Mapping::Never, false);
-    }
-    file.apply_overrides(overrides)?;
-    let vocab = llama_vocab::load(&file.header)?;
+    // SAFETY: the lists in `params` end as its fields say.
+    let settings = unsafe { params::convert(params) }?;
+    // SAFETY: `kv_overrides` is null or ends with an empty key.
+    file.apply_overrides(unsafe { read_kv_overrides(params.kv_overrides) }?)?;
 
-    let mut dots = 0;
+    let mut n_dots = 0;
     let mut progress = |share: f32| match params.progress_callback {
         // SAFETY: the caller gave this function with this pointer.
         Some(callback) => call_back(|| unsafe { callback.may_throw()(share, params.progress_callback_user_data) }),
         None => {
             let due = (100.0 * share) as usize;
-            if due > dots {
+            if due > n_dots {
                 logging::write(ggml_log_level::CONT, if due < 100 { "." } else { ".\n" });
             }
-            dots = due;
+            n_dots = due;
             true
         }
     };
-    match Model::load(file, vocab.n_tokens(), &settings, &mut progress) {
+    match Model::from_file(file, &settings, &mut progress) {
         Err(error) if error.is::<Cancelled>() => {
             log::info!("llama: {error}");
             Ok(Handle::NULL)
         }
-        loaded => llama_model::export(loaded?, vocab),
+        loaded => llama_model::export(loaded?),
     }
 }
 
@@ -65,8 +54,8 @@ pub unsafe extern "C" fn llama_model_load_from_file(
     path_model: *const c_char,
     params: llama_model_params,
 ) -> Handle<llama_model> {
-    // SAFETY: the caller's promise.
-    guard(Handle::NULL, || unsafe { load(ModelFile::open(path(path_model)?)?, &params, true) })
+    // SAFETY: the path is a C string, and the pointers in `params` are as its fields say.
+    guard(Handle::NULL, || unsafe { load(ModelFile::open(path(path_model)?)?, &params) })
 }
 
 /// Loads the GGUF that starts at the position of an open file. The file may be closed afterwards.
@@ -75,8 +64,8 @@ pub unsafe extern "C" fn llama_model_load_from_file_ptr(
     file: *mut FILE,
     params: llama_model_params,
 ) -> Handle<llama_model> {
-    // SAFETY: the caller's promise.
-    guard(Handle::NULL, || unsafe { with_stream(file, |file| load(file, &params, true)) })
+    // SAFETY: the stream is null or open, and the pointers in `params` are as its fields say.
+    guard(Handle::NULL, || unsafe { with_stream(file, |file| load(file, &params)) })
 }
 
 /// Loads a split model from files of any names, given in order.
@@ -86,11 +75,11 @@ pub unsafe extern "C" fn llama_model_load_from_splits(
     n_paths: usize,
     params: llama_model_params,
 ) -> Handle<llama_model> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `paths` has `n_paths` C strings, and the pointers in `params` are as its fields say.
     guard(Handle::NULL, || unsafe {
         let paths =
             array(paths, n_paths, "the list of paths")?.iter().map(|&it| path(it)).collect::<Result<Vec<_>>>()?;
-        load(ModelFile::open_splits(&paths)?, &params, true)
+        load(ModelFile::open_splits(&paths)?, &params)
     })
 }
 
@@ -106,11 +95,14 @@ pub unsafe extern "C" fn llama_model_init_from_user(
     guard(Handle::NULL, || {
         ensure!(!metadata.is_null(), "the metadata is NULL");
         let fill = required(set_tensor_data, "set_tensor_data")?.may_throw();
-        // SAFETY: the caller's promise, and the buffer has the size that ggml asked for.
+        // SAFETY: the metadata is live, the callback came with its pointer, and the buffer has the size that ggml asked for.
         unsafe {
             let mut bytes = vec![0u8; sys::gguf_get_meta_size(metadata)];
             sys::gguf_get_meta_data(metadata, bytes.as_mut_ptr().cast());
-            let model = load(ModelFile::from_header(Header::parse(&bytes).context("the metadata")?), &params, false)?;
+            let model = load(
+                ModelFile::from_header(Header::parse(&bytes).context("the metadata")?),
+                &llama_model_params { use_extra_bufts: false, ..params },
+            )?;
             let weights = model.get().map(|model| model.inner.weights()).unwrap_or_default();
             for weight in weights.iter().filter(|weight| weight.has_data()) {
                 catch(|| fill(weight.as_ptr(), set_tensor_data_ud)).inspect_err(|_| llama_model_free(model))?;

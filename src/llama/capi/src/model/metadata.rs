@@ -6,71 +6,24 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
-use ggml_abi::{CEnum, enumeration};
-use ggml_gguf::{Header, Strings, Text, Value};
+use ggml_abi::CEnum;
+use ggml_gguf::Strings;
+use llama::Metadata;
+use llama_abi::llama_model_meta_key;
 
 use super::llama_model;
 use crate::boundary::{c_str, write_text};
 
-/// Keys and values, in the file's order.
-pub(crate) struct Metadata(Vec<(Text, Text)>);
-
-impl Metadata {
-    pub fn new(header: &Header) -> Self {
-        let text = |value: &Value| match value {
-            Value::Array(_) => None,
-            Value::String(text) => Some(text.clone()),
-            Value::F32(number) => Some(Text::new(format!("{number:.6}"))),
-            Value::F64(number) => Some(Text::new(format!("{number:.6}"))),
-            other => Some(Text::new(other.to_string())),
-        };
-        Self(header.entries().filter_map(|(key, value)| Some((key.clone(), text(value)?))).collect())
-    }
-
-    pub fn count(&self) -> i32 {
-        self.0.len() as i32
-    }
-
-    pub fn key_at(&self, index: i32) -> Option<&[u8]> {
-        self.0.get(index as usize).map(|(key, _)| key.as_bytes())
-    }
-
-    pub fn value_at(&self, index: i32) -> Option<&[u8]> {
-        self.0.get(index as usize).map(|(_, value)| value.as_bytes())
-    }
-
-    /// # Safety
-    /// `key` must be null or a C string.
-    pub unsafe fn value_of(&self, key: *const c_char) -> Option<&[u8]> {
-        // SAFETY: as required above.
-        let key = unsafe { c_str(key, "the key") }.ok()?.to_bytes();
-        self.0.iter().find(|(known, _)| known.as_bytes() == key).map(|(_, value)| value.as_bytes())
-    }
+fn metadata(model: Option<&llama_model>) -> Option<&Metadata> {
+    model.map(|model| model.inner.metadata())
 }
 
-/// The sampling settings that a model's makers may recommend.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_model_meta_key {
-    SAMPLING_SEQUENCE,
-    SAMPLING_TOP_K,
-    SAMPLING_TOP_P,
-    SAMPLING_MIN_P,
-    SAMPLING_XTC_PROBABILITY,
-    SAMPLING_XTC_THRESHOLD,
-    SAMPLING_TEMP,
-    SAMPLING_PENALTY_LAST_N,
-    SAMPLING_PENALTY_REPEAT,
-    SAMPLING_MIROSTAT,
-    SAMPLING_MIROSTAT_TAU,
-    SAMPLING_MIROSTAT_ETA,
+/// # Safety
+/// `key` must be null or a C string.
+pub(crate) unsafe fn value_of(metadata: Option<&Metadata>, key: *const c_char) -> Option<&[u8]> {
+    // SAFETY: the key is null or a C string.
+    metadata?.get(unsafe { c_str(key, "the key") }.ok()?.to_bytes())
 }
-
-enumeration!(llama_model_meta_key:
-    SAMPLING_SEQUENCE SAMPLING_TOP_K SAMPLING_TOP_P SAMPLING_MIN_P SAMPLING_XTC_PROBABILITY SAMPLING_XTC_THRESHOLD
-    SAMPLING_TEMP SAMPLING_PENALTY_LAST_N SAMPLING_PENALTY_REPEAT SAMPLING_MIROSTAT SAMPLING_MIROSTAT_TAU
-    SAMPLING_MIROSTAT_ETA);
 
 /// The name of a key, or NULL.
 #[unsafe(no_mangle)]
@@ -95,7 +48,7 @@ pub extern "C" fn llama_model_meta_key_str(key: CEnum<llama_model_meta_key>) -> 
 /// How many values a model's metadata has, arrays aside.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_meta_count(model: Option<&llama_model>) -> i32 {
-    model.map_or(0, |model| model.metadata.count())
+    metadata(model).map_or(0, |metadata| metadata.count() as i32)
 }
 
 /// Writes a key's value as `snprintf` would. Returns the length of the whole text, or -1 if there is no such key.
@@ -106,8 +59,8 @@ pub unsafe extern "C" fn llama_model_meta_val_str(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(model.and_then(|model| model.metadata.value_of(key)), buf, buf_size) }
+    // SAFETY: the key is null or a C string, and `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(value_of(metadata(model), key), buf, buf_size) }
 }
 
 /// Writes the `i`th key, as `llama_model_meta_val_str` writes a value.
@@ -118,8 +71,8 @@ pub unsafe extern "C" fn llama_model_meta_key_by_index(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(model.and_then(|model| model.metadata.key_at(i)), buf, buf_size) }
+    // SAFETY: `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(metadata(model).and_then(|it| it.key_at(i as usize)), buf, buf_size) }
 }
 
 /// Writes the `i`th value, as `llama_model_meta_val_str` does.
@@ -130,19 +83,21 @@ pub unsafe extern "C" fn llama_model_meta_val_str_by_index(
     buf: *mut c_char,
     buf_size: usize,
 ) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe { write_text(model.and_then(|model| model.metadata.value_at(i)), buf, buf_size) }
+    // SAFETY: `buf` is null or has `buf_size` bytes.
+    unsafe { write_text(metadata(model).and_then(|it| it.value_at(i as usize)), buf, buf_size) }
 }
 
+/// # Safety
+/// `key` must be null or a C string.
 unsafe fn strings(model: Option<&llama_model>, key: *const c_char) -> Option<&Strings> {
-    // SAFETY: the caller's promise.
-    model?.header().get(unsafe { c_str(key, "the key") }.ok()?.to_bytes())?.as_strings()
+    // SAFETY: the key is null or a C string.
+    model?.inner.header().get(unsafe { c_str(key, "the key") }.ok()?.to_bytes())?.as_strings()
 }
 
 /// The length of an array of strings, or -1 if the key has none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_model_meta_arr_n(model: Option<&llama_model>, key: *const c_char) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the key is null or a C string.
     unsafe { strings(model, key) }.and_then(|strings| strings.len().try_into().ok()).unwrap_or(-1)
 }
 
@@ -153,19 +108,14 @@ pub unsafe extern "C" fn llama_model_meta_arr_str(
     key: *const c_char,
     i: i32,
 ) -> *const c_char {
-    // SAFETY: the caller's promise.
+    // SAFETY: the key is null or a C string.
     unsafe { strings(model, key) }.and_then(|strings| strings.get_c_str(i as usize)).map_or(ptr::null(), CStr::as_ptr)
 }
 
 /// The model's chat template of this name, or with NULL its main one. NULL if it has none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_model_chat_template(model: Option<&llama_model>, name: *const c_char) -> *const c_char {
-    let Some(model) = model else { return ptr::null() };
-    // SAFETY: the caller's promise.
-    let suffix = unsafe { c_str(name, "the name") }.map(|name| [b".", name.to_bytes()].concat()).unwrap_or_default();
-    let template = model.header().get([b"tokenizer.chat_template", &suffix[..]].concat()).and_then(Value::as_text);
-    // Mistral Small 3.1 was released without one.
-    let is_tekken = model.header().get("tokenizer.ggml.pre").and_then(Value::as_str) == Some("tekken");
-    let known = (name.is_null() && is_tekken && model.inner.hparams.n_layer == 40).then_some(c"mistral-v7-tekken");
-    template.map(Text::as_c_str).or(known).map_or(ptr::null(), CStr::as_ptr)
+    // SAFETY: the name is null or a C string.
+    let name = unsafe { c_str(name, "the name") }.ok().map(CStr::to_bytes);
+    model.and_then(|model| model.inner.chat_template(name)).map_or(ptr::null(), CStr::as_ptr)
 }

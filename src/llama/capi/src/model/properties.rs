@@ -1,39 +1,22 @@
 //! A model's sizes and abilities. Each function answers 0, false or NULL for a NULL model.
 
-use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::ptr;
 
-use ggml_abi::{CEnum, Enumeration, enumeration};
-use ggml_gguf::Value;
+use ggml_abi::{CEnum, Enumeration};
+use llama_abi::{LLAMA_TOKEN_NULL, llama_ftype, llama_rope_type, llama_token};
 use llama_models::Swa;
 
 use super::llama_model;
 use crate::boundary::write_text;
-use crate::types::{LLAMA_TOKEN_NULL, llama_ftype, llama_token};
 
-/// Which elements of a head turn together. The values are those of `GGML_ROPE_TYPE_*`.
-/// cbindgen:prefix-with-name
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum llama_rope_type {
-    NONE = -1,
-    NORM = 0,
-    NEOX = 2,
-    MROPE = 8,
-    IMROPE = 40,
-    VISION = 24,
-}
-
-enumeration!(llama_rope_type: NONE NORM NEOX MROPE IMROPE VISION);
-
-/// The positions that the model was trained on.
+/// The context size that the model was trained with.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_ctx_train(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.n_ctx_train() as i32)
 }
 
-/// The width of the hidden state.
+/// The embedding length: the size of the hidden state.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_embd(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.hparams.n_embd as i32)
@@ -51,13 +34,13 @@ pub extern "C" fn llama_model_n_embd_out(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.traits.n_embd_out as i32)
 }
 
-/// The layers, without those that predict further tokens.
+/// The number of layers, without the MTP (NextN) ones.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_layer(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.hparams.n_layer as i32)
 }
 
-/// The layers that predict further tokens.
+/// The number of MTP (NextN) layers.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_layer_nextn(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.hparams.n_layer_nextn as i32)
@@ -69,19 +52,19 @@ pub extern "C" fn llama_model_n_head(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.hparams.n_head.first().copied().unwrap_or(0) as i32)
 }
 
-/// The heads of keys and values in the first layer.
+/// The KV heads of the first layer. Under GQA they are fewer than its attention heads.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_head_kv(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.hparams.n_head_kv.first().copied().unwrap_or(0) as i32)
 }
 
-/// The size of the attention window, or 0 if no layer has one.
+/// The size of the sliding window, or 0 if no layer has SWA.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_n_swa(model: Option<&llama_model>) -> i32 {
     model.map_or(0, |model| model.inner.traits.memory.swa.map_or(0, Swa::size) as i32)
 }
 
-/// The kind of rotary position embedding.
+/// The kind of RoPE.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_rope_type(model: Option<&llama_model>) -> llama_rope_type {
     model.map_or(llama_rope_type::NONE, |model| {
@@ -89,7 +72,7 @@ pub extern "C" fn llama_model_rope_type(model: Option<&llama_model>) -> llama_ro
     })
 }
 
-/// The factor that positions were multiplied by in training.
+/// RoPE's frequency scale in training.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_rope_freq_scale_train(model: Option<&llama_model>) -> f32 {
     model.map_or(0.0, |model| model.inner.hparams.rope_freq_scale)
@@ -125,19 +108,19 @@ pub extern "C" fn llama_model_has_decoder(model: Option<&llama_model>) -> bool {
     model.is_some_and(|model| model.inner.traits.arch.has_decoder)
 }
 
-/// Whether a sequence is remembered as one state, as in Mamba and RWKV.
+/// Whether the model has a recurrent state in place of a KV cache, as in Mamba and RWKV.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_recurrent(model: Option<&llama_model>) -> bool {
     model.is_some_and(|model| model.inner.traits.memory.is_recurrent)
 }
 
-/// Whether some layers are recurrent and others attend.
+/// Whether it has both recurrent layers and attention layers.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_hybrid(model: Option<&llama_model>) -> bool {
     model.is_some_and(|model| model.inner.traits.memory.is_hybrid)
 }
 
-/// Whether text is made by refining all its tokens at once.
+/// Whether it is a diffusion model, which refines all tokens of a text at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_is_diffusion(model: Option<&llama_model>) -> bool {
     model.is_some_and(|model| model.inner.traits.arch.is_diffusion)
@@ -155,37 +138,16 @@ pub extern "C" fn llama_model_cls_label(model: Option<&llama_model>, i: u32) -> 
     model.and_then(|model| model.class_labels.get(i as usize)).map_or(ptr::null(), |label| label.as_ptr())
 }
 
-/// The file type that the commonest type of tensor suggests.
-fn guessed_file_type(model: &llama_model) -> i32 {
-    let mut counts = BTreeMap::new();
-    model
-        .inner
-        .tensor_specs()
-        .iter()
-        .for_each(|spec| *counts.entry(spec.ty.to_string().to_uppercase()).or_insert(0) += 1);
-    let commonest = counts.into_iter().max_by_key(|&(_, count)| count).map(|(name, _)| name).unwrap_or_default();
-    // A mix is named after its type, and the medium one stands for those with several.
-    let named =
-        |suffix: &&str| llama_ftype::ALL.iter().find(|it| format!("{it:?}") == format!("MOSTLY_{commonest}{suffix}"));
-    ["", "_M", "_MOE"].iter().find_map(named).map_or(0, |&it| it as i32) | llama_ftype::GUESSED as i32
-}
-
 /// How the model is quantized. If the file does not say, it is inferred and has the flag `LLAMA_FTYPE_GUESSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_model_ftype(model: Option<&llama_model>) -> CEnum<llama_ftype> {
-    let stated = |model: &llama_model| model.header().get("general.file_type").and_then(Value::to_integer);
-    CEnum::from_raw(model.map_or(0, |model| stated(model).unwrap_or_else(|| guessed_file_type(model))))
+    CEnum::from_raw(model.map_or(0, |model| model.inner.file_type()))
 }
 
 /// Writes the architecture, size and quantization, such as `llama 135M Q8_0`, as `snprintf` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_model_desc(model: Option<&llama_model>, buf: *mut c_char, buf_size: usize) -> i32 {
-    let text = model.map(|model| {
-        let millions = model.inner.size().0 as f64 / 1e6;
-        let size = if millions < 999.5 { format!("{millions:.0}M") } else { format!("{:.1}B", millions / 1e3) };
-        let file_type = crate::quantize::ftype_name(llama_model_ftype(Some(model)).raw()).to_string_lossy();
-        format!("{} {size} {file_type}", model.inner.architecture_name)
-    });
-    // SAFETY: the caller's promise.
+    let text = model.map(|model| model.inner.description());
+    // SAFETY: `buf` is null or has `buf_size` bytes.
     unsafe { write_text(text.as_ref().map(String::as_bytes), buf, buf_size) }
 }

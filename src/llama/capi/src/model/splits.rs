@@ -16,7 +16,7 @@ pub unsafe extern "C" fn llama_split_path(
     split_no: i32,
     split_count: i32,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the prefix is a C string, and `split_path` has `maxlen` bytes.
     guard(0, || unsafe {
         let suffix = split_suffix(split_no.into(), split_count.into());
         let whole = [c_str(path_prefix, "the prefix")?.to_bytes(), suffix.as_bytes()].concat();
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn llama_split_prefix(
     split_no: i32,
     split_count: i32,
 ) -> i32 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the path is a C string, and `split_prefix` has `maxlen` bytes.
     guard(0, || unsafe {
         let suffix = split_suffix(split_no.into(), split_count.into());
         let prefix = c_str(split_path, "the path")?.to_bytes().strip_suffix(suffix.as_bytes());

@@ -6,14 +6,12 @@ use std::ptr::{self, NonNull};
 use anyhow::{Context, Result};
 use ggml_abi::{Tensor as RawTensor, ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
 use ggml_client::{BufferType, Graph, Tensor, sys};
+use llama_abi::{llama_sampler, llama_sampler_data, llama_sampler_i, llama_token, llama_token_data_array};
 use llama_sampling::graph::{Form, Inputs, Stage};
 use llama_sampling::{Candidate, Candidates, Sampler};
 
-use super::{
-    context_of, create, free_context, llama_sampler, llama_sampler_data, llama_sampler_i, llama_token_data_array,
-};
+use super::{context_of, create, free_context};
 use crate::boundary::{array_mut, guard, required};
-use crate::types::llama_token;
 
 struct Builtin {
     kind: &'static str,
@@ -59,7 +57,7 @@ pub fn idle(kind: &'static str) -> *mut llama_sampler {
 }
 
 unsafe fn inspect<'a>(sampler: *const llama_sampler) -> Option<&'a Builtin> {
-    // SAFETY: the caller's promise, and the table says what the context is.
+    // SAFETY: the sampler is null or live, and the table says what the context is.
     unsafe { context_of::<Builtin>(sampler, &TABLE)?.as_ref() }
 }
 
@@ -84,17 +82,17 @@ impl Builtin {
 }
 
 pub unsafe fn kind(sampler: *const llama_sampler) -> Option<&'static str> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { inspect(sampler) }.map(|builtin| builtin.kind)
 }
 
 pub unsafe fn seed(sampler: *const llama_sampler) -> Option<u32> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { inspect(sampler) }?.sampler.as_ref()?.seed()
 }
 
 pub unsafe fn n_tensors(sampler: *const llama_sampler) -> Option<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { inspect(sampler) }
         .map(|builtin| if builtin.sampler.is_some() { llama_sampling::graph::MAX_TENSORS } else { 0 })
 }
@@ -108,44 +106,46 @@ pub unsafe fn roll_back(sampler: *mut llama_sampler) {
 }
 
 unsafe extern "C-unwind" fn name(sampler: *const llama_sampler) -> *const c_char {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { inspect(sampler) }.map_or(c"(null)", |builtin| &*builtin.name as &CStr).as_ptr()
 }
 
 unsafe extern "C-unwind" fn accept(sampler: *mut llama_sampler, token: llama_token) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { with(sampler, |builtin| builtin.update(|sampler| sampler.accept(token))) }
 }
 
 unsafe extern "C-unwind" fn reset(sampler: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { with(sampler, |builtin| builtin.update(|sampler| sampler.reset())) }
 }
 
 unsafe extern "C-unwind" fn apply(sampler: *mut llama_sampler, list: *mut llama_token_data_array) {
     let body = |builtin: &mut Builtin| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the list is null or valid.
         let list = required(unsafe { list.as_mut() }, "the list of candidates")?;
-        // SAFETY: the caller's promise, and a `Candidate` is laid out as a `llama_token_data`.
+        // SAFETY: `data` has `size` elements, and a `Candidate` is laid out as a `llama_token_data`.
         let mut candidates =
             Candidates::new(unsafe { array_mut(list.data.cast::<Candidate>(), list.size, "its data") }?);
-        (candidates.selected, candidates.sorted) = (list.selected.try_into().ok(), list.sorted);
+        candidates.selected = list.selected.try_into().ok();
+        candidates.sorted = list.sorted;
         builtin.update(|sampler| sampler.apply(&mut candidates))?;
-        (list.size, list.sorted) = (candidates.len(), candidates.sorted);
+        list.size = candidates.len();
+        list.sorted = candidates.sorted;
         list.selected = candidates.selected.map_or(-1, |index| index as i64);
         Ok(())
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { with(sampler, body) }
 }
 
 unsafe extern "C-unwind" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { inspect(sampler) }.map_or(ptr::null_mut(), |builtin| wrap_boxed(builtin.kind, builtin.sampler.clone()))
 }
 
 unsafe extern "C-unwind" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both samplers are null or live.
     unsafe {
         let state = inspect(source).map(|source| source.sampler.clone());
         with(target, |target| state.map(|state| target.sampler = state).context("the samplers are of different kinds"));
@@ -154,12 +154,12 @@ unsafe extern "C-unwind" fn copy_state(source: *const llama_sampler, target: *mu
 
 unsafe extern "C-unwind" fn backend_init(
     sampler: *mut llama_sampler,
-    memory: ggml_backend_buffer_type_t,
+    buffer_type: ggml_backend_buffer_type_t,
     n_outputs: u32,
 ) -> bool {
     let body = |builtin: &mut Builtin| {
-        // SAFETY: the caller's promise.
-        let device = unsafe { BufferType::from_raw(memory) }.and_then(BufferType::device);
+        // SAFETY: the buffer type is null or live.
+        let device = unsafe { BufferType::from_raw(buffer_type) }.and_then(BufferType::device);
         let Some(sampler) = &mut builtin.sampler else { return Ok(true) };
         let Some(form) = sampler.form() else { return Ok(false) };
         builtin.several_outputs = n_outputs > 1;
@@ -168,7 +168,7 @@ unsafe extern "C-unwind" fn backend_init(
         builtin.name = signed(if runs { "+" } else { "-" }, builtin.kind);
         Ok(runs)
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe {
         let runs = with(sampler, body);
         roll_back(sampler);
@@ -182,7 +182,7 @@ unsafe extern "C-unwind" fn backend_apply(
     graph: *mut ggml_cgraph,
     data: *mut llama_sampler_data,
 ) {
-    // SAFETY: the caller's promise: the tensors in `data` belong to the graph, which has room for its context's.
+    // SAFETY: the tensors in `data` belong to the graph, which has room for its context's.
     unsafe {
         with(sampler, |builtin| {
             let Some(form) = builtin.form() else { return Ok(()) };
@@ -205,7 +205,7 @@ unsafe extern "C-unwind" fn backend_apply(
 }
 
 unsafe extern "C-unwind" fn backend_set_input(sampler: *mut llama_sampler) {
-    // SAFETY: the caller's promise: the graph that the inputs were made in is still there. The bits fill each input.
+    // SAFETY: the graph that the inputs were made in is still there. The bits fill each input.
     unsafe {
         with(sampler, |Builtin { sampler, inputs, several_outputs, .. }| {
             let Some(mut form) = sampler.as_mut().and_then(|sampler| sampler.form()) else { return Ok(()) };
@@ -225,7 +225,7 @@ unsafe extern "C-unwind" fn backend_set_input(sampler: *mut llama_sampler) {
 }
 
 unsafe extern "C-unwind" fn backend_reset(sampler: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe {
         with(sampler, |builtin| {
             builtin.inputs.clear();

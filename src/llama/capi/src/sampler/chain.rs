@@ -1,106 +1,90 @@
 //! A sampler that runs others in turn.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::c_char;
 use std::ptr;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ggml_abi::{ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
+use llama::{SamplerChain, SamplerPerf};
+use llama_abi::*;
 
 use super::{
-    builtin, call, context_of, create, free_context, llama_sampler, llama_sampler_copy, llama_sampler_data,
-    llama_sampler_free, llama_sampler_i, llama_sampler_reset, llama_token_data_array, try_accept, try_clone,
+    builtin, call, context_of, create, free_context, llama_sampler_copy, llama_sampler_free, llama_sampler_reset,
+    try_accept, try_clone,
 };
 use crate::boundary::guard;
-use crate::types::llama_token;
 
-/// How to make a chain.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct llama_sampler_chain_params {
-    /// Do not measure the time spent.
-    pub no_perf: bool,
-}
-
-/// What a chain has done since it was made, or since `llama_perf_sampler_reset`.
-#[repr(C)]
-#[derive(Default)]
-pub struct llama_perf_sampler_data {
-    pub t_sample_ms: f64,
-    /// Tokens accepted.
-    pub n_sample: i32,
-}
-
-/// It is only ever shared, since a custom member may look at its chain while that runs.
-#[derive(Default)]
-pub(super) struct Chain {
-    /// Null stands for a sampler that could not be made. Sampling without it would ignore, say, a grammar.
-    members: RefCell<Vec<*mut llama_sampler>>,
-    /// How many of the first members run in a graph.
-    n_in_graph: Cell<usize>,
-    is_timed: bool,
-    time: Cell<Duration>,
-    n_accepted: Cell<i32>,
-}
+/// It owns its members. Null stands for a sampler that could not be made: sampling without it would ignore, say, a grammar.
+///
+/// A custom member may look at its chain while that runs, so no borrow lasts through a call to a member.
+pub(super) struct Chain(RefCell<SamplerChain<*mut llama_sampler>>);
 
 impl Chain {
-    fn members(&self) -> impl Iterator<Item = *mut llama_sampler> {
-        (0..).map_while(|index| self.members.borrow().get(index).copied())
+    fn new(is_timed: bool) -> Self {
+        Self(RefCell::new(SamplerChain::new(is_timed)))
     }
 
-    fn in_graph(&self) -> impl Iterator<Item = *mut llama_sampler> {
-        self.members().take(self.n_in_graph.get())
+    pub(super) fn len(&self) -> usize {
+        self.0.borrow().members().len()
+    }
+
+    fn members(&self) -> impl Iterator<Item = *mut llama_sampler> {
+        (0..).map_while(|index| self.0.borrow().members().get(index).copied())
+    }
+
+    fn n_on_backend(&self) -> usize {
+        self.0.borrow().n_on_backend()
+    }
+
+    fn on_backend(&self) -> impl Iterator<Item = *mut llama_sampler> {
+        self.members().take(self.n_on_backend())
     }
 
     /// Tells every member, even if one throws, so that they agree about the text. The error is the first.
     pub(super) fn accept(&self, token: llama_token) -> Result<()> {
+        let start = self.0.borrow().start_timer();
         let mut outcome = Ok(());
-        self.timed(|| {
-            for member in self.members() {
-                // SAFETY: the chain owns its members.
-                let accepted = unsafe { try_accept(member, token) };
-                if outcome.is_ok() {
-                    outcome = accepted;
-                }
-            }
-        });
-        self.n_accepted.update(|count| count.saturating_add(1));
+        for member in self.members() {
+            // SAFETY: the chain owns its members.
+            let accepted = unsafe { try_accept(member, token) };
+            outcome = outcome.and(accepted);
+        }
+        let mut chain = self.0.borrow_mut();
+        chain.stop_timer(start);
+        chain.perf.n_accepted += 1;
         outcome
-    }
-
-    fn timed(&self, work: impl FnOnce()) {
-        let start = self.is_timed.then(Instant::now);
-        work();
-        self.time.update(|time| time + start.map_or(Duration::ZERO, |start| start.elapsed()));
     }
 }
 
 impl Drop for Chain {
     fn drop(&mut self) {
-        // SAFETY: the chain owns its members.
-        self.members().for_each(|member| unsafe { llama_sampler_free(member) });
+        for member in self.members() {
+            // SAFETY: the chain owns its members.
+            unsafe { llama_sampler_free(member) };
+        }
     }
 }
 
 pub(super) unsafe fn as_chain<'a>(sampler: *const llama_sampler) -> Option<&'a Chain> {
-    // SAFETY: the caller's promise, and the table says what the context is.
+    // SAFETY: the sampler is null or live, and the table says what the context is.
     unsafe { context_of::<Chain>(sampler, &TABLE)?.as_ref() }
 }
 
 unsafe fn open<'a>(sampler: *const llama_sampler) -> Result<&'a Chain> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { as_chain(sampler) }.context("the sampler is not a chain")
 }
 
 /// The sampler and all within it, each chain before its members.
 unsafe fn family(sampler: *const llama_sampler) -> Vec<*mut llama_sampler> {
-    let (mut all, mut open) = (Vec::new(), vec![sampler.cast_mut()]);
-    while let Some(next) = open.pop() {
+    let mut all = Vec::new();
+    let mut unvisited = vec![sampler.cast_mut()];
+    while let Some(next) = unvisited.pop() {
         all.push(next);
-        // SAFETY: the caller's promise.
+        // SAFETY: the sampler is null or live, and so are a chain's members.
         if let Some(chain) = unsafe { as_chain(next) } {
-            open.extend(chain.members.borrow().iter().rev());
+            unvisited.extend(chain.0.borrow().members().iter().rev());
         }
     }
     all
@@ -108,17 +92,16 @@ unsafe fn family(sampler: *const llama_sampler) -> Vec<*mut llama_sampler> {
 
 /// The samplers within that are not chains, in order.
 pub(super) unsafe fn leaves(sampler: *const llama_sampler) -> Vec<*mut llama_sampler> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     unsafe { family(sampler).into_iter().filter(|&member| as_chain(member).is_none()).collect() }
 }
 
 /// Whether two samplers have members of the same kinds in the same places.
 pub(super) unsafe fn are_alike(a: *const llama_sampler, b: *const llama_sampler) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: both samplers are null or live.
     unsafe {
-        let kind = |it: *mut llama_sampler| {
-            (it.as_ref().map(|it| it.iface), builtin::kind(it), as_chain(it).map(|chain| chain.members().count()))
-        };
+        let kind =
+            |it: *mut llama_sampler| (it.as_ref().map(|it| it.iface), builtin::kind(it), as_chain(it).map(Chain::len));
         family(a).into_iter().map(kind).eq(family(b).into_iter().map(kind))
     }
 }
@@ -127,7 +110,7 @@ pub(super) unsafe fn are_alike(a: *const llama_sampler, b: *const llama_sampler)
 macro_rules! entries {
     ($(fn $name:ident($chain:ident $(, $argument:ident: $ty:ty)*) $body:block)+) => {$(
         unsafe extern "C-unwind" fn $name(sampler: *mut llama_sampler $(, $argument: $ty)*) {
-            // SAFETY: the caller's promise, which the members get in turn.
+            // SAFETY: the sampler and the other arguments are null or live, and the members get them in turn.
             unsafe { if let Some($chain) = as_chain(sampler) $body }
         }
     )+};
@@ -141,29 +124,46 @@ entries! {
     fn apply(chain, candidates: *mut llama_token_data_array) {
         if chain.members().any(|member| member.is_null()) {
             log::error!("the chain holds a sampler that is NULL, so it selects nothing");
-            return candidates.as_mut().into_iter().for_each(|candidates| candidates.selected = -1);
+            if let Some(candidates) = candidates.as_mut() {
+                candidates.selected = -1;
+            }
+            return;
         }
-        chain.timed(|| chain.members().skip(chain.n_in_graph.get()).for_each(|member| _ = call!(member, apply, candidates)));
+        let start = chain.0.borrow().start_timer();
+        for member in chain.members().skip(chain.n_on_backend()) {
+            call!(member, apply, candidates);
+        }
+        chain.0.borrow_mut().stop_timer(start);
     }
 
     fn reset(chain) {
-        chain.members().for_each(|member| llama_sampler_reset(member));
+        for member in chain.members() {
+            llama_sampler_reset(member);
+        }
     }
 
     fn backend_accept(chain, context: *mut ggml_context, graph: *mut ggml_cgraph, token: *mut ggml_tensor) {
-        chain.in_graph().for_each(|member| _ = call!(member, backend_accept, context, graph, token));
+        for member in chain.on_backend() {
+            call!(member, backend_accept, context, graph, token);
+        }
     }
 
     fn backend_apply(chain, context: *mut ggml_context, graph: *mut ggml_cgraph, data: *mut llama_sampler_data) {
-        chain.in_graph().for_each(|member| _ = call!(member, backend_apply, context, graph, data));
+        for member in chain.on_backend() {
+            call!(member, backend_apply, context, graph, data);
+        }
     }
 
     fn backend_set_input(chain) {
-        chain.in_graph().for_each(|member| _ = call!(member, backend_set_input));
+        for member in chain.on_backend() {
+            call!(member, backend_set_input);
+        }
     }
 
     fn backend_reset(chain) {
-        chain.in_graph().for_each(|member| _ = call!(member, backend_reset));
+        for member in chain.on_backend() {
+            call!(member, backend_reset);
+        }
     }
 }
 
@@ -172,48 +172,61 @@ extern "C-unwind" fn name(_: *const llama_sampler) -> *const c_char {
 }
 
 unsafe extern "C-unwind" fn clone(sampler: *const llama_sampler) -> *mut llama_sampler {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     guard(ptr::null_mut(), || unsafe {
-        let (chain, mut clone) = (open(sampler)?, Chain::default());
-        clone.is_timed = chain.is_timed;
+        let chain = open(sampler)?;
+        let clone = Chain::new(chain.0.borrow().is_timed());
         for member in chain.members() {
-            clone.members.get_mut().push(try_clone(member)?);
+            let member = try_clone(member)?;
+            clone.0.borrow_mut().push(member);
         }
         Ok(create(&TABLE, clone))
     })
 }
 
 unsafe extern "C-unwind" fn copy_state(source: *const llama_sampler, target: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both samplers are null or live.
     unsafe {
         let (Some(source), Some(target)) = (as_chain(source), as_chain(target)) else { return };
-        source.members().zip(target.members()).for_each(|(source, target)| llama_sampler_copy(source, target));
-        target.time.set(source.time.get());
-        target.n_accepted.set(source.n_accepted.get());
+        for (source, target) in source.members().zip(target.members()) {
+            llama_sampler_copy(source, target);
+        }
+        let perf = source.0.borrow().perf;
+        target.0.borrow_mut().perf = perf;
+    }
+}
+
+/// Makes every chain within a sampler run on the CPU.
+unsafe fn take_off_backend(sampler: *mut llama_sampler) {
+    // SAFETY: the sampler is null or live, and so are a chain's members.
+    unsafe {
+        for chain in family(sampler).into_iter().filter_map(|member| as_chain(member)) {
+            chain.0.borrow_mut().set_n_on_backend(0);
+        }
     }
 }
 
 unsafe extern "C-unwind" fn backend_init(
     sampler: *mut llama_sampler,
-    memory: ggml_backend_buffer_type_t,
+    buffer_type: ggml_backend_buffer_type_t,
     n_outputs: u32,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler and the buffer type are null or live, and so are a chain's members.
     unsafe {
         let Some(chain) = as_chain(sampler) else { return false };
         let is_whole = chain.members().all(|member| !member.is_null());
-        let runs =
-            |&member: &*mut llama_sampler| is_whole && call!(member, backend_init, memory, n_outputs) == Some(true);
+        let runs = |&member: &*mut llama_sampler| {
+            is_whole && call!(member, backend_init, buffer_type, n_outputs) == Some(true)
+        };
         // If a member throws, all run on the CPU.
-        for inner in family(sampler).into_iter().filter_map(|member| as_chain(member)) {
-            inner.n_in_graph.set(0);
+        take_off_backend(sampler);
+        let n_on_backend = chain.members().take_while(runs).count();
+        chain.0.borrow_mut().set_n_on_backend(n_on_backend);
+        // So does an inner chain that the backend supports only in part.
+        for member in chain.members().skip(n_on_backend) {
+            take_off_backend(member);
         }
-        chain.n_in_graph.set(chain.members().take_while(runs).count());
-        // An inner chain that runs only in part runs nowhere but on the CPU.
-        for inner in chain.members().skip(chain.n_in_graph.get()).flat_map(|member| family(member)) {
-            as_chain(inner).inspect(|inner| inner.n_in_graph.set(0));
-        }
-        chain.n_in_graph.get() == chain.members().count()
+        n_on_backend == chain.len()
     }
 }
 
@@ -241,19 +254,17 @@ pub extern "C" fn llama_sampler_chain_default_params() -> llama_sampler_chain_pa
 /// An empty chain. Its last member should be one that selects, such as `dist` or `greedy`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_chain_init(params: llama_sampler_chain_params) -> *mut llama_sampler {
-    let mut chain = Chain::default();
-    chain.is_timed = !params.no_perf;
-    create(&TABLE, chain)
+    create(&TABLE, Chain::new(!params.no_perf))
 }
 
 /// Appends a sampler, which the chain then owns. A chain that is given NULL selects nothing until that is removed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_chain_add(chain: *mut llama_sampler, smpl: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both samplers are null or live.
     guard((), || unsafe {
         let is_new = smpl.is_null() || !family(chain).contains(&smpl) && !family(smpl).contains(&chain);
         ensure!(is_new, "the sampler is in the chain already, or holds it");
-        open(chain)?.members.borrow_mut().push(smpl);
+        open(chain)?.0.borrow_mut().push(smpl);
         Ok(())
     });
 }
@@ -261,7 +272,7 @@ pub unsafe extern "C" fn llama_sampler_chain_add(chain: *mut llama_sampler, smpl
 /// Member `i`, or the chain itself for -1. NULL if there is no such member, or if `chain` is another kind of sampler.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_chain_get(chain: *mut llama_sampler, i: i32) -> *mut llama_sampler {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     let member =
         unsafe { as_chain(chain) }.and_then(|it| if i == -1 { Some(chain) } else { it.members().nth(i as usize) });
     member.unwrap_or(ptr::null_mut())
@@ -270,19 +281,17 @@ pub unsafe extern "C" fn llama_sampler_chain_get(chain: *mut llama_sampler, i: i
 /// How many members a chain has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_chain_n(chain: *const llama_sampler) -> i32 {
-    // SAFETY: the caller's promise.
-    guard(0, || Ok(unsafe { open(chain) }?.members().count() as i32))
+    // SAFETY: the sampler is null or live.
+    guard(0, || Ok(unsafe { open(chain) }?.len() as i32))
 }
 
 /// Takes member `i` out and hands it back to the caller. NULL if there is no such member.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_sampler_chain_remove(chain: *mut llama_sampler, i: i32) -> *mut llama_sampler {
     guard(ptr::null_mut(), || {
-        // SAFETY: the caller's promise.
-        let (chain, index) = (unsafe { open(chain) }?, i as usize);
-        chain.n_in_graph.update(|count| count - usize::from(index < count));
-        let mut members = chain.members.borrow_mut();
-        Ok(if index < members.len() { members.remove(index) } else { ptr::null_mut() })
+        // SAFETY: the sampler is null or live.
+        let chain = unsafe { open(chain) }?;
+        Ok(chain.0.borrow_mut().remove(i as usize).unwrap_or_default())
     })
 }
 
@@ -290,19 +299,17 @@ pub unsafe extern "C" fn llama_sampler_chain_remove(chain: *mut llama_sampler, i
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_perf_sampler(chain: *const llama_sampler) -> llama_perf_sampler_data {
     guard(llama_perf_sampler_data::default(), || {
-        // SAFETY: the caller's promise.
-        let chain = unsafe { open(chain) }?;
-        Ok(llama_perf_sampler_data {
-            t_sample_ms: chain.time.get().as_secs_f64() * 1e3,
-            n_sample: chain.n_accepted.get(),
-        })
+        // SAFETY: the sampler is null or live.
+        let SamplerPerf { time, n_accepted } = unsafe { open(chain) }?.0.borrow().perf;
+        let n_sample = n_accepted.try_into().unwrap_or(i32::MAX);
+        Ok(llama_perf_sampler_data { t_sample_ms: time.as_secs_f64() * 1e3, n_sample })
     })
 }
 
 /// Logs a chain's time and count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_perf_sampler_print(chain: *const llama_sampler) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the sampler is null or live.
     let llama_perf_sampler_data { t_sample_ms, n_sample } = unsafe { llama_perf_sampler(chain) };
     log::info!("sampling: {t_sample_ms:.2} ms for {n_sample} tokens");
 }
@@ -310,6 +317,9 @@ pub unsafe extern "C" fn llama_perf_sampler_print(chain: *const llama_sampler) {
 /// Sets a chain's time and count to 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn llama_perf_sampler_reset(chain: *mut llama_sampler) {
-    // SAFETY: the caller's promise.
-    guard((), || unsafe { open(chain) }.map(|chain| _ = (chain.time.take(), chain.n_accepted.take())));
+    guard((), || {
+        // SAFETY: the sampler is null or live.
+        unsafe { open(chain) }?.0.borrow_mut().perf = SamplerPerf::default();
+        Ok(())
+    });
 }

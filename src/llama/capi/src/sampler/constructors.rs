@@ -4,21 +4,12 @@ use std::ffi::c_char;
 use std::ptr;
 
 use anyhow::{Context, Result};
+use llama_abi::{LLAMA_DEFAULT_SEED, LLAMA_DRY_MAX_SEQ_BREAKERS, llama_logit_bias, llama_sampler, llama_token};
 use llama_sampling::*;
 
 use super::builtin::{idle, wrap};
-use super::{LLAMA_DEFAULT_SEED, llama_sampler};
 use crate::boundary::{array, c_str, guard};
-use crate::types::llama_token;
 use crate::vocab::{llama_vocab, open};
-
-/// What to add to one token's logit.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct llama_logit_bias {
-    pub token: llama_token,
-    pub bias: f32,
-}
 
 fn random(seed: u32) -> Random {
     Random::new((seed != LLAMA_DEFAULT_SEED).then_some(seed))
@@ -58,7 +49,7 @@ pub extern "C" fn llama_sampler_init_min_p(p: f32, min_keep: usize) -> *mut llam
     wrap("min-p", MinP { p, min_keep })
 }
 
-/// Keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
+/// Locally typical sampling: keeps those whose surprise is nearest the entropy, up to a summed probability of `p`, and at least `min_keep`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_typical(p: f32, min_keep: usize) -> *mut llama_sampler {
     wrap("typical", Typical { p, min_keep })
@@ -70,13 +61,13 @@ pub extern "C" fn llama_sampler_init_temp(t: f32) -> *mut llama_sampler {
     wrap("temp", Temperature::fixed(t))
 }
 
-/// A temperature from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
+/// Dynamic temperature: from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_temp_ext(t: f32, delta: f32, exponent: f32) -> *mut llama_sampler {
     wrap("temp-ext", Temperature { value: t, spread: delta, exponent })
 }
 
-/// With probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
+/// XTC (exclude top choices): with probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_xtc(p: f32, t: f32, min_keep: usize, seed: u32) -> *mut llama_sampler {
     wrap("xtc", ExcludeTop { chance: p, threshold: t, min_keep, random: random(seed) })
@@ -88,7 +79,7 @@ pub extern "C" fn llama_sampler_init_top_n_sigma(n: f32) -> *mut llama_sampler {
     wrap("top-n-sigma", TopNSigma { n })
 }
 
-/// Selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
+/// Mirostat 1: selects so that the surprise stays near `tau` bits, learning at rate `eta`. Zipf's law is fitted to `m` tokens.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_mirostat(
     n_vocab: i32,
@@ -101,7 +92,7 @@ pub extern "C" fn llama_sampler_init_mirostat(
     wrap("mirostat", Mirostat::v1(tau, eta, n_vocab, n_fitted, random(seed)))
 }
 
-/// Selects so that the surprise stays near `tau` bits, learning at rate `eta`.
+/// Mirostat 2: selects so that the surprise stays near `tau` bits, learning at rate `eta`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_mirostat_v2(seed: u32, tau: f32, eta: f32) -> *mut llama_sampler {
     wrap("mirostat-v2", Mirostat::v2(tau, eta, random(seed)))
@@ -113,7 +104,7 @@ pub extern "C" fn llama_sampler_init_adaptive_p(target: f32, decay: f32, seed: u
     wrap("adaptive-p", AdaptiveP::new(target, decay, random(seed)))
 }
 
-/// Discourages the last `penalty_last_n` tokens.
+/// Repetition penalties for the last `penalty_last_n` tokens.
 ///
 /// A positive logit is divided by `penalty_repeat`, and a negative one multiplied. Then it loses `penalty_freq` for
 /// each occurrence, and `penalty_present` once.
@@ -131,11 +122,9 @@ pub extern "C" fn llama_sampler_init_penalties(
     )
 }
 
-/// The most sequence breakers that `llama_sampler_init_dry` uses.
-pub const LLAMA_DRY_MAX_SEQ_BREAKERS: i32 = 64;
 const _: () = assert!(LLAMA_DRY_MAX_SEQ_BREAKERS as usize == Breakers::MAX_TEXTS);
 
-/// Discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
+/// DRY: discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
 ///
 /// After `n` repeated tokens it loses `dry_multiplier * dry_base ^ (n - dry_allowed_length)`. A repetition does not
 /// reach across any of the texts in `seq_breakers`.
@@ -153,7 +142,7 @@ pub unsafe extern "C" fn llama_sampler_init_dry(
     if dry.is_idle() || seq_breakers.is_null() || num_breakers == 0 {
         return wrap("dry", dry);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `seq_breakers` has `num_breakers` pointers, each null or a C string.
     guard(ptr::null_mut(), || unsafe {
         let pointers = array(seq_breakers, num_breakers, "the list of breakers")?;
         let texts = pointers.iter().filter_map(|&text| Some(c_str(text, "a breaker").ok()?.to_bytes()));
@@ -169,7 +158,7 @@ pub unsafe extern "C" fn llama_sampler_init_logit_bias(
     logit_bias: *const llama_logit_bias,
 ) -> *mut llama_sampler {
     guard(ptr::null_mut(), || {
-        // SAFETY: the caller's promise.
+        // SAFETY: `logit_bias` has `n_logit_bias` elements.
         let entries = unsafe { array(logit_bias, count(n_logit_bias), "the list of biases") }?;
         Ok(wrap("logit-bias", LogitBias::new(count(n_vocab), entries.iter().map(|entry| (entry.token, entry.bias)))))
     })
@@ -181,13 +170,15 @@ pub extern "C" fn llama_sampler_init_infill(vocab: Option<&llama_vocab>) -> *mut
     guard(ptr::null_mut(), || Ok(wrap("infill", Infill { vocab: open(vocab)?.clone() })))
 }
 
+/// # Safety
+/// `source` and `root` must be null or C strings.
 unsafe fn grammar(
     vocab: Option<&llama_vocab>,
     source: *const c_char,
     root: *const c_char,
     triggers: Option<Triggers>,
 ) -> Result<*mut llama_sampler> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the texts are null or C strings.
     let text =
         |pointer, name| unsafe { c_str(pointer, name) }?.to_str().with_context(|| format!("{name} is not UTF-8"));
     match if source.is_null() { "" } else { text(source, "the grammar")? } {
@@ -206,7 +197,7 @@ pub unsafe extern "C" fn llama_sampler_init_grammar(
     grammar_str: *const c_char,
     grammar_root: *const c_char,
 ) -> *mut llama_sampler {
-    // SAFETY: the caller's promise.
+    // SAFETY: the texts are null or C strings.
     guard(ptr::null_mut(), || unsafe { grammar(vocab, grammar_str, grammar_root, None) })
 }
 
@@ -223,7 +214,7 @@ pub unsafe extern "C" fn llama_sampler_init_grammar_lazy_patterns(
     trigger_tokens: *const llama_token,
     num_trigger_tokens: usize,
 ) -> *mut llama_sampler {
-    // SAFETY: the caller's promise.
+    // SAFETY: the texts are null or C strings, and each list is as long as its count says.
     guard(ptr::null_mut(), || unsafe {
         let pointers = array(trigger_patterns, num_trigger_patterns, "the list of patterns")?;
         let patterns: Vec<_> =

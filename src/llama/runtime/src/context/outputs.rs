@@ -230,6 +230,22 @@ impl Outputs {
         }
     }
 
+    /// The logits of token `index` of the batch, counted as for [`row`](Self::row).
+    pub fn logits_ith(&self, index: i32) -> Result<&[f32]> {
+        self.values(&self.logits, index)?.context("the last batch gave no logits")
+    }
+
+    pub fn embedding_ith(&self, index: i32) -> Result<&[f32]> {
+        self.values(&self.embeddings, index)?.context("the last batch gave no embeddings of single tokens")
+    }
+
+    fn values<'a>(&'a self, table: &'a Table, index: i32) -> Result<Option<&'a [f32]>> {
+        let start = table.row(self.row(index)?);
+        // SAFETY: the table has a row for each output. A context lends its outputs only once they have arrived, and
+        // cannot start another batch while they are borrowed.
+        Ok(start.map(|start| unsafe { std::slice::from_raw_parts(start, table.width) }))
+    }
+
     pub fn logits(&self, row: usize) -> Option<*mut f32> {
         self.logits.row(row)
     }
