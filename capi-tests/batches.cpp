@@ -19,7 +19,7 @@ static void bad_batches() {
         return status == -1 && logged(words);
     };
     CHECK(refused("empty", [](auto & batch) { batch.n_tokens = 0; }));
-    CHECK(refused("-5 entries", [](auto & batch) { batch.n_tokens = -5; }));
+    CHECK(refused("-5 tokens", [](auto & batch) { batch.n_tokens = -5; }));
     CHECK(refused("n_batch is 256", [](auto & batch) { batch.n_tokens = 257; }));
     CHECK(refused("token 96", [](auto & batch) { batch.token[1] = N_VOCAB; }));
     CHECK(refused("token -1", [](auto & batch) { batch.token[2] = -1; }));
