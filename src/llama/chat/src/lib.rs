@@ -37,8 +37,8 @@ enum When {
     NextRound,
     /// The last message is the user's.
     EndsWithUser,
-    /// The assistant is to speak next.
-    Prompt,
+    /// The generation prompt, which starts the assistant's turn.
+    GenerationPrompt,
 }
 
 /// In a pattern, `{text}` and `{trimmed}` stand for the message, and `{role}`, `{Role}` and `{ROLE}` for its role.
@@ -54,8 +54,11 @@ pub fn names() -> impl ExactSizeIterator<Item = &'static CStr> {
 }
 
 fn trim(text: &[u8]) -> &[u8] {
-    let is_ink = |byte: &u8| !matches!(byte, b' ' | b'\t'..=b'\r');
-    text.iter().position(is_ink).zip(text.iter().rposition(is_ink)).map_or(&[], |(first, last)| &text[first..=last])
+    let is_not_space = |byte: &u8| !matches!(byte, b' ' | b'\t'..=b'\r');
+    text.iter()
+        .position(is_not_space)
+        .zip(text.iter().rposition(is_not_space))
+        .map_or(&[], |(first, last)| &text[first..=last])
 }
 
 #[derive(Default)]
@@ -103,27 +106,27 @@ impl Template {
         self.patterns.iter().find(|&&(when, _)| wanted(when)).map(|&(_, pattern)| pattern)
     }
 
-    /// With `prompt_assistant`, the text ends where the assistant's answer begins.
-    pub fn apply(&self, messages: &[Message], prompt_assistant: bool) -> Vec<u8> {
+    /// With `add_assistant`, the text ends where the assistant's answer begins.
+    pub fn apply(&self, messages: &[Message], add_assistant: bool) -> Vec<u8> {
         let mut writer = Writer::default();
         let for_case = |case, applies: bool| self.pattern(|when| applies && when == case);
-        let mark = |writer: &mut Writer, case, applies| {
+        let write_if = |writer: &mut Writer, case, applies| {
             writer.write(for_case(case, applies).unwrap_or(""), Message::default())
         };
         let has_system = messages.first().is_some_and(|first| first.role == b"system");
-        mark(&mut writer, When::Start, true);
-        mark(&mut writer, When::NoSystem, !has_system);
+        write_if(&mut writer, When::Start, true);
+        write_if(&mut writer, When::NoSystem, !has_system);
         let mut follows_other = false;
         for (index, &message) in messages.iter().enumerate() {
-            mark(&mut writer, When::Between, index > 0);
-            mark(&mut writer, When::NextRound, follows_other);
+            write_if(&mut writer, When::Between, index > 0);
+            write_if(&mut writer, When::NextRound, follows_other);
             let own = for_case(When::FirstSystem, has_system && index == 0)
                 .or_else(|| self.pattern(|when| matches!(when, When::Role(role) if role.as_bytes() == message.role)));
             follows_other = own.is_none();
             writer.write(own.or(for_case(When::Other, true)).unwrap_or(""), message);
         }
-        mark(&mut writer, When::EndsWithUser, messages.last().is_some_and(|last| last.role == b"user"));
-        mark(&mut writer, When::Prompt, prompt_assistant);
+        write_if(&mut writer, When::EndsWithUser, messages.last().is_some_and(|last| last.role == b"user"));
+        write_if(&mut writer, When::GenerationPrompt, add_assistant);
         writer.out
     }
 }

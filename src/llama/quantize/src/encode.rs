@@ -1,6 +1,6 @@
 //! Turns one tensor's rows into another type, on all threads.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ggml_abi::ggml_type;
 use ggml_quant::{can_decode, decode, encode, validate};
 use rayon::prelude::*;
@@ -17,11 +17,11 @@ pub struct Conversion<'a> {
 }
 
 impl Conversion<'_> {
-    /// Hands `write` the result in pieces of about `slab_bytes`, each with how many source bytes it stands for.
+    /// Hands `write` the result in pieces of about `chunk_bytes`, each with how many source bytes it stands for.
     pub fn run(
         &self,
         data: &[u8],
-        slab_bytes: usize,
+        chunk_bytes: usize,
         pool: &rayon::ThreadPool,
         mut write: impl FnMut(&[u8], usize) -> Result<()>,
     ) -> Result<()> {
@@ -29,36 +29,37 @@ impl Conversion<'_> {
             return write(data, 0);
         }
         let [source_row, target_row] = [self.from, self.to].map(|ty| ty.row_bytes(self.ne[0]));
-        let slab_rows = (slab_bytes / target_row).max(1);
+        let chunk_rows = (chunk_bytes / target_row).max(1);
         let mut encoded = Vec::new();
         for (index, matrix) in data.chunks(source_row * self.ne[1]).enumerate() {
             let importance = self.importance.map(|all| &all[index * self.ne[0]..][..self.ne[0]]);
-            for slab in matrix.chunks(slab_rows.saturating_mul(source_row)) {
+            for chunk in matrix.chunks(chunk_rows.saturating_mul(source_row)) {
                 if self.from == self.to {
-                    self.check_source(slab)?;
-                    write(slab, slab.len())?;
+                    self.check_source(chunk)?;
+                    write(chunk, chunk.len())?;
                     continue;
                 }
-                let len = slab.len() / source_row * target_row;
+                let len = chunk.len() / source_row * target_row;
                 encoded.try_reserve(len.saturating_sub(encoded.len()))?;
                 encoded.resize(len, 0);
                 let rows = TASK_LEN.div_ceil(self.ne[0]);
-                let tasks = slab.par_chunks(rows * source_row).zip(encoded.par_chunks_mut(rows * target_row));
+                let tasks = chunk.par_chunks(rows * source_row).zip(encoded.par_chunks_mut(rows * target_row));
                 pool.install(|| {
                     tasks.try_for_each_init(Vec::new, |values, (source, target)| {
                         values.resize(source.len() / source_row * self.ne[0], 0.0);
                         self.convert(source, values, target, importance)
                     })
                 })?;
-                write(&encoded, slab.len())?;
+                write(&encoded, chunk.len())?;
             }
         }
         Ok(())
     }
 
     fn check_source(&self, bytes: &[u8]) -> Result<()> {
-        let is_sound = !can_decode(self.from) || validate(self.from, bytes).is_ok();
-        is_sound.then_some(()).context("it holds an infinity or a NaN")
+        let is_valid = !can_decode(self.from) || validate(self.from, bytes).is_ok();
+        ensure!(is_valid, "it holds an infinity or a NaN");
+        Ok(())
     }
 
     fn convert(&self, source: &[u8], values: &mut [f32], target: &mut [u8], importance: Option<&[f32]>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The matrices that are never quantized: they are tiny, or fragile, or read by operators that take only floats.
 
 /// Parts of names, divided by spaces. `^` marks the start of a name.
-const EVERYWHERE: &str = "_norm.weight ^position_embd.weight ^token_types.weight attn_rel_b.weight \
+const ALWAYS_EXEMPT: &str = "_norm.weight ^position_embd.weight ^token_types.weight attn_rel_b.weight \
     ffn_gate_inp.weight ffn_gate_tid2eid.weight engram_gate.weight altup laurel per_layer_model_proj \
     indexer.k_proj.weight indexer.q_proj.weight \
     ssm_conv1d shortconv.conv.weight conv2d_spatial.weight conv_dw ^a.conv1d. \
@@ -11,7 +11,7 @@ const EVERYWHERE: &str = "_norm.weight ^position_embd.weight ^token_types.weight
     .position_embd .rel_pos .patch_embd .patch_merger sam.pos_embd sam.neck. sam.net_ \
     ^a.gen.wav.quant. a.rvq.codebook mm.a.code_embd";
 
-fn particular_to(architecture: &str) -> &'static str {
+fn exempt_in(architecture: &str) -> &'static str {
     match architecture {
         "glm5-next" => {
             "hc_ indexer.attn_q_b indexer.attn_k indexer.proj indexer_compressor_gate indexer_compressor_ape \
@@ -30,7 +30,7 @@ fn particular_to(architecture: &str) -> &'static str {
 }
 
 pub fn is_exempt(architecture: &str, name: &str) -> bool {
-    let mut parts = EVERYWHERE.split_whitespace().chain(particular_to(architecture).split_whitespace());
+    let mut parts = ALWAYS_EXEMPT.split_whitespace().chain(exempt_in(architecture).split_whitespace());
     !name.ends_with("weight")
         || parts.any(|part| part.strip_prefix('^').map_or(name.contains(part), |start| name.starts_with(start)))
 }

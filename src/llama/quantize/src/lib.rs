@@ -5,12 +5,12 @@
 
 mod encode;
 mod exempt;
-mod mix;
+mod ftype;
 mod plan;
 mod recipe;
 mod rules;
 
-pub use mix::{Mix, describe_file_type};
+pub use ftype::{Mix, describe_file_type};
 pub use plan::{Importance, Options, Plan, Source};
 pub use recipe::{Override, Recipe, Shape};
 pub use rules::Model;

@@ -10,13 +10,14 @@ use ggml_gguf::{Header, Text, Value, Writer};
 
 use crate::encode::Conversion;
 use crate::recipe::layer_in;
-use crate::rules::Role;
+use crate::rules::Category;
 use crate::{Mix, Model, Recipe, Shape};
 
 /// More than this at a time is no faster.
-const MAX_SLAB_BYTES: usize = 16 << 20;
+const MAX_CHUNK_BYTES: usize = 16 << 20;
 
-/// For each tensor's name, how much an error costs in each column of each of its matrices.
+/// An importance matrix (imatrix): for each tensor's name, how much an error costs in each column of each of its
+/// matrices.
 pub type Importance<'a> = HashMap<&'a str, &'a [f32]>;
 
 /// A tensor of the model that is read.
@@ -49,27 +50,34 @@ pub struct Plan<'a> {
     headers: Vec<Header>,
     steps: Vec<Step<'a>>,
     /// Why the files cannot be written, though their sizes are known.
-    obstacle: Option<String>,
+    deferred_error: Option<String>,
 }
 
 impl Step<'_> {
-    /// Drops importances that are of no use, and fails for those that cannot be meant for this tensor.
+    /// Drops an imatrix that is of no use, and fails for one that cannot be meant for this tensor.
     fn check(&mut self, mix: Option<Mix>, options: &Options) -> Result<()> {
-        let (from, to, Shape { name, ne, .. }) = (self.source.stored_as, self.ty, &self.source.shape);
+        let from = self.source.stored_as;
+        let to = self.ty;
+        let Shape { name, ne, .. } = &self.source.shape;
         if from == to {
             return Ok(());
         }
         ensure!(ggml_quant::can_decode(from) && ggml_quant::can_encode(to), "{from} cannot be turned into {to}");
         ensure!(options.allows_requantizing || !from.is_quantized(), "it is {from}, and requantizing is not allowed");
-        let (role, expected) = (Role::of(name), ne[0] * ne[2] * ne[3]);
-        if let Some(misfit) = self.importance.take_if(|values| values.len() != expected) {
-            ensure!(role == Role::Embedding, "its importance matrix has {} values, not {expected}", misfit.len());
+        let category = Category::of(name);
+        let expected = ne[0] * ne[2] * ne[3];
+        if let Some(wrong_size) = self.importance.take_if(|values| values.len() != expected) {
+            ensure!(
+                category == Category::TokenEmbd,
+                "its importance matrix has {} values, not {expected}",
+                wrong_size.len()
+            );
         }
         let is_finite = self.importance.into_iter().flatten().all(|value| value.is_finite());
         ensure!(is_finite, "its importance matrix holds an infinity or a NaN");
-        let is_coarse = matches!(to, T::IQ1_S | T::IQ1_M | T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS)
+        let needs_imatrix = matches!(to, T::IQ1_S | T::IQ1_M | T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS)
             || to == T::Q2_K && mix == Some(Mix::Q2_K_S);
-        if is_coarse && self.importance.is_none() && !matches!(role, Role::Embedding | Role::Output) {
+        if needs_imatrix && self.importance.is_none() && !matches!(category, Category::TokenEmbd | Category::Output) {
             bail!("{to} is too coarse without an importance matrix");
         }
         Ok(())
@@ -79,8 +87,12 @@ impl Step<'_> {
 /// A tensor's name once layers are pruned, unless it goes with them.
 fn renumbered(name: &str, pruned: &BTreeSet<usize>) -> Option<String> {
     let mut name = name.to_owned();
-    if let Some((layer, digits)) = layer_in(&name).filter(|_| !pruned.is_empty()) {
-        pruned.get(&layer).is_none().then_some(())?;
+    if !pruned.is_empty()
+        && let Some((layer, digits)) = layer_in(&name)
+    {
+        if pruned.contains(&layer) {
+            return None;
+        }
         name.replace_range(digits, &(layer - pruned.range(..layer).count()).to_string());
     }
     Some(name)
@@ -98,7 +110,9 @@ fn first_header(original: &Header, model: &Model, recipe: &Recipe, options: &Opt
     if let n_pruned @ 1.. = options.pruned_layers.range(..model.n_layers).count() {
         header.set(format!("{}.block_count", model.architecture), (model.n_layers - n_pruned) as u32)?;
     }
-    options.metadata.iter().try_for_each(|(key, value)| header.set(key, value.clone()))?;
+    for (key, value) in &options.metadata {
+        header.set(key, value.clone())?;
+    }
     Ok(header)
 }
 
@@ -110,7 +124,8 @@ impl<'a> Plan<'a> {
         recipe: &Recipe,
         options: &Options<'a>,
     ) -> Result<Self> {
-        let order = |name: &str| (layer_in(name).filter(|_| name.starts_with("blk.")).map(|it| it.0), name.to_owned());
+        let layer = |name: &str| if name.starts_with("blk.") { layer_in(name).map(|(layer, _)| layer) } else { None };
+        let order = |name: &str| (layer(name), name.to_owned());
         sources.sort_by_cached_key(|source| order(&source.shape.name));
         let mut steps = Vec::new();
         for mut source in sources {
@@ -124,12 +139,12 @@ impl<'a> Plan<'a> {
         let model = Model::from_header(original);
         let shapes: Vec<_> = steps.iter().map(|step| step.source.shape.clone()).collect();
         let mut headers = vec![first_header(original, &model, recipe, options)?];
-        let mut obstacle = None;
+        let mut deferred_error = None;
         for (step, ty) in steps.iter_mut().zip(recipe.choose(&model, &shapes, options.importance.is_some())) {
             step.ty = ty;
-            let fault = step.check(recipe.mix, options).err();
+            let error = step.check(recipe.mix, options).err();
             let Source { shape, file, .. } = &step.source;
-            obstacle = obstacle.or(fault.map(|fault| format!("tensor '{}': {fault}", shape.name)));
+            deferred_error = deferred_error.or(error.map(|error| format!("tensor '{}': {error}", shape.name)));
             headers.resize_with(headers.len().max(file + 1), Header::default);
             headers[*file].add_tensor(&shape.name, ty, shape.ne)?;
         }
@@ -141,7 +156,7 @@ impl<'a> Plan<'a> {
                 header.set("split.tensors.count", i32::try_from(steps.len())?)?;
             }
         }
-        Ok(Self { headers, steps, obstacle })
+        Ok(Self { headers, steps, deferred_error })
     }
 
     /// One for each file.
@@ -151,7 +166,7 @@ impl<'a> Plan<'a> {
 
     /// Fails if writing would, for a reason that is known already.
     pub fn check(&self) -> Result<()> {
-        self.obstacle.as_ref().map_or(Ok(()), |obstacle| bail!("{obstacle}"))
+        self.deferred_error.as_ref().map_or(Ok(()), |deferred_error| bail!("{deferred_error}"))
     }
 
     /// The bytes of tensor data before and after.
@@ -180,18 +195,19 @@ impl<'a> Plan<'a> {
     ) -> Result<()> {
         self.check()?;
         let n_cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        let or_limit = |wish: usize, limit: usize| if wish == 0 { limit } else { wish.min(limit) };
+        let or_limit = |asked: usize, limit: usize| if asked == 0 { limit } else { asked.min(limit) };
         let pool = rayon::ThreadPoolBuilder::new().num_threads(or_limit(n_threads, n_cpus)).build()?;
         let mut writer = Writer::new(out, &self.headers[file])?;
         for Step { source, ty, importance } in self.steps.iter().filter(|step| step.source.file == file) {
-            let (name, ne) = (&source.shape.name, source.shape.ne);
+            let name = &source.shape.name;
+            let ne = source.shape.ne;
             let conversion = Conversion { from: source.stored_as, to: *ty, ne, importance: *importance };
             let write = |bytes: &[u8], n_read| {
                 progress(name, n_read);
                 Ok(writer.write_part(bytes)?)
             };
             (source.data)()
-                .and_then(|data| conversion.run(&data, or_limit(max_bytes, MAX_SLAB_BYTES), &pool, write))
+                .and_then(|data| conversion.run(&data, or_limit(max_bytes, MAX_CHUNK_BYTES), &pool, write))
                 .with_context(|| format!("tensor '{name}'"))?;
         }
         Ok(writer.finish().map(drop)?)

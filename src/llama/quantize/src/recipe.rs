@@ -1,4 +1,4 @@
-//! From a mix and the user's wishes to a type for each tensor.
+//! Choosing each tensor's type, from the ftype and the user's overrides.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use ggml_abi::ggml_type as T;
 use regress::Regex;
 
 use crate::exempt::is_exempt;
-use crate::rules::{Place, Role, Rules};
+use crate::rules::{Category, LayerIndex, Rules};
 use crate::{Mix, Model};
 
 /// A tensor, as far as the choice of its type goes.
@@ -22,11 +22,15 @@ pub struct Shape {
 
 /// A type for the tensors whose names contain a match.
 #[derive(Clone)]
-pub struct Override(Regex, T);
+pub struct Override {
+    pattern: Regex,
+    ty: T,
+}
 
 impl Override {
     pub fn new(pattern: &str, ty: T) -> Result<Self> {
-        Ok(Self(Regex::new(pattern).with_context(|| format!("'{pattern}' is no regular expression"))?, ty))
+        let pattern = Regex::new(pattern).with_context(|| format!("'{pattern}' is no regular expression"))?;
+        Ok(Self { pattern, ty })
     }
 }
 
@@ -34,7 +38,7 @@ impl Override {
 pub struct Recipe {
     /// `None` leaves every tensor as it is.
     pub mix: Option<Mix>,
-    /// Give every matrix the mix's main type.
+    /// Give every matrix the ftype's default type.
     pub is_pure: bool,
     pub keeps_output: bool,
     pub output_type: Option<T>,
@@ -50,8 +54,8 @@ pub fn layer_in(name: &str) -> Option<(usize, Range<usize>)> {
     Some((digits.parse().ok()?, start..start + digits.len()))
 }
 
-/// The nearest type whose blocks divide the row.
-fn fitted(ty: T, row_len: usize) -> T {
+/// `ty`, or if its block size does not divide the row, the nearest type whose does.
+fn fallback_type(ty: T, row_len: usize) -> T {
     let smaller_blocks = match ty {
         T::IQ1_S | T::IQ1_M | T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS | T::IQ3_S | T::IQ4_XS => T::IQ4_NL,
         T::Q1_0 | T::Q2_0 | T::Q2_K | T::Q3_K | T::TQ1_0 | T::TQ2_0 | T::NVFP4 => T::Q4_0,
@@ -76,57 +80,66 @@ impl Recipe {
     }
 
     pub fn may_quantize(&self, model: &Model, tensor: &Shape) -> bool {
-        let is_kept = self.mix.is_none() || self.keeps_output && Role::of(&tensor.name) == Role::Output;
+        let is_kept = self.mix.is_none() || self.keeps_output && Category::of(&tensor.name) == Category::Output;
         !is_kept && tensor.ne[1..] != [1; 3] && !is_exempt(&model.architecture, &tensor.name)
     }
 
     /// The type that the user asked for.
-    fn wish(&self, mix: Mix, name: &str, role: Role) -> Option<T> {
-        let by_pattern = self.overrides.iter().find(|it| it.0.find(name).is_some()).map(|it| it.1);
-        let by_pattern = by_pattern.filter(|_| mix.main_type().is_quantized());
-        match role {
-            Role::Output => self.output_type.or(by_pattern),
-            Role::Embedding if name == "token_embd.weight" => self.embedding_type.or(by_pattern),
-            Role::Embedding => by_pattern.or(self.embedding_type),
+    fn requested_type(&self, mix: Mix, name: &str, category: Category) -> Option<T> {
+        let by_pattern = if mix.main_type().is_quantized() {
+            self.overrides.iter().find(|it| it.pattern.find(name).is_some()).map(|it| it.ty)
+        } else {
+            None
+        };
+        match category {
+            Category::Output => self.output_type.or(by_pattern),
+            Category::TokenEmbd if name == "token_embd.weight" => self.embedding_type.or(by_pattern),
+            Category::TokenEmbd => by_pattern.or(self.embedding_type),
             _ => by_pattern,
         }
     }
 
-    /// A type for each tensor. The tensors of one role must come in the order of their layers.
-    pub fn choose(&self, model: &Model, tensors: &[Shape], has_importance: bool) -> Vec<T> {
-        let count = |role| tensors.iter().filter(|tensor| Role::of(&tensor.name) == role).count();
-        let (n_values, is_tied) = (count(Role::Value), count(Role::Output) == 0);
+    /// A type for each tensor. The tensors of one category must come in the order of their layers.
+    pub fn choose(&self, model: &Model, tensors: &[Shape], has_imatrix: bool) -> Vec<T> {
+        let count = |category| tensors.iter().filter(|tensor| Category::of(&tensor.name) == category).count();
+        let n_values = count(Category::AttnV);
+        let is_tied = count(Category::Output) == 0;
         let mut n_seen = HashMap::new();
-        let mut n_misfits = 0;
+        let mut n_fallbacks = 0;
         let choose = |tensor: &Shape| {
-            let Some(mix) = self.mix.filter(|_| self.may_quantize(model, tensor)) else { return tensor.ty };
-            let (name, role, rules) = (&tensor.name, Role::of(&tensor.name), Rules { mix, model, has_importance });
-            let wanted = self.wish(mix, name, role).unwrap_or_else(|| {
+            let mix = match self.mix {
+                Some(mix) if self.may_quantize(model, tensor) => mix,
+                _ => return tensor.ty,
+            };
+            let name = &tensor.name;
+            let category = Category::of(&tensor.name);
+            let rules = Rules { mix, model, has_imatrix };
+            let wanted = self.requested_type(mix, name, category).unwrap_or_else(|| {
                 if self.is_pure || !mix.main_type().is_quantized() {
                     return mix.main_type();
                 }
-                let seen: &mut usize = n_seen.entry(role).or_default();
-                let mut place = Place { index: std::mem::replace(seen, *seen + 1), count: model.n_layers };
-                if role == Role::Value {
-                    place.count = n_values;
+                let seen: &mut usize = n_seen.entry(category).or_default();
+                let mut layer_index = LayerIndex { index: std::mem::replace(seen, *seen + 1), count: model.n_layers };
+                if category == Category::AttnV {
+                    layer_index.count = n_values;
                 } else if model.n_experts > 1 && !rules.is_under_three_bits() {
-                    // A layer with experts may have several matrices of one role.
-                    place.index = layer_in(name).map_or(place.index, |(layer, _)| layer);
+                    // A layer with experts may have several matrices of one category.
+                    layer_index.index = layer_in(name).map_or(layer_index.index, |(layer, _)| layer);
                 }
-                match role {
-                    Role::Embedding if is_tied => {
-                        self.output_type.unwrap_or_else(|| rules.choose(name, Role::Output, tensor.ne[0], place))
-                    }
-                    _ => rules.choose(name, role, tensor.ne[0], place),
+                match category {
+                    Category::TokenEmbd if is_tied => self
+                        .output_type
+                        .unwrap_or_else(|| rules.choose(name, Category::Output, tensor.ne[0], layer_index)),
+                    _ => rules.choose(name, category, tensor.ne[0], layer_index),
                 }
             });
-            let ty = fitted(wanted, tensor.ne[0]);
-            n_misfits += usize::from(ty != wanted);
+            let ty = fallback_type(wanted, tensor.ne[0]);
+            n_fallbacks += usize::from(ty != wanted);
             ty
         };
         let types = tensors.iter().map(choose).collect();
-        if n_misfits > 0 {
-            log::warn!("{n_misfits} tensors have rows that do not fit their type's blocks, and get a larger type");
+        if n_fallbacks > 0 {
+            log::warn!("{n_fallbacks} tensors have rows that do not fit their type's blocks, and get a larger type");
         }
         types
     }

@@ -1,4 +1,4 @@
-//! Which matrices each mix gives more or fewer bits. The choices are llama.cpp's, so that a name means the same file.
+//! Which tensors each ftype gives more or fewer bits. The choices are llama.cpp's, so that a name means the same file.
 
 use ggml_abi::ggml_type as T;
 use ggml_gguf::{Header, Value};
@@ -11,7 +11,7 @@ pub struct Model {
     pub architecture: String,
     pub n_layers: usize,
     pub n_experts: usize,
-    /// How many query heads share a key and value head.
+    /// The GQA ratio: n_head / n_head_kv.
     pub group_size: usize,
 }
 
@@ -29,7 +29,7 @@ impl Model {
         Self { architecture: architecture.into(), n_layers, n_experts, group_size }
     }
 
-    /// Its values are so small a part of it that more bits for them cost nothing.
+    /// With GQA, attn_v is so small a part of a 70B model that more bits for it cost nothing.
     fn is_70b(&self) -> bool {
         match (self.architecture.as_str(), self.n_layers) {
             ("llama", 80) => self.group_size > 1 && self.n_experts != 8,
@@ -40,50 +40,50 @@ impl Model {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum Category {
     Output,
-    Embedding,
-    Query,
-    Key,
+    TokenEmbd,
+    AttnQ,
+    AttnK,
     /// Alone, or fused with others.
-    Value,
-    AttentionOutput,
-    Up,
-    Gate,
-    Down,
+    AttnV,
+    AttnOutput,
+    FfnUp,
+    FfnGate,
+    FfnDown,
     Other,
 }
 
-impl Role {
+impl Category {
     pub fn of(name: &str) -> Self {
-        const MARKS: &[(&str, Role)] = &[
-            ("attn_qkv.weight", Role::Value),
-            ("attn_qkv_gate.weight", Role::Value),
-            ("attn_kv_b.weight", Role::Value),
-            ("attn_v.weight", Role::Value),
-            ("attn_k.weight", Role::Key),
-            ("attn_q.weight", Role::Query),
-            ("attn_output.weight", Role::AttentionOutput),
-            ("ffn_up", Role::Up),
-            ("ffn_gate", Role::Gate),
-            ("ffn_down", Role::Down),
+        const NAME_PARTS: &[(&str, Category)] = &[
+            ("attn_qkv.weight", Category::AttnV),
+            ("attn_qkv_gate.weight", Category::AttnV),
+            ("attn_kv_b.weight", Category::AttnV),
+            ("attn_v.weight", Category::AttnV),
+            ("attn_k.weight", Category::AttnK),
+            ("attn_q.weight", Category::AttnQ),
+            ("attn_output.weight", Category::AttnOutput),
+            ("ffn_up", Category::FfnUp),
+            ("ffn_gate", Category::FfnGate),
+            ("ffn_down", Category::FfnDown),
         ];
         match name {
             "output.weight" => Self::Output,
-            "token_embd.weight" | "per_layer_token_embd.weight" => Self::Embedding,
-            _ => MARKS.iter().find(|(mark, _)| name.contains(mark)).map_or(Self::Other, |&(_, role)| role),
+            "token_embd.weight" | "per_layer_token_embd.weight" => Self::TokenEmbd,
+            _ => NAME_PARTS.iter().find(|(part, _)| name.contains(part)).map_or(Self::Other, |&(_, category)| category),
         }
     }
 }
 
-/// One of `count` matrices with the same role.
+/// The position of a tensor among the `count` of its category, in layer order.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct LayerIndex {
     pub index: usize,
     pub count: usize,
 }
 
-impl Place {
+impl LayerIndex {
     fn is_in_first(self, fraction: usize) -> bool {
         self.index < self.count / fraction
     }
@@ -92,8 +92,8 @@ impl Place {
         self.is_in_first(8) || self.index >= 7 * self.count / 8
     }
 
-    /// The outer eighths, and every third between them.
-    fn is_favoured(self) -> bool {
+    /// The first and last eighth of the layers, and every third layer between them.
+    fn uses_more_bits(self) -> bool {
         self.is_outer() || (self.index - self.count / 8) % 3 == 2
     }
 }
@@ -101,7 +101,7 @@ impl Place {
 pub struct Rules<'a> {
     pub mix: Mix,
     pub model: &'a Model,
-    pub has_importance: bool,
+    pub has_imatrix: bool,
 }
 
 impl Rules<'_> {
@@ -118,25 +118,25 @@ impl Rules<'_> {
         self.model.n_experts == 8
     }
 
-    pub fn choose(&self, name: &str, role: Role, row_len: usize, place: Place) -> T {
-        let is_fragile = match self.model.architecture.as_str() {
+    pub fn choose(&self, name: &str, category: Category, row_len: usize, layer_index: LayerIndex) -> T {
+        let is_sensitive = match self.model.architecture.as_str() {
             "glm5-next" => ["attn_q_a", "attn_q_b", "nextn.eh_proj"].iter().any(|part| name.contains(part)),
             "muse-spark" => name.contains("ffn_latent") || name.contains("attn_gate.weight"),
             _ => false,
         };
-        let special = match role {
-            _ if is_fragile => Some(T::Q8_0),
-            Role::Output => Some(self.output(row_len)),
+        let special = match category {
+            _ if is_sensitive => Some(T::Q8_0),
+            Category::Output => Some(self.output(row_len)),
             _ if self.mix == MXFP4_MOE => (!name.contains("_exps.") && !name.contains("_chexps.")).then_some(T::Q8_0),
-            Role::Embedding => self.embedding(),
-            _ if self.is_under_three_bits() => self.under_three_bits(role, place),
-            Role::Key | Role::Value if self.has_eight_experts() => Some(T::Q8_0),
-            Role::Value => Some(self.value(place)),
-            Role::Key | Role::Query if self.mix == IQ3_XS => Some(T::IQ3_XXS),
-            Role::Key | Role::Query if self.mix == IQ3_XXS => Some(T::IQ2_S),
-            Role::AttentionOutput => self.attention_output(),
-            Role::Down => self.down(place),
-            Role::Up | Role::Gate if self.mix == IQ3_XS && !place.is_outer() => Some(T::IQ3_XXS),
+            Category::TokenEmbd => self.token_embd(),
+            _ if self.is_under_three_bits() => self.under_three_bits(category, layer_index),
+            Category::AttnK | Category::AttnV if self.has_eight_experts() => Some(T::Q8_0),
+            Category::AttnV => Some(self.attn_v(layer_index)),
+            Category::AttnK | Category::AttnQ if self.mix == IQ3_XS => Some(T::IQ3_XXS),
+            Category::AttnK | Category::AttnQ if self.mix == IQ3_XXS => Some(T::IQ2_S),
+            Category::AttnOutput => self.attn_output(),
+            Category::FfnDown => self.ffn_down(layer_index),
+            Category::FfnUp | Category::FfnGate if self.mix == IQ3_XS && !layer_index.is_outer() => Some(T::IQ3_XXS),
             _ => None,
         };
         special.unwrap_or(self.mix.main_type())
@@ -151,7 +151,7 @@ impl Rules<'_> {
         }
     }
 
-    fn embedding(&self) -> Option<T> {
+    fn token_embd(&self) -> Option<T> {
         match self.mix {
             IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS => Some(T::Q2_K),
             IQ2_S | IQ2_M | IQ3_XXS => Some(T::IQ3_S),
@@ -160,38 +160,38 @@ impl Rules<'_> {
         }
     }
 
-    fn under_three_bits(&self, role: Role, place: Place) -> Option<T> {
+    fn under_three_bits(&self, category: Category, layer_index: LayerIndex) -> Option<T> {
         let step_up = if matches!(self.mix, IQ2_S | IQ2_M) { T::IQ3_S } else { T::Q2_K };
-        Some(match (role, self.mix) {
-            (Role::Value, _) if self.model.group_size >= 4 || self.model.n_experts >= 4 => T::Q4_K,
-            (Role::Value, _) => step_up,
-            (Role::Key, _) if self.has_eight_experts() => T::Q4_K,
-            (Role::Down, _) if place.is_in_first(8) => step_up,
-            (Role::AttentionOutput, _) if self.has_eight_experts() => T::Q5_K,
-            (Role::AttentionOutput, IQ1_S | IQ1_M) => T::IQ2_XXS,
-            (Role::AttentionOutput, IQ2_S | IQ2_M) => T::IQ3_S,
+        Some(match (category, self.mix) {
+            (Category::AttnV, _) if self.model.group_size >= 4 || self.model.n_experts >= 4 => T::Q4_K,
+            (Category::AttnV, _) => step_up,
+            (Category::AttnK, _) if self.has_eight_experts() => T::Q4_K,
+            (Category::FfnDown, _) if layer_index.is_in_first(8) => step_up,
+            (Category::AttnOutput, _) if self.has_eight_experts() => T::Q5_K,
+            (Category::AttnOutput, IQ1_S | IQ1_M) => T::IQ2_XXS,
+            (Category::AttnOutput, IQ2_S | IQ2_M) => T::IQ3_S,
             _ => return None,
         })
     }
 
-    fn value(&self, place: Place) -> T {
-        let is_shared = self.model.group_size >= 4;
+    fn attn_v(&self, layer_index: LayerIndex) -> T {
+        let has_gqa = self.model.group_size >= 4;
         let ty = match self.mix {
-            Q2_K | Q2_K_S | IQ3_XXS | IQ3_XS | IQ3_S if is_shared => T::Q4_K,
-            IQ4_NL | IQ4_XS if is_shared => T::Q5_K,
+            Q2_K | Q2_K_S | IQ3_XXS | IQ3_XS | IQ3_S if has_gqa => T::Q4_K,
+            IQ4_NL | IQ4_XS if has_gqa => T::Q5_K,
             Q2_K => T::Q3_K,
-            IQ3_XXS if !self.has_importance => T::IQ3_S,
-            Q3_K_M if place.index < 2 => T::Q5_K,
+            IQ3_XXS if !self.has_imatrix => T::IQ3_S,
+            Q3_K_M if layer_index.index < 2 => T::Q5_K,
             Q3_K_M | IQ3_M => T::Q4_K,
             Q3_K_L => T::Q5_K,
-            Q4_K_S if place.index < 4 => T::Q5_K,
-            Q4_K_M | Q5_K_M if place.is_favoured() => T::Q6_K,
+            Q4_K_S if layer_index.index < 4 => T::Q5_K,
+            Q4_K_M | Q5_K_M if layer_index.uses_more_bits() => T::Q6_K,
             mix => mix.main_type(),
         };
         if self.model.is_70b() && matches!(ty, T::Q3_K | T::Q4_K) { T::Q5_K } else { ty }
     }
 
-    fn attention_output(&self) -> Option<T> {
+    fn attn_output(&self) -> Option<T> {
         match self.mix {
             mix if self.is_falcon() => (mix == Q3_K_L).then_some(T::Q4_K),
             Q3_K_L => (!self.has_eight_experts()).then_some(T::Q5_K),
@@ -207,24 +207,25 @@ impl Rules<'_> {
         }
     }
 
-    fn down(&self, place: Place) -> Option<T> {
-        let (is_early, is_falcon) = (place.is_in_first(8), self.is_falcon());
+    fn ffn_down(&self, layer_index: LayerIndex) -> Option<T> {
+        let is_early = layer_index.is_in_first(8);
+        let is_falcon = self.is_falcon();
         Some(match self.mix {
             Q2_K => T::Q3_K,
             Q2_K_S | IQ3_M if is_early => T::Q4_K,
-            IQ3_M if self.has_eight_experts() && place.is_favoured() => T::Q4_K,
-            IQ3_XXS if !self.has_importance && is_early => T::Q4_K,
-            IQ3_XXS if !self.has_importance => T::Q3_K,
-            Q3_K_M if place.is_in_first(16) => T::Q5_K,
-            Q3_K_M if !is_falcon || place.is_favoured() => T::Q4_K,
+            IQ3_M if self.has_eight_experts() && layer_index.uses_more_bits() => T::Q4_K,
+            IQ3_XXS if !self.has_imatrix && is_early => T::Q4_K,
+            IQ3_XXS if !self.has_imatrix => T::Q3_K,
+            Q3_K_M if layer_index.is_in_first(16) => T::Q5_K,
+            Q3_K_M if !is_falcon || layer_index.uses_more_bits() => T::Q4_K,
             Q3_K_L if is_falcon => T::Q4_K,
             Q3_K_L => T::Q5_K,
             Q4_K_S if is_early && !is_falcon => T::Q5_K,
-            Q4_K_M if is_falcon && place.is_favoured() && !place.is_in_first(16) => T::Q5_K,
-            Q4_K_M | Q5_K_M if place.is_favoured() => T::Q6_K,
-            IQ4_NL | IQ4_XS if is_early && !self.has_importance => T::Q5_K,
-            Q4_0 if is_early && self.has_importance => T::Q4_1,
-            Q5_0 if is_early && self.has_importance => T::Q5_1,
+            Q4_K_M if is_falcon && layer_index.uses_more_bits() && !layer_index.is_in_first(16) => T::Q5_K,
+            Q4_K_M | Q5_K_M if layer_index.uses_more_bits() => T::Q6_K,
+            IQ4_NL | IQ4_XS if is_early && !self.has_imatrix => T::Q5_K,
+            Q4_0 if is_early && self.has_imatrix => T::Q4_1,
+            Q5_0 if is_early && self.has_imatrix => T::Q5_1,
             _ => return None,
         })
     }

@@ -76,7 +76,8 @@ fn written(plan: &Plan, file: usize, limits: (usize, usize)) -> anyhow::Result<V
 
 #[test]
 fn each_expert_has_its_own_importance_whatever_the_threads_and_memory() {
-    let (name, values) = ("blk.0.ffn_up_exps.weight", values());
+    let name = "blk.0.ffn_up_exps.weight";
+    let values = values();
     let importance = Vec::from_iter((0..512).map(|at| 1.0 + (at * at % 37) as f32));
     let options = Options { importance: Some([(name, &importance[..])].into()), ..Options::default() };
     let plan = plan(Mix::Q4_K_M, vec![source(name, 0, &values)], &options);
@@ -112,7 +113,8 @@ fn faults_name_their_tensor() {
         let message = format!("{:#}", written(&plan(mix, vec![source], options), 0, (0, 0)).unwrap_err());
         message.strip_prefix(&format!("tensor '{name}': ")).unwrap().to_owned()
     };
-    let (plain, sound) = (Options::default(), || source(name, 0, &values()));
+    let plain = Options::default();
+    let sound = || source(name, 0, &values());
     let filled = |value| source(name, 0, &vec![value; values().len()]);
     assert_eq!(fault(Mix::IQ2_XS, sound(), &plain), "iq2_xs is too coarse without an importance matrix");
     assert_eq!(

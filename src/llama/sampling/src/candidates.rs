@@ -1,4 +1,4 @@
-//! The list that samplers work on.
+//! The list of candidate tokens that samplers work on: llama.cpp's `llama_token_data_array`.
 
 use std::cmp::Ordering;
 use std::ops::{Deref, DerefMut};
@@ -27,12 +27,12 @@ impl Candidate {
         self.logit.max(f32::NEG_INFINITY)
     }
 
-    fn likeliest_first(&self, other: &Self) -> Ordering {
+    fn by_descending_logit(&self, other: &Self) -> Ordering {
         other.rank().total_cmp(&self.rank()).then(self.id.cmp(&other.id))
     }
 }
 
-/// The tokens that are still in the running. The list only ever loses its end.
+/// The tokens that can still be sampled. The list only ever shrinks at its end.
 pub struct Candidates<'a> {
     list: &'a mut [Candidate],
     pub selected: Option<usize>,
@@ -67,62 +67,65 @@ impl<'a> Candidates<'a> {
         self.truncate(kept);
     }
 
-    /// The first of the likeliest.
-    pub(crate) fn best(&self) -> usize {
-        let (mut best, mut highest) = (0, f32::NEG_INFINITY);
+    /// The index of the first candidate with the highest logit.
+    pub(crate) fn argmax(&self) -> usize {
+        let mut argmax = 0;
+        let mut highest = f32::NEG_INFINITY;
         for (index, candidate) in self.iter().enumerate() {
             if candidate.logit > highest {
                 // Rare, and a branch keeps the comparisons from waiting on each other.
-                (best, highest) = std::hint::black_box((index, candidate.logit));
+                (argmax, highest) = std::hint::black_box((index, candidate.logit));
             }
         }
-        best
+        argmax
     }
 
     pub(crate) fn highest_logit(&self) -> f32 {
-        self.get(self.best()).map_or(f32::NEG_INFINITY, Candidate::rank)
+        self.get(self.argmax()).map_or(f32::NEG_INFINITY, Candidate::rank)
     }
 
     /// Puts the `k` likeliest first, in order, and leaves the others behind them.
-    pub(crate) fn sort_front(&mut self, k: usize) {
+    pub(crate) fn partial_sort(&mut self, k: usize) {
         if self.sorted || k == 0 {
             return;
         }
-        let mut n_contenders = self.len();
+        let mut n_kept = self.len();
         let room = k.saturating_mul(2).max(64);
         if room < self.len() {
             // One pass gathers whatever beats the k-th best so far, which soon is next to nothing.
             let list = &mut *self.list;
-            let narrow =
-                |front: &mut [Candidate]| front.select_nth_unstable_by(k - 1, Candidate::likeliest_first).1.rank();
-            let mut threshold = narrow(&mut list[..room]);
+            let kth_logit =
+                |front: &mut [Candidate]| front.select_nth_unstable_by(k - 1, Candidate::by_descending_logit).1.rank();
+            let mut threshold = kth_logit(&mut list[..room]);
             let mut at = room;
-            n_contenders = k;
+            n_kept = k;
             while let Some(skipped) = list[at..].iter().position(|candidate| candidate.logit > threshold) {
-                list.swap(n_contenders, at + skipped);
-                (at, n_contenders) = (at + skipped + 1, n_contenders + 1);
-                if n_contenders == room {
-                    (threshold, n_contenders) = (narrow(&mut list[..room]), k);
+                list.swap(n_kept, at + skipped);
+                at = at + skipped + 1;
+                n_kept += 1;
+                if n_kept == room {
+                    threshold = kth_logit(&mut list[..room]);
+                    n_kept = k;
                 }
             }
         }
-        self[..n_contenders].sort_unstable_by(Candidate::likeliest_first);
-        self.sorted = n_contenders == self.len();
+        self[..n_kept].sort_unstable_by(Candidate::by_descending_logit);
+        self.sorted = n_kept == self.len();
     }
 
     pub(crate) fn sort(&mut self) {
-        self.sort_front(self.len());
+        self.partial_sort(self.len());
     }
 
     /// Keeps the `k` likeliest, in order.
     pub(crate) fn keep_top(&mut self, k: usize) {
-        self.sort_front(k.max(1));
+        self.partial_sort(k.max(1));
         self.truncate(k);
         self.sorted = true;
     }
 
-    /// Sets each `p` to a weight in proportion to its probability. Infinite and NaN logits give finite weights.
-    pub(crate) fn weigh(&mut self) {
+    /// Sets each `p` to `exp(logit - max)`, the numerator of the softmax. Infinite and NaN logits give finite values.
+    pub(crate) fn exp_logits(&mut self) {
         let highest = self.highest_logit();
         for candidate in self.iter_mut() {
             candidate.p = match candidate.logit {
@@ -135,11 +138,13 @@ impl<'a> Candidates<'a> {
 
     pub(crate) fn normalize(&mut self) {
         let sum: f32 = self.iter().map(|candidate| candidate.p).sum();
-        self.iter_mut().for_each(|candidate| candidate.p /= sum);
+        for candidate in self.iter_mut() {
+            candidate.p /= sum;
+        }
     }
 
     pub(crate) fn softmax(&mut self) {
-        self.weigh();
+        self.exp_logits();
         self.normalize();
     }
 

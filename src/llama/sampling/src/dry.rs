@@ -9,7 +9,7 @@ use llama_tokenizer::{Specials, Vocab};
 
 use crate::{Candidates, Sampler, Token};
 
-/// Sequences of tokens that a repetition does not reach across, by their first token.
+/// DRY's sequence breakers: token sequences that a repetition does not reach across, by their first token.
 #[derive(Default)]
 pub struct Breakers(HashMap<Token, Vec<Vec<Token>>>);
 
@@ -39,7 +39,10 @@ impl Breakers {
             texts.truncate(Self::MAX_TEXTS);
         }
         let mut breakers = Self::default();
-        for token in (0..vocab.len() as Token).take_while(|_| !texts.is_empty()) {
+        if texts.is_empty() {
+            return Ok(breakers);
+        }
+        for token in 0..vocab.len() as Token {
             let word = vocab.detokenize(&[token], Specials { frame: false, in_text: true })?;
             for text in &texts {
                 let starts = || memchr::memchr_iter(text[0], &word).map(|at| &word[at..]);
@@ -70,21 +73,28 @@ impl Breakers {
     }
 }
 
-/// A token that would follow a repetition of `n` tokens loses `multiplier * base^(n - allowed)`.
+/// A token that would follow a repetition of `n` tokens loses `multiplier * base^(n - allowed_length)`.
 #[derive(Clone)]
 pub struct Dry {
     multiplier: f32,
     base: f32,
-    allowed: i64,
-    window: usize,
+    allowed_length: i64,
+    penalty_last_n: usize,
     breakers: Arc<Breakers>,
     /// The newest first.
     history: VecDeque<Token>,
 }
 
 impl Dry {
-    pub fn new(multiplier: f32, base: f32, allowed: i32, window: usize) -> Self {
-        Self { multiplier, base, allowed: allowed.into(), window, breakers: Arc::default(), history: VecDeque::new() }
+    pub fn new(multiplier: f32, base: f32, allowed_length: i32, penalty_last_n: usize) -> Self {
+        Self {
+            multiplier,
+            base,
+            allowed_length: allowed_length.into(),
+            penalty_last_n,
+            breakers: Arc::default(),
+            history: VecDeque::new(),
+        }
     }
 
     pub fn with_breakers(self, breakers: Breakers) -> Self {
@@ -92,10 +102,10 @@ impl Dry {
     }
 }
 
-/// For each shift, how far a sequence agrees with itself: the Z algorithm, in linear time.
-fn self_agreement(sequence: &[Token]) -> Vec<usize> {
+/// For each shift, the length of the common prefix of a sequence and its shifted self: the Z algorithm, in linear time.
+fn z_array(sequence: &[Token]) -> Vec<usize> {
     let mut lengths = vec![0; sequence.len()];
-    // The agreement that reaches furthest so far.
+    // The match that reaches furthest so far.
     let mut known = 0..0;
     for shift in 1..sequence.len() {
         let at_least = if shift < known.end { lengths[shift - known.start].min(known.end - shift) } else { 0 };
@@ -112,13 +122,13 @@ impl Sampler for Dry {
     fn apply(&mut self, candidates: &mut Candidates) {
         let history = &*self.history.make_contiguous();
         let limit = self.breakers.distance(history);
-        if history.len() as i64 <= self.allowed || (limit as i64) < self.allowed {
+        if history.len() as i64 <= self.allowed_length || (limit as i64) < self.allowed_length {
             return;
         }
         let mut excesses = HashMap::<Token, i64>::default();
-        // The token that followed each earlier place is one nearer the front.
-        for (&next, &len) in history.iter().zip(self_agreement(history).iter().skip(1)) {
-            let excess = len.min(limit) as i64 - self.allowed;
+        // The token that followed each earlier occurrence is one nearer the front.
+        for (&next, &len) in history.iter().zip(z_array(history).iter().skip(1)) {
+            let excess = len.min(limit) as i64 - self.allowed_length;
             if excess >= 0 && !self.breakers.tails(next).iter().any(Vec::is_empty) {
                 excesses.entry(next).and_modify(|most| *most = excess.max(*most)).or_insert(excess);
             }
@@ -131,7 +141,7 @@ impl Sampler for Dry {
 
     fn accept(&mut self, token: Token) {
         self.history.push_front(token);
-        self.history.truncate(self.window);
+        self.history.truncate(self.penalty_last_n);
     }
 
     fn reset(&mut self) {
@@ -139,6 +149,6 @@ impl Sampler for Dry {
     }
 
     fn is_idle(&self) -> bool {
-        self.multiplier == 0.0 || self.base < 1.0 || self.window == 0
+        self.multiplier == 0.0 || self.base < 1.0 || self.penalty_last_n == 0
     }
 }

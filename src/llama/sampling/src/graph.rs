@@ -1,4 +1,4 @@
-//! Samplers as nodes of a graph, so that a device need not send all logits back.
+//! Backend sampling: samplers as nodes of a graph, so that a device need not send all logits back.
 
 use ggml_client::{Device, Graph, Tensor, Type, Unary};
 
@@ -44,7 +44,7 @@ fn gather<'g>(values: Tensor<'g>, indices: Tensor<'g>) -> Tensor<'g> {
 }
 
 /// 1 where positive, and else 0.
-fn positive(tensor: Tensor) -> Tensor {
+fn step(tensor: Tensor) -> Tensor {
     tensor.unary(Unary::STEP)
 }
 
@@ -54,12 +54,13 @@ impl<'g> Stage<'g> {
     }
 
     fn keep(&mut self, indices: Tensor<'g>) {
-        (self.logits, self.tokens) = (gather(self.logits, indices), Some(self.tokens_at(indices)));
+        self.logits = gather(self.logits, indices);
+        self.tokens = Some(self.tokens_at(indices));
     }
 
     /// Shapes are fixed, so a candidate that is dropped only gets a logit of minus infinity.
     fn keep_where_positive(&mut self, margin: Tensor<'g>) {
-        self.logits = self.logits + positive(margin).log();
+        self.logits = self.logits + step(margin).log();
     }
 
     /// For each candidate, the value that an input table of `n_tokens` tokens gives it, or 0.
@@ -67,7 +68,8 @@ impl<'g> Stage<'g> {
         let graph = self.logits.graph();
         let table_len = if self.tokens.is_some() { n_vocab } else { self.logits.n_elements() };
         let n_tokens = n_tokens.clamp(1, table_len.max(1));
-        let (ids, values) = (graph.input(Type::I32, [n_tokens]), graph.input(Type::F32, [1, n_tokens]));
+        let ids = graph.input(Type::I32, [n_tokens]);
+        let values = graph.input(Type::F32, [1, n_tokens]);
         // One more slot takes the entries that are not in use, and answers for tokens beyond the table.
         let table = flat(graph.filled([1, table_len + 1], 0.0).set_rows(values, ids));
         let found = match self.tokens {
@@ -77,17 +79,17 @@ impl<'g> Stage<'g> {
         (found, Inputs { tensors: vec![ids, values], table_len })
     }
 
-    fn draw(&mut self, number: Tensor<'g>) {
+    fn sample_dist(&mut self, uniform: Tensor<'g>) {
         let probabilities = self.logits.soft_max();
         let sums = probabilities.cumsum();
         // Rounding may leave the total under the number, and the last candidate may be impossible.
         let total = sums.narrow(0, sums.dim(0) - 1, 1);
-        let passed = positive((sums - number) * -1.0) * positive((sums - total) * -1.0);
+        let passed = step((sums - uniform) * -1.0) * step((sums - total) * -1.0);
         self.selected = Some(self.tokens_at(passed.sum_rows().cast(Type::I32)));
         self.probabilities = Some(probabilities);
     }
 
-    fn heat(&mut self, temperature: Temperature) {
+    fn apply_temperature(&mut self, temperature: Temperature) {
         let n = self.logits.n_elements();
         if temperature.value <= 0.0 {
             self.keep(self.logits.argmax());
@@ -95,16 +97,17 @@ impl<'g> Stage<'g> {
             self.logits = self.logits * temperature.value.recip();
         } else if n > 1 {
             let p = self.logits.soft_max().clamp(1e-10, 1.0);
-            let uncertainty = (p * p.log()).sum_rows() * -(n as f32).ln().recip();
+            let normalized_entropy = (p * p.log()).sum_rows() * -(n as f32).ln().recip();
             let (lowest, width) = temperature.range();
-            self.logits =
-                self.logits / (uncertainty.log() * temperature.exponent).unary(Unary::EXP).scale_bias(width, lowest);
+            self.logits = self.logits
+                / (normalized_entropy.log() * temperature.exponent).unary(Unary::EXP).scale_bias(width, lowest);
         }
     }
 
     fn penalize(&mut self, penalties: &Penalties, counts: Tensor<'g>) {
-        let (occurs, repeat) = (positive(counts), penalties.repeat);
-        let change = positive(self.logits).scale_bias(repeat.recip() - repeat, repeat - 1.0);
+        let occurs = step(counts);
+        let repeat = penalties.repeat;
+        let change = step(self.logits).scale_bias(repeat.recip() - repeat, repeat - 1.0);
         let scaled = self.logits * (change * occurs).scale_bias(1.0, 1.0);
         self.logits = scaled - (counts * penalties.frequency + occurs * penalties.presence);
     }
@@ -132,13 +135,14 @@ impl Form<'_> {
 
     pub fn build<'g>(&self, stage: &mut Stage<'g>) -> Inputs<Tensor<'g>> {
         stage.logits = flat(stage.logits);
-        let (logits, n) = (stage.logits, stage.logits.n_elements());
+        let logits = stage.logits;
+        let n = stage.logits.n_elements();
         let mut inputs = Inputs { tensors: Vec::new(), table_len: 0 };
         match *self {
             Self::Greedy => stage.selected = Some(stage.tokens_at(logits.argmax())),
             Self::Draw(_) => {
                 inputs.tensors.push(logits.graph().input(Type::F32, [1]));
-                stage.draw(inputs.tensors[0]);
+                stage.sample_dist(inputs.tensors[0]);
             }
             Self::TopK(k) => stage.keep(logits.top_k(k.min(n))),
             Self::TopP(p) => {
@@ -151,7 +155,7 @@ impl Form<'_> {
                 let below_best = logits - gather(logits, logits.argmax());
                 stage.keep_where_positive(below_best.scale_bias(1.0, (-p.ln()).max(1e-30)));
             }
-            Self::Temperature(temperature) => stage.heat(temperature),
+            Self::Temperature(temperature) => stage.apply_temperature(temperature),
             Self::Bias(bias) => {
                 let biases;
                 (biases, inputs) = stage.look_up(bias.n_vocab, bias.biases.len());
@@ -159,7 +163,7 @@ impl Form<'_> {
             }
             Self::Penalties(penalties) => {
                 let counts;
-                (counts, inputs) = stage.look_up(penalties.n_vocab, penalties.window);
+                (counts, inputs) = stage.look_up(penalties.n_vocab, penalties.last_n);
                 stage.penalize(penalties, counts);
             }
         }
@@ -175,7 +179,7 @@ impl Form<'_> {
             vec![ids, values]
         };
         match self {
-            Self::Draw(draw) => vec![vec![draw.number_for_graph(several_outputs).max(1e-30).to_bits()]],
+            Self::Draw(dist) => vec![vec![dist.uniform_for_graph(several_outputs).max(1e-30).to_bits()]],
             Self::Bias(bias) => table(&mut bias.biases.iter().map(|(&token, &bias)| (token, bias))),
             Self::Penalties(penalties) => table(&mut penalties.counts.iter().map(|(&token, &n)| (token, n as f32))),
             _ => Vec::new(),

@@ -1,4 +1,4 @@
-//! For filling in code: goes on only while the model is fairly sure.
+//! The infill sampler, for fill-in-the-middle: it goes on only while the model is fairly sure, and else picks EOG.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use llama_tokenizer::Vocab;
 use crate::{Candidate, Candidates, Sampler};
 
 /// A token less likely than this is not worth writing.
-const LEAST_PROBABILITY: f32 = 0.2;
+const MIN_PROBABILITY: f32 = 0.2;
 
 #[derive(Clone)]
 pub struct Infill {
@@ -16,7 +16,7 @@ pub struct Infill {
 
 impl Infill {
     /// Of two tokens where one starts the other, the likelier takes the probability of both.
-    fn pool_prefixes(&self, candidates: &mut [Candidate]) {
+    fn merge_prefixes(&self, candidates: &mut [Candidate]) {
         let pieces: Vec<&[u8]> =
             candidates.iter().map(|it| self.vocab.piece(it.id, false).unwrap_or_default()).collect();
         let mut by_piece: Vec<usize> = (0..pieces.len()).collect();
@@ -48,21 +48,21 @@ impl Sampler for Infill {
         }
         candidates.sort();
         candidates.softmax();
-        let ends = |candidate: &Candidate| self.vocab.is_ending(candidate.id);
-        let share = |ending| candidates.iter().filter(|it| ends(it) == ending).map(|it| it.p).sum::<f32>();
+        let is_eog = |candidate: &Candidate| self.vocab.is_ending(candidate.id);
+        let share = |ending| candidates.iter().filter(|it| is_eog(it) == ending).map(|it| it.p).sum::<f32>();
         if 3.0 * share(true) * candidates.len() as f32 > share(false) {
-            candidates.retain(ends);
+            candidates.retain(is_eog);
             return candidates.normalize();
         }
 
-        self.pool_prefixes(candidates);
-        let n_likely = candidates.iter().filter(|it| !ends(it) && it.p >= LEAST_PROBABILITY).count();
+        self.merge_prefixes(candidates);
+        let n_likely = candidates.iter().filter(|it| !is_eog(it) && it.p >= MIN_PROBABILITY).count();
         if let (0, Some(id)) = (n_likely, self.vocab.roles.eot.or(self.vocab.roles.eos)) {
             candidates[0] = Candidate { id, logit: 1.0, p: 1.0 };
             return candidates.truncate(1);
         }
-        for least in [LEAST_PROBABILITY, 1.0 / (n_likely + 1) as f32] {
-            candidates.retain(|candidate| candidate.p >= least || ends(candidate));
+        for least in [MIN_PROBABILITY, 1.0 / (n_likely + 1) as f32] {
+            candidates.retain(|candidate| candidate.p >= least || is_eog(candidate));
             candidates.normalize();
         }
     }

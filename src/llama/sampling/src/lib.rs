@@ -47,7 +47,7 @@ pub trait Sampler: dyn_clone::DynClone + Send {
     /// Forgets the text so far.
     fn reset(&mut self) {}
 
-    /// Whether its settings leave every list as it is.
+    /// Whether its parameters make it a no-op.
     fn is_idle(&self) -> bool {
         false
     }
@@ -57,7 +57,7 @@ pub trait Sampler: dyn_clone::DynClone + Send {
         None
     }
 
-    /// How it runs inside a graph, if it can.
+    /// Its form for backend sampling, if it has one.
     fn form(&mut self) -> Option<graph::Form<'_>> {
         None
     }

@@ -1,4 +1,4 @@
-//! Samplers that move the logits of particular tokens.
+//! Logit bias, and the repetition, frequency and presence penalties.
 
 use std::collections::VecDeque;
 
@@ -39,11 +39,11 @@ impl Sampler for LogitBias {
     }
 }
 
-/// Discourages the tokens among the last `window`.
+/// Penalizes the tokens that are among the `last_n` accepted.
 #[derive(Clone, Default)]
 pub struct Penalties {
     pub(crate) n_vocab: usize,
-    pub(crate) window: usize,
+    pub(crate) last_n: usize,
     /// Divides a positive logit, and multiplies a negative one.
     pub(crate) repeat: f32,
     /// Subtracted for each occurrence.
@@ -55,8 +55,8 @@ pub struct Penalties {
 }
 
 impl Penalties {
-    pub fn new(n_vocab: usize, window: usize, repeat: f32, frequency: f32, presence: f32) -> Self {
-        Self { n_vocab, window, repeat, frequency, presence, ..Self::default() }
+    pub fn new(n_vocab: usize, last_n: usize, repeat: f32, frequency: f32, presence: f32) -> Self {
+        Self { n_vocab, last_n, repeat, frequency, presence, ..Self::default() }
     }
 }
 
@@ -71,7 +71,7 @@ impl Sampler for Penalties {
     fn accept(&mut self, token: Token) {
         self.recent.push_back(token);
         *self.counts.entry(token).or_default() += 1;
-        if self.recent.len() > self.window
+        if self.recent.len() > self.last_n
             && let Some(oldest) = self.recent.pop_front()
             && let Some(count @ 2..) = self.counts.remove(&oldest)
         {
@@ -85,7 +85,7 @@ impl Sampler for Penalties {
     }
 
     fn is_idle(&self) -> bool {
-        self.window == 0 || (self.repeat, self.frequency, self.presence) == (1.0, 0.0, 0.0)
+        self.last_n == 0 || (self.repeat, self.frequency, self.presence) == (1.0, 0.0, 0.0)
     }
 
     fn form(&mut self) -> Option<Form<'_>> {

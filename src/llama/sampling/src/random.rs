@@ -29,12 +29,12 @@ impl Random {
     }
 
     /// In `0..1`.
-    pub(crate) fn single(&mut self) -> f32 {
+    pub(crate) fn next_f32(&mut self) -> f32 {
         (self.generator.next_u32() as f32 / TWO_TO_32 as f32).min(1f32.next_down())
     }
 
     /// In `0..1`.
-    pub(crate) fn double(&mut self) -> f64 {
+    pub(crate) fn next_f64(&mut self) -> f64 {
         let [low, high] = [(); 2].map(|()| f64::from(self.generator.next_u32()));
         ((low + high * TWO_TO_32) / (TWO_TO_32 * TWO_TO_32)).min(1f64.next_down())
     }
@@ -42,7 +42,8 @@ impl Random {
     /// An index, in proportion to `p`, and the sum of all `p`.
     pub(crate) fn pick(&mut self, candidates: &[Candidate]) -> (usize, f64) {
         let sum: f64 = candidates.iter().map(|candidate| f64::from(candidate.p)).sum();
-        let (target, mut so_far) = (sum * self.double(), 0.0);
+        let target = sum * self.next_f64();
+        let mut so_far = 0.0;
         let reaches_target = |candidate: &Candidate| {
             so_far += f64::from(candidate.p);
             so_far >= target && so_far > 0.0

@@ -1,4 +1,4 @@
-//! The two plain ways to select a token.
+//! The greedy and dist samplers, which select a token.
 
 use crate::graph::Form;
 use crate::{Candidates, Random, Sampler, Token};
@@ -9,8 +9,9 @@ pub struct Greedy;
 
 impl Sampler for Greedy {
     fn apply(&mut self, candidates: &mut Candidates) {
-        candidates.selected =
-            Some(candidates.best()).filter(|&best| candidates.get(best).is_some_and(|it| !it.logit.is_nan()));
+        let best = candidates.argmax();
+        let is_valid = candidates.get(best).is_some_and(|it| !it.logit.is_nan());
+        candidates.selected = is_valid.then_some(best);
     }
 
     fn form(&mut self) -> Option<Form<'_>> {
@@ -32,15 +33,16 @@ impl Draw {
         Self { ahead: random.clone(), random, n_unaccepted: 0 }
     }
 
-    /// Takes back the numbers of the outputs that were not accepted.
+    /// Rewinds the random numbers that were drawn for outputs that were not accepted.
     pub fn roll_back(&mut self) {
-        (self.ahead, self.n_unaccepted) = (self.random.clone(), 0);
+        self.ahead = self.random.clone();
+        self.n_unaccepted = 0;
     }
 
-    pub(crate) fn number_for_graph(&mut self, is_tentative: bool) -> f32 {
+    pub(crate) fn uniform_for_graph(&mut self, is_tentative: bool) -> f32 {
         self.n_unaccepted += usize::from(is_tentative);
         let random = if is_tentative { &mut self.ahead } else { &mut self.random };
-        random.double() as f32
+        random.next_f64() as f32
     }
 }
 
@@ -48,9 +50,11 @@ impl Sampler for Draw {
     fn apply(&mut self, candidates: &mut Candidates) {
         candidates.selected = None;
         if !candidates.is_empty() {
-            candidates.weigh();
+            candidates.exp_logits();
             let (index, sum) = self.random.pick(candidates);
-            candidates.iter_mut().for_each(|candidate| candidate.p = (f64::from(candidate.p) / sum) as f32);
+            for candidate in candidates.iter_mut() {
+                candidate.p = (f64::from(candidate.p) / sum) as f32;
+            }
             candidates.selected = (sum > 0.0).then_some(index);
         }
     }
@@ -58,7 +62,7 @@ impl Sampler for Draw {
     fn accept(&mut self, _: Token) {
         if self.n_unaccepted > 0 {
             self.n_unaccepted -= 1;
-            self.random.double();
+            self.random.next_f64();
         }
     }
 

@@ -1,11 +1,12 @@
-//! Flattening or sharpening the distribution.
+//! Temperature, fixed or dynamic.
 
 use crate::graph::Form;
 use crate::{Candidates, Sampler};
 
 /// Divides the logits. At 0 or below, only the likeliest stays possible.
 ///
-/// With a `spread`, the divisor moves that far down for a certain model and up for a clueless one (arXiv 2309.02772).
+/// With a `spread` it is dynamic temperature: up to that much lower when the entropy is low, and higher when it is high
+/// (arXiv 2309.02772).
 #[derive(Clone, Copy)]
 pub struct Temperature {
     pub value: f32,
@@ -28,9 +29,12 @@ impl Temperature {
 
 fn divide(candidates: &mut Candidates, divisor: f32) {
     if divisor > 0.0 {
-        return candidates.iter_mut().for_each(|candidate| candidate.logit /= divisor);
+        for candidate in candidates.iter_mut() {
+            candidate.logit /= divisor;
+        }
+        return;
     }
-    let best = candidates.best();
+    let best = candidates.argmax();
     for (_, candidate) in candidates.iter_mut().enumerate().filter(|&(index, _)| index != best) {
         candidate.logit = f32::NEG_INFINITY;
     }
@@ -43,9 +47,9 @@ impl Sampler for Temperature {
         } else if candidates.len() > 1 {
             candidates.sort();
             candidates.softmax();
-            let uncertainty = candidates.entropy() / -(1.0 / candidates.len() as f32).ln();
+            let normalized_entropy = candidates.entropy() / -(1.0 / candidates.len() as f32).ln();
             let (lowest, width) = self.range();
-            divide(candidates, lowest + width * uncertainty.powf(self.exponent));
+            divide(candidates, lowest + width * normalized_entropy.powf(self.exponent));
             candidates.softmax();
         }
     }

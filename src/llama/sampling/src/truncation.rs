@@ -1,4 +1,4 @@
-//! Samplers that drop candidates.
+//! Samplers that drop candidates: top-k, top-p, min-p, typical, top-n-sigma and XTC.
 
 use crate::graph::Form;
 use crate::{Candidate, Candidates, Random, Sampler};
@@ -35,7 +35,7 @@ fn count_until(candidates: &[Candidate], min_keep: usize, enough: impl Fn(f32) -
     last.map(|last| min_keep.max(last + 1))
 }
 
-/// Keeps the fewest that have a probability of `p` together.
+/// Nucleus sampling: keeps the fewest candidates whose probabilities sum to `p`.
 #[derive(Clone)]
 pub struct TopP {
     pub p: f32,
@@ -52,7 +52,7 @@ impl Sampler for TopP {
         let mut k = self.min_keep.max(256);
         let count = loop {
             k = k.min(candidates.len());
-            candidates.sort_front(k);
+            candidates.partial_sort(k);
             match count_until(&candidates[..k], self.min_keep, |sum| sum >= self.p) {
                 None if k < candidates.len() => k *= 16,
                 count => break count.unwrap_or(k),
@@ -101,7 +101,8 @@ impl Sampler for MinP {
     }
 }
 
-/// Keeps those whose surprise is nearest the entropy, up to a summed probability of `p` (arXiv 2202.00666).
+/// Locally typical sampling: keeps those whose surprise is nearest the entropy, up to a summed probability of `p`
+/// (arXiv 2202.00666).
 #[derive(Clone)]
 pub struct Typical {
     pub p: f32,
@@ -164,7 +165,7 @@ pub struct ExcludeTop {
 
 impl Sampler for ExcludeTop {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() || candidates.len() < 2 || self.random.single() > self.chance {
+        if self.is_idle() || candidates.len() < 2 || self.random.next_f32() > self.chance {
             return;
         }
         candidates.sort();

@@ -96,7 +96,8 @@ impl<'a, F: FnMut(&[u8], &mut Vec<Token>) -> Result<()>> Batch<'a, F> {
             waiting.iter().filter_map(|it| slots.get(it.slot)).fold(0, |sum, slot| sum ^ slot.word_len),
         );
         for &Waiting { word, packed, slot } in waiting.iter() {
-            let (slot, start) = (slots.get_mut(slot).filter(|_| word.len() <= MAX_PACKED), out.len());
+            let slot = if word.len() <= MAX_PACKED { slots.get_mut(slot) } else { None };
+            let start = out.len();
             match slot {
                 Some(slot) if (slot.word, usize::from(slot.word_len)) == (packed, word.len()) => {
                     // A copy of fixed size needs no call and no loop.
@@ -107,8 +108,9 @@ impl<'a, F: FnMut(&[u8], &mut Vec<Token>) -> Result<()>> Batch<'a, F> {
                     encode(word, out)?;
                     if let Some(slot) = slot.filter(|slot| out.len() - start <= slot.tokens.len()) {
                         slot.tokens[..out.len() - start].copy_from_slice(&out[start..]);
-                        (slot.word, slot.word_len, slot.n_tokens) =
-                            (packed, word.len() as u16, (out.len() - start) as u16);
+                        slot.word = packed;
+                        slot.word_len = word.len() as u16;
+                        slot.n_tokens = (out.len() - start) as u16;
                     }
                 }
             }

@@ -85,7 +85,9 @@ pub fn push_char(text: &mut String, c: char) -> Result<()> {
 
 pub fn collect_chars(chars: impl IntoIterator<Item = char>) -> Result<String> {
     let mut text = String::new();
-    chars.into_iter().try_for_each(|c| push_char(&mut text, c))?;
+    for c in chars {
+        push_char(&mut text, c)?;
+    }
     Ok(text)
 }
 

@@ -17,7 +17,7 @@ const IS_LONG: u32 = u32::MAX;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Slot {
-    /// The start of a short string. For a long one: half of its hash, and above that its place in `long`.
+    /// The start of a short string. For a long one: half of its hash, and above that its index in `long`.
     head: u64,
     /// The end of a short string, and its length plus 1. In an empty slot it is 0.
     tail: u32,
@@ -49,16 +49,18 @@ impl Index {
         while entries.peek().is_some() {
             // The misses of a batch overlap, if no branch waits for any of them.
             batch.extend(entries.by_ref().take(32).map(|(string, position)| (string, position, index.key(string))));
-            std::hint::black_box(batch.iter().fold(0, |sum, &(_, _, (_, home))| sum ^ index.slots[home].tail));
-            for (string, position, (key, home)) in batch.drain(..) {
-                index.insert(string, Slot { position, ..key }, home, prefer);
+            std::hint::black_box(
+                batch.iter().fold(0, |sum, &(_, _, (_, first_slot))| sum ^ index.slots[first_slot].tail),
+            );
+            for (string, position, (key, first_slot)) in batch.drain(..) {
+                index.insert(string, Slot { position, ..key }, first_slot, prefer);
             }
         }
         Ok(index)
     }
 
-    fn insert(&mut self, string: &[u8], mut slot: Slot, home: usize, prefer: Prefer) {
-        let (at, is_found) = self.probe(string, slot, home);
+    fn insert(&mut self, string: &[u8], mut slot: Slot, first_slot: usize, prefer: Prefer) {
+        let (at, is_found) = self.probe(string, slot, first_slot);
         self.n_repeated += usize::from(is_found);
         if !is_found || prefer == Prefer::Last {
             if slot.tail == IS_LONG {
@@ -69,7 +71,7 @@ impl Index {
         }
     }
 
-    /// A string's slot without its place and position, and where the search for it starts.
+    /// A string's slot without either index, and where the search for it starts.
     #[inline]
     fn key(&self, string: &[u8]) -> (Slot, usize) {
         let (head, tail, hash) = if string.len() <= MAX_SHORT {
@@ -80,7 +82,7 @@ impl Index {
             let hash = self.hasher.hash_one(string);
             (u64::from(hash as u32), IS_LONG, hash)
         };
-        (Slot { head, tail, position: 0 }, self.slots.home(hash))
+        (Slot { head, tail, position: 0 }, self.slots.first_slot(hash))
     }
 
     /// The slot that has the string, or else the empty one where it would go.
@@ -102,8 +104,8 @@ impl Index {
     }
 
     pub fn find(&self, string: &[u8]) -> Option<u32> {
-        let (key, home) = self.key(string);
-        let (at, is_found) = self.probe(string, key, home);
+        let (key, first_slot) = self.key(string);
+        let (at, is_found) = self.probe(string, key, first_slot);
         is_found.then(|| self.slots[at].position)
     }
 }

@@ -1,4 +1,4 @@
-//! Vocabularies: text to tokens and back, as a GGUF file's `tokenizer.*` keys describe it.
+//! Vocabularies and tokenizers (BPE, SPM, WPM, UGM, RWKV and PLaMo), as a GGUF file's `tokenizer.*` keys describe them.
 //!
 //! Every encoder runs in constant stack, and in time linear in the text (but for the logarithm of a word's length).
 //! All memory that grows with the text is allocated [fallibly](fallible).
@@ -22,26 +22,26 @@
 #![forbid(unsafe_code)]
 
 mod cache;
-mod decode;
+mod detokenize;
 mod encoders;
+mod escape;
 pub mod fallible;
-mod fragments;
 mod index;
 mod load;
 mod metadata;
 mod packed;
+mod partition;
 mod pre;
-mod roles;
 mod slots;
-mod spelling;
+mod special_tokens;
 mod tokens;
 mod trie;
 mod unicode;
 mod vocab;
 
+pub use escape::spell_bytes;
 pub use pre::pre_tokenizer_names;
-pub use roles::Roles;
-pub use spelling::spell_bytes;
+pub use special_tokens::Roles;
 pub use tokens::Attributes;
 pub use trie::{Node, Trie};
 pub use vocab::{Kind, MAX_TEXT_LEN, Specials, Vocab};

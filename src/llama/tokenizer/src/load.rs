@@ -3,10 +3,10 @@
 use ggml_gguf::Value;
 
 use crate::cache::WordCache;
-use crate::decode::{Spelling, Style};
-use crate::encoders::{BytePair, Dna, Encoder, Greedy, Hashing, Plamo, SentencePiece, Unigram, WordPiece};
+use crate::detokenize::{Escaping, TextOptions};
+use crate::encoders::{Bpe, Dna, Encoder, Plamo, Rwkv, Spm, TestHash, Ugm, Wpm};
 use crate::metadata::{Metadata, missing};
-use crate::pre::{Alphabet, PreTokenizer, Trait};
+use crate::pre::{Alphabet, PreFlags, PreTokenizer};
 use crate::tokens::Tokens;
 use crate::{Error, Kind, Roles, Token, Vocab};
 
@@ -36,39 +36,41 @@ impl Vocab {
     }
 
     fn read_settings(&mut self, metadata: Metadata, pre: Option<&PreTokenizer>) -> Result<(), Error> {
-        let has = |wanted| pre.is_some_and(|pre| pre.traits.contains(wanted));
-        let (is_spm, is_wpm) = (self.kind == Kind::SentencePiece, self.kind == Kind::WordPiece);
-        if has(Trait::NO_DEFAULT_BOS) {
+        let has = |wanted| pre.is_some_and(|pre| pre.flags.contains(wanted));
+        let is_spm = self.kind == Kind::SentencePiece;
+        let is_wpm = self.kind == Kind::WordPiece;
+        if has(PreFlags::NO_DEFAULT_BOS) {
             self.roles.bos = None;
         }
-        let more_endings = if has(Trait::SPEAKERS_END_TURNS) { "<|user|> <|observation|>" } else { "" };
-        self.roles.load(metadata, &mut self.tokens, more_endings)?;
+        let more_eog = if has(PreFlags::ROLE_TOKENS_ARE_EOG) { "<|user|> <|observation|>" } else { "" };
+        self.roles.load(metadata, &mut self.tokens, more_eog)?;
 
-        self.add_bos = metadata.flag("add_bos_token", is_spm || is_wpm || has(Trait::BOS))? || has(Trait::ALWAYS_BOS);
+        self.add_bos =
+            metadata.flag("add_bos_token", is_spm || is_wpm || has(PreFlags::ADD_BOS))? || has(PreFlags::FORCE_BOS);
         self.add_eos = metadata.flag("add_eos_token", self.kind == Kind::Unigram)?;
-        self.add_separator = metadata.flag("add_sep_token", is_wpm || has(Trait::SEPARATOR))?;
+        self.add_separator = metadata.flag("add_sep_token", is_wpm || has(PreFlags::ADD_SEP))?;
         let suppressed = metadata.read("suppress_tokens", "an array of i32", Value::as_slice::<Token>)?;
         self.suppressed = suppressed.unwrap_or_default().iter().copied().filter(|&id| self.contains(id)).collect();
 
-        let marks_start =
+        let prepend_first =
             metadata.read("metaspace.prepend_scheme", "'never' or 'first'", |value| match value.as_str()? {
                 "first" => Some(pre.is_some()),
                 "never" => Some(false),
                 "always" if pre.is_none() => Some(false),
                 _ => None,
             })?;
-        self.style = Style {
-            spelling: match (self.kind, pre.map(|pre| pre.alphabet)) {
-                (Kind::Rwkv, _) => Spelling::Python,
-                (Kind::Test, _) => Spelling::Number,
-                (Kind::Plamo2 | Kind::Plamo3, _) => Spelling::Literal,
-                (_, Some(Alphabet::Bytes | Alphabet::Characters)) => Spelling::Gpt2,
-                (_, Some(Alphabet::Folded)) => Spelling::Literal,
-                _ => Spelling::MarkedSpaces,
+        self.text_options = TextOptions {
+            escaping: match (self.kind, pre.map(|pre| pre.alphabet)) {
+                (Kind::Rwkv, _) => Escaping::Python,
+                (Kind::Test, _) => Escaping::Number,
+                (Kind::Plamo2 | Kind::Plamo3, _) => Escaping::Literal,
+                (_, Some(Alphabet::Bytes | Alphabet::Characters)) => Escaping::Gpt2,
+                (_, Some(Alphabet::Folded)) => Escaping::Literal,
+                _ => Escaping::EscapedSpaces,
             },
-            space_prefix: metadata.flag("add_space_prefix", is_spm)?,
-            marks_start: marks_start.unwrap_or(false),
-            tidy: metadata.flag("clean_spaces", is_wpm || has(Trait::TIDY))?,
+            add_space_prefix: metadata.flag("add_space_prefix", is_spm)?,
+            prepend_first: prepend_first.unwrap_or(false),
+            clean_spaces: metadata.flag("clean_spaces", is_wpm || has(PreFlags::CLEAN_SPACES))?,
         };
         Ok(())
     }
@@ -81,19 +83,21 @@ impl Vocab {
     ) -> Result<Box<dyn Encoder>, Error> {
         let tokens = &self.tokens;
         if let Some(pre) = pre {
-            let byte_pair = BytePair::load(metadata, model, pre, self.style.marks_start)?;
-            return Ok(match Dna::tags(tokens).filter(|_| model == "hybriddna") {
-                Some(tags) => Box::new(Dna::new(byte_pair, tags, tokens, metadata.flag("dna_auto_tags", false)?)),
-                None => Box::new(byte_pair),
+            let bpe = Bpe::load(metadata, model, pre, self.text_options.prepend_first)?;
+            return Ok(match Dna::tags(tokens) {
+                Some(tags) if model == "hybriddna" => {
+                    Box::new(Dna::new(bpe, tags, tokens, metadata.flag("dna_auto_tags", false)?))
+                }
+                _ => Box::new(bpe),
             });
         }
         Ok(match self.kind {
-            Kind::SentencePiece => Box::new(SentencePiece::new(tokens, self.style.space_prefix)),
-            Kind::WordPiece => Box::new(WordPiece::load(metadata, tokens)?),
-            Kind::Unigram => Box::new(Unigram::load(metadata, tokens, self.style.space_prefix)?),
-            Kind::Rwkv => Box::new(Greedy::new(self.pieces()?)?),
+            Kind::SentencePiece => Box::new(Spm::new(tokens, self.text_options.add_space_prefix)),
+            Kind::WordPiece => Box::new(Wpm::load(metadata, tokens)?),
+            Kind::Unigram => Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?),
+            Kind::Rwkv => Box::new(Rwkv::new(self.pieces()?)?),
             Kind::Plamo2 | Kind::Plamo3 => Box::new(Plamo::new(tokens, self.kind == Kind::Plamo3)?),
-            Kind::Test => Box::new(Hashing),
+            Kind::Test => Box::new(TestHash),
             Kind::None | Kind::BytePair => return Err(Error::NoTokenizer),
         })
     }
@@ -103,20 +107,24 @@ impl Vocab {
             Kind::SentencePiece => self.tokens.find_byte(b'\n').or_else(|| self.find("\n")),
             _ => {
                 let mut tokens = Vec::new();
-                self.encoder.as_ref()?.encode(b"\n", self.job(false, &mut WordCache::default(), &mut tokens)).ok()?;
+                self.encoder
+                    .as_ref()?
+                    .encode(b"\n", self.encode_state(false, &mut WordCache::default(), &mut tokens))
+                    .ok()?;
                 tokens.first().copied()
             }
         }
     }
 }
 
-/// The family that a name stands for, and the roles that hold unless the file says otherwise.
+/// The vocabulary type that `tokenizer.ggml.model` names, and the special tokens that hold unless the file says
+/// otherwise.
 fn defaults(model: &str) -> Result<(Kind, Roles), Error> {
     let none = Roles::default();
-    let sentence_piece = Roles { unknown: Some(0), bos: Some(1), eos: Some(2), ..Roles::default() };
+    let spm = Roles { unknown: Some(0), bos: Some(1), eos: Some(2), ..Roles::default() };
     Ok(match model {
         "none" | "no_vocab" => (Kind::None, none),
-        "llama" => (Kind::SentencePiece, sentence_piece),
+        "llama" => (Kind::SentencePiece, spm),
         "gpt2" | "hybriddna" | "whitespace" => (Kind::BytePair, Roles { bos: Some(11), eos: Some(11), ..none }),
         "gemma4" => (Kind::BytePair, none),
         "bert" => {
@@ -125,8 +133,8 @@ fn defaults(model: &str) -> Result<(Kind, Roles), Error> {
         }
         "t5" => (Kind::Unigram, Roles { padding: Some(0), eos: Some(1), unknown: Some(2), ..none }),
         "rwkv" => (Kind::Rwkv, none),
-        "plamo2" => (Kind::Plamo2, Roles { padding: Some(3), ..sentence_piece }),
-        "plamo3" => (Kind::Plamo3, Roles { padding: Some(3), ..sentence_piece }),
+        "plamo2" => (Kind::Plamo2, Roles { padding: Some(3), ..spm }),
+        "plamo3" => (Kind::Plamo3, Roles { padding: Some(3), ..spm }),
         "test" => (Kind::Test, none),
         _ => return Err(Error::UnknownTokenizer(model.into())),
     })

@@ -24,9 +24,9 @@ impl<T: Pod> Slots<T> {
         Ok(Self(memory, PhantomData))
     }
 
-    /// Where a hash belongs.
+    /// The slot at which probing for a hash starts.
     #[inline]
-    pub fn home(&self, hash: u64) -> usize {
+    pub fn first_slot(&self, hash: u64) -> usize {
         ((u128::from(hash) * self.len() as u128) >> 64) as usize
     }
 }

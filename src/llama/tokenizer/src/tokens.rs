@@ -16,9 +16,9 @@ bitflags::bitflags! {
         const CONTROL = 1 << 3;
         const USER_DEFINED = 1 << 4;
         const BYTE = 1 << 5;
-        /// It swallows the white space before it.
+        /// It strips the white space before it.
         const STRIP_LEFT = 1 << 7;
-        /// It swallows the white space after it.
+        /// It strips the white space after it.
         const STRIP_RIGHT = 1 << 8;
 
         /// Read from text, and written to it, only on request.

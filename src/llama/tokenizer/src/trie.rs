@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::Token;
 use crate::fallible::{FallibleVec, Result};
 
-/// A place in a [`Trie`].
+/// The index of a node of a [`Trie`].
 pub type Node = u32;
 
 #[derive(Clone, Copy)]
@@ -30,12 +30,13 @@ pub struct Trie {
 impl Trie {
     pub const ROOT: Node = 0;
 
-    /// Files each token under its key.
+    /// Builds a trie of tokens by their keys.
     pub fn new<'a>(entries: impl Iterator<Item = (Token, &'a [u8])>) -> Result<Self> {
         /// 0 where the key has ended, else its byte at the current depth plus 1.
         type Digit = u16;
         let mut entries: Vec<(Digit, Token, &[u8])> = Vec::try_from_iter(entries.map(|(token, key)| (0, token, key)))?;
-        let (mut bytes, mut links) = (vec![0], Vec::new());
+        let mut bytes = vec![0];
+        let mut links = Vec::new();
         // The entries below each node of one depth.
         let mut level = vec![Range { start: 0, end: entries.len() }];
         for depth in 0.. {
@@ -48,7 +49,8 @@ impl Trie {
                 below.sort_unstable_by_key(|entry| entry.0);
                 let n_tokens = below.partition_point(|entry| entry.0 == 0);
                 below[..n_tokens].sort_unstable_by_key(|entry| entry.1);
-                let (first_child, first_token) = (bytes.len() as Node, range.start as u32);
+                let first_child = bytes.len() as Node;
+                let first_token = range.start as u32;
                 links.try_push(Links { first_child, first_token, n_tokens: n_tokens as u32 })?;
                 let mut start = range.start + n_tokens;
                 for child in below[n_tokens..].chunk_by(|a, b| a.0 == b.0) {

@@ -1,4 +1,4 @@
-//! The vocabulary, and the way from text to tokens.
+//! The vocabulary, and tokenizing.
 
 use std::ffi::CStr;
 use std::sync::{Mutex, OnceLock};
@@ -6,14 +6,14 @@ use std::sync::{Mutex, OnceLock};
 use ggml_gguf::Strings;
 
 use crate::cache::WordCache;
-use crate::decode::Style;
-use crate::encoders::{Encoder, Job};
+use crate::detokenize::TextOptions;
+use crate::encoders::{EncodeState, Encoder};
 use crate::fallible::{FallibleVec, get_or_build};
-use crate::fragments::Finder;
+use crate::partition::SpecialFinder;
 use crate::tokens::Tokens;
 use crate::{Attributes, Error, Roles, Token, Trie};
 
-/// The longest text that is tokenized in one call. Positions still fit in 32 bits after spaces are marked.
+/// The longest text that is tokenized in one call. Positions still fit in 32 bits after spaces are escaped.
 pub const MAX_TEXT_LEN: usize = 1 << 30;
 
 /// The family of a vocabulary. The values are those of `llama_vocab_type`.
@@ -54,7 +54,7 @@ pub struct Vocab {
     pub add_separator: bool,
     /// Tokens that the model must never generate.
     pub suppressed: Vec<Token>,
-    /// How many segment embeddings a BERT has.
+    /// The number of token types (segment embeddings) of a BERT model.
     pub n_token_types: usize,
     pub(crate) kind: Kind,
     /// A model without a tokenizer has a size all the same.
@@ -63,7 +63,7 @@ pub struct Vocab {
     /// The tokens' texts for users, where they differ from those that are looked up.
     pub(crate) shown_texts: Option<Strings>,
     pub(crate) encoder: Option<Box<dyn Encoder>>,
-    pub(crate) style: Style,
+    pub(crate) text_options: TextOptions,
     pub(crate) lazy: Lazy,
 }
 
@@ -71,7 +71,7 @@ pub struct Vocab {
 #[derive(Default)]
 pub struct Lazy {
     /// Without and with control tokens.
-    finders: [OnceLock<Finder>; 2],
+    finders: [OnceLock<SpecialFinder>; 2],
     words: Mutex<WordCache>,
     pub pieces: OnceLock<Strings>,
     pub piece_trie: OnceLock<Trie>,
@@ -118,7 +118,7 @@ impl Vocab {
         self.tokens.attributes(token)
     }
 
-    /// Whether generation stops at this token.
+    /// Whether this is an EOG (end of generation) token.
     pub fn is_ending(&self, token: Token) -> bool {
         self.roles.endings.binary_search(&token).is_ok()
     }
@@ -129,26 +129,28 @@ impl Vocab {
         if text.len() > MAX_TEXT_LEN {
             return Err(Error::TooLong(text.len()));
         }
-        let (opening, closing) = if specials.frame { self.frame() } else { (None, None) };
+        let (opening, closing) = if specials.frame { self.added_tokens() } else { (None, None) };
         let mut out = Vec::new();
         out.try_reserve(text.len() / 3 + 16)?;
         out.extend(opening);
 
         // A thread that finds the cache in use does without, and never waits.
-        let (mut shared, mut no_cache) = (self.lazy.words.try_lock(), WordCache::default());
+        let mut shared = self.lazy.words.try_lock();
+        let mut no_cache = WordCache::default();
         let cache = shared.as_deref_mut().map_or(&mut no_cache, |cache| {
             cache.allocate();
             cache
         });
         let excluded = if specials.in_text { Attributes::empty() } else { Attributes::HIDDEN };
-        let finder =
-            get_or_build(&self.lazy.finders[usize::from(specials.in_text)], || Finder::new(&self.tokens, excluded))?;
+        let finder = get_or_build(&self.lazy.finders[usize::from(specials.in_text)], || {
+            SpecialFinder::new(&self.tokens, excluded)
+        })?;
         let found = finder.find(&self.tokens, text)?;
         let mut start = 0;
         for special in found.iter().map(Some).chain([None]) {
             let end = special.map_or(text.len(), |special| special.start as usize);
             if start < end {
-                encoder.encode(&text[start..end], self.job(start == 0, cache, &mut out))?;
+                encoder.encode(&text[start..end], self.encode_state(start == 0, cache, &mut out))?;
             }
             if let Some(special) = special {
                 out.try_push(special.token)?;
@@ -163,16 +165,21 @@ impl Vocab {
         Ok(out)
     }
 
-    pub(crate) fn job<'a>(&'a self, starts_text: bool, cache: &'a mut WordCache, out: &'a mut Vec<Token>) -> Job<'a> {
-        Job { tokens: &self.tokens, unknown: self.roles.unknown, starts_text, cache, out }
+    pub(crate) fn encode_state<'a>(
+        &'a self,
+        starts_text: bool,
+        cache: &'a mut WordCache,
+        out: &'a mut Vec<Token>,
+    ) -> EncodeState<'a> {
+        EncodeState { tokens: &self.tokens, unknown: self.roles.unknown, starts_text, cache, out }
     }
 
-    /// The tokens before and after a text.
-    fn frame(&self) -> (Option<Token>, Option<Token>) {
+    /// The special tokens that are added before and after a text.
+    fn added_tokens(&self) -> (Option<Token>, Option<Token>) {
         match self.kind {
             Kind::WordPiece => (self.roles.bos, self.roles.separator),
             Kind::Rwkv | Kind::Test => (None, None),
-            _ => (self.roles.bos.filter(|_| self.add_bos), self.roles.eos.filter(|_| self.add_eos)),
+            _ => (if self.add_bos { self.roles.bos } else { None }, if self.add_eos { self.roles.eos } else { None }),
         }
     }
 }

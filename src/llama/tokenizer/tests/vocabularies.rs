@@ -94,7 +94,8 @@ fn naive_merge(mut parts: Vec<String>, rank: impl Fn(&str, &str) -> Option<usize
 fn cutting_and_caching_words_changes_no_token() {
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..20 {
-        let (mut texts, mut merges) = (Vec::from(["a", "b", "é", "語", "▁"].map(String::from)), Vec::new());
+        let mut texts = Vec::from(["a", "b", "é", "語", "▁"].map(String::from));
+        let mut merges = Vec::new();
         while merges.len() < 12 {
             let [left, right] = [(); 2].map(|()| random.choice(&texts).unwrap().clone());
             if !texts.contains(&format!("{left}{right}")) {
@@ -207,7 +208,8 @@ fn overlapping_special_tokens_are_cut_out_longest_first() {
 fn unigram_applies_its_character_map() {
     // A double array with the one rule "X" -> "a".
     let mut units = [0u32; 128];
-    (units[usize::from(b'X')], units[usize::from(b'X') ^ 1]) = (1 << 10 | 1 << 8 | u32::from(b'X'), 1 << 31);
+    units[usize::from(b'X')] = 1 << 10 | 1 << 8 | u32::from(b'X');
+    units[usize::from(b'X') ^ 1] = 1 << 31;
     let map = [&512u32.to_le_bytes()[..], units.map(u32::to_le_bytes).as_flattened(), b"a\0"].concat();
     let with_map = |map: &[u8]| sentence_piece("t5").scored(&[("aa", -1.0)]).set("precompiled_charsmap", map.to_vec());
     assert_eq!(plain(&with_map(&map).load(), "Xa"), "aa");

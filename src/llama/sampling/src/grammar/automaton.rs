@@ -1,4 +1,4 @@
-//! A deterministic automaton over code points, built as far as it is used. A state is a set of threads.
+//! A DFA over code points, built lazily by subset construction. A state is a set of NFA threads.
 
 use std::sync::Arc;
 
@@ -26,11 +26,11 @@ pub struct Automaton {
     boundaries: Arc<Vec<u32>>,
     stacks: Stacks,
     states: IndexSet<Vec<Thread>, RandomState>,
-    /// The state that some threads settle in. Many characters move the same threads.
-    settled: HashMap<Vec<Thread>, State>,
+    /// The closure of each set of threads seen so far. Many characters advance the same threads.
+    closures: HashMap<Vec<Thread>, State>,
     /// A row for each state.
-    ascii_moves: Vec<[State; N_ASCII]>,
-    other_moves: HashMap<(State, u32), State>,
+    ascii_transitions: Vec<[State; N_ASCII]>,
+    other_transitions: HashMap<(State, u32), State>,
     n_threads: usize,
 }
 
@@ -53,50 +53,52 @@ impl Automaton {
             boundaries,
             stacks,
             states: IndexSet::from_iter([Vec::new()]),
-            settled: HashMap::default(),
-            ascii_moves: vec![[DEAD; N_ASCII]],
-            other_moves: HashMap::default(),
+            closures: HashMap::default(),
+            ascii_transitions: vec![[DEAD; N_ASCII]],
+            other_transitions: HashMap::default(),
             n_threads: 0,
         }
     }
 
-    /// An automaton that has forgotten all but this state, and the state's number there.
+    /// A new automaton with only this state, and the state's number in it.
     pub fn extract(&self, state: State) -> Result<(Self, State)> {
         let (stacks, threads) = self.stacks.extract(self.threads(state))?;
         let mut fresh = Self::with_stacks(self.program.clone(), self.boundaries.clone(), stacks);
-        let state = fresh.settle(threads)?;
+        let state = fresh.closure(threads)?;
         Ok((fresh, state))
     }
 
     /// Frees the tables that only save work.
     pub fn drop_lookups(&mut self) {
-        self.settled = HashMap::default();
-        self.other_moves = HashMap::default();
+        self.closures = HashMap::default();
+        self.other_transitions = HashMap::default();
     }
 
     /// Roughly the memory in use.
     pub fn bytes(&self) -> usize {
-        size_of_val(&*self.ascii_moves) + 16 * (self.n_threads + self.other_moves.len()) + 64 * self.stacks.len()
+        size_of_val(&*self.ascii_transitions)
+            + 16 * (self.n_threads + self.other_transitions.len())
+            + 64 * self.stacks.len()
     }
 
     pub fn threads(&self, state: State) -> &[Thread] {
         &self.states[state as usize]
     }
 
-    /// The state in which these threads come to wait.
-    pub fn settle(&mut self, threads: Vec<Thread>) -> Result<State> {
-        if let Some(&state) = self.settled.get(&threads) {
+    /// The state that is the epsilon closure of these threads.
+    pub fn closure(&mut self, threads: Vec<Thread>) -> Result<State> {
+        if let Some(&state) = self.closures.get(&threads) {
             return Ok(state);
         }
-        let mut waiting = self.stacks.settle(&self.program, Vec::try_from_iter(threads.iter().copied())?)?;
+        let mut waiting = self.stacks.closure(&self.program, Vec::try_from_iter(threads.iter().copied())?)?;
         waiting.shrink_to_fit();
         self.states.try_reserve(1)?;
-        self.ascii_moves.try_reserve(1)?;
-        self.settled.try_reserve(1)?;
+        self.ascii_transitions.try_reserve(1)?;
+        self.closures.try_reserve(1)?;
         self.n_threads += threads.len() + waiting.len();
         let (state, _) = self.states.insert_full(waiting);
-        self.ascii_moves.resize(self.states.len(), [NOT_KNOWN; N_ASCII]);
-        self.settled.insert(threads, state as State);
+        self.ascii_transitions.resize(self.states.len(), [NOT_KNOWN; N_ASCII]);
+        self.closures.insert(threads, state as State);
         Ok(state as State)
     }
 
@@ -122,7 +124,7 @@ impl Automaton {
 
     #[inline]
     pub fn step(&mut self, state: State, code_point: u32) -> Result<State> {
-        match self.ascii_moves[state as usize].get(code_point as usize) {
+        match self.ascii_transitions[state as usize].get(code_point as usize) {
             Some(&next) if next != NOT_KNOWN => Ok(next),
             _ => self.step_slowly(state, code_point),
         }
@@ -130,16 +132,16 @@ impl Automaton {
 
     fn step_slowly(&mut self, state: State, code_point: u32) -> Result<State> {
         let class = self.boundaries.partition_point(|&boundary| boundary <= code_point) as u32;
-        let next = if let Some(&next) = self.other_moves.get(&(state, class)) {
+        let next = if let Some(&next) = self.other_transitions.get(&(state, class)) {
             next
         } else {
             let matching = self.characters(state).filter(|(_, set)| set.contains(code_point));
-            let next = self.settle(Vec::try_from_iter(matching.map(|(thread, _)| thread.advanced()))?)?;
-            self.other_moves.try_reserve(1)?;
-            self.other_moves.insert((state, class), next);
+            let next = self.closure(Vec::try_from_iter(matching.map(|(thread, _)| thread.advanced()))?)?;
+            self.other_transitions.try_reserve(1)?;
+            self.other_transitions.insert((state, class), next);
             next
         };
-        if let Some(slot) = self.ascii_moves[state as usize].get_mut(code_point as usize) {
+        if let Some(slot) = self.ascii_transitions[state as usize].get_mut(code_point as usize) {
             *slot = next;
         }
         Ok(next)

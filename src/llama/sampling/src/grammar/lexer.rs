@@ -1,4 +1,4 @@
-//! The words of GBNF.
+//! The lexer of GBNF.
 
 use std::ops::RangeInclusive;
 

@@ -1,4 +1,4 @@
-//! Which tokens may come next.
+//! Matching tokens against a grammar: which of them may come next.
 
 use foldhash::HashMap;
 use llama_tokenizer::fallible::FallibleVec;
@@ -11,14 +11,14 @@ use crate::Token;
 
 type Result<T> = std::result::Result<T, OutOfMemory>;
 
-/// The first bytes of a character. Tokens end wherever they like.
+/// The first bytes of a UTF-8 character, since a token may end inside one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Partial {
+struct PartialUtf8 {
     bits: u32,
     n_missing: u32,
 }
 
-impl Partial {
+impl PartialUtf8 {
     /// `None` if the byte cannot be here. If then nothing is missing, `bits` is a code point.
     #[inline]
     fn push(self, byte: u8) -> Option<Self> {
@@ -46,12 +46,12 @@ impl Partial {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Position {
     pub state: State,
-    partial: Partial,
+    partial: PartialUtf8,
 }
 
 impl Position {
     pub fn at(state: State) -> Self {
-        Self { state, partial: Partial::default() }
+        Self { state, partial: PartialUtf8::default() }
     }
 }
 
@@ -126,9 +126,9 @@ impl Matcher {
     }
 
     /// The state of decoding after a piece, if it is UTF-8.
-    fn after_bytes(from: Position, piece: &[u8]) -> Option<Partial> {
+    fn after_bytes(from: Position, piece: &[u8]) -> Option<PartialUtf8> {
         let partial = piece.iter().try_fold(from.partial, |partial, &byte| partial.push(byte))?;
-        Some(if partial.n_missing > 0 { partial } else { Partial::default() })
+        Some(if partial.n_missing > 0 { partial } else { PartialUtf8::default() })
     }
 
     fn may_end(&self, at: Position) -> bool {
@@ -140,7 +140,7 @@ impl Matcher {
         is_awaited && !piece.is_empty() && Self::after_bytes(at, piece).is_some()
     }
 
-    /// Judges one token, which is quicker than making a mask.
+    /// Checks one token, which is quicker than making a mask.
     pub fn allows(&mut self, vocab: &Vocab, at: Position, token: Token) -> Result<bool> {
         Ok(match vocab.piece(token, true) {
             _ if vocab.is_ending(token) => self.may_end(at),
@@ -165,7 +165,7 @@ impl Matcher {
             Some(to) => threads.try_extend_from_slice(self.automaton.threads(to.state))?,
             None => {}
         }
-        Ok(Some(Position { state: self.automaton.settle(threads)?, partial }).filter(|to| to.state != DEAD))
+        Ok(Some(Position { state: self.automaton.closure(threads)?, partial }).filter(|to| to.state != DEAD))
     }
 
     pub fn has_mask(&self, at: Position) -> bool {
@@ -185,14 +185,20 @@ impl Matcher {
         let mut mask = Mask(Vec::try_filled(0, vocab.len().div_ceil(64))?);
         self.mark_texts(vocab.piece_trie()?, at, &mut mask)?;
         for range in &self.named.ranges {
-            range.clone().take_while(|&id| (id as usize) < vocab.len()).for_each(|id| mask.set(id as Token, false));
+            for id in range.clone().take_while(|&id| (id as usize) < vocab.len()) {
+                mask.set(id as Token, false);
+            }
         }
         if self.automaton.tokens(at.state).next().is_some() {
             let by_name =
                 (0..).zip(vocab.pieces()?.iter()).filter(|&(token, piece)| self.allows_by_name(at, token, piece));
-            by_name.for_each(|(token, _)| mask.set(token, true));
+            for (token, _) in by_name {
+                mask.set(token, true);
+            }
         }
-        vocab.roles.endings.iter().for_each(|&token| mask.set(token, self.may_end(at)));
+        for &token in &vocab.roles.endings {
+            mask.set(token, self.may_end(at));
+        }
         Ok(mask)
     }
 
@@ -200,13 +206,16 @@ impl Matcher {
     ///
     /// The walk goes level by level, which is the order of the trie in memory.
     fn mark_texts(&mut self, trie: &Trie, from: Position, mask: &mut Mask) -> Result<()> {
-        let (mut level, mut deeper) = (Vec::try_from_iter([(Trie::ROOT, from)])?, Vec::new());
+        let mut level = Vec::try_from_iter([(Trie::ROOT, from)])?;
+        let mut deeper = Vec::new();
         while !level.is_empty() {
             for (node, at) in level.drain(..) {
                 for child in trie.children(node) {
                     let Some(next) = self.step(at, trie.byte(child))? else { continue };
                     if !trie.tokens(child).is_empty() && self.may_pause(next) {
-                        trie.tokens(child).iter().for_each(|&token| mask.set(token, true));
+                        for &token in trie.tokens(child).iter() {
+                            mask.set(token, true);
+                        }
                     }
                     deeper.try_push((child, next))?;
                 }

@@ -3,7 +3,8 @@
 //! The text becomes a [`program`], whose paths run together on shared [`stacks`]. Their positions are the states of an
 //! [`automaton`] that is built on demand. The [`matcher`] runs that over the trie of all tokens, once for each state.
 //!
-//! Grammars come from strangers too, so all memory that grows with one, or with its text, is allocated fallibly.
+//! Grammars may come from untrusted clients, so all memory that grows with one, or with its text, is allocated
+//! fallibly.
 
 mod automaton;
 mod lexer;
@@ -21,12 +22,12 @@ use llama_tokenizer::Vocab;
 use matcher::{Matcher, Position};
 use program::NodeId;
 use stacks::Thread;
-use triggers::Backlog;
+use triggers::TriggerBuffer;
 pub use triggers::Triggers;
 
 use crate::{Candidates, Sampler, Token};
 
-/// Up to this many candidates are judged one by one.
+/// Up to this many candidates are checked one by one.
 const FEW_CANDIDATES: usize = 512;
 /// When states and masks have grown by this much, those that are not in use are dropped.
 const CACHE_BYTES: usize = 32 << 20;
@@ -95,14 +96,14 @@ fn excerpt(text: &[u8]) -> String {
 #[derive(Clone)]
 pub struct Grammar {
     vocab: Arc<Vocab>,
-    /// Clones share what has been worked out.
+    /// Clones share the automaton and the masks.
     matcher: Arc<Mutex<Matcher>>,
     byte_limit: usize,
     start: NodeId,
     position: Position,
     triggers: Option<Arc<Triggers>>,
-    /// Present until a trigger has come.
-    backlog: Option<Backlog>,
+    /// For a lazy grammar, until it is triggered.
+    trigger_buffer: Option<TriggerBuffer>,
 }
 
 /// The matcher only ever gains entries, so it is sound after a panic.
@@ -120,8 +121,10 @@ impl Grammar {
         vocab.pieces()?;
         let (program, start) = parser::parse(source, root, &vocab)?;
         let matcher = Arc::new(Mutex::new(Matcher::new(Automaton::new(program)?)?));
-        let (position, triggers) = (Position::at(DEAD), triggers.map(Arc::new));
-        let mut grammar = Self { vocab, matcher, byte_limit: CACHE_BYTES, start, position, triggers, backlog: None };
+        let position = Position::at(DEAD);
+        let triggers = triggers.map(Arc::new);
+        let mut grammar =
+            Self { vocab, matcher, byte_limit: CACHE_BYTES, start, position, triggers, trigger_buffer: None };
         grammar.try_reset()?;
         Ok(grammar)
     }
@@ -167,27 +170,29 @@ impl Grammar {
     fn try_accept(&mut self, token: Token) -> Result<(), OutOfMemory> {
         let vocab = self.vocab.clone();
         let piece = vocab.piece(token, true);
-        let (Some(backlog), Some(triggers)) = (&mut self.backlog, &self.triggers) else {
+        let (Some(trigger_buffer), Some(triggers)) = (&mut self.trigger_buffer, &self.triggers) else {
             return self.advance(token, piece);
         };
-        if let Some(start) = backlog.push(triggers, token, piece.unwrap_or_default())?
-            && let Some(backlog) = self.backlog.take()
+        if let Some(start) = trigger_buffer.push(triggers, token, piece.unwrap_or_default())?
+            && let Some(trigger_buffer) = self.trigger_buffer.take()
         {
-            backlog.tokens_from(start).try_for_each(|(token, piece)| self.advance(token, Some(piece)))?;
+            for (token, piece) in trigger_buffer.tokens_from(start) {
+                self.advance(token, Some(piece))?;
+            }
         }
         Ok(())
     }
 
     fn try_reset(&mut self) -> Result<(), OutOfMemory> {
-        self.position = Position::at(lock(&self.matcher).automaton.settle(vec![Thread::start(self.start)])?);
-        self.backlog = self.triggers.as_deref().map(Backlog::new).transpose()?;
+        self.position = Position::at(lock(&self.matcher).automaton.closure(vec![Thread::start(self.start)])?);
+        self.trigger_buffer = self.triggers.as_deref().map(TriggerBuffer::new).transpose()?;
         Ok(())
     }
 
     #[cold]
-    fn give_up(&mut self) {
+    fn fail_out_of_memory(&mut self) {
         self.position = Position::at(DEAD);
-        self.backlog = None;
+        self.trigger_buffer = None;
         // The cache may be what took the memory, and even the message needs some.
         lock(&self.matcher).drop_lookups();
         log::error!("the grammar ran out of memory, and allows only the end of the text until it is reset");
@@ -197,11 +202,11 @@ impl Grammar {
 
 impl Sampler for Grammar {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.backlog.is_some() {
+        if self.trigger_buffer.is_some() {
             return;
         }
         if self.try_apply(candidates).is_err() {
-            self.give_up();
+            self.fail_out_of_memory();
             for candidate in candidates.iter_mut().filter(|candidate| !self.vocab.is_ending(candidate.id)) {
                 candidate.logit = f32::NEG_INFINITY;
             }
@@ -211,7 +216,7 @@ impl Sampler for Grammar {
 
     fn accept(&mut self, token: Token) {
         if self.try_accept(token).is_err() {
-            self.give_up();
+            self.fail_out_of_memory();
         } else if lock(&self.matcher).bytes(&self.vocab) > self.byte_limit {
             // If there is no room for a new matcher, the old one still serves.
             let _ = self.drop_cache();
@@ -220,7 +225,7 @@ impl Sampler for Grammar {
 
     fn reset(&mut self) {
         if self.try_reset().is_err() {
-            self.give_up();
+            self.fail_out_of_memory();
         }
     }
 }

@@ -12,18 +12,18 @@ type Result<T> = std::result::Result<T, GrammarError>;
 
 /// A part of a rule. Its exit is a fork, to which whatever follows is added.
 #[derive(Clone, Copy)]
-struct Piece {
+struct Fragment {
     entry: NodeId,
     exit: NodeId,
 }
 
 /// Alternatives that are being read.
 struct Group {
-    whole: Piece,
+    whole: Fragment,
     /// Where the current alternative has got to, without its last item.
     end: NodeId,
     /// The last item, which a repetition may yet wrap.
-    last: Option<Piece>,
+    last: Option<Fragment>,
 }
 
 struct Parser<'a> {
@@ -96,7 +96,7 @@ impl<'a> Parser<'a> {
         Ok(id)
     }
 
-    fn define(&mut self, rule: RuleId, body: Piece) -> Result<()> {
+    fn define(&mut self, rule: RuleId, body: Fragment) -> Result<()> {
         let end = self.add(Node::Return(rule))?;
         self.link(body.exit, end)?;
         self.program.rules[rule as usize].entry = Some(body.entry);
@@ -104,11 +104,11 @@ impl<'a> Parser<'a> {
     }
 
     fn open_group(&mut self) -> Result<Group> {
-        let whole = Piece { entry: self.fork()?, exit: self.fork()? };
+        let whole = Fragment { entry: self.fork()?, exit: self.fork()? };
         Ok(Group { whole, end: whole.entry, last: None })
     }
 
-    fn append(&mut self, group: &mut Group, item: Option<Piece>) -> Result<()> {
+    fn append(&mut self, group: &mut Group, item: Option<Fragment>) -> Result<()> {
         if let Some(previous) = std::mem::replace(&mut group.last, item) {
             self.link(group.end, previous.entry)?;
             group.end = previous.exit;
@@ -116,20 +116,20 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn end_alternative(&mut self, group: &mut Group) -> Result<Piece> {
+    fn end_alternative(&mut self, group: &mut Group) -> Result<Fragment> {
         self.append(group, None)?;
         self.link(group.end, group.whole.exit)?;
         group.end = group.whole.entry;
         Ok(group.whole)
     }
 
-    fn repeat(&mut self, item: Piece, (min, max): (u32, Option<u32>)) -> Result<Piece> {
+    fn repeat(&mut self, item: Fragment, (min, max): (u32, Option<u32>)) -> Result<Fragment> {
         if !matches!((min, max), (0 | 1, None | Some(1))) {
             let rule = self.new_rule("")?;
             self.define(rule, item)?;
-            return Ok(Piece { entry: self.add(Node::Repeat { rule, min, max })?, exit: self.fork()? });
+            return Ok(Fragment { entry: self.add(Node::Repeat { rule, min, max })?, exit: self.fork()? });
         }
-        let whole = Piece { entry: self.fork()?, exit: self.fork()? };
+        let whole = Fragment { entry: self.fork()?, exit: self.fork()? };
         self.link(whole.entry, item.entry)?;
         self.link(item.exit, whole.exit)?;
         if min == 0 {
@@ -141,7 +141,7 @@ impl<'a> Parser<'a> {
         Ok(whole)
     }
 
-    fn item(&mut self) -> Result<Piece> {
+    fn item(&mut self) -> Result<Fragment> {
         let entry = self.program.nodes.len() as NodeId;
         if self.lexer.eat("\"") {
             while let Some(c) = self.lexer.literal_char()? {
@@ -159,7 +159,7 @@ impl<'a> Parser<'a> {
             let rule = self.rule_id(name)?;
             self.add(Node::Call(rule))?;
         }
-        Ok(Piece { entry, exit: self.fork()? })
+        Ok(Fragment { entry, exit: self.fork()? })
     }
 
     fn rule(&mut self) -> Result<()> {
@@ -168,7 +168,8 @@ impl<'a> Parser<'a> {
         self.lexer.skip_space(false);
         self.lexer.expect("::=")?;
         self.lexer.skip_space(true);
-        let (mut group, mut outer) = (self.open_group()?, Vec::new());
+        let mut group = self.open_group()?;
+        let mut outer = Vec::new();
         loop {
             let is_nested = !outer.is_empty();
             self.lexer.skip_space(is_nested);

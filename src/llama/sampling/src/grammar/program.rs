@@ -64,7 +64,7 @@ pub enum Node {
 #[derive(Default)]
 pub struct Rule {
     pub entry: Option<NodeId>,
-    pub may_be_empty: bool,
+    pub is_nullable: bool,
     /// Lower than that of any rule that it can call before it has matched anything.
     pub order: u32,
 }
@@ -93,11 +93,11 @@ impl Program {
                 ref call @ (Node::Call(rule) | Node::Repeat { rule, .. }) => {
                     first_calls[owner].try_push(rule)?;
                     let is_passable =
-                        self.rules[rule as usize].may_be_empty || matches!(call, Node::Repeat { min: 0, .. });
+                        self.rules[rule as usize].is_nullable || matches!(call, Node::Repeat { min: 0, .. });
                     if is_passable { &mut open } else { &mut waiting[rule as usize] }.try_push((owner, node + 1))?;
                 }
                 Node::Return(rule) => {
-                    self.rules[rule as usize].may_be_empty = true;
+                    self.rules[rule as usize].is_nullable = true;
                     open.try_extend(std::mem::take(&mut waiting[rule as usize]))?;
                 }
                 Node::Character(_) | Node::Token(_) | Node::Accept => {}
@@ -106,12 +106,14 @@ impl Program {
         Ok(first_calls)
     }
 
-    /// Fills in `may_be_empty` and `order`. If rules can start with themselves, returns one cycle of them.
+    /// Fills in `is_nullable` and `order`. If rules can start with themselves, returns one cycle of them.
     pub fn analyze(&mut self) -> Result<Vec<usize>> {
         let first_calls = self.explore_starts()?;
         let mut callers = Vec::try_filled(Vec::new(), self.rules.len())?;
         for (caller, called) in first_calls.iter().enumerate() {
-            called.iter().try_for_each(|&rule| callers[rule as usize].try_push(caller))?;
+            for &rule in called.iter() {
+                callers[rule as usize].try_push(caller)?;
+            }
         }
         let mut n_unordered = Vec::try_from_iter(first_calls.iter().map(Vec::len))?;
         let mut ready = Vec::try_from_iter((0..self.rules.len()).filter(|&rule| n_unordered[rule] == 0))?;

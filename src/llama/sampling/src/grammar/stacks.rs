@@ -1,8 +1,8 @@
-//! Runs a program along all its paths at once.
+//! A graph-structured stack, on which a program runs along all its paths at once.
 //!
-//! Paths that call a rule at the same point of the text share one stack, whose top lists all their ways back, as in a
-//! GLL parser. So ambiguity costs polynomial time at worst. Equal stacks get equal numbers, so that a position can be
-//! recognised when it recurs.
+//! Paths that call a rule at the same point of the text share one stack, whose top lists all their return addresses, as
+//! in a GLL parser. So ambiguity costs polynomial time at worst. Equal stacks get equal numbers, so that a position can
+//! be recognised when it recurs.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -48,15 +48,15 @@ impl Thread {
 #[derive(Default)]
 pub struct Stacks(IndexSet<Vec<Thread>, RandomState>);
 
-/// One way back from a rule that was called. Calls are ordered as their rules are.
+/// One return address of a rule that was called. Calls are ordered as their rules are.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Call {
     order: u32,
     rule: RuleId,
-    way_back: Thread,
+    return_to: Thread,
 }
 
-/// The work of one call of [`Stacks::settle`].
+/// The work of one call of [`Stacks::closure`].
 #[derive(Default)]
 struct Search {
     open: Vec<Thread>,
@@ -77,17 +77,17 @@ impl Stacks {
         Ok(self.0.insert_full(threads).0 as u32)
     }
 
-    /// Moves threads on until each waits for input or has accepted. The result is in order.
-    pub fn settle(&mut self, program: &Program, threads: Vec<Thread>) -> Result<Vec<Thread>> {
+    /// The epsilon closure: advances threads until each waits for input or has accepted. The result is sorted.
+    pub fn closure(&mut self, program: &Program, threads: Vec<Thread>) -> Result<Vec<Thread>> {
         let mut search = Search { open: threads, ..Search::default() };
         self.follow(program, &mut search, true)?;
         // In this order a rule is entered only once all its callers are known.
         while let Some(&Reverse(Call { rule, .. })) = search.calls.peek() {
-            let mut ways_back = Vec::new();
+            let mut returns = Vec::new();
             while let Some(call) = search.calls.peek_mut().filter(|call| call.0.rule == rule) {
-                ways_back.try_push(PeekMut::pop(call).0.way_back)?;
+                returns.try_push(PeekMut::pop(call).0.return_to)?;
             }
-            let stack = self.intern(ways_back)?;
+            let stack = self.intern(returns)?;
             search.open.try_extend(program.rules[rule as usize].entry.map(|node| Thread { node, count: 0, stack }))?;
             // A rule that returns now was empty, which its callers have allowed for.
             self.follow(program, &mut search, false)?;
@@ -108,10 +108,10 @@ impl Stacks {
                 continue;
             }
             let rule_of = |rule: RuleId| &program.rules[rule as usize];
-            let mut call = |rule, ways_back: &[Thread]| {
+            let mut call = |rule, returns: &[Thread]| {
                 let order = rule_of(rule).order;
-                calls.try_reserve(ways_back.len())?;
-                calls.extend(ways_back.iter().map(|&way_back| Reverse(Call { order, rule, way_back })));
+                calls.try_reserve(returns.len())?;
+                calls.extend(returns.iter().map(|&return_to| Reverse(Call { order, rule, return_to })));
                 Result::Ok(())
             };
             match program.nodes[thread.node as usize] {
@@ -122,11 +122,11 @@ impl Stacks {
                 Node::Call(rule) => {
                     let after = thread.at(program.skip_jumps(thread.node + 1));
                     match program.nodes[after.node as usize] {
-                        // A call at the end of a rule leaves no trace, so right recursion is as cheap as a loop.
+                        // A call at the end of a rule is a tail call, so right recursion is as cheap as a loop.
                         Node::Return(_) => call(rule, &self.0[thread.stack as usize])?,
                         _ => call(rule, &[after])?,
                     }
-                    open.try_extend(rule_of(rule).may_be_empty.then_some(after))?;
+                    open.try_extend(rule_of(rule).is_nullable.then_some(after))?;
                 }
                 Node::Repeat { rule, min, max } => {
                     if max.is_none_or(|max| thread.count < max) {
@@ -136,7 +136,7 @@ impl Stacks {
                             &[Thread { count: thread.count.saturating_add(1).min(max.unwrap_or(min)), ..thread }],
                         )?;
                     }
-                    open.try_extend((thread.count >= min || rule_of(rule).may_be_empty).then(|| thread.advanced()))?;
+                    open.try_extend((thread.count >= min || rule_of(rule).is_nullable).then(|| thread.advanced()))?;
                 }
             }
         }
@@ -152,7 +152,8 @@ impl Stacks {
                 open.try_extend_from_slice(&self.0[stack as usize])?;
             }
         }
-        let (mut copy, mut numbers) = (Self::default(), HashMap::default());
+        let mut copy = Self::default();
+        let mut numbers = HashMap::default();
         numbers.try_reserve(1 + is_needed.iter().filter(|&&is_needed| is_needed).count())?;
         numbers.insert(NO_STACK, NO_STACK);
         let renumber = |threads: &[Thread], numbers: &HashMap<u32, u32>| {

@@ -20,7 +20,9 @@ fn allowed(grammar: &mut Grammar) -> Vec<Token> {
 }
 
 fn feed(grammar: &mut Grammar, text: impl AsRef<[u8]>) {
-    text.as_ref().iter().for_each(|&byte| grammar.accept(byte.into()));
+    for &byte in text.as_ref().iter() {
+        grammar.accept(byte.into());
+    }
 }
 
 fn matches(grammar: &Grammar, text: &str) -> bool {
@@ -34,8 +36,12 @@ fn matches(grammar: &Grammar, text: &str) -> bool {
 
 fn check(source: &str, good: &[&str], bad: &[&str]) {
     let grammar = grammar(source);
-    good.iter().for_each(|text| assert!(matches(&grammar, text), "{source} refuses {text:?}"));
-    bad.iter().for_each(|text| assert!(!matches(&grammar, text), "{source} allows {text:?}"));
+    for text in good.iter() {
+        assert!(matches(&grammar, text), "{source} refuses {text:?}");
+    }
+    for text in bad.iter() {
+        assert!(!matches(&grammar, text), "{source} allows {text:?}");
+    }
 }
 
 #[test]

@@ -20,7 +20,9 @@ fn kept(mut sampler: impl Sampler, probabilities: &[f32]) -> Vec<Token> {
 }
 
 fn logits_after(mut sampler: impl Sampler, history: &[Token], logits: &[f32]) -> Vec<f32> {
-    history.iter().for_each(|&token| sampler.accept(token));
+    for &token in history.iter() {
+        sampler.accept(token);
+    }
     applied(&mut sampler, logits).0.iter().map(|it| it.logit).collect()
 }
 
@@ -113,7 +115,8 @@ fn penalties_count_within_their_window() {
 
 #[test]
 fn dry_grows_with_the_repetition_and_stops_at_breakers() {
-    let (dry, history) = (Dry::new(1.0, 2.0, 2, 64), [0, 1, 2, 3, 4, 0, 1, 2]);
+    let dry = Dry::new(1.0, 2.0, 2, 64);
+    let history = [0, 1, 2, 3, 4, 0, 1, 2];
     assert_eq!(logits_after(dry.clone(), &history, &[0.0; 5]), [0.0, 0.0, 0.0, -2.0, 0.0]);
     assert_eq!(logits_after(Dry::new(1.0, 2.0, 2, 5), &history, &[0.0; 5]), [0.0; 5]);
     let broken_by = |text: &[u8]| dry.clone().with_breakers(Breakers::from_texts(&vocab(&[]), [text]).unwrap());
@@ -126,7 +129,9 @@ fn infill_pools_prefixes_and_ends_when_unsure() {
     let infill = Infill { vocab: vocab(&[b"he", b"hel"]) };
     let with = |entries: &[(usize, f32)]| {
         let mut probabilities = [0.0; 259];
-        entries.iter().for_each(|&(token, p)| probabilities[token] = p);
+        for &(token, p) in entries.iter() {
+            probabilities[token] = p;
+        }
         kept(infill.clone(), &probabilities)
     };
     assert_eq!(with(&[(104, 0.15), (257, 0.3), (258, 0.15), (120, 0.4)]), [120, 257]);

@@ -1,9 +1,9 @@
-//! Byte-pair encoding with stretches of DNA, which are spelled six bases to a token.
+//! The `hybriddna` tokenizer: BPE for text, and one token for each 6-mer of DNA.
 
 use ggml_gguf::Strings;
 use memchr::memmem;
 
-use super::{BytePair, Encoder, Job};
+use super::{Bpe, EncodeState, Encoder};
 use crate::Token;
 use crate::fallible::{FallibleVec, Result};
 use crate::tokens::Tokens;
@@ -22,7 +22,7 @@ pub struct Tags {
 }
 
 pub struct Dna {
-    text: BytePair,
+    text: Bpe,
     tags: Tags,
     /// Fills the last token of a stretch.
     padding: char,
@@ -39,7 +39,7 @@ impl Dna {
         Some(Tags { open: tokens.find(OPEN)?, close: tokens.find(CLOSE)?, invalid: tokens.find("<oov>")? })
     }
 
-    pub fn new(text: BytePair, tags: Tags, tokens: &Tokens, finds_untagged: bool) -> Self {
+    pub fn new(text: Bpe, tags: Tags, tokens: &Tokens, finds_untagged: bool) -> Self {
         let padding = if tokens.find(format!("ANNNNN{SUFFIX}")).is_some() { 'N' } else { 'A' };
         Self { text, tags, padding, finds_untagged }
     }
@@ -53,7 +53,7 @@ impl Dna {
         tokens.texts().iter().map(shown).collect()
     }
 
-    fn encode_bases(&self, bases: &[u8], job: &mut Job) -> Result<()> {
+    fn encode_bases(&self, bases: &[u8], state: &mut EncodeState) -> Result<()> {
         let bases = decode_lossy(bases)?;
         let mut bases = bases.trim().chars().map(|c| c.to_ascii_uppercase()).peekable();
         let mut group = String::new();
@@ -63,35 +63,36 @@ impl Dna {
             let token = if group.as_bytes().iter().all(is_base) {
                 group.extend(std::iter::repeat_n(self.padding, BASES_PER_TOKEN - group.len()));
                 group.push_str(SUFFIX);
-                job.tokens.find(&group)
+                state.tokens.find(&group)
             } else {
                 None
             };
-            job.out.try_push(token.unwrap_or(self.tags.invalid))?;
+            state.out.try_push(token.unwrap_or(self.tags.invalid))?;
         }
         Ok(())
     }
 
-    fn encode_untagged(&self, text: &[u8], job: &mut Job) -> Result<()> {
+    fn encode_untagged(&self, text: &[u8], state: &mut EncodeState) -> Result<()> {
         if !self.finds_untagged {
-            return self.text.encode_text(text, job);
+            return self.text.encode_text(text, state);
         }
         let text = join_groups(text)?;
         let is_code = |byte: &u8| b"ACGTRYSWKMBDHVN".contains(&byte.to_ascii_uppercase());
-        let (mut start, mut at) = (0, 0);
+        let mut start = 0;
+        let mut at = 0;
         for run in text.chunk_by(|a, b| is_code(a) == is_code(b)) {
             let ambiguous = run.iter().filter(|byte| !is_base(&byte.to_ascii_uppercase())).count();
             let shortest = if ambiguous == 0 { 6 } else { (5 * ambiguous).max(12) };
             if run.len() >= shortest {
-                self.text.encode_text(&text[start..at], job)?;
-                job.out.try_push(self.tags.open)?;
-                self.encode_bases(run, job)?;
-                job.out.try_push(self.tags.close)?;
+                self.text.encode_text(&text[start..at], state)?;
+                state.out.try_push(self.tags.open)?;
+                self.encode_bases(run, state)?;
+                state.out.try_push(self.tags.close)?;
                 start = at + run.len();
             }
             at += run.len();
         }
-        self.text.encode_text(&text[start..], job)
+        self.text.encode_text(&text[start..], state)
     }
 }
 
@@ -99,14 +100,20 @@ impl Dna {
 fn join_groups(text: &[u8]) -> Result<Vec<u8>> {
     let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t');
     let count = |from: usize, class: fn(&u8) -> bool| text[from..].iter().take_while(|byte| class(byte)).count();
-    let (mut joined, mut at) = (Vec::new(), 0);
+    let mut joined = Vec::new();
+    let mut at = 0;
     joined.try_reserve_exact(text.len())?;
     while at < text.len() {
-        let (mut end, mut next, mut n_groups, mut n_bases) = (at, at, 0, 0);
+        let mut end = at;
+        let mut next = at;
+        let mut n_groups = 0;
+        let mut n_bases = 0;
         while let len @ 1..=5 = count(next, u8::is_ascii_alphabetic)
             && text[next..next + len].iter().all(is_base)
         {
-            (end, n_groups, n_bases) = (next + len, n_groups + 1, n_bases + len);
+            end = next + len;
+            n_groups += 1;
+            n_bases += len;
             next = end + count(end, is_blank);
         }
         end = end.max(at + count(at, u8::is_ascii_alphabetic).max(1));
@@ -118,20 +125,21 @@ fn join_groups(text: &[u8]) -> Result<Vec<u8>> {
 }
 
 impl Encoder for Dna {
-    fn encode(&self, text: &[u8], mut job: Job) -> Result<()> {
+    fn encode(&self, text: &[u8], mut state: EncodeState) -> Result<()> {
         let mut start = 0;
         for end in memmem::find_iter(text, CLOSE).chain([text.len()]) {
-            let (stretch, is_closed) = (&text[start..end], end < text.len());
+            let stretch = &text[start..end];
+            let is_closed = end < text.len();
             match memmem::find(stretch, OPEN.as_bytes()) {
                 Some(open) => {
-                    self.encode_untagged(&stretch[..open], &mut job)?;
-                    job.out.try_push(self.tags.open)?;
-                    self.encode_bases(&stretch[open + OPEN.len()..], &mut job)?;
+                    self.encode_untagged(&stretch[..open], &mut state)?;
+                    state.out.try_push(self.tags.open)?;
+                    self.encode_bases(&stretch[open + OPEN.len()..], &mut state)?;
                 }
-                None if is_closed => self.encode_bases(stretch, &mut job)?,
-                None => self.encode_untagged(stretch, &mut job)?,
+                None if is_closed => self.encode_bases(stretch, &mut state)?,
+                None => self.encode_untagged(stretch, &mut state)?,
             }
-            job.out.try_extend(is_closed.then_some(self.tags.close))?;
+            state.out.try_extend(is_closed.then_some(self.tags.close))?;
             start = end + CLOSE.len();
         }
         Ok(())

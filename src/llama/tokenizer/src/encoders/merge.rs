@@ -1,4 +1,4 @@
-//! Joins neighbouring parts of a word, best pair first: the heart of both byte-pair encoding and SentencePiece.
+//! The merge loop that BPE and SPM share: it joins neighbouring symbols of a word, best pair first.
 
 use crate::fallible::Result;
 use crate::unicode::first_char_len;
@@ -147,28 +147,31 @@ impl Merger {
 /// Between any others a text can be cut without changing its tokens. That gives words, which are quick to merge and
 /// can be cached, to the vocabularies that have no pre-tokenizer. Characters beyond ASCII share their bits, which
 /// only costs a few cuts.
-pub struct Joints(Box<[[u64; 4]; 256]>);
+pub struct MergeablePairs(Box<[[u64; 4]; 256]>);
 
 /// A byte for each character of a text, with where the character starts.
 fn buckets(text: &[u8]) -> impl Iterator<Item = (usize, u8)> {
     let mut at = 0;
     std::iter::from_fn(move || {
         let rest = text.get(at..).filter(|rest| !rest.is_empty())?;
-        let (start, character) = (at, &rest[..first_char_len(rest)]);
+        let start = at;
+        let character = &rest[..first_char_len(rest)];
         at += character.len();
         Some(match character {
             [single] => (start, *single),
-            // The space mark is in so many tokens that it needs a bucket of its own.
+            // The escaped space is in so many tokens that it needs a bucket of its own.
             [0xE2, 0x96, 0x81] => (start, b' '),
             _ => (start, character.iter().fold(0u8, |sum, &byte| sum.wrapping_mul(67).wrapping_add(byte)) | 0x80),
         })
     })
 }
 
-impl Joints {
+impl MergeablePairs {
     fn new(pairs: impl Iterator<Item = (u8, u8)>) -> Self {
         let mut bits = Box::new([[0; 4]; 256]);
-        pairs.for_each(|(left, right)| bits[usize::from(left)][usize::from(right / 64)] |= 1 << (right % 64));
+        for (left, right) in pairs {
+            bits[usize::from(left)][usize::from(right / 64)] |= 1 << (right % 64);
+        }
         Self(bits)
     }
 
@@ -187,7 +190,8 @@ impl Joints {
     }
 
     pub fn split<'a>(&self, text: &'a [u8], mut emit: impl FnMut(&'a [u8])) {
-        let (mut start, mut left) = (0, 0);
+        let mut start = 0;
+        let mut left = 0;
         for (at, right) in buckets(text) {
             if at > 0 && self.0[usize::from(left)][usize::from(right / 64)] >> (right % 64) & 1 == 0 {
                 emit(&text[start..at]);

@@ -1,23 +1,25 @@
-//! The algorithms that turn text without special tokens into tokens.
+//! The tokenizers proper, one for each vocabulary type. They see only text between special tokens.
 
-mod byte_pair;
+mod bpe;
 mod charsmap;
 mod dna;
 mod merge;
 mod plamo;
+mod rwkv;
 mod score_window;
-mod sentence_piece;
-mod simple;
-mod unigram;
-mod word_piece;
+mod spm;
+mod test_hash;
+mod ugm;
+mod wpm;
 
-pub use byte_pair::BytePair;
+pub use bpe::Bpe;
 pub use dna::Dna;
 pub use plamo::Plamo;
-pub use sentence_piece::SentencePiece;
-pub use simple::{Greedy, Hashing};
-pub use unigram::Unigram;
-pub use word_piece::WordPiece;
+pub use rwkv::Rwkv;
+pub use spm::Spm;
+pub use test_hash::TestHash;
+pub use ugm::Ugm;
+pub use wpm::Wpm;
 
 use crate::Token;
 use crate::cache::WordCache;
@@ -25,9 +27,9 @@ use crate::fallible::Result;
 use crate::tokens::Tokens;
 
 /// What an encoder works with.
-pub struct Job<'a> {
+pub struct EncodeState<'a> {
     pub tokens: &'a Tokens,
-    /// Stands for text that the vocabulary cannot spell. Without it, such text is dropped.
+    /// The UNK token, for text that the vocabulary cannot encode. Without it, such text is dropped.
     pub unknown: Option<Token>,
     /// No special token comes before this text.
     pub starts_text: bool,
@@ -36,5 +38,5 @@ pub struct Job<'a> {
 }
 
 pub trait Encoder: Send + Sync {
-    fn encode(&self, text: &[u8], job: Job) -> Result<()>;
+    fn encode(&self, text: &[u8], state: EncodeState) -> Result<()>;
 }

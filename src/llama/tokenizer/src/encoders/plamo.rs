@@ -1,7 +1,7 @@
-//! PLaMo's tokenizer: a unigram model with integer scores, which spells unknown characters in bytes.
+//! PLaMo's tokenizer: a unigram model with integer scores, which has byte fallback.
 
 use super::score_window::ScoreWindow;
-use super::{Encoder, Job};
+use super::{EncodeState, Encoder};
 use crate::fallible::{self, FallibleVec};
 use crate::tokens::Tokens;
 use crate::unicode::{decode_lossy, space};
@@ -13,8 +13,8 @@ const UNKNOWN_SCORE: i64 = -10_000_000;
 const UNUSABLE_SCORE: i64 = 2 * UNKNOWN_SCORE;
 /// In PLaMo 3 it separates segments, and has no token.
 const BOUNDARY: char = '\u{EE00}';
-/// In place of a token: the character is spelled in bytes.
-const IN_BYTES: Token = -1;
+/// In place of a token: the character is encoded as byte tokens.
+const BYTE_FALLBACK: Token = -1;
 
 pub struct Plamo {
     trie: Trie,
@@ -39,8 +39,8 @@ impl Plamo {
 
     fn encode_segment(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) -> fallible::Result<()> {
         let bytes = text.as_bytes();
-        // The best spelling of the text from each character on: its first token, and its score.
-        let mut first_tokens = Vec::try_filled(IN_BYTES, text.len())?;
+        // The best segmentation of the text from each character on: its first token, and its score.
+        let mut first_tokens = Vec::try_filled(BYTE_FALLBACK, text.len())?;
         let mut scores = ScoreWindow::<i64>::new(self.trie.longest_key(), text.len())?;
         for (at, c) in text.char_indices().rev() {
             let mut best = scores[at + c.len_utf8()] + UNKNOWN_SCORE;
@@ -56,7 +56,7 @@ impl Plamo {
         // The bytes inside a character start no token, so they follow its first.
         let mut at = 0;
         while let Some(&token) = first_tokens.get(at) {
-            if token == IN_BYTES {
+            if token == BYTE_FALLBACK {
                 out.try_push(self.byte_tokens[usize::from(bytes[at])])?;
                 at += 1;
             } else {
@@ -69,7 +69,8 @@ impl Plamo {
 
     /// Long runs of one character are segments of their own.
     fn encode_runs(&self, text: &str, tokens: &Tokens, out: &mut Vec<Token>) -> fallible::Result<()> {
-        let (mut start, mut at) = (0, 0);
+        let mut start = 0;
+        let mut at = 0;
         while let Some(c) = text[at..].chars().next() {
             let end = text.len() - text[at..].trim_start_matches(c).len();
             let shortest = if c == ' ' { 2 } else { 4 };
@@ -97,14 +98,16 @@ fn tag_len(text: &str) -> Option<usize> {
 }
 
 impl Encoder for Plamo {
-    fn encode(&self, text: &[u8], Job { tokens, out, .. }: Job) -> fallible::Result<()> {
+    fn encode(&self, text: &[u8], EncodeState { tokens, out, .. }: EncodeState) -> fallible::Result<()> {
         let text = decode_lossy(text)?;
         if !self.has_segments {
             return self.encode_segment(text.strip_prefix('\u{FEFF}').unwrap_or(&text), tokens, out);
         }
         let mut start = 0;
         for (at, _) in text.match_indices(TAG_START) {
-            if let Some(len) = tag_len(&text[at..]).filter(|_| at >= start) {
+            if at >= start
+                && let Some(len) = tag_len(&text[at..])
+            {
                 self.encode_runs(&text[start..at], tokens, out)?;
                 self.encode_runs(&text[at..at + len], tokens, out)?;
                 start = at + len;

@@ -1,4 +1,4 @@
-//! Pre-tokenizers: how each family of byte-pair vocabularies splits text into words before merging.
+//! Pre-tokenizers: how each family of BPE vocabularies splits text into words before merging.
 
 mod rules;
 mod scripts;
@@ -12,11 +12,11 @@ use stages::{Emit, Stage};
 /// What the merges of a vocabulary start from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Alphabet {
-    /// Bytes, as GPT-2 spells them.
+    /// Byte-level BPE, as in GPT-2.
     Bytes,
     Characters,
-    /// Characters, with a mark for the space.
-    MarkedSpaces,
+    /// Characters, with U+2581 for the space.
+    EscapedSpaces,
     /// Lowercase characters, with one space for any run of white space. Those not in the vocabulary are unknown.
     Folded,
 }
@@ -24,25 +24,25 @@ pub enum Alphabet {
 bitflags::bitflags! {
     /// What else the name of a pre-tokenizer says about the model.
     #[derive(Clone, Copy)]
-    pub struct Trait: u16 {
+    pub struct PreFlags: u16 {
         /// Decoded text loses the spaces before punctuation.
-        const TIDY = 1;
+        const CLEAN_SPACES = 1;
         /// A word that is a token is taken whole, whatever the merges would make of it.
-        const WHOLE_WORDS = 1 << 1;
+        const IGNORE_MERGES = 1 << 1;
         /// The same, for runs of newlines only.
-        const WHOLE_NEWLINES = 1 << 2;
-        /// A text starts with a beginning-of-text token, unless the file says otherwise.
-        const BOS = 1 << 3;
+        const IGNORE_MERGES_OF_NEWLINES = 1 << 2;
+        /// BOS is added, unless the file says otherwise.
+        const ADD_BOS = 1 << 3;
         /// The same, whatever the file says.
-        const ALWAYS_BOS = 1 << 4;
+        const FORCE_BOS = 1 << 4;
         const NO_DEFAULT_BOS = 1 << 5;
-        const SEPARATOR = 1 << 6;
-        /// The token that names the next speaker ends a generation.
-        const SPEAKERS_END_TURNS = 1 << 7;
+        const ADD_SEP = 1 << 6;
+        /// The token that names the next role is an EOG (end of generation) token.
+        const ROLE_TOKENS_ARE_EOG = 1 << 7;
         /// A zero-width non-joiner after `[` or `<` only keeps text from looking like a control token.
         const ESCAPED_BRACKETS = 1 << 8;
         const KEEPS_CASE = 1 << 9;
-        /// Each line starts with a space mark.
+        /// Each line starts with an escaped space.
         const MARKED_LINES = 1 << 10;
     }
 }
@@ -53,7 +53,7 @@ pub struct PreTokenizer {
     /// Each splits the words of the one before.
     stages: &'static [Stage],
     pub alphabet: Alphabet,
-    pub traits: Trait,
+    pub flags: PreFlags,
 }
 
 impl PreTokenizer {

@@ -5,7 +5,7 @@
 
 use super::rules::*;
 use super::scripts;
-use crate::spelling::SPACE_MARK;
+use crate::escape::ESCAPED_SPACE;
 use crate::unicode::{han, letter, line_break, mark, number, punctuation, space, symbol};
 
 pub type Emit<'e, 'a> = &'e mut dyn FnMut(&'a str);
@@ -14,7 +14,8 @@ pub type Stage = for<'a> fn(&'a str, Emit<'_, 'a>);
 /// Emits each match of a rule, and each gap between matches.
 #[inline(always)]
 fn isolate<'a>(text: &'a str, emit: Emit<'_, 'a>, rule: impl Fn(&'a str) -> Rest<'a>) {
-    let (mut gap, mut at) = (text, text);
+    let mut gap = text;
+    let mut at = text;
     while let Some(first) = at.chars().next() {
         let Some(rest) = rule(at) else {
             at = &at[first.len_utf8()..];
@@ -24,7 +25,8 @@ fn isolate<'a>(text: &'a str, emit: Emit<'_, 'a>, rule: impl Fn(&'a str) -> Rest
             emit(&gap[..gap.len() - at.len()]);
         }
         emit(&at[..at.len() - rest.len()]);
-        (gap, at) = (rest, rest);
+        gap = rest;
+        at = rest;
     }
     if !gap.is_empty() {
         emit(gap);
@@ -190,6 +192,6 @@ pub fn halving_spaces<'a>(mut text: &'a str, emit: Emit<'_, 'a>) {
     }
 }
 
-pub fn before_space_marks<'a>(text: &'a str, emit: Emit<'_, 'a>) {
-    cut_at(text, emit, text.match_indices(SPACE_MARK).map(|(at, _)| at));
+pub fn before_escaped_spaces<'a>(text: &'a str, emit: Emit<'_, 'a>) {
+    cut_at(text, emit, text.match_indices(ESCAPED_SPACE).map(|(at, _)| at));
 }

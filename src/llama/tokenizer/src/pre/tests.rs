@@ -92,7 +92,8 @@ fn groups_numbers_and_spaces() {
 fn long_runs_need_no_stack() {
     for pre in table::ALL {
         for unit in [" ", "7", "A", "\u{301}"] {
-            let (text, mut len) = (unit.repeat(20_000) + "x", 0);
+            let text = unit.repeat(20_000) + "x";
+            let mut len = 0;
             pre.split(&text, &mut |word| len += word.len());
             assert_eq!(len, text.len(), "{}", pre.names);
         }

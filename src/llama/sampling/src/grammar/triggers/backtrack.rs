@@ -5,7 +5,7 @@ use llama_tokenizer::fallible::FallibleVec;
 
 use super::program::Instruction::*;
 use super::program::{Pc, Program, target};
-use super::{Budget, GaveUp};
+use super::{Budget, SearchError};
 
 const UNSET: usize = usize::MAX;
 
@@ -62,7 +62,7 @@ impl<'a> Backtracker<'a> {
     }
 
     /// Whether the code from `pc` up to `goal` matches at a position.
-    pub fn run(&mut self, mut pc: Pc, goal: Pc, mut at: usize, budget: &mut Budget) -> Result<bool, GaveUp> {
+    pub fn run(&mut self, mut pc: Pc, goal: Pc, mut at: usize, budget: &mut Budget) -> Result<bool, SearchError> {
         if self.slots.is_empty() {
             self.slots = Vec::try_filled(UNSET, self.program.n_slots as usize)?;
         }
@@ -139,7 +139,7 @@ impl<'a> Backtracker<'a> {
         Ok(true)
     }
 
-    fn is_first_try(&mut self, pc: Pc, at: usize) -> Result<bool, GaveUp> {
+    fn is_first_try(&mut self, pc: Pc, at: usize) -> Result<bool, SearchError> {
         if self.program.has_backreferences {
             return Ok(true);
         }

@@ -1,4 +1,4 @@
-//! What wakes a lazy grammar.
+//! The triggers of a lazy grammar: tokens and regular expressions.
 //!
 //! Patterns come from a server's clients, so nothing here recurses, and time is linear in the text. A pattern is
 //! [parsed](parser) into a [`program`], which a [`search`] runs as the text arrives. Only what needs to
@@ -12,7 +12,7 @@ mod search;
 use std::collections::TryReserveError;
 
 use llama_tokenizer::fallible::FallibleVec;
-use parser::Fault;
+use parser::PatternError;
 use program::Program;
 use search::Search;
 
@@ -39,10 +39,10 @@ impl Triggers {
             if pattern.len() > Self::MAX_LEN {
                 return Err(GrammarError::TriggerTooLong);
             }
-            let program = parser::parse(pattern, room).map_err(|fault| match fault {
-                Fault::Syntax(cause) => GrammarError::Trigger { pattern: excerpt(pattern), cause },
-                Fault::TooLarge => GrammarError::TriggersTooLarge,
-                Fault::OutOfMemory => GrammarError::OutOfMemory,
+            let program = parser::parse(pattern, room).map_err(|error| match error {
+                PatternError::Syntax(cause) => GrammarError::Trigger { pattern: excerpt(pattern), cause },
+                PatternError::TooLarge => GrammarError::TriggersTooLarge,
+                PatternError::OutOfMemory => GrammarError::OutOfMemory,
             })?;
             room = room.checked_sub(program.code.len().max(1)).ok_or(GrammarError::TriggersTooLarge)?;
             programs.try_push(program)?;
@@ -52,14 +52,14 @@ impl Triggers {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum GaveUp {
+enum SearchError {
     #[error("it backtracks too much")]
     OverBudget,
     #[error("memory ran out")]
     OutOfMemory,
 }
 
-impl From<TryReserveError> for GaveUp {
+impl From<TryReserveError> for SearchError {
     fn from(_: TryReserveError) -> Self {
         Self::OutOfMemory
     }
@@ -83,37 +83,38 @@ impl Budget {
             self.0.saturating_add(n_bytes.saturating_mul(Self::PER_BYTE.div_ceil(share))).min(Self::MOST_SAVED / share);
     }
 
-    fn spend(&mut self, n_steps: usize) -> Result<(), GaveUp> {
-        self.0 = self.0.checked_sub(n_steps).ok_or(GaveUp::OverBudget)?;
+    fn spend(&mut self, n_steps: usize) -> Result<(), SearchError> {
+        self.0 = self.0.checked_sub(n_steps).ok_or(SearchError::OverBudget)?;
         Ok(())
     }
 }
 
-/// A pattern that is still being sought.
+/// A pattern that is still being searched for.
 #[derive(Clone)]
-struct Watch {
+struct ActivePattern {
     pattern: usize,
     search: Search,
     budget: Budget,
 }
 
-/// The text that has come while the grammar sleeps.
+/// The text that was generated while the grammar awaits a trigger.
 #[derive(Clone)]
-pub struct Backlog {
+pub struct TriggerBuffer {
     text: Vec<u8>,
     /// Each token, with where it ends.
     tokens: Vec<(Token, usize)>,
-    watches: Vec<Watch>,
+    active: Vec<ActivePattern>,
 }
 
-impl Backlog {
+impl TriggerBuffer {
     pub fn new(triggers: &Triggers) -> Result<Self, TryReserveError> {
-        let watch = |pattern| Watch { pattern, search: Search::default(), budget: Budget(Budget::MOST_SAVED) };
-        let watches = Vec::try_from_iter((0..triggers.patterns.len()).map(watch))?;
-        Ok(Self { text: Vec::new(), tokens: Vec::new(), watches })
+        let activate =
+            |pattern| ActivePattern { pattern, search: Search::default(), budget: Budget(Budget::MOST_SAVED) };
+        let active = Vec::try_from_iter((0..triggers.patterns.len()).map(activate))?;
+        Ok(Self { text: Vec::new(), tokens: Vec::new(), active })
     }
 
-    /// If this token wakes the grammar, the position in the text from which that applies.
+    /// If this token triggers the grammar, the position in the text from which that applies.
     pub fn push(&mut self, triggers: &Triggers, token: Token, piece: &[u8]) -> Result<Option<usize>, TryReserveError> {
         self.text.try_extend_from_slice(piece)?;
         self.tokens.try_push((token, self.text.len()))?;
@@ -126,7 +127,7 @@ impl Backlog {
         // Each pattern has its own share, so that one cannot use up another's.
         let share = triggers.patterns.iter().filter(|program| program.backtracks).count().max(1);
         let mut start = None;
-        self.watches.retain_mut(|Watch { pattern, search, budget }| {
+        self.active.retain_mut(|ActivePattern { pattern, search, budget }| {
             if start.is_some() {
                 return true;
             }

@@ -13,19 +13,19 @@ use super::program::{Assertion, ByteSet, Pc, Program, is_word};
 const MOST_MOVED: usize = 1 << 24;
 
 #[derive(Debug)]
-pub enum Fault {
+pub enum PatternError {
     Syntax(&'static str),
     TooLarge,
     OutOfMemory,
 }
 
-impl From<TryReserveError> for Fault {
+impl From<TryReserveError> for PatternError {
     fn from(_: TryReserveError) -> Self {
         Self::OutOfMemory
     }
 }
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T> = std::result::Result<T, PatternError>;
 
 enum Kind {
     Plain,
@@ -70,7 +70,7 @@ pub fn parse(pattern: &[u8], max_len: usize) -> Result<Program> {
     }
     let mut program = parser.program;
     if parser.highest_reference > program.groups.len() {
-        return Err(Fault::Syntax("a backreference names no group"));
+        return Err(PatternError::Syntax("a backreference names no group"));
     }
     // Until here a backreference held the number of its group, which may have come later.
     for instruction in &mut program.code {
@@ -144,7 +144,7 @@ impl<'a> Parser<'a> {
     fn insert(&mut self, at: Pc, code: &[Instruction]) -> Result<()> {
         self.n_moved += self.end() - at + code.len();
         if self.end() + code.len() > self.max_len || self.n_moved > MOST_MOVED {
-            return Err(Fault::TooLarge);
+            return Err(PatternError::TooLarge);
         }
         self.program.code.try_reserve(code.len())?;
         self.program.code.splice(at..at, code.iter().copied());
@@ -184,18 +184,23 @@ impl<'a> Parser<'a> {
                 outer.try_push(std::mem::replace(&mut group, inner))?;
                 atom = None;
             } else if self.eat(")") {
-                let parent = outer.pop().ok_or(Fault::Syntax("a ')' closes no group"))?;
+                let parent = outer.pop().ok_or(PatternError::Syntax("a ')' closes no group"))?;
                 atom = Some(group.start);
                 self.close_group(std::mem::replace(&mut group, parent))?;
             } else if let Some((min, max)) = self.quantifier() {
                 let is_greedy = !self.eat("?");
-                self.repeat(atom.ok_or(Fault::Syntax("a quantifier has nothing to repeat"))?, min, max, is_greedy)?;
+                self.repeat(
+                    atom.ok_or(PatternError::Syntax("a quantifier has nothing to repeat"))?,
+                    min,
+                    max,
+                    is_greedy,
+                )?;
             } else {
                 atom = Some(self.end());
                 self.atom()?;
             }
         }
-        if outer.is_empty() { self.close_group(group) } else { Err(Fault::Syntax("a group is not closed")) }
+        if outer.is_empty() { self.close_group(group) } else { Err(PatternError::Syntax("a group is not closed")) }
     }
 
     fn begin(&self, kind: Kind) -> Group {
@@ -214,7 +219,7 @@ impl<'a> Parser<'a> {
             }
         }
         if self.eat("?") && !(self.eat("<") && !self.take_while(is_word).is_empty() && self.eat(">")) {
-            return Err(Fault::Syntax("'(?' starts no known kind of group"));
+            return Err(PatternError::Syntax("'(?' starts no known kind of group"));
         }
         let slot = self.new_slots(2);
         self.program.groups.try_push(slot)?;
@@ -264,7 +269,10 @@ impl<'a> Parser<'a> {
             b'{' => {
                 let min = self.number();
                 let max = if self.eat(",") { self.number() } else { min };
-                min.filter(|_| self.eat("}")).map(|min| (min, max))
+                match min {
+                    Some(min) if self.eat("}") => Some((min, max)),
+                    _ => None,
+                }
             }
             _ => None,
         };
@@ -277,18 +285,21 @@ impl<'a> Parser<'a> {
     /// Replaces the code from `start` on with `min` copies, and then a loop or optional copies.
     fn repeat(&mut self, start: Pc, min: usize, max: Option<usize>, is_greedy: bool) -> Result<()> {
         if max.is_some_and(|max| max < min) {
-            return Err(Fault::Syntax("a quantifier's bounds descend"));
+            return Err(PatternError::Syntax("a quantifier's bounds descend"));
         }
         let body = Vec::try_from_iter(self.program.code.drain(start..))?;
         if body.is_empty() {
             return Ok(());
         }
         if max.unwrap_or(min) > self.max_len / body.len() {
-            return Err(Fault::TooLarge);
+            return Err(PatternError::TooLarge);
         }
-        let enter_or_skip = |skip: usize| match is_greedy {
-            true => Split { preferred: 1, other: skip as i32 },
-            false => Split { preferred: skip as i32, other: 1 },
+        let enter_or_skip = |skip: usize| {
+            if is_greedy {
+                Split { preferred: 1, other: skip as i32 }
+            } else {
+                Split { preferred: skip as i32, other: 1 }
+            }
         };
         for _ in 0..min {
             self.insert(self.end(), &body)?;
@@ -324,7 +335,9 @@ impl<'a> Parser<'a> {
                 self.highest_reference = self.highest_reference.max(group);
                 return self.push(Backreference(group as u32));
             }
-            [b'\\', b'k', b'<', ..] => return Err(Fault::Syntax("a backreference must give its group's number")),
+            [b'\\', b'k', b'<', ..] => {
+                return Err(PatternError::Syntax("a backreference must give its group's number"));
+            }
             _ if self.eat(".") => Item::Many(ByteSet::of(|byte| !matches!(byte, b'\n' | b'\r'))),
             _ if self.eat("[") => Item::Many(self.class()?),
             _ => self.item()?,
@@ -335,7 +348,7 @@ impl<'a> Parser<'a> {
     /// A byte or an escape.
     fn item(&mut self) -> Result<Item> {
         let is_escaped = self.eat("\\");
-        let byte = self.next().ok_or(Fault::Syntax("it ends inside an escape or a class"))?;
+        let byte = self.next().ok_or(PatternError::Syntax("it ends inside an escape or a class"))?;
         if !is_escaped {
             return Ok(Item::One(byte));
         }
@@ -350,11 +363,13 @@ impl<'a> Parser<'a> {
             b'v' => 0x0B,
             b'f' => 0x0C,
             b'r' => b'\r',
-            b'c' => self.next().filter(u8::is_ascii_alphabetic).ok_or(Fault::Syntax(r"'\c' needs a letter"))? % 32,
+            b'c' => {
+                self.next().filter(u8::is_ascii_alphabetic).ok_or(PatternError::Syntax(r"'\c' needs a letter"))? % 32
+            }
 
-            b'x' => self.hexadecimal(2).ok_or(Fault::Syntax(r"'\x' needs two hexadecimal digits"))? as u8,
+            b'x' => self.hexadecimal(2).ok_or(PatternError::Syntax(r"'\x' needs two hexadecimal digits"))? as u8,
             // As in `std::regex`, only the low byte counts.
-            b'u' => self.hexadecimal(4).ok_or(Fault::Syntax(r"'\u' needs four hexadecimal digits"))? as u8,
+            b'u' => self.hexadecimal(4).ok_or(PatternError::Syntax(r"'\u' needs four hexadecimal digits"))? as u8,
             other => other,
         }))
     }
@@ -363,8 +378,10 @@ impl<'a> Parser<'a> {
         if !self.eat("[:") {
             return self.item();
         }
-        let set = named_class(self.take_while(is_word)).filter(|_| self.eat(":]"));
-        set.map(Item::Many).ok_or(Fault::Syntax("'[:' starts no known class"))
+        match named_class(self.take_while(is_word)) {
+            Some(set) if self.eat(":]") => Ok(Item::Many(set)),
+            _ => Err(PatternError::Syntax("'[:' starts no known class")),
+        }
     }
 
     /// What follows `[`.
@@ -375,8 +392,12 @@ impl<'a> Parser<'a> {
             match self.class_member()? {
                 Item::Many(more) => set = set.union(more),
                 Item::One(low) if !self.rest.starts_with(b"-]") && self.eat("-") => match self.class_member()? {
-                    Item::One(high) if low <= high => (low..=high).for_each(|byte| set.insert(byte)),
-                    Item::One(_) => return Err(Fault::Syntax("a range descends")),
+                    Item::One(high) if low <= high => {
+                        for byte in low..=high {
+                            set.insert(byte);
+                        }
+                    }
+                    Item::One(_) => return Err(PatternError::Syntax("a range descends")),
                     Item::Many(more) => set = set.union(more).union(ByteSet::of(|byte| byte == low || byte == b'-')),
                 },
                 Item::One(byte) => set.insert(byte),

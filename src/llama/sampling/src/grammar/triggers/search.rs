@@ -8,7 +8,7 @@ use llama_tokenizer::fallible::FallibleVec;
 use super::backtrack::Backtracker;
 use super::program::Instruction::*;
 use super::program::{Pc, Program, target};
-use super::{Budget, GaveUp};
+use super::{Budget, SearchError};
 
 /// A path through the NFA.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub struct Search {
 
 impl Search {
     /// Where the leftmost match starts, or its first group that is not empty. `text` must extend the last call's.
-    pub fn find(&mut self, program: &Program, text: &[u8], budget: &mut Budget) -> Result<Option<usize>, GaveUp> {
+    pub fn find(&mut self, program: &Program, text: &[u8], budget: &mut Budget) -> Result<Option<usize>, SearchError> {
         if program.has_backreferences {
             return self.find_by_backtracking(program, text, budget);
         }
@@ -52,7 +52,7 @@ impl Search {
         program: &Program,
         text: &[u8],
         budget: &mut Budget,
-    ) -> Result<Option<usize>, GaveUp> {
+    ) -> Result<Option<usize>, SearchError> {
         let mut backtracker = Backtracker::new(program, text);
         for start in self.settled..=text.len() {
             if backtracker.run(0, program.code.len(), start, budget)? {
@@ -65,7 +65,12 @@ impl Search {
         Ok(None)
     }
 
-    fn leftmost_start(&mut self, program: &Program, text: &[u8], budget: &mut Budget) -> Result<Option<usize>, GaveUp> {
+    fn leftmost_start(
+        &mut self,
+        program: &Program,
+        text: &[u8],
+        budget: &mut Budget,
+    ) -> Result<Option<usize>, SearchError> {
         if self.visited.is_empty() {
             self.visited = Vec::try_filled(0, program.code.len() + 1)?;
         }

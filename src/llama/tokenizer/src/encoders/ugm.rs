@@ -1,13 +1,13 @@
-//! SentencePiece's unigram model: of all the ways to spell a text, the one with the highest sum of scores.
+//! UGM, SentencePiece's unigram model: of all segmentations of a text, the one with the highest sum of scores.
 
 use unicode_normalization::UnicodeNormalization;
 
 use super::charsmap::CharsMap;
 use super::score_window::ScoreWindow;
-use super::{Encoder, Job};
+use super::{EncodeState, Encoder};
+use crate::escape::ESCAPED_SPACE;
 use crate::fallible::{self, FallibleVec, collect_chars};
 use crate::metadata::Metadata;
-use crate::spelling::SPACE_MARK;
 use crate::tokens::Tokens;
 use crate::unicode::{decode_lossy, first_char_len, mark};
 use crate::{Attributes, Error, Token, Trie};
@@ -15,40 +15,40 @@ use crate::{Attributes, Error, Token, Trie};
 /// How much worse than the rarest token an unknown character scores.
 const UNKNOWN_PENALTY: f32 = 10.0;
 
-pub struct Unigram {
+pub struct Ugm {
     trie: Trie,
     /// Text that starts like one of these tokens is not normalized.
     user_defined: Trie,
-    rules: CharsMap,
+    charsmap: CharsMap,
     unknown_score: f32,
-    /// An unknown character is spelled with these if it can be, which is SentencePiece's byte fallback.
+    /// An unknown character is encoded as these if it can be, which is SentencePiece's byte fallback.
     byte_tokens: Vec<Option<Token>>,
-    composes: bool,
-    space_prefix: bool,
-    collapses_spaces: bool,
+    applies_nfc: bool,
+    add_space_prefix: bool,
+    remove_extra_whitespaces: bool,
 }
 
-/// The last step of the best spelling of a text's start, in four bytes: a token, or minus the length of an unknown
+/// The last step of the best segmentation of a text's prefix, in four bytes: a token, or minus the length of an unknown
 /// character.
 type Step = Token;
 
 const UNREACHED: Step = Step::MIN;
 
-impl Unigram {
-    pub fn load(metadata: Metadata, tokens: &Tokens, space_prefix: bool) -> Result<Self, Error> {
+impl Ugm {
+    pub fn load(metadata: Metadata, tokens: &Tokens, add_space_prefix: bool) -> Result<Self, Error> {
         let trie_of = |attributes| Trie::new(tokens.with(attributes).map(|token| (token, tokens.text(token))));
         let lowest_score = tokens.with(Attributes::NORMAL).map(|token| tokens.score(token)).fold(f32::MAX, f32::min);
-        let rules = metadata.read("precompiled_charsmap", "a whole SentencePiece character map", CharsMap::parse)?;
+        let charsmap = metadata.read("precompiled_charsmap", "a whole SentencePiece character map", CharsMap::parse)?;
         let is_byte = |&token: &Token| tokens.attributes(token).contains(Attributes::BYTE);
         Ok(Self {
             trie: trie_of(Attributes::NORMAL | Attributes::USER_DEFINED | Attributes::UNUSED)?,
             user_defined: trie_of(Attributes::USER_DEFINED)?,
-            rules: rules.unwrap_or_default(),
+            charsmap: charsmap.unwrap_or_default(),
             unknown_score: lowest_score - UNKNOWN_PENALTY,
             byte_tokens: (0..=u8::MAX).map(|byte| tokens.find_byte(byte).filter(is_byte)).collect(),
-            composes: metadata.flag("normalizer.nfc", false)?,
-            space_prefix,
-            collapses_spaces: metadata.flag("remove_extra_whitespaces", false)?,
+            applies_nfc: metadata.flag("normalizer.nfc", false)?,
+            add_space_prefix,
+            remove_extra_whitespaces: metadata.flag("remove_extra_whitespaces", false)?,
         })
     }
 
@@ -58,7 +58,7 @@ impl Unigram {
         if protected > 0 {
             return (protected, &text[..protected]);
         }
-        self.rules.longest_rule(text).unwrap_or_else(|| {
+        self.charsmap.longest_rule(text).unwrap_or_else(|| {
             let character = &text[..first_char_len(text)];
             str::from_utf8(character).map_or((1, "\u{FFFD}".as_bytes()), |_| (character.len(), character))
         })
@@ -67,16 +67,16 @@ impl Unigram {
     fn normalize(&self, mut text: &[u8]) -> fallible::Result<Vec<u8>> {
         let mut normal = Vec::new();
         normal.try_reserve(text.len() * 3 / 2)?;
-        let mut owes_mark = self.space_prefix || self.collapses_spaces;
+        let mut is_space_pending = self.add_space_prefix || self.remove_extra_whitespaces;
         while !text.is_empty() {
             let (len, replacement) = self.normalize_start(text);
             for &byte in replacement {
                 match byte {
-                    b' ' if self.collapses_spaces => owes_mark = true,
-                    b' ' => normal.try_extend_from_slice(SPACE_MARK.as_bytes())?,
+                    b' ' if self.remove_extra_whitespaces => is_space_pending = true,
+                    b' ' => normal.try_extend_from_slice(ESCAPED_SPACE.as_bytes())?,
                     _ => {
-                        if std::mem::take(&mut owes_mark) {
-                            normal.try_extend_from_slice(SPACE_MARK.as_bytes())?;
+                        if std::mem::take(&mut is_space_pending) {
+                            normal.try_extend_from_slice(ESCAPED_SPACE.as_bytes())?;
                         }
                         normal.try_push(byte)?;
                     }
@@ -88,7 +88,7 @@ impl Unigram {
     }
 
     /// Viterbi's algorithm. The result has a step for each position at which a character ends.
-    fn search(&self, text: &[u8], tokens: &Tokens) -> fallible::Result<Vec<Step>> {
+    fn viterbi(&self, text: &[u8], tokens: &Tokens) -> fallible::Result<Vec<Step>> {
         let mut steps = Vec::try_filled(UNREACHED, text.len() + 1)?;
         let mut scores = ScoreWindow::<f64>::new(self.trie.longest_key(), text.len())?;
         let mut at = 0;
@@ -117,7 +117,7 @@ impl Unigram {
     }
 }
 
-fn compose(text: &[u8]) -> fallible::Result<String> {
+fn to_nfc(text: &[u8]) -> fallible::Result<String> {
     /// The normalizer buffers a run of marks, and cannot be told to fail. This is the most that it takes for each.
     const BYTES_PER_MARK: usize = 96;
     let text = decode_lossy(text)?;
@@ -128,10 +128,10 @@ fn compose(text: &[u8]) -> fallible::Result<String> {
     collect_chars(text.nfc())
 }
 
-impl Encoder for Unigram {
-    fn encode(&self, text: &[u8], Job { tokens, unknown, out, .. }: Job) -> fallible::Result<()> {
-        let text = if self.composes { self.normalize(compose(text)?.as_bytes()) } else { self.normalize(text) }?;
-        let steps = self.search(&text, tokens)?;
+impl Encoder for Ugm {
+    fn encode(&self, text: &[u8], EncodeState { tokens, unknown, out, .. }: EncodeState) -> fallible::Result<()> {
+        let text = if self.applies_nfc { self.normalize(to_nfc(text)?.as_bytes()) } else { self.normalize(text) }?;
+        let steps = self.viterbi(&text, tokens)?;
         let start = out.len();
         let mut end = text.len();
         while end > 0 {

@@ -1,15 +1,16 @@
-//! Which tokens begin, end and separate text. Many files do not say, so well-known spellings count too.
+//! The ids of the special tokens: BOS, EOS, EOT, FIM and the like. Many files do not give them, so well-known texts
+//! count too.
 
 use crate::metadata::Metadata;
 use crate::tokens::Tokens;
 use crate::{Attributes, Error, Token};
 
-/// The tokens that have a job.
+/// The id of each special token that the vocabulary has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roles {
-    /// Beginning of text.
+    /// Beginning of sequence.
     pub bos: Option<Token>,
-    /// End of text.
+    /// End of sequence.
     pub eos: Option<Token>,
     /// End of turn.
     pub eot: Option<Token>,
@@ -26,14 +27,14 @@ pub struct Roles {
     pub fim_padding: Option<Token>,
     pub fim_repository: Option<Token>,
     pub fim_separator: Option<Token>,
-    /// The tokens that end a generation, in ascending order.
+    /// The EOG (end of generation) tokens, in ascending order.
     pub endings: Vec<Token>,
 }
 
-// Lists of spellings, divided by spaces.
-const END_OF_TURN: &str = "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <EOT> _<EOT> [EOT] <end_of_utterance> \
+// Lists of token texts, divided by spaces.
+const EOT_TEXTS: &str = "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <EOT> _<EOT> [EOT] <end_of_utterance> \
     <｜end▁of▁sentence｜> <|endoftext|> <|end_of_text|>";
-const OTHER_ENDINGS: &str = "<|eom_id|> <|eot|> <|return|> <|call|> <|calls|> <|flush|> </s> [EOS] <eos> <turn|> \
+const OTHER_EOG_TEXTS: &str = "<|eom_id|> <|eot|> <|return|> <|call|> <|calls|> <|flush|> </s> [EOS] <eos> <turn|> \
     <|tool_response> [e~[ <|ifm|im_end|>";
 const FIM_PREFIX: &str = "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> \
     <|prefix|> <|plamo:fim_prefix|>";
@@ -47,18 +48,18 @@ const FIM_SEPARATOR: &str = "<|file_sep|> <|plamo:file_separator|>";
 /// Parsers of the Harmony format need to see these in the output.
 const ALWAYS_SHOWN: &str = "<|channel|> <|message|> <|start|> <|constrain|>";
 
-fn find_all(tokens: &Tokens, spellings: &str) -> Vec<Token> {
-    spellings.split(' ').filter_map(|text| tokens.find(text)).collect()
+fn find_all(tokens: &Tokens, texts: &str) -> Vec<Token> {
+    texts.split(' ').filter_map(|text| tokens.find(text)).collect()
 }
 
 impl Roles {
     /// Replaces the defaults with what the file says, and corrects the attributes of the tokens concerned.
-    pub(crate) fn load(&mut self, metadata: Metadata, tokens: &mut Tokens, more_endings: &str) -> Result<(), Error> {
-        // A role, the names of its keys (the last one present counts), and its spellings.
+    pub(crate) fn load(&mut self, metadata: Metadata, tokens: &mut Tokens, more_eog: &str) -> Result<(), Error> {
+        // A special token, the names of its keys (the last one present counts), and its token texts.
         let roles: [(_, &[&str], _); _] = [
             (&mut self.bos, &["bos"], ""),
             (&mut self.eos, &["eos"], ""),
-            (&mut self.eot, &["eot"], END_OF_TURN),
+            (&mut self.eot, &["eot"], EOT_TEXTS),
             (&mut self.eom, &["eom"], "<|eom_id|>"),
             (&mut self.unknown, &["unknown"], ""),
             (&mut self.separator, &["seperator"], ""),
@@ -72,7 +73,7 @@ impl Roles {
             (&mut self.fim_separator, &["fim_sep"], FIM_SEPARATOR),
         ];
         let ids = 0..tokens.len() as i64;
-        for (role, names, spellings) in roles {
+        for (role, names, texts) in roles {
             role.take_if(|default| !ids.contains(&i64::from(*default)));
             for name in names {
                 match metadata.integer(&format!("{name}_token_id"))? {
@@ -81,7 +82,7 @@ impl Roles {
                     None => {}
                 }
             }
-            if let (None, Some(&token)) = (*role, find_all(tokens, spellings).first()) {
+            if let (None, Some(&token)) = (*role, find_all(tokens, texts).first()) {
                 *role = Some(token);
                 tokens.attributes[token as usize] |= Attributes::CONTROL;
             }
@@ -91,13 +92,13 @@ impl Roles {
                 tokens.attributes[token as usize] |= Attributes::UNUSED;
             }
         }
-        self.find_endings(tokens, more_endings);
-        mark_stripping(metadata, tokens);
+        self.find_eog_tokens(tokens, more_eog);
+        set_strip_attributes(metadata, tokens);
         Ok(())
     }
 
-    fn find_endings(&mut self, tokens: &mut Tokens, more: &str) {
-        let mut endings = [END_OF_TURN, OTHER_ENDINGS, more].map(|spellings| find_all(tokens, spellings)).concat();
+    fn find_eog_tokens(&mut self, tokens: &mut Tokens, more: &str) {
+        let mut endings = [EOT_TEXTS, OTHER_EOG_TEXTS, more].map(|texts| find_all(tokens, texts)).concat();
         for &token in &endings {
             tokens.attributes[token as usize] |= Attributes::CONTROL;
         }
@@ -109,14 +110,14 @@ impl Roles {
         endings.sort_unstable();
         endings.dedup();
 
-        let any_ends = |spellings| find_all(tokens, spellings).iter().any(|token| endings.contains(token));
+        let any_is_eog = |texts| find_all(tokens, texts).iter().any(|token| endings.contains(token));
         // In Harmony and its kin, <|end|> closes one of an answer's several messages.
-        let is_harmony = any_ends("<|call|> <|calls|>") && any_ends("<|return|> <|flush|>");
+        let is_harmony = any_is_eog("<|call|> <|calls|>") && any_is_eog("<|return|> <|flush|>");
         // Some vocabularies have </s> as the HTML tag.
-        let has_html = any_ends("<|tool_response> <|plamo:eos|>") || tokens.find("<rfl:parameter name=\"").is_some();
+        let has_html = any_is_eog("<|tool_response> <|plamo:eos|>") || tokens.find("<rfl:parameter name=\"").is_some();
         let exceptions = [(is_harmony, "<|end|>", Attributes::USER_DEFINED), (has_html, "</s>", Attributes::NORMAL)];
         for (applies, text, attributes) in exceptions {
-            if let Some(token) = tokens.find(text).filter(|_| applies) {
+            if applies && let Some(token) = tokens.find(text) {
                 endings.retain(|&ending| ending != token);
                 tokens.attributes[token as usize] = attributes;
             }
@@ -125,8 +126,8 @@ impl Roles {
     }
 }
 
-/// GGUF has no field for the tokens that swallow white space, so they are known by the model.
-fn mark_stripping(metadata: Metadata, tokens: &mut Tokens) {
+/// GGUF has no field for the lstrip and rstrip attributes, so they are derived from the model's name.
+fn set_strip_attributes(metadata: Metadata, tokens: &mut Tokens) {
     let mentions = |text: &str, names: &[&str]| names.iter().any(|name| text.contains(name));
     let name = metadata.general("name").to_ascii_lowercase();
     let pre = metadata.string("pre").ok().flatten().unwrap_or_default();

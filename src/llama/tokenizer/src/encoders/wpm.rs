@@ -1,22 +1,23 @@
-//! BERT's WordPiece: words are cut at spaces and punctuation, and spelled with the longest tokens that fit.
+//! WPM, BERT's WordPiece: text is split at spaces and punctuation, and each word is covered by the longest tokens that
+//! fit.
 
 use unicode_normalization::char::decompose_canonical;
 
-use super::{Encoder, Job};
+use super::{EncodeState, Encoder};
+use crate::escape::ESCAPED_SPACE;
 use crate::fallible::{self, FallibleVec, push_char};
 use crate::metadata::Metadata;
-use crate::spelling::SPACE_MARK;
 use crate::tokens::Tokens;
 use crate::unicode::{control, decode_lossy, han, lowercase, mark, punctuation, space};
 use crate::{Error, Token, Trie};
 
-pub struct WordPiece {
+pub struct Wpm {
     trie: Trie,
     lowercase: bool,
     strip_accents: bool,
 }
 
-impl WordPiece {
+impl Wpm {
     pub fn load(metadata: Metadata, tokens: &Tokens) -> Result<Self, Error> {
         let lowercase = metadata.flag("normalizer.lowercase", true)?;
         let strip_accents = metadata.flag("normalizer.strip_accents", lowercase)?;
@@ -33,8 +34,8 @@ impl WordPiece {
         (!is_dropped).then(|| if self.lowercase { lowercase(c) } else { c })
     }
 
-    /// A word that cannot be spelled to its end is unknown as a whole.
-    fn spell(&self, mut word: &[u8], unknown: Option<Token>, out: &mut Vec<Token>) -> fallible::Result<()> {
+    /// A word that tokens cannot cover to its end becomes one UNK token.
+    fn encode_word(&self, mut word: &[u8], unknown: Option<Token>, out: &mut Vec<Token>) -> fallible::Result<()> {
         let start = out.len();
         while let Some((len, token)) = self.trie.prefixes(word).last() {
             out.try_push(token)?;
@@ -54,13 +55,13 @@ fn stands_alone(c: char) -> bool {
     c.is_ascii_punctuation() || punctuation(c) || is_ideograph
 }
 
-impl Encoder for WordPiece {
-    fn encode(&self, text: &[u8], Job { unknown, out, .. }: Job) -> fallible::Result<()> {
-        let mut word = String::from(SPACE_MARK);
+impl Encoder for Wpm {
+    fn encode(&self, text: &[u8], EncodeState { unknown, out, .. }: EncodeState) -> fallible::Result<()> {
+        let mut word = String::from(ESCAPED_SPACE);
         let mut finish = |word: &mut String| -> fallible::Result<()> {
-            if word.len() > SPACE_MARK.len() {
-                self.spell(word.as_bytes(), unknown, out)?;
-                word.truncate(SPACE_MARK.len());
+            if word.len() > ESCAPED_SPACE.len() {
+                self.encode_word(word.as_bytes(), unknown, out)?;
+                word.truncate(ESCAPED_SPACE.len());
             }
             Ok(())
         };

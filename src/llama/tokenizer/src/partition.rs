@@ -1,4 +1,4 @@
-//! Finds the special tokens in a text.
+//! Partitions a text at its special tokens.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,7 +7,7 @@ use crate::fallible::{FallibleVec, Result};
 use crate::tokens::Tokens;
 use crate::{Attributes, Token, Trie};
 
-/// A special token, and the bytes that it stands for, with the white space that it swallows.
+/// A special token, and the bytes that it stands for, with the white space that it strips.
 pub struct Found {
     pub token: Token,
     pub start: u32,
@@ -17,12 +17,12 @@ pub struct Found {
 /// A token that may start somewhere. Candidates are settled in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate {
-    /// An index into [`Finder::by_priority`].
+    /// An index into [`SpecialFinder::by_priority`].
     priority: u32,
     start: u32,
 }
 
-pub struct Finder {
+pub struct SpecialFinder {
     /// The longest first, and of equals the lowest.
     by_priority: Vec<Token>,
     /// It holds indices into `by_priority`.
@@ -30,7 +30,7 @@ pub struct Finder {
     first_bytes: Vec<u8>,
 }
 
-impl Finder {
+impl SpecialFinder {
     /// Finds the tokens that are special and have none of the `excluded` attributes.
     pub fn new(tokens: &Tokens, excluded: Attributes) -> Result<Self> {
         let wanted = tokens.with(Attributes::SPECIAL).filter(|&token| !tokens.attributes(token).intersects(excluded));

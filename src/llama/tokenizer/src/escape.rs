@@ -1,11 +1,12 @@
-//! The ways in which a vocabulary writes bytes.
+//! How a token's text escapes bytes: SentencePiece's spaces, GPT-2's byte-level alphabet, byte tokens and RWKV's
+//! escapes.
 
 use memchr::memmem;
 
 use crate::fallible::Result;
 
-/// SentencePiece's stand-in for a space.
-pub const SPACE_MARK: &str = "\u{2581}";
+/// How SentencePiece writes a space.
+pub const ESCAPED_SPACE: &str = "\u{2581}";
 
 const fn is_printable(byte: u8) -> bool {
     matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..)
@@ -13,7 +14,9 @@ const fn is_printable(byte: u8) -> bool {
 
 /// GPT-2 writes printable Latin-1 bytes as themselves, and the others as the characters from U+0100 on.
 const GPT2_CHARS: [char; 256] = {
-    let (mut chars, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
+    let mut chars = ['\0'; 256];
+    let mut byte = 0;
+    let mut spare = 0x100;
     while byte < 256 {
         chars[byte] = byte as u8 as char;
         if !is_printable(byte as u8) {
@@ -26,7 +29,8 @@ const GPT2_CHARS: [char; 256] = {
 };
 
 const GPT2_BYTES: [Option<u8>; 0x144] = {
-    let (mut bytes, mut byte) = ([None; 0x144], 0);
+    let mut bytes = [None; 0x144];
+    let mut byte = 0;
     while byte < 256 {
         bytes[GPT2_CHARS[byte] as usize] = Some(byte as u8);
         byte += 1;
@@ -34,13 +38,13 @@ const GPT2_BYTES: [Option<u8>; 0x144] = {
     bytes
 };
 
-/// Bytes as a GPT-2 vocabulary writes them.
+/// Bytes in the alphabet of byte-level BPE.
 pub fn spell_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
     bytes.iter().map(|&byte| GPT2_CHARS[usize::from(byte)])
 }
 
 /// The reverse of [`spell_bytes`]. A character that stands for no byte stands for itself.
-pub fn unspell_bytes(text: impl Iterator<Item = char>, out: &mut Vec<u8>) {
+pub fn unicode_to_bytes(text: impl Iterator<Item = char>, out: &mut Vec<u8>) {
     for c in text {
         match GPT2_BYTES.get(c as usize) {
             Some(&Some(byte)) => out.push(byte),
@@ -49,22 +53,22 @@ pub fn unspell_bytes(text: impl Iterator<Item = char>, out: &mut Vec<u8>) {
     }
 }
 
-pub fn mark_spaces(text: &[u8], out: &mut Vec<u8>) -> Result<()> {
+pub fn escape_whitespace(text: &[u8], out: &mut Vec<u8>) -> Result<()> {
     out.try_reserve_exact(text.len() + 2 * memchr::memchr_iter(b' ', text).count())?;
     for &byte in text {
         match byte {
-            b' ' => out.extend_from_slice(SPACE_MARK.as_bytes()),
+            b' ' => out.extend_from_slice(ESCAPED_SPACE.as_bytes()),
             _ => out.push(byte),
         }
     }
     Ok(())
 }
 
-pub fn unmark_spaces(mut text: &[u8], out: &mut Vec<u8>) {
-    while let Some(at) = memmem::find(text, SPACE_MARK.as_bytes()) {
+pub fn unescape_whitespace(mut text: &[u8], out: &mut Vec<u8>) {
+    while let Some(at) = memmem::find(text, ESCAPED_SPACE.as_bytes()) {
         out.extend_from_slice(&text[..at]);
         out.push(b' ');
-        text = &text[at + SPACE_MARK.len()..];
+        text = &text[at + ESCAPED_SPACE.len()..];
     }
     out.extend_from_slice(text);
 }
@@ -74,7 +78,7 @@ fn hex_byte(digits: &[u8]) -> Option<u8> {
 }
 
 /// The byte that `<0xXX>` names.
-pub fn named_byte(text: &[u8]) -> Option<u8> {
+pub fn parse_byte_token(text: &[u8]) -> Option<u8> {
     hex_byte(text.get(3..)?)
 }
 

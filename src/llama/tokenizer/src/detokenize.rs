@@ -1,18 +1,18 @@
-//! From tokens to text.
+//! Detokenizing: from tokens to their pieces, and to text.
 
 use ggml_gguf::Strings;
 
+use crate::escape::{parse_byte_token, unescape_python, unescape_whitespace, unicode_to_bytes};
 use crate::fallible::{self, get_or_build};
-use crate::spelling::{named_byte, unescape_python, unmark_spaces, unspell_bytes};
 use crate::unicode::chars_lossy;
 use crate::{Attributes, Error, Kind, Specials, Token, Trie, Vocab};
 
-/// How the file writes an ordinary token.
+/// How the text of a normal token is escaped in the GGUF file.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Spelling {
+pub enum Escaping {
     #[default]
     Literal,
-    MarkedSpaces,
+    EscapedSpaces,
     Gpt2,
     Python,
     /// It is shown as its id.
@@ -20,14 +20,14 @@ pub enum Spelling {
 }
 
 #[derive(Default)]
-pub struct Style {
-    pub spelling: Spelling,
+pub struct TextOptions {
+    pub escaping: Escaping,
     /// A space is put before each stretch of text.
-    pub space_prefix: bool,
-    /// A space mark is put before the whole text, unless it has one.
-    pub marks_start: bool,
+    pub add_space_prefix: bool,
+    /// Metaspace's prepend scheme `first`: an escaped space is put before the whole text, unless it has one.
+    pub prepend_first: bool,
     /// Spaces before punctuation are removed from decoded text.
-    pub tidy: bool,
+    pub clean_spaces: bool,
 }
 
 impl Vocab {
@@ -42,7 +42,8 @@ impl Vocab {
     /// Every token's bytes, control tokens' too.
     pub fn pieces(&self) -> fallible::Result<&Strings> {
         get_or_build(&self.lazy.pieces, || {
-            let (mut pieces, mut piece) = (Strings::default(), Vec::new());
+            let mut pieces = Strings::default();
+            let mut piece = Vec::new();
             for (token, text) in (0..).zip(self.texts().iter()) {
                 piece.clear();
                 self.write_piece(token, text, &mut piece);
@@ -59,15 +60,15 @@ impl Vocab {
 
     fn write_piece(&self, token: Token, text: &[u8], out: &mut Vec<u8>) {
         let is = |attributes| self.attributes(token).intersects(attributes);
-        match self.style.spelling {
-            Spelling::Number => out.extend(format!("{token:x}").bytes()),
-            Spelling::Python => unescape_python(text, out),
+        match self.text_options.escaping {
+            Escaping::Number => out.extend(format!("{token:x}").bytes()),
+            Escaping::Python => unescape_python(text, out),
             _ if is(Attributes::SPECIAL) => out.extend(text),
-            _ if is(Attributes::BYTE) => out.extend(named_byte(text)),
-            Spelling::Literal => out.extend(text),
+            _ if is(Attributes::BYTE) => out.extend(parse_byte_token(text)),
+            Escaping::Literal => out.extend(text),
             _ if !is(Attributes::NORMAL) => {}
-            Spelling::MarkedSpaces => unmark_spaces(text, out),
-            Spelling::Gpt2 => unspell_bytes(chars_lossy(text), out),
+            Escaping::EscapedSpaces => unescape_whitespace(text, out),
+            Escaping::Gpt2 => unicode_to_bytes(chars_lossy(text), out),
         }
     }
 
@@ -77,9 +78,11 @@ impl Vocab {
             return Ok(text);
         }
         self.pieces()?;
-        let (mut strip_space, mut strip_mark) = (self.style.space_prefix, self.style.marks_start);
+        let mut strip_space = self.text_options.add_space_prefix;
+        let mut strip_mark = self.text_options.prepend_first;
         if specials.frame && self.add_bos && !tokens.is_empty() && tokens.first().copied() == self.roles.bos {
-            (tokens, strip_space) = (&tokens[1..], false);
+            tokens = &tokens[1..];
+            strip_space = false;
         }
         if specials.frame && self.add_eos && !tokens.is_empty() && tokens.last().copied() == self.roles.eos {
             tokens = &tokens[..tokens.len() - 1];
@@ -89,19 +92,20 @@ impl Vocab {
             if strip_space || strip_mark {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);
             }
-            (strip_space, strip_mark) = (false, strip_mark && self.piece(token, specials.in_text) == Some(&[]));
+            strip_space = false;
+            strip_mark = strip_mark && self.piece(token, specials.in_text) == Some(&[]);
             text.try_reserve(piece.len())?;
             text.extend_from_slice(piece);
         }
-        if self.style.tidy {
-            tidy_spaces(&mut text);
+        if self.text_options.clean_spaces {
+            clean_spaces(&mut text);
         }
         Ok(text)
     }
 }
 
 /// Undoes the spaces that splitting at punctuation leaves, as Transformers' `clean_up_tokenization_spaces` does.
-fn tidy_spaces(text: &mut Vec<u8>) {
+fn clean_spaces(text: &mut Vec<u8>) {
     // A rule sees what follows a space. If that space goes, it says whether the second byte after it goes too.
     type Rule = fn(&[u8]) -> Option<bool>;
     let rules: [Rule; _] = [
@@ -110,14 +114,16 @@ fn tidy_spaces(text: &mut Vec<u8>) {
         |after| matches!(after, [b'\'', b's' | b'm', ..] | [b'\'', b'r' | b'v', b'e', ..]).then_some(false),
     ];
     for rule in rules {
-        let (mut read, mut written) = (0, 0);
+        let mut read = 0;
+        let mut written = 0;
         while read < text.len() {
             let (kept, step) = match (text[read] == b' ').then(|| rule(&text[read + 1..])).flatten() {
                 Some(and_next) => (read + 1, 2 + usize::from(and_next)),
                 None => (read, 1),
             };
             text[written] = text[kept];
-            (read, written) = (read + step, written + 1);
+            read += step;
+            written += 1;
         }
         text.truncate(written);
     }

@@ -1,19 +1,19 @@
-//! SentencePiece's byte-pair model: any two neighbours that spell a token merge, in the order of the tokens' scores.
+//! SPM, SentencePiece's BPE model: any two neighbours that form a token merge, in the order of the tokens' scores.
 
-use super::merge::{Joints, Merger};
-use super::{Encoder, Job};
+use super::merge::{MergeablePairs, Merger};
+use super::{EncodeState, Encoder};
+use crate::escape::{ESCAPED_SPACE, escape_whitespace};
 use crate::fallible::{FallibleVec, Result};
-use crate::spelling::{SPACE_MARK, mark_spaces};
 use crate::tokens::Tokens;
 
-pub struct SentencePiece {
-    joints: Joints,
-    space_prefix: bool,
+pub struct Spm {
+    mergeable: MergeablePairs,
+    add_space_prefix: bool,
 }
 
-impl SentencePiece {
-    pub fn new(tokens: &Tokens, space_prefix: bool) -> Self {
-        Self { joints: Joints::within(tokens.texts().iter()), space_prefix }
+impl Spm {
+    pub fn new(tokens: &Tokens, add_space_prefix: bool) -> Self {
+        Self { mergeable: MergeablePairs::within(tokens.texts().iter()), add_space_prefix }
     }
 }
 
@@ -24,10 +24,10 @@ fn rank_of(score: f32) -> u32 {
     if bits >> 31 == 1 { bits } else { bits ^ (u32::MAX >> 1) }
 }
 
-impl Encoder for SentencePiece {
-    fn encode(&self, text: &[u8], Job { tokens, unknown, cache, out, .. }: Job) -> Result<()> {
-        let mut marked = Vec::from(if self.space_prefix { SPACE_MARK } else { "" });
-        mark_spaces(text, &mut marked)?;
+impl Encoder for Spm {
+    fn encode(&self, text: &[u8], EncodeState { tokens, unknown, cache, out, .. }: EncodeState) -> Result<()> {
+        let mut escaped = Vec::from(if self.add_space_prefix { ESCAPED_SPACE } else { "" });
+        escape_whitespace(text, &mut escaped)?;
         let mut merger = Merger::default();
         let byte_token = |&byte: &u8| tokens.find_byte(byte).or_else(|| tokens.find([byte])).or(unknown);
         let mut words = cache.batch(out, |word, out| {
@@ -39,7 +39,7 @@ impl Encoder for SentencePiece {
             }
             Ok(())
         });
-        self.joints.split(&marked, |word| words.push(word));
+        self.mergeable.split(&escaped, |word| words.push(word));
         words.finish()
     }
 }

@@ -1,75 +1,82 @@
-//! Byte-pair encoding: a pre-tokenizer makes words, and a ranked list of merges joins their characters.
+//! BPE, byte-pair encoding: a pre-tokenizer splits text into words, and a ranked list of merges joins their characters.
 
 use std::borrow::Cow;
 
 use ggml_gguf::Strings;
 
-use super::merge::{Joints, Merger};
-use super::{Encoder, Job};
+use super::merge::{MergeablePairs, Merger};
+use super::{EncodeState, Encoder};
+use crate::escape::{ESCAPED_SPACE, spell_bytes};
 use crate::fallible::{self, FallibleVec, collect_chars, concat, push_char, replace};
 use crate::index::{Index, Prefer};
 use crate::metadata::{Metadata, missing};
-use crate::pre::{Alphabet, PreTokenizer, Trait};
-use crate::spelling::{SPACE_MARK, spell_bytes};
+use crate::pre::{Alphabet, PreFlags, PreTokenizer};
 use crate::tokens::Tokens;
 use crate::unicode::{decode_lossy, lowercase, space};
 use crate::{Error, Token};
 
-pub struct BytePair {
+pub struct Bpe {
     pre: &'static PreTokenizer,
     /// The two halves of each merge, with a space between them.
     merges: Index,
-    marks_start: bool,
+    prepend_first: bool,
     /// Set if white space only separates words: whether they are made lowercase.
     bare_words: Option<bool>,
     /// For the vocabularies whose words are whole lines.
-    joints: Option<Joints>,
+    mergeable: Option<MergeablePairs>,
 }
 
 #[derive(Default)]
 struct Scratch {
     merger: Merger,
-    spelled: String,
+    byte_level: String,
     merge: Vec<u8>,
 }
 
-impl BytePair {
-    pub fn load(metadata: Metadata, model: &str, pre: &'static PreTokenizer, marks_start: bool) -> Result<Self, Error> {
+impl Bpe {
+    pub fn load(
+        metadata: Metadata,
+        model: &str,
+        pre: &'static PreTokenizer,
+        prepend_first: bool,
+    ) -> Result<Self, Error> {
         let merges = match metadata.strings("merges")? {
             Some(merges) => merges,
             None if metadata.string("pre")? == Some("kimi-k2") => &Strings::default(),
             None => return Err(missing("merges")),
         };
-        let lowercase = metadata.flag("normalizer.lowercase", !pre.traits.contains(Trait::KEEPS_CASE))?;
+        let lowercase = metadata.flag("normalizer.lowercase", !pre.flags.contains(PreFlags::KEEPS_CASE))?;
         let bare_words = (model == "whitespace").then_some(lowercase);
-        let joints = (pre.alphabet == Alphabet::MarkedSpaces).then(|| Joints::of_merges(merges.iter()));
-        Ok(Self { pre, merges: Index::new(merges, Prefer::First)?, marks_start, bare_words, joints })
+        let mergeable = (pre.alphabet == Alphabet::EscapedSpaces).then(|| MergeablePairs::of_merges(merges.iter()));
+        Ok(Self { pre, merges: Index::new(merges, Prefer::First)?, prepend_first, bare_words, mergeable })
     }
 
     fn normalize<'a>(&self, mut text: Cow<'a, str>, starts_text: bool) -> fallible::Result<Cow<'a, str>> {
-        if self.pre.alphabet == Alphabet::MarkedSpaces {
-            text = replace(&text, " ", SPACE_MARK)?.into();
+        if self.pre.alphabet == Alphabet::EscapedSpaces {
+            text = replace(&text, " ", ESCAPED_SPACE)?.into();
         }
-        if self.marks_start && starts_text && !text.starts_with(SPACE_MARK) {
-            text = concat([SPACE_MARK, &text])?.into();
+        if self.prepend_first && starts_text && !text.starts_with(ESCAPED_SPACE) {
+            text = concat([ESCAPED_SPACE, &text])?.into();
         }
-        if self.pre.traits.contains(Trait::MARKED_LINES) {
-            let mark = |line: &str| if line.starts_with(['\n', '\u{2581}']) { "" } else { SPACE_MARK };
+        if self.pre.flags.contains(PreFlags::MARKED_LINES) {
+            let mark = |line: &str| if line.starts_with(['\n', '\u{2581}']) { "" } else { ESCAPED_SPACE };
             text = concat(text.split_inclusive('\n').flat_map(|line| [mark(line), line]))?.into();
         }
         if self.bare_words == Some(true) {
             text = collect_chars(text.chars().map(lowercase))?.into();
         }
-        if self.pre.traits.contains(Trait::ESCAPED_BRACKETS) {
+        if self.pre.flags.contains(PreFlags::ESCAPED_BRACKETS) {
             text = replace(&replace(&text, "[\u{200C}", "[")?, "<\u{200C}", "<")?.into();
         }
         if self.pre.alphabet == Alphabet::Folded {
             let mut folded = String::new();
             for c in text.chars() {
-                match space(c) {
-                    true if folded.ends_with(' ') => {}
-                    true => push_char(&mut folded, ' ')?,
-                    false => c.to_lowercase().try_for_each(|c| push_char(&mut folded, c))?,
+                if !space(c) {
+                    for lower in c.to_lowercase() {
+                        push_char(&mut folded, lower)?;
+                    }
+                } else if !folded.ends_with(' ') {
+                    push_char(&mut folded, ' ')?;
                 }
             }
             text = folded.into();
@@ -77,21 +84,28 @@ impl BytePair {
         Ok(text)
     }
 
-    pub(super) fn encode_text(&self, text: &[u8], job: &mut Job) -> fallible::Result<()> {
-        let text = self.normalize(decode_lossy(text)?, job.starts_text)?;
+    pub(super) fn encode_text(&self, text: &[u8], state: &mut EncodeState) -> fallible::Result<()> {
+        let text = self.normalize(decode_lossy(text)?, state.starts_text)?;
         let mut scratch = Scratch::default();
-        let Job { tokens, unknown, cache, out, .. } = job;
+        let EncodeState { tokens, unknown, cache, out, .. } = state;
         let mut words = cache.batch(out, |word, out| self.merge_word(word, tokens, *unknown, &mut scratch, out));
-        let mut split = |text| match &self.joints {
-            Some(joints) => self.pre.split(text, &mut |line| match line.starts_with('\n') {
-                true => words.push(line.as_bytes()),
-                false => joints.split(line.as_bytes(), |word| words.push(word)),
+        let mut split = |text| match &self.mergeable {
+            Some(mergeable) => self.pre.split(text, &mut |line| {
+                if line.starts_with('\n') {
+                    words.push(line.as_bytes())
+                } else {
+                    mergeable.split(line.as_bytes(), |word| words.push(word))
+                }
             }),
             None => self.pre.split(text, &mut |word| words.push(word.as_bytes())),
         };
         match self.bare_words {
             None => split(&text),
-            Some(_) => text.split_whitespace().for_each(split),
+            Some(_) => {
+                for word in text.split_whitespace() {
+                    split(word);
+                }
+            }
         }
         words.finish()
     }
@@ -105,20 +119,20 @@ impl BytePair {
         scratch: &mut Scratch,
         out: &mut Vec<Token>,
     ) -> fallible::Result<()> {
-        let Scratch { merger, spelled, merge } = scratch;
+        let Scratch { merger, byte_level, merge } = scratch;
         let word = if self.pre.alphabet == Alphabet::Bytes {
-            spelled.clear();
-            // No byte takes more than two to spell.
-            spelled.try_reserve(2 * word.len())?;
-            spelled.extend(spell_bytes(word));
-            spelled.as_bytes()
+            byte_level.clear();
+            // In the byte-level alphabet, no byte takes more than two.
+            byte_level.try_reserve(2 * word.len())?;
+            byte_level.extend(spell_bytes(word));
+            byte_level.as_bytes()
         } else {
             word
         };
-        let traits = self.pre.traits;
-        let may_be_whole =
-            traits.contains(Trait::WHOLE_WORDS) || traits.contains(Trait::WHOLE_NEWLINES) && word[0] == b'\n';
-        if let Some(token) = may_be_whole.then(|| tokens.find(word)).flatten() {
+        let flags = self.pre.flags;
+        let may_be_whole = flags.contains(PreFlags::IGNORE_MERGES)
+            || flags.contains(PreFlags::IGNORE_MERGES_OF_NEWLINES) && word[0] == b'\n';
+        if may_be_whole && let Some(token) = tokens.find(word) {
             return out.try_push(token);
         }
         let rank = |pair: &[u8], middle: usize| {
@@ -140,8 +154,8 @@ impl BytePair {
     }
 }
 
-impl Encoder for BytePair {
-    fn encode(&self, text: &[u8], mut job: Job) -> fallible::Result<()> {
-        self.encode_text(text, &mut job)
+impl Encoder for Bpe {
+    fn encode(&self, text: &[u8], mut state: EncodeState) -> fallible::Result<()> {
+        self.encode_text(text, &mut state)
     }
 }

@@ -1,8 +1,8 @@
-//! The named mixes of types.
+//! llama.cpp's ftypes: the named mixes of tensor types, such as Q4_K_M.
 
 use ggml_abi::ggml_type;
 
-macro_rules! mixes {
+macro_rules! ftypes {
     ($($name:ident = $code:literal, $ty:ident, $description:literal;)+) => {
         /// A type for most matrices, and rules for those that deserve more bits. The value is `general.file_type`.
         #[allow(non_camel_case_types)]
@@ -31,7 +31,7 @@ macro_rules! mixes {
         pub fn describe_file_type(code: i32) -> [&'static str; 2] {
             match code {
                 $($code => both!($description),)+
-                // Models come in these types, but no mix makes them.
+                // Models come in these types, but quantizing never makes them.
                 39 => both!("NVFP4"),
                 42 => both!("F8_E4M3"),
                 _ => both!("unknown"),
@@ -46,7 +46,7 @@ macro_rules! both {
     };
 }
 
-mixes! {
+ftypes! {
     F32 = 0, F32, "all F32";
     F16 = 1, F16, "F16";
     Q4_0 = 2, Q4_0, "Q4_0";
