@@ -1,7 +1,7 @@
-//! A program's callbacks, and the stand-ins through which libggml calls them.
+//! A program's callbacks, and the trampolines through which libggml calls them.
 //!
 //! llama.cpp's libggml calls some on its worker threads, and is left in a bad state if others unwind. So no exception
-//! of theirs may reach it: a stand-in catches it and keeps it for whoever started the work.
+//! of theirs may reach it: a trampoline catches it and keeps it for whoever started the work.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -17,9 +17,9 @@ pub struct Callback<F> {
     data: *mut c_void,
 }
 
-// SAFETY: the promise made to `new`.
+// SAFETY: the caller of `new` promises that any thread may call the function with the pointer.
 unsafe impl<F> Send for Callback<F> {}
-// SAFETY: as above.
+// SAFETY: a shared `Callback` can only be copied, and copies may be used on any thread.
 unsafe impl<F> Sync for Callback<F> {}
 
 impl<F: Copy> Callback<F> {
@@ -36,9 +36,9 @@ impl<F: Copy> Callback<F> {
     }
 }
 
-pub(crate) type Abort = unsafe extern "C" fn(*mut c_void) -> bool;
-pub(crate) type Eval = unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool;
-pub(crate) type Schedule = unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params;
+pub(crate) type AbortCallback = unsafe extern "C" fn(*mut c_void) -> bool;
+pub(crate) type EvalCallback = unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool;
+pub(crate) type GetOptPars = unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params;
 
 /// A callback and what it has thrown. It is not called again until that is taken.
 pub(crate) struct Guarded<F>(Mutex<State<F>>);
@@ -67,8 +67,8 @@ impl<F: Copy + MayThrow> Guarded<F> {
     }
 
     /// What to give libggml, which may call it for as long as `self` lives. No function if there is no callback.
-    fn parts(&self, stand_in: F) -> (Option<F>, *mut c_void) {
-        (self.state().callback.function.map(|_| stand_in), ptr::from_ref(self).cast_mut().cast())
+    fn parts(&self, trampoline: F) -> (Option<F>, *mut c_void) {
+        (self.state().callback.function.map(|_| trampoline), ptr::from_ref(self).cast_mut().cast())
     }
 
     /// `None` if the callback throws or has thrown.
@@ -76,7 +76,7 @@ impl<F: Copy + MayThrow> Guarded<F> {
     /// # Safety
     /// `this` must come from [`parts`](Self::parts) of a value that is still live.
     unsafe fn call<T>(this: *mut c_void, call: impl FnOnce(F::Unwinding, *mut c_void) -> T) -> Option<T> {
-        // SAFETY: as required above.
+        // SAFETY: the caller promises that `this` points to a live `Guarded<F>`.
         let this = unsafe { &*this.cast::<Self>() };
         let callback = Some(this.state()).filter(|state| state.thrown.is_none())?.callback;
         let function = callback.function?.may_throw();
@@ -84,40 +84,44 @@ impl<F: Copy + MayThrow> Guarded<F> {
     }
 }
 
-impl Guarded<Abort> {
+impl Guarded<AbortCallback> {
     /// An exception stops the graph.
-    pub fn stand_in(&self) -> (Option<Abort>, *mut c_void) {
+    pub fn trampoline(&self) -> (Option<AbortCallback>, *mut c_void) {
         unsafe extern "C" fn abort(this: *mut c_void) -> bool {
-            // SAFETY: libggml passes the pointer from `parts`, and the callback is as `Callback::new` was promised.
-            unsafe { Guarded::<Abort>::call(this, |function, data| function(data)) }.unwrap_or(true)
+            // SAFETY: libggml passes the pointer from `parts`, and `Callback::new` requires that the function can be
+            // called with its data.
+            unsafe { Guarded::<AbortCallback>::call(this, |function, data| function(data)) }.unwrap_or(true)
         }
         self.parts(abort)
     }
 }
 
-impl Guarded<Eval> {
+impl Guarded<EvalCallback> {
     /// After an exception the graph runs to its end unobserved. To answer "stop" would skip only the rest of one split,
     /// and the next would read what was never computed.
-    pub fn stand_in(&self) -> (Option<Eval>, *mut c_void) {
+    pub fn trampoline(&self) -> (Option<EvalCallback>, *mut c_void) {
         unsafe extern "C" fn eval(node: *mut ggml_tensor, ask: bool, this: *mut c_void) -> bool {
-            // SAFETY: libggml passes the pointer from `parts`, and the callback is as `Callback::new` was promised.
-            unsafe { Guarded::<Eval>::call(this, |function, data| function(node, ask, data)) }.unwrap_or(!ask)
+            // SAFETY: libggml passes the pointer from `parts`, and `Callback::new` requires that the function can be
+            // called with its data.
+            unsafe { Guarded::<EvalCallback>::call(this, |function, data| function(node, ask, data)) }.unwrap_or(!ask)
         }
         self.parts(eval)
     }
 }
 
-impl Guarded<Schedule> {
-    /// A step cannot be called off, so after an exception it gets the least learning rate that ggml takes.
-    pub fn stand_in(&self) -> (Option<Schedule>, *mut c_void) {
+impl Guarded<GetOptPars> {
+    /// An optimizer step cannot be cancelled, so after an exception it gets the smallest learning rate that ggml
+    /// accepts.
+    pub fn trampoline(&self) -> (Option<GetOptPars>, *mut c_void) {
         const IDLE_STEP: ggml_opt_optimizer_params = ggml_opt_optimizer_params {
             adamw: ggml_opt_adamw_params { alpha: f32::MIN_POSITIVE, beta1: 0.9, beta2: 0.999, eps: 1e-8, wd: 0.0 },
             sgd: ggml_opt_sgd_params { alpha: f32::MIN_POSITIVE, wd: 0.0 },
         };
-        unsafe extern "C" fn schedule(this: *mut c_void) -> ggml_opt_optimizer_params {
-            // SAFETY: libggml passes the pointer from `parts`, and the callback is as `Callback::new` was promised.
-            unsafe { Guarded::<Schedule>::call(this, |function, data| function(data)) }.unwrap_or(IDLE_STEP)
+        unsafe extern "C" fn get_opt_pars(this: *mut c_void) -> ggml_opt_optimizer_params {
+            // SAFETY: libggml passes the pointer from `parts`, and `Callback::new` requires that the function can be
+            // called with its data.
+            unsafe { Guarded::<GetOptPars>::call(this, |function, data| function(data)) }.unwrap_or(IDLE_STEP)
         }
-        self.parts(schedule)
+        self.parts(get_opt_pars)
     }
 }

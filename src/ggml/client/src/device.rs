@@ -1,4 +1,4 @@
-//! Devices, their kinds of memory, and the back ends that offer them. All three last as long as the process.
+//! Devices, buffer types and backend registries. All three last as long as the process.
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
@@ -10,7 +10,7 @@ use ggml_exception::catch;
 use crate::{Stored, owned_text, sys};
 
 handle! {
-    /// A back end's entry in ggml's registry.
+    /// A backend's entry in ggml's registry.
     pub struct Registry(ggml_backend_reg);
 }
 
@@ -19,12 +19,12 @@ handle! {
 }
 
 handle! {
-    /// A kind of memory that tensors can be put in.
+    /// A `ggml_backend_buffer_type`: a kind of memory that tensors can be allocated in.
     pub struct BufferType(ggml_backend_buffer_type);
 }
 
-/// Calls a function of ggml that only asks something of a handle.
-macro_rules! ask {
+/// Calls a ggml function that only reads a handle.
+macro_rules! query {
     ($function:ident($handle:expr $(, $argument:expr)*)) => {{
         let raw = $handle.as_ptr();
         // SAFETY: the handle is valid for the life of the process, and any index was counted by ggml.
@@ -32,11 +32,11 @@ macro_rules! ask {
     }};
 }
 
-/// Turns what such a function returned into a handle or a string.
-macro_rules! answer {
+/// Converts the pointer that such a function returned to a handle or a string.
+macro_rules! convert {
     ($convert:path, $raw:expr) => {{
         let raw = $raw;
-        // SAFETY: ggml returns null, or a pointer that stays valid while its back end is loaded.
+        // SAFETY: ggml returns null, or a pointer that stays valid while its backend is loaded.
         unsafe { $convert(raw) }
     }};
 }
@@ -49,7 +49,7 @@ impl Registry {
         }
     }
 
-    /// Loads the back ends that ggml can find, unless the program has registered some.
+    /// Loads the backends that ggml can find, unless the program has registered some.
     pub fn load_if_empty() {
         // SAFETY: neither function asks anything of its caller.
         unsafe {
@@ -60,17 +60,17 @@ impl Registry {
     }
 
     pub fn name(self) -> String {
-        answer!(owned_text, ask!(ggml_backend_reg_name(self))).unwrap_or_default()
+        convert!(owned_text, query!(ggml_backend_reg_name(self))).unwrap_or_default()
     }
 
-    /// A function that the back end offers beside the common ones.
+    /// An optional function of the backend, from `ggml_backend_reg_get_proc_address`.
     ///
     /// # Safety
     /// `F` must be the type of that function's pointer.
     pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        let address = ask!(ggml_backend_reg_get_proc_address(self, name.as_ptr()));
-        // SAFETY: the caller's promise.
+        let address = query!(ggml_backend_reg_get_proc_address(self, name.as_ptr()));
+        // SAFETY: the caller promises that `F` is the type of this function's pointer.
         (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
     }
 
@@ -87,10 +87,10 @@ impl Registry {
     }
 }
 
-/// What a device says about itself.
+/// A device's `ggml_backend_dev_props`.
 pub struct Properties {
     pub description: String,
-    /// The hardware's address, which two back ends for one card agree on.
+    /// The hardware's address, which two backends for one card agree on.
     pub id: Option<String>,
     pub free_bytes: usize,
     pub total_bytes: usize,
@@ -114,45 +114,48 @@ impl Device {
     }
 
     pub fn kind(self) -> Option<ggml_backend_dev_type> {
-        ask!(ggml_backend_dev_type(self)).get()
+        query!(ggml_backend_dev_type(self)).get()
     }
 
     pub fn registry(self) -> Option<Registry> {
-        answer!(Registry::from_raw, ask!(ggml_backend_dev_backend_reg(self)))
+        convert!(Registry::from_raw, query!(ggml_backend_dev_backend_reg(self)))
     }
 
     pub fn properties(self) -> Properties {
         let mut props = MaybeUninit::<ggml_backend_dev_props>::zeroed();
-        ask!(ggml_backend_dev_get_props(self, props.as_mut_ptr()));
+        query!(ggml_backend_dev_get_props(self, props.as_mut_ptr()));
         // SAFETY: zero is a valid value of every field.
         let props = unsafe { props.assume_init() };
         Properties {
-            description: answer!(owned_text, props.description).unwrap_or_default(),
-            id: answer!(owned_text, props.device_id),
+            description: convert!(owned_text, props.description).unwrap_or_default(),
+            id: convert!(owned_text, props.device_id),
             free_bytes: props.memory_free,
             total_bytes: props.memory_total,
             can: props.caps,
         }
     }
 
-    /// The device's own memory.
+    /// The device's default buffer type.
     pub fn buffer_type(self) -> BufferType {
-        answer!(BufferType::from_raw, ask!(ggml_backend_dev_buffer_type(self))).unwrap_or_else(BufferType::cpu)
+        convert!(BufferType::from_raw, query!(ggml_backend_dev_buffer_type(self))).unwrap_or_else(BufferType::cpu)
     }
 
-    /// Host memory that the device reaches quickly.
+    /// Pinned host memory, for fast transfers to and from the device.
     pub fn host_buffer_type(self) -> Option<BufferType> {
-        answer!(BufferType::from_raw, ask!(ggml_backend_dev_host_buffer_type(self)))
+        convert!(BufferType::from_raw, query!(ggml_backend_dev_host_buffer_type(self)))
     }
 
-    /// Memory that holds weights in a layout of its own, which only some operators can read.
+    /// Buffer types that repack weights, which only some operators can then read.
     pub fn extra_buffer_types(self) -> Vec<BufferType> {
         type List = unsafe extern "C-unwind" fn(ggml_backend_dev_t) -> *const ggml_backend_buffer_type_t;
         // SAFETY: that is the function's type, and its list, if there is one, ends with null.
         unsafe {
             let function = self.registry().and_then(|it| it.function::<List>(c"ggml_backend_dev_get_extra_bufts"));
             let list = function.and_then(|function| catch(|| function(self.as_ptr())).ok()).unwrap_or_default();
-            (0..).take_while(|_| !list.is_null()).map_while(|index| BufferType::from_raw(*list.add(index))).collect()
+            if list.is_null() {
+                return Vec::new();
+            }
+            (0..).map_while(|index| BufferType::from_raw(*list.add(index))).collect()
         }
     }
 
@@ -163,12 +166,12 @@ impl Device {
         rows.map(|rows| rows()).filter(|&rows| rows > 0)
     }
 
-    /// Memory that spreads each matrix's rows over the back end's devices, in these proportions.
+    /// The row-split buffer type, which divides each matrix's rows among the backend's devices in these proportions.
     pub fn split_buffer_type(self, shares: &[f32]) -> Option<BufferType> {
         type Split = unsafe extern "C-unwind" fn(i32, *const f32) -> ggml_backend_buffer_type_t;
         let registry = self.registry()?;
-        let count = ask!(ggml_backend_reg_dev_count(registry));
-        let index = (0..count).find(|&index| ask!(ggml_backend_reg_dev_get(registry, index)) == self.as_ptr())?;
+        let count = query!(ggml_backend_reg_dev_count(registry));
+        let index = (0..count).find(|&index| query!(ggml_backend_reg_dev_get(registry, index)) == self.as_ptr())?;
         let most = count.max(GGML_BACKEND_META_MAX_DEVICES);
         let shares: Vec<f32> = shares.iter().copied().chain(iter::repeat(0.0)).take(most).collect();
         // SAFETY: that is the function's type, and it gets a share for every device that it may read.
@@ -178,7 +181,7 @@ impl Device {
         }
     }
 
-    /// Sets up the CPU's threads for a machine with several memory nodes.
+    /// Sets the CPU backend's NUMA strategy.
     pub fn init_numa(self, strategy: ggml_numa_strategy) {
         type Init = extern "C" fn(ggml_numa_strategy);
         // SAFETY: that is the function's type.
@@ -189,15 +192,19 @@ impl Device {
     }
 
     pub fn supports(self, node: crate::Tensor<'_>) -> bool {
-        ask!(ggml_backend_dev_supports_op(self, node.raw))
+        query!(ggml_backend_dev_supports_op(self, node.raw))
     }
 
-    /// Whether the device could compute all of `nodes` if `weight`, which has no memory yet, lay in `buffer_type`.
-    pub fn supports_with(self, nodes: &[crate::Tensor<'_>], weight: &Stored, buffer_type: BufferType) -> bool {
+    /// Whether the device could compute all of `nodes` if `weight`, which is not allocated yet, were in `buffer_type`.
+    ///
+    /// # Safety
+    /// No other thread may use `weight` during the call, which gives it a dummy buffer for a moment.
+    pub unsafe fn supports_with(self, nodes: &[crate::Tensor<'_>], weight: &Stored, buffer_type: BufferType) -> bool {
         let weight = weight.raw;
         assert!(weight.buffer().is_null(), "the weight has memory already");
-        let buffer = ask!(ggml_backend_buft_alloc_buffer(buffer_type, 0));
-        // SAFETY: the weight has no data throughout, and lets go of the empty buffer before that is freed.
+        let buffer = query!(ggml_backend_buft_alloc_buffer(buffer_type, 0));
+        // SAFETY: the caller promises that no other thread uses the weight. It has no data throughout, and lets go of
+        // the dummy buffer before that is freed.
         unsafe {
             weight.set_storage(buffer, ptr::null_mut());
             let supported = !buffer.is_null() && nodes.iter().all(|&node| self.supports(node));
@@ -211,30 +218,30 @@ impl Device {
 impl BufferType {
     /// Plain host memory.
     pub fn cpu() -> Self {
-        answer!(Self::from_raw, sys::ggml_backend_cpu_buffer_type()).expect("ggml always has host memory")
+        convert!(Self::from_raw, sys::ggml_backend_cpu_buffer_type()).expect("ggml always has host memory")
     }
 
     pub fn device(self) -> Option<Device> {
-        answer!(Device::from_raw, ask!(ggml_backend_buft_get_device(self))).or_else(Device::cpu)
+        convert!(Device::from_raw, query!(ggml_backend_buft_get_device(self))).or_else(Device::cpu)
     }
 
     pub fn is_host(self) -> bool {
-        ask!(ggml_backend_buft_is_host(self))
+        query!(ggml_backend_buft_is_host(self))
     }
 
     pub fn alignment(self) -> usize {
-        ask!(ggml_backend_buft_get_alignment(self))
+        query!(ggml_backend_buft_get_alignment(self))
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&answer!(owned_text, ask!(ggml_backend_dev_name(self))).unwrap_or_default())
+        formatter.pad(&convert!(owned_text, query!(ggml_backend_dev_name(self))).unwrap_or_default())
     }
 }
 
 impl fmt::Display for BufferType {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&answer!(owned_text, ask!(ggml_backend_buft_name(self))).unwrap_or_default())
+        formatter.pad(&convert!(owned_text, query!(ggml_backend_buft_name(self))).unwrap_or_default())
     }
 }

@@ -16,7 +16,7 @@ const MAX_TENSORS: usize = 1 << 20;
 /// The most tensors that one operator makes.
 const TENSORS_PER_OPERATOR: usize = 2;
 
-/// A `ggml_context` for descriptions of tensors, in memory that is committed as it fills.
+/// A no_alloc `ggml_context`, for tensor metadata only, in memory that is committed as it fills.
 pub(crate) struct Arena {
     pub(crate) raw: NonNull<ggml_context>,
     _memory: MmapMut,
@@ -41,13 +41,13 @@ impl Drop for Arena {
     }
 }
 
-/// Why an operator gave up. It unwinds to [`Graph::build`], which keeps `?` out of every line of model code.
-enum Fault {
+/// Why an operator could not be added. It unwinds to [`Graph::build`], which keeps `?` out of every line of model code.
+enum BuildError {
     Operands(String),
     Full,
 }
 
-/// A computation: tensors, and the order in which to compute them.
+/// A `ggml_cgraph` with the context that holds its tensors.
 pub struct Graph {
     pub(crate) id: u64,
     context: NonNull<ggml_context>,
@@ -74,17 +74,16 @@ pub struct Port {
 
 impl Graph {
     /// Runs `describe` on an empty graph with room for `capacity` tensors, and again on a larger one if that fills.
-    pub fn build<T>(mut capacity: usize, describe: impl FnMut(&Graph) -> T) -> Result<(Self, T)> {
-        let mut describe = describe;
+    pub fn build<T>(mut capacity: usize, mut describe: impl FnMut(&Graph) -> T) -> Result<(Self, T)> {
         while capacity <= MAX_TENSORS {
             let arena = Arena::new(capacity, sys::ggml_graph_overhead_custom(capacity, false))?;
             // SAFETY: the arena has room for the graph.
             let raw = unsafe { sys::ggml_new_graph_custom(arena.raw.as_ptr(), capacity, false) };
             let graph = Self::new(arena.raw, raw, Some(arena));
-            match graph.catch_faults(&mut describe) {
+            match graph.catch_errors(&mut describe) {
                 Ok(result) => return Ok((graph, result)),
-                Err(Fault::Operands(message)) => return Err(Error::Operands(message)),
-                Err(Fault::Full) => capacity = 2 * capacity.max(1),
+                Err(BuildError::Operands(message)) => return Err(Error::Operands(message)),
+                Err(BuildError::Full) => capacity = 2 * capacity.max(1),
             }
         }
         Err(Error::GraphTooLarge(MAX_TENSORS))
@@ -93,15 +92,16 @@ impl Graph {
     /// Runs `describe` on a graph that someone else owns.
     ///
     /// # Safety
-    /// Both pointers must be valid, and `graph` must have room for as many nodes as `context` has for tensors.
+    /// Both pointers must be valid, and `graph` must have room for as many nodes as `context` has for tensors. Any
+    /// [`Stored`] tensor that `describe` imports must outlive `graph`.
     pub unsafe fn extend<T>(
         context: NonNull<ggml_context>,
         graph: NonNull<ggml_cgraph>,
         describe: impl FnOnce(&Graph) -> T,
     ) -> Result<T> {
-        Self::new(context, graph.as_ptr(), None).catch_faults(describe).map_err(|fault| match fault {
-            Fault::Operands(message) => Error::Operands(message),
-            Fault::Full => Error::Operands("the graph is full".into()),
+        Self::new(context, graph.as_ptr(), None).catch_errors(describe).map_err(|error| match error {
+            BuildError::Operands(message) => Error::Operands(message),
+            BuildError::Full => Error::Operands("the graph is full".into()),
         })
     }
 
@@ -120,23 +120,23 @@ impl Graph {
         }
     }
 
-    fn catch_faults<T>(&self, describe: impl FnOnce(&Graph) -> T) -> std::result::Result<T, Fault> {
+    fn catch_errors<T>(&self, describe: impl FnOnce(&Graph) -> T) -> std::result::Result<T, BuildError> {
         panic::catch_unwind(AssertUnwindSafe(|| describe(self)))
-            .map_err(|payload| *payload.downcast::<Fault>().unwrap_or_else(|other| panic::resume_unwind(other)))
+            .map_err(|payload| *payload.downcast::<BuildError>().unwrap_or_else(|other| panic::resume_unwind(other)))
     }
 
     /// Gives up on the graph: [`Graph::build`] returns the message as an error.
     pub fn fail(&self, message: impl Into<String>) -> ! {
-        panic::resume_unwind(Box::new(Fault::Operands(message.into())))
+        panic::resume_unwind(Box::new(BuildError::Operands(message.into())))
     }
 
-    /// The context, once it is known to have room for so many more tensors.
+    /// The context, after checking that it has room for `n_tensors` more tensors.
     fn context_with_room(&self, n_tensors: usize) -> *mut ggml_context {
         let context = self.context.as_ptr();
         // SAFETY: the context is valid.
         let free = unsafe { sys::ggml_get_mem_size(context) - sys::ggml_used_mem(context) };
         if free / sys::ggml_tensor_overhead() <= n_tensors + self.n_imports.get() {
-            panic::resume_unwind(Box::new(Fault::Full));
+            panic::resume_unwind(Box::new(BuildError::Full));
         }
         context
     }
@@ -162,7 +162,7 @@ impl Graph {
     /// # Safety
     /// `tensor` must be null, or live as long as the graph.
     pub unsafe fn adopt(&self, tensor: *mut ggml_tensor) -> Option<Tensor<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `tensor` is null or lives as long as the graph, which the result borrows.
         unsafe { Raw::from_raw(tensor) }.map(|raw| Tensor { raw, graph: self })
     }
 
@@ -199,7 +199,7 @@ impl Graph {
         (0..n_nodes).map(|index| Tensor { raw: unsafe { sys::ggml_graph_node(self.raw, index) }, graph: self })
     }
 
-    /// At least as many as the nodes and all that they read.
+    /// An upper bound on the number of nodes and leafs.
     pub fn n_tensors(&self) -> usize {
         let nodes = self.nodes();
         nodes.len() + nodes.flat_map(Tensor::sources).filter(|source| source.op() == crate::Op::NONE).count()

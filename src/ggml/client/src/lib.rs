@@ -1,15 +1,19 @@
 //! A safe way to use libggml, ours or llama.cpp's, through its public C functions alone.
 //!
 //! - [`Device`] and [`BufferType`] say where memory and work can go.
-//! - [`Storage`] holds tensors that outlive a graph, such as weights and caches.
+//! - [`Storage`] holds tensors that outlive a graph, such as weights and the KV cache.
 //! - [`Graph`] and [`Tensor`] describe a computation. Every operator checks its operands first, so a wrong shape is
 //!   an [`Error`] from [`Graph::build`] and never reaches ggml, which would abort.
 //! - [`Scheduler`] runs a graph.
+//!
+//! Safe code cannot reach freed memory through this crate: graphs and transfers keep alive what they use. Tensor data
+//! is never lent as a reference while a backend may use it. It is not locked, though: whoever writes a [`Stored`]
+//! tensor must first wait for the graphs and threads that use it, or they see unspecified values.
 
 mod callback;
-mod combined;
 mod device;
 mod graph;
+mod meta;
 mod ops;
 mod optimizer;
 mod region;
@@ -22,13 +26,13 @@ mod weight_copy;
 use std::ffi::{CStr, c_char};
 
 pub use callback::Callback;
-pub use combined::ShardSpec;
 pub use device::{BufferType, Device, Registry};
 pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
 pub use ggml_exception::{Exception, MayThrow, catch, catch_raised};
 pub use ggml_ops::RopeParams;
 pub use graph::{Graph, Port};
 pub use half::f16;
+pub use meta::ShardSpec;
 pub use ops::{AttentionParams, Clock};
 pub use optimizer::{Dataset, Optimizer, OptimizerParams};
 pub use region::Region;
@@ -50,11 +54,11 @@ pub enum Error {
     GraphTooLarge(usize),
     #[error("no device can compute {0}")]
     Unsupported(String),
-    #[error("the back end of {0} did not start")]
+    #[error("the backend of {0} did not start")]
     NoBackend(String),
     #[error("the abort callback stopped the computation")]
     Aborted,
-    /// What it held, and what was read from it since, is void.
+    /// The device's buffers, and anything read from them since, are invalid.
     #[error("the device {0} has failed")]
     DeviceFailed(String),
     #[error("the computation failed")]
@@ -65,7 +69,7 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// So many zeros, or an error if there is no room for them.
+/// A vector of `len` zeros, or an error if it cannot be allocated.
 pub fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let out_of_memory = |_| Error::OutOfMemory { place: "host".into(), bytes: len.saturating_mul(size_of::<T>()) };
@@ -83,6 +87,6 @@ pub fn time_us() -> i64 {
 /// # Safety
 /// `text` must be null or a C string.
 unsafe fn owned_text(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that `text` is a C string if it is not null.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }

@@ -1,4 +1,4 @@
-//! Training a graph's parameters to predict a class for each row of its output.
+//! Training with `ggml_opt`: a graph's parameters learn to predict a class for each row of its output.
 
 use std::collections::HashSet;
 use std::ffi::c_void;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ggml_abi::*;
 
-use crate::callback::{Guarded, Schedule};
+use crate::callback::{GetOptPars, Guarded};
 use crate::graph::Arena;
 use crate::{Callback, Error, Glu, Graph, Op, Port, Result, Scheduler, Tensor, Type, Unary, sys};
 
@@ -17,20 +17,22 @@ handle! {
 
 impl Dataset {
     pub fn n_examples(self) -> usize {
-        // SAFETY: the handle is valid.
+        // SAFETY: `Dataset::from_raw` requires a dataset that outlives the handle.
         unsafe { sys::ggml_opt_dataset_ndata(self.as_ptr()) as usize }
     }
 
     /// An example's values and labels, provided that both are `len` integers.
     pub fn integers(self, index: usize, len: usize) -> Option<[Vec<i32>; 2]> {
         let dataset = self.as_ptr();
-        // SAFETY: the handle is valid.
+        // SAFETY: `Dataset::from_raw` requires a dataset that outlives the handle.
         let tensors = unsafe { [sys::ggml_opt_dataset_data(dataset)?, sys::ggml_opt_dataset_labels(dataset)?] };
         if index >= self.n_examples() || tensors.into_iter().any(|it| it.ty() != Type::I32 || it.ne()[0] != len) {
             return None;
         }
-        let [mut values, mut labels] = [vec![0; len], vec![0; len]];
-        let (to_values, to_labels) = (values.as_mut_ptr().cast(), labels.as_mut_ptr().cast());
+        let mut values = vec![0; len];
+        let mut labels = vec![0; len];
+        let to_values = values.as_mut_ptr().cast();
+        let to_labels = labels.as_mut_ptr().cast();
         // SAFETY: the example exists, and each vector holds one.
         unsafe { sys::ggml_opt_dataset_get_batch_host(dataset, to_values, 4 * len, to_labels, index as i64) };
         Some([values, labels])
@@ -84,7 +86,7 @@ pub struct Optimizer {
     /// The backward pass of the loaded graph.
     backward: Option<Arena>,
     scheduler: Scheduler,
-    schedule: Arc<Guarded<Schedule>>,
+    schedule: Arc<Guarded<GetOptPars>>,
     /// Set while ggml has a step open. If an exception leaves it so, ggml would abort on the next.
     is_in_step: bool,
 }
@@ -101,9 +103,11 @@ impl Optimizer {
         // SAFETY: the scheduler is kept, and never replaced, since no graph is larger than `capacity`.
         let raw = unsafe {
             let mut settings = sys::ggml_opt_default_params(scheduler.raw, ggml_opt_loss_type::CROSS_ENTROPY);
-            (settings.opt_period, settings.optimizer) = (params.period.max(1), params.kind.into());
-            if let (function @ Some(_), data) = schedule.stand_in() {
-                (settings.get_opt_pars, settings.get_opt_pars_ud) = (function, data);
+            settings.opt_period = params.period.max(1);
+            settings.optimizer = params.kind.into();
+            if let (function @ Some(_), data) = schedule.trampoline() {
+                settings.get_opt_pars = function;
+                settings.get_opt_pars_ud = data;
             }
             sys::ggml_opt_init(settings)
         };
@@ -122,7 +126,7 @@ impl Optimizer {
     /// `fill` sets the graph's inputs.
     ///
     /// # Safety
-    /// `result` must be null or valid.
+    /// `result` must be null or a live `ggml_opt_result`, and `fill` must do nothing to the scheduler but fill inputs.
     pub unsafe fn step(
         &mut self,
         graph: Graph,
@@ -135,13 +139,13 @@ impl Optimizer {
         if self.is_in_step {
             return Err(Error::Operands("an earlier step failed on its device, so training cannot go on".into()));
         }
-        let [classes, rows, ..] = logits.shape;
+        let output = graph.tensor(logits).raw;
+        let [classes, rows, ..] = output.ne();
         if labels.len() != rows || labels.iter().any(|&label| usize::try_from(label).map_or(true, |it| it >= classes)) {
             return Err(Error::Operands(format!("{rows} labels below {classes} are needed")));
         }
         check_gradients(&graph)?;
         let arena = Arena::new(2 * self.capacity, 2 * sys::ggml_graph_overhead_custom(self.capacity, true))?;
-        let output = graph.tensor(logits).raw;
         let input = graph.nodes().flat_map(|node| node.raw.sources()).find(|it| it.has_flag(ggml_tensor_flag::INPUT));
         self.is_in_step = true;
         // SAFETY: the graph and the arena are kept until the next step.
@@ -150,7 +154,8 @@ impl Optimizer {
             sys::ggml_opt_alloc(self.raw, train);
             sys::ggml_opt_labels(self.raw)
         };
-        (self.backward, self.scheduler.graph) = (Some(arena), Some(graph));
+        self.backward = Some(arena);
+        self.scheduler.graph = Some(graph);
         let targets = targets.filter(|it| !it.data().is_null()).ok_or(Error::NoComputeBuffers)?;
         fill(&mut self.scheduler);
         let mut row = vec![0.0f32; classes];
@@ -160,7 +165,7 @@ impl Optimizer {
             unsafe { sys::ggml_backend_tensor_set(targets, row.as_ptr().cast(), 4 * classes * index, 4 * classes) };
             row[label as usize] = 0.0;
         }
-        // SAFETY: the graph is allocated and filled, and `result` is as promised.
+        // SAFETY: the graph is allocated and filled, and the caller promises that `result` is null or live.
         unsafe { sys::ggml_opt_eval(self.raw, result) };
         self.is_in_step = false;
         self.schedule.check().and(self.scheduler.observer.check())?;

@@ -72,7 +72,9 @@ impl Region<'_> {
         let ty = self.tensor.ty();
         assert!((self.size, self.count, ty) == (target.size, target.count, target.tensor.ty()));
         assert!(target.tensor.is_writable() && self.size.is_multiple_of(ty.block_bytes()));
-        [self, target].iter().for_each(|it| it.tensor.check_range(it.offset, it.span(it.stride)));
+        for it in [self, target].iter() {
+            it.tensor.check_range(it.offset, it.span(it.stride));
+        }
         if let (Some(from), Some(to)) = (self.tensor.host_address(), target.tensor.host_address()) {
             for piece in 0..self.count {
                 let [source, destination] = [self, target].map(|it| it.offset + piece * it.stride);

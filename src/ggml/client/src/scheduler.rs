@@ -1,4 +1,4 @@
-//! Running graphs.
+//! Backends, and the scheduler that allocates and computes graphs on them.
 
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
@@ -8,15 +8,15 @@ use std::sync::{Arc, OnceLock};
 
 use ggml_abi::*;
 
-use crate::callback::{Abort, Eval, Guarded};
+use crate::callback::{AbortCallback, EvalCallback, Guarded};
 use crate::storage::synchronize_buffer;
-use crate::weight_copy::{Dispatch, Round, dispatch};
+use crate::weight_copy::{CopyState, Dispatch, dispatch};
 use crate::{
     BufferType, Callback, CopyCallback, Device, Element, Error, Exception, Graph, Port, Result, Storage, Stored,
     catch_raised, sys,
 };
 
-/// The most back ends that one of ggml's schedulers takes.
+/// The most backends that one of ggml's schedulers takes.
 const MAX_BACKENDS: usize = 16;
 
 /// The threads that the CPU computes a graph with.
@@ -49,7 +49,7 @@ type HasFailed = unsafe extern "C" fn(ggml_backend_t) -> bool;
 struct Backend {
     raw: ggml_backend_t,
     device: Device,
-    compute_memory: BufferType,
+    compute_buffer_type: BufferType,
     set_threads: Option<SetThreads>,
     set_pool: Option<SetPool>,
     set_abort: Option<SetAbort>,
@@ -59,37 +59,34 @@ struct Backend {
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        // SAFETY: the back end is ours, and every scheduler that uses it holds it.
+        // SAFETY: the backend is ours, and every scheduler that uses it holds it.
         unsafe { sys::ggml_backend_free(self.raw) };
     }
 }
 
-/// One stream of work on each of some devices, in order of preference. The CPU comes last.
-///
-/// Schedulers that share them must not run at the same time.
-#[derive(Clone)]
-pub struct Backends(Arc<Streams>);
+/// One backend for each of some devices, in order of priority. The CPU comes last.
+pub struct Backends(Arc<SharedBackends>);
 
-struct Streams {
+struct SharedBackends {
     backends: Vec<Backend>,
-    abort: Arc<Guarded<Abort>>,
+    abort: Arc<Guarded<AbortCallback>>,
     /// What a backend threw while it was waited for. Its work is then lost.
     thrown: OnceLock<Exception>,
 }
 
-// SAFETY: a back end is tied to no thread, and only a scheduler, which is not `Sync`, gives it work.
-unsafe impl Send for Streams {}
-// SAFETY: as above.
-unsafe impl Sync for Streams {}
+// SAFETY: a backend is tied to no thread.
+unsafe impl Send for SharedBackends {}
+// SAFETY: only a `&mut Scheduler` gives a backend work, and `Backends::share` requires that schedulers take turns.
+unsafe impl Sync for SharedBackends {}
 
 impl Backends {
-    /// Starts each device, which will keep a graph's tensors in the buffer type beside it.
+    /// Initializes a backend for each device. Its compute buffer will be of the buffer type beside it.
     pub fn new(devices: &[(Device, BufferType)]) -> Result<Self> {
         let cpu_last = devices.last().is_some_and(|(last, _)| last.kind() == Some(ggml_backend_dev_type::CPU));
         if !cpu_last || devices.len() > MAX_BACKENDS {
             return Err(Error::NoBackend(format!("a set of {} devices", devices.len())));
         }
-        let start = |&(device, compute_memory): &(Device, BufferType)| {
+        let start = |&(device, compute_buffer_type): &(Device, BufferType)| {
             let registry = device.registry();
             // SAFETY: the device is valid, and those are the types of the four functions.
             unsafe {
@@ -100,7 +97,7 @@ impl Backends {
                 Ok(Backend {
                     raw,
                     device,
-                    compute_memory,
+                    compute_buffer_type,
                     set_threads: registry.and_then(|it| it.function(c"ggml_backend_set_n_threads")),
                     set_pool: registry.and_then(|it| it.function(c"ggml_backend_cpu_set_threadpool")),
                     set_abort: registry.and_then(|it| it.function(c"ggml_backend_set_abort_callback")),
@@ -109,7 +106,15 @@ impl Backends {
             }
         };
         let backends = devices.iter().map(start).collect::<Result<_>>()?;
-        Ok(Self(Arc::new(Streams { backends, abort: Guarded::new(Callback::NONE), thrown: OnceLock::new() })))
+        Ok(Self(Arc::new(SharedBackends { backends, abort: Guarded::new(Callback::NONE), thrown: OnceLock::new() })))
+    }
+
+    /// The same backends, for a second scheduler.
+    ///
+    /// # Safety
+    /// No two threads may use schedulers that share backends at the same time.
+    pub unsafe fn share(&self) -> Self {
+        Self(self.0.clone())
     }
 
     fn iter(&self) -> impl Iterator<Item = &Backend> {
@@ -134,15 +139,15 @@ impl Backends {
 
 #[derive(Clone, Copy)]
 pub struct SchedulerParams {
-    /// Lets a device fetch weights from host memory when a node is large enough to repay it.
+    /// Lets a device compute a node whose weights are in host memory, if the batch is large enough to repay the upload.
     pub op_offload: bool,
-    /// Lets a graph start on the first device before the one before it has left the last.
+    /// Pipeline parallelism: a graph may start on the first device before the previous one has left the last.
     pub pipelined: bool,
-    /// Is shown each node.
+    /// llama.cpp's `cb_eval`, which is shown each node.
     pub observer: Callback<unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool>,
 }
 
-/// How often a graph's memory had to be planned anew.
+/// How often the compute buffers had to be reallocated, for a graph of the same size as the last or of another.
 #[derive(Default)]
 pub struct Reallocations {
     pub same_size: AtomicI32,
@@ -163,21 +168,23 @@ unsafe extern "C" fn count_reallocation(
     }
 }
 
-/// Gives a graph memory, spreads it over back ends and runs it.
+/// A `ggml_backend_sched`, which allocates a graph, splits it among backends and computes it.
 pub struct Scheduler {
     /// Null until the first graph shows how large it must be.
     pub(crate) raw: ggml_backend_sched_t,
     capacity: usize,
     params: SchedulerParams,
-    pub(crate) observer: Arc<Guarded<Eval>>,
+    pub(crate) observer: Arc<Guarded<EvalCallback>>,
     reallocations: Arc<Reallocations>,
     pub(crate) graph: Option<Graph>,
     /// The graph's stored tensors that several nodes read.
-    reread: HashSet<Tensor>,
+    shared_weights: HashSet<Tensor>,
     /// Whether a graph has been started since the last wait.
     is_busy: bool,
-    /// What work that has not ended reads or writes, beside the graph's own.
-    in_transit: Vec<Storage>,
+    /// Whether the loaded graph is among them, so that a backend may still be reading its inputs.
+    are_inputs_in_use: bool,
+    /// Storage that unfinished work reads or writes, other than the loaded graph's imports.
+    in_flight: Vec<Storage>,
     backends: Backends,
 }
 
@@ -186,17 +193,17 @@ unsafe impl Send for Scheduler {}
 
 impl Scheduler {
     pub fn new(backends: Backends, params: SchedulerParams) -> Self {
-        let (reallocations, reread, in_transit) = Default::default();
         Self {
             raw: ptr::null_mut(),
             capacity: 0,
             params,
             observer: Guarded::new(params.observer),
-            reallocations,
+            reallocations: Arc::default(),
             graph: None,
-            reread,
+            shared_weights: HashSet::new(),
             is_busy: false,
-            in_transit,
+            are_inputs_in_use: false,
+            in_flight: Vec::new(),
             backends,
         }
     }
@@ -205,8 +212,8 @@ impl Scheduler {
         self.params.pipelined
     }
 
-    /// Readies the loaded graph to be filled again. False if that would stall a pipeline, in which only a graph that is
-    /// loaded anew gets other memory for its inputs.
+    /// Prepares the loaded graph for reuse with new inputs. Returns false if that would stall pipeline parallelism,
+    /// where only a newly loaded graph gets the next copy of the inputs.
     pub fn rewind(&mut self) -> bool {
         let would_stall = self.params.pipelined && self.is_busy;
         if !would_stall {
@@ -216,8 +223,8 @@ impl Scheduler {
     }
 
     fn keep(&mut self, storage: &Storage) {
-        if !self.in_transit.contains(storage) {
-            self.in_transit.push(storage.clone());
+        if !self.in_flight.contains(storage) {
+            self.in_flight.push(storage.clone());
         }
     }
 
@@ -240,17 +247,17 @@ impl Scheduler {
         }
         self.synchronize();
         self.capacity = (n_tensors + n_tensors / 2).max(GGML_DEFAULT_GRAPH_SIZE);
-        let (backends, memory): (Vec<_>, Vec<_>) =
-            self.backends.iter().map(|it| (it.raw, it.compute_memory.as_ptr())).unzip();
+        let backends: Vec<_> = self.backends.iter().map(|it| it.raw).collect();
+        let buffer_types: Vec<_> = self.backends.iter().map(|it| it.compute_buffer_type.as_ptr()).collect();
         let SchedulerParams { op_offload, pipelined, .. } = self.params;
-        let (observer, observer_data) = self.observer.stand_in();
-        // SAFETY: the old scheduler is idle. The back ends, the observer and the counts outlast the new one.
+        let (observer, observer_data) = self.observer.trampoline();
+        // SAFETY: the old scheduler is idle. The backends, the observer and the counts outlast the new one.
         unsafe {
             sys::ggml_backend_sched_free(std::mem::take(&mut self.raw));
             let count = backends.len() as c_int;
             self.raw = sys::ggml_backend_sched_new(
                 backends.as_ptr(),
-                memory.as_ptr(),
+                buffer_types.as_ptr(),
                 count,
                 self.capacity,
                 pipelined,
@@ -262,79 +269,91 @@ impl Scheduler {
         }
     }
 
-    /// Forgets the graph before, and applies the pins of this one.
+    /// Drops the previous graph, and assigns this one's pinned nodes to their backends.
     fn begin(&mut self, graph: &Graph) {
         if let Some(before) = self.graph.take() {
-            match self.params.pipelined {
-                true => before.imported.borrow().iter().for_each(|storage| self.keep(storage)),
-                false => self.synchronize(),
+            if self.params.pipelined {
+                for storage in before.imported.borrow().iter() {
+                    self.keep(storage);
+                }
+            } else {
+                self.synchronize();
             }
         }
+        self.are_inputs_in_use = false;
         self.make_room(graph.n_tensors());
         // SAFETY: the scheduler is live.
         unsafe { sys::ggml_backend_sched_reset(self.raw) };
         for &(node, device) in graph.pins.borrow().iter() {
             if let Some(backend) = self.backends.iter().find(|backend| backend.device == device) {
-                // SAFETY: the node is live, and the back end is one of the scheduler's.
+                // SAFETY: the node is live, and the backend is one of the scheduler's.
                 unsafe { sys::ggml_backend_sched_set_tensor_backend(self.raw, node, backend.raw) };
             }
         }
     }
 
-    /// ggml aborts on a node that no back end takes.
+    /// ggml aborts on a node that no backend takes.
     fn check(&self, graph: &Graph) -> Result<()> {
         let Some(node) = graph.nodes().find(|&node| !self.backends.supports(node)) else { return Ok(()) };
         Err(Error::Unsupported(format!("{:?} of {:?}", node.op(), node.sources().collect::<Vec<_>>())))
     }
 
-    /// Allocates enough for graphs as large as this one.
-    pub fn reserve(&mut self, graph: &Graph) -> Result<()> {
-        self.check(graph)?;
-        self.begin(graph);
+    /// Allocates compute buffers for graphs as large as this one. The graph is consumed, since ggml may point its nodes
+    /// at tensors that the scheduler later frees.
+    pub fn reserve(&mut self, graph: Graph) -> Result<()> {
+        self.check(&graph)?;
+        self.begin(&graph);
         // SAFETY: both are live, and the scheduler keeps nothing of the graph once it is reset.
         let reserved = unsafe {
             let reserved = sys::ggml_backend_sched_reserve(self.raw, graph.raw);
             sys::ggml_backend_sched_reset(self.raw);
             reserved
         };
-        reserved.then_some(()).ok_or(Error::NoComputeBuffers)
+        if reserved { Ok(()) } else { Err(Error::NoComputeBuffers) }
     }
 
-    /// The bytes of each kind of memory that [`reserve`](Self::reserve) would allocate.
-    pub fn measure(&mut self, graph: &Graph) -> Result<Vec<(BufferType, usize)>> {
-        self.check(graph)?;
-        self.begin(graph);
+    /// The bytes of each buffer type that [`reserve`](Self::reserve) would allocate.
+    pub fn measure(&mut self, graph: Graph) -> Result<Vec<(BufferType, usize)>> {
+        self.check(&graph)?;
+        self.begin(&graph);
         let mut sizes = [0; MAX_BACKENDS];
-        // SAFETY: as in `reserve`, and there is a size for each back end.
+        // SAFETY: the scheduler and the graph are live, there is a size for each backend, and the scheduler keeps
+        // nothing of the graph once it is reset.
         unsafe {
             sys::ggml_backend_sched_reserve_size(self.raw, graph.raw, sizes.as_mut_ptr());
             sys::ggml_backend_sched_reset(self.raw);
         }
-        Ok(self.backends.iter().map(|backend| backend.compute_memory).zip(sizes).collect())
+        Ok(self.backends.iter().map(|backend| backend.compute_buffer_type).zip(sizes).collect())
     }
 
-    /// The bytes of each kind of memory that are allocated.
+    /// The bytes of each buffer type that are allocated.
     pub fn buffer_sizes(&self) -> Vec<(BufferType, usize)> {
-        // SAFETY: the scheduler is live, and the back end is one of its own.
+        if self.raw.is_null() {
+            return Vec::new();
+        }
+        // SAFETY: the scheduler is live, and the backend is one of its own.
         let size = |backend: &Backend| unsafe { sys::ggml_backend_sched_get_buffer_size(self.raw, backend.raw) };
-        self.backends.iter().filter(|_| !self.raw.is_null()).map(|it| (it.compute_memory, size(it))).collect()
+        self.backends.iter().map(|it| (it.compute_buffer_type, size(it))).collect()
     }
 
-    /// Into how many runs, each on one device, the last graph was cut.
+    /// The number of splits of the last graph: runs of nodes on one backend.
     pub fn n_splits(&self) -> c_int {
         // SAFETY: the scheduler is live.
         if self.raw.is_null() { 0 } else { unsafe { sys::ggml_backend_sched_get_n_splits(self.raw) } }
     }
 
-    /// Gives a graph memory. It can then be filled and computed any number of times, until another takes its place.
+    /// Allocates a graph. It can then be filled and computed any number of times, until another takes its place.
     pub fn load(&mut self, graph: Graph) -> Result<()> {
+        if !graph.imported.borrow().iter().all(Storage::is_allocated) {
+            return Err(Error::Operands("the graph reads tensors that have no data".into()));
+        }
         self.check(&graph)?;
         self.begin(&graph);
-        self.reread.clear();
+        self.shared_weights.clear();
         if self.backends.iter().count() > 1 {
             let mut seen = HashSet::new();
             let stored = graph.nodes().flat_map(|node| node.raw.sources()).filter(|it| !it.buffer().is_null());
-            self.reread.extend(stored.filter(|&source| !seen.insert(source)));
+            self.shared_weights.extend(stored.filter(|&source| !seen.insert(source)));
         }
         // SAFETY: both are live, and the graph is kept.
         if !unsafe { sys::ggml_backend_sched_alloc_graph(self.raw, graph.raw) } {
@@ -350,11 +369,14 @@ impl Scheduler {
         (!tensor.data().is_null() && !tensor.is_empty()).then_some(tensor)
     }
 
-    /// Lets `write` set every element of an input.
+    /// Lets `write` set every element of an input. If the graph may still be running, this waits for it first.
     pub fn fill<T: Element>(&mut self, input: Port, write: impl FnOnce(&mut [T])) {
         let Some(tensor) = self.allocated(input) else { return };
-        assert!(input.ty == T::TYPE && tensor.has_flag(ggml_tensor_flag::INPUT));
-        // SAFETY: an input is contiguous, and nothing else uses its memory between runs. Any bits make a `T`.
+        assert!(tensor.ty() == T::TYPE && tensor.has_flag(ggml_tensor_flag::INPUT));
+        if self.are_inputs_in_use {
+            self.synchronize();
+        }
+        // SAFETY: an input is contiguous, its type is `T`, and its graph is not running. Any bits make a `T`.
         unsafe {
             if sys::ggml_backend_buffer_is_host(tensor.buffer()) {
                 return write(std::slice::from_raw_parts_mut(tensor.data().cast(), tensor.n_elements()));
@@ -367,22 +389,29 @@ impl Scheduler {
 
     pub fn use_threads(&mut self, threads: Threads) {
         for backend in self.backends.iter() {
-            // SAFETY: the back end is live, the count is in ggml's range, and the pool is as `use_pool` was promised.
+            // SAFETY: the backend is live, the count is in ggml's range, and `use_pool` requires that the thread pool
+            // is null or live.
             unsafe {
-                backend.set_pool.inspect(|set| set(backend.raw, threads.pool));
+                if let Some(set_pool) = backend.set_pool {
+                    set_pool(backend.raw, threads.pool);
+                }
                 let count = if threads.count > 0 { threads.count } else { GGML_DEFAULT_N_THREADS };
-                backend.set_threads.inspect(|set| set(backend.raw, count.min(GGML_MAX_N_THREADS as c_int)));
+                if let Some(set_threads) = backend.set_threads {
+                    set_threads(backend.raw, count.min(GGML_MAX_N_THREADS as c_int));
+                }
             }
         }
     }
 
-    /// Back ends call it between nodes, and stop if it returns true.
+    /// Backends call it between nodes, and stop if it returns true.
     pub fn set_abort_callback(&mut self, callback: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {
         self.backends.0.abort.replace(callback);
-        let (function, data) = self.backends.0.abort.stand_in();
+        let (function, data) = self.backends.0.abort.trampoline();
         for backend in self.backends.iter() {
-            // SAFETY: the backend is live, and what `data` points to is dropped after it.
-            backend.set_abort.inspect(|set| unsafe { set(backend.raw, function, data) });
+            if let Some(set_abort) = backend.set_abort {
+                // SAFETY: the backend is live, and what `data` points to is dropped after it.
+                unsafe { set_abort(backend.raw, function, data) };
+            }
         }
     }
 
@@ -401,9 +430,11 @@ impl Scheduler {
 
     fn start(&mut self, copy_callback: &mut CopyCallback<'_>) -> Result<()> {
         let graph = self.graph.as_ref().expect("a graph is loaded");
-        let round = Round { reread: &self.reread, in_transit: &mut self.in_transit, indices: None };
-        let mut state = Dispatch { round, copy_callback, outcome: Ok(Ok(())) };
+        let copy_state =
+            CopyState { shared_weights: &self.shared_weights, in_flight: &mut self.in_flight, indices: None };
+        let mut state = Dispatch { copy_state, copy_callback, outcome: Ok(Ok(())) };
         self.is_busy = true;
+        self.are_inputs_in_use = true;
         // SAFETY: the graph has its memory, and keeps alive all that it reads. The callback goes before its state does.
         let status = unsafe {
             sys::ggml_backend_sched_set_copy_callback(self.raw, Some(dispatch), (&raw mut state).cast());
@@ -411,9 +442,9 @@ impl Scheduler {
             sys::ggml_backend_sched_set_copy_callback(self.raw, None, ptr::null_mut());
             status
         };
-        let delivered = state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let copied = state.outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.backends.status()?;
-        delivered?;
+        copied?;
         self.backends.0.abort.check()?;
         match status?.get() {
             Some(ggml_status::SUCCESS) => Ok(()),
@@ -440,8 +471,8 @@ impl Scheduler {
 
     /// Waits for an output and copies it.
     pub fn read<T: Element>(&mut self, output: Port) -> Result<Vec<T>> {
-        assert!(output.ty == T::TYPE);
         let Some(tensor) = self.allocated(output) else { return Ok(Vec::new()) };
+        assert!(tensor.ty() == T::TYPE);
         self.synchronize();
         self.backends.status()?;
         let mut values = crate::zeros::<T>(tensor.n_elements())?;
@@ -460,8 +491,9 @@ impl Scheduler {
                 self.backends.0.thrown.get_or_init(|| exception);
             }
         }
-        self.in_transit.clear();
+        self.in_flight.clear();
         self.is_busy = false;
+        self.are_inputs_in_use = false;
     }
 }
 

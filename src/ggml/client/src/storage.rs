@@ -34,11 +34,11 @@ impl TensorSpec {
 
 /// The memory behind a [`Storage`].
 pub enum Backing {
-    /// None. Graphs can be built on the tensors, and not scheduled.
+    /// No buffer. Graphs can be built on the tensors, and not scheduled.
     Nowhere,
-    /// None, but graphs can be scheduled as if there were, to learn what they would need.
+    /// no_alloc: a dummy buffer, so that graphs can be measured but not computed.
     NoAlloc(BufferType),
-    /// Memory to be filled before it is read.
+    /// Uninitialized memory, to be filled before it is read.
     Unfilled(BufferType),
     /// Zeros. In plain host memory, a page costs nothing until it is written.
     Zeroed(BufferType),
@@ -58,6 +58,8 @@ struct Shared {
     buffer_type: BufferType,
     bytes: usize,
     writable: bool,
+    /// False for `Backing::Nowhere` and `Backing::NoAlloc`.
+    is_allocated: bool,
     /// What a backend threw in a write.
     thrown: OnceLock<crate::Exception>,
     /// Declared last, so that they outlast the buffers.
@@ -66,10 +68,10 @@ struct Shared {
     arena: Arena,
 }
 
-// SAFETY: the descriptions do not change once built, but for the flag of `mark_trained`. The elements are plain bytes
-// that Rust reaches only by copying.
+// SAFETY: ggml ties neither buffers nor contexts to a thread.
 unsafe impl Send for Shared {}
-// SAFETY: as above.
+// SAFETY: tensor metadata changes only in `mark_trained` and `supports_with`, which require exclusive use. Tensor data
+// is plain bytes that are only copied, and never lent as a reference.
 unsafe impl Sync for Shared {}
 
 impl Drop for Shared {
@@ -94,16 +96,19 @@ impl Shared {
         Error::OutOfMemory { place: self.buffer_type.to_string(), bytes: self.bytes }
     }
 
-    fn pretend(&mut self) -> Result<()> {
+    fn set_dummy_buffer(&mut self) -> Result<()> {
         // SAFETY: the buffer type is valid.
         let buffer = self.keep(unsafe { sys::ggml_backend_buft_alloc_buffer(self.buffer_type.as_ptr(), 0) })?;
-        // SAFETY: the tensors get no data, which every access checks for.
-        self.tensors.iter().for_each(|tensor| unsafe { tensor.set_storage(buffer, ptr::null_mut()) });
+        for tensor in &self.tensors {
+            // SAFETY: the tensors get no data, which every access checks for.
+            unsafe { tensor.set_storage(buffer, ptr::null_mut()) };
+        }
         Ok(())
     }
 
     fn allocate(&mut self) -> Result<()> {
-        let (context, buffer_type) = (self.arena.raw.as_ptr(), self.buffer_type.as_ptr());
+        let context = self.arena.raw.as_ptr();
+        let buffer_type = self.buffer_type.as_ptr();
         // SAFETY: the context holds our tensors and nothing else.
         let buffer = self.keep(unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type) })?;
         // SAFETY: the buffer is live. It is smaller than foreseen if it holds only a slice of each tensor.
@@ -139,7 +144,8 @@ impl Shared {
             let fits = |(at, tensor): &(MappedAt, Raw)| at.offset.saturating_add(tensor.n_bytes()) <= map.len();
             assert!(cluster.iter().all(fits), "a tensor lies past the end of the mapping");
             let largest = cluster.iter().map(|(_, tensor)| tensor.n_bytes()).max().unwrap_or(0);
-            let (base, len) = (map.as_mut_ptr(), map.len());
+            let base = map.as_mut_ptr();
+            let len = map.len();
             self.bytes += len;
             self.file_maps.push(map);
             // SAFETY: the tensors lie in the mapping, which outlasts the buffer.
@@ -176,7 +182,7 @@ pub(crate) fn synchronize_buffer(tensor: Raw) -> Result<()> {
     }
 }
 
-/// Tensors that were given memory together. Clones share them, and the last one frees them.
+/// Tensors that were allocated together. Clones share them, and the last one frees them.
 #[derive(Clone)]
 pub struct Storage(Arc<Shared>);
 
@@ -209,6 +215,7 @@ impl Storage {
             buffer_type,
             bytes,
             writable,
+            is_allocated: !matches!(backing, Backing::Nowhere | Backing::NoAlloc(_)),
             thrown: OnceLock::new(),
             pages: None,
             file_maps: Vec::new(),
@@ -216,8 +223,8 @@ impl Storage {
         };
         match backing {
             Backing::Nowhere => {}
-            Backing::NoAlloc(_) => shared.pretend()?,
-            _ if bytes == 0 => shared.pretend()?,
+            Backing::NoAlloc(_) => shared.set_dummy_buffer()?,
+            _ if bytes == 0 => shared.set_dummy_buffer()?,
             Backing::Zeroed(_) if !needs_clearing => shared.allocate_pages()?,
             Backing::Unfilled(_) | Backing::Zeroed(_) => shared.allocate()?,
             Backing::Mapped { device, locations } => shared.map(device, locations)?,
@@ -248,15 +255,21 @@ impl Storage {
         self.0.bytes
     }
 
-    /// The name of the memory, as logs give it.
+    pub(crate) fn is_allocated(&self) -> bool {
+        self.0.is_allocated
+    }
+
+    /// The buffer's name, as logs give it.
     pub fn place(&self) -> String {
-        // SAFETY: the buffer is live, and its name is a C string.
-        let mapped = |&buffer| unsafe { owned_text(sys::ggml_backend_buffer_name(buffer)) };
-        let name = self.0.buffers.first().filter(|_| !self.0.writable).and_then(mapped);
+        let name = match self.0.buffers.first() {
+            // SAFETY: the buffer is live, and its name is a C string.
+            Some(&buffer) if !self.0.writable => unsafe { owned_text(sys::ggml_backend_buffer_name(buffer)) },
+            _ => None,
+        };
         name.unwrap_or_else(|| self.0.buffer_type.to_string())
     }
 
-    /// Runs a write, which has no result. If the backend throws, the tensors are void from then on.
+    /// Runs a write, which has no result. If the backend throws, the tensors are invalid from then on.
     pub(crate) fn writing(&self, write: impl FnOnce()) {
         if let Err(exception) = crate::catch_raised(write) {
             self.0.thrown.get_or_init(|| exception);
@@ -274,7 +287,7 @@ impl Storage {
         self.0.tensors.chunk_by(|a, b| a.buffer() == b.buffer()).try_for_each(|run| synchronize_buffer(run[0]))
     }
 
-    /// Tells schedulers to compute where these tensors lie.
+    /// Sets the buffers' usage to weights, so that schedulers compute where these tensors are.
     pub fn mark_as_weights(&self) {
         for &buffer in &self.0.buffers {
             // SAFETY: the buffer is live.
@@ -366,7 +379,7 @@ impl Stored {
         (self.has_data() && unsafe { sys::ggml_backend_buffer_is_host(self.raw.buffer()) }).then(|| self.raw.data())
     }
 
-    /// Keeps the elements from being paged out, if they lie in the CPU's memory.
+    /// Locks the data in RAM (mlock), if it is in the CPU's memory.
     pub fn lock(&self) -> std::io::Result<()> {
         let on_host = self.host_address().is_some() || self.storage.buffer_type().device() == Device::cpu();
         let range = std::ptr::slice_from_raw_parts(self.raw.data().cast(), self.bytes());

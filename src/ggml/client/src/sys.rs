@@ -21,7 +21,8 @@ macro_rules! throwing {
             unsafe extern "C-unwind" {
                 fn $name($($argument: $ty),*) $(-> $result)?;
             }
-            // SAFETY: the caller keeps the promises of the C function.
+            // SAFETY: this wrapper has the C function's signature, and its caller must meet that function's
+            // preconditions.
             $handle(catch(|| unsafe { $name($($argument),*) }))
         }
     )+};

@@ -59,7 +59,7 @@ impl<'g> Tensor<'g> {
         self.shape()[dim]
     }
 
-    /// Bytes between neighbours along each dimension.
+    /// ggml's `nb`: the stride of each dimension, in bytes.
     pub fn strides(self) -> [usize; 4] {
         self.raw.nb()
     }
@@ -100,7 +100,8 @@ impl<'g> Tensor<'g> {
         self
     }
 
-    /// Appends this tensor to the order of computation, after whatever it needs that is not there yet.
+    /// `ggml_build_forward_expand`: appends this tensor to the graph's nodes, after those of its sources that are not
+    /// there yet.
     pub fn emit(self) -> Self {
         // SAFETY: the graph has a slot for each tensor that its context can hold or import.
         unsafe { sys::ggml_build_forward_expand(self.graph.raw, self.raw) };

@@ -1,4 +1,4 @@
-//! Changes to a model that a context applies as it goes: LoRA adapters and control vectors.
+//! LoRA adapters and control vectors, which a context applies without changing the model.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -12,28 +12,31 @@ use llama_models::{Keys, LoraWeights, Site, Weight};
 use crate::storage::{allocate, log_size, storages, synchronize, zeroed};
 use crate::{Model, ModelFile};
 
-/// A low-rank change to some of a model's matrices.
+/// A LoRA adapter: factors A and B for some of a model's matrices.
 pub struct Lora {
     pub header: Header,
-    /// For an activated adapter: the tokens from which on it should apply.
+    /// For an activated LoRA (aLoRA): the invocation tokens, from which on it should apply.
     pub invocation: Vec<i32>,
     alpha: f32,
     /// By the index of the model's weight.
     factors: HashMap<usize, [Stored; 2]>,
 }
 
-/// Whether two factors multiply to a weight's shape. A table's are laid out to be looked up.
-fn fits(weight: [usize; 4], a: [usize; 4], b: [usize; 4], is_table: bool) -> bool {
-    let ([inputs, outputs, experts, _], rank) = (weight, b[0]);
-    match is_table {
-        true => rank > 0 && a == [rank, outputs, 1, 1] && b == [rank, inputs, 1, 1],
-        false => rank > 0 && a == [inputs, rank, experts, 1] && b == [rank, outputs, experts, 1],
+/// Whether A and B multiply to a weight's shape. Those of the token embeddings are laid out for `get_rows`.
+fn shapes_match(weight: [usize; 4], a: [usize; 4], b: [usize; 4], is_token_embd: bool) -> bool {
+    let [inputs, outputs, experts, _] = weight;
+    let rank = b[0];
+    if is_token_embd {
+        rank > 0 && a == [rank, outputs, 1, 1] && b == [rank, inputs, 1, 1]
+    } else {
+        rank > 0 && a == [inputs, rank, experts, 1] && b == [rank, outputs, experts, 1]
     }
 }
 
 impl Lora {
     pub fn load(model: &Model, file: ModelFile) -> Result<Self> {
-        let (body, keys) = (model.real_body()?, Keys { header: &file.header, architecture: "" });
+        let body = model.allocated_body()?;
+        let keys = Keys { header: &file.header, architecture: "" };
         let expected =
             [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", &model.architecture_name)];
         for (key, wanted) in expected {
@@ -45,36 +48,45 @@ impl Lora {
             uses.entry(&weight.tensor.name).or_default().push(index);
         }
 
-        let (mut specs, mut targets) = (Vec::new(), Vec::new());
+        let mut specs = Vec::new();
+        let mut targets = Vec::new();
         for a in file.tensors().iter().map(|tensor| &tensor.spec) {
             let name = match a.name.rsplit_once(".lora_") {
-                Some((name, "a")) => name,
-                Some((name, "b")) => file.tensor(&format!("{name}.lora_a")).map(|_| "")?,
-                _ if a.name.ends_with("_norm.weight") => "",
+                Some((name, "a")) if !name.is_empty() => name,
+                Some((_, "a")) => continue,
+                Some((name, "b")) => {
+                    // It is loaded with its A, which must exist.
+                    file.tensor(&format!("{name}.lora_a"))?;
+                    continue;
+                }
+                _ if a.name.ends_with("_norm.weight") => continue,
                 _ => bail!("the tensor '{}' is no factor of an adapter", a.name),
             };
-            if name.is_empty() {
-                continue;
-            }
             let b = &file.tensor(&format!("{name}.lora_b"))?.spec;
             let Some(mut indices) = uses.get(name).cloned() else {
                 // The file may hold a matrix that nothing computes with, as in a layer that shares another's KV cache.
                 let unused = model.file.tensor(name).ok();
                 let unused = unused.with_context(|| format!("the model has no tensor '{name}' to adapt"))?;
                 ensure!(
-                    fits(unused.spec.shape, a.shape, b.shape, false),
+                    shapes_match(unused.spec.shape, a.shape, b.shape, false),
                     "the factors of '{name}' are for another model"
                 );
                 continue;
             };
-            // A change to the token table does not reach an output matrix that is tied to it.
-            let is_table = name == "token_embd.weight";
-            indices.retain(|&index| !is_table || body.definition.weights[index].site == Site::Input);
-            indices.retain(|&index| !is_table || !model.traits.folds.contains_key(&Weight(index)));
+            // A LoRA of the token embeddings does not reach an output matrix that is tied to it.
+            let is_token_embd = name == "token_embd.weight";
+            if is_token_embd {
+                indices.retain(|&index| body.definition.weights[index].site == Site::Input);
+                indices.retain(|&index| !model.traits.folds.contains_key(&Weight(index)));
+            }
             let weight = &body.weights[*indices.first().with_context(|| format!("'{name}' cannot be adapted"))?];
-            ensure!(fits(weight.shape(), a.shape, b.shape, is_table), "the factors of '{name}' are for another model");
-            let home = weight.storage().buffer_type().device().map_or_else(BufferType::cpu, |it| it.buffer_type());
-            specs.extend([(home, a.clone()), (home, b.clone())]);
+            ensure!(
+                shapes_match(weight.shape(), a.shape, b.shape, is_token_embd),
+                "the factors of '{name}' are for another model"
+            );
+            let buffer_type =
+                weight.storage().buffer_type().device().map_or_else(BufferType::cpu, |it| it.buffer_type());
+            specs.extend([(buffer_type, a.clone()), (buffer_type, b.clone())]);
             targets.push(indices);
         }
 
@@ -85,7 +97,9 @@ impl Lora {
             tensor.write(0, &data);
         }
         synchronize(&tensors)?;
-        storages(&tensors).iter().for_each(|storage| log_size(storage.place(), "LoRA", storage.bytes()));
+        for storage in storages(&tensors).iter() {
+            log_size(storage.place(), "LoRA", storage.bytes());
+        }
         let pairs = targets.into_iter().zip(tensors.as_chunks::<2>().0);
         Ok(Self {
             factors: pairs.flat_map(|(indices, pair)| indices.into_iter().map(|index| (index, pair.clone()))).collect(),
@@ -96,7 +110,7 @@ impl Lora {
     }
 }
 
-/// What one context applies.
+/// The adapters that one context applies.
 #[derive(Default)]
 pub(crate) struct Adapters {
     loras: Vec<(Arc<Lora>, f32)>,
@@ -119,22 +133,25 @@ impl Adapters {
     }
 
     /// `vectors` has one for each layer from the second on.
-    pub fn set_steering(&mut self, model: &Model, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
-        let (body, width) = (model.real_body()?, model.hparams.n_embd);
-        let listed = (1..model.hparams.n_layer).zip(vectors.chunks_exact(width));
+    pub fn set_control_vector(&mut self, model: &Model, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
+        let body = model.allocated_body()?;
+        let n_embd = model.hparams.n_embd;
+        let listed = (1..model.hparams.n_layer).zip(vectors.chunks_exact(n_embd));
         let chosen: Vec<_> = listed.filter(|&(layer, _)| layers.contains(&(layer as i32))).collect();
         let spec = |&(layer, _): &(usize, &[f32])| {
-            let home = body.devices.home(Site::Layer(layer)).buffer_type();
-            (home, TensorSpec::new(format!("direction.{layer}"), Type::F32, [width]))
+            let buffer_type = body.devices.device_of(Site::Layer(layer)).buffer_type();
+            (buffer_type, TensorSpec::new(format!("direction.{layer}"), Type::F32, [n_embd]))
         };
         let tensors = allocate(&chosen.iter().map(spec).collect::<Vec<_>>(), Backing::Unfilled)?;
-        chosen.iter().zip(&tensors).for_each(|((_, vector), tensor)| tensor.write(0, vector));
+        for ((_, vector), tensor) in chosen.iter().zip(&tensors) {
+            tensor.write(0, vector);
+        }
         synchronize(&tensors)?;
         self.control_vector = chosen.iter().map(|&(layer, _)| layer).zip(tensors).collect();
         Ok(())
     }
 
-    pub fn low_rank(&self, weight: Weight) -> Vec<LoraWeights<'_>> {
+    pub fn lora_weights(&self, weight: Weight) -> Vec<LoraWeights<'_>> {
         let changes = self.loras.iter().filter_map(|(lora, scale)| {
             let [a, b] = lora.factors.get(&weight.0)?;
             let scale = if lora.alpha == 0.0 { *scale } else { scale * lora.alpha / b.shape()[0] as f32 };

@@ -1,7 +1,8 @@
 //! Loads models and runs batches through them.
 //!
-//! A [`ModelFile`] becomes a [`Model`], which gives each weight a place on some device. A [`Context`] on that model
-//! cuts each [`Batch`] into micro-batches, finds them cells in its [`Memory`], and runs one graph for each.
+//! A [`ModelFile`] becomes a [`Model`], which allocates each weight on some device. A [`Context`] on that model splits
+//! each [`Batch`] into ubatches, finds them a slot in its [`Memory`] (the KV cache and the recurrent state), and
+//! computes one graph for each. Prefill and decode take the same path, `Context::process`.
 
 mod adapters;
 mod batch;

@@ -1,4 +1,4 @@
-//! Giving memory to tensors that belong on several devices.
+//! Allocating tensors that belong on several devices.
 
 use anyhow::Result;
 use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec};
@@ -7,8 +7,8 @@ use ggml_client::{Backing, BufferType, Storage, Stored, TensorSpec};
 pub fn allocate(specs: &[(BufferType, TensorSpec)], backing: fn(BufferType) -> Backing) -> Result<Vec<Stored>> {
     let mut tensors = vec![None; specs.len()];
     for buffer_type in distinct(specs.iter().map(|&(buffer_type, _)| buffer_type)) {
-        let members = specs.iter().enumerate().filter(|(_, (place, _))| *place == buffer_type);
-        let (indices, own): (Vec<_>, Vec<_>) = members.map(|(index, (_, spec))| (index, spec.clone())).unzip();
+        let indices: Vec<usize> = (0..specs.len()).filter(|&index| specs[index].0 == buffer_type).collect();
+        let own: Vec<TensorSpec> = indices.iter().map(|&index| specs[index].1.clone()).collect();
         for (index, tensor) in indices.into_iter().zip(Storage::new(&own, backing(buffer_type))?.tensors()) {
             tensors[index] = Some(tensor);
         }
@@ -26,7 +26,7 @@ pub fn synchronize<'a>(tensors: impl IntoIterator<Item = &'a Stored>) -> Result<
     Ok(storages(tensors).into_iter().try_for_each(Storage::synchronize)?)
 }
 
-/// The first of each value, where there are few different ones.
+/// The distinct values, in order. It takes quadratic time, so there must be few.
 pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut found = Vec::new();
     for value in values {
@@ -42,8 +42,8 @@ pub fn mebibytes(bytes: usize) -> f64 {
 }
 
 /// Other programs parse this line.
-pub fn log_size(place: impl std::fmt::Display, purpose: &str, bytes: usize) {
-    log::info!("llama: {place:>12} {purpose} buffer size = {:8.2} MiB", mebibytes(bytes));
+pub fn log_size(buffer_name: impl std::fmt::Display, purpose: &str, bytes: usize) {
+    log::info!("llama: {buffer_name:>12} {purpose} buffer size = {:8.2} MiB", mebibytes(bytes));
 }
 
 /// Zeroed bytes, or an error if there is no room for them.

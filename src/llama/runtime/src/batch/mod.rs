@@ -1,4 +1,4 @@
-//! What a caller hands to a context: tokens or vectors, each with its sequences and position.
+//! The batch that a caller passes to a context. Each entry is a token or an embedding, with its sequences and position.
 
 mod rules;
 mod split;
@@ -15,12 +15,12 @@ pub struct BatchLimits {
     pub capacity: usize,
     pub n_seq_max: usize,
     pub n_vocab: usize,
-    /// The length of a vector.
+    /// The length of an embedding.
     pub n_embd_inp: usize,
-    /// The length of a vector that is encoded, and of the state that an entry may carry.
+    /// The length of an embedding that is encoded, and of the hidden state that an entry may carry.
     pub encoded_width: usize,
     pub state_width: Option<usize>,
-    /// The positions that a vector has: four under M-RoPE.
+    /// The positions that an embedding has: four under M-RoPE.
     pub n_positions: usize,
 }
 
@@ -32,12 +32,19 @@ pub enum AddError {
     Sequence(i32),
 }
 
+/// Where an entry's embedding and hidden state are in [`Batch::values`], if it has them.
+#[derive(Clone, Default)]
+struct Extras {
+    embd: Option<Range<usize>>,
+    state: Option<Range<usize>>,
+}
+
 /// Each change is checked as it is made. What concerns several entries is checked when the batch is processed.
 pub struct Batch {
     limits: BatchLimits,
     tokens: Vec<BatchToken>,
-    /// Where each entry's vector and state lie among the values, if it has them.
-    extras: Vec<[Option<Range<usize>>; 2]>,
+    /// One for each entry.
+    extras: Vec<Extras>,
     values: Vec<f32>,
 }
 
@@ -63,19 +70,19 @@ impl Batch {
         }
     }
 
-    fn sequence(&self, id: i32) -> Result<usize, AddError> {
+    fn check_seq_id(&self, id: i32) -> Result<usize, AddError> {
         usize::try_from(id).ok().filter(|&id| id < self.limits.n_seq_max).ok_or(AddError::Sequence(id))
     }
 
-    /// Adds an entry that has neither a token nor a vector yet, and returns its index.
-    pub fn add(&mut self, sequence: i32) -> Result<usize, AddError> {
+    /// Adds an entry that has neither a token nor an embedding yet, and returns its index.
+    pub fn add(&mut self, seq_id: i32) -> Result<usize, AddError> {
         let index = self.tokens.len();
         if index == self.limits.capacity {
             return Err(AddError::Full(index));
         }
-        let sequences = SeqSet::only(self.sequence(sequence)?);
-        self.tokens.push(BatchToken { index, seq_ids: sequences, ..BatchToken::default() });
-        self.extras.push([None, None]);
+        let seq_ids = SeqSet::only(self.check_seq_id(seq_id)?);
+        self.tokens.push(BatchToken { index, seq_ids, ..BatchToken::default() });
+        self.extras.push(Extras::default());
         Ok(index)
     }
 
@@ -86,50 +93,67 @@ impl Batch {
             .with_context(|| format!("the batch has {len} entries, and the index is not one of them"))
     }
 
-    pub fn add_sequence(&mut self, index: usize, sequence: i32) -> Result<()> {
-        let sequence = self.sequence(sequence)?;
-        self.entry(index).map(|entry| entry.seq_ids.insert(sequence))
+    pub fn add_sequence(&mut self, index: usize, seq_id: i32) -> Result<()> {
+        let seq_id = self.check_seq_id(seq_id)?;
+        self.entry(index)?.seq_ids.insert(seq_id);
+        Ok(())
     }
 
     pub fn set_token(&mut self, index: usize, token: i32) -> Result<()> {
-        let n_tokens = self.limits.n_vocab;
+        let n_vocab = self.limits.n_vocab;
         ensure!(
-            usize::try_from(token).is_ok_and(|it| it < n_tokens),
-            "token {token} is not among the model's {n_tokens}"
+            usize::try_from(token).is_ok_and(|it| it < n_vocab),
+            "token {token} is not among the model's {n_vocab}"
         );
-        self.entry(index).map(|entry| entry.token = Some(token))
+        self.entry(index)?.token = Some(token);
+        Ok(())
     }
 
-    pub fn set_embd(&mut self, index: usize, vector: &[f32]) -> Result<()> {
-        let (len, BatchLimits { n_embd_inp: width, encoded_width, .. }) = (vector.len(), self.limits);
-        ensure!(len == width || len == encoded_width, "the embedding has {len} values, not {width}");
-        self.attach(index, 0, vector)
+    pub fn set_embd(&mut self, index: usize, embd: &[f32]) -> Result<()> {
+        let len = embd.len();
+        let BatchLimits { n_embd_inp, encoded_width, .. } = self.limits;
+        ensure!(len == n_embd_inp || len == encoded_width, "the embedding has {len} values, not {n_embd_inp}");
+        ensure!(
+            self.entry(index)?.row.is_none() && self.extras[index].embd.is_none(),
+            "entry {index} has an embedding already"
+        );
+        self.extras[index].embd = Some(self.push_values(embd)?);
+        Ok(())
     }
 
     pub fn set_state(&mut self, index: usize, state: &[f32]) -> Result<()> {
-        let (len, width) = (state.len(), self.limits.state_width.context("this context's entries carry no states")?);
+        let len = state.len();
+        let width = self.limits.state_width.context("this context's entries carry no states")?;
         ensure!(len == width, "the state has {len} values, not {width}");
-        self.attach(index, 1, state)
+        self.check_has_no_state(index)?;
+        self.extras[index].state = Some(self.push_values(state)?);
+        Ok(())
     }
 
-    fn attach(&mut self, index: usize, part: usize, values: &[f32]) -> Result<()> {
-        let free = self.entry(index)?.row.is_none() && self.extras[index][part].is_none();
-        ensure!(free, "entry {index} has {} already", ["an embedding", "a state"][part]);
+    fn check_has_no_state(&mut self, index: usize) -> Result<()> {
+        ensure!(
+            self.entry(index)?.row.is_none() && self.extras[index].state.is_none(),
+            "entry {index} has a state already"
+        );
+        Ok(())
+    }
+
+    fn push_values(&mut self, values: &[f32]) -> Result<Range<usize>> {
         let bytes = size_of_val(&self.values[..]) + size_of_val(values);
         self.values
             .try_reserve(values.len())
             .map_err(|_| ggml_client::Error::OutOfMemory { place: "host".into(), bytes })?;
-        self.extras[index][part] = Some(self.values.len()..self.values.len() + values.len());
+        let start = self.values.len();
         self.values.extend_from_slice(values);
-        Ok(())
+        Ok(start..self.values.len())
     }
 
-    /// Names a row that another context keeps on its device: the state of a token, or else the entry's vector.
+    /// Names a row that another context keeps on its device: the state of a token, or else the entry's embedding.
     pub fn set_row(&mut self, index: usize, row: i32) -> Result<()> {
         let row = u32::try_from(row).ok().context("a row cannot be negative")?;
-        let free = self.entry(index)?.row.is_none() && self.extras[index][1].is_none();
-        ensure!(free, "entry {index} has a state already");
-        self.entry(index).map(|entry| entry.row = Some(row))
+        self.check_has_no_state(index)?;
+        self.entry(index)?.row = Some(row);
+        Ok(())
     }
 
     /// How many positions an entry takes: one for a token.
@@ -143,7 +167,8 @@ impl Batch {
             [position] if self.limits.n_positions > 1 => [position, position, position, 0],
             _ => std::array::from_fn(|at| given.get(at).copied().unwrap_or(0)),
         };
-        self.entry(index).map(|entry| entry.positions = positions)
+        self.entry(index)?.positions = positions;
+        Ok(())
     }
 
     /// Places every entry right after the one before in its sequence. `last` gives a sequence's last position so far.
@@ -153,23 +178,28 @@ impl Batch {
             let entry = self.tokens[index];
             let before = reached[entry.seq_id()].or_else(|| last(entry.seq_id())).unwrap_or(-1);
             let position = before.checked_add(1).context("the sequence has run out of positions")?;
-            entry.seq_ids.iter().for_each(|sequence| reached[sequence] = Some(position));
+            for seq_id in entry.seq_ids.iter() {
+                reached[seq_id] = Some(position);
+            }
             self.set_positions(index, &[position])?;
         }
         Ok(())
     }
 
     pub fn set_output(&mut self, index: usize, output: bool) -> Result<()> {
-        self.entry(index).map(|entry| entry.output = output)
+        self.entry(index)?.output = output;
+        Ok(())
     }
 
     pub fn set_decision_order(&mut self, index: usize, order: i32) -> Result<()> {
-        self.entry(index).map(|entry| entry.decision_order = order)
+        self.entry(index)?.decision_order = order;
+        Ok(())
     }
 
     pub fn set_decision_group(&mut self, index: usize, group: i32) -> Result<()> {
         ensure!(group >= 0, "a decision group cannot be negative");
-        self.entry(index).map(|entry| entry.decision_group = group)
+        self.entry(index)?.decision_group = group;
+        Ok(())
     }
 }
 
@@ -190,9 +220,11 @@ pub(crate) mod tests {
     /// A batch of tokens, from each one's sequences and position.
     pub fn batch_of(entries: &[(&[i32], i32)]) -> Batch {
         let mut batch = Batch::new(LIMITS);
-        for &(sequences, position) in entries {
-            let index = batch.add(sequences[0]).unwrap();
-            sequences.iter().for_each(|&sequence| batch.add_sequence(index, sequence).unwrap());
+        for &(seq_ids, position) in entries {
+            let index = batch.add(seq_ids[0]).unwrap();
+            for &seq_id in seq_ids.iter() {
+                batch.add_sequence(index, seq_id).unwrap();
+            }
             batch.set_token(index, 1).unwrap();
             batch.set_positions(index, &[position]).unwrap();
         }
@@ -202,7 +234,7 @@ pub(crate) mod tests {
     #[test]
     fn entries_without_positions_follow_their_own_sequences() {
         let mut batch = batch_of(&[(&[0], 0), (&[1], 0), (&[0], 0)]);
-        batch.continue_sequences(|sequence| (sequence == 0).then_some(6)).unwrap();
+        batch.continue_sequences(|seq_id| (seq_id == 0).then_some(6)).unwrap();
         assert_eq!(batch.tokens.iter().map(|entry| entry.positions[0]).collect::<Vec<_>>(), [7, 0, 8]);
     }
 }

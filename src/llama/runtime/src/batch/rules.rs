@@ -8,99 +8,124 @@ use llama_models::{BatchToken, SeqSet};
 use super::Batch;
 
 pub(crate) struct Rules<'a> {
-    /// Whether tokens and vectors may be mixed.
-    pub mixed: bool,
-    /// The length of a vector that stands in a token's place.
-    pub width: usize,
-    /// Whether an entry may be in several sequences, and whether those may then part.
-    pub sharing: bool,
-    pub branching: bool,
+    /// Whether tokens and embeddings may be mixed.
+    pub allows_mixed: bool,
+    /// The length of an embedding that stands in a token's place.
+    pub n_embd: usize,
+    /// Whether an entry may be in several sequences, and whether those may then branch.
+    pub allows_shared_tokens: bool,
+    pub allows_branching: bool,
     pub position_limit: Option<usize>,
     /// The positions that the memory holds of a sequence.
-    pub held: &'a dyn Fn(usize) -> Option<RangeInclusive<i32>>,
+    pub pos_range: &'a dyn Fn(usize) -> Option<RangeInclusive<i32>>,
 }
 
 /// What the entries so far say of one sequence.
 #[derive(Clone, Copy)]
-struct Progress {
+struct SeqProgress {
     position: i32,
     /// The sequences that have shared all its entries.
-    company: SeqSet,
+    shared_with: SeqSet,
+}
+
+/// What an entry holds.
+struct Contents {
+    has_token: bool,
+    has_embd: bool,
+    has_row: bool,
+    has_state: bool,
 }
 
 impl Batch {
     pub(crate) fn check(&self, rules: &Rules<'_>) -> Result<()> {
         ensure!(!self.tokens.is_empty(), "the batch is empty");
         self.check_contents(rules)?;
-        let mut progress: Vec<Option<Progress>> = vec![None; self.limits.n_seq_max];
+        let mut progress: Vec<Option<SeqProgress>> = vec![None; self.limits.n_seq_max];
         for entry in &self.tokens {
-            let (index, position) = (entry.index, entry.positions[0]);
+            let index = entry.index;
+            let position = entry.positions[0];
             ensure!(position >= 0, "entry {index} has the position {position}");
             let limit = rules.position_limit.unwrap_or(i32::MAX as usize);
             ensure!((position as usize) < limit, "entry {index} is at position {position}, and the model has {limit}");
             ensure!(
-                rules.sharing || entry.seq_ids.len() == 1,
+                rules.allows_shared_tokens || entry.seq_ids.len() == 1,
                 "entry {index} is in several sequences, which needs kv_unified"
             );
-            for sequence in entry.seq_ids.iter() {
-                match progress[sequence] {
-                    Some(before) => self.check_next(entry, sequence, before, rules)?,
-                    None => self.check_first(entry, sequence, rules)?,
+            for seq_id in entry.seq_ids.iter() {
+                match progress[seq_id] {
+                    Some(before) => self.check_next(entry, seq_id, before, rules)?,
+                    None => self.check_first(entry, seq_id, rules)?,
                 }
-                progress[sequence] = Some(Progress { position, company: entry.seq_ids });
+                progress[seq_id] = Some(SeqProgress { position, shared_with: entry.seq_ids });
             }
         }
         Ok(())
     }
 
     fn check_contents(&self, rules: &Rules<'_>) -> Result<()> {
-        let kind = |at: usize| (self.tokens[at].token.is_some(), self.extras[at][0].is_some());
-        let carried = |at: usize| (self.tokens[at].row.is_some(), self.extras[at][1].is_some());
-        let (first, is_row) = (kind(0), carried(0).0 && self.limits.state_width.is_none());
-        (0..self.tokens.len()).try_for_each(|index| {
-            let kind = kind(index);
-            ensure!(carried(index) == carried(0), "if one entry has a state or a row, all must");
-            ensure!(kind != (false, false) || carried(0).0, "entry {index} has neither a token nor an embedding");
-            ensure!(!is_row || kind == (false, false), "entry {index} cannot have a row too");
+        let first = self.contents(0);
+        let rows_are_embd = first.has_row && self.limits.state_width.is_none();
+        for index in 0..self.tokens.len() {
+            let Contents { has_token, has_embd, has_row, has_state } = self.contents(index);
+            let has_input = has_token || has_embd;
             ensure!(
-                kind == first || kind == (first.1, first.0),
-                "if one entry has both a token and an embedding, all must"
+                has_row == first.has_row && has_state == first.has_state,
+                "if one entry has a state or a row, all must"
             );
-            ensure!(kind == first || rules.mixed, "this model takes no batch with both tokens and embeddings");
-            let len = self.extras[index][0].as_ref().map_or(rules.width, ExactSizeIterator::len);
-            ensure!(len == rules.width, "entry {index} has an embedding of {len} values, not {}", rules.width);
-            Ok(())
-        })
+            ensure!(has_input || has_row, "entry {index} has neither a token nor an embedding");
+            ensure!(!rows_are_embd || !has_input, "entry {index} cannot have a row too");
+            if has_token != first.has_token || has_embd != first.has_embd {
+                let is_opposite = has_token == first.has_embd && has_embd == first.has_token;
+                ensure!(is_opposite, "if one entry has both a token and an embedding, all must");
+                ensure!(rules.allows_mixed, "this model takes no batch with both tokens and embeddings");
+            }
+            let len = self.extras[index].embd.as_ref().map_or(rules.n_embd, ExactSizeIterator::len);
+            ensure!(len == rules.n_embd, "entry {index} has an embedding of {len} values, not {}", rules.n_embd);
+        }
+        Ok(())
     }
 
-    fn check_first(&self, entry: &BatchToken, sequence: usize, rules: &Rules<'_>) -> Result<()> {
-        let (held, position) = ((rules.held)(sequence), entry.positions[0]);
-        let leader = entry.seq_id();
-        ensure!(held == (rules.held)(leader), "sequences {leader} and {sequence} share an entry, but not their past");
-        let Some(&last) = held.as_ref().map(RangeInclusive::end) else { return Ok(()) };
+    fn contents(&self, index: usize) -> Contents {
+        Contents {
+            has_token: self.tokens[index].token.is_some(),
+            has_embd: self.extras[index].embd.is_some(),
+            has_row: self.tokens[index].row.is_some(),
+            has_state: self.extras[index].state.is_some(),
+        }
+    }
+
+    fn check_first(&self, entry: &BatchToken, seq_id: usize, rules: &Rules<'_>) -> Result<()> {
+        let pos_range = (rules.pos_range)(seq_id);
+        let position = entry.positions[0];
+        let first_seq = entry.seq_id();
+        ensure!(
+            pos_range == (rules.pos_range)(first_seq),
+            "sequences {first_seq} and {seq_id} share an entry, but not their past"
+        );
+        let Some(&last) = pos_range.as_ref().map(RangeInclusive::end) else { return Ok(()) };
         let follows = match (self.limits.n_positions, entry.token) {
             (1, _) => position - 1 == last,
             // Under M-RoPE positions may jump, and the patches of an image have the same one.
             (_, Some(_)) => position > last,
             (_, None) => position >= last,
         };
-        ensure!(follows, "sequence {sequence} ends at position {last}, and the batch continues it at {position}");
+        ensure!(follows, "sequence {seq_id} ends at position {last}, and the batch continues it at {position}");
         Ok(())
     }
 
-    fn check_next(&self, entry: &BatchToken, sequence: usize, before: Progress, rules: &Rules<'_>) -> Result<()> {
+    fn check_next(&self, entry: &BatchToken, seq_id: usize, before: SeqProgress, rules: &Rules<'_>) -> Result<()> {
         let step = entry.positions[0] - before.position;
-        ensure!(step >= 0, "the positions of sequence {sequence} decrease at entry {}", entry.index);
+        ensure!(step >= 0, "the positions of sequence {seq_id} decrease at entry {}", entry.index);
         ensure!(
             step <= 1 || self.limits.n_positions > 1,
-            "the positions of sequence {sequence} skip at entry {}",
+            "the positions of sequence {seq_id} skip at entry {}",
             entry.index
         );
-        let stays = entry.seq_ids == before.company;
-        let parts = rules.branching && entry.seq_ids.intersection(before.company) == entry.seq_ids;
+        let keeps_sharing = entry.seq_ids == before.shared_with;
+        let branches = rules.allows_branching && entry.seq_ids.intersection(before.shared_with) == entry.seq_ids;
         ensure!(
-            stays || parts,
-            "sequence {sequence} changes the sequences that it shares with at entry {}",
+            keeps_sharing || branches,
+            "sequence {seq_id} changes the sequences that it shares with at entry {}",
             entry.index
         );
         Ok(())
@@ -113,10 +138,16 @@ mod tests {
     use super::*;
 
     /// Sequences 0 and 1 hold positions 0 to 4.
-    fn verdict(batch: &Batch) -> String {
-        let held = |sequence| (sequence < 2).then_some(0..=4);
-        let rules =
-            Rules { mixed: false, width: 2, sharing: true, branching: true, position_limit: Some(100), held: &held };
+    fn outcome(batch: &Batch) -> String {
+        let pos_range = |seq_id| (seq_id < 2).then_some(0..=4);
+        let rules = Rules {
+            allows_mixed: false,
+            n_embd: 2,
+            allows_shared_tokens: true,
+            allows_branching: true,
+            position_limit: Some(100),
+            pos_range: &pos_range,
+        };
         batch.check(&rules).map_or_else(|error| error.to_string(), |()| "fine".into())
     }
 
@@ -135,8 +166,8 @@ mod tests {
             (&[(&[2], 0), (&[2, 3], 1)], "changes the sequences"),
         ];
         for (entries, expected) in cases {
-            let verdict = verdict(&batch_of(entries));
-            assert!(verdict.contains(expected), "{entries:?}: {verdict}");
+            let outcome = outcome(&batch_of(entries));
+            assert!(outcome.contains(expected), "{entries:?}: {outcome}");
         }
     }
 
@@ -144,10 +175,10 @@ mod tests {
     fn entries_must_agree_in_what_they_hold() {
         let mut batch = batch_of(&[(&[2], 0)]);
         let second = batch.add(2).unwrap();
-        assert!(verdict(&batch).contains("neither"));
+        assert!(outcome(&batch).contains("neither"));
         batch.set_embd(second, &[0.0; 2]).unwrap();
-        assert!(verdict(&batch).contains("both tokens and embeddings"));
+        assert!(outcome(&batch).contains("both tokens and embeddings"));
         batch.set_token(second, 1).unwrap();
-        assert!(verdict(&batch).contains("all must"));
+        assert!(outcome(&batch).contains("all must"));
     }
 }

@@ -1,4 +1,4 @@
-//! Building a context's graphs, and keeping the last one for as long as it serves.
+//! Building a context's graphs, and reusing the last one while its key stays the same.
 
 use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
@@ -10,77 +10,81 @@ use llama_models::{
 };
 
 use super::sampling::SampledPorts;
-use super::{Context, Links};
+use super::{Context, DraftLinks};
 use crate::Memory;
 use crate::adapters::Adapters;
+use crate::memory::PendingShift;
 use crate::model::Body;
 use crate::moe_cache::MoeCache;
 
-/// From so many entries on, the scheduler may move a host layer's work to a device, so nodes are not pinned.
-const OFFLOAD_ENTRIES: usize = 32;
+/// From so many tokens on, the scheduler may move a host layer's work to a device, so nodes are not pinned.
+const MIN_OFFLOAD_TOKENS: usize = 32;
 
-pub(super) struct Loaded {
-    outline: GraphKey,
+pub(super) struct LoadedGraph {
+    key: GraphKey,
     /// For each output, the sequence whose sampler reads it. Empty if there are no samplers.
-    pub sampled_by: Vec<Option<usize>>,
+    pub sampler_seqs: Vec<Option<usize>>,
     pub ports: Ports,
     pub sampled: Vec<SampledPorts>,
 }
 
-pub(super) struct Resources<'a> {
+pub(super) struct GraphHost<'a> {
     body: &'a Body,
     adapters: &'a Adapters,
     memory: Option<&'a Memory>,
     moe_cache: Option<&'a MoeCache>,
-    links: &'a Links,
-    pin: bool,
+    draft_links: &'a DraftLinks,
+    pins_nodes: bool,
 }
 
-impl Host for Resources<'_> {
+impl Host for GraphHost<'_> {
     fn weight(&self, weight: Weight) -> &Stored {
         &self.body.weights[weight.0]
     }
 
     fn adapters(&self, weight: Weight) -> Vec<LoraWeights<'_>> {
-        self.adapters.low_rank(weight)
+        self.adapters.lora_weights(weight)
     }
 
     fn control_vector(&self, layer: usize) -> Option<&Stored> {
         self.adapters.control_vector(layer)
     }
 
-    fn kv_layer(&self, slot: KvLayerId) -> Option<KvView<'_>> {
-        let borrowed = self.body.definition.traits.draft.borrows_kv_cache;
-        Some(self.memory?.view(if borrowed { self.memory?.last_slot(slot.0 == 1)? } else { slot }))
+    fn kv_layer(&self, id: KvLayerId) -> Option<KvView<'_>> {
+        let borrows_kv_cache = self.body.definition.traits.draft.borrows_kv_cache;
+        let memory = self.memory?;
+        // Such a draft has two KV layers: 0 is the target's last with full attention, and 1 its last with SWA.
+        let id = if borrows_kv_cache { memory.last_kv_layer(id.0 == 1)? } else { id };
+        Some(memory.kv_layer(id))
     }
 
-    fn compressed_kv(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
-        self.memory?.summary(slot)
+    fn compressed_kv(&self, id: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
+        self.memory?.compressed_kv(id)
     }
 
-    fn device_table(&self, shelf: DeviceTable) -> Option<&Stored> {
-        self.links.shelves[shelf as usize].as_ref()
+    fn device_table(&self, table: DeviceTable) -> Option<&Stored> {
+        self.draft_links.device_tables[table as usize].as_ref()
     }
 
     fn target_tensor(&self, what: TargetTensor) -> Option<&Stored> {
-        self.links.lent(what)
+        self.draft_links.target_tensor(what)
     }
 
-    fn recurrent_state(&self, slot: StateSlot) -> Option<&Stored> {
-        self.memory?.state(slot)
+    fn recurrent_state(&self, id: StateSlot) -> Option<&Stored> {
+        self.memory?.recurrent_state(id)
     }
 
     fn layer_device(&self, layer: usize) -> Option<Device> {
-        self.pin.then(|| self.body.devices.home(Site::Layer(layer)))
+        self.pins_nodes.then(|| self.body.devices.device_of(Site::Layer(layer)))
     }
 
     fn cached_experts(&self, matrices: Weight, chosen: [usize; 2]) -> Option<CachedExperts<'_>> {
         // An adapter of the down matrices needs all the hidden units in one place.
-        self.moe_cache?.offer(self.weight(matrices), chosen, !self.adapters.has_loras())
+        self.moe_cache?.cached_experts(self.weight(matrices), chosen, !self.adapters.has_loras())
     }
 
     fn cached_weight(&self, weight: Weight) -> Option<&Stored> {
-        self.moe_cache?.twin(self.weight(weight))
+        self.moe_cache?.device_copy(self.weight(weight))
     }
 }
 
@@ -110,58 +114,61 @@ impl MemoryView for NoMemory {
 }
 
 impl Context {
-    pub(super) fn resources(&self, outline: &GraphKey, cached: bool) -> Result<Resources<'_>> {
+    pub(super) fn graph_host(&self, graph_key: &GraphKey, uses_memory: bool) -> Result<GraphHost<'_>> {
         let body = self.model.body()?;
-        let pin = !body.devices.accelerators.is_empty()
-            && (outline.n_tokens < OFFLOAD_ENTRIES || body.devices.all_offloaded());
-        let memory = self.memory.as_ref().filter(|_| cached && outline.stage == Stage::Decode);
-        Ok(Resources {
+        let pins_nodes = !body.devices.accelerators.is_empty()
+            && (graph_key.n_tokens < MIN_OFFLOAD_TOKENS || body.devices.all_offloaded());
+        let memory = if uses_memory { self.memory_for(graph_key.stage) } else { None };
+        Ok(GraphHost {
             body,
             adapters: &self.adapters,
             memory,
             moe_cache: self.moe_cache.as_ref(),
-            links: &self.links,
-            pin,
+            draft_links: &self.draft_links,
+            pins_nodes,
         })
     }
 
-    /// The model's graph for an outline, with whatever `extend` adds to it.
+    /// The model's graph for a key, with whatever `extend` adds to it.
     pub(super) fn build<T>(
         &self,
-        outline: &GraphKey,
-        cached: bool,
+        graph_key: &GraphKey,
+        uses_memory: bool,
         extend: impl Fn(&Graph, &Ports) -> T,
     ) -> Result<(Graph, (Ports, T))> {
-        let resources = self.resources(outline, cached)?;
-        let definition = resources.body.network(self.links.predicts);
-        Ok(Graph::build(resources.body.definition.graph_size(), |graph| {
+        let graph_host = self.graph_host(graph_key, uses_memory)?;
+        let definition = graph_host.body.network(self.draft_links.is_mtp);
+        Ok(Graph::build(graph_host.body.definition.graph_size(), |graph| {
             let ports =
-                definition.build(GraphBuilder::new(graph, &resources, outline, &self.options, &definition.traits));
+                definition.build(GraphBuilder::new(graph, &graph_host, graph_key, &self.options, &definition.traits));
             let added = extend(graph, &ports);
             (ports, added)
         })?)
     }
 
-    pub(super) fn outline(&self, stage: Stage, batch: &Ubatch, spans: Vec<Vec<Span>>) -> GraphKey {
-        let feed = match batch.tokens.iter().all(|entry| entry.token.is_some()) {
-            true => InputKind::Tokens,
-            false if batch.tokens.iter().all(|entry| entry.token.is_none()) => InputKind::Embeddings,
-            false => InputKind::Mixed,
+    pub(super) fn graph_key(&self, stage: Stage, ubatch: &Ubatch, spans: Vec<Vec<Span>>) -> GraphKey {
+        let n_token_ids = ubatch.tokens.iter().filter(|entry| entry.token.is_some()).count();
+        let input_kind = match n_token_ids {
+            n if n == ubatch.tokens.len() => InputKind::Tokens,
+            0 => InputKind::Embeddings,
+            _ => InputKind::Mixed,
         };
         let n_encoded = if stage == Stage::Decode { self.encoded.seq_ids.len() } else { 0 };
-        let (n_tokens, n_outputs, groups) = (batch.tokens.len(), batch.outputs.len(), batch.groups.clone());
-        let carried = match batch.tokens[0].row {
+        let n_tokens = ubatch.tokens.len();
+        let n_outputs = ubatch.outputs.len();
+        let groups = ubatch.groups.clone();
+        let carried = match ubatch.tokens[0].row {
             Some(_) => Carried::Rows,
-            None if batch.states.is_empty() => Carried::Nothing,
+            None if ubatch.states.is_empty() => Carried::Nothing,
             None => Carried::Values,
         };
-        GraphKey { stage, input_kind: feed, carried, n_tokens, n_outputs, groups, spans, n_encoded }
+        GraphKey { stage, input_kind, carried, n_tokens, n_outputs, groups, spans, n_encoded }
     }
 
-    /// Makes sure that the scheduler holds the graph for a micro-batch.
-    pub(super) fn load(&mut self, outline: GraphKey, batch: &Ubatch) -> Result<()> {
-        let sampled_by = self.samplers_of(outline.stage, batch);
-        if self.loaded.as_ref().is_some_and(|loaded| loaded.outline == outline && loaded.sampled_by == sampled_by)
+    /// Makes sure that the scheduler holds the graph for a ubatch.
+    pub(super) fn load(&mut self, graph_key: GraphKey, ubatch: &Ubatch) -> Result<()> {
+        let sampler_seqs = self.sampler_seqs_of(graph_key.stage, ubatch);
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.key == graph_key && loaded.sampler_seqs == sampler_seqs)
             && self.scheduler.rewind()
         {
             self.stopwatch.timings.n_reused += 1;
@@ -169,37 +176,37 @@ impl Context {
         }
         self.loaded = None;
         let (graph, (ports, sampled)) =
-            self.build(&outline, true, |graph, ports| self.add_sampling(graph, ports, &sampled_by))?;
+            self.build(&graph_key, true, |graph, ports| self.build_sampling(graph, ports, &sampler_seqs))?;
         self.scheduler.load(graph)?;
-        self.loaded = Some(Loaded { outline, sampled_by, ports, sampled });
+        self.loaded = Some(LoadedGraph { key: graph_key, sampler_seqs, ports, sampled });
         Ok(())
     }
 
-    /// Turns the keys of the tokens that were moved.
-    pub(super) fn apply_shifts(&mut self) -> Result<()> {
-        for shift in self.memory.as_mut().map(Memory::pending_shifts).unwrap_or_default() {
-            let outline = GraphKey::for_prefill(Stage::Decode, 1, 0);
-            let resources = self.resources(&outline, true)?;
-            let (graph, ports) = Graph::build(resources.body.definition.graph_size(), |graph| {
-                let pass = GraphBuilder::new(graph, &resources, &outline, &self.options, &self.model.traits);
-                resources.memory.map(|memory| memory.build_shift(&pass, &shift))
-            })?;
-            self.loaded = None;
-            self.scheduler.load(graph)?;
-            for (port, values) in ports.into_iter().flatten().zip(shift.inputs()) {
-                self.scheduler.fill(port, |input| input.copy_from_slice(&values));
-            }
-            // Stopping halfway would leave some layers turned and others not.
-            self.scheduler.set_abort_callback(Callback::NONE);
-            self.scheduler.use_threads(self.threads[1]);
-            if let Err(error) = self.scheduler.compute() {
-                if let Some(memory) = &mut self.memory {
-                    memory.fail_shift(&shift);
-                }
-                return Err(error.into());
-            }
-            self.memory.iter_mut().for_each(|memory| memory.settle(&shift));
+    /// Runs the K-shifts that `seq_add` and `seq_div` have left pending.
+    pub(super) fn apply_k_shifts(&mut self) -> Result<()> {
+        let pending = self.memory.as_mut().map(Memory::pending_shifts).unwrap_or_default();
+        pending.iter().try_for_each(|shift| self.apply_k_shift(shift))
+    }
+
+    fn apply_k_shift(&mut self, PendingShift { cache, k_shift }: &PendingShift) -> Result<()> {
+        let key = GraphKey::for_prefill(Stage::Decode, 1, 0);
+        let host = self.graph_host(&key, true)?;
+        let kv_cache = host.memory.expect("the shift is the memory's").kv_cache(*cache);
+        let (graph, inputs) = Graph::build(host.body.definition.graph_size(), |graph| {
+            kv_cache.build_k_shift(&GraphBuilder::new(graph, &host, &key, &self.options, &self.model.traits), k_shift)
+        })?;
+        self.loaded = None;
+        self.scheduler.load(graph)?;
+        k_shift.fill_inputs(&mut self.scheduler, &inputs);
+        // Stopping halfway would leave some layers rotated and others not.
+        self.scheduler.set_abort_callback(Callback::NONE);
+        self.scheduler.use_threads(self.threads[1]);
+        let result = self.scheduler.compute();
+        let kv_cache = self.memory.as_mut().expect("the shift is the memory's").kv_cache_mut(*cache);
+        match result {
+            Ok(()) => kv_cache.commit_k_shift(k_shift),
+            Err(_) => kv_cache.fail_k_shift(k_shift),
         }
-        Ok(())
+        Ok(result?)
     }
 }

@@ -1,12 +1,12 @@
-//! A context: one model at work, with its own memory, devices and results.
+//! A context: one model with its own KV cache, backends and outputs.
 
-mod drafting;
 mod graphs;
 mod outputs;
 mod params;
 mod process;
 mod sampling;
 mod setup;
+mod speculative;
 mod state;
 mod timings;
 mod training;
@@ -17,10 +17,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::Result;
-use drafting::Links;
-pub use drafting::Target;
 use ggml_client::{BufferType, Callback, Graph, Scheduler, SchedulerParams, Threads};
-use graphs::Loaded;
+use graphs::LoadedGraph;
 use llama_models::blocks::Pooling;
 use llama_models::{Encoded, Options, Site, Traits};
 pub use outputs::Outputs;
@@ -28,6 +26,8 @@ pub use params::{ContextParams, FlashAttention, Sizes};
 pub use process::ProcessError;
 pub use sampling::{GraphSampler, Sampled, SampledRow};
 pub use setup::Usage;
+use speculative::DraftLinks;
+pub use speculative::Target;
 pub use state::{StateFile, StateOptions};
 use timings::Stopwatch;
 pub use timings::Timings;
@@ -42,30 +42,30 @@ use crate::{BatchLimits, Lora, Memory, Model};
 pub struct Context {
     model: Arc<Model>,
     sizes: Sizes,
-    /// Whether a token sees only those before it. It changes the masks, and not the graph.
+    /// Whether attention is causal. It changes the masks, and not the graph.
     pub causal: bool,
-    /// For one token, and for several.
+    /// n_threads for decode (one token), and n_threads_batch for prefill.
     pub threads: [Threads; 2],
     abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,
-    /// Declared before all that its work may still be using.
+    /// It is declared, and so dropped, before the tensors that a running graph may still use.
     scheduler: Scheduler,
     scheduler_params: SchedulerParams,
     /// The graph that the scheduler holds. Whoever changes the options, adapters or samplers drops it.
-    loaded: Option<Loaded>,
+    loaded: Option<LoadedGraph>,
     options: Options,
     adapters: Adapters,
     samplers: HashMap<usize, Box<dyn GraphSampler>>,
     memory: Option<Memory>,
     moe_cache: Option<MoeCache>,
-    links: Links,
+    draft_links: DraftLinks,
     encoded: Encoded,
     outputs: Outputs,
     /// The data of the states that were saved on the devices, by the id that each was saved under.
     snapshots: HashMap<i32, Snapshot>,
-    /// What the compute buffers would take, if the model has no weights.
-    imagined_compute: Vec<(BufferType, usize)>,
-    /// The last graph that a caller asked to see.
-    shown: Option<Graph>,
+    /// What the compute buffers would take, if the model was loaded with no_alloc.
+    no_alloc_compute_sizes: Vec<(BufferType, usize)>,
+    /// The last graph that a caller asked for with `llama_graph_reserve`.
+    reserved_graph: Option<Graph>,
     stopwatch: Stopwatch,
     trainer: Option<Trainer>,
 }
@@ -79,24 +79,24 @@ impl Context {
         self.options.pooling
     }
 
-    /// How many tokens a recurrent state can be taken back by.
+    /// How many tokens a recurrent state can be rolled back by.
     pub fn n_rs_seq(&self) -> usize {
         self.options.drafting.n_rs_seq
     }
 
-    /// Those of the network that the context runs.
+    /// The traits of the network that the context runs: the main one, or the MTP layers.
     fn traits(&self) -> &Traits {
-        self.model.body().map_or(&self.model.traits, |body| &body.network(self.links.predicts).traits)
+        self.model.body().map_or(&self.model.traits, |body| &body.network(self.draft_links.is_mtp).traits)
     }
 
     pub fn batch_limits(&self) -> BatchLimits {
-        let (dims, traits) = (&self.model.hparams, self.traits());
+        let hparams = &self.model.hparams;
+        let traits = self.traits();
         let encoded_width = traits.draft.feature_width.unwrap_or(traits.n_embd_inp);
-        let Sizes { n_batch: capacity, n_seq_max: n_sequences, .. } = self.sizes;
         BatchLimits {
-            capacity,
-            n_seq_max: n_sequences,
-            n_vocab: dims.n_vocab,
+            capacity: self.sizes.n_batch,
+            n_seq_max: self.sizes.n_seq_max,
+            n_vocab: hparams.n_vocab,
             n_embd_inp: if traits.draft.variant.is_some() { encoded_width } else { traits.n_embd_inp },
             encoded_width,
             state_width: traits.draft.state_width,
@@ -108,7 +108,7 @@ impl Context {
         self.memory.as_ref()
     }
 
-    /// The memory, for changes to its books.
+    /// The memory, to edit its sequences.
     pub fn memory_mut(&mut self) -> Option<&mut Memory> {
         self.memory.as_mut()
     }
@@ -132,13 +132,15 @@ impl Context {
         Ok(&mut self.outputs)
     }
 
-    /// Takes the first look at the last batch's results. The devices must be idle.
+    /// Checks the last batch's results once, for a failed device and for NaN. The devices must be idle.
     fn receive_outputs(&mut self) -> Result<()> {
         if self.outputs.are_pending {
             self.scheduler.backends().status()?;
             self.outputs.are_pending = false;
-            if let Some(memory) = self.memory.as_mut().filter(|_| self.outputs.has_nan()) {
-                memory.suspect(self.outputs.sequences);
+            if let Some(memory) = &mut self.memory
+                && self.outputs.has_nan()
+            {
+                memory.stale_nan().note_nan(self.outputs.seq_ids);
             }
         }
         Ok(())
@@ -167,22 +169,24 @@ impl Context {
 
     /// Adds a vector after each of `layers`. `vectors` has one for each layer from the second on.
     pub fn set_control_vector(&mut self, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
-        self.adapters.set_steering(&self.model, vectors, layers)?;
+        self.adapters.set_control_vector(&self.model, vectors, layers)?;
         self.loaded = None;
         Ok(())
     }
 
-    /// The memory that the logits lie in, which decides what a sampler can do in the graph.
+    /// The buffer type of the logits, which decides what backend sampling can do.
     pub fn logits_buffer_type(&self) -> Result<BufferType> {
-        Ok(self.model.body()?.devices.home(Site::Output).buffer_type())
+        Ok(self.model.body()?.devices.device_of(Site::Output).buffer_type())
     }
 
-    pub fn set_sampler(&mut self, sequence: usize, sampler: Option<Box<dyn GraphSampler>>) {
-        if sampler.is_some() || self.samplers.contains_key(&sequence) {
+    pub fn set_sampler(&mut self, seq_id: usize, sampler: Option<Box<dyn GraphSampler>>) {
+        if sampler.is_some() || self.samplers.contains_key(&seq_id) {
             self.loaded = None;
         }
-        self.samplers.remove(&sequence);
-        self.samplers.extend(sampler.map(|sampler| (sequence, sampler)));
+        match sampler {
+            Some(sampler) => self.samplers.insert(seq_id, sampler),
+            None => self.samplers.remove(&seq_id),
+        };
         self.outputs.has_samplers = !self.samplers.is_empty();
     }
 }

@@ -1,4 +1,4 @@
-//! The results of the last batch, where the caller can point at them.
+//! The outputs of the last batch, in host memory that the caller can point into.
 
 use std::collections::HashMap;
 
@@ -7,13 +7,13 @@ use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorS
 use llama_models::blocks::{Pooling, RowSum};
 use llama_models::{Handover, Options, Ports, SeqSet, Ubatch};
 
-use super::graphs::Loaded;
+use super::graphs::LoadedGraph;
 use super::sampling::SampledRow;
 use crate::storage::log_size;
 
 /// Rows of floats in host memory.
 #[derive(Default)]
-struct Table {
+struct OutputBuffer {
     width: usize,
     /// The last is in use. Those that it outgrew stay mapped, since a caller may still hold a pointer into one.
     buffers: Vec<Stored>,
@@ -21,14 +21,17 @@ struct Table {
     present: bool,
 }
 
-impl Table {
+impl OutputBuffer {
     fn reserve(&mut self, width: usize, rows: usize, pinned: Option<BufferType>) -> Result<&Stored> {
-        let (needed, room) = (width * rows.max(1), self.buffers.last().map_or(0, |buffer| buffer.shape()[0]));
-        if needed > room || room == 0 {
+        let needed = width * rows.max(1);
+        let capacity = self.buffers.last().map_or(0, |buffer| buffer.shape()[0]);
+        if needed > capacity || capacity == 0 {
             let backing = pinned.map_or(Backing::Zeroed(BufferType::cpu()), Backing::Unfilled);
             let buffer =
-                Storage::single(TensorSpec::new("outputs", Type::F32, [needed.max(2 * room).max(1)]), backing)?;
-            self.buffers.last().inspect(|outgrown| outgrown.storage().clear());
+                Storage::single(TensorSpec::new("outputs", Type::F32, [needed.max(2 * capacity).max(1)]), backing)?;
+            if let Some(outgrown) = self.buffers.last() {
+                outgrown.storage().clear();
+            }
             self.buffers.push(buffer);
         }
         self.width = width;
@@ -38,31 +41,37 @@ impl Table {
     /// Starts to fetch an output's first `n_rows` rows, to the rows from `first` on. They must have been reserved.
     fn download(&mut self, scheduler: &mut Scheduler, port: Port, first: usize, n_rows: usize) {
         self.present = true;
-        if let Some(buffer) = self.buffers.last().filter(|_| n_rows > 0) {
+        if let Some(buffer) = self.buffers.last()
+            && n_rows > 0
+        {
             scheduler.download(port, 0, buffer, 4 * self.width * first, 4 * self.width * n_rows);
         }
     }
 
     fn row(&self, row: usize) -> Option<*mut f32> {
-        let start = self.buffers.last().filter(|_| self.present)?.host_address()?;
+        if !self.present {
+            return None;
+        }
+        let start = self.buffers.last()?.host_address()?;
         Some(start.cast::<f32>().wrapping_add(row * self.width))
     }
 }
 
+#[derive(Default)]
 pub struct Outputs {
     pinned: Option<BufferType>,
-    n_tokens: usize,
-    logits: Table,
-    embeddings: Table,
-    /// Those that are handed over to a draft.
-    states: Table,
+    n_vocab: usize,
+    logits: OutputBuffer,
+    embeddings: OutputBuffer,
+    /// The hidden states that are kept for a draft.
+    states: OutputBuffer,
     /// For each entry of the batch, its row if it is an output that has been computed.
     rows: Vec<Option<usize>>,
     /// The rows that have been computed, and that the batch has in all.
     n_rows: usize,
     n_expected: usize,
-    /// Those of the batch.
-    pub(super) sequences: SeqSet,
+    /// The sequences of the batch.
+    pub(super) seq_ids: SeqSet,
     /// By sequence: the pooled embedding, and for a mean what has been added up.
     pooled: HashMap<usize, Vec<f32>>,
     pub(super) sums: HashMap<usize, RowSum>,
@@ -77,92 +86,77 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn new(pinned: Option<BufferType>, n_tokens: usize) -> Self {
-        let (logits, embeddings, rows, pooled, taps, sampled, every_token) = Default::default();
-        Self {
-            pinned,
-            n_tokens,
-            logits,
-            embeddings,
-            states: Table::default(),
-            rows,
-            n_rows: 0,
-            n_expected: 0,
-            sequences: SeqSet::default(),
-            pooled,
-            sums: HashMap::new(),
-            taps,
-            sampled,
-            has_samplers: false,
-            are_pending: false,
-            every_token,
-        }
+    pub(super) fn new(pinned: Option<BufferType>, n_vocab: usize) -> Self {
+        Self { pinned, n_vocab, ..Self::default() }
     }
 
     pub(super) fn reserve_logits(&mut self, rows: usize) -> Result<()> {
-        let storage = self.logits.reserve(self.n_tokens, rows, self.pinned)?.storage();
+        let storage = self.logits.reserve(self.n_vocab, rows, self.pinned)?.storage();
         log_size(storage.buffer_type(), "output", storage.bytes());
         Ok(())
     }
 
-    pub(super) fn begin(&mut self, parts: &[Ubatch]) {
+    pub(super) fn begin(&mut self, ubatches: &[Ubatch]) {
         self.rows.clear();
-        self.rows.resize(parts.iter().map(|part| part.tokens.len()).sum(), None);
-        (self.n_rows, self.n_expected) = (0, parts.iter().map(|part| part.outputs.len()).sum());
-        let slices = parts.iter().flat_map(|part| part.tokens.chunk_by(|a, b| a.seq_ids == b.seq_ids));
-        self.sequences = slices.flat_map(|entries| entries[0].seq_ids.iter()).collect();
+        self.rows.resize(ubatches.iter().map(|ubatch| ubatch.tokens.len()).sum(), None);
+        self.n_rows = 0;
+        self.n_expected = ubatches.iter().map(|ubatch| ubatch.outputs.len()).sum();
+        let runs = ubatches.iter().flat_map(|ubatch| ubatch.tokens.chunk_by(|a, b| a.seq_ids == b.seq_ids));
+        self.seq_ids = runs.flat_map(|entries| entries[0].seq_ids.iter()).collect();
         self.pooled.clear();
         self.sums.clear();
         self.sampled.clear();
-        for table in [&mut self.logits, &mut self.embeddings, &mut self.states] {
-            table.present = false;
+        for buffer in [&mut self.logits, &mut self.embeddings, &mut self.states] {
+            buffer.present = false;
         }
         self.are_pending = true;
     }
 
-    /// Makes room for the batch's results. It comes before the graph, since a recurrent state cannot be taken back after.
+    /// Makes room for the batch's results. It comes before the graph, since a recurrent state cannot be rolled back
+    /// after.
     pub(super) fn reserve(&mut self, ports: &Ports, options: &Options) -> Result<()> {
         let n_states = if options.drafting.handover == Some(Handover::All) { self.rows.len() } else { self.n_expected };
-        for (table, port, n_rows) in [
+        for (buffer, port, n_rows) in [
             (&mut self.logits, ports.logits, self.n_expected),
-            (&mut self.embeddings, ports.embeddings.filter(|_| !options.pools()), self.n_expected),
+            (&mut self.embeddings, if options.pools() { None } else { ports.embeddings }, self.n_expected),
             (&mut self.states, ports.states, n_states),
         ] {
             if let Some(port) = port {
-                table.reserve(port.shape[0], n_rows, self.pinned)?;
+                buffer.reserve(port.shape[0], n_rows, self.pinned)?;
             }
         }
         Ok(())
     }
 
-    /// Fetches the results of a micro-batch. Logits and embeddings may still be on their way afterwards.
+    /// Fetches the results of a ubatch. Logits and embeddings may still be on their way afterwards.
     pub(super) fn collect(
         &mut self,
         scheduler: &mut Scheduler,
-        loaded: &Loaded,
-        batch: &Ubatch,
+        loaded: &LoadedGraph,
+        ubatch: &Ubatch,
         options: &Options,
     ) -> Result<()> {
         let all_sampled = !loaded.sampled.is_empty() && loaded.sampled.iter().all(|ports| ports.logits.is_some());
         if let Some(port) = loaded.ports.logits {
-            self.logits.download(scheduler, port, self.n_rows, if all_sampled { 0 } else { batch.outputs.len() });
+            self.logits.download(scheduler, port, self.n_rows, if all_sampled { 0 } else { ubatch.outputs.len() });
         }
         match loaded.ports.embeddings {
-            Some(port) if options.pools() => self.pool(&scheduler.read(port)?, port.shape[0], batch, options.pooling),
-            Some(port) => self.embeddings.download(scheduler, port, self.n_rows, batch.outputs.len()),
+            Some(port) if options.pools() => self.pool(&scheduler.read(port)?, port.shape[0], ubatch, options.pooling),
+            Some(port) => self.embeddings.download(scheduler, port, self.n_rows, ubatch.outputs.len()),
             None => {}
         }
         if let Some(port) = loaded.ports.sums {
-            self.keep_sums(&scheduler.read(port)?, port.shape[0], batch);
+            self.keep_sums(&scheduler.read(port)?, port.shape[0], ubatch);
         }
         if let Some(port) = loaded.ports.states {
             let first =
-                if options.drafting.handover == Some(Handover::All) { batch.first_index() } else { self.n_rows };
+                if options.drafting.handover == Some(Handover::All) { ubatch.first_index() } else { self.n_rows };
             self.states.download(scheduler, port, first, port.shape[1]);
         }
         for &(layer, port) in &loaded.ports.taps {
-            let (width, all) = (port.shape[0], self.room_for_tap(layer, port.shape[0]));
-            for (entry, row) in batch.tokens.iter().zip(scheduler.read::<f32>(port)?.chunks_exact(width)) {
+            let width = port.shape[0];
+            let all = self.tap_rows_mut(layer, port.shape[0]);
+            for (entry, row) in ubatch.tokens.iter().zip(scheduler.read::<f32>(port)?.chunks_exact(width)) {
                 all[entry.index * width..][..width].copy_from_slice(row);
             }
         }
@@ -172,29 +166,29 @@ impl Outputs {
                 self.sampled.push(ports.read(scheduler)?);
             }
         }
-        for &entry in &batch.outputs {
-            self.rows[batch.tokens[entry].index] = Some(self.n_rows);
+        for &entry in &ubatch.outputs {
+            self.rows[ubatch.tokens[entry].index] = Some(self.n_rows);
             self.n_rows += 1;
         }
         Ok(())
     }
 
-    fn pool(&mut self, values: &[f32], width: usize, batch: &Ubatch, pooling: Pooling) {
-        for (slice, values) in batch.seq_ranges().zip(values.chunks_exact(width)) {
-            for sequence in batch.tokens[slice.end - 1].seq_ids.iter() {
-                if pooling != Pooling::First || !self.pooled.contains_key(&sequence) {
-                    self.pooled.insert(sequence, values.to_vec());
+    fn pool(&mut self, values: &[f32], width: usize, ubatch: &Ubatch, pooling: Pooling) {
+        for (range, values) in ubatch.seq_ranges().zip(values.chunks_exact(width)) {
+            for seq_id in ubatch.tokens[range.end - 1].seq_ids.iter() {
+                if pooling != Pooling::First || !self.pooled.contains_key(&seq_id) {
+                    self.pooled.insert(seq_id, values.to_vec());
                 }
             }
         }
     }
 
-    fn keep_sums(&mut self, values: &[f32], width: usize, batch: &Ubatch) {
-        for (slice, values) in batch.seq_ranges().zip(values.chunks_exact(width)) {
-            let last = &batch.tokens[slice.end - 1];
-            let n_rows = slice.len() + self.sums.get(&last.seq_id()).map_or(0, |earlier| earlier.n_rows);
-            for sequence in last.seq_ids.iter() {
-                self.sums.insert(sequence, RowSum { values: values.to_vec(), n_rows });
+    fn keep_sums(&mut self, values: &[f32], width: usize, ubatch: &Ubatch) {
+        for (range, values) in ubatch.seq_ranges().zip(values.chunks_exact(width)) {
+            let last = &ubatch.tokens[range.end - 1];
+            let n_rows = range.len() + self.sums.get(&last.seq_id()).map_or(0, |earlier| earlier.n_rows);
+            for seq_id in last.seq_ids.iter() {
+                self.sums.insert(seq_id, RowSum { values: values.to_vec(), n_rows });
             }
         }
     }
@@ -203,11 +197,12 @@ impl Outputs {
         self.n_rows == 0
     }
 
-    /// A NaN in the hidden state spreads over its whole row, so only first values are looked at. They must have arrived.
+    /// A NaN in the hidden state spreads over its whole row, so only first values are looked at. They must have
+    /// arrived.
     pub(super) fn has_nan(&self) -> bool {
         let first_value = |row: usize| {
             let sampled = self.sampled.get(row).and_then(|sampled| sampled.logits.first().copied());
-            // SAFETY: the tables have `n_rows` rows, to which no transfer is under way.
+            // SAFETY: the buffers have `n_rows` rows, to which no transfer is under way.
             sampled.or_else(|| self.logits(row).or(self.embedding(row)).map(|row| unsafe { row.read() }))
         };
         let pooled = self.pooled.values().filter_map(|values| values.first().copied());
@@ -239,11 +234,11 @@ impl Outputs {
         self.values(&self.embeddings, index)?.context("the last batch gave no embeddings of single tokens")
     }
 
-    fn values<'a>(&'a self, table: &'a Table, index: i32) -> Result<Option<&'a [f32]>> {
-        let start = table.row(self.row(index)?);
-        // SAFETY: the table has a row for each output. A context lends its outputs only once they have arrived, and
+    fn values<'a>(&'a self, buffer: &'a OutputBuffer, index: i32) -> Result<Option<&'a [f32]>> {
+        let start = buffer.row(self.row(index)?);
+        // SAFETY: the buffer has a row for each output. A context lends its outputs only once they have arrived, and
         // cannot start another batch while they are borrowed.
-        Ok(start.map(|start| unsafe { std::slice::from_raw_parts(start, table.width) }))
+        Ok(start.map(|start| unsafe { std::slice::from_raw_parts(start, buffer.width) }))
     }
 
     pub fn logits(&self, row: usize) -> Option<*mut f32> {
@@ -254,26 +249,27 @@ impl Outputs {
         self.embeddings.row(row)
     }
 
-    pub fn pooled(&mut self, sequence: usize) -> Option<&mut [f32]> {
-        self.pooled.get_mut(&sequence).map(Vec::as_mut_slice)
+    pub fn pooled(&mut self, seq_id: usize) -> Option<&mut [f32]> {
+        self.pooled.get_mut(&seq_id).map(Vec::as_mut_slice)
     }
 
-    /// The states that were handed over.
+    /// The hidden states that were kept for a draft.
     pub fn states(&self) -> Option<*mut f32> {
         self.states.row(0)
     }
 
-    /// An entry's state, where there is one `of_all` entries or only of the outputs.
-    pub(super) fn state(&self, index: i32, of_all: bool) -> Result<Option<*mut f32>> {
+    /// An entry's hidden state. There is one for every entry if `has_all_tokens`, and else one for each output.
+    pub(super) fn state(&self, index: i32, has_all_tokens: bool) -> Result<Option<*mut f32>> {
         let entry = || {
             usize::try_from(index).ok().filter(|&it| it < self.rows.len()).context("the last batch has no such entry")
         };
-        Ok(self.states.row(if of_all { entry()? } else { self.row(index)? }))
+        Ok(self.states.row(if has_all_tokens { entry()? } else { self.row(index)? }))
     }
 
     /// A row for each entry of the batch.
-    pub(super) fn room_for_tap(&mut self, layer: usize, width: usize) -> &mut [f32] {
-        let (all, len) = (self.taps.entry(layer).or_default(), width * self.rows.len());
+    pub(super) fn tap_rows_mut(&mut self, layer: usize, width: usize) -> &mut [f32] {
+        let all = self.taps.entry(layer).or_default();
+        let len = width * self.rows.len();
         all.resize(all.len().max(len), 0.0);
         &mut all[..len]
     }
@@ -282,7 +278,7 @@ impl Outputs {
         self.taps.get_mut(&layer).map(Vec::as_mut_slice)
     }
 
-    /// What a sampler in the graph made of an entry. `None` if the context has no such samplers.
+    /// What backend sampling made of an entry. `None` if the context has no such samplers.
     pub fn sampled(&mut self, index: i32) -> Result<Option<&mut SampledRow>> {
         if !self.has_samplers && self.sampled.is_empty() {
             return Ok(None);
@@ -293,7 +289,7 @@ impl Outputs {
     }
 
     pub fn every_token(&mut self) -> &mut [i32] {
-        self.every_token.extend(self.every_token.len() as i32..self.n_tokens as i32);
+        self.every_token.extend(self.every_token.len() as i32..self.n_vocab as i32);
         &mut self.every_token
     }
 }

@@ -1,4 +1,4 @@
-//! What a caller asks of a context, and what that comes to for a model.
+//! A context's parameters, and how their defaults follow from the model.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -23,22 +23,22 @@ pub enum FlashAttention {
 /// A context's limits. When they are asked for, 0 stands for the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
-    /// The tokens that the memory holds, of all sequences and of one.
+    /// How many tokens the KV cache can hold, over all sequences and for one.
     pub n_ctx: usize,
     pub n_ctx_seq: usize,
     pub n_batch: usize,
     pub n_ubatch: usize,
     pub n_seq_max: usize,
-    /// The outputs of a micro-batch that memory is set aside for.
+    /// The outputs of a ubatch that memory is set aside for.
     pub n_outputs_max: usize,
-    /// The outputs of one sequence that a sampler in the graph serves.
+    /// The outputs of one sequence that backend sampling serves.
     pub n_outputs_max_per_seq: usize,
 }
 
 /// Where there is an option, `None` leaves the choice to the model.
 pub struct ContextParams {
     pub sizes: Sizes,
-    /// For one token, and for several.
+    /// n_threads for decode (one token), and n_threads_batch for prefill.
     pub threads: [i32; 2],
     pub rope: RopeRequest,
     pub pooling: Option<Pooling>,
@@ -48,14 +48,14 @@ pub struct ContextParams {
     pub type_k: Type,
     pub type_v: Type,
     pub offload_kqv: bool,
-    /// Whether layers with a window keep as many tokens as the others.
+    /// Whether the KV cache of SWA layers is as large as that of the others.
     pub swa_full: bool,
-    /// Whether all sequences share one stream of cells.
+    /// Whether all sequences share one KV-cache stream.
     pub kv_unified: bool,
     pub moe_cache: MoeCacheParams,
-    /// Whether to run the blocks that predict further tokens.
+    /// Whether to run the MTP (NextN) layers.
     pub is_mtp: bool,
-    /// How many tokens a recurrent state can be taken back by, where the architecture allows it.
+    /// How many tokens a recurrent state can be rolled back by, where the architecture allows it.
     pub n_rs_seq: usize,
     /// The context that a draft model reads from.
     pub target: Option<Arc<dyn Target>>,
@@ -65,33 +65,38 @@ pub struct ContextParams {
 }
 
 impl Sizes {
-    pub(super) fn resolve(self, trained_context: usize, causal: bool, unified: bool) -> Result<Self> {
+    pub(super) fn resolve(self, n_ctx_train: usize, causal: bool, kv_unified: bool) -> Result<Self> {
         let or = |asked: usize, default: usize| if asked == 0 { default } else { asked };
-        let (asked, sequences) = (or(self.n_ctx, trained_context), self.n_seq_max.max(1));
+        let asked = or(self.n_ctx, n_ctx_train);
+        let n_seq_max = self.n_seq_max.max(1);
         ensure!(asked > 0, "n_ctx is 0, and the model does not say what it was trained on");
         ensure!(self.n_batch > 0 || self.n_ubatch > 0, "n_batch and n_ubatch are both 0");
-        ensure!(sequences <= MAX_SEQUENCES, "n_seq_max is {sequences}, and at most {MAX_SEQUENCES} are possible");
+        ensure!(n_seq_max <= MAX_SEQUENCES, "n_seq_max is {n_seq_max}, and at most {MAX_SEQUENCES} are possible");
 
-        let streams = if unified { 1 } else { sequences };
-        let sequence = (asked.next_multiple_of(PADDING) / streams).next_multiple_of(PADDING);
-        ensure!(i32::try_from(sequence * streams).is_ok(), "n_ctx is {asked}, which is more than positions can count");
-        let batch = or(self.n_batch, self.n_ubatch).min(if causal { asked } else { usize::MAX });
-        let (micro_batch, outputs) = (or(self.n_ubatch, batch).min(batch), or(self.n_outputs_max, batch));
-        let sampled_outputs = or(self.n_outputs_max_per_seq, outputs).min(outputs);
+        let n_streams = if kv_unified { 1 } else { n_seq_max };
+        let n_ctx_seq = (asked.next_multiple_of(PADDING) / n_streams).next_multiple_of(PADDING);
+        ensure!(
+            i32::try_from(n_ctx_seq * n_streams).is_ok(),
+            "n_ctx is {asked}, which is more than positions can count"
+        );
+        let n_batch = or(self.n_batch, self.n_ubatch).min(if causal { asked } else { usize::MAX });
+        let n_ubatch = or(self.n_ubatch, n_batch).min(n_batch);
+        let n_outputs_max = or(self.n_outputs_max, n_batch);
+        let n_outputs_max_per_seq = or(self.n_outputs_max_per_seq, n_outputs_max).min(n_outputs_max);
         Ok(Self {
-            n_ctx: sequence * streams,
-            n_ctx_seq: sequence,
-            n_batch: batch,
-            n_ubatch: micro_batch,
-            n_seq_max: sequences,
-            n_outputs_max: outputs,
-            n_outputs_max_per_seq: sampled_outputs,
+            n_ctx: n_ctx_seq * n_streams,
+            n_ctx_seq,
+            n_batch,
+            n_ubatch,
+            n_seq_max,
+            n_outputs_max,
+            n_outputs_max_per_seq,
         })
     }
 }
 
 impl ContextParams {
-    /// Quantized values can be read only by flash attention, and some attention cannot be flash.
+    /// A quantized V cache can be read only by flash attention, which some architectures cannot use.
     pub(super) fn flash_attention_for(&self, model: &Model) -> Result<FlashAttention> {
         if !self.type_v.is_quantized() {
             return Ok(self.flash_attention);
@@ -111,8 +116,8 @@ mod tests {
         let asked = Sizes { n_ctx: 1000, n_batch: 2048, n_ubatch: 512, n_seq_max: 3, ..Sizes::default() };
         let split = asked.resolve(4096, true, false).unwrap();
         assert_eq!([split.n_ctx, split.n_ctx_seq, split.n_batch, split.n_outputs_max], [1536, 512, 1000, 1000]);
-        let unified = asked.resolve(4096, false, true).unwrap();
-        assert_eq!([unified.n_ctx, unified.n_ctx_seq, unified.n_batch], [1024, 1024, 2048]);
+        let kv_unified = asked.resolve(4096, false, true).unwrap();
+        assert_eq!([kv_unified.n_ctx, kv_unified.n_ctx_seq, kv_unified.n_batch], [1024, 1024, 2048]);
         assert_eq!(Sizes { n_ctx: 0, ..asked }.resolve(4096, true, true).unwrap().n_ctx, 4096);
         assert!(Sizes { n_ctx: u32::MAX as usize, ..asked }.resolve(4096, true, true).is_err());
     }

@@ -1,4 +1,4 @@
-//! Samplers that run inside the graph, so that only their results leave the device.
+//! Backend sampling: samplers that run inside the graph, so that only their results leave the device.
 
 use anyhow::{Result, ensure};
 use ggml_client::{Element, Graph, Port, Scheduler, Tensor, Type};
@@ -30,7 +30,7 @@ pub struct SampledRow {
 }
 
 pub trait GraphSampler: Send {
-    /// A batch begins. What was drawn for the one before and not accepted is taken back.
+    /// A batch begins. Random numbers that were drawn for the one before and not accepted are rewound.
     fn begin_batch(&self);
 
     /// A graph begins, so the tensors of the one before must be forgotten.
@@ -59,43 +59,57 @@ impl SampledPorts {
 
 impl Context {
     pub(super) fn check_sampling(&self, stage: Stage, batch: &Batch) -> Result<()> {
+        if !self.has_backend_sampling(stage) {
+            return Ok(());
+        }
         let all_outputs = self.wants_all_outputs(stage);
-        for &sequence in self.samplers.keys().filter(|_| self.samples(stage)) {
+        for &seq_id in self.samplers.keys() {
             let outputs =
-                batch.tokens().iter().filter(|entry| (entry.output || all_outputs) && entry.seq_ids.contains(sequence));
-            let (count, most) = (outputs.count(), self.sizes.n_outputs_max_per_seq);
+                batch.tokens().iter().filter(|entry| (entry.output || all_outputs) && entry.seq_ids.contains(seq_id));
+            let count = outputs.count();
+            let most = self.sizes.n_outputs_max_per_seq;
             ensure!(
                 count <= most,
-                "sequence {sequence} has a sampler and {count} outputs, more than n_outputs_max_per_seq = {most}"
+                "sequence {seq_id} has a sampler and {count} outputs, more than n_outputs_max_per_seq = {most}"
             );
         }
         Ok(())
     }
 
     /// An encoder gives no logits.
-    fn samples(&self, stage: Stage) -> bool {
+    fn has_backend_sampling(&self, stage: Stage) -> bool {
         !self.samplers.is_empty() && (stage == Stage::Decode || !self.traits().arch.has_encoder)
     }
 
     /// For each output, the sequence whose sampler reads it.
-    pub(super) fn samplers_of(&self, stage: Stage, batch: &Ubatch) -> Vec<Option<usize>> {
-        let outputs = batch.outputs.iter().filter(|_| self.samples(stage));
-        outputs.map(|&entry| Some(batch.tokens[entry].seq_id()).filter(|it| self.samplers.contains_key(it))).collect()
+    pub(super) fn sampler_seqs_of(&self, stage: Stage, ubatch: &Ubatch) -> Vec<Option<usize>> {
+        if !self.has_backend_sampling(stage) {
+            return Vec::new();
+        }
+        let seq_ids = ubatch.outputs.iter().map(|&entry| ubatch.tokens[entry].seq_id());
+        seq_ids.map(|seq_id| self.samplers.contains_key(&seq_id).then_some(seq_id)).collect()
     }
 
-    pub(super) fn add_sampling(&self, graph: &Graph, ports: &Ports, sampled_by: &[Option<usize>]) -> Vec<SampledPorts> {
+    pub(super) fn build_sampling(
+        &self,
+        graph: &Graph,
+        ports: &Ports,
+        sampler_seqs: &[Option<usize>],
+    ) -> Vec<SampledPorts> {
         let Some(logits) = ports.logits.map(|port| graph.tensor(port)) else { return Vec::new() };
-        self.samplers.values().for_each(|sampler| sampler.begin_graph());
+        for sampler in self.samplers.values() {
+            sampler.begin_graph();
+        }
         let output = |tensor: Option<Tensor<'_>>, ty: Type| {
             tensor.map(|it| {
                 if it.ty() == ty { it.output() } else { graph.fail(format!("a sampler gave {it:?} for {ty} values")) }
             })
         };
-        let sample = |(row, sequence): (usize, &Option<usize>)| {
+        let sample = |(row, seq_id): (usize, &Option<usize>)| {
             let [_, stride, all, _] = logits.strides();
             let own =
                 || logits.view([logits.dim(0), 1, 1, 1], [stride, all, all], row * stride).reshape([logits.dim(0)]);
-            let made = sequence.map(|sequence| self.samplers[&sequence].build(own()));
+            let made = seq_id.map(|seq_id| self.samplers[&seq_id].build(own()));
             Sampled {
                 token: output(made.and_then(|it| it.token), Type::I32),
                 logits: output(made.and_then(|it| it.logits), Type::F32),
@@ -103,13 +117,15 @@ impl Context {
                 candidates: output(made.and_then(|it| it.candidates), Type::I32),
             }
         };
-        sampled_by.iter().enumerate().map(sample).collect()
+        sampler_seqs.iter().enumerate().map(sample).collect()
     }
 
-    pub(super) fn feed_samplers(&self, sampled_by: &[Option<usize>]) {
-        let built = self.loaded.as_ref().is_some_and(|loaded| !loaded.sampled.is_empty());
-        for sequence in distinct(sampled_by.iter().flatten().filter(|_| built)) {
-            self.samplers[sequence].fill_inputs();
+    pub(super) fn fill_sampler_inputs(&self, sampler_seqs: &[Option<usize>]) {
+        if self.loaded.as_ref().is_none_or(|loaded| loaded.sampled.is_empty()) {
+            return;
+        }
+        for seq_id in distinct(sampler_seqs.iter().flatten()) {
+            self.samplers[seq_id].fill_inputs();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How long a context has spent on prompts and on single tokens.
+//! How long a context has spent on prefill (prompts) and on decode (single tokens).
 
 use std::sync::atomic::Ordering;
 
@@ -17,17 +17,22 @@ pub struct Timings {
     pub generation: i64,
     pub n_prompt: usize,
     pub n_generated: usize,
-    /// Runs that needed no new graph.
+    /// Ubatches that reused the graph before.
     pub n_reused: usize,
-    /// Graphs whose memory had to be planned anew: of the size of the one before, and of another.
+    /// Graphs for which the compute buffers were reallocated: of the size of the one before, and of another.
     pub n_reallocations: [i32; 2],
+}
+
+/// The batches that nobody has waited for yet.
+struct PendingWork {
+    since: i64,
+    n_tokens: usize,
 }
 
 pub(super) struct Stopwatch {
     pub timings: Timings,
     timed: bool,
-    /// When the work that nobody has waited for began, and its entries.
-    pending: Option<(i64, usize)>,
+    pending: Option<PendingWork>,
     has_run: bool,
 }
 
@@ -37,12 +42,13 @@ impl Stopwatch {
     }
 
     pub fn start(&mut self, n_tokens: usize) {
-        self.pending.get_or_insert_with(|| (time_us(), 0)).1 += n_tokens;
+        self.pending.get_or_insert_with(|| PendingWork { since: time_us(), n_tokens: 0 }).n_tokens += n_tokens;
     }
 
     pub fn stop(&mut self) {
-        let Some((since, n_tokens)) = self.pending.take() else { return };
-        let (now, timings) = (time_us(), &mut self.timings);
+        let Some(PendingWork { since, n_tokens }) = self.pending.take() else { return };
+        let now = time_us();
+        let timings = &mut self.timings;
         let (time, count) = match n_tokens {
             1 => (&mut timings.generation, &mut timings.n_generated),
             _ => (&mut timings.prompt, &mut timings.n_prompt),

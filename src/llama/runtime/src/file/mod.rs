@@ -64,7 +64,8 @@ impl ModelFile {
     pub fn open_splits(paths: &[&Path]) -> Result<Self> {
         let (first, others) = paths.split_first().context("the list of files is empty")?;
         let first = Self::open_first(first)?;
-        let (count, given) = (first.split_count(), paths.len());
+        let count = first.split_count();
+        let given = paths.len();
         ensure!(count == given, "the model has {count} files, not {given}");
         first.with_splits(others.iter().map(PathBuf::from))
     }
@@ -111,7 +112,8 @@ impl ModelFile {
 
     fn with_splits(mut self, paths: impl Iterator<Item = PathBuf>) -> Result<Self> {
         for path in paths {
-            let ((shard, header), index) = (Shard::open(&path)?, self.shards.len());
+            let (shard, header) = Shard::open(&path)?;
+            let index = self.shards.len();
             let in_order = split_number(&header, "split.no") == Some(index);
             ensure!(in_order, "{} is not part {} of the model", path.display(), index + 1);
             self.add(shard, &header).with_context(|| path.display().to_string())?;
@@ -121,8 +123,11 @@ impl ModelFile {
 
     fn complete(self) -> Result<Self> {
         let found = self.tensors.len();
-        let promised = split_number(&self.header, "split.tensors.count").filter(|_| self.shards.len() > 1);
-        ensure!(promised.is_none_or(|it| it == found), "the files hold {found} tensors, not {}", promised.unwrap_or(0));
+        if self.shards.len() > 1
+            && let Some(promised) = split_number(&self.header, "split.tensors.count")
+        {
+            ensure!(promised == found, "the files hold {found} tensors, not {promised}");
+        }
         Ok(self)
     }
 

@@ -1,281 +1,378 @@
-//! What a context remembers of its sequences.
+//! A context's memory of its sequences: llama.cpp's `llama_memory_i`.
+//!
+//! It is composed of [parts](MemoryPart): [KV caches](kv_cache), a [recurrent state](recurrent_state) and
+//! [compressed KV](compressed_kv). [`Memory`] applies each operation to all that the model has.
 
-mod cache;
-mod cells;
-mod plane;
-mod recovery;
-mod shift;
-mod spans;
-mod stale;
+mod compressed_kv;
+mod kv_cache;
+mod kv_tensor;
+mod part;
+mod recurrent_state;
+mod stale_nan;
 mod state;
-mod states;
-mod stream;
-mod summaries;
+mod state_io;
+mod tail;
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
-use cache::Cache;
-use cells::Cells;
-pub use cells::Positions;
-use ggml_client::{BufferType, Storage, Stored, Type};
+use compressed_kv::CompressedKv;
+use ggml_client::{Backing, BufferType, Storage, Stored, Type};
+pub(crate) use kv_cache::PADDING;
+use kv_cache::{KShift, KvCache, KvLocation};
 use llama_models::{
-    BatchToken, Columns, CompressedKvLayerId, CompressedKvView, History, KvLayerId, KvView, MemoryView, SeqGroup, Site,
-    Span, StateSlot, Ubatch,
+    BatchToken, Columns, CompressedKvLayerId, CompressedKvView, History, KvLayerId, KvView, MemoryView, SeqGroup,
+    SeqSet, Site, Span, StateSlot, Ubatch,
 };
-use recovery::Recovery;
-pub(crate) use spans::PADDING;
-use spans::SpanRules;
-use stale::Stale;
-use states::States;
-pub(crate) use stream::{Reader, Sink, Snapshot, Writer};
-use summaries::Summaries;
+pub use part::Positions;
+use part::{ALL_POSITIONS, MemoryPart};
+use recurrent_state::RecurrentState;
+use stale_nan::StaleNan;
+pub(crate) use state_io::{Reader, Sink, Snapshot, StateScope, Writer};
 
 use crate::model::Body;
 use crate::storage::storages;
 
-const EVERYWHERE: Positions = 0..i64::MAX;
-
 pub(crate) struct MemoryParams {
-    /// Whether it is for the network that predicts further tokens.
-    pub predicts: bool,
-    /// How many tokens a recurrent state can be taken back by.
-    pub rollback: usize,
-    /// The cells of one stream, and of one in the cache for layers with a window.
-    pub capacity: usize,
-    pub window_capacity: usize,
+    /// Whether it is for the model's MTP (NextN) layers.
+    pub is_mtp: bool,
+    /// How many tokens a recurrent state can be rolled back by.
+    pub n_rs_seq: usize,
+    /// The cells of one stream of the KV cache, and of one stream of the SWA layers' cache.
+    pub kv_size: usize,
+    pub kv_size_swa: usize,
     pub n_streams: usize,
-    pub n_sequences: usize,
-    pub key_type: Type,
-    pub value_type: Type,
-    /// Whether values are laid out for attention by separate products.
-    pub transposed: bool,
-    /// Whether attention can take a list of rows.
-    pub listable: bool,
-    pub rotate: bool,
-    /// Whether a layer's cache lies on its device, and not on the host.
-    pub offload: bool,
+    pub n_seq_max: usize,
+    pub type_k: Type,
+    pub type_v: Type,
+    /// Whether V is transposed, as attention by `mul_mat` wants it.
+    pub v_trans: bool,
+    /// Whether attention can take a list of cells.
+    pub can_list_cells: bool,
+    /// Whether quantized K and V are rotated by a Hadamard matrix.
+    pub rotates_quantized: bool,
+    /// Whether a layer's tensors are on its device, and not on the host.
+    pub offload_kqv: bool,
     pub no_alloc: bool,
     /// Whether the context has an abort callback from the start.
-    pub abortable: bool,
+    pub is_abortable: bool,
+}
+
+impl MemoryParams {
+    fn buffer_type(&self, body: &Body, layer: usize) -> BufferType {
+        if self.offload_kqv { body.devices.device_of(Site::Layer(layer)).buffer_type() } else { BufferType::cpu() }
+    }
+
+    fn backing(&self) -> fn(BufferType) -> Backing {
+        if self.no_alloc { Backing::NoAlloc } else { Backing::Zeroed }
+    }
 }
 
 pub struct Memory {
-    /// One for the layers that see everything. If the model has them, one follows for indexers, and one for layers
-    /// with a window.
-    caches: Vec<Cache>,
-    /// For each of the definition's slots, its cache and its layer there.
-    slots: Vec<(usize, usize)>,
-    /// `None` if the model has neither recurrent layers nor summaries.
-    states: Option<States>,
-    summaries: Option<Summaries>,
-    recovery: Recovery,
-    stale: Stale,
-    span_rules: SpanRules,
-    /// Whether a caller has had the tensors, and so may have written to any part of them.
-    exposed: bool,
-    /// Whether saved states name each cell's token.
-    saves_tokens: bool,
-    unified: bool,
+    /// One for the layers with full attention. If the model has them, one follows for indexers, and one for SWA layers.
+    kv_caches: Vec<KvCache>,
+    /// By [`KvLayerId`].
+    kv_locations: Vec<KvLocation>,
+    recurrent_state: Option<RecurrentState>,
+    compressed_kv: Option<CompressedKv>,
+    stale_nan: StaleNan,
+    /// Sequence ids are below this.
+    n_seqs: usize,
     /// Whether a token has a height and width as well as a position.
-    spatial: bool,
+    is_mrope: bool,
+}
+
+/// A K-shift of one of the KV caches.
+pub(crate) struct PendingShift {
+    pub cache: usize,
+    pub k_shift: KShift,
 }
 
 impl Memory {
     /// `None` if the model keeps nothing between batches.
-    pub(crate) fn new(body: &Body, n_layers: usize, params: &MemoryParams) -> Result<Option<Self>> {
-        let network = body.network(params.predicts);
-        let (wanted, traits) = (&network.kv_layers, &network.traits);
-        if wanted.is_empty() && network.recurrent_layers.is_empty() {
+    pub(crate) fn new(body: &Body, n_layer: usize, params: &MemoryParams) -> Result<Option<Self>> {
+        let network = body.network(params.is_mtp);
+        if network.kv_layers.is_empty() && network.recurrent_layers.is_empty() {
             return Ok(None);
         }
-        let home = |layer| match params.offload {
-            true => body.devices.home(Site::Layer(layer)).buffer_type(),
-            false => BufferType::cpu(),
+        let compressed_kv = CompressedKv::new(body, params)?;
+        let recurrent_state = RecurrentState::new(body, n_layer, params)?;
+        // Compressed KV is addressed by sequence, so the KV cache beside it cannot be unified.
+        let n_streams = if compressed_kv.is_some() { params.n_seq_max } else { params.n_streams };
+        let (kv_caches, kv_locations) = kv_cache::for_layers(body, n_streams, params)?;
+        let mut memory = Self {
+            kv_caches,
+            kv_locations,
+            recurrent_state,
+            compressed_kv,
+            stale_nan: StaleNan::default(),
+            n_seqs: params.n_seq_max,
+            is_mrope: network.traits.n_positions() > 1,
         };
-        let recurrent: Vec<_> = network.recurrent_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let summarized: Vec<_> = network.compressed_kv_layers.iter().map(|layer| (layer, home(layer.layer))).collect();
-        let summaries = (!traits.memory.compressions.is_empty())
-            .then(|| Summaries::new(&traits.memory.compressions, &summarized, params))
-            .transpose()?;
-        let states = (!recurrent.is_empty() || summaries.is_some())
-            .then(|| States::new(&recurrent, n_layers, params))
-            .transpose()?;
-        let mut kinds = match traits.memory.swa {
-            _ if wanted.is_empty() => Vec::new(),
-            Some(_) if !traits.memory.all_layers_swa => {
-                vec![(params.capacity, None), (params.window_capacity, traits.memory.swa)]
-            }
-            window => vec![(params.capacity, window)],
-        };
-        if wanted.iter().any(|layer| layer.is_indexer) {
-            kinds.insert(1, kinds[0]);
+        if !memory.is_recurrent() {
+            memory.n_seqs = memory.kv_caches[0].cells.n_seqs();
         }
-        let mut members = vec![Vec::new(); kinds.len()];
-        let mut slots = Vec::new();
-        for layer in wanted {
-            let cache = if layer.is_swa { kinds.len() - 1 } else { usize::from(layer.is_indexer) };
-            slots.push((cache, members[cache].len()));
-            members[cache].push((layer, home(layer.layer)));
-        }
-        // Summaries are found by sequence, so each has a stream of its own.
-        let n_streams = if summaries.is_some() { params.n_sequences } else { params.n_streams };
-        let caches = members
-            .iter()
-            .zip(kinds)
-            .map(|(layers, (capacity, window))| Cache::new(Cells::new(capacity, n_streams, window), layers, params));
-        let spatial = traits.n_positions() > 1;
-        Ok(Some(Self {
-            caches: caches.collect::<Result<_>>()?,
-            slots,
-            states,
-            summaries,
-            recovery: Recovery::default(),
-            stale: Stale::default(),
-            span_rules: SpanRules {
-                listable: params.listable,
-                sequences_apart: traits.memory.separate_seqs,
-                gathers_window: traits.memory.gathers_swa_keys,
-            },
-            exposed: false,
-            saves_tokens: spatial || traits.memory.reads_past_tokens,
-            unified: wanted.is_empty() || n_streams == 1,
-            spatial,
-        }))
+        Ok(Some(memory))
     }
 
-    /// For a change that may free cells.
-    fn cells_mut(&mut self) -> impl Iterator<Item = &mut Cells> {
-        self.stale.note_freed();
-        self.caches.iter_mut().map(|cache| &mut cache.cells)
+    /// The parts that have one state for each sequence, and no cell for each token.
+    fn recurrent_parts(&self) -> impl Iterator<Item = &dyn MemoryPart> {
+        let recurrent_state = self.recurrent_state.iter().map(|part| part as &dyn MemoryPart);
+        recurrent_state.chain(self.compressed_kv.iter().map(|part| part as &dyn MemoryPart))
     }
 
-    pub(crate) fn n_sequences(&self) -> usize {
-        self.states.as_ref().map_or_else(|| self.caches[0].cells.n_sequences(), |states| states.ends.len())
+    fn kv_parts(&self) -> impl Iterator<Item = &dyn MemoryPart> {
+        self.kv_caches.iter().map(|part| part as &dyn MemoryPart)
     }
 
+    fn parts(&self) -> impl Iterator<Item = &dyn MemoryPart> {
+        self.recurrent_parts().chain(self.kv_parts())
+    }
+
+    fn parts_mut(&mut self) -> impl Iterator<Item = &mut dyn MemoryPart> {
+        let recurrent_state = self.recurrent_state.iter_mut().map(|part| part as &mut dyn MemoryPart);
+        let compressed_kv = self.compressed_kv.iter_mut().map(|part| part as &mut dyn MemoryPart);
+        recurrent_state.chain(compressed_kv).chain(self.kv_caches.iter_mut().map(|part| part as &mut dyn MemoryPart))
+    }
+
+    pub(crate) fn n_seqs(&self) -> usize {
+        self.n_seqs
+    }
+
+    /// Whether a token can be in several sequences.
+    pub(crate) fn is_unified(&self) -> bool {
+        self.kv_caches.iter().all(|cache| cache.cells.n_streams() == 1)
+    }
+
+    /// Whether a graph updates a state of each sequence, so that a ubatch must not branch.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.recurrent_parts().next().is_some()
+    }
+}
+
+/// One sequence, or all that are below `n_seqs`.
+fn selected_seqs(seq_id: Option<usize>, n_seqs: usize) -> Range<usize> {
+    seq_id.map_or(0..n_seqs, |seq_id| seq_id..seq_id + 1)
+}
+
+/// Editing sequences.
+impl Memory {
     /// Checks a caller's sequence id.
     pub fn sequence(&self, id: i32) -> Result<usize> {
-        usize::try_from(id)
-            .ok()
-            .filter(|&id| id < self.n_sequences())
-            .with_context(|| format!("there is no sequence {id}"))
+        usize::try_from(id).ok().filter(|&id| id < self.n_seqs).with_context(|| format!("there is no sequence {id}"))
     }
 
     /// The positions of a sequence that every layer has. A recurrent layer has only the last.
-    pub fn positions(&self, sequence: usize) -> Option<RangeInclusive<i32>> {
-        let cached = self.caches.last().map(|cache| cache.cells.positions(sequence));
-        let Some(states) = &self.states else { return cached? };
-        let end = states.ends[sequence]?;
-        cached.map_or(Some(end..=end), |held| held.map(|held| end.max(*held.start())..=end.min(*held.end())))
+    pub fn positions(&self, seq_id: usize) -> Option<RangeInclusive<i32>> {
+        // The last KV cache is the SWA layers', if there is one, which has the fewest tokens.
+        let mut ranges = self.recurrent_parts().chain(self.kv_parts().last()).map(|part| part.seq_pos_range(seq_id));
+        let mut common = ranges.next()??;
+        for range in ranges {
+            let range = range?;
+            common = *common.start().max(range.start())..=*common.end().min(range.end());
+        }
+        Some(common)
     }
 
-    /// Forgets everything. With `data`, the tensors are zeroed too, which gives host pages back.
+    /// Fails if the sequence's recurrent state is lost, or any of its keys.
+    pub(crate) fn check_intact(&self, seq_id: usize) -> Result<()> {
+        self.parts().try_for_each(|part| part.check_intact(seq_id))
+    }
+
+    /// Removes all sequences. With `data`, the tensors are zeroed too, which gives host pages back.
     pub fn clear(&mut self, data: bool) {
-        self.cells_mut().for_each(|cells| *cells = cells.emptied());
-        self.states.iter_mut().for_each(|states| states.ends.fill(None));
+        self.stale_nan.note_freed();
+        for part in self.parts_mut() {
+            part.clear();
+        }
         if data {
-            storages(self.tensors()).into_iter().for_each(Storage::clear);
+            for storage in storages(self.tensors()) {
+                storage.clear();
+            }
         }
     }
 
-    /// Removes tokens from one sequence, or from all. If a recurrent state would have to go back too far, it changes
-    /// nothing and returns false.
-    pub fn seq_rm(&mut self, sequence: Option<usize>, positions: &Positions) -> bool {
-        let sequences = sequence.map_or(0..self.n_sequences(), |only| only..only + 1);
-        let in_summaries = |end: i32| self.summaries.is_some() && !positions.is_empty() && positions.end <= end.into();
-        let possible = self.states.iter().all(|states| {
-            sequences.clone().all(|it| states.can_remove(it, positions) && !states.ends[it].is_some_and(in_summaries))
-        });
-        sequences.filter(|_| possible).for_each(|sequence| self.forget(sequence, positions));
-        possible
+    /// Removes tokens from one sequence, or from all. If a recurrent state would have to be rolled back too far, it
+    /// changes nothing and returns false.
+    pub fn seq_rm(&mut self, seq_id: Option<usize>, positions: &Positions) -> bool {
+        let seq_ids = selected_seqs(seq_id, self.n_seqs);
+        if !self.parts().all(|part| seq_ids.clone().all(|seq_id| part.can_seq_rm(seq_id, positions))) {
+            return false;
+        }
+        for seq_id in seq_ids {
+            self.seq_rm_unchecked(seq_id, positions);
+        }
+        true
     }
 
-    fn forget(&mut self, sequence: usize, positions: &Positions) {
-        self.cells_mut().for_each(|cells| cells.remove(sequence, positions));
-        self.states.iter_mut().for_each(|states| states.remove(sequence, positions));
+    fn seq_rm_unchecked(&mut self, seq_id: usize, positions: &Positions) {
+        self.stale_nan.note_freed();
+        for part in self.parts_mut() {
+            part.seq_rm(seq_id, positions);
+        }
     }
 
     /// Removes every other sequence.
-    pub fn seq_keep(&mut self, sequence: usize) {
-        (0..self.n_sequences()).filter(|&other| other != sequence).for_each(|other| self.forget(other, &EVERYWHERE));
+    pub fn seq_keep(&mut self, seq_id: usize) {
+        for other in (0..self.n_seqs).filter(|&other| other != seq_id) {
+            self.seq_rm_unchecked(other, &ALL_POSITIONS);
+        }
     }
 
     /// A recurrent state is copied whole, whatever the positions. If it is lost, so is the copy.
-    pub fn seq_cp(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
-        let positions = if self.summaries.is_some() { &EVERYWHERE } else { positions };
-        let fits = self.caches.iter().all(|cache| cache.can_copy(source, target, positions));
-        ensure!(fits, "sequence {target} has no room for the copy");
-        if source == target {
+    pub fn seq_cp(&mut self, src: usize, dst: usize, positions: &Positions) -> Result<()> {
+        let positions = if self.parts().any(|part| part.requires_whole_copies()) { &ALL_POSITIONS } else { positions };
+        ensure!(
+            self.parts().all(|part| part.can_seq_cp(src, dst, positions)),
+            "sequence {dst} has no room for the copy"
+        );
+        if src == dst {
             return Ok(());
         }
-        self.stale.note_copy(source, target);
-        let outcome = self.copy_tensors(source, target, positions);
-        if let (Err(_), Some(states)) = (&outcome, &mut self.states) {
-            states.lose(target);
+        self.stale_nan.note_copy(src, dst);
+        let copied = self.parts_mut().try_for_each(|part| part.seq_cp(src, dst, positions));
+        if copied.is_err() {
+            for part in self.parts_mut() {
+                part.mark_lost(dst);
+            }
         }
-        outcome.and_then(|()| self.check_intact(target))
+        copied?;
+        self.check_intact(dst)
     }
 
-    fn copy_tensors(&mut self, source: usize, target: usize, positions: &Positions) -> Result<()> {
-        if let Some((summaries, states)) = self.summaries.as_ref().zip(self.states.as_ref()) {
-            summaries.copy(source, target, states.ends[source])?;
-        }
-        self.states.iter_mut().try_for_each(|states| states.copy(source, target))?;
-        self.caches.iter_mut().try_for_each(|cache| cache.copy(source, target, positions))
+    fn check_seq_shift(&self) -> Result<()> {
+        ensure!(!self.is_mrope, "tokens cannot be moved under M-RoPE");
+        self.parts().try_for_each(|part| part.check_seq_shift())
     }
 
-    /// Whether tokens can be moved and still be seen as they would have been.
+    /// Whether a context shift gives the right results. It does not if the SWA cache may have dropped tokens.
     pub fn can_shift(&self) -> bool {
-        !self.spatial
-            && self.summaries.is_none()
-            && self.caches.iter().all(|cache| cache.cells.capacity == self.caches[0].cells.capacity)
+        let has_one_size = self.kv_caches.iter().all(|cache| cache.cells.size == self.kv_caches[0].cells.size);
+        has_one_size && self.check_seq_shift().is_ok()
     }
 
-    /// Gives tokens other positions. Their keys are turned before they are next read.
-    pub fn seq_shift(&mut self, sequence: usize, positions: &Positions, to: impl Fn(i32) -> i32) -> Result<()> {
-        ensure!(!self.spatial, "tokens cannot be moved under M-RoPE");
-        ensure!(self.summaries.is_none(), "tokens cannot be moved once they are in summaries");
-        self.cells_mut().for_each(|cells| cells.move_tokens(sequence, positions, &to));
-        if let Some(states) = self.states.as_mut().filter(|states| states.ends_within(sequence, positions)) {
-            states.ends[sequence] = states.ends[sequence].map(&to).filter(|&end| end >= 0);
+    /// `seq_add` and `seq_div`: gives tokens new positions. A K-shift rotates their keys before they are next read.
+    pub fn seq_shift(&mut self, seq_id: usize, positions: &Positions, new_pos: impl Fn(i32) -> i32) -> Result<()> {
+        self.check_seq_shift()?;
+        self.stale_nan.note_freed();
+        for part in self.parts_mut() {
+            part.seq_shift(seq_id, positions, &new_pos);
         }
         Ok(())
     }
 
-    /// The tensors for a caller to work on: all, or those of the caches that hold any token.
+    pub(crate) fn pending_shifts(&mut self) -> Vec<PendingShift> {
+        let mut pending = Vec::new();
+        for (index, cache) in self.kv_caches.iter_mut().enumerate() {
+            pending.extend(cache.pending_k_shifts().into_iter().map(|k_shift| PendingShift { cache: index, k_shift }));
+        }
+        pending
+    }
+
+    pub(crate) fn kv_cache(&self, index: usize) -> &KvCache {
+        &self.kv_caches[index]
+    }
+
+    pub(crate) fn kv_cache_mut(&mut self, index: usize) -> &mut KvCache {
+        &mut self.kv_caches[index]
+    }
+}
+
+/// The steps of a ubatch, which [`MemoryPart`] describes.
+impl Memory {
+    pub(crate) fn has_room(&self, ubatches: &[Ubatch]) -> bool {
+        self.parts().all(|part| part.has_room(ubatches))
+    }
+
+    /// The recurrent state, if it must be reallocated before it can survive an abort.
+    pub(crate) fn single_buffered_state(&mut self) -> Option<&mut RecurrentState> {
+        self.recurrent_state.as_mut().filter(|state| state.can_add_second_buffers())
+    }
+
+    pub(crate) fn set_abortable(&mut self, is_abortable: bool) {
+        for part in self.parts_mut() {
+            part.set_abortable(is_abortable);
+        }
+    }
+
+    /// Gives a ubatch its cells, and returns each KV cache's attention nodes.
+    pub(crate) fn admit(&mut self, ubatch: &Ubatch) -> Vec<Vec<Span>> {
+        for part in self.parts_mut() {
+            part.admit(ubatch);
+        }
+        self.spans(ubatch)
+    }
+
+    pub(crate) fn needs_backup(&self, ubatch: &Ubatch) -> bool {
+        self.parts().any(|part| part.needs_backup(ubatch))
+    }
+
+    pub(crate) fn back_up(&mut self, ubatch: &Ubatch) -> Result<()> {
+        self.parts_mut().try_for_each(|part| part.back_up(ubatch))
+    }
+
+    pub(crate) fn commit(&mut self, ubatch: &Ubatch) -> Result<()> {
+        self.parts_mut().try_for_each(|part| part.commit(ubatch))
+    }
+
+    /// Takes back the last ubatch, whose graph did not start.
+    pub(crate) fn retract(&mut self, ubatch: &Ubatch) {
+        self.stale_nan.note_freed();
+        for part in self.parts_mut() {
+            part.retract(ubatch);
+        }
+    }
+
+    /// Takes back the last ubatch, whose graph may have run in part. The devices must be idle.
+    pub(crate) fn recover(&mut self, ubatch: &Ubatch) {
+        self.retract(ubatch);
+        for part in self.parts_mut() {
+            part.recover(ubatch);
+        }
+    }
+
+    pub(crate) fn stale_nan(&mut self) -> &mut StaleNan {
+        &mut self.stale_nan
+    }
+
+    /// Zeroes the NaN that removed tokens may have left. The devices must be idle.
+    pub(crate) fn zero_unused(&mut self) -> Result<()> {
+        let suspects = self.stale_nan.suspects();
+        for part in self.parts_mut() {
+            part.zero_unused(suspects)?;
+        }
+        let has_cells = |&seq_id: &usize| self.kv_parts().any(|cache| cache.seq_pos_range(seq_id).is_some());
+        let remaining: SeqSet = suspects.iter().filter(has_cells).collect();
+        self.stale_nan.note_zeroed(remaining);
+        Ok(())
+    }
+}
+
+/// The tensors.
+impl Memory {
+    /// The tensors for a caller to work on: all, or those of the parts that hold any token.
     pub fn expose(&mut self, only_in_use: bool) -> Vec<Stored> {
-        self.exposed = true;
-        if only_in_use { self.tensors_in_use().cloned().collect() } else { self.tensors().cloned().collect() }
+        for part in self.parts_mut() {
+            part.mark_exposed();
+        }
+        let parts = self.kv_parts().chain(self.recurrent_parts()).filter(|part| !only_in_use || !part.is_empty());
+        parts.flat_map(|part| part.tensors()).cloned().collect()
     }
 
     fn tensors(&self) -> impl Iterator<Item = &Stored> {
-        self.cache_tensors().chain(self.state_tensors())
+        self.kv_tensors().chain(self.recurrent_tensors())
     }
 
-    pub(crate) fn cache_tensors(&self) -> impl Iterator<Item = &Stored> {
-        self.caches.iter().flat_map(Cache::planes).map(|plane| &plane.tensor)
+    pub(crate) fn kv_tensors(&self) -> impl Iterator<Item = &Stored> {
+        self.kv_parts().flat_map(|part| part.tensors())
     }
 
-    pub(crate) fn state_tensors(&self) -> impl Iterator<Item = &Stored> {
-        self.states
-            .iter()
-            .flat_map(States::planes)
-            .chain(self.summaries.iter().flat_map(Summaries::planes))
-            .map(|plane| &plane.tensor)
-    }
-
-    fn tensors_in_use(&self) -> impl Iterator<Item = &Stored> {
-        let in_use = |cache: &&Cache| (0..cache.cells.n_streams()).any(|stream| !cache.cells.stream(stream).is_empty());
-        let has_states = self.states.iter().any(|states| states.ends.iter().any(Option::is_some));
-        let planes = self.caches.iter().filter(in_use).flat_map(Cache::planes);
-        planes.map(|plane| &plane.tensor).chain(self.state_tensors().filter(move |_| has_states))
+    pub(crate) fn recurrent_tensors(&self) -> impl Iterator<Item = &Stored> {
+        self.recurrent_parts().flat_map(|part| part.tensors())
     }
 
     pub(crate) fn storages(&self) -> Vec<&Storage> {
-        let rotations =
-            self.caches.iter().flat_map(|cache| &cache.layers).flat_map(|layer| layer.rotations.iter().flatten());
-        storages(self.tensors().chain(rotations))
+        storages(self.tensors().chain(self.kv_caches.iter().flat_map(KvCache::rotations)))
     }
 
     /// Waits until all that was written or copied to the tensors has arrived, and fails if a device has lost any of it.
@@ -287,82 +384,59 @@ impl Memory {
     pub fn status(&self) -> Result<()> {
         Ok(self.storages().into_iter().try_for_each(Storage::status)?)
     }
+}
 
-    /// Whether an entry can be in several sequences.
-    pub(crate) fn is_unified(&self) -> bool {
-        self.unified
+/// What a graph is built from.
+impl Memory {
+    /// Each KV cache's attention nodes, for queries that see what it holds now.
+    pub(crate) fn spans(&self, ubatch: &Ubatch) -> Vec<Vec<Span>> {
+        self.kv_caches.iter().map(|cache| cache.cells.spans(ubatch, cache.span_rules)).collect()
     }
 
-    pub(crate) fn is_recurrent(&self) -> bool {
-        self.states.is_some()
+    /// The attention nodes of one sequence that sees a full stream.
+    pub(crate) fn worst_case_spans(&self, queries: SeqGroup, columns: Columns) -> Vec<Vec<Span>> {
+        let span = |cache: &KvCache| vec![cache.cells.worst_case_span(queries, columns, cache.span_rules)];
+        self.kv_caches.iter().map(span).collect()
     }
 
-    pub(crate) fn has_room(&self, batches: &[Ubatch]) -> bool {
-        let mut entries = batches.iter().flat_map(|batch| &batch.tokens);
-        self.summaries.iter().all(|summaries| entries.all(|entry| (entry.positions[0] as usize) < summaries.capacity))
-            && self.caches.iter().all(|cache| cache.has_room(batches))
+    pub(crate) fn kv_layer(&self, id: KvLayerId) -> KvView<'_> {
+        let location = self.kv_locations[id.0];
+        self.kv_caches[location.cache].view(location)
     }
 
-    /// Gives a micro-batch its cells, and returns each cache's attention nodes.
-    pub(crate) fn admit(&mut self, batch: &Ubatch) -> Vec<Vec<Span>> {
-        self.caches.iter_mut().for_each(|cache| cache.admit(batch));
-        self.states.iter().filter(|_| self.exposed).for_each(|states| states.renew_start(batch));
-        self.spans(batch)
+    /// The last SWA layer, or the last layer with full attention.
+    pub(crate) fn last_kv_layer(&self, is_swa: bool) -> Option<KvLayerId> {
+        let matches = |location: &KvLocation| self.kv_caches[location.cache].cells.swa.is_some() == is_swa;
+        self.kv_locations.iter().rposition(matches).map(KvLayerId)
     }
 
-    /// Each cache's attention nodes, for queries that see what it holds now.
-    pub(crate) fn spans(&self, batch: &Ubatch) -> Vec<Vec<Span>> {
-        self.caches.iter().map(|cache| cache.cells.spans(batch, self.span_rules)).collect()
+    pub(crate) fn recurrent_state(&self, slot: StateSlot) -> Option<&Stored> {
+        self.recurrent_state.as_ref()?.view(slot)
     }
 
-    /// The attention nodes of one slice that sees a full stream.
-    pub(crate) fn widest_spans(&self, queries: SeqGroup, columns: Columns) -> Vec<Vec<Span>> {
-        self.caches.iter().map(|cache| vec![cache.cells.widest_span(queries, columns, self.span_rules)]).collect()
-    }
-
-    pub(crate) fn state(&self, slot: StateSlot) -> Option<&Stored> {
-        self.states.as_ref()?.layers[slot.index][slot.part as usize].as_ref().map(|plane| &plane.tensor)
-    }
-
-    pub(crate) fn summary(&self, slot: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
-        self.summaries.as_ref().map(|summaries| summaries.view(slot))
-    }
-
-    /// The slot of the last layer that has a window, or of the last that has none.
-    pub(crate) fn last_slot(&self, windowed: bool) -> Option<KvLayerId> {
-        self.slots.iter().rposition(|&(cache, _)| self.caches[cache].cells.window.is_some() == windowed).map(KvLayerId)
-    }
-
-    pub(crate) fn view(&self, slot: KvLayerId) -> KvView<'_> {
-        let (cache, layer) = self.slots[slot.0];
-        let (layer, transposed) = (&self.caches[cache].layers[layer], self.caches[cache].transposed);
-        let (values, [key_rotation, value_rotation]) =
-            (layer.values.as_ref().map(|plane| &plane.tensor), layer.rotations.each_ref().map(Option::as_ref));
-        KvView { cache, keys: &layer.keys.tensor, values, transposed, key_rotation, value_rotation }
+    pub(crate) fn compressed_kv(&self, id: CompressedKvLayerId) -> Option<CompressedKvView<'_>> {
+        Some(self.compressed_kv.as_ref()?.view(id))
     }
 }
 
 impl MemoryView for Memory {
     fn cells(&self, cache: usize) -> &[usize] {
-        &self.caches[cache].taken
+        &self.kv_caches[cache].slot
     }
 
-    fn history(&self, cache: usize, sequence: usize) -> History<'_> {
-        self.caches[cache].cells.history(sequence)
+    fn history(&self, cache: usize, seq_id: usize) -> History<'_> {
+        self.kv_caches[cache].cells.history(seq_id)
     }
 
-    fn token_before(&self, entry: &BatchToken, distance: usize) -> Option<Option<i32>> {
-        let cells = &self.caches.last()?.cells;
-        let history = cells.history(entry.seq_id());
-        let cell = *history.cells.get(history.rank(entry.position()).checked_sub(distance)?)?;
-        Some(cells.stream(cells.stream_of(entry.seq_id()))[cell as usize].token)
+    fn token_before(&self, token: &BatchToken, distance: usize) -> Option<Option<i32>> {
+        Some(self.kv_caches.last()?.cells.cell_before(token, distance)?.token)
     }
 
-    fn state_row(&self, sequence: usize) -> usize {
-        self.states.as_ref().map_or(0, |states| states.row(sequence))
+    fn state_row(&self, seq_id: usize) -> usize {
+        self.recurrent_state.as_ref().map_or(0, |state| state.read_row(seq_id))
     }
 
-    fn next_state_row(&self, sequence: usize) -> usize {
-        self.states.as_ref().map_or(0, |states| states.next_row(sequence))
+    fn next_state_row(&self, seq_id: usize) -> usize {
+        self.recurrent_state.as_ref().map_or(0, |state| state.write_row(seq_id))
     }
 }

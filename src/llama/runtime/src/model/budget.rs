@@ -1,6 +1,7 @@
 //! How much host memory may go to copies of weights that could be read from the mapped file instead.
 //!
-//! The system can drop a mapped page and read it again. It cannot drop a copy, so too many copies get the process killed.
+//! The system can drop a mapped page and read it again. It cannot drop a copy, so too many copies get the process
+//! killed.
 
 use llama_models::{Definition, Hparams};
 
@@ -37,17 +38,17 @@ impl Budget {
 }
 
 /// A rough size of a context's F16 KV cache, recurrent state and compute buffer.
-pub(super) fn typical_context_bytes(definition: &Definition, dims: &Hparams) -> usize {
+pub(super) fn typical_context_bytes(definition: &Definition, hparams: &Hparams) -> usize {
     let mut bytes = 0.0;
     for cache in &definition.kv_layers {
         let per_token = cache.n_head_kv as f64 * (cache.head_dim_k as f64 + cache.head_dim_v.unwrap_or(0) as f64);
-        bytes += 2.0 * per_token * dims.n_ctx_train.min(TYPICAL_N_CTX) as f64;
+        bytes += 2.0 * per_token * hparams.n_ctx_train.min(TYPICAL_N_CTX) as f64;
     }
     for state in &definition.recurrent_layers {
         bytes += state.widths.iter().map(|&width| 4.0 * width as f64).sum::<f64>();
     }
-    let n_ff = dims.n_ff.iter().copied().max().unwrap_or(0);
-    let activations_per_token = 4.0 * (dims.n_embd as f64 + n_ff as f64) + dims.n_vocab as f64;
+    let n_ff = hparams.n_ff.iter().copied().max().unwrap_or(0);
+    let activations_per_token = 4.0 * (hparams.n_embd as f64 + n_ff as f64) + hparams.n_vocab as f64;
     bytes += 4.0 * activations_per_token * TYPICAL_N_UBATCH as f64;
     bytes as usize
 }

@@ -11,9 +11,10 @@ use super::Model;
 use crate::replace_file;
 use crate::storage::zeroed;
 
-const PIECE_BYTES: usize = 8 << 20;
+const CHUNK_BYTES: usize = 8 << 20;
 
-/// Whether reading it gives the bytes that the file has. llama.cpp's repacked weights cannot be read back, but ours can.
+/// Whether reading it gives the bytes that the file has. llama.cpp's repacked weights cannot be read back, but ours
+/// can.
 fn is_readable(weight: &Stored) -> bool {
     let buffer_type = weight.storage().buffer_type();
     let can_read = |device: Device| device.buffer_type() == buffer_type || device.repack_row_chunk().is_some();
@@ -42,45 +43,47 @@ impl Model {
         }
         let loaded: HashMap<_, _> =
             self.weights().into_iter().map(|weight| (weight.name().to_string(), weight)).collect();
-        let mut staging = zeroed(PIECE_BYTES)?;
+        let mut staging = zeroed(CHUNK_BYTES)?;
         replace_file(path, |out| {
             let mut writer = Writer::new(out, &header)?;
             for (spec, info) in specs.iter().zip(header.tensors()) {
-                for offset in (0..info.n_bytes.max(1)).step_by(PIECE_BYTES) {
-                    let piece = &mut staging[..PIECE_BYTES.min(info.n_bytes - offset)];
-                    self.read(&spec.name, loaded.get(&spec.name).copied(), offset, piece)?;
-                    writer.write_part(piece)?;
+                for offset in (0..info.n_bytes.max(1)).step_by(CHUNK_BYTES) {
+                    let chunk = &mut staging[..CHUNK_BYTES.min(info.n_bytes - offset)];
+                    self.read(&spec.name, loaded.get(&spec.name).copied(), offset, chunk)?;
+                    writer.write_part(chunk)?;
                 }
             }
             Ok(writer.finish().map(drop)?)
         })
     }
 
-    fn token_table(&self) -> Result<(&str, &Stored)> {
-        let (body, table) = (self.body()?, self.traits.token_embd.context("the model has no token embeddings")?);
+    fn token_embd(&self) -> Result<(&str, &Stored)> {
+        let body = self.body()?;
+        let table = self.traits.token_embd.context("the model has no token embeddings")?;
         Ok((&body.definition.weights[table.0].tensor.name, &body.weights[table.0]))
     }
 
     /// The width of a token's embedding, and the number of tokens.
     pub fn token_embd_shape(&self) -> Result<[usize; 2]> {
-        self.token_table().map(|(_, table)| [table.shape()[0], table.shape()[1]])
+        self.token_embd().map(|(_, table)| [table.shape()[0], table.shape()[1]])
     }
 
     /// Writes a token's row of the embedding table.
     pub fn token_embedding(&self, token: i32, out: &mut [f32]) -> Result<()> {
-        let (name, table) = self.token_table()?;
-        let (ty, [width, n_tokens, ..]) = (table.ty(), table.shape());
-        ensure!(usize::try_from(token).is_ok_and(|it| it < n_tokens), "there is no token {token}");
-        assert_eq!(out.len(), width);
-        let offset = token as usize * ty.row_bytes(width);
+        let (name, table) = self.token_embd()?;
+        let ty = table.ty();
+        let [n_embd, n_vocab, ..] = table.shape();
+        ensure!(usize::try_from(token).is_ok_and(|it| it < n_vocab), "there is no token {token}");
+        assert_eq!(out.len(), n_embd);
+        let offset = token as usize * ty.row_bytes(n_embd);
         if ty == Type::F32 {
             return self.read(name, Some(table), offset, bytemuck::cast_slice_mut(out));
         }
-        let mut row = zeroed(ty.row_bytes(width))?;
+        let mut row = zeroed(ty.row_bytes(n_embd))?;
         self.read(name, Some(table), offset, &mut row)?;
         let decode = sys::ggml_get_type_traits(ty).to_float.with_context(|| format!("{ty} cannot be decoded"))?;
-        // SAFETY: both hold one row.
-        unsafe { decode(row.as_ptr().cast(), out.as_mut_ptr(), width as i64) };
+        // SAFETY: `row` is one encoded row, and `out` was checked to have room for its values.
+        unsafe { decode(row.as_ptr().cast(), out.as_mut_ptr(), n_embd as i64) };
         Ok(())
     }
 }

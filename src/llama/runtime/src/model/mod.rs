@@ -1,11 +1,11 @@
-//! A model: its settings, its network, and its weights in their places.
+//! A model: its hparams, its network, and its weights on their devices.
 
 mod budget;
 mod devices;
 mod export;
+mod load_weights;
 mod placement;
 mod slicing;
-mod transfer;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -16,12 +16,12 @@ pub(crate) use devices::Devices;
 pub use devices::{DeviceParams, SplitMode};
 use ggml_client::{BufferType, Storage, Stored, TensorSpec, time_us};
 use llama_models::{Architecture, Definition, Hparams, Keys, Source, Traits};
-use transfer::Allocation;
+use load_weights::Allocation;
 
 use crate::ModelFile;
 use crate::storage::{log_size, mebibytes, storages, zeroed};
 
-/// Whether weights are used where they lie in the file's pages.
+/// Whether weights are used from the file's mmap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mapping {
     /// If the file and every device allow it.
@@ -37,13 +37,13 @@ pub struct LoadParams {
     /// A regular expression over tensor names, and where those that match go. The first that matches counts.
     pub overrides: Vec<(String, BufferType)>,
     pub mapping: Mapping,
-    /// Keeps the weights in host memory from being paged out.
+    /// mlock: keeps the weights in host memory from being paged out.
     pub lock: bool,
     /// Tables that the architecture marks are left on disk from this size on.
     pub lazy_from: usize,
     pub vocab_only: bool,
     pub check_tensors: bool,
-    /// Whether to load the blocks that predict further tokens.
+    /// Whether to load the MTP (NextN) layers.
     pub with_mtp: bool,
     /// Works out where everything would go, and allocates nothing.
     pub no_alloc: bool,
@@ -69,7 +69,7 @@ pub struct Model {
     pub architecture_name: String,
     pub hparams: Hparams,
     pub traits: Traits,
-    /// Whether contexts rotate what they put in a quantized cache.
+    /// Whether contexts rotate K and V by a Hadamard matrix before they go in a quantized KV cache.
     pub rotates_cache: AtomicBool,
     /// When the load began, and how long it took.
     pub(crate) load_times_us: [i64; 2],
@@ -93,9 +93,12 @@ fn is_out_of_host_memory(error: &anyhow::Error, devices: &Devices) -> bool {
 }
 
 impl Body {
-    /// The network that a context runs, which may be the one that predicts further tokens.
-    pub fn network(&self, predicts: bool) -> &Definition {
-        self.definition.mtp.as_deref().filter(|_| predicts).unwrap_or(&self.definition)
+    /// The network that a context runs: the main one, or the MTP layers.
+    pub fn network(&self, is_mtp: bool) -> &Definition {
+        match &self.definition.mtp {
+            Some(mtp) if is_mtp => mtp,
+            _ => &self.definition,
+        }
     }
 }
 
@@ -133,8 +136,8 @@ impl Model {
             Architecture::from_name(name).with_context(|| format!("the architecture '{name}' is unknown"))?;
 
         let synthetic = self.file.shards.is_empty();
-        let listed = self.file.header.tensors().iter().filter(|_| synthetic);
-        let specs = listed.map(|info| TensorSpec::new(info.name.to_string(), info.ty, info.ne));
+        let listed = if synthetic { self.file.header.tensors() } else { &[] };
+        let specs = listed.iter().map(|info| TensorSpec::new(info.name.to_string(), info.ty, info.ne));
         let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
         let keys = Keys { header: &self.file.header, architecture: &self.architecture_name };
@@ -144,10 +147,13 @@ impl Model {
 
         let devices = Devices::choose(params, &definition, self.hparams.n_layer_all())?;
         let weights = self.allocate(&definition, &devices, params)?.load(progress)?;
-        let filled = definition.weights.iter().zip(&weights).filter(|_| !synthetic && !params.no_alloc);
-        filled
-            .filter_map(|(spec, table)| spec.bound.map(|bound| check_indices(table, bound)))
-            .collect::<Result<()>>()?;
+        if !synthetic && !params.no_alloc {
+            for (spec, table) in definition.weights.iter().zip(&weights) {
+                if let Some(bound) = spec.bound {
+                    check_indices(table, bound)?;
+                }
+            }
+        }
         for storage in storages(&weights) {
             storage.synchronize()?;
             log_size(storage.place(), "model", storage.bytes());
@@ -160,14 +166,14 @@ impl Model {
         Ok(())
     }
 
-    /// Gives each weight its memory. If there is none for the copies, the weights stay in the mapped file.
+    /// Allocates the weights. If there is no memory for the copies, the weights stay in the mapped file.
     fn allocate<'a>(
         &'a self,
         definition: &'a Definition,
         devices: &Devices,
         params: &'a LoadParams,
     ) -> Result<Allocation<'a>> {
-        let mapped = transfer::uses_mapping(&self.file, devices, params)?;
+        let mapped = load_weights::uses_mapping(&self.file, devices, params)?;
         let allocate = |budget: &dyn Fn(usize) -> Budget| {
             let placement = placement::choose(definition, &self.hparams, devices, params, mapped, budget)?;
             Allocation::new(&self.file, &definition.weights, placement, params, mapped)
@@ -187,11 +193,11 @@ impl Model {
     }
 
     fn log_summary(&self) {
-        let (Hparams { n_layer: layers, n_embd: width, n_vocab: vocab, n_ctx_train: context, .. }, (parameters, bytes)) =
-            (&self.hparams, self.size());
+        let Hparams { n_layer, n_embd, n_vocab, n_ctx_train, .. } = &self.hparams;
+        let (parameters, bytes) = self.size();
         log::info!(
-            "llama: loaded a {} model: {:.1} M parameters in {:.1} MiB, {layers} layers of width {width}, \
-             {vocab} tokens, trained on {context} positions",
+            "llama: loaded a {} model: {:.1} M parameters in {:.1} MiB, {n_layer} layers of width {n_embd}, \
+             {n_vocab} tokens, trained on {n_ctx_train} positions",
             self.architecture_name,
             parameters as f64 / 1e6,
             mebibytes(bytes),
@@ -206,8 +212,8 @@ impl Model {
         self.body.as_ref().context("only the model's vocabulary was loaded")
     }
 
-    /// The body, provided that its weights have values.
-    pub(crate) fn real_body(&self) -> Result<&Body> {
+    /// The body, unless it was loaded with no_alloc.
+    pub(crate) fn allocated_body(&self) -> Result<&Body> {
         let body = self.body()?;
         ensure!(!body.no_alloc, "the model was loaded with no_alloc, so it has no weights");
         Ok(body)

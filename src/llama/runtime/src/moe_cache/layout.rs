@@ -12,28 +12,28 @@ const MATRICES: [&str; 4] = ["ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps",
 pub struct LayerWeights {
     pub index: usize,
     pub matrices: Vec<Stored>,
-    /// Their biases and factors that lie on the host too.
-    pub companions: Vec<Stored>,
+    /// Their biases and scales that lie on the host too.
+    pub scales_and_biases: Vec<Stored>,
 }
 
-/// Layers of one device whose experts have the same form, and so can take each other's slots.
-pub struct Family {
+/// Layers of one device whose experts have the same types and shapes, and so can take each other's slots.
+pub struct LayerGroup {
     pub device: Device,
     pub layers: Vec<LayerWeights>,
 }
 
-/// A family's claim on the budget.
+/// A layer group's share of the budget.
 #[derive(Clone, Copy)]
-pub struct Claim {
+pub struct BudgetShare {
     /// The device's share of the layers, and the sum of those of all devices that cache any.
     pub share: f64,
     pub all_shares: f64,
-    /// The bytes of the family's experts, and of all that the device caches.
+    /// The bytes of the layer group's experts, and of all that the device caches.
     pub bytes: usize,
     pub device_bytes: usize,
 }
 
-impl Claim {
+impl BudgetShare {
     pub fn of(self, budget: usize) -> usize {
         (budget as f64 * self.share / self.all_shares * self.bytes as f64 / self.device_bytes as f64) as usize
     }
@@ -43,17 +43,17 @@ pub fn expert_bytes(matrices: &Stored) -> usize {
     matrices.bytes() / matrices.shape()[2]
 }
 
-fn form(layer: &LayerWeights) -> Vec<(Type, [usize; 4])> {
+fn types_and_shapes(layer: &LayerWeights) -> Vec<(Type, [usize; 4])> {
     layer.matrices.iter().map(|it| (it.ty(), it.shape())).collect()
 }
 
-impl Family {
+impl LayerGroup {
     /// Those of the first layer.
     pub fn matrices(&self) -> &[Stored] {
         &self.layers[0].matrices
     }
 
-    pub fn n_experts(&self) -> usize {
+    pub fn n_expert(&self) -> usize {
         self.matrices()[0].shape()[2]
     }
 
@@ -70,34 +70,37 @@ impl Family {
         self.matrices().iter().map(bank).collect()
     }
 
-    /// The most slots that fit in `budget` beside the blank ones.
-    pub fn slots_within(&self, budget: usize, n_blanks: usize) -> usize {
+    /// The most slots that fit in `budget` beside the zero slots.
+    pub fn slots_within(&self, budget: usize, n_zero_slots: usize) -> usize {
         let alignment = self.device.buffer_type().alignment();
         let size = |n_slots: usize| -> usize {
-            let padded = |it: &Stored| (expert_bytes(it) * (n_slots + n_blanks + 1)).next_multiple_of(alignment);
+            let padded = |it: &Stored| (expert_bytes(it) * (n_slots + n_zero_slots + 1)).next_multiple_of(alignment);
             self.matrices().iter().map(padded).sum()
         };
-        (1..=self.layers.len() * self.n_experts()).take_while(|&n_slots| size(n_slots) <= budget).count()
+        (1..=self.layers.len() * self.n_expert()).take_while(|&n_slots| size(n_slots) <= budget).count()
     }
 
     /// Whether the device can multiply by such experts.
-    pub fn suits_device(&self) -> ggml_client::Result<bool> {
-        let banks = Storage::new(&self.banks(self.n_experts()), ggml_client::Backing::Nowhere)?;
+    pub fn is_supported(&self) -> ggml_client::Result<bool> {
+        let banks = Storage::new(&self.banks(self.n_expert()), ggml_client::Backing::Nowhere)?;
         let suits = |graph: &Graph, bank: Stored| {
-            let (x, ids) = (graph.input(Type::F32, [bank.shape()[0]]), graph.input(Type::I32, [1]));
-            self.device.supports_with(&[graph.import(&bank).mul_mat_id(x, ids)], &bank, self.device.buffer_type())
+            let x = graph.input(Type::F32, [bank.shape()[0]]);
+            let ids = graph.input(Type::I32, [1]);
+            let node = graph.import(&bank).mul_mat_id(x, ids);
+            // SAFETY: the bank was made in this function, so no other thread has it.
+            unsafe { self.device.supports_with(&[node], &bank, self.device.buffer_type()) }
         };
         Ok(Graph::build(32, |graph| banks.tensors().all(|bank| suits(graph, bank)))?.1)
     }
 }
 
 /// The layers that belong to a device, and have all their experts in host memory.
-pub fn families(body: &Body) -> Vec<Family> {
+pub fn layer_groups(body: &Body) -> Vec<LayerGroup> {
     let named = body.definition.weights.iter().zip(&body.weights);
     let named: std::collections::HashMap<_, _> = named.map(|(spec, it)| (&spec.tensor.name, it)).collect();
     let on_host = |weight: &Stored| weight.storage().buffer_type().is_host();
-    let mut families: Vec<Family> = Vec::new();
-    for index in 0..body.devices.n_blocks() {
+    let mut layer_groups: Vec<LayerGroup> = Vec::new();
+    for index in 0..body.devices.n_layer_all() {
         let find = |kind: &'static str| {
             let named = &named;
             MATRICES
@@ -105,29 +108,34 @@ pub fn families(body: &Body) -> Vec<Family> {
                 .filter_map(move |name| named.get(&format!("blk.{index}.{name}.{kind}")))
                 .map(|&it| it.clone())
         };
-        let companions = find("bias").chain(find("scale")).filter(on_host).collect();
-        let layer = LayerWeights { index, matrices: find("weight").collect(), companions };
-        let device = body.devices.home(Site::Layer(index));
+        let scales_and_biases = find("bias").chain(find("scale")).filter(on_host).collect();
+        let layer = LayerWeights { index, matrices: find("weight").collect(), scales_and_biases };
+        let device = body.devices.device_of(Site::Layer(index));
         if layer.matrices.is_empty() || !layer.matrices.iter().all(on_host) || device == body.devices.cpu {
             continue;
         }
-        match families.iter_mut().find(|it| it.device == device && form(&it.layers[0]) == form(&layer)) {
-            Some(family) => family.layers.push(layer),
-            None => families.push(Family { device, layers: vec![layer] }),
+        match layer_groups
+            .iter_mut()
+            .find(|it| it.device == device && types_and_shapes(&it.layers[0]) == types_and_shapes(&layer))
+        {
+            Some(layer_group) => layer_group.layers.push(layer),
+            None => layer_groups.push(LayerGroup { device, layers: vec![layer] }),
         }
     }
-    families
+    layer_groups
 }
 
-/// Devices divide the budget as they do the layers, and a device's families all cache the same part of their experts.
-pub fn claims(families: &[Family], share_of: impl Fn(Device) -> f64) -> Vec<Claim> {
-    let devices = distinct(families.iter().map(|family| family.device));
+/// Devices divide the budget as they do the layers, and a device's layer groups all cache the same part of their
+/// experts.
+pub fn budget_shares(layer_groups: &[LayerGroup], share_of: impl Fn(Device) -> f64) -> Vec<BudgetShare> {
+    let devices = distinct(layer_groups.iter().map(|layer_group| layer_group.device));
     let total: f64 = devices.iter().map(|&device| share_of(device)).sum();
-    let claim = |family: &Family| {
+    let budget_share = |layer_group: &LayerGroup| {
         let (share, all_shares) =
-            if total > 0.0 { (share_of(family.device), total) } else { (1.0, devices.len() as f64) };
-        let device_bytes = families.iter().filter(|other| other.device == family.device).map(Family::bytes).sum();
-        Claim { share, all_shares, bytes: family.bytes(), device_bytes }
+            if total > 0.0 { (share_of(layer_group.device), total) } else { (1.0, devices.len() as f64) };
+        let device_bytes =
+            layer_groups.iter().filter(|other| other.device == layer_group.device).map(LayerGroup::bytes).sum();
+        BudgetShare { share, all_shares, bytes: layer_group.bytes(), device_bytes }
     };
-    families.iter().map(claim).collect()
+    layer_groups.iter().map(budget_share).collect()
 }

@@ -23,7 +23,7 @@ struct Slot {
     layer: usize,
     expert: usize,
     class: usize,
-    turn: u64,
+    tick: u64,
 }
 
 /// What to do about one layer's chosen experts.
@@ -32,29 +32,30 @@ pub struct Plan {
     pub hits: usize,
     /// Each expert to upload, in order, with its slot.
     pub uploads: Vec<(usize, usize)>,
-    /// Each expert for the CPU, with the blank slot that the device reads in its place.
-    pub left: Vec<(usize, usize)>,
+    /// Each expert for the CPU, with the zero slot that the device reads in its place.
+    pub on_cpu: Vec<(usize, usize)>,
 }
 
 pub struct Policy {
     n_slots: usize,
     /// Slots of zeros, which follow the others. There are at most 64.
-    n_blanks: usize,
+    n_zero_slots: usize,
     /// By layer.
     experts: Vec<Vec<Expert>>,
     /// The tokens that each layer has seen.
     clocks: Vec<u64>,
     /// Those that are filled, which are the first.
     slots: Vec<Slot>,
-    /// Slots by the turn of their last use.
+    /// Slots by the tick of their last use.
     classes: [BTreeMap<u64, usize>; N_CLASSES],
-    turn: u64,
+    tick: u64,
 }
 
 impl Policy {
-    pub fn new(n_layers: usize, n_experts: usize, n_slots: usize, n_blanks: usize) -> Self {
-        let (experts, clocks) = (vec![vec![Expert::default(); n_experts]; n_layers], vec![0; n_layers]);
-        Self { n_slots, n_blanks, experts, clocks, slots: Vec::new(), classes: Default::default(), turn: 0 }
+    pub fn new(n_layers: usize, n_expert: usize, n_slots: usize, n_zero_slots: usize) -> Self {
+        let experts = vec![vec![Expert::default(); n_expert]; n_layers];
+        let clocks = vec![0; n_layers];
+        Self { n_slots, n_zero_slots, experts, clocks, slots: Vec::new(), classes: Default::default(), tick: 0 }
     }
 
     pub fn n_slots(&self) -> usize {
@@ -65,15 +66,23 @@ impl Policy {
         self.experts[layer][expert].slot
     }
 
-    /// `ids` has `used` experts for each token, and no more different ones than there are slots.
+    /// `ids` has `n_expert_used` experts for each token, and no more different ones than there are slots.
     ///
-    /// Once the cache is full, `leave` says how many of the misses go to the CPU, the least used first. It is told, in
-    /// that order, by how much each one's score exceeds that of the next expert to be evicted.
-    pub fn plan(&mut self, layer: usize, ids: &[usize], used: usize, leave: impl FnOnce(&[f32]) -> usize) -> Plan {
-        let (mut plan, mut misses) = (Plan::default(), Vec::new());
+    /// Once the cache is full, `n_for_cpu` says how many of the misses go to the CPU, the least used first. It is told,
+    /// in that order, by how much each one's score exceeds that of the next expert to be evicted.
+    pub fn plan(
+        &mut self,
+        layer: usize,
+        ids: &[usize],
+        n_expert_used: usize,
+        n_for_cpu: impl FnOnce(&[f32]) -> usize,
+    ) -> Plan {
+        let mut plan = Plan::default();
+        let mut misses = Vec::new();
         let mut chosen = vec![false; self.experts[layer].len()];
         for &expert in ids.iter().filter(|&&expert| !std::mem::replace(&mut chosen[expert], true)) {
-            let (score, slot) = (self.score(layer, expert) + 1.0, self.slot(layer, expert));
+            let score = self.score(layer, expert) + 1.0;
+            let slot = self.slot(layer, expert);
             self.experts[layer][expert] = Expert { score, last_use: self.clocks[layer], slot };
             match slot {
                 Some(slot) => self.occupy(slot, layer, expert),
@@ -82,14 +91,14 @@ impl Policy {
             plan.hits += usize::from(slot.is_some());
         }
 
-        if self.slots.len() == self.n_slots && self.n_blanks > 0 && !misses.is_empty() {
+        if self.slots.len() == self.n_slots && self.n_zero_slots > 0 && !misses.is_empty() {
             let score = |&expert: &usize| self.experts[layer][expert].score;
             misses.sort_by(|a, b| score(a).total_cmp(&score(b)).then(a.cmp(b)));
             let victim = self.slots[self.victim(layer, &chosen)];
             let least = self.score(victim.layer, victim.expert);
-            let count = leave(&misses.iter().map(|expert| score(expert) - least).collect::<Vec<_>>());
-            plan.left = self.blanks_for(&misses[..count.min(misses.len())], ids, used);
-            misses.retain(|&expert| plan.left.iter().all(|&(left, _)| left != expert));
+            let count = n_for_cpu(&misses.iter().map(|expert| score(expert) - least).collect::<Vec<_>>());
+            plan.on_cpu = self.zero_slots_for(&misses[..count.min(misses.len())], ids, n_expert_used);
+            misses.retain(|&expert| plan.on_cpu.iter().all(|&(other, _)| other != expert));
         }
 
         // In this order, neighbouring experts often get neighbouring slots, and go in one transfer.
@@ -99,7 +108,7 @@ impl Policy {
             self.occupy(slot, layer, expert);
             plan.uploads.push((expert, slot));
         }
-        self.clocks[layer] += (ids.len() / used) as u64;
+        self.clocks[layer] += (ids.len() / n_expert_used) as u64;
         plan
     }
 
@@ -114,16 +123,16 @@ impl Policy {
     /// Makes a slot the most recently used of its expert's class.
     fn occupy(&mut self, slot: usize, layer: usize, expert: usize) {
         let class = (self.experts[layer][expert].score.log2() as usize).min(N_CLASSES - 1);
-        self.turn += 1;
-        let new = Slot { layer, expert, class, turn: self.turn };
+        self.tick += 1;
+        let new = Slot { layer, expert, class, tick: self.tick };
         match self.slots.get_mut(slot).map(|old| std::mem::replace(old, new)) {
             Some(old) => {
-                self.classes[old.class].remove(&old.turn);
+                self.classes[old.class].remove(&old.tick);
                 self.experts[old.layer][old.expert].slot = None;
             }
             None => self.slots.push(new),
         }
-        self.classes[class].insert(self.turn, slot);
+        self.classes[class].insert(self.tick, slot);
         self.experts[layer][expert].slot = Some(slot);
     }
 
@@ -138,16 +147,18 @@ impl Policy {
         *oldest.max_by_key(staleness).expect("there are more slots than chosen experts")
     }
 
-    /// Devices expect a token's experts to differ, so each needs a blank that none of its tokens has yet.
+    /// Devices expect a token's experts to differ, so each needs a zero slot that none of its tokens has yet.
     /// One that finds none is left out.
-    fn blanks_for(&self, experts: &[usize], ids: &[usize], used: usize) -> Vec<(usize, usize)> {
-        let mut taken = vec![0u64; ids.len() / used];
+    fn zero_slots_for(&self, experts: &[usize], ids: &[usize], n_expert_used: usize) -> Vec<(usize, usize)> {
+        let mut taken = vec![0u64; ids.len() / n_expert_used];
         let assign = |&expert: &usize| {
-            let tokens = || (0..ids.len()).filter(|&at| ids[at] == expert).map(|at| at / used);
-            let blank = tokens().fold(0, |all, token| all | taken[token]).trailing_ones() as usize;
-            (blank < self.n_blanks).then(|| {
-                tokens().for_each(|token| taken[token] |= 1 << blank);
-                (expert, self.n_slots + blank)
+            let tokens = || (0..ids.len()).filter(|&at| ids[at] == expert).map(|at| at / n_expert_used);
+            let zero_slot = tokens().fold(0, |all, token| all | taken[token]).trailing_ones() as usize;
+            (zero_slot < self.n_zero_slots).then(|| {
+                for token in tokens() {
+                    taken[token] |= 1 << zero_slot;
+                }
+                (expert, self.n_slots + zero_slot)
             })
         };
         experts.iter().filter_map(assign).collect()
@@ -180,7 +191,9 @@ mod tests {
     fn each_class_up_may_be_idle_twice_as_long() {
         for (uses, lifetime) in [(1, 1), (3, 2), (5, 4), (9, 8), (17, 16)] {
             let mut policy = Policy::new(1, 40, 2, 0);
-            (0..uses).for_each(|_| _ = step(&mut policy, 0, &[0]));
+            for _ in 0..uses {
+                step(&mut policy, 0, &[0]);
+            }
             // Each passer-by has been idle for one token when the next comes.
             let survived = (1..40).take_while(|&passer| step(&mut policy, 0, &[passer]).uploads[0].1 != 0).count();
             assert_eq!(survived, lifetime, "after {uses} uses");
@@ -191,8 +204,12 @@ mod tests {
     fn a_score_halves_in_128_tokens_of_its_layer_and_outlasts_eviction() {
         let mut policy = Policy::new(2, 4, 1, 0);
         step(&mut policy, 0, &[0]);
-        (0..127).for_each(|_| _ = step(&mut policy, 0, &[1]));
-        (0..500).for_each(|_| _ = step(&mut policy, 1, &[1]));
+        for _ in 0..127 {
+            step(&mut policy, 0, &[1]);
+        }
+        for _ in 0..500 {
+            step(&mut policy, 1, &[1]);
+        }
         assert_eq!((policy.slot(0, 0), policy.score(0, 0)), (None, 0.5));
     }
 
@@ -208,10 +225,10 @@ mod tests {
     #[test]
     fn the_cpu_gets_the_least_used_misses_once_the_cache_is_full() {
         let mut policy = Policy::new(1, 8, 3, 3);
-        assert_eq!(policy.plan(0, &[0, 1, 2], 3, |_| 3).left, []);
-        assert_eq!(policy.plan(0, &[3, 0, 1], 3, |_| 1).left, [(3, 3)]);
+        assert_eq!(policy.plan(0, &[0, 1, 2], 3, |_| 3).on_cpu, []);
+        assert_eq!(policy.plan(0, &[3, 0, 1], 3, |_| 1).on_cpu, [(3, 3)]);
         let plan = policy.plan(0, &[3, 5, 4], 3, |gains| gains.iter().filter(|&&gain| gain < 0.5).count());
-        assert_eq!(plan, Plan { hits: 0, uploads: vec![(3, 2)], left: vec![(4, 3), (5, 4)] });
+        assert_eq!(plan, Plan { hits: 0, uploads: vec![(3, 2)], on_cpu: vec![(4, 3), (5, 4)] });
     }
 
     #[test]
@@ -219,6 +236,6 @@ mod tests {
         let mut policy = Policy::new(1, 8, 3, 2);
         step(&mut policy, 0, &[5, 6, 7]);
         let plan = policy.plan(0, &[0, 1, 1, 2, 2, 0], 2, |_| 3);
-        assert_eq!((plan.left, plan.uploads), (vec![(0, 3), (1, 4)], vec![(2, 0)]));
+        assert_eq!((plan.on_cpu, plan.uploads), (vec![(0, 3), (1, 4)], vec![(2, 0)]));
     }
 }

@@ -1,4 +1,4 @@
-//! Bringing weights from the file to their places.
+//! Loading the weights: mapping or copying them from the file into their buffers.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,15 +7,15 @@ use anyhow::{Result, bail, ensure};
 use ggml_client::{Backing, BufferType, Device, MappedAt, Storage, Stored, sys};
 use llama_models::{Constant, WeightSpec};
 
-use super::placement::{Place, Placement};
+use super::placement::{Placement, WeightPlacement};
 use super::{Cancelled, Devices, LoadParams, Mapping};
 use crate::file::{Access, MappedRange, Shard};
 use crate::storage::{distinct, fill_hadamard, zeroed};
 use crate::{FileTensor, ModelFile};
 
-/// A weight is copied in pieces of about this size, so that little of it is in memory twice.
-const PIECE_BYTES: usize = 8 << 20;
-/// What ggml asks of memory that it is lent.
+/// A weight is copied in chunks of about this size, so that little of it is in memory twice.
+const CHUNK_BYTES: usize = 8 << 20;
+/// The alignment that ggml requires of a buffer made from a host pointer.
 const ALIGNMENT: usize = 32;
 /// Mapped tensors further apart than this get separate mappings, since some devices pin all that a buffer spans.
 const MAX_GAP: usize = 1 << 16;
@@ -33,10 +33,10 @@ pub(super) fn uses_mapping(file: &ModelFile, devices: &Devices, params: &LoadPar
     })
 }
 
-/// One tensor in one kind of memory. Uses of a weight that agree on both share it.
+/// One tensor in one buffer type. Uses of a weight that agree on both share it.
 struct Item<'a> {
     spec: &'a WeightSpec,
-    place: Place,
+    placement: WeightPlacement,
     source: Option<&'a FileTensor>,
     /// The device that reads it straight from the file's pages, if any.
     in_place: Option<Device>,
@@ -48,7 +48,7 @@ struct Item<'a> {
 impl Item<'_> {
     /// Items that agree in this are allocated together.
     fn group(&self) -> (BufferType, Option<usize>) {
-        (self.place.buffer_type, self.in_place.and(self.source).map(|source| source.shard))
+        (self.placement.buffer_type, self.in_place.and(self.source).map(|source| source.shard))
     }
 
     /// Empty for a constant.
@@ -57,8 +57,8 @@ impl Item<'_> {
     }
 }
 
-/// The device that can use host pages as if they were memory of this type.
-fn borrower(buffer_type: BufferType) -> Option<Device> {
+/// The device that can make a buffer of this type from a host pointer.
+fn host_ptr_device(buffer_type: BufferType) -> Option<Device> {
     buffer_type
         .device()
         .filter(|device| device.buffer_type() == buffer_type && device.properties().can.buffer_from_host_ptr)
@@ -103,16 +103,20 @@ fn allocate(file: &ModelFile, items: &mut [Item<'_>], no_alloc: bool) -> Result<
     Ok(tensors.into_iter().flatten().collect())
 }
 
-/// The parts in which a tensor can be written. Memory with a layout of its own says how many rows go together.
-fn pieces(target: &Stored) -> impl Iterator<Item = Range<usize>> {
-    let (buffer_type, [columns, rows, ..], bytes) = (target.storage().buffer_type(), target.shape(), target.bytes());
-    let together = match buffer_type.is_host() {
-        true => Some(1),
-        false if buffer_type.device() == Device::cpu() => buffer_type.device().and_then(Device::repack_row_chunk),
-        false => None,
+/// The chunks in which a tensor can be written. A repacking buffer type says how many rows go together.
+fn chunks(target: &Stored) -> impl Iterator<Item = Range<usize>> {
+    let buffer_type = target.storage().buffer_type();
+    let [columns, rows, ..] = target.shape();
+    let bytes = target.bytes();
+    let together = if buffer_type.is_host() {
+        Some(1)
+    } else if buffer_type.device() == Device::cpu() {
+        buffer_type.device().and_then(Device::repack_row_chunk)
+    } else {
+        None
     };
     let unit = together.filter(|&it| rows.is_multiple_of(it)).map_or(bytes, |it| it * target.ty().row_bytes(columns));
-    let step = PIECE_BYTES.next_multiple_of(unit);
+    let step = CHUNK_BYTES.next_multiple_of(unit);
     (0..bytes).step_by(step).map(move |start| start..bytes.min(start + step))
 }
 
@@ -127,7 +131,7 @@ struct Copier<'a> {
 impl Copier<'_> {
     fn fill(&mut self, item: &Item<'_>, source: &FileTensor, target: &Stored) -> Result<()> {
         match &item.mapping {
-            None => pieces(target).try_for_each(|piece| self.copy(source, piece, target))?,
+            None => chunks(target).try_for_each(|chunk| self.copy(source, chunk, target))?,
             Some(mapping) if item.lazy => {
                 mapping.advise(Access::Random, &source.range);
                 return Ok(());
@@ -137,7 +141,7 @@ impl Copier<'_> {
                 check(self.params, source, mapping.bytes(&source.range))?;
                 // One call that maps every page beats a fault for each, but a table would then count as resident.
                 #[cfg(target_os = "linux")]
-                if !item.place.sparse {
+                if !item.placement.sparse {
                     mapping.advise(Access::Now, &source.range);
                 }
             }
@@ -151,22 +155,22 @@ impl Copier<'_> {
         Ok(())
     }
 
-    fn copy(&mut self, source: &FileTensor, piece: Range<usize>, target: &Stored) -> Result<()> {
+    fn copy(&mut self, source: &FileTensor, chunk: Range<usize>, target: &Stored) -> Result<()> {
         let shard = &self.file.shards[source.shard];
-        let in_file = source.range.start + piece.start..source.range.start + piece.end;
+        let in_file = source.range.start + chunk.start..source.range.start + chunk.end;
         let mapping = self.mapped.then(|| shard.map_briefly(in_file.clone())).transpose()?;
         let data = if let Some(mapping) = &mapping {
             mapping.advise(Access::Soon, &in_file);
             mapping.bytes(&in_file)
         } else {
-            if self.staging.len() < piece.len() {
-                self.staging = zeroed(piece.len())?;
+            if self.staging.len() < chunk.len() {
+                self.staging = zeroed(chunk.len())?;
             }
-            self.file.read(source, piece.start, &mut self.staging[..piece.len()])?;
-            &self.staging[..piece.len()]
+            self.file.read(source, chunk.start, &mut self.staging[..chunk.len()])?;
+            &self.staging[..chunk.len()]
         };
         check(self.params, source, data)?;
-        target.write(piece.start, data);
+        target.write(chunk.start, data);
         if self.params.mapping == Mapping::Uncached {
             shard.evict(&in_file);
         }
@@ -201,25 +205,26 @@ impl<'a> Allocation<'a> {
         params: &'a LoadParams,
         mapped: bool,
     ) -> Result<Self> {
-        let Placement { places, mut budget } = placement;
-        let borrowers = distinct(places.iter().map(|place| place.buffer_type));
-        let borrowers: HashMap<_, _> = borrowers.into_iter().map(|it| (it.as_ptr(), borrower(it))).collect();
+        let Placement { weights, mut budget } = placement;
+        let host_ptr_devices = distinct(weights.iter().map(|placement| placement.buffer_type));
+        let host_ptr_devices: HashMap<_, _> =
+            host_ptr_devices.into_iter().map(|it| (it.as_ptr(), host_ptr_device(it))).collect();
         let mut items = Vec::new();
         let mut indices = Vec::new();
         let mut known = HashMap::new();
-        for (spec, place) in specs.iter().zip(places) {
-            let index = *known.entry((&spec.tensor.name, place.buffer_type.as_ptr())).or_insert(items.len());
+        for (spec, placement) in specs.iter().zip(weights) {
+            let index = *known.entry((&spec.tensor.name, placement.buffer_type.as_ptr())).or_insert(items.len());
             if index == items.len() {
-                let source = file.tensor(&spec.tensor.name).ok().filter(|_| spec.constant.is_none());
+                let source = if spec.constant.is_none() { file.tensor(&spec.tensor.name).ok() } else { None };
                 let lazy = spec.lazy && source.is_some_and(|it| it.range.len() >= params.lazy_from);
                 let can_map = |it: &FileTensor| {
                     file.shards[it.shard].is_file() && !it.range.is_empty() && it.range.start.is_multiple_of(ALIGNMENT)
                 };
                 let is_mapped = (mapped || lazy) && source.is_some_and(can_map);
-                let in_place = borrowers[&place.buffer_type.as_ptr()].filter(|_| is_mapped);
-                items.push(Item { spec, place, source, in_place, mapping: None, lazy });
+                let in_place = if is_mapped { host_ptr_devices[&placement.buffer_type.as_ptr()] } else { None };
+                items.push(Item { spec, placement, source, in_place, mapping: None, lazy });
             }
-            items[index].place.sparse &= place.sparse;
+            items[index].placement.sparse &= placement.sparse;
             indices.push(index);
         }
 

@@ -9,15 +9,15 @@ const WHOLE: usize = 1 << 16;
 const N_SAMPLES: usize = 15;
 const PROBE_PERIOD: usize = 64;
 /// How many further uses a point of score is taken to promise.
-const PROMISE: f32 = 0.5;
+const USES_PER_SCORE: f32 = 0.5;
 
 /// A fixed share, of which the fraction of a miss is carried over.
-pub struct Quota {
+pub struct FixedShare {
     parts: usize,
     carried: usize,
 }
 
-impl Quota {
+impl FixedShare {
     pub fn new(share: f32) -> Self {
         Self { parts: (share * WHOLE as f32).round() as usize, carried: 0 }
     }
@@ -39,13 +39,14 @@ pub struct Rate {
 }
 
 impl Rate {
-    pub fn add(&mut self, time: Duration, n_experts: usize) {
-        if n_experts > 0 {
+    pub fn add(&mut self, time: Duration, n_expert: usize) {
+        if n_expert > 0 {
             self.samples.truncate(N_SAMPLES - 1);
-            self.samples.push_front(time.as_secs_f32() / n_experts as f32);
+            self.samples.push_front(time.as_secs_f32() / n_expert as f32);
             let mut sorted = Vec::from(self.samples.clone());
             sorted.sort_by(f32::total_cmp);
-            (self.median, self.age) = (Some(sorted[sorted.len() / 2]), 0);
+            self.median = Some(sorted[sorted.len() / 2]);
+            self.age = 0;
         }
     }
 
@@ -56,31 +57,30 @@ impl Rate {
 
 /// Divides misses by what they have lately cost.
 #[derive(Default)]
-pub struct Balance {
+pub struct AutoShare {
     /// Until an upload has arrived.
     pub upload: Rate,
     /// The part of that for which the host's thread is held, as it is by a socket or by memory that is not pinned.
-    pub handover: Rate,
+    pub submit: Rate,
     pub compute: Rate,
 }
 
-impl Balance {
+impl AutoShare {
     /// `gains` are as [`Policy::plan`](super::policy::Policy::plan) gives them.
     ///
-    /// The CPU starts when the uploads have been handed over, and the slower side decides. An upload also saves or
+    /// The CPU starts when the uploads have been submitted, and the slower side decides. An upload also saves or
     /// causes later misses, so a slow link still brings in an expert that is much in demand.
     pub fn take(&mut self, gains: &[f32]) -> usize {
         self.upload.age += 1;
         self.compute.age += 1;
-        let (Some(upload), Some(handover), Some(compute)) =
-            (self.upload.median, self.handover.median, self.compute.median)
+        let (Some(upload), Some(submit), Some(compute)) = (self.upload.median, self.submit.median, self.compute.median)
         else {
             return gains.len().div_ceil(2);
         };
-        let cost = |&left: &usize| {
-            let uploaded = (gains.len() - left) as f32;
-            let saved = PROMISE * gains[left..].iter().sum::<f32>() * compute.min(upload);
-            (uploaded * upload).max(uploaded * handover + left as f32 * compute) - saved
+        let cost = |&on_cpu: &usize| {
+            let uploaded = (gains.len() - on_cpu) as f32;
+            let saved = USES_PER_SCORE * gains[on_cpu..].iter().sum::<f32>() * compute.min(upload);
+            (uploaded * upload).max(uploaded * submit + on_cpu as f32 * compute) - saved
         };
         let least = usize::from(self.compute.wants_sample()).min(gains.len());
         (least..=gains.len()).min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(0)
@@ -91,37 +91,39 @@ impl Balance {
 mod tests {
     use super::*;
 
-    fn balance(milliseconds: [u64; 3]) -> Balance {
-        let [upload, handover, compute] = milliseconds.map(|time| {
+    fn auto_share(milliseconds: [u64; 3]) -> AutoShare {
+        let [upload, submit, compute] = milliseconds.map(|time| {
             let mut rate = Rate::default();
-            (0..N_SAMPLES).for_each(|_| rate.add(Duration::from_millis(2 * time), 2));
+            for _ in 0..N_SAMPLES {
+                rate.add(Duration::from_millis(2 * time), 2);
+            }
             rate.add(Duration::from_secs(9), 1);
             rate
         });
-        Balance { upload, handover, compute }
+        AutoShare { upload, submit, compute }
     }
 
     #[test]
     fn a_fixed_share_holds_on_average() {
-        let mut quota = Quota::new(0.25);
-        assert_eq!([1, 1, 1, 1, 6, 2].map(|misses| quota.take(misses)), [0, 0, 0, 1, 1, 1]);
-        assert_eq!([0.0, 1.0].map(|share| Quota::new(share).take(7)), [0, 7]);
+        let mut fixed_share = FixedShare::new(0.25);
+        assert_eq!([1, 1, 1, 1, 6, 2].map(|misses| fixed_share.take(misses)), [0, 0, 0, 1, 1, 1]);
+        assert_eq!([0.0, 1.0].map(|share| FixedShare::new(share).take(7)), [0, 7]);
     }
 
     #[test]
     fn both_sides_end_together_unless_uploads_hold_the_host() {
-        let left = |rates| balance(rates).take(&[0.0; 8]);
-        assert_eq!([[3, 0, 1], [1, 0, 1], [1, 0, 20], [3, 3, 1], [1, 1, 3]].map(left), [6, 4, 0, 8, 0]);
+        let on_cpu = |rates| auto_share(rates).take(&[0.0; 8]);
+        assert_eq!([[3, 0, 1], [1, 0, 1], [1, 0, 20], [3, 3, 1], [1, 1, 3]].map(on_cpu), [6, 4, 0, 8, 0]);
     }
 
     #[test]
     fn an_expert_in_demand_is_worth_a_slow_upload() {
-        assert_eq!([1.0, 30.0].map(|gain| balance([10, 10, 1]).take(&[0.0, gain])), [2, 1]);
+        assert_eq!([1.0, 30.0].map(|gain| auto_share([10, 10, 1]).take(&[0.0, gain])), [2, 1]);
     }
 
     #[test]
     fn a_slow_cpu_is_tried_again_now_and_then() {
-        let mut balance = balance([1, 0, 20]);
-        assert_eq!((1..).find(|_| balance.take(&[0.0; 2]) > 0), Some(PROBE_PERIOD));
+        let mut auto_share = auto_share([1, 0, 20]);
+        assert_eq!((1..).find(|_| auto_share.take(&[0.0; 2]) > 0), Some(PROBE_PERIOD));
     }
 }
