@@ -293,7 +293,7 @@ fn the_weights_decide_how_many_tokens_there_are() {
         model.json("tokenizer_config.json", json!({"pad_token": "<pad>"}));
         let Converted { header, .. } = model.convert();
         let vocab = Vocab::load(&|key| header.get(key)).unwrap();
-        assert_eq!((vocab.len(), vocab.find("<|a|>"), vocab.roles.padding), (8, Some(7), None));
+        assert_eq!((vocab.len(), vocab.find("<|a|>"), vocab.special.pad), (8, Some(7), None));
         assert_eq!(header.get("llama.vocab_size"), Some(&Value::U32(8)));
     }
 

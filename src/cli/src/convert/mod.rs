@@ -19,7 +19,7 @@ use folder::Folder;
 use ggml_abi::ggml_type;
 use ggml_gguf::Header;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use llama_quantize::{Mix, Options, Plan, Recipe, Source};
+use llama_quantize::{Ftype, Options, Plan, Recipe, Source};
 use vocabulary::Tokenizer;
 use weights::Weights;
 
@@ -37,7 +37,7 @@ pub struct Convert {
 
     /// How to store the matrices [default: BF16 if the model has that, else F16]
     #[arg(short = 't', long = "type", value_name = "TYPE", ignore_case = true, value_parser = mix_parser())]
-    mix: Option<Mix>,
+    mix: Option<Ftype>,
 
     /// The value of tokenizer.ggml.pre, for a tokenizer that is not recognised
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
@@ -46,15 +46,15 @@ pub struct Convert {
 }
 
 /// Offers the mixes that need no importance matrix, since that takes running the model.
-fn mix_parser() -> impl TypedValueParser<Value = Mix> {
-    let offered = || Mix::ALL.iter().copied().filter(|mix| !mix.needs_importance());
-    PossibleValuesParser::new(offered().map(Mix::name))
+fn mix_parser() -> impl TypedValueParser<Value = Ftype> {
+    let offered = || Ftype::ALL.iter().copied().filter(|mix| !mix.needs_imatrix());
+    PossibleValuesParser::new(offered().map(Ftype::name))
         .try_map(move |name| offered().find(|mix| mix.name().eq_ignore_ascii_case(&name)).context("unknown type"))
 }
 
-fn native_mix(tensors: &[Source]) -> Mix {
+fn native_mix(tensors: &[Source]) -> Ftype {
     let largest = tensors.iter().max_by_key(|tensor| tensor.shape.ne.iter().product::<usize>());
-    if largest.is_some_and(|tensor| tensor.stored_as == ggml_type::BF16) { Mix::BF16 } else { Mix::F16 }
+    if largest.is_some_and(|tensor| tensor.stored_as == ggml_type::BF16) { Ftype::BF16 } else { Ftype::F16 }
 }
 
 impl Convert {

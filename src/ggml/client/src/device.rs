@@ -67,7 +67,7 @@ impl Registry {
     ///
     /// # Safety
     /// `F` must be the type of that function's pointer.
-    pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
+    pub unsafe fn proc_address<F: Copy>(self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         let address = query!(ggml_backend_reg_get_proc_address(self, name.as_ptr()));
         // SAFETY: the caller promises that `F` is the type of this function's pointer.
@@ -79,7 +79,7 @@ impl Registry {
         type Features = unsafe extern "C-unwind" fn(ggml_backend_reg_t) -> *const ggml_backend_feature;
         // SAFETY: that is the function's type, and its list ends with a null name.
         unsafe {
-            let features = self.function::<Features>(c"ggml_backend_get_features")?;
+            let features = self.proc_address::<Features>(c"ggml_backend_get_features")?;
             let list = catch(|| features(self.as_ptr())).ok()?;
             let entry = |index| Some((owned_text((*list.add(index)).name)?, owned_text((*list.add(index)).value)?));
             (!list.is_null()).then(|| (0..).map_while(entry).collect())
@@ -94,7 +94,7 @@ pub struct Properties {
     pub id: Option<String>,
     pub free_bytes: usize,
     pub total_bytes: usize,
-    pub can: ggml_backend_dev_caps,
+    pub caps: ggml_backend_dev_caps,
 }
 
 impl Device {
@@ -131,7 +131,7 @@ impl Device {
             id: convert!(owned_text, props.device_id),
             free_bytes: props.memory_free,
             total_bytes: props.memory_total,
-            can: props.caps,
+            caps: props.caps,
         }
     }
 
@@ -150,7 +150,7 @@ impl Device {
         type List = unsafe extern "C-unwind" fn(ggml_backend_dev_t) -> *const ggml_backend_buffer_type_t;
         // SAFETY: that is the function's type, and its list, if there is one, ends with null.
         unsafe {
-            let function = self.registry().and_then(|it| it.function::<List>(c"ggml_backend_dev_get_extra_bufts"));
+            let function = self.registry().and_then(|it| it.proc_address::<List>(c"ggml_backend_dev_get_extra_bufts"));
             let list = function.and_then(|function| catch(|| function(self.as_ptr())).ok()).unwrap_or_default();
             if list.is_null() {
                 return Vec::new();
@@ -162,7 +162,7 @@ impl Device {
     /// If the extra buffer types can fill a weight piece by piece: the rows that a piece must be a multiple of.
     pub fn repack_row_chunk(self) -> Option<usize> {
         // SAFETY: that is the function's type.
-        let rows = unsafe { self.registry()?.function::<extern "C" fn() -> usize>(c"guanaco_repack_row_chunk") };
+        let rows = unsafe { self.registry()?.proc_address::<extern "C" fn() -> usize>(c"guanaco_repack_row_chunk") };
         rows.map(|rows| rows()).filter(|&rows| rows > 0)
     }
 
@@ -176,7 +176,7 @@ impl Device {
         let shares: Vec<f32> = shares.iter().copied().chain(iter::repeat(0.0)).take(most).collect();
         // SAFETY: that is the function's type, and it gets a share for every device that it may read.
         unsafe {
-            let split = registry.function::<Split>(c"ggml_backend_split_buffer_type")?;
+            let split = registry.proc_address::<Split>(c"ggml_backend_split_buffer_type")?;
             BufferType::from_raw(catch(|| split(index as i32, shares.as_ptr())).ok()?)
         }
     }
@@ -184,9 +184,9 @@ impl Device {
     /// Sets the CPU backend's NUMA strategy.
     pub fn init_numa(self, strategy: ggml_numa_strategy) {
         type Init = extern "C" fn(ggml_numa_strategy);
+        let Some(registry) = self.registry() else { return };
         // SAFETY: that is the function's type.
-        if let Some(init) = self.registry().and_then(|it| unsafe { it.function::<Init>(c"ggml_backend_cpu_numa_init") })
-        {
+        if let Some(init) = unsafe { registry.proc_address::<Init>(c"ggml_backend_cpu_numa_init") } {
             init(strategy);
         }
     }

@@ -25,7 +25,7 @@ pub(crate) struct Arena {
 impl Arena {
     pub(crate) fn new(n_tensors: usize, other_bytes: usize) -> Result<Self> {
         let bytes = (n_tensors + 1).saturating_mul(sys::ggml_tensor_overhead()).saturating_add(other_bytes);
-        let out_of_memory = || Error::OutOfMemory { place: "host".into(), bytes };
+        let out_of_memory = || Error::OutOfMemory { buffer_type: "host".into(), bytes };
         let mut memory = MmapMut::map_anon(bytes).map_err(|_| out_of_memory())?;
         let params = ggml_init_params { mem_size: bytes, mem_buffer: memory.as_mut_ptr().cast(), no_alloc: true };
         // SAFETY: the memory is aligned to a page, and outlives the context.
@@ -153,7 +153,7 @@ impl Graph {
     }
 
     /// The C pointers, for C code that will add at most `n_tensors` tensors.
-    pub fn lend(&self, n_tensors: usize) -> (*mut ggml_context, *mut ggml_cgraph) {
+    pub fn as_raw_parts(&self, n_tensors: usize) -> (*mut ggml_context, *mut ggml_cgraph) {
         (self.context_with_room(n_tensors), self.raw)
     }
 

@@ -46,8 +46,8 @@ pub enum Error {
     /// An operator cannot take the operands that it was given.
     #[error("{0}")]
     Operands(String),
-    #[error("cannot allocate {:.2} MiB of {place} memory", *bytes as f64 / 1048576.0)]
-    OutOfMemory { place: String, bytes: usize },
+    #[error("cannot allocate {:.2} MiB of {buffer_type} memory", *bytes as f64 / 1048576.0)]
+    OutOfMemory { buffer_type: String, bytes: usize },
     #[error("cannot allocate the compute buffers")]
     NoComputeBuffers,
     #[error("a graph may have at most {0} tensors")]
@@ -72,7 +72,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// A vector of `len` zeros, or an error if it cannot be allocated.
 pub fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    let out_of_memory = |_| Error::OutOfMemory { place: "host".into(), bytes: len.saturating_mul(size_of::<T>()) };
+    let out_of_memory =
+        |_| Error::OutOfMemory { buffer_type: "host".into(), bytes: len.saturating_mul(size_of::<T>()) };
     values.try_reserve_exact(len).map_err(out_of_memory)?;
     values.resize(len, T::default());
     Ok(values)

@@ -57,7 +57,7 @@ unsafe extern "C" fn get_split_state(tensor: *const ggml_tensor, config: *mut c_
 
 impl Device {
     /// Like any device it is never freed, but the same arguments give the same one again.
-    pub fn combine(members: &[Device], by_name: HashMap<String, ShardSpec>) -> Result<Self> {
+    pub fn meta(members: &[Device], by_name: HashMap<String, ShardSpec>) -> Result<Self> {
         static CREATED: Mutex<Vec<(&MetaConfig, Device)>> = Mutex::new(Vec::new());
         let unsupported = || Error::NoBackend(format!("a combination of {} devices", members.len()));
         if !(1..=GGML_BACKEND_META_MAX_DEVICES).contains(&members.len()) {

@@ -42,9 +42,9 @@ impl Dataset {
 pub struct OptimizerParams {
     pub kind: ggml_opt_optimizer_type,
     /// The batches whose gradients are summed for one step.
-    pub period: i32,
+    pub opt_period: i32,
     /// Gives the learning rate and the like before each step. With none, ggml's defaults apply.
-    pub schedule: Callback<unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params>,
+    pub get_opt_pars: Callback<unsafe extern "C" fn(*mut c_void) -> ggml_opt_optimizer_params>,
     /// Room for the forward graph's tensors. Each graph must be built with [`Optimizer::graph_capacity`].
     pub n_tensors: usize,
 }
@@ -86,7 +86,7 @@ pub struct Optimizer {
     /// The backward pass of the loaded graph.
     backward: Option<Arena>,
     scheduler: Scheduler,
-    schedule: Arc<Guarded<GetOptPars>>,
+    get_opt_pars: Arc<Guarded<GetOptPars>>,
     /// Set while ggml has a step open. If an exception leaves it so, ggml would abort on the next.
     is_in_step: bool,
 }
@@ -99,19 +99,19 @@ impl Optimizer {
         // ggml adds the backward pass to a copy of the graph, which is no larger than the original.
         let capacity = 8 * params.n_tensors;
         scheduler.make_room(capacity);
-        let schedule = Guarded::new(params.schedule);
+        let get_opt_pars = Guarded::new(params.get_opt_pars);
         // SAFETY: the scheduler is kept, and never replaced, since no graph is larger than `capacity`.
         let raw = unsafe {
             let mut settings = sys::ggml_opt_default_params(scheduler.raw, ggml_opt_loss_type::CROSS_ENTROPY);
-            settings.opt_period = params.period.max(1);
+            settings.opt_period = params.opt_period.max(1);
             settings.optimizer = params.kind.into();
-            if let (function @ Some(_), data) = schedule.trampoline() {
+            if let (function @ Some(_), data) = get_opt_pars.trampoline() {
                 settings.get_opt_pars = function;
                 settings.get_opt_pars_ud = data;
             }
             sys::ggml_opt_init(settings)
         };
-        Self { raw, capacity, backward: None, scheduler, schedule, is_in_step: false }
+        Self { raw, capacity, backward: None, scheduler, get_opt_pars, is_in_step: false }
     }
 
     pub fn graph_capacity(&self) -> usize {
@@ -168,7 +168,7 @@ impl Optimizer {
         // SAFETY: the graph is allocated and filled, and the caller promises that `result` is null or live.
         unsafe { sys::ggml_opt_eval(self.raw, result) };
         self.is_in_step = false;
-        self.schedule.check().and(self.scheduler.observer.check())?;
+        self.get_opt_pars.check().and(self.scheduler.eval_callback.check())?;
         self.scheduler.backends().status()
     }
 }

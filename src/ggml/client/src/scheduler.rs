@@ -22,7 +22,7 @@ const MAX_BACKENDS: usize = 16;
 /// The threads that the CPU computes a graph with.
 #[derive(Clone, Copy)]
 pub struct Threads {
-    pub count: c_int,
+    pub n_threads: c_int,
     pool: ggml_threadpool_t,
 }
 
@@ -31,12 +31,12 @@ unsafe impl Send for Threads {}
 
 impl Threads {
     pub fn new(count: c_int) -> Self {
-        Self { count, pool: ptr::null_mut() }
+        Self { n_threads: count, pool: ptr::null_mut() }
     }
 
     /// # Safety
     /// `pool` must be null, or valid while graphs are computed with it.
-    pub unsafe fn use_pool(&mut self, pool: ggml_threadpool_t) {
+    pub unsafe fn set_threadpool(&mut self, pool: ggml_threadpool_t) {
         self.pool = pool;
     }
 }
@@ -98,10 +98,10 @@ impl Backends {
                     raw,
                     device,
                     compute_buffer_type,
-                    set_threads: registry.and_then(|it| it.function(c"ggml_backend_set_n_threads")),
-                    set_pool: registry.and_then(|it| it.function(c"ggml_backend_cpu_set_threadpool")),
-                    set_abort: registry.and_then(|it| it.function(c"ggml_backend_set_abort_callback")),
-                    has_failed: registry.and_then(|it| it.function(c"guanaco_backend_has_failed")),
+                    set_threads: registry.and_then(|it| it.proc_address(c"ggml_backend_set_n_threads")),
+                    set_pool: registry.and_then(|it| it.proc_address(c"ggml_backend_cpu_set_threadpool")),
+                    set_abort: registry.and_then(|it| it.proc_address(c"ggml_backend_set_abort_callback")),
+                    has_failed: registry.and_then(|it| it.proc_address(c"guanaco_backend_has_failed")),
                 })
             }
         };
@@ -144,7 +144,7 @@ pub struct SchedulerParams {
     /// Pipeline parallelism: a graph may start on the first device before the previous one has left the last.
     pub pipelined: bool,
     /// llama.cpp's `cb_eval`, which is shown each node.
-    pub observer: Callback<unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool>,
+    pub eval_callback: Callback<unsafe extern "C" fn(*mut ggml_tensor, bool, *mut c_void) -> bool>,
 }
 
 /// How often the compute buffers had to be reallocated, for a graph of the same size as the last or of another.
@@ -174,7 +174,7 @@ pub struct Scheduler {
     pub(crate) raw: ggml_backend_sched_t,
     capacity: usize,
     params: SchedulerParams,
-    pub(crate) observer: Arc<Guarded<EvalCallback>>,
+    pub(crate) eval_callback: Arc<Guarded<EvalCallback>>,
     reallocations: Arc<Reallocations>,
     pub(crate) graph: Option<Graph>,
     /// The graph's stored tensors that several nodes read.
@@ -197,7 +197,7 @@ impl Scheduler {
             raw: ptr::null_mut(),
             capacity: 0,
             params,
-            observer: Guarded::new(params.observer),
+            eval_callback: Guarded::new(params.eval_callback),
             reallocations: Arc::default(),
             graph: None,
             shared_weights: HashSet::new(),
@@ -214,7 +214,7 @@ impl Scheduler {
 
     /// Prepares the loaded graph for reuse with new inputs. Returns false if that would stall pipeline parallelism,
     /// where only a newly loaded graph gets the next copy of the inputs.
-    pub fn rewind(&mut self) -> bool {
+    pub fn reuse_graph(&mut self) -> bool {
         let would_stall = self.params.pipelined && self.is_busy;
         if !would_stall {
             self.synchronize();
@@ -250,8 +250,8 @@ impl Scheduler {
         let backends: Vec<_> = self.backends.iter().map(|it| it.raw).collect();
         let buffer_types: Vec<_> = self.backends.iter().map(|it| it.compute_buffer_type.as_ptr()).collect();
         let SchedulerParams { op_offload, pipelined, .. } = self.params;
-        let (observer, observer_data) = self.observer.trampoline();
-        // SAFETY: the old scheduler is idle. The backends, the observer and the counts outlast the new one.
+        let (eval_callback, eval_data) = self.eval_callback.trampoline();
+        // SAFETY: the old scheduler is idle. The backends, the eval callback and the counts outlast the new one.
         unsafe {
             sys::ggml_backend_sched_free(std::mem::take(&mut self.raw));
             let count = backends.len() as c_int;
@@ -263,7 +263,7 @@ impl Scheduler {
                 pipelined,
                 op_offload,
             );
-            sys::ggml_backend_sched_set_eval_callback(self.raw, observer, observer_data);
+            sys::ggml_backend_sched_set_eval_callback(self.raw, eval_callback, eval_data);
             let counts = Arc::as_ptr(&self.reallocations).cast_mut().cast();
             sys::ggml_backend_sched_set_realloc_callback(self.raw, Some(count_reallocation), counts);
         }
@@ -387,15 +387,15 @@ impl Scheduler {
         }
     }
 
-    pub fn use_threads(&mut self, threads: Threads) {
+    pub fn set_threads(&mut self, threads: Threads) {
         for backend in self.backends.iter() {
-            // SAFETY: the backend is live, the count is in ggml's range, and `use_pool` requires that the thread pool
-            // is null or live.
+            // SAFETY: the backend is live, the count is in ggml's range, and `set_threadpool` requires that the thread
+            // pool is null or live.
             unsafe {
                 if let Some(set_pool) = backend.set_pool {
                     set_pool(backend.raw, threads.pool);
                 }
-                let count = if threads.count > 0 { threads.count } else { GGML_DEFAULT_N_THREADS };
+                let count = if threads.n_threads > 0 { threads.n_threads } else { GGML_DEFAULT_N_THREADS };
                 if let Some(set_threads) = backend.set_threads {
                     set_threads(backend.raw, count.min(GGML_MAX_N_THREADS as c_int));
                 }
@@ -415,8 +415,8 @@ impl Scheduler {
         }
     }
 
-    /// Starts the loaded graph. A device may still be at work when this returns. An exception from the observer, which
-    /// leaves the results whole, is kept for the next [`compute_with`](Self::compute_with).
+    /// Starts the loaded graph. A device may still be at work when this returns. An exception from the eval callback,
+    /// which leaves the results whole, is kept for the next [`compute_with`](Self::compute_with).
     pub fn compute(&mut self) -> Result<()> {
         self.start(&mut |_| Ok(false))
     }
@@ -424,7 +424,7 @@ impl Scheduler {
     /// Like [`compute`](Self::compute), but `copy_callback` is offered each weight that goes from the host to a device.
     pub fn compute_with(&mut self, copy_callback: &mut CopyCallback<'_>) -> Result<()> {
         let started = self.start(copy_callback);
-        self.observer.check()?;
+        self.eval_callback.check()?;
         started
     }
 

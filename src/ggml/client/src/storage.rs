@@ -35,7 +35,7 @@ impl TensorSpec {
 /// The memory behind a [`Storage`].
 pub enum Backing {
     /// No buffer. Graphs can be built on the tensors, and not scheduled.
-    Nowhere,
+    Unallocated,
     /// no_alloc: a dummy buffer, so that graphs can be measured but not computed.
     NoAlloc(BufferType),
     /// Uninitialized memory, to be filled before it is read.
@@ -58,7 +58,7 @@ struct Shared {
     buffer_type: BufferType,
     bytes: usize,
     writable: bool,
-    /// False for `Backing::Nowhere` and `Backing::NoAlloc`.
+    /// False for `Backing::Unallocated` and `Backing::NoAlloc`.
     is_allocated: bool,
     /// What a backend threw in a write.
     thrown: OnceLock<crate::Exception>,
@@ -93,7 +93,7 @@ impl Shared {
     }
 
     fn out_of_memory(&self) -> Error {
-        Error::OutOfMemory { place: self.buffer_type.to_string(), bytes: self.bytes }
+        Error::OutOfMemory { buffer_type: self.buffer_type.to_string(), bytes: self.bytes }
     }
 
     fn set_dummy_buffer(&mut self) -> Result<()> {
@@ -174,7 +174,7 @@ pub(crate) fn synchronize_buffer(tensor: Raw) -> Result<()> {
     let Some(device) = buffer_type.and_then(BufferType::device) else { return Ok(()) };
     // SAFETY: that is the function's type.
     let function =
-        device.registry().and_then(|it| unsafe { it.function::<Synchronize>(c"guanaco_buffer_synchronize") });
+        device.registry().and_then(|it| unsafe { it.proc_address::<Synchronize>(c"guanaco_buffer_synchronize") });
     // SAFETY: the buffer is live.
     match function.map(|synchronize| unsafe { synchronize(tensor.buffer()) }) {
         Some(status) if status != ggml_status::SUCCESS => Err(Error::DeviceFailed(device.to_string())),
@@ -200,7 +200,7 @@ impl Storage {
         };
         let tensors = specs.iter().map(describe).collect::<Result<Vec<Raw>>>()?;
         let buffer_type = match backing {
-            Backing::Nowhere => BufferType::cpu(),
+            Backing::Unallocated => BufferType::cpu(),
             Backing::NoAlloc(it) | Backing::Unfilled(it) | Backing::Zeroed(it) => it,
             Backing::Mapped { device, .. } => device.buffer_type(),
         };
@@ -215,14 +215,14 @@ impl Storage {
             buffer_type,
             bytes,
             writable,
-            is_allocated: !matches!(backing, Backing::Nowhere | Backing::NoAlloc(_)),
+            is_allocated: !matches!(backing, Backing::Unallocated | Backing::NoAlloc(_)),
             thrown: OnceLock::new(),
             pages: None,
             file_maps: Vec::new(),
             arena,
         };
         match backing {
-            Backing::Nowhere => {}
+            Backing::Unallocated => {}
             Backing::NoAlloc(_) => shared.set_dummy_buffer()?,
             _ if bytes == 0 => shared.set_dummy_buffer()?,
             Backing::Zeroed(_) if !needs_clearing => shared.allocate_pages()?,
@@ -260,7 +260,7 @@ impl Storage {
     }
 
     /// The buffer's name, as logs give it.
-    pub fn place(&self) -> String {
+    pub fn buffer_name(&self) -> String {
         let name = match self.0.buffers.first() {
             // SAFETY: the buffer is live, and its name is a C string.
             Some(&buffer) if !self.0.writable => unsafe { owned_text(sys::ggml_backend_buffer_name(buffer)) },

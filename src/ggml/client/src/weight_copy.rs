@@ -77,14 +77,14 @@ impl WeightCopy<'_> {
     }
 
     /// Whether the weight is going to the device whose memory holds `tensor`.
-    pub fn reaches(&self, tensor: &Stored) -> bool {
+    pub fn goes_to_device_of(&self, tensor: &Stored) -> bool {
         // SAFETY: the backend is live, and devices are never freed.
         tensor.storage.buffer_type().device() == unsafe { Device::from_raw(sys::ggml_backend_get_device(self.backend)) }
     }
 
     /// The row or expert ids that are read of the weight, if its only reader is the next node and that is an `op`. This
     /// waits for the device.
-    pub fn picked_by(&mut self, op: Op) -> Result<Option<Vec<usize>>> {
+    pub fn selected_ids(&mut self, op: Op) -> Result<Option<Vec<usize>>> {
         let (slot, limit) = match op {
             Op::GET_ROWS => (1, self.weight.ne()[1]),
             _ => (2, self.weight.ne()[2]),
@@ -129,7 +129,7 @@ impl WeightCopy<'_> {
     pub fn send_from(&mut self, bytes: Range<usize>, source: &Stored, offset: usize) -> Result<()> {
         let ty = source.ty();
         source.check_range(offset, bytes.len());
-        assert!(self.reaches(source) && ty == self.copy.ty() && bytes.end <= self.copy.n_bytes());
+        assert!(self.goes_to_device_of(source) && ty == self.copy.ty() && bytes.end <= self.copy.n_bytes());
         let arena = Arena::new(2, 0)?;
         let len = (bytes.len() / ty.block_bytes() * ty.block_len()) as i64;
         self.keep(source);
@@ -149,7 +149,7 @@ impl WeightCopy<'_> {
     pub fn upload(&mut self, source: &Stored, bytes: Range<usize>, target: &Stored, offset: usize) {
         source.check_range(bytes.start, bytes.len());
         target.check_range(offset, bytes.len());
-        assert!(self.reaches(target) && target.is_writable());
+        assert!(self.goes_to_device_of(target) && target.is_writable());
         let from = source.host_address().expect("the source lies in host memory").wrapping_add(bytes.start);
         for tensor in [source, target] {
             self.keep(tensor);

@@ -31,13 +31,13 @@ unsafe fn optional<'a, T>(data: *mut T, len: usize) -> Result<Option<&'a [T]>> {
 /// # Safety
 /// Each array must be null or as long as the batch says.
 unsafe fn convert(arrays: &llama_batch, limits: BatchLimits, stage: Stage) -> Result<Batch> {
-    let len = usize::try_from(arrays.n_tokens).ok().filter(|&len| len <= limits.capacity);
+    let len = usize::try_from(arrays.n_tokens).ok().filter(|&len| len <= limits.n_batch);
     let len =
-        len.with_context(|| format!("the batch has {} tokens, and n_batch is {}", arrays.n_tokens, limits.capacity))?;
+        len.with_context(|| format!("the batch has {} tokens, and n_batch is {}", arrays.n_tokens, limits.n_batch))?;
     // Beside tokens, the rows of `embd` are their hidden states, for MTP.
     let has_tokens = !arrays.token.is_null();
-    let n_embd_state = if has_tokens { limits.state_width } else { None };
-    let n_embd = n_embd_state.unwrap_or(if stage == Stage::Encode { limits.encoded_width } else { limits.n_embd_inp });
+    let n_embd_state = if has_tokens { limits.n_embd_state } else { None };
+    let n_embd = n_embd_state.unwrap_or(if stage == Stage::Encode { limits.n_embd_enc } else { limits.n_embd_inp });
     let n_positions = if has_tokens { 1 } else { limits.n_positions };
 
     // SAFETY: `token` is null or has an element for each token.
@@ -64,7 +64,7 @@ unsafe fn convert(arrays: &llama_batch, limits: BatchLimits, stage: Stage) -> Re
         };
         batch.add(seq_ids[0])?;
         for &seq_id in &seq_ids[1..] {
-            batch.add_sequence(at, seq_id)?;
+            batch.add_seq_id(at, seq_id)?;
         }
         if let Some(tokens) = tokens {
             batch.set_token(at, tokens[at])?;

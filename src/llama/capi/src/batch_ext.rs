@@ -94,7 +94,7 @@ pub unsafe extern "C" fn llama_batch_ext_add_embd(
 /// Puts a token in one more sequence, which needs `kv_unified`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_batch_ext_add_seq(batch: Option<&mut llama_batch_ext>, idx: i32, seq_id: llama_seq_id) -> bool {
-    guard(false, || change(batch, idx, |batch, index| batch.add_sequence(index, seq_id)))
+    guard(false, || change(batch, idx, |batch, index| batch.add_seq_id(index, seq_id)))
 }
 
 /// Gives a token an embedding, if it has none.

@@ -29,7 +29,7 @@ pub unsafe extern "C" fn llama_chat_apply_template(
         let read = |message: &llama_chat_message| {
             let role = c_str(message.role, "a role")?;
             let text = c_str(message.content, "a message's content")?;
-            Ok(Message { role: role.to_bytes(), text: text.to_bytes() })
+            Ok(Message { role: role.to_bytes(), content: text.to_bytes() })
         };
         let messages: Vec<_> = array(chat, n_msg, "the conversation")?.iter().map(read).collect::<Result<_>>()?;
         let mut prompt = template.apply(&messages, add_ass);

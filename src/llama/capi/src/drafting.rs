@@ -162,7 +162,7 @@ pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
     embd: llama_embd,
 ) -> bool {
     // Callers offer states to every context, so this is no error.
-    if batch.as_ref().is_some_and(|batch| batch.0.limits().state_width.is_none()) {
+    if batch.as_ref().is_some_and(|batch| batch.0.limits().n_embd_state.is_none()) {
         return false;
     }
     // SAFETY: `data` holds as many floats as the struct says.
@@ -174,7 +174,7 @@ pub unsafe extern "C" fn llama_batch_ext_set_embd_state(
 pub extern "C" fn llama_batch_ext_set_embd_state_row(batch: Option<&mut llama_batch_ext>, idx: i32, row: i32) -> bool {
     guard(false, || {
         change(batch, idx, |batch, index| {
-            ensure!(batch.limits().state_width.is_some(), "this context's tokens carry no states");
+            ensure!(batch.limits().n_embd_state.is_some(), "this context's tokens carry no states");
             batch.set_row(index, row)
         })
     })

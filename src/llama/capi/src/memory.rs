@@ -78,7 +78,7 @@ pub extern "C" fn llama_memory_seq_rm(
     p1: llama_pos,
 ) -> bool {
     let remove = |memory: &mut Memory| {
-        let sequence = if seq_id < 0 { None } else { Some(memory.sequence(seq_id)?) };
+        let sequence = if seq_id < 0 { None } else { Some(memory.check_seq_id(seq_id)?) };
         Ok(memory.seq_rm(sequence, &between(p0, p1)))
     };
     guard(false, || writable(&mem).map_or(Ok(true), |context| context.with_memory(remove)))
@@ -95,7 +95,7 @@ pub extern "C" fn llama_memory_seq_cp(
     p1: llama_pos,
 ) {
     let copy = |memory: &mut Memory| {
-        memory.seq_cp(memory.sequence(seq_id_src)?, memory.sequence(seq_id_dst)?, &between(p0, p1))?;
+        memory.seq_cp(memory.check_seq_id(seq_id_src)?, memory.check_seq_id(seq_id_dst)?, &between(p0, p1))?;
         memory.synchronize()
     };
     guard((), || writable(&mem).map_or(Ok(()), |context| context.with_idle_memory(copy)));
@@ -106,7 +106,7 @@ pub extern "C" fn llama_memory_seq_cp(
 pub extern "C" fn llama_memory_seq_keep(mem: Handle<llama_memory_i>, seq_id: llama_seq_id) {
     guard((), || {
         edit(mem, |memory| {
-            memory.seq_keep(memory.sequence(seq_id)?);
+            memory.seq_keep(memory.check_seq_id(seq_id)?);
             Ok(())
         })
     });
@@ -124,7 +124,7 @@ pub extern "C" fn llama_memory_seq_add(
 ) {
     guard((), || {
         edit(mem, |memory| {
-            memory.seq_shift(memory.sequence(seq_id)?, &between(p0, p1), |pos| pos.saturating_add(delta))
+            memory.seq_shift(memory.check_seq_id(seq_id)?, &between(p0, p1), |pos| pos.saturating_add(delta))
         })
     });
 }
@@ -141,14 +141,14 @@ pub extern "C" fn llama_memory_seq_div(
     guard((), || {
         edit(mem, |memory| {
             ensure!(d > 0, "positions cannot be divided by {d}");
-            memory.seq_shift(memory.sequence(seq_id)?, &between(p0, p1), |pos| pos / d)
+            memory.seq_shift(memory.check_seq_id(seq_id)?, &between(p0, p1), |pos| pos / d)
         })
     });
 }
 
 fn positions(memory: Handle<llama_memory_i>, seq_id: llama_seq_id) -> Result<Option<RangeInclusive<llama_pos>>> {
     let Some(memory) = memory.get() else { return Ok(None) };
-    memory.owner.with_memory(|memory| Ok(memory.positions(memory.sequence(seq_id)?)))
+    memory.owner.with_memory(|memory| Ok(memory.seq_pos_range(memory.check_seq_id(seq_id)?)))
 }
 
 /// A sequence's first position, or -1 if it is empty. An SWA cache evicts early tokens when it runs out of cells.

@@ -124,7 +124,7 @@ pub extern "C" fn llama_get_sampled_candidates_ith(ctx: Handle<llama_context>, i
     guard(null_mut(), || {
         with_outputs(ctx, |outputs| {
             let kept = outputs.sampled(i).ok().flatten().and_then(|row| address(&mut row.candidates));
-            Ok(kept.unwrap_or_else(|| outputs.every_token().as_mut_ptr()))
+            Ok(kept.unwrap_or_else(|| outputs.all_token_ids().as_mut_ptr()))
         })
     })
 }

@@ -8,15 +8,15 @@ use ggml_abi::{CEnum, ggml_type};
 use ggml_gguf::Value;
 use llama::QuantizeParams;
 use llama_abi::{llama_ftype, llama_model_quantize_params};
-use llama_quantize::{Importance, Mix, Options, Override, Recipe};
+use llama_quantize::{Ftype, Imatrix, Options, Override, Recipe};
 
 use crate::boundary::{array, c_str, guard, known, path, required, terminated};
 use crate::overrides::read_kv_overrides;
 
 const NO_TYPE: CEnum<ggml_type> = CEnum::from_raw(ggml_type::COUNT as i32);
 
-pub(crate) fn mix(ftype: CEnum<llama_ftype>) -> Result<Mix> {
-    Mix::from_code(ftype.raw()).with_context(|| format!("no model can be quantized to file type {ftype:?}"))
+pub(crate) fn mix(ftype: CEnum<llama_ftype>) -> Result<Ftype> {
+    Ftype::from_code(ftype.raw()).with_context(|| format!("no model can be quantized to file type {ftype:?}"))
 }
 
 /// # Safety
@@ -32,11 +32,11 @@ pub(crate) unsafe fn recipe(params: &llama_model_quantize_params) -> Result<Reci
         }
     }
     Ok(Recipe {
-        mix: (!params.only_copy).then(|| mix(params.ftype)).transpose()?,
+        ftype: (!params.only_copy).then(|| mix(params.ftype)).transpose()?,
         is_pure: params.pure,
         keeps_output: !params.quantize_output_tensor,
-        output_type: chosen(params.output_tensor_type)?,
-        embedding_type: chosen(params.token_embedding_type)?,
+        output_tensor_type: chosen(params.output_tensor_type)?,
+        token_embedding_type: chosen(params.token_embedding_type)?,
         overrides,
     })
 }
@@ -52,7 +52,7 @@ fn narrow(value: Value) -> Value {
 /// # Safety
 /// The lists in `params` must end as its fields say.
 unsafe fn options(params: &llama_model_quantize_params) -> Result<Options<'_>> {
-    let mut importance = Importance::default();
+    let mut importance = Imatrix::default();
     // SAFETY: the list ends with a null name. The others are C strings, each beside `size` floats.
     unsafe {
         for entry in terminated(params.imatrix, |entry| entry.name.is_null()) {
@@ -65,8 +65,8 @@ unsafe fn options(params: &llama_model_quantize_params) -> Result<Options<'_>> {
     // SAFETY: the list is null or ends with an empty key.
     let metadata = unsafe { read_kv_overrides(params.kv_overrides) }?;
     Ok(Options {
-        importance: (!params.imatrix.is_null()).then_some(importance),
-        allows_requantizing: params.allow_requantize,
+        imatrix: (!params.imatrix.is_null()).then_some(importance),
+        allow_requantize: params.allow_requantize,
         pruned_layers: pruned_layers.iter().map(|&layer| layer as usize).collect(),
         metadata: metadata.into_iter().map(|(key, value)| (key, narrow(value))).collect(),
     })

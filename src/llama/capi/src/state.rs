@@ -12,7 +12,7 @@ use crate::context::{llama_context, locked};
 
 fn options(seq_id: llama_seq_id, flags: llama_state_seq_flags) -> StateOptions {
     StateOptions {
-        sequence: Some(seq_id),
+        seq_id: Some(seq_id),
         partial: flags & LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY != 0,
         on_device: flags & LLAMA_STATE_SEQ_FLAGS_ON_DEVICE != 0,
     }

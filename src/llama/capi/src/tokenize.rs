@@ -40,7 +40,7 @@ pub unsafe extern "C" fn llama_tokenize(
 ) -> i32 {
     // SAFETY: `text` has `text_len` bytes, and `tokens` has room for `n_tokens_max`.
     guard(i32::MIN, || unsafe {
-        let specials = Specials { frame: add_special, in_text: parse_special };
+        let specials = Specials { add_special, parse_special };
         deliver(&open(vocab)?.tokenize(array(text.cast(), text_len, "the text")?, specials)?, tokens, n_tokens_max)
     })
 }
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn llama_detokenize(
 ) -> i32 {
     // SAFETY: `tokens` has `n_tokens` elements, and `text` has room for `text_len_max` bytes.
     guard(0, || unsafe {
-        let specials = Specials { frame: remove_special, in_text: unparse_special };
+        let specials = Specials { add_special: remove_special, parse_special: unparse_special };
         deliver(&open(vocab)?.detokenize(array(tokens, n_tokens, "the tokens")?, specials)?, text.cast(), text_len_max)
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ggml_abi::CEnum;
 use llama_abi::{LLAMA_TOKEN_NULL, llama_token, llama_token_attr, llama_vocab_type};
-use llama_tokenizer::{Attributes, Error, Kind, Roles, Vocab};
+use llama_tokenizer::{Attributes, Error, SpecialTokens, Vocab, VocabType};
 
 use crate::boundary::{guard, required};
 
@@ -23,23 +23,23 @@ fn open_at(vocab: Option<&llama_vocab>, token: llama_token) -> Result<&Arc<Vocab
     Ok(Some(open(vocab)?).filter(|vocab| vocab.contains(token)).ok_or(Error::NoSuchToken(token))?)
 }
 
-fn role(vocab: Option<&llama_vocab>, pick: fn(&Roles) -> Option<llama_token>) -> llama_token {
-    vocab.and_then(|vocab| pick(&vocab.0.roles)).unwrap_or(LLAMA_TOKEN_NULL)
+fn role(vocab: Option<&llama_vocab>, pick: fn(&SpecialTokens) -> Option<llama_token>) -> llama_token {
+    vocab.and_then(|vocab| pick(&vocab.0.special)).unwrap_or(LLAMA_TOKEN_NULL)
 }
 
 /// The vocabulary's family.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_type(vocab: Option<&llama_vocab>) -> llama_vocab_type {
-    match vocab.map_or(Kind::None, |vocab| vocab.0.kind()) {
-        Kind::None => llama_vocab_type::NONE,
-        Kind::SentencePiece => llama_vocab_type::SPM,
-        Kind::BytePair => llama_vocab_type::BPE,
-        Kind::WordPiece => llama_vocab_type::WPM,
-        Kind::Unigram => llama_vocab_type::UGM,
-        Kind::Rwkv => llama_vocab_type::RWKV,
-        Kind::Plamo2 => llama_vocab_type::PLAMO2,
-        Kind::Test => llama_vocab_type::TEST,
-        Kind::Plamo3 => llama_vocab_type::PLAMO3,
+    match vocab.map_or(VocabType::None, |vocab| vocab.0.vocab_type()) {
+        VocabType::None => llama_vocab_type::NONE,
+        VocabType::Spm => llama_vocab_type::SPM,
+        VocabType::Bpe => llama_vocab_type::BPE,
+        VocabType::Wpm => llama_vocab_type::WPM,
+        VocabType::Ugm => llama_vocab_type::UGM,
+        VocabType::Rwkv => llama_vocab_type::RWKV,
+        VocabType::Plamo2 => llama_vocab_type::PLAMO2,
+        VocabType::Test => llama_vocab_type::TEST,
+        VocabType::Plamo3 => llama_vocab_type::PLAMO3,
     }
 }
 
@@ -70,7 +70,7 @@ pub extern "C" fn llama_vocab_get_attr(vocab: Option<&llama_vocab>, token: llama
 /// Whether this is an end-of-generation (EOG) token. A model may have several such.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_is_eog(vocab: Option<&llama_vocab>, token: llama_token) -> bool {
-    vocab.is_some_and(|vocab| vocab.0.is_ending(token))
+    vocab.is_some_and(|vocab| vocab.0.is_eog(token))
 }
 
 /// Whether it is a control token, which is a marker rather than text.
@@ -107,7 +107,7 @@ pub extern "C" fn llama_vocab_get_add_eos(vocab: Option<&llama_vocab>) -> bool {
 /// Whether the model expects `llama_vocab_sep` between the texts of a pair.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_get_add_sep(vocab: Option<&llama_vocab>) -> bool {
-    vocab.is_some_and(|vocab| vocab.0.add_separator)
+    vocab.is_some_and(|vocab| vocab.0.add_sep)
 }
 
 /// The BOS token, which begins a text. This and the like give `LLAMA_TOKEN_NULL` if the model has no such token.
@@ -131,7 +131,7 @@ pub extern "C" fn llama_vocab_eot(vocab: Option<&llama_vocab>) -> llama_token {
 /// The token between the two texts of a pair.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_sep(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.separator)
+    role(vocab, |roles| roles.sep)
 }
 
 /// The token for a line feed.
@@ -143,7 +143,7 @@ pub extern "C" fn llama_vocab_nl(vocab: Option<&llama_vocab>) -> llama_token {
 /// The padding token.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_pad(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.padding)
+    role(vocab, |roles| roles.pad)
 }
 
 /// The token that a masked language model fills in.
@@ -155,35 +155,35 @@ pub extern "C" fn llama_vocab_mask(vocab: Option<&llama_vocab>) -> llama_token {
 /// For fill-in-the-middle (FIM): introduces the text before the gap.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_pre(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_prefix)
+    role(vocab, |roles| roles.fim_pre)
 }
 
 /// For fill-in-the-middle (FIM): introduces the text after the gap.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_suf(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_suffix)
+    role(vocab, |roles| roles.fim_suf)
 }
 
 /// For fill-in-the-middle (FIM): introduces the gap's text.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_mid(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_middle)
+    role(vocab, |roles| roles.fim_mid)
 }
 
 /// For fill-in-the-middle (FIM): padding.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_pad(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_padding)
+    role(vocab, |roles| roles.fim_pad)
 }
 
 /// For fill-in-the-middle (FIM): introduces the name of the repository.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_rep(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_repository)
+    role(vocab, |roles| roles.fim_rep)
 }
 
 /// For fill-in-the-middle (FIM): separates files.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_vocab_fim_sep(vocab: Option<&llama_vocab>) -> llama_token {
-    role(vocab, |roles| roles.fim_separator)
+    role(vocab, |roles| roles.fim_sep)
 }

@@ -17,7 +17,7 @@ use std::ffi::CStr;
 #[derive(Clone, Copy, Default)]
 pub struct Message<'a> {
     pub role: &'a [u8],
-    pub text: &'a [u8],
+    pub content: &'a [u8],
 }
 
 /// When a pattern of a template is written.
@@ -69,7 +69,7 @@ struct Writer {
 
 impl Writer {
     /// Only the pattern is searched for fields, never the message.
-    fn write(&mut self, mut pattern: &str, Message { role, text }: Message) {
+    fn write(&mut self, mut pattern: &str, Message { role, content: text }: Message) {
         while let Some((before, rest)) = pattern.split_once('{')
             && let Some((field, after)) = rest.split_once('}')
         {

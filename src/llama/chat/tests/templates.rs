@@ -2,7 +2,7 @@ use llama_chat::{Message, Template, names};
 
 fn prompt(template: &str, turns: &[(&str, &str)]) -> String {
     let messages =
-        Vec::from_iter(turns.iter().map(|(role, text)| Message { role: role.as_bytes(), text: text.as_bytes() }));
+        Vec::from_iter(turns.iter().map(|(role, text)| Message { role: role.as_bytes(), content: text.as_bytes() }));
     String::from_utf8(Template::find(template.as_bytes()).unwrap().apply(&messages, true)).unwrap()
 }
 

@@ -18,11 +18,11 @@ fn main() -> Result<()> {
     let mut sampler = SamplerChain::default().then(TopK { k: 40 }).then(Greedy);
 
     let vocab = model.vocab();
-    context.decode(&vocab.tokenize(prompt.as_bytes(), Specials { frame: true, in_text: false })?)?;
+    context.decode(&vocab.tokenize(prompt.as_bytes(), Specials { add_special: true, parse_special: false })?)?;
     let mut out = io::stdout();
     for _ in 0..MAX_TOKENS {
         let token = sampler.sample(&context, -1)?;
-        if vocab.is_ending(token) {
+        if vocab.is_eog(token) {
             break;
         }
         out.write_all(vocab.piece(token, false).unwrap_or_default())?;

@@ -34,7 +34,7 @@ pub enum NextToken {
 }
 
 impl Target for Lock<Runtime> {
-    fn take_turn(&self, work: &mut dyn FnMut(&mut Runtime) -> Result<()>) -> Result<()> {
+    fn with_context(&self, work: &mut dyn FnMut(&mut Runtime) -> Result<()>) -> Result<()> {
         self.with(work)
     }
 }

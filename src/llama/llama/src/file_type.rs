@@ -5,13 +5,13 @@ use std::ffi::CStr;
 
 use ggml_abi::{Enumeration, ggml_type};
 use llama_abi::llama_ftype;
-use llama_quantize::describe_file_type;
+use llama_quantize::ftype_name;
 
 const GUESSED: i32 = llama_ftype::GUESSED as i32;
 
 /// A file type in words. It may have the flag `GUESSED`.
 pub fn file_type_name(code: i32) -> &'static CStr {
-    let [stated, guessed] = describe_file_type(code & !GUESSED);
+    let [stated, guessed] = ftype_name(code & !GUESSED);
     let name = if code & GUESSED == 0 { stated } else { guessed };
     CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default()
 }

@@ -30,7 +30,7 @@ impl LoraAdapter {
 
     /// For an activated LoRA: the tokens from which on it should be applied.
     pub fn invocation_tokens(&self) -> &[Token] {
-        &self.lora.invocation
+        &self.lora.invocation_tokens
     }
 
     pub(crate) fn for_model(&self, model: &Model) -> Result<Arc<Lora>> {

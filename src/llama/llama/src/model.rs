@@ -34,7 +34,7 @@ impl Model {
     pub fn from_file(file: ModelFile, params: &LoadParams, progress: &mut dyn FnMut(f32) -> bool) -> Result<Self> {
         Registry::load_if_empty();
         let vocab = Vocab::load(&|key| file.header.get(key)).context("cannot load the vocabulary")?;
-        log::info!("vocabulary: {} tokens, {:?}", vocab.len(), vocab.kind());
+        log::info!("vocabulary: {} tokens, {:?}", vocab.len(), vocab.vocab_type());
         let runtime = llama_runtime::Model::load(file, vocab.len(), params, progress)?;
         let metadata = Arc::new(Metadata::new(&runtime.file.header));
         Ok(Self { runtime: Arc::new(runtime), vocab: Arc::new(vocab), metadata })

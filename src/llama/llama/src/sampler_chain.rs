@@ -78,7 +78,7 @@ impl<S> SamplerChain<S> {
 impl SamplerChain {
     /// Appends a sampler.
     pub fn then(mut self, sampler: impl Sampler + 'static) -> Self {
-        if !sampler.is_idle() {
+        if !sampler.is_noop() {
             self.push(Box::new(sampler));
         }
         self

@@ -13,7 +13,7 @@ pub struct Conversion<'a> {
     pub to: ggml_type,
     pub ne: [usize; 4],
     /// A row for each matrix of the tensor.
-    pub importance: Option<&'a [f32]>,
+    pub imatrix: Option<&'a [f32]>,
 }
 
 impl Conversion<'_> {
@@ -32,7 +32,7 @@ impl Conversion<'_> {
         let chunk_rows = (chunk_bytes / target_row).max(1);
         let mut encoded = Vec::new();
         for (index, matrix) in data.chunks(source_row * self.ne[1]).enumerate() {
-            let importance = self.importance.map(|all| &all[index * self.ne[0]..][..self.ne[0]]);
+            let imatrix = self.imatrix.map(|all| &all[index * self.ne[0]..][..self.ne[0]]);
             for chunk in matrix.chunks(chunk_rows.saturating_mul(source_row)) {
                 if self.from == self.to {
                     self.check_source(chunk)?;
@@ -47,7 +47,7 @@ impl Conversion<'_> {
                 pool.install(|| {
                     tasks.try_for_each_init(Vec::new, |values, (source, target)| {
                         values.resize(source.len() / source_row * self.ne[0], 0.0);
-                        self.convert(source, values, target, importance)
+                        self.convert(source, values, target, imatrix)
                     })
                 })?;
                 write(&encoded, chunk.len())?;
@@ -62,10 +62,10 @@ impl Conversion<'_> {
         Ok(())
     }
 
-    fn convert(&self, source: &[u8], values: &mut [f32], target: &mut [u8], importance: Option<&[f32]>) -> Result<()> {
+    fn convert(&self, source: &[u8], values: &mut [f32], target: &mut [u8], imatrix: Option<&[f32]>) -> Result<()> {
         self.check_source(source)?;
         decode(self.from, source, values);
-        encode(self.to, values, target, importance);
+        encode(self.to, values, target, imatrix);
         validate(self.to, target).ok().with_context(|| format!("its values are too large for {}", self.to))
     }
 }

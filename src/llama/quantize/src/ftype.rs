@@ -7,11 +7,11 @@ macro_rules! ftypes {
         /// A type for most matrices, and rules for those that deserve more bits. The value is `general.file_type`.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Mix {
+        pub enum Ftype {
             $($name = $code,)+
         }
 
-        impl Mix {
+        impl Ftype {
             pub const ALL: &[Self] = &[$(Self::$name),+];
 
             pub fn name(self) -> &'static str {
@@ -20,7 +20,7 @@ macro_rules! ftypes {
                 }
             }
 
-            pub fn main_type(self) -> ggml_type {
+            pub fn default_type(self) -> ggml_type {
                 match self {
                     $(Self::$name => ggml_type::$ty,)+
                 }
@@ -28,7 +28,7 @@ macro_rules! ftypes {
         }
 
         /// A value of `general.file_type` in words, followed by NUL, and the same marked as a guess.
-        pub fn describe_file_type(code: i32) -> [&'static str; 2] {
+        pub fn ftype_name(code: i32) -> [&'static str; 2] {
             match code {
                 $($code => both!($description),)+
                 // Models come in these types, but quantizing never makes them.
@@ -84,14 +84,14 @@ ftypes! {
     Q2_0 = 41, Q2_0, "Q2_0";
 }
 
-impl Mix {
+impl Ftype {
     /// Whether it gives some matrices a type that is too coarse without an importance matrix.
-    pub fn needs_importance(self) -> bool {
-        use Mix::*;
+    pub fn needs_imatrix(self) -> bool {
+        use Ftype::*;
         matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ2_M | IQ3_XXS | IQ3_XS | Q2_K_S)
     }
 
     pub fn from_code(code: i32) -> Option<Self> {
-        Self::ALL.iter().copied().find(|&mix| mix as i32 == code)
+        Self::ALL.iter().copied().find(|&ftype| ftype as i32 == code)
     }
 }

@@ -10,7 +10,7 @@ mod plan;
 mod recipe;
 mod rules;
 
-pub use ftype::{Mix, describe_file_type};
-pub use plan::{Importance, Options, Plan, Source};
+pub use ftype::{Ftype, ftype_name};
+pub use plan::{Imatrix, Options, Plan, Source};
 pub use recipe::{Override, Recipe, Shape};
 pub use rules::Model;

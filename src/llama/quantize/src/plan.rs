@@ -11,14 +11,14 @@ use ggml_gguf::{Header, Text, Value, Writer};
 use crate::encode::Conversion;
 use crate::recipe::layer_in;
 use crate::rules::Category;
-use crate::{Mix, Model, Recipe, Shape};
+use crate::{Ftype, Model, Recipe, Shape};
 
 /// More than this at a time is no faster.
 const MAX_CHUNK_BYTES: usize = 16 << 20;
 
 /// An importance matrix (imatrix): for each tensor's name, how much an error costs in each column of each of its
 /// matrices.
-pub type Importance<'a> = HashMap<&'a str, &'a [f32]>;
+pub type Imatrix<'a> = HashMap<&'a str, &'a [f32]>;
 
 /// A tensor of the model that is read.
 pub struct Source<'a> {
@@ -32,8 +32,8 @@ pub struct Source<'a> {
 
 #[derive(Default)]
 pub struct Options<'a> {
-    pub importance: Option<Importance<'a>>,
-    pub allows_requantizing: bool,
+    pub imatrix: Option<Imatrix<'a>>,
+    pub allow_requantize: bool,
     /// Layers to leave out. The later ones move up.
     pub pruned_layers: BTreeSet<usize>,
     /// Metadata to set last of all.
@@ -43,7 +43,7 @@ pub struct Options<'a> {
 struct Step<'a> {
     source: Source<'a>,
     ty: T,
-    importance: Option<&'a [f32]>,
+    imatrix: Option<&'a [f32]>,
 }
 
 pub struct Plan<'a> {
@@ -55,7 +55,7 @@ pub struct Plan<'a> {
 
 impl Step<'_> {
     /// Drops an imatrix that is of no use, and fails for one that cannot be meant for this tensor.
-    fn check(&mut self, mix: Option<Mix>, options: &Options) -> Result<()> {
+    fn check(&mut self, ftype: Option<Ftype>, options: &Options) -> Result<()> {
         let from = self.source.stored_as;
         let to = self.ty;
         let Shape { name, ne, .. } = &self.source.shape;
@@ -63,21 +63,21 @@ impl Step<'_> {
             return Ok(());
         }
         ensure!(ggml_quant::can_decode(from) && ggml_quant::can_encode(to), "{from} cannot be turned into {to}");
-        ensure!(options.allows_requantizing || !from.is_quantized(), "it is {from}, and requantizing is not allowed");
+        ensure!(options.allow_requantize || !from.is_quantized(), "it is {from}, and requantizing is not allowed");
         let category = Category::of(name);
         let expected = ne[0] * ne[2] * ne[3];
-        if let Some(wrong_size) = self.importance.take_if(|values| values.len() != expected) {
+        if let Some(wrong_size) = self.imatrix.take_if(|values| values.len() != expected) {
             ensure!(
                 category == Category::TokenEmbd,
                 "its importance matrix has {} values, not {expected}",
                 wrong_size.len()
             );
         }
-        let is_finite = self.importance.into_iter().flatten().all(|value| value.is_finite());
+        let is_finite = self.imatrix.into_iter().flatten().all(|value| value.is_finite());
         ensure!(is_finite, "its importance matrix holds an infinity or a NaN");
         let needs_imatrix = matches!(to, T::IQ1_S | T::IQ1_M | T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS)
-            || to == T::Q2_K && mix == Some(Mix::Q2_K_S);
-        if needs_imatrix && self.importance.is_none() && !matches!(category, Category::TokenEmbd | Category::Output) {
+            || to == T::Q2_K && ftype == Some(Ftype::Q2_K_S);
+        if needs_imatrix && self.imatrix.is_none() && !matches!(category, Category::TokenEmbd | Category::Output) {
             bail!("{to} is too coarse without an importance matrix");
         }
         Ok(())
@@ -104,11 +104,11 @@ fn first_header(original: &Header, model: &Model, recipe: &Recipe, options: &Opt
         header.set(key, value.clone())?;
     }
     header.set("general.quantization_version", GGML_QNT_VERSION)?;
-    if let Some(mix) = recipe.mix {
-        header.set("general.file_type", mix as u32)?;
+    if let Some(ftype) = recipe.ftype {
+        header.set("general.file_type", ftype as u32)?;
     }
-    if let n_pruned @ 1.. = options.pruned_layers.range(..model.n_layers).count() {
-        header.set(format!("{}.block_count", model.architecture), (model.n_layers - n_pruned) as u32)?;
+    if let n_pruned @ 1.. = options.pruned_layers.range(..model.n_layer).count() {
+        header.set(format!("{}.block_count", model.architecture), (model.n_layer - n_pruned) as u32)?;
     }
     for (key, value) in &options.metadata {
         header.set(key, value.clone())?;
@@ -129,10 +129,10 @@ impl<'a> Plan<'a> {
         sources.sort_by_cached_key(|source| order(&source.shape.name));
         let mut steps = Vec::new();
         for mut source in sources {
-            let importance = options.importance.as_ref().and_then(|all| all.get(source.shape.name.as_str()).copied());
+            let imatrix = options.imatrix.as_ref().and_then(|all| all.get(source.shape.name.as_str()).copied());
             if let Some(name) = renumbered(&source.shape.name, &options.pruned_layers) {
                 source.shape.name = name;
-                steps.push(Step { ty: source.shape.ty, source, importance });
+                steps.push(Step { ty: source.shape.ty, source, imatrix });
             }
         }
 
@@ -140,9 +140,9 @@ impl<'a> Plan<'a> {
         let shapes: Vec<_> = steps.iter().map(|step| step.source.shape.clone()).collect();
         let mut headers = vec![first_header(original, &model, recipe, options)?];
         let mut deferred_error = None;
-        for (step, ty) in steps.iter_mut().zip(recipe.choose(&model, &shapes, options.importance.is_some())) {
+        for (step, ty) in steps.iter_mut().zip(recipe.choose(&model, &shapes, options.imatrix.is_some())) {
             step.ty = ty;
-            let error = step.check(recipe.mix, options).err();
+            let error = step.check(recipe.ftype, options).err();
             let Source { shape, file, .. } = &step.source;
             deferred_error = deferred_error.or(error.map(|error| format!("tensor '{}': {error}", shape.name)));
             headers.resize_with(headers.len().max(file + 1), Header::default);
@@ -198,10 +198,10 @@ impl<'a> Plan<'a> {
         let or_limit = |asked: usize, limit: usize| if asked == 0 { limit } else { asked.min(limit) };
         let pool = rayon::ThreadPoolBuilder::new().num_threads(or_limit(n_threads, n_cpus)).build()?;
         let mut writer = Writer::new(out, &self.headers[file])?;
-        for Step { source, ty, importance } in self.steps.iter().filter(|step| step.source.file == file) {
+        for Step { source, ty, imatrix } in self.steps.iter().filter(|step| step.source.file == file) {
             let name = &source.shape.name;
             let ne = source.shape.ne;
-            let conversion = Conversion { from: source.stored_as, to: *ty, ne, importance: *importance };
+            let conversion = Conversion { from: source.stored_as, to: *ty, ne, imatrix: *imatrix };
             let write = |bytes: &[u8], n_read| {
                 progress(name, n_read);
                 Ok(writer.write_part(bytes)?)

@@ -9,7 +9,7 @@ use regress::Regex;
 
 use crate::exempt::is_exempt;
 use crate::rules::{Category, LayerIndex, Rules};
-use crate::{Mix, Model};
+use crate::{Ftype, Model};
 
 /// A tensor, as far as the choice of its type goes.
 #[derive(Clone)]
@@ -37,12 +37,12 @@ impl Override {
 #[derive(Clone)]
 pub struct Recipe {
     /// `None` leaves every tensor as it is.
-    pub mix: Option<Mix>,
+    pub ftype: Option<Ftype>,
     /// Give every matrix the ftype's default type.
     pub is_pure: bool,
     pub keeps_output: bool,
-    pub output_type: Option<T>,
-    pub embedding_type: Option<T>,
+    pub output_tensor_type: Option<T>,
+    pub token_embedding_type: Option<T>,
     /// The first that matches counts.
     pub overrides: Vec<Override>,
 }
@@ -68,33 +68,33 @@ fn fallback_type(ty: T, row_len: usize) -> T {
 }
 
 impl Recipe {
-    pub fn new(mix: Option<Mix>) -> Self {
+    pub fn new(ftype: Option<Ftype>) -> Self {
         Self {
-            mix,
+            ftype,
             is_pure: false,
             keeps_output: false,
-            output_type: None,
-            embedding_type: None,
+            output_tensor_type: None,
+            token_embedding_type: None,
             overrides: Vec::new(),
         }
     }
 
     pub fn may_quantize(&self, model: &Model, tensor: &Shape) -> bool {
-        let is_kept = self.mix.is_none() || self.keeps_output && Category::of(&tensor.name) == Category::Output;
+        let is_kept = self.ftype.is_none() || self.keeps_output && Category::of(&tensor.name) == Category::Output;
         !is_kept && tensor.ne[1..] != [1; 3] && !is_exempt(&model.architecture, &tensor.name)
     }
 
     /// The type that the user asked for.
-    fn requested_type(&self, mix: Mix, name: &str, category: Category) -> Option<T> {
-        let by_pattern = if mix.main_type().is_quantized() {
+    fn requested_type(&self, ftype: Ftype, name: &str, category: Category) -> Option<T> {
+        let by_pattern = if ftype.default_type().is_quantized() {
             self.overrides.iter().find(|it| it.pattern.find(name).is_some()).map(|it| it.ty)
         } else {
             None
         };
         match category {
-            Category::Output => self.output_type.or(by_pattern),
-            Category::TokenEmbd if name == "token_embd.weight" => self.embedding_type.or(by_pattern),
-            Category::TokenEmbd => by_pattern.or(self.embedding_type),
+            Category::Output => self.output_tensor_type.or(by_pattern),
+            Category::TokenEmbd if name == "token_embd.weight" => self.token_embedding_type.or(by_pattern),
+            Category::TokenEmbd => by_pattern.or(self.token_embedding_type),
             _ => by_pattern,
         }
     }
@@ -107,28 +107,28 @@ impl Recipe {
         let mut n_seen = HashMap::new();
         let mut n_fallbacks = 0;
         let choose = |tensor: &Shape| {
-            let mix = match self.mix {
-                Some(mix) if self.may_quantize(model, tensor) => mix,
+            let ftype = match self.ftype {
+                Some(ftype) if self.may_quantize(model, tensor) => ftype,
                 _ => return tensor.ty,
             };
             let name = &tensor.name;
             let category = Category::of(&tensor.name);
-            let rules = Rules { mix, model, has_imatrix };
-            let wanted = self.requested_type(mix, name, category).unwrap_or_else(|| {
-                if self.is_pure || !mix.main_type().is_quantized() {
-                    return mix.main_type();
+            let rules = Rules { ftype, model, has_imatrix };
+            let wanted = self.requested_type(ftype, name, category).unwrap_or_else(|| {
+                if self.is_pure || !ftype.default_type().is_quantized() {
+                    return ftype.default_type();
                 }
                 let seen: &mut usize = n_seen.entry(category).or_default();
-                let mut layer_index = LayerIndex { index: std::mem::replace(seen, *seen + 1), count: model.n_layers };
+                let mut layer_index = LayerIndex { index: std::mem::replace(seen, *seen + 1), count: model.n_layer };
                 if category == Category::AttnV {
                     layer_index.count = n_values;
-                } else if model.n_experts > 1 && !rules.is_under_three_bits() {
+                } else if model.n_expert > 1 && !rules.is_under_three_bits() {
                     // A layer with experts may have several matrices of one category.
                     layer_index.index = layer_in(name).map_or(layer_index.index, |(layer, _)| layer);
                 }
                 match category {
                     Category::TokenEmbd if is_tied => self
-                        .output_type
+                        .output_tensor_type
                         .unwrap_or_else(|| rules.choose(name, Category::Output, tensor.ne[0], layer_index)),
                     _ => rules.choose(name, category, tensor.ne[0], layer_index),
                 }

@@ -3,16 +3,16 @@
 use ggml_abi::ggml_type as T;
 use ggml_gguf::{Header, Value};
 
-use crate::Mix::{self, *};
+use crate::Ftype::{self, *};
 
 /// What the rules need to know of a model.
 #[derive(Clone, Default)]
 pub struct Model {
     pub architecture: String,
-    pub n_layers: usize,
-    pub n_experts: usize,
+    pub n_layer: usize,
+    pub n_expert: usize,
     /// The GQA ratio: n_head / n_head_kv.
-    pub group_size: usize,
+    pub n_gqa: usize,
 }
 
 impl Model {
@@ -22,17 +22,17 @@ impl Model {
             let value = header.get(format!("{architecture}.{key}"))?;
             value.as_array().map_or_else(|| value.to_integer::<u32>(), |by_layer| by_layer.get(0)?.to_integer())
         };
-        let n_heads = count("attention.head_count").unwrap_or(0);
-        let group_size = n_heads.checked_div(count("attention.head_count_kv").unwrap_or(n_heads));
-        let [n_layers, n_experts, group_size] =
-            [count("block_count"), count("expert_count"), group_size].map(|count| count.unwrap_or(0) as usize);
-        Self { architecture: architecture.into(), n_layers, n_experts, group_size }
+        let n_head = count("attention.head_count").unwrap_or(0);
+        let n_gqa = n_head.checked_div(count("attention.head_count_kv").unwrap_or(n_head));
+        let [n_layer, n_expert, n_gqa] =
+            [count("block_count"), count("expert_count"), n_gqa].map(|count| count.unwrap_or(0) as usize);
+        Self { architecture: architecture.into(), n_layer, n_expert, n_gqa }
     }
 
     /// With GQA, attn_v is so small a part of a 70B model that more bits for it cost nothing.
     fn is_70b(&self) -> bool {
-        match (self.architecture.as_str(), self.n_layers) {
-            ("llama", 80) => self.group_size > 1 && self.n_experts != 8,
+        match (self.architecture.as_str(), self.n_layer) {
+            ("llama", 80) => self.n_gqa > 1 && self.n_expert != 8,
             ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68) => true,
             _ => false,
         }
@@ -99,14 +99,14 @@ impl LayerIndex {
 }
 
 pub struct Rules<'a> {
-    pub mix: Mix,
+    pub ftype: Ftype,
     pub model: &'a Model,
     pub has_imatrix: bool,
 }
 
 impl Rules<'_> {
     pub fn is_under_three_bits(&self) -> bool {
-        matches!(self.mix, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ2_M)
+        matches!(self.ftype, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ2_M)
     }
 
     fn is_falcon(&self) -> bool {
@@ -115,7 +115,7 @@ impl Rules<'_> {
 
     /// As in Mixtral, where attention is a small part of the whole.
     fn has_eight_experts(&self) -> bool {
-        self.model.n_experts == 8
+        self.model.n_expert == 8
     }
 
     pub fn choose(&self, name: &str, category: Category, row_len: usize, layer_index: LayerIndex) -> T {
@@ -127,32 +127,32 @@ impl Rules<'_> {
         let special = match category {
             _ if is_sensitive => Some(T::Q8_0),
             Category::Output => Some(self.output(row_len)),
-            _ if self.mix == MXFP4_MOE => (!name.contains("_exps.") && !name.contains("_chexps.")).then_some(T::Q8_0),
+            _ if self.ftype == MXFP4_MOE => (!name.contains("_exps.") && !name.contains("_chexps.")).then_some(T::Q8_0),
             Category::TokenEmbd => self.token_embd(),
             _ if self.is_under_three_bits() => self.under_three_bits(category, layer_index),
             Category::AttnK | Category::AttnV if self.has_eight_experts() => Some(T::Q8_0),
             Category::AttnV => Some(self.attn_v(layer_index)),
-            Category::AttnK | Category::AttnQ if self.mix == IQ3_XS => Some(T::IQ3_XXS),
-            Category::AttnK | Category::AttnQ if self.mix == IQ3_XXS => Some(T::IQ2_S),
+            Category::AttnK | Category::AttnQ if self.ftype == IQ3_XS => Some(T::IQ3_XXS),
+            Category::AttnK | Category::AttnQ if self.ftype == IQ3_XXS => Some(T::IQ2_S),
             Category::AttnOutput => self.attn_output(),
             Category::FfnDown => self.ffn_down(layer_index),
-            Category::FfnUp | Category::FfnGate if self.mix == IQ3_XS && !layer_index.is_outer() => Some(T::IQ3_XXS),
+            Category::FfnUp | Category::FfnGate if self.ftype == IQ3_XS && !layer_index.is_outer() => Some(T::IQ3_XXS),
             _ => None,
         };
-        special.unwrap_or(self.mix.main_type())
+        special.unwrap_or(self.ftype.default_type())
     }
 
     fn output(&self, row_len: usize) -> T {
-        match self.mix {
+        match self.ftype {
             Q8_0 | MXFP4_MOE => T::Q8_0,
-            mix if self.is_falcon() || !row_len.is_multiple_of(mix.main_type().block_len()) => T::Q8_0,
-            mix if mix == IQ3_XXS || self.is_under_three_bits() => T::Q5_K,
+            ftype if self.is_falcon() || !row_len.is_multiple_of(ftype.default_type().block_len()) => T::Q8_0,
+            ftype if ftype == IQ3_XXS || self.is_under_three_bits() => T::Q5_K,
             _ => T::Q6_K,
         }
     }
 
     fn token_embd(&self) -> Option<T> {
-        match self.mix {
+        match self.ftype {
             IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS => Some(T::Q2_K),
             IQ2_S | IQ2_M | IQ3_XXS => Some(T::IQ3_S),
             TQ1_0 | TQ2_0 | Q2_0 => Some(T::Q4_K),
@@ -161,9 +161,9 @@ impl Rules<'_> {
     }
 
     fn under_three_bits(&self, category: Category, layer_index: LayerIndex) -> Option<T> {
-        let step_up = if matches!(self.mix, IQ2_S | IQ2_M) { T::IQ3_S } else { T::Q2_K };
-        Some(match (category, self.mix) {
-            (Category::AttnV, _) if self.model.group_size >= 4 || self.model.n_experts >= 4 => T::Q4_K,
+        let step_up = if matches!(self.ftype, IQ2_S | IQ2_M) { T::IQ3_S } else { T::Q2_K };
+        Some(match (category, self.ftype) {
+            (Category::AttnV, _) if self.model.n_gqa >= 4 || self.model.n_expert >= 4 => T::Q4_K,
             (Category::AttnV, _) => step_up,
             (Category::AttnK, _) if self.has_eight_experts() => T::Q4_K,
             (Category::FfnDown, _) if layer_index.is_in_first(8) => step_up,
@@ -175,8 +175,8 @@ impl Rules<'_> {
     }
 
     fn attn_v(&self, layer_index: LayerIndex) -> T {
-        let has_gqa = self.model.group_size >= 4;
-        let ty = match self.mix {
+        let has_gqa = self.model.n_gqa >= 4;
+        let ty = match self.ftype {
             Q2_K | Q2_K_S | IQ3_XXS | IQ3_XS | IQ3_S if has_gqa => T::Q4_K,
             IQ4_NL | IQ4_XS if has_gqa => T::Q5_K,
             Q2_K => T::Q3_K,
@@ -186,14 +186,14 @@ impl Rules<'_> {
             Q3_K_L => T::Q5_K,
             Q4_K_S if layer_index.index < 4 => T::Q5_K,
             Q4_K_M | Q5_K_M if layer_index.uses_more_bits() => T::Q6_K,
-            mix => mix.main_type(),
+            ftype => ftype.default_type(),
         };
         if self.model.is_70b() && matches!(ty, T::Q3_K | T::Q4_K) { T::Q5_K } else { ty }
     }
 
     fn attn_output(&self) -> Option<T> {
-        match self.mix {
-            mix if self.is_falcon() => (mix == Q3_K_L).then_some(T::Q4_K),
+        match self.ftype {
+            ftype if self.is_falcon() => (ftype == Q3_K_L).then_some(T::Q4_K),
             Q3_K_L => (!self.has_eight_experts()).then_some(T::Q5_K),
             Q2_K | Q3_K_S | Q3_K_M | Q4_K_S | Q4_K_M | IQ3_XXS | IQ3_XS | IQ3_S | IQ3_M | IQ4_NL | IQ4_XS
                 if self.has_eight_experts() =>
@@ -210,7 +210,7 @@ impl Rules<'_> {
     fn ffn_down(&self, layer_index: LayerIndex) -> Option<T> {
         let is_early = layer_index.is_in_first(8);
         let is_falcon = self.is_falcon();
-        Some(match self.mix {
+        Some(match self.ftype {
             Q2_K => T::Q3_K,
             Q2_K_S | IQ3_M if is_early => T::Q4_K,
             IQ3_M if self.has_eight_experts() && layer_index.uses_more_bits() => T::Q4_K,

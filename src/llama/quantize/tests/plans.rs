@@ -1,13 +1,13 @@
 use ggml_abi::ggml_type as T;
 use ggml_gguf::{Header, Value};
-use llama_quantize::{Mix, Model, Options, Override, Plan, Recipe, Shape, Source};
+use llama_quantize::{Ftype, Model, Options, Override, Plan, Recipe, Shape, Source};
 
 fn shape(name: impl Into<String>, ne: [usize; 4]) -> Shape {
     Shape { name: name.into(), ty: T::F32, ne }
 }
 
-fn types(recipe: &Recipe, n_experts: usize, tensors: &[Shape]) -> Vec<T> {
-    recipe.choose(&Model { architecture: "llama".into(), n_layers: 16, n_experts, group_size: 4 }, tensors, false)
+fn types(recipe: &Recipe, n_expert: usize, tensors: &[Shape]) -> Vec<T> {
+    recipe.choose(&Model { architecture: "llama".into(), n_layer: 16, n_expert, n_gqa: 4 }, tensors, false)
 }
 
 fn matrices(names: &[&str]) -> Vec<Shape> {
@@ -17,14 +17,14 @@ fn matrices(names: &[&str]) -> Vec<Shape> {
 #[test]
 fn the_medium_mix_favours_the_outer_layers_and_every_third() {
     let downs = Vec::from_iter((0..16).map(|layer| shape(format!("blk.{layer}.ffn_down.weight"), [256, 4, 1, 1])));
-    let chosen = types(&Recipe::new(Some(Mix::Q4_K_M)), 0, &downs);
+    let chosen = types(&Recipe::new(Some(Ftype::Q4_K_M)), 0, &downs);
     assert_eq!(Vec::from_iter((0..16).filter(|&layer| chosen[layer] == T::Q6_K)), [0, 1, 4, 7, 10, 13, 14, 15]);
     assert_eq!(chosen[2], T::Q4_K);
 }
 
 #[test]
 fn roles_and_shapes_decide() {
-    let recipe = Recipe::new(Some(Mix::Q4_K_S));
+    let recipe = Recipe::new(Some(Ftype::Q4_K_S));
     assert_eq!(types(&recipe, 0, &matrices(&["token_embd"])), [T::Q6_K]);
     assert_eq!(
         types(&recipe, 0, &matrices(&["token_embd", "output", "blk.0.ffn_gate_inp"])),
@@ -40,10 +40,10 @@ fn wishes_come_first() {
     let overrides = vec![Override::new(r"blk\.[01]\.attn", T::Q8_0).unwrap(), Override::new("attn", T::Q2_K).unwrap()];
     let recipe = Recipe {
         overrides,
-        embedding_type: Some(T::F16),
+        token_embedding_type: Some(T::F16),
         keeps_output: true,
         is_pure: true,
-        ..Recipe::new(Some(Mix::Q4_K_M))
+        ..Recipe::new(Some(Ftype::Q4_K_M))
     };
     let tensors = matrices(&["token_embd", "output", "blk.1.attn_v", "blk.2.attn_v", "blk.0.ffn_down"]);
     assert_eq!(types(&recipe, 0, &tensors), [T::F16, T::F32, T::Q8_0, T::Q2_K, T::Q4_K]);
@@ -61,12 +61,12 @@ fn source<'a>(name: &str, file: usize, values: &[f32]) -> Source<'a> {
     Source { shape: shape(name, EXPERTS), stored_as: T::F32, file, data: Box::new(move || Ok(bytes.clone().into())) }
 }
 
-fn plan<'a>(mix: Mix, sources: Vec<Source<'a>>, options: &Options<'a>) -> Plan<'a> {
+fn plan<'a>(ftype: Ftype, sources: Vec<Source<'a>>, options: &Options<'a>) -> Plan<'a> {
     let mut header = Header::default();
     header.set("general.architecture", "llama").unwrap();
     header.set("llama.block_count", 3u32).unwrap();
     header.set("split.count", 7u16).unwrap();
-    Plan::new(&header, sources, &Recipe::new(Some(mix)), options).unwrap()
+    Plan::new(&header, sources, &Recipe::new(Some(ftype)), options).unwrap()
 }
 
 fn written(plan: &Plan, file: usize, limits: (usize, usize)) -> anyhow::Result<Vec<u8>> {
@@ -78,9 +78,9 @@ fn written(plan: &Plan, file: usize, limits: (usize, usize)) -> anyhow::Result<V
 fn each_expert_has_its_own_importance_whatever_the_threads_and_memory() {
     let name = "blk.0.ffn_up_exps.weight";
     let values = values();
-    let importance = Vec::from_iter((0..512).map(|at| 1.0 + (at * at % 37) as f32));
-    let options = Options { importance: Some([(name, &importance[..])].into()), ..Options::default() };
-    let plan = plan(Mix::Q4_K_M, vec![source(name, 0, &values)], &options);
+    let imatrix = Vec::from_iter((0..512).map(|at| 1.0 + (at * at % 37) as f32));
+    let options = Options { imatrix: Some([(name, &imatrix[..])].into()), ..Options::default() };
+    let plan = plan(Ftype::Q4_K_M, vec![source(name, 0, &values)], &options);
     let file = written(&plan, 0, (0, 0)).unwrap();
     assert_eq!(written(&plan, 0, (1, 500)).unwrap(), file);
 
@@ -88,7 +88,7 @@ fn each_expert_has_its_own_importance_whatever_the_threads_and_memory() {
     assert_eq!((header.get("general.file_type"), header.get("split.count")), (Some(&Value::U32(15)), None));
     let data = header.tensor_data(&file, &header.tensors()[0]).unwrap();
     let mut second = vec![0; data.len() / 2];
-    ggml_quant::encode(T::Q4_K, &values[values.len() / 2..], &mut second, Some(&importance[256..]));
+    ggml_quant::encode(T::Q4_K, &values[values.len() / 2..], &mut second, Some(&imatrix[256..]));
     assert!(data.ends_with(&second));
 }
 
@@ -96,7 +96,7 @@ fn each_expert_has_its_own_importance_whatever_the_threads_and_memory() {
 fn pruning_renumbers_and_splits_are_kept() {
     let sources =
         (0..3).map(|layer| source(&format!("blk.{layer}.ffn_up_exps.weight"), layer / 2, &values())).collect();
-    let plan = plan(Mix::F16, sources, &Options { pruned_layers: [1, 9].into(), ..Options::default() });
+    let plan = plan(Ftype::F16, sources, &Options { pruned_layers: [1, 9].into(), ..Options::default() });
     let [first, second] = [0, 1].map(|file| Header::parse(&written(&plan, file, (0, 0)).unwrap()).unwrap());
     assert_eq!((first.get("llama.block_count"), first.tensors().len()), (Some(&Value::U32(2)), 1));
     assert_eq!(
@@ -109,20 +109,20 @@ fn pruning_renumbers_and_splits_are_kept() {
 #[test]
 fn faults_name_their_tensor() {
     let name = "blk.0.ffn_up_exps.weight";
-    let fault = |mix, source, options: &Options<'static>| {
-        let message = format!("{:#}", written(&plan(mix, vec![source], options), 0, (0, 0)).unwrap_err());
+    let fault = |ftype, source, options: &Options<'static>| {
+        let message = format!("{:#}", written(&plan(ftype, vec![source], options), 0, (0, 0)).unwrap_err());
         message.strip_prefix(&format!("tensor '{name}': ")).unwrap().to_owned()
     };
     let plain = Options::default();
     let sound = || source(name, 0, &values());
     let filled = |value| source(name, 0, &vec![value; values().len()]);
-    assert_eq!(fault(Mix::IQ2_XS, sound(), &plain), "iq2_xs is too coarse without an importance matrix");
+    assert_eq!(fault(Ftype::IQ2_XS, sound(), &plain), "iq2_xs is too coarse without an importance matrix");
     assert_eq!(
-        fault(Mix::Q4_0, Source { stored_as: T::Q8_0, ..sound() }, &plain),
+        fault(Ftype::Q4_0, Source { stored_as: T::Q8_0, ..sound() }, &plain),
         "it is q8_0, and requantizing is not allowed"
     );
-    assert_eq!(fault(Mix::Q8_0, filled(f32::NAN), &plain), "it holds an infinity or a NaN");
-    assert_eq!(fault(Mix::F16, filled(1e6), &plain), "its values are too large for f16");
-    let short = Options { importance: Some([(name, &[1.0f32; 256][..])].into()), ..Options::default() };
-    assert_eq!(fault(Mix::Q4_0, sound(), &short), "its importance matrix has 256 values, not 512");
+    assert_eq!(fault(Ftype::Q8_0, filled(f32::NAN), &plain), "it holds an infinity or a NaN");
+    assert_eq!(fault(Ftype::F16, filled(1e6), &plain), "its values are too large for f16");
+    let short = Options { imatrix: Some([(name, &[1.0f32; 256][..])].into()), ..Options::default() };
+    assert_eq!(fault(Ftype::Q4_0, sound(), &short), "its importance matrix has 256 values, not 512");
 }

@@ -16,7 +16,7 @@ use crate::{Model, ModelFile};
 pub struct Lora {
     pub header: Header,
     /// For an activated LoRA (aLoRA): the invocation tokens, from which on it should apply.
-    pub invocation: Vec<i32>,
+    pub invocation_tokens: Vec<i32>,
     alpha: f32,
     /// By the index of the model's weight.
     factors: HashMap<usize, [Stored; 2]>,
@@ -98,13 +98,13 @@ impl Lora {
         }
         synchronize(&tensors)?;
         for storage in storages(&tensors).iter() {
-            log_size(storage.place(), "LoRA", storage.bytes());
+            log_size(storage.buffer_name(), "LoRA", storage.bytes());
         }
         let pairs = targets.into_iter().zip(tensors.as_chunks::<2>().0);
         Ok(Self {
             factors: pairs.flat_map(|(indices, pair)| indices.into_iter().map(|index| (index, pair.clone()))).collect(),
             alpha: keys.or("adapter.lora.alpha", 0.0)?,
-            invocation: keys.list("adapter.alora.invocation_tokens")?.unwrap_or_default(),
+            invocation_tokens: keys.list("adapter.alora.invocation_tokens")?.unwrap_or_default(),
             header: file.header,
         })
     }

@@ -4,7 +4,7 @@
 use ggml_abi::GGML_DEFAULT_N_THREADS;
 use ggml_client::{Callback, SchedulerParams, Type};
 
-use crate::{ContextParams, DeviceParams, FlashAttention, LoadParams, Mapping, MoeCacheParams, Sizes, SplitMode};
+use crate::{ContextParams, DeviceParams, FlashAttention, LoadParams, MmapMode, MoeCacheParams, Sizes, SplitMode};
 
 impl LoadParams {
     /// By default, a table of this size is left on disk.
@@ -17,18 +17,18 @@ impl Default for LoadParams {
             devices: DeviceParams {
                 devices: None,
                 split_mode: SplitMode::Layers,
-                shares: Vec::new(),
-                n_offloaded: usize::MAX,
-                repack: true,
-                pin: true,
+                tensor_split: Vec::new(),
+                n_gpu_layers: usize::MAX,
+                use_extra_bufts: true,
+                use_pinned_memory: true,
             },
-            overrides: Vec::new(),
-            mapping: Mapping::Auto,
-            lock: false,
+            tensor_buft_overrides: Vec::new(),
+            mapping: MmapMode::Auto,
+            use_mlock: false,
             lazy_from: Self::DEFAULT_LAZY_FROM,
             vocab_only: false,
             check_tensors: false,
-            with_mtp: false,
+            load_mtp: false,
             no_alloc: false,
         }
     }
@@ -45,7 +45,7 @@ impl Default for ContextParams {
                 n_outputs_max_per_seq: 1,
                 ..Sizes::default()
             },
-            threads: [GGML_DEFAULT_N_THREADS; 2],
+            n_threads: [GGML_DEFAULT_N_THREADS; 2],
             rope: Default::default(),
             pooling: None,
             causal: None,
@@ -61,8 +61,8 @@ impl Default for ContextParams {
             n_rs_seq: 0,
             target: None,
             timed: false,
-            scheduler: SchedulerParams { op_offload: true, pipelined: false, observer: Callback::NONE },
-            abort: Callback::NONE,
+            scheduler: SchedulerParams { op_offload: true, pipelined: false, eval_callback: Callback::NONE },
+            abort_callback: Callback::NONE,
         }
     }
 }

@@ -17,10 +17,10 @@ mod storage;
 pub use adapters::Lora;
 pub use batch::{AddError, Batch, BatchLimits};
 pub use context::{
-    Context, ContextParams, FlashAttention, GraphSampler, Outputs, ProcessError, Sampled, SampledRow, Sizes, StateFile,
-    StateOptions, Target, Timings, TrainingParams, Usage,
+    Context, ContextParams, FlashAttention, GraphSampler, MemoryBreakdown, Outputs, ProcessError, Sampled, SampledRow,
+    Sizes, StateFile, StateOptions, Target, Timings, TrainingParams,
 };
 pub use file::{FileTensor, ModelFile, ReadAt, replace_file, split_suffix};
 pub use memory::{Memory, Positions};
-pub use model::{Cancelled, DeviceParams, LoadParams, Mapping, Model, SplitMode};
+pub use model::{Cancelled, DeviceParams, LoadParams, MmapMode, Model, SplitMode};
 pub use moe_cache::MoeCacheParams;

@@ -101,7 +101,7 @@ impl<'a> Candidates<'a> {
             n_kept = k;
             while let Some(skipped) = list[at..].iter().position(|candidate| candidate.logit > threshold) {
                 list.swap(n_kept, at + skipped);
-                at = at + skipped + 1;
+                at += skipped + 1;
                 n_kept += 1;
                 if n_kept == room {
                     threshold = kth_logit(&mut list[..room]);

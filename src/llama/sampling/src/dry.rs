@@ -11,9 +11,9 @@ use crate::{Candidates, Sampler, Token};
 
 /// DRY's sequence breakers: token sequences that a repetition does not reach across, by their first token.
 #[derive(Default)]
-pub struct Breakers(HashMap<Token, Vec<Vec<Token>>>);
+pub struct SequenceBreakers(HashMap<Token, Vec<Vec<Token>>>);
 
-impl Breakers {
+impl SequenceBreakers {
     /// More texts than this are ignored.
     pub const MAX_TEXTS: usize = 64;
     const MAX_BYTES: usize = 40;
@@ -43,7 +43,7 @@ impl Breakers {
             return Ok(breakers);
         }
         for token in 0..vocab.len() as Token {
-            let word = vocab.detokenize(&[token], Specials { frame: false, in_text: true })?;
+            let word = vocab.detokenize(&[token], Specials { add_special: false, parse_special: true })?;
             for text in &texts {
                 let starts = || memchr::memchr_iter(text[0], &word).map(|at| &word[at..]);
                 if starts().any(|rest| rest.starts_with(text)) {
@@ -80,7 +80,7 @@ pub struct Dry {
     base: f32,
     allowed_length: i64,
     penalty_last_n: usize,
-    breakers: Arc<Breakers>,
+    breakers: Arc<SequenceBreakers>,
     /// The newest first.
     history: VecDeque<Token>,
 }
@@ -97,7 +97,7 @@ impl Dry {
         }
     }
 
-    pub fn with_breakers(self, breakers: Breakers) -> Self {
+    pub fn with_breakers(self, breakers: SequenceBreakers) -> Self {
         Self { breakers: Arc::new(breakers), ..self }
     }
 }
@@ -148,7 +148,7 @@ impl Sampler for Dry {
         self.history.clear();
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.multiplier == 0.0 || self.base < 1.0 || self.penalty_last_n == 0
     }
 }

@@ -2,14 +2,14 @@
 
 use ggml_client::{Device, Graph, Tensor, Type, Unary};
 
-use crate::{Draw, LogitBias, Penalties, Temperature, Token};
+use crate::{Dist, LogitBias, Penalties, Temperature, Token};
 
 /// No sampler adds more tensors than this for one output.
 pub const MAX_TENSORS: usize = 48;
 
-/// What one sampler hands to the next.
+/// What one sampler hands to the next: llama.cpp's `llama_sampler_data`.
 #[derive(Clone, Copy)]
-pub struct Stage<'g> {
+pub struct SamplerData<'g> {
     pub logits: Tensor<'g>,
     pub probabilities: Option<Tensor<'g>>,
     pub selected: Option<Tensor<'g>>,
@@ -18,14 +18,14 @@ pub struct Stage<'g> {
 }
 
 /// A sampler that can run in a graph.
-pub enum Form<'a> {
+pub enum BackendSampler<'a> {
     Greedy,
-    Draw(&'a mut Draw),
+    Dist(&'a mut Dist),
     TopK(usize),
     TopP(f32),
     MinP(f32),
     Temperature(Temperature),
-    Bias(&'a LogitBias),
+    LogitBias(&'a LogitBias),
     Penalties(&'a Penalties),
 }
 
@@ -48,7 +48,7 @@ fn step(tensor: Tensor) -> Tensor {
     tensor.unary(Unary::STEP)
 }
 
-impl<'g> Stage<'g> {
+impl<'g> SamplerData<'g> {
     fn tokens_at(&self, indices: Tensor<'g>) -> Tensor<'g> {
         self.tokens.map_or(indices, |tokens| gather(tokens, indices))
     }
@@ -91,10 +91,10 @@ impl<'g> Stage<'g> {
 
     fn apply_temperature(&mut self, temperature: Temperature) {
         let n = self.logits.n_elements();
-        if temperature.value <= 0.0 {
+        if temperature.temp <= 0.0 {
             self.keep(self.logits.argmax());
-        } else if temperature.spread <= 0.0 {
-            self.logits = self.logits * temperature.value.recip();
+        } else if temperature.delta <= 0.0 {
+            self.logits = self.logits * temperature.temp.recip();
         } else if n > 1 {
             let p = self.logits.soft_max().clamp(1e-10, 1.0);
             let normalized_entropy = (p * p.log()).sum_rows() * -(n as f32).ln().recip();
@@ -113,7 +113,7 @@ impl<'g> Stage<'g> {
     }
 }
 
-impl Form<'_> {
+impl BackendSampler<'_> {
     /// Whether each output of a sequence can be sampled before the one before it is accepted.
     pub fn allows_several_outputs(&self) -> bool {
         !matches!(self, Self::Penalties(_))
@@ -123,9 +123,9 @@ impl Form<'_> {
     pub fn runs_on(&self, device: Device) -> bool {
         let trial = Graph::build(2 * MAX_TENSORS, |graph| {
             let [logits, tokens] = [Type::F32, Type::I32].map(|ty| graph.input(ty, [1 << 17]));
-            let mut stage = Stage { logits, probabilities: None, selected: None, tokens: Some(tokens) };
-            self.build(&mut stage);
-            for result in [Some(stage.logits), stage.selected, stage.tokens].into_iter().flatten() {
+            let mut data = SamplerData { logits, probabilities: None, selected: None, tokens: Some(tokens) };
+            self.build(&mut data);
+            for result in [Some(data.logits), data.selected, data.tokens].into_iter().flatten() {
                 result.emit();
             }
             graph.nodes().all(|node| device.supports(node))
@@ -133,38 +133,38 @@ impl Form<'_> {
         matches!(trial, Ok((_, true)))
     }
 
-    pub fn build<'g>(&self, stage: &mut Stage<'g>) -> Inputs<Tensor<'g>> {
-        stage.logits = flat(stage.logits);
-        let logits = stage.logits;
-        let n = stage.logits.n_elements();
+    pub fn build<'g>(&self, data: &mut SamplerData<'g>) -> Inputs<Tensor<'g>> {
+        data.logits = flat(data.logits);
+        let logits = data.logits;
+        let n = data.logits.n_elements();
         let mut inputs = Inputs { tensors: Vec::new(), table_len: 0 };
         match *self {
-            Self::Greedy => stage.selected = Some(stage.tokens_at(logits.argmax())),
-            Self::Draw(_) => {
+            Self::Greedy => data.selected = Some(data.tokens_at(logits.argmax())),
+            Self::Dist(_) => {
                 inputs.tensors.push(logits.graph().input(Type::F32, [1]));
-                stage.sample_dist(inputs.tensors[0]);
+                data.sample_dist(inputs.tensors[0]);
             }
-            Self::TopK(k) => stage.keep(logits.top_k(k.min(n))),
+            Self::TopK(k) => data.keep(logits.top_k(k.min(n))),
             Self::TopP(p) => {
-                stage.keep(logits.argsort_top_k(n));
-                let probabilities = stage.logits.soft_max();
+                data.keep(logits.argsort_top_k(n));
+                let probabilities = data.logits.soft_max();
                 let before = probabilities.cumsum() - probabilities;
-                stage.keep_where_positive(before.scale_bias(-1.0, p.max(1e-30)));
+                data.keep_where_positive(before.scale_bias(-1.0, p.max(1e-30)));
             }
             Self::MinP(p) => {
                 let below_best = logits - gather(logits, logits.argmax());
-                stage.keep_where_positive(below_best.scale_bias(1.0, (-p.ln()).max(1e-30)));
+                data.keep_where_positive(below_best.scale_bias(1.0, (-p.ln()).max(1e-30)));
             }
-            Self::Temperature(temperature) => stage.apply_temperature(temperature),
-            Self::Bias(bias) => {
+            Self::Temperature(temperature) => data.apply_temperature(temperature),
+            Self::LogitBias(bias) => {
                 let biases;
-                (biases, inputs) = stage.look_up(bias.n_vocab, bias.biases.len());
-                stage.logits = logits + biases;
+                (biases, inputs) = data.look_up(bias.n_vocab, bias.biases.len());
+                data.logits = logits + biases;
             }
             Self::Penalties(penalties) => {
                 let counts;
-                (counts, inputs) = stage.look_up(penalties.n_vocab, penalties.last_n);
-                stage.penalize(penalties, counts);
+                (counts, inputs) = data.look_up(penalties.n_vocab, penalties.last_n);
+                data.penalize(penalties, counts);
             }
         }
         inputs
@@ -179,8 +179,8 @@ impl Form<'_> {
             vec![ids, values]
         };
         match self {
-            Self::Draw(dist) => vec![vec![dist.uniform_for_graph(several_outputs).max(1e-30).to_bits()]],
-            Self::Bias(bias) => table(&mut bias.biases.iter().map(|(&token, &bias)| (token, bias))),
+            Self::Dist(dist) => vec![vec![dist.uniform_for_graph(several_outputs).max(1e-30).to_bits()]],
+            Self::LogitBias(bias) => table(&mut bias.biases.iter().map(|(&token, &bias)| (token, bias))),
             Self::Penalties(penalties) => table(&mut penalties.counts.iter().map(|(&token, &n)| (token, n as f32))),
             _ => Vec::new(),
         }

@@ -48,7 +48,7 @@ impl Sampler for Infill {
         }
         candidates.sort();
         candidates.softmax();
-        let is_eog = |candidate: &Candidate| self.vocab.is_ending(candidate.id);
+        let is_eog = |candidate: &Candidate| self.vocab.is_eog(candidate.id);
         let share = |ending| candidates.iter().filter(|it| is_eog(it) == ending).map(|it| it.p).sum::<f32>();
         if 3.0 * share(true) * candidates.len() as f32 > share(false) {
             candidates.retain(is_eog);
@@ -57,7 +57,7 @@ impl Sampler for Infill {
 
         self.merge_prefixes(candidates);
         let n_likely = candidates.iter().filter(|it| !is_eog(it) && it.p >= MIN_PROBABILITY).count();
-        if let (0, Some(id)) = (n_likely, self.vocab.roles.eot.or(self.vocab.roles.eos)) {
+        if let (0, Some(id)) = (n_likely, self.vocab.special.eot.or(self.vocab.special.eos)) {
             candidates[0] = Candidate { id, logit: 1.0, p: 1.0 };
             return candidates.truncate(1);
         }

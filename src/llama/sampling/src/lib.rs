@@ -27,15 +27,15 @@ mod truncation;
 
 pub use adaptive::{AdaptiveP, Mirostat};
 pub use candidates::{Candidate, Candidates};
-pub use dry::{Breakers, Dry};
+pub use dry::{Dry, SequenceBreakers};
 pub use grammar::{Grammar, GrammarError, Triggers};
 pub use infill::Infill;
 pub use llama_tokenizer::Token;
 pub use penalties::{LogitBias, Penalties};
 pub use random::Random;
-pub use selection::{Draw, Greedy};
+pub use selection::{Dist, Greedy};
 pub use temperature::Temperature;
-pub use truncation::{ExcludeTop, MinP, TopK, TopNSigma, TopP, Typical};
+pub use truncation::{MinP, TopK, TopNSigma, TopP, Typical, Xtc};
 
 pub trait Sampler: dyn_clone::DynClone + Send {
     /// At least one candidate always remains.
@@ -48,7 +48,7 @@ pub trait Sampler: dyn_clone::DynClone + Send {
     fn reset(&mut self) {}
 
     /// Whether its parameters make it a no-op.
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         false
     }
 
@@ -57,8 +57,8 @@ pub trait Sampler: dyn_clone::DynClone + Send {
         None
     }
 
-    /// Its form for backend sampling, if it has one.
-    fn form(&mut self) -> Option<graph::Form<'_>> {
+    /// This sampler for backend sampling, if it can run in a graph.
+    fn backend_sampler(&mut self) -> Option<graph::BackendSampler<'_>> {
         None
     }
 }

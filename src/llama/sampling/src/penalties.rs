@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use crate::graph::Form;
+use crate::graph::BackendSampler;
 use crate::{Candidates, Sampler, Token};
 
 /// Adds a constant to some tokens' logits.
@@ -30,12 +30,12 @@ impl Sampler for LogitBias {
         candidates.adjust(&self.biases, |logit, bias| logit + bias);
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.biases.is_empty()
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::Bias(self))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::LogitBias(self))
     }
 }
 
@@ -84,11 +84,11 @@ impl Sampler for Penalties {
         self.counts.clear();
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.last_n == 0 || (self.repeat, self.frequency, self.presence) == (1.0, 0.0, 0.0)
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::Penalties(self))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::Penalties(self))
     }
 }

@@ -1,6 +1,6 @@
 //! The greedy and dist samplers, which select a token.
 
-use crate::graph::Form;
+use crate::graph::BackendSampler;
 use crate::{Candidates, Random, Sampler, Token};
 
 /// Selects the likeliest.
@@ -14,21 +14,21 @@ impl Sampler for Greedy {
         candidates.selected = is_valid.then_some(best);
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::Greedy)
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::Greedy)
     }
 }
 
 /// Selects at random, in proportion to the probabilities.
 #[derive(Clone)]
-pub struct Draw {
+pub struct Dist {
     random: Random,
     /// A graph with several outputs draws from this copy, since only the outputs that get accepted may count.
     ahead: Random,
     n_unaccepted: usize,
 }
 
-impl Draw {
+impl Dist {
     pub fn new(random: Random) -> Self {
         Self { ahead: random.clone(), random, n_unaccepted: 0 }
     }
@@ -46,7 +46,7 @@ impl Draw {
     }
 }
 
-impl Sampler for Draw {
+impl Sampler for Dist {
     fn apply(&mut self, candidates: &mut Candidates) {
         candidates.selected = None;
         if !candidates.is_empty() {
@@ -75,7 +75,7 @@ impl Sampler for Draw {
         Some(self.random.seed)
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::Draw(self))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::Dist(self))
     }
 }

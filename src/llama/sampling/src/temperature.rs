@@ -1,29 +1,29 @@
 //! Temperature, fixed or dynamic.
 
-use crate::graph::Form;
+use crate::graph::BackendSampler;
 use crate::{Candidates, Sampler};
 
 /// Divides the logits. At 0 or below, only the likeliest stays possible.
 ///
-/// With a `spread` it is dynamic temperature: up to that much lower when the entropy is low, and higher when it is high
+/// With a `delta` it is dynamic temperature: up to that much lower when the entropy is low, and higher when it is high
 /// (arXiv 2309.02772).
 #[derive(Clone, Copy)]
 pub struct Temperature {
-    pub value: f32,
-    pub spread: f32,
+    pub temp: f32,
+    pub delta: f32,
     /// Applied to the entropy, as a share of the highest possible.
     pub exponent: f32,
 }
 
 impl Temperature {
-    pub fn fixed(value: f32) -> Self {
-        Self { value, spread: 0.0, exponent: 1.0 }
+    pub fn fixed(temp: f32) -> Self {
+        Self { temp, delta: 0.0, exponent: 1.0 }
     }
 
     /// The lowest divisor, and how far above it the highest is.
     pub(crate) fn range(self) -> (f32, f32) {
-        let lowest = (self.value - self.spread).max(0.0);
-        (lowest, self.value + self.spread - lowest)
+        let lowest = (self.temp - self.delta).max(0.0);
+        (lowest, self.temp + self.delta - lowest)
     }
 }
 
@@ -42,8 +42,8 @@ fn divide(candidates: &mut Candidates, divisor: f32) {
 
 impl Sampler for Temperature {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.spread <= 0.0 {
-            divide(candidates, self.value);
+        if self.delta <= 0.0 {
+            divide(candidates, self.temp);
         } else if candidates.len() > 1 {
             candidates.sort();
             candidates.softmax();
@@ -54,11 +54,11 @@ impl Sampler for Temperature {
         }
     }
 
-    fn is_idle(&self) -> bool {
-        self.value == 1.0 && self.spread <= 0.0
+    fn is_noop(&self) -> bool {
+        self.temp == 1.0 && self.delta <= 0.0
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::Temperature(*self))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::Temperature(*self))
     }
 }

@@ -1,6 +1,6 @@
 //! Samplers that drop candidates: top-k, top-p, min-p, typical, top-n-sigma and XTC.
 
-use crate::graph::Form;
+use crate::graph::BackendSampler;
 use crate::{Candidate, Candidates, Random, Sampler};
 
 /// Keeps the `k` likeliest. 0 keeps all.
@@ -11,17 +11,17 @@ pub struct TopK {
 
 impl Sampler for TopK {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if !self.is_idle() {
+        if !self.is_noop() {
             candidates.keep_top(self.k);
         }
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.k == 0
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        Some(Form::TopK(self.k))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        Some(BackendSampler::TopK(self.k))
     }
 }
 
@@ -44,7 +44,7 @@ pub struct TopP {
 
 impl Sampler for TopP {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() {
+        if self.is_noop() {
             return;
         }
         candidates.softmax();
@@ -62,12 +62,12 @@ impl Sampler for TopP {
         candidates.sorted = true;
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.p >= 1.0
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        (self.min_keep <= 1).then_some(Form::TopP(self.p))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        (self.min_keep <= 1).then_some(BackendSampler::TopP(self.p))
     }
 }
 
@@ -80,7 +80,7 @@ pub struct MinP {
 
 impl Sampler for MinP {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() {
+        if self.is_noop() {
             return;
         }
         let lowest = candidates.highest_logit() + self.p.ln();
@@ -92,12 +92,12 @@ impl Sampler for MinP {
         }
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.p <= 0.0
     }
 
-    fn form(&mut self) -> Option<Form<'_>> {
-        (self.min_keep <= 1).then_some(Form::MinP(self.p))
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        (self.min_keep <= 1).then_some(BackendSampler::MinP(self.p))
     }
 }
 
@@ -111,7 +111,7 @@ pub struct Typical {
 
 impl Sampler for Typical {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() {
+        if self.is_noop() {
             return;
         }
         candidates.sort();
@@ -123,7 +123,7 @@ impl Sampler for Typical {
         candidates.sorted = false;
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.p >= 1.0
     }
 }
@@ -136,7 +136,7 @@ pub struct TopNSigma {
 
 impl Sampler for TopNSigma {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() {
+        if self.is_noop() {
             return;
         }
         let logits = || candidates.iter().map(|candidate| candidate.logit).filter(|logit| logit.is_finite());
@@ -149,23 +149,23 @@ impl Sampler for TopNSigma {
         }
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_noop(&self) -> bool {
         self.n <= 0.0
     }
 }
 
-/// XTC: with some `chance`, drops all but the last of those whose probability reaches `threshold`.
+/// XTC: with some `probability`, drops all but the last of those whose probability reaches `threshold`.
 #[derive(Clone)]
-pub struct ExcludeTop {
-    pub chance: f32,
+pub struct Xtc {
+    pub probability: f32,
     pub threshold: f32,
     pub min_keep: usize,
     pub random: Random,
 }
 
-impl Sampler for ExcludeTop {
+impl Sampler for Xtc {
     fn apply(&mut self, candidates: &mut Candidates) {
-        if self.is_idle() || candidates.len() < 2 || self.random.next_f32() > self.chance {
+        if self.is_noop() || candidates.len() < 2 || self.random.next_f32() > self.probability {
             return;
         }
         candidates.sort();
@@ -183,7 +183,7 @@ impl Sampler for ExcludeTop {
         self.random.reset();
     }
 
-    fn is_idle(&self) -> bool {
-        self.chance <= 0.0 || self.threshold > 0.5
+    fn is_noop(&self) -> bool {
+        self.probability <= 0.0 || self.threshold > 0.5
     }
 }

@@ -5,7 +5,7 @@ use ggml_gguf::Strings;
 use crate::escape::{parse_byte_token, unescape_python, unescape_whitespace, unicode_to_bytes};
 use crate::fallible::{self, get_or_build};
 use crate::unicode::chars_lossy;
-use crate::{Attributes, Error, Kind, Specials, Token, Trie, Vocab};
+use crate::{Attributes, Error, Specials, Token, Trie, Vocab, VocabType};
 
 /// How the text of a normal token is escaped in the GGUF file.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -74,26 +74,26 @@ impl Vocab {
 
     pub fn detokenize(&self, mut tokens: &[Token], specials: Specials) -> Result<Vec<u8>, Error> {
         let mut text = Vec::new();
-        if self.kind == Kind::None {
+        if self.vocab_type == VocabType::None {
             return Ok(text);
         }
         self.pieces()?;
         let mut strip_space = self.text_options.add_space_prefix;
         let mut strip_mark = self.text_options.prepend_first;
-        if specials.frame && self.add_bos && !tokens.is_empty() && tokens.first().copied() == self.roles.bos {
+        if specials.add_special && self.add_bos && !tokens.is_empty() && tokens.first().copied() == self.special.bos {
             tokens = &tokens[1..];
             strip_space = false;
         }
-        if specials.frame && self.add_eos && !tokens.is_empty() && tokens.last().copied() == self.roles.eos {
+        if specials.add_special && self.add_eos && !tokens.is_empty() && tokens.last().copied() == self.special.eos {
             tokens = &tokens[..tokens.len() - 1];
         }
         for &token in tokens {
-            let mut piece = self.piece(token, specials.in_text).ok_or(Error::NoSuchToken(token))?;
+            let mut piece = self.piece(token, specials.parse_special).ok_or(Error::NoSuchToken(token))?;
             if strip_space || strip_mark {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);
             }
             strip_space = false;
-            strip_mark = strip_mark && self.piece(token, specials.in_text) == Some(&[]);
+            strip_mark = strip_mark && self.piece(token, specials.parse_special) == Some(&[]);
             text.try_reserve(piece.len())?;
             text.extend_from_slice(piece);
         }

@@ -39,11 +39,11 @@ const GPT2_BYTES: [Option<u8>; 0x144] = {
 };
 
 /// Bytes in the alphabet of byte-level BPE.
-pub fn spell_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
+pub fn bytes_to_unicode(bytes: &[u8]) -> impl Iterator<Item = char> {
     bytes.iter().map(|&byte| GPT2_CHARS[usize::from(byte)])
 }
 
-/// The reverse of [`spell_bytes`]. A character that stands for no byte stands for itself.
+/// The reverse of [`bytes_to_unicode`]. A character that stands for no byte stands for itself.
 pub fn unicode_to_bytes(text: impl Iterator<Item = char>, out: &mut Vec<u8>) {
     for c in text {
         match GPT2_BYTES.get(c as usize) {

@@ -39,12 +39,12 @@ mod trie;
 mod unicode;
 mod vocab;
 
-pub use escape::spell_bytes;
+pub use escape::bytes_to_unicode;
 pub use pre::pre_tokenizer_names;
-pub use special_tokens::Roles;
+pub use special_tokens::SpecialTokens;
 pub use tokens::Attributes;
 pub use trie::{Node, Trie};
-pub use vocab::{Kind, MAX_TEXT_LEN, Specials, Vocab};
+pub use vocab::{MAX_TEXT_LEN, Specials, Vocab, VocabType};
 
 /// A token's index in its vocabulary.
 pub type Token = i32;

@@ -8,7 +8,7 @@ use crate::encoders::{Bpe, Dna, Encoder, Plamo, Rwkv, Spm, TestHash, Ugm, Wpm};
 use crate::metadata::{Metadata, missing};
 use crate::pre::{Alphabet, PreFlags, PreTokenizer};
 use crate::tokens::Tokens;
-use crate::{Error, Kind, Roles, Token, Vocab};
+use crate::{Error, SpecialTokens, Token, Vocab, VocabType};
 
 impl Vocab {
     /// `lookup` gives the value of a key.
@@ -16,39 +16,39 @@ impl Vocab {
         let metadata = Metadata(lookup);
         let model = metadata.string("model")?.ok_or_else(|| missing("model"))?;
         let n_token_types = metadata.read("token_type_count", "a count", Value::to_integer)?.unwrap_or(0);
-        let (kind, roles) = defaults(model)?;
-        if kind == Kind::None {
+        let (vocab_type, special) = defaults(model)?;
+        if vocab_type == VocabType::None {
             let size = lookup(&format!("{}.vocab_size", metadata.general("architecture")));
             let len = size.and_then(Value::to_integer::<Token>).map_or(0, |len| len.max(0) as usize);
             return Ok(Self { len, n_token_types, ..Self::default() });
         }
 
         let tokens = Tokens::load(metadata)?;
-        let mut vocab = Self { kind, roles, len: tokens.len(), tokens, n_token_types, ..Self::default() };
-        let pre = (kind == Kind::BytePair).then(|| find_pre_tokenizer(metadata, model)).transpose()?;
+        let mut vocab = Self { vocab_type, special, len: tokens.len(), tokens, n_token_types, ..Self::default() };
+        let pre = (vocab_type == VocabType::Bpe).then(|| find_pre_tokenizer(metadata, model)).transpose()?;
         vocab.read_settings(metadata, pre)?;
         vocab.encoder = Some(vocab.build_encoder(metadata, model, pre)?);
         if model == "hybriddna" {
             vocab.shown_texts = Some(Dna::shown_texts(&vocab.tokens));
         }
-        vocab.roles.newline = vocab.find_newline().or(vocab.roles.padding);
+        vocab.special.newline = vocab.find_newline().or(vocab.special.pad);
         Ok(vocab)
     }
 
     fn read_settings(&mut self, metadata: Metadata, pre: Option<&PreTokenizer>) -> Result<(), Error> {
         let has = |wanted| pre.is_some_and(|pre| pre.flags.contains(wanted));
-        let is_spm = self.kind == Kind::SentencePiece;
-        let is_wpm = self.kind == Kind::WordPiece;
+        let is_spm = self.vocab_type == VocabType::Spm;
+        let is_wpm = self.vocab_type == VocabType::Wpm;
         if has(PreFlags::NO_DEFAULT_BOS) {
-            self.roles.bos = None;
+            self.special.bos = None;
         }
         let more_eog = if has(PreFlags::ROLE_TOKENS_ARE_EOG) { "<|user|> <|observation|>" } else { "" };
-        self.roles.load(metadata, &mut self.tokens, more_eog)?;
+        self.special.load(metadata, &mut self.tokens, more_eog)?;
 
         self.add_bos =
             metadata.flag("add_bos_token", is_spm || is_wpm || has(PreFlags::ADD_BOS))? || has(PreFlags::FORCE_BOS);
-        self.add_eos = metadata.flag("add_eos_token", self.kind == Kind::Unigram)?;
-        self.add_separator = metadata.flag("add_sep_token", is_wpm || has(PreFlags::ADD_SEP))?;
+        self.add_eos = metadata.flag("add_eos_token", self.vocab_type == VocabType::Ugm)?;
+        self.add_sep = metadata.flag("add_sep_token", is_wpm || has(PreFlags::ADD_SEP))?;
         let suppressed = metadata.read("suppress_tokens", "an array of i32", Value::as_slice::<Token>)?;
         self.suppressed = suppressed.unwrap_or_default().iter().copied().filter(|&id| self.contains(id)).collect();
 
@@ -60,10 +60,10 @@ impl Vocab {
                 _ => None,
             })?;
         self.text_options = TextOptions {
-            escaping: match (self.kind, pre.map(|pre| pre.alphabet)) {
-                (Kind::Rwkv, _) => Escaping::Python,
-                (Kind::Test, _) => Escaping::Number,
-                (Kind::Plamo2 | Kind::Plamo3, _) => Escaping::Literal,
+            escaping: match (self.vocab_type, pre.map(|pre| pre.alphabet)) {
+                (VocabType::Rwkv, _) => Escaping::Python,
+                (VocabType::Test, _) => Escaping::Number,
+                (VocabType::Plamo2 | VocabType::Plamo3, _) => Escaping::Literal,
                 (_, Some(Alphabet::Bytes | Alphabet::Characters)) => Escaping::Gpt2,
                 (_, Some(Alphabet::Folded)) => Escaping::Literal,
                 _ => Escaping::EscapedSpaces,
@@ -91,20 +91,22 @@ impl Vocab {
                 _ => Box::new(bpe),
             });
         }
-        Ok(match self.kind {
-            Kind::SentencePiece => Box::new(Spm::new(tokens, self.text_options.add_space_prefix)),
-            Kind::WordPiece => Box::new(Wpm::load(metadata, tokens)?),
-            Kind::Unigram => Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?),
-            Kind::Rwkv => Box::new(Rwkv::new(self.pieces()?)?),
-            Kind::Plamo2 | Kind::Plamo3 => Box::new(Plamo::new(tokens, self.kind == Kind::Plamo3)?),
-            Kind::Test => Box::new(TestHash),
-            Kind::None | Kind::BytePair => return Err(Error::NoTokenizer),
+        Ok(match self.vocab_type {
+            VocabType::Spm => Box::new(Spm::new(tokens, self.text_options.add_space_prefix)),
+            VocabType::Wpm => Box::new(Wpm::load(metadata, tokens)?),
+            VocabType::Ugm => Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?),
+            VocabType::Rwkv => Box::new(Rwkv::new(self.pieces()?)?),
+            VocabType::Plamo2 | VocabType::Plamo3 => {
+                Box::new(Plamo::new(tokens, self.vocab_type == VocabType::Plamo3)?)
+            }
+            VocabType::Test => Box::new(TestHash),
+            VocabType::None | VocabType::Bpe => return Err(Error::NoTokenizer),
         })
     }
 
     fn find_newline(&self) -> Option<Token> {
-        match self.kind {
-            Kind::SentencePiece => self.tokens.find_byte(b'\n').or_else(|| self.find("\n")),
+        match self.vocab_type {
+            VocabType::Spm => self.tokens.find_byte(b'\n').or_else(|| self.find("\n")),
             _ => {
                 let mut tokens = Vec::new();
                 self.encoder
@@ -119,23 +121,23 @@ impl Vocab {
 
 /// The vocabulary type that `tokenizer.ggml.model` names, and the special tokens that hold unless the file says
 /// otherwise.
-fn defaults(model: &str) -> Result<(Kind, Roles), Error> {
-    let none = Roles::default();
-    let spm = Roles { unknown: Some(0), bos: Some(1), eos: Some(2), ..Roles::default() };
+fn defaults(model: &str) -> Result<(VocabType, SpecialTokens), Error> {
+    let none = SpecialTokens::default();
+    let spm = SpecialTokens { unk: Some(0), bos: Some(1), eos: Some(2), ..SpecialTokens::default() };
     Ok(match model {
-        "none" | "no_vocab" => (Kind::None, none),
-        "llama" => (Kind::SentencePiece, spm),
-        "gpt2" | "hybriddna" | "whitespace" => (Kind::BytePair, Roles { bos: Some(11), eos: Some(11), ..none }),
-        "gemma4" => (Kind::BytePair, none),
+        "none" | "no_vocab" => (VocabType::None, none),
+        "llama" => (VocabType::Spm, spm),
+        "gpt2" | "hybriddna" | "whitespace" => (VocabType::Bpe, SpecialTokens { bos: Some(11), eos: Some(11), ..none }),
+        "gemma4" => (VocabType::Bpe, none),
         "bert" => {
             let [padding, unknown, bos, separator, mask] = [0, 100, 101, 102, 103].map(Some);
-            (Kind::WordPiece, Roles { padding, unknown, bos, separator, mask, ..none })
+            (VocabType::Wpm, SpecialTokens { pad: padding, unk: unknown, bos, sep: separator, mask, ..none })
         }
-        "t5" => (Kind::Unigram, Roles { padding: Some(0), eos: Some(1), unknown: Some(2), ..none }),
-        "rwkv" => (Kind::Rwkv, none),
-        "plamo2" => (Kind::Plamo2, Roles { padding: Some(3), ..spm }),
-        "plamo3" => (Kind::Plamo3, Roles { padding: Some(3), ..spm }),
-        "test" => (Kind::Test, none),
+        "t5" => (VocabType::Ugm, SpecialTokens { pad: Some(0), eos: Some(1), unk: Some(2), ..none }),
+        "rwkv" => (VocabType::Rwkv, none),
+        "plamo2" => (VocabType::Plamo2, SpecialTokens { pad: Some(3), ..spm }),
+        "plamo3" => (VocabType::Plamo3, SpecialTokens { pad: Some(3), ..spm }),
+        "test" => (VocabType::Test, none),
         _ => return Err(Error::UnknownTokenizer(model.into())),
     })
 }

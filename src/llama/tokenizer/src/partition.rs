@@ -77,10 +77,10 @@ impl SpecialFinder {
             }
             let is_free_space = |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');
             let attributes = tokens.attributes(token);
-            if attributes.contains(Attributes::STRIP_LEFT) {
+            if attributes.contains(Attributes::LSTRIP) {
                 start -= (0..start).rev().take_while(is_free_space).count();
             }
-            if attributes.contains(Attributes::STRIP_RIGHT) {
+            if attributes.contains(Attributes::RSTRIP) {
                 end += (end..text.len()).take_while(is_free_space).count();
             }
             taken[start..end].fill(true);

@@ -7,7 +7,7 @@ use crate::{Attributes, Error, Token};
 
 /// The id of each special token that the vocabulary has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Roles {
+pub struct SpecialTokens {
     /// Beginning of sequence.
     pub bos: Option<Token>,
     /// End of sequence.
@@ -16,19 +16,19 @@ pub struct Roles {
     pub eot: Option<Token>,
     /// End of message.
     pub eom: Option<Token>,
-    pub unknown: Option<Token>,
-    pub separator: Option<Token>,
-    pub padding: Option<Token>,
+    pub unk: Option<Token>,
+    pub sep: Option<Token>,
+    pub pad: Option<Token>,
     pub mask: Option<Token>,
     pub newline: Option<Token>,
-    pub fim_prefix: Option<Token>,
-    pub fim_suffix: Option<Token>,
-    pub fim_middle: Option<Token>,
-    pub fim_padding: Option<Token>,
-    pub fim_repository: Option<Token>,
-    pub fim_separator: Option<Token>,
+    pub fim_pre: Option<Token>,
+    pub fim_suf: Option<Token>,
+    pub fim_mid: Option<Token>,
+    pub fim_pad: Option<Token>,
+    pub fim_rep: Option<Token>,
+    pub fim_sep: Option<Token>,
     /// The EOG (end of generation) tokens, in ascending order.
-    pub endings: Vec<Token>,
+    pub eog: Vec<Token>,
 }
 
 // Lists of token texts, divided by spaces.
@@ -52,38 +52,38 @@ fn find_all(tokens: &Tokens, texts: &str) -> Vec<Token> {
     texts.split(' ').filter_map(|text| tokens.find(text)).collect()
 }
 
-impl Roles {
+impl SpecialTokens {
     /// Replaces the defaults with what the file says, and corrects the attributes of the tokens concerned.
     pub(crate) fn load(&mut self, metadata: Metadata, tokens: &mut Tokens, more_eog: &str) -> Result<(), Error> {
         // A special token, the names of its keys (the last one present counts), and its token texts.
-        let roles: [(_, &[&str], _); _] = [
+        let table: [(_, &[&str], _); _] = [
             (&mut self.bos, &["bos"], ""),
             (&mut self.eos, &["eos"], ""),
             (&mut self.eot, &["eot"], EOT_TEXTS),
             (&mut self.eom, &["eom"], "<|eom_id|>"),
-            (&mut self.unknown, &["unknown"], ""),
-            (&mut self.separator, &["seperator"], ""),
-            (&mut self.padding, &["padding"], ""),
+            (&mut self.unk, &["unknown"], ""),
+            (&mut self.sep, &["seperator"], ""),
+            (&mut self.pad, &["padding"], ""),
             (&mut self.mask, &["mask"], ""),
-            (&mut self.fim_prefix, &["fim_pre", "prefix"], FIM_PREFIX),
-            (&mut self.fim_suffix, &["fim_suf", "suffix"], FIM_SUFFIX),
-            (&mut self.fim_middle, &["fim_mid", "middle"], FIM_MIDDLE),
-            (&mut self.fim_padding, &["fim_pad"], FIM_PADDING),
-            (&mut self.fim_repository, &["fim_rep"], FIM_REPOSITORY),
-            (&mut self.fim_separator, &["fim_sep"], FIM_SEPARATOR),
+            (&mut self.fim_pre, &["fim_pre", "prefix"], FIM_PREFIX),
+            (&mut self.fim_suf, &["fim_suf", "suffix"], FIM_SUFFIX),
+            (&mut self.fim_mid, &["fim_mid", "middle"], FIM_MIDDLE),
+            (&mut self.fim_pad, &["fim_pad"], FIM_PADDING),
+            (&mut self.fim_rep, &["fim_rep"], FIM_REPOSITORY),
+            (&mut self.fim_sep, &["fim_sep"], FIM_SEPARATOR),
         ];
         let ids = 0..tokens.len() as i64;
-        for (role, names, texts) in roles {
-            role.take_if(|default| !ids.contains(&i64::from(*default)));
+        for (slot, names, texts) in table {
+            slot.take_if(|default| !ids.contains(&i64::from(*default)));
             for name in names {
                 match metadata.integer(&format!("{name}_token_id"))? {
-                    Some(id) if ids.contains(&id) => *role = Some(id as Token),
+                    Some(id) if ids.contains(&id) => *slot = Some(id as Token),
                     Some(id) => log::warn!("ignoring {name} token {id}, which is not in the vocabulary"),
                     None => {}
                 }
             }
-            if let (None, Some(&token)) = (*role, find_all(tokens, texts).first()) {
-                *role = Some(token);
+            if let (None, Some(&token)) = (*slot, find_all(tokens, texts).first()) {
+                *slot = Some(token);
                 tokens.attributes[token as usize] |= Attributes::CONTROL;
             }
         }
@@ -98,19 +98,19 @@ impl Roles {
     }
 
     fn find_eog_tokens(&mut self, tokens: &mut Tokens, more: &str) {
-        let mut endings = [EOT_TEXTS, OTHER_EOG_TEXTS, more].map(|texts| find_all(tokens, texts)).concat();
-        for &token in &endings {
+        let mut eog = [EOT_TEXTS, OTHER_EOG_TEXTS, more].map(|texts| find_all(tokens, texts)).concat();
+        for &token in &eog {
             tokens.attributes[token as usize] |= Attributes::CONTROL;
         }
         for token in find_all(tokens, ALWAYS_SHOWN) {
             tokens.attributes[token as usize] = Attributes::USER_DEFINED;
         }
-        let by_role = [self.eos, self.eot, self.eom, self.fim_padding, self.fim_repository, self.fim_separator];
-        endings.extend(by_role.into_iter().flatten());
-        endings.sort_unstable();
-        endings.dedup();
+        let by_id = [self.eos, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep];
+        eog.extend(by_id.into_iter().flatten());
+        eog.sort_unstable();
+        eog.dedup();
 
-        let any_is_eog = |texts| find_all(tokens, texts).iter().any(|token| endings.contains(token));
+        let any_is_eog = |texts| find_all(tokens, texts).iter().any(|token| eog.contains(token));
         // In Harmony and its kin, <|end|> closes one of an answer's several messages.
         let is_harmony = any_is_eog("<|call|> <|calls|>") && any_is_eog("<|return|> <|flush|>");
         // Some vocabularies have </s> as the HTML tag.
@@ -118,11 +118,11 @@ impl Roles {
         let exceptions = [(is_harmony, "<|end|>", Attributes::USER_DEFINED), (has_html, "</s>", Attributes::NORMAL)];
         for (applies, text, attributes) in exceptions {
             if applies && let Some(token) = tokens.find(text) {
-                endings.retain(|&ending| ending != token);
+                eog.retain(|&other| other != token);
                 tokens.attributes[token as usize] = attributes;
             }
         }
-        self.endings = endings;
+        self.eog = eog;
     }
 }
 
@@ -134,12 +134,12 @@ fn set_strip_attributes(metadata: Metadata, tokens: &mut Tokens) {
     let (marked, side) = if mentions(pre, &["jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert"])
         || mentions(metadata.general("architecture"), &["nomic-bert-moe", "jina-bert-v3"])
     {
-        (find_all(tokens, "<mask>"), Attributes::STRIP_LEFT)
+        (find_all(tokens, "<mask>"), Attributes::LSTRIP)
     } else if mentions(&name, &["phi-3", "phi3"]) {
         let spared = find_all(tokens, "<unk> <s> <|endoftext|>");
-        (tokens.with(Attributes::SPECIAL).filter(|token| !spared.contains(token)).collect(), Attributes::STRIP_RIGHT)
+        (tokens.with(Attributes::SPECIAL).filter(|token| !spared.contains(token)).collect(), Attributes::RSTRIP)
     } else if name.contains("modern-bert") {
-        (find_all(tokens, "[MASK]"), Attributes::STRIP_LEFT)
+        (find_all(tokens, "[MASK]"), Attributes::LSTRIP)
     } else {
         return;
     };

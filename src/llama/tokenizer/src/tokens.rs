@@ -17,9 +17,9 @@ bitflags::bitflags! {
         const USER_DEFINED = 1 << 4;
         const BYTE = 1 << 5;
         /// It strips the white space before it.
-        const STRIP_LEFT = 1 << 7;
+        const LSTRIP = 1 << 7;
         /// It strips the white space after it.
-        const STRIP_RIGHT = 1 << 8;
+        const RSTRIP = 1 << 8;
 
         /// Read from text, and written to it, only on request.
         const HIDDEN = Self::UNKNOWN.bits() | Self::CONTROL.bits();

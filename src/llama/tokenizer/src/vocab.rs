@@ -11,20 +11,20 @@ use crate::encoders::{EncodeState, Encoder};
 use crate::fallible::{FallibleVec, get_or_build};
 use crate::partition::SpecialFinder;
 use crate::tokens::Tokens;
-use crate::{Attributes, Error, Roles, Token, Trie};
+use crate::{Attributes, Error, SpecialTokens, Token, Trie};
 
 /// The longest text that is tokenized in one call. Positions still fit in 32 bits after spaces are escaped.
 pub const MAX_TEXT_LEN: usize = 1 << 30;
 
-/// The family of a vocabulary. The values are those of `llama_vocab_type`.
+/// A vocabulary's tokenizer. The values are those of `llama_vocab_type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub enum VocabType {
     #[default]
     None,
-    SentencePiece,
-    BytePair,
-    WordPiece,
-    Unigram,
+    Spm,
+    Bpe,
+    Wpm,
+    Ugm,
     Rwkv,
     Plamo2,
     Test,
@@ -34,29 +34,29 @@ pub enum Kind {
 /// What to do about special tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Specials {
-    /// Add the tokens that the model wants around a text. When detokenizing, remove them.
-    pub frame: bool,
-    /// Recognise control tokens in the text. When detokenizing, write them.
-    pub in_text: bool,
+    /// Add BOS, EOS or SEP as the model wants. When detokenizing, this is `remove_special`.
+    pub add_special: bool,
+    /// Recognise control tokens in the text. When detokenizing, this is `unparse_special`.
+    pub parse_special: bool,
 }
 
 impl Specials {
-    pub const NONE: Self = Self { frame: false, in_text: false };
-    pub const ALL: Self = Self { frame: true, in_text: true };
+    pub const NONE: Self = Self { add_special: false, parse_special: false };
+    pub const ALL: Self = Self { add_special: true, parse_special: true };
 }
 
 /// A model's tokens and its tokenizer. The default has neither.
 #[derive(Default)]
 pub struct Vocab {
-    pub roles: Roles,
+    pub special: SpecialTokens,
     pub add_bos: bool,
     pub add_eos: bool,
-    pub add_separator: bool,
+    pub add_sep: bool,
     /// Tokens that the model must never generate.
     pub suppressed: Vec<Token>,
     /// The number of token types (segment embeddings) of a BERT model.
     pub n_token_types: usize,
-    pub(crate) kind: Kind,
+    pub(crate) vocab_type: VocabType,
     /// A model without a tokenizer has a size all the same.
     pub(crate) len: usize,
     pub(crate) tokens: Tokens,
@@ -78,8 +78,8 @@ pub struct Lazy {
 }
 
 impl Vocab {
-    pub fn kind(&self) -> Kind {
-        self.kind
+    pub fn vocab_type(&self) -> VocabType {
+        self.vocab_type
     }
 
     pub fn len(&self) -> usize {
@@ -119,8 +119,8 @@ impl Vocab {
     }
 
     /// Whether this is an EOG (end of generation) token.
-    pub fn is_ending(&self, token: Token) -> bool {
-        self.roles.endings.binary_search(&token).is_ok()
+    pub fn is_eog(&self, token: Token) -> bool {
+        self.special.eog.binary_search(&token).is_ok()
     }
 
     /// The text need not be UTF-8.
@@ -129,7 +129,7 @@ impl Vocab {
         if text.len() > MAX_TEXT_LEN {
             return Err(Error::TooLong(text.len()));
         }
-        let (opening, closing) = if specials.frame { self.added_tokens() } else { (None, None) };
+        let (opening, closing) = if specials.add_special { self.added_tokens() } else { (None, None) };
         let mut out = Vec::new();
         out.try_reserve(text.len() / 3 + 16)?;
         out.extend(opening);
@@ -141,8 +141,8 @@ impl Vocab {
             cache.allocate();
             cache
         });
-        let excluded = if specials.in_text { Attributes::empty() } else { Attributes::HIDDEN };
-        let finder = get_or_build(&self.lazy.finders[usize::from(specials.in_text)], || {
+        let excluded = if specials.parse_special { Attributes::empty() } else { Attributes::HIDDEN };
+        let finder = get_or_build(&self.lazy.finders[usize::from(specials.parse_special)], || {
             SpecialFinder::new(&self.tokens, excluded)
         })?;
         let found = finder.find(&self.tokens, text)?;
@@ -171,15 +171,17 @@ impl Vocab {
         cache: &'a mut WordCache,
         out: &'a mut Vec<Token>,
     ) -> EncodeState<'a> {
-        EncodeState { tokens: &self.tokens, unknown: self.roles.unknown, starts_text, cache, out }
+        EncodeState { tokens: &self.tokens, unknown: self.special.unk, starts_text, cache, out }
     }
 
     /// The special tokens that are added before and after a text.
     fn added_tokens(&self) -> (Option<Token>, Option<Token>) {
-        match self.kind {
-            Kind::WordPiece => (self.roles.bos, self.roles.separator),
-            Kind::Rwkv | Kind::Test => (None, None),
-            _ => (if self.add_bos { self.roles.bos } else { None }, if self.add_eos { self.roles.eos } else { None }),
+        match self.vocab_type {
+            VocabType::Wpm => (self.special.bos, self.special.sep),
+            VocabType::Rwkv | VocabType::Test => (None, None),
+            _ => {
+                (if self.add_bos { self.special.bos } else { None }, if self.add_eos { self.special.eos } else { None })
+            }
         }
     }
 }

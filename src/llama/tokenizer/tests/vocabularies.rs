@@ -1,5 +1,5 @@
 use ggml_gguf::{Header, Strings, Value};
-use llama_tokenizer::{Attributes, Error, Kind, Specials, Token, Vocab, spell_bytes};
+use llama_tokenizer::{Attributes, Error, Specials, Token, Vocab, VocabType, bytes_to_unicode};
 
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
@@ -49,7 +49,7 @@ impl Builder {
 }
 
 fn byte_pair(pre: &str, merges: &[&str]) -> Builder {
-    let bytes = spell_bytes(&Vec::from_iter(0..=255)).map(String::from).collect::<Vec<_>>();
+    let bytes = bytes_to_unicode(&Vec::from_iter(0..=255)).map(String::from).collect::<Vec<_>>();
     let texts: Vec<String> = bytes.into_iter().chain(merges.iter().map(|merge| merge.replace(' ', ""))).collect();
     let builder = Builder::new("gpt2").set("pre", pre).set("merges", Strings::from_iter(merges));
     builder.typed(1, &Vec::from_iter(texts.iter().map(String::as_str)))
@@ -123,7 +123,7 @@ fn sentence_piece_adds_a_space_and_falls_back_to_bytes() {
     assert_eq!(spelled(&vocab, "aé</s>a", Specials::ALL), "<s>|▁a|<0xC3>|<0xA9>|</s>|▁a");
     let broken = b"a a\xFF\xE6";
     assert_eq!(vocab.detokenize(&vocab.tokenize(broken, Specials::NONE).unwrap(), Specials::NONE).unwrap(), broken);
-    assert_eq!(vocab.text(vocab.roles.newline.unwrap()), Some(c"<0x0A>"));
+    assert_eq!(vocab.text(vocab.special.newline.unwrap()), Some(c"<0x0A>"));
 }
 
 #[test]
@@ -266,8 +266,8 @@ fn roles_come_from_keys_and_from_spellings() {
     let markers = ["<|im_end|>", "<|fim_prefix|>", "<|end|>", "<|call|>", "<|return|>"];
     let vocab =
         byte_pair("gpt-2", &[]).typed(1, &markers).set("eos_token_id", 5u32).set("bos_token_id", 9999u32).load();
-    assert_eq!((vocab.roles.bos, vocab.roles.eot, vocab.roles.fim_prefix), (Some(11), Some(256), Some(257)));
-    assert_eq!(vocab.roles.endings, [5, 256, 259, 260]);
+    assert_eq!((vocab.special.bos, vocab.special.eot, vocab.special.fim_pre), (Some(11), Some(256), Some(257)));
+    assert_eq!(vocab.special.eog, [5, 256, 259, 260]);
     assert_eq!(
         (vocab.attributes(256), vocab.attributes(258)),
         (Attributes::NORMAL | Attributes::CONTROL, Attributes::USER_DEFINED)
@@ -298,5 +298,7 @@ fn faults_are_named() {
     assert!(matches!(vocab.detokenize(&[7], Specials::NONE), Err(Error::NoSuchToken(7))));
 
     let none = Builder::new("none").load();
-    assert!(none.kind() == Kind::None && matches!(none.tokenize(b"a", Specials::NONE), Err(Error::NoTokenizer)));
+    assert!(
+        none.vocab_type() == VocabType::None && matches!(none.tokenize(b"a", Specials::NONE), Err(Error::NoTokenizer))
+    );
 }

@@ -134,8 +134,8 @@ pub extern "C" fn llama_set_n_threads(ctx: Handle<llama_context>, n_threads: i32
     guard((), || {
         update(ctx.get(), |runtime| {
             let [generation, prefill] = &mut runtime.threads;
-            generation.count = n_threads;
-            prefill.count = n_threads_batch;
+            generation.n_threads = n_threads;
+            prefill.n_threads = n_threads_batch;
         })
     });
 }
@@ -143,13 +143,13 @@ pub extern "C" fn llama_set_n_threads(ctx: Handle<llama_context>, n_threads: i32
 /// The CPU's threads for generation.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_threads(ctx: Handle<llama_context>) -> i32 {
-    guard(0, || locked(ctx.get(), |runtime| Ok(runtime.threads[0].count)))
+    guard(0, || locked(ctx.get(), |runtime| Ok(runtime.threads[0].n_threads)))
 }
 
 /// The CPU's threads for prefill.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_n_threads_batch(ctx: Handle<llama_context>) -> i32 {
-    guard(0, || locked(ctx.get(), |runtime| Ok(runtime.threads[1].count)))
+    guard(0, || locked(ctx.get(), |runtime| Ok(runtime.threads[1].n_threads)))
 }
 
 /// Computes on the caller's thread pools, which must outlast their use. If the second is NULL, the first serves prefill too.
@@ -164,7 +164,7 @@ pub unsafe extern "C" fn llama_attach_threadpool(
         update(ctx.get(), |runtime| {
             for (threads, pool) in runtime.threads.iter_mut().zip(pools) {
                 // SAFETY: the pool is null, or outlasts its use.
-                unsafe { threads.use_pool(pool) };
+                unsafe { threads.set_threadpool(pool) };
             }
         })
     });

@@ -94,7 +94,7 @@ pub(super) unsafe fn convert(params: &llama_context_params, target: Option<&llam
             n_outputs_max: params.n_outputs_max as usize,
             n_outputs_max_per_seq: params.n_outputs_max_per_seq as usize,
         },
-        threads: [params.n_threads, params.n_threads_batch],
+        n_threads: [params.n_threads, params.n_threads_batch],
         rope: rope(params)?,
         pooling: Pooling::ALL.get(known(params.pooling_type, "pooling_type")? as usize).copied(),
         causal: (attention != llama_attention_type::UNSPECIFIED).then_some(attention == llama_attention_type::CAUSAL),
@@ -114,8 +114,8 @@ pub(super) unsafe fn convert(params: &llama_context_params, target: Option<&llam
         n_rs_seq: params.n_rs_seq as usize,
         target: target.map(llama::Context::as_target),
         timed: !params.no_perf,
-        scheduler: SchedulerParams { op_offload: params.op_offload, pipelined: false, observer },
-        abort,
+        scheduler: SchedulerParams { op_offload: params.op_offload, pipelined: false, eval_callback: observer },
+        abort_callback: abort,
     })
 }
 

@@ -62,7 +62,7 @@ unsafe extern "C" fn guanaco_arch_key(ordinal: c_int, key: c_int, buffer: *mut c
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_graph_reserve(context: Handle<llama_context>, n_tokens: u32, n_outputs: u32) -> *mut ggml_cgraph {
     guard(ptr::null_mut(), || {
-        locked(context.get(), |runtime| runtime.show_graph(n_tokens as usize, n_outputs as usize))
+        locked(context.get(), |runtime| runtime.graph_reserve(n_tokens as usize, n_outputs as usize))
     })
 }
 
@@ -106,7 +106,7 @@ extern "C" fn guanaco_model_device(model: Option<&llama_model>, index: c_int) ->
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_model_rotate_cache(model: Option<&llama_model>, value: bool) {
     if let Some(model) = model {
-        model.inner.rotates_cache.store(value, Ordering::Relaxed);
+        model.inner.rotates_kv_cache.store(value, Ordering::Relaxed);
     }
 }
 
@@ -161,7 +161,7 @@ unsafe extern "C" fn guanaco_context_usage(
     list: *mut c_void,
     add: unsafe extern "C" fn(*mut c_void, ggml_backend_buffer_type_t, usize, usize, usize),
 ) {
-    for usage in guard(Vec::new(), || locked(context, |runtime| Ok(runtime.usage()))) {
+    for usage in guard(Vec::new(), || locked(context, |runtime| Ok(runtime.memory_breakdown()))) {
         // SAFETY: the shim gave this function with this list.
         unsafe { add(list, usage.buffer_type.as_ptr(), usage.model, usage.memory, usage.compute) };
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ggml_abi::{CEnum, Tensor, ggml_tensor, ggml_type};
 use llama_abi::{llama_ftype, llama_model_quantize_params};
-use llama_quantize::{Mix, Model, Recipe, Shape};
+use llama_quantize::{Ftype, Model, Recipe, Shape};
 
 use crate::boundary::{Handle, array, array_mut, guard, required};
 use crate::model::llama_model;
@@ -22,7 +22,7 @@ unsafe fn shape(tensor: *const ggml_tensor) -> Result<Shape> {
 
 #[unsafe(no_mangle)]
 extern "C" fn guanaco_quant_main_type(ftype: i32) -> i32 {
-    Mix::from_code(ftype).map_or(ggml_type::COUNT as i32, |mix| mix.main_type() as i32)
+    Ftype::from_code(ftype).map_or(ggml_type::COUNT as i32, |mix| mix.default_type() as i32)
 }
 
 #[unsafe(no_mangle)]
@@ -65,7 +65,7 @@ unsafe extern "C" fn guanaco_quant_types(
         let types = array_mut(types, count, "the list of types")?;
         types.fill(ggml_type::COUNT as i32);
         let Chooser { model, recipe } = required(chooser, "the quantizer")?;
-        let recipe = Recipe { mix: recipe.mix.map(|_| mix(ftype)).transpose()?, ..recipe.clone() };
+        let recipe = Recipe { ftype: recipe.ftype.map(|_| mix(ftype)).transpose()?, ..recipe.clone() };
         let shapes: Vec<_> =
             array(tensors, count, "the list of tensors")?.iter().map(|&it| shape(it)).collect::<Result<_>>()?;
         for (slot, ty) in types.iter_mut().zip(recipe.choose(model, &shapes, false)) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use ggml_abi::{CEnum, Enumeration};
 use ggml_client::{BufferType, Device};
 use llama_abi::*;
-use llama_runtime::{DeviceParams, LoadParams, Mapping, SplitMode};
+use llama_runtime::{DeviceParams, LoadParams, MmapMode, SplitMode};
 
 use crate::boundary::{array, c_str, guard, known, terminated};
 use crate::library::MAX_DEVICES;
@@ -56,10 +56,10 @@ unsafe fn device_params(params: &llama_model_params) -> Result<DeviceParams> {
         devices,
         split_mode,
         // SAFETY: `tensor_split` has a share for each device.
-        shares: unsafe { array(params.tensor_split, n_shares.min(MAX_DEVICES), "tensor_split") }?.to_vec(),
-        n_offloaded: usize::try_from(params.n_gpu_layers).unwrap_or(usize::MAX),
-        repack: params.use_extra_bufts,
-        pin: !params.no_host,
+        tensor_split: unsafe { array(params.tensor_split, n_shares.min(MAX_DEVICES), "tensor_split") }?.to_vec(),
+        n_gpu_layers: usize::try_from(params.n_gpu_layers).unwrap_or(usize::MAX),
+        use_extra_bufts: params.use_extra_bufts,
+        use_pinned_memory: !params.no_host,
     })
 }
 
@@ -67,12 +67,12 @@ unsafe fn device_params(params: &llama_model_params) -> Result<DeviceParams> {
 /// The pointers must be as the fields say.
 pub(super) unsafe fn convert(params: &llama_model_params) -> Result<LoadParams> {
     let (mapping, lock) = match known(params.load_mode, "load_mode")? {
-        llama_load_mode::AUTO => (Mapping::Auto, false),
-        llama_load_mode::NONE => (Mapping::Never, false),
-        llama_load_mode::MMAP => (Mapping::Always, false),
-        llama_load_mode::MLOCK => (Mapping::Never, true),
-        llama_load_mode::MMAP_MLOCK => (Mapping::Always, true),
-        llama_load_mode::DIRECT_IO => (Mapping::Uncached, false),
+        llama_load_mode::AUTO => (MmapMode::Auto, false),
+        llama_load_mode::NONE => (MmapMode::Never, false),
+        llama_load_mode::MMAP => (MmapMode::Always, false),
+        llama_load_mode::MLOCK => (MmapMode::Never, true),
+        llama_load_mode::MMAP_MLOCK => (MmapMode::Always, true),
+        llama_load_mode::DIRECT_IO => (MmapMode::Uncached, false),
     };
     let lazy_from = match known(params.lazy_mode, "lazy_mode")? {
         llama_lazy_mode::OFF => usize::MAX,
@@ -91,11 +91,11 @@ pub(super) unsafe fn convert(params: &llama_model_params) -> Result<LoadParams> 
     }
     let llama_model_params { vocab_only, check_tensors, no_alloc, .. } = *params;
     Ok(LoadParams {
-        with_mtp: params.load_mtp,
+        load_mtp: params.load_mtp,
         devices,
-        overrides,
+        tensor_buft_overrides: overrides,
         mapping,
-        lock,
+        use_mlock: lock,
         lazy_from,
         vocab_only,
         check_tensors,

@@ -44,7 +44,7 @@ impl GraphSampler for Attached {
         // SAFETY: the chain is live, and the tensors that it leaves in `data` are in this graph.
         let [token, logits, probabilities, candidates] = unsafe {
             let n_tensors = |leaf: *mut llama_sampler| builtin::n_tensors(leaf).unwrap_or(TENSORS_FOR_CUSTOM_SAMPLER);
-            let (context, nodes) = graph.lend(leaves(self.0.as_ptr()).into_iter().map(n_tensors).sum());
+            let (context, nodes) = graph.as_raw_parts(leaves(self.0.as_ptr()).into_iter().map(n_tensors).sum());
             call_back(|| call!(self.0.as_ptr(), backend_apply, context, nodes, &raw mut data));
             [data.sampled, data.logits, data.probs, data.candidates].map(|tensor| graph.adopt(tensor))
         };

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use ggml_abi::{Tensor as RawTensor, ggml_backend_buffer_type_t, ggml_cgraph, ggml_context, ggml_tensor};
 use ggml_client::{BufferType, Graph, Tensor, sys};
 use llama_abi::{llama_sampler, llama_sampler_data, llama_sampler_i, llama_token, llama_token_data_array};
-use llama_sampling::graph::{Form, Inputs, Stage};
+use llama_sampling::graph::{BackendSampler, Inputs, SamplerData};
 use llama_sampling::{Candidate, Candidates, Sampler};
 
 use super::{context_of, create, free_context};
@@ -49,7 +49,7 @@ fn wrap_boxed(kind: &'static str, sampler: Option<Box<dyn Sampler>>) -> *mut lla
 }
 
 pub fn wrap(kind: &'static str, sampler: impl Sampler + 'static) -> *mut llama_sampler {
-    wrap_boxed(kind, (!sampler.is_idle()).then(|| Box::new(sampler) as _))
+    wrap_boxed(kind, (!sampler.is_noop()).then(|| Box::new(sampler) as _))
 }
 
 pub fn idle(kind: &'static str) -> *mut llama_sampler {
@@ -69,8 +69,8 @@ unsafe fn with<T: Default>(sampler: *mut llama_sampler, body: impl FnOnce(&mut B
 }
 
 impl Builtin {
-    fn form(&mut self) -> Option<Form<'_>> {
-        self.sampler.as_mut()?.form()
+    fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
+        self.sampler.as_mut()?.backend_sampler()
     }
 
     fn update(&mut self, change: impl FnOnce(&mut dyn Sampler)) -> Result<()> {
@@ -100,8 +100,10 @@ pub unsafe fn n_tensors(sampler: *const llama_sampler) -> Option<usize> {
 pub unsafe fn roll_back(sampler: *mut llama_sampler) {
     // SAFETY: as in `with`.
     let builtin = unsafe { context_of::<Builtin>(sampler, &TABLE).and_then(|context| context.as_mut()) };
-    if let Some(Form::Draw(draw)) = builtin.filter(|builtin| builtin.several_outputs).and_then(Builtin::form) {
-        draw.roll_back();
+    if let Some(BackendSampler::Dist(dist)) =
+        builtin.filter(|builtin| builtin.several_outputs).and_then(Builtin::backend_sampler)
+    {
+        dist.roll_back();
     }
 }
 
@@ -161,10 +163,10 @@ unsafe extern "C-unwind" fn backend_init(
         // SAFETY: the buffer type is null or live.
         let device = unsafe { BufferType::from_raw(buffer_type) }.and_then(BufferType::device);
         let Some(sampler) = &mut builtin.sampler else { return Ok(true) };
-        let Some(form) = sampler.form() else { return Ok(false) };
+        let Some(backend_sampler) = sampler.backend_sampler() else { return Ok(false) };
         builtin.several_outputs = n_outputs > 1;
-        let runs =
-            (n_outputs <= 1 || form.allows_several_outputs()) && device.is_some_and(|device| form.runs_on(device));
+        let runs = (n_outputs <= 1 || backend_sampler.allows_several_outputs())
+            && device.is_some_and(|device| backend_sampler.runs_on(device));
         builtin.name = signed(if runs { "+" } else { "-" }, builtin.kind);
         Ok(runs)
     };
@@ -185,14 +187,14 @@ unsafe extern "C-unwind" fn backend_apply(
     // SAFETY: the tensors in `data` belong to the graph, which has room for its context's.
     unsafe {
         with(sampler, |builtin| {
-            let Some(form) = builtin.form() else { return Ok(()) };
+            let Some(backend_sampler) = builtin.backend_sampler() else { return Ok(()) };
             let data = required(data.as_mut(), "the sampler's data")?;
             let (context, graph) = required(NonNull::new(context).zip(NonNull::new(graph)), "the graph")?;
             let inputs = Graph::extend(context, graph, |graph| {
                 let [probabilities, selected, tokens] =
                     [data.probs, data.sampled, data.candidates].map(|it| graph.adopt(it));
-                let mut stage = Stage { logits: graph.adopt(data.logits)?, probabilities, selected, tokens };
-                let Inputs { tensors, table_len } = form.build(&mut stage);
+                let mut stage = SamplerData { logits: graph.adopt(data.logits)?, probabilities, selected, tokens };
+                let Inputs { tensors, table_len } = backend_sampler.build(&mut stage);
                 let results = [Some(stage.logits), stage.probabilities, stage.selected, stage.tokens];
                 [data.logits, data.probs, data.sampled, data.candidates] =
                     results.map(|it| it.map_or(ptr::null_mut(), Tensor::as_ptr));
@@ -208,11 +210,15 @@ unsafe extern "C-unwind" fn backend_set_input(sampler: *mut llama_sampler) {
     // SAFETY: the graph that the inputs were made in is still there. The bits fill each input.
     unsafe {
         with(sampler, |Builtin { sampler, inputs, several_outputs, .. }| {
-            let Some(mut form) = sampler.as_mut().and_then(|sampler| sampler.form()) else { return Ok(()) };
+            let Some(mut backend_sampler) = sampler.as_mut().and_then(|sampler| sampler.backend_sampler()) else {
+                return Ok(());
+            };
             for Inputs { tensors, table_len } in inputs {
                 let tensors: Vec<_> = tensors.iter().filter_map(|&tensor| RawTensor::from_raw(tensor)).collect();
                 let len = tensors.first().map_or(0, |first| first.n_elements());
-                for (tensor, bits) in tensors.into_iter().zip(form.input_bits(len, *table_len, *several_outputs)) {
+                for (tensor, bits) in
+                    tensors.into_iter().zip(backend_sampler.input_bits(len, *table_len, *several_outputs))
+                {
                     // An input that no output depends on has no memory.
                     if !tensor.buffer().is_null() {
                         sys::ggml_backend_tensor_set(tensor, bits.as_ptr().cast(), 0, size_of_val(&*bits));

@@ -28,7 +28,7 @@ pub extern "C" fn llama_sampler_init_greedy() -> *mut llama_sampler {
 /// Selects at random, in proportion to the probabilities. It selects nothing if every logit is NaN.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_dist(seed: u32) -> *mut llama_sampler {
-    wrap("dist", Draw::new(random(seed)))
+    wrap("dist", Dist::new(random(seed)))
 }
 
 /// Keeps the `k` likeliest, in order. 0 or less keeps all.
@@ -64,13 +64,13 @@ pub extern "C" fn llama_sampler_init_temp(t: f32) -> *mut llama_sampler {
 /// Dynamic temperature: from `t - delta` to `t + delta`, which rises with the relative entropy to the power of `exponent`.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_temp_ext(t: f32, delta: f32, exponent: f32) -> *mut llama_sampler {
-    wrap("temp-ext", Temperature { value: t, spread: delta, exponent })
+    wrap("temp-ext", Temperature { temp: t, delta, exponent })
 }
 
 /// XTC (exclude top choices): with probability `p`, drops all but the last of the tokens whose probability reaches `t`, if `min_keep` remain.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_sampler_init_xtc(p: f32, t: f32, min_keep: usize, seed: u32) -> *mut llama_sampler {
-    wrap("xtc", ExcludeTop { chance: p, threshold: t, min_keep, random: random(seed) })
+    wrap("xtc", Xtc { probability: p, threshold: t, min_keep, random: random(seed) })
 }
 
 /// Rules out the logits more than `n` standard deviations below the highest.
@@ -122,7 +122,7 @@ pub extern "C" fn llama_sampler_init_penalties(
     )
 }
 
-const _: () = assert!(LLAMA_DRY_MAX_SEQ_BREAKERS as usize == Breakers::MAX_TEXTS);
+const _: () = assert!(LLAMA_DRY_MAX_SEQ_BREAKERS as usize == SequenceBreakers::MAX_TEXTS);
 
 /// DRY: discourages the token that would lengthen a repetition within the last `dry_penalty_last_n` tokens.
 ///
@@ -139,14 +139,14 @@ pub unsafe extern "C" fn llama_sampler_init_dry(
     num_breakers: usize,
 ) -> *mut llama_sampler {
     let dry = Dry::new(dry_multiplier, dry_base, dry_allowed_length, count(dry_penalty_last_n));
-    if dry.is_idle() || seq_breakers.is_null() || num_breakers == 0 {
+    if dry.is_noop() || seq_breakers.is_null() || num_breakers == 0 {
         return wrap("dry", dry);
     }
     // SAFETY: `seq_breakers` has `num_breakers` pointers, each null or a C string.
     guard(ptr::null_mut(), || unsafe {
         let pointers = array(seq_breakers, num_breakers, "the list of breakers")?;
         let texts = pointers.iter().filter_map(|&text| Some(c_str(text, "a breaker").ok()?.to_bytes()));
-        Ok(wrap("dry", dry.with_breakers(Breakers::from_texts(open(vocab)?, texts)?)))
+        Ok(wrap("dry", dry.with_breakers(SequenceBreakers::from_texts(open(vocab)?, texts)?)))
     })
 }
 

@@ -12,14 +12,14 @@ pub(crate) use rules::Rules;
 /// What a context's batches may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchLimits {
-    pub capacity: usize,
+    pub n_batch: usize,
     pub n_seq_max: usize,
     pub n_vocab: usize,
     /// The length of an embedding.
     pub n_embd_inp: usize,
     /// The length of an embedding that is encoded, and of the hidden state that an entry may carry.
-    pub encoded_width: usize,
-    pub state_width: Option<usize>,
+    pub n_embd_enc: usize,
+    pub n_embd_state: Option<usize>,
     /// The positions that an embedding has: four under M-RoPE.
     pub n_positions: usize,
 }
@@ -77,7 +77,7 @@ impl Batch {
     /// Adds an entry that has neither a token nor an embedding yet, and returns its index.
     pub fn add(&mut self, seq_id: i32) -> Result<usize, AddError> {
         let index = self.tokens.len();
-        if index == self.limits.capacity {
+        if index == self.limits.n_batch {
             return Err(AddError::Full(index));
         }
         let seq_ids = SeqSet::only(self.check_seq_id(seq_id)?);
@@ -93,7 +93,7 @@ impl Batch {
             .with_context(|| format!("the batch has {len} entries, and the index is not one of them"))
     }
 
-    pub fn add_sequence(&mut self, index: usize, seq_id: i32) -> Result<()> {
+    pub fn add_seq_id(&mut self, index: usize, seq_id: i32) -> Result<()> {
         let seq_id = self.check_seq_id(seq_id)?;
         self.entry(index)?.seq_ids.insert(seq_id);
         Ok(())
@@ -111,8 +111,8 @@ impl Batch {
 
     pub fn set_embd(&mut self, index: usize, embd: &[f32]) -> Result<()> {
         let len = embd.len();
-        let BatchLimits { n_embd_inp, encoded_width, .. } = self.limits;
-        ensure!(len == n_embd_inp || len == encoded_width, "the embedding has {len} values, not {n_embd_inp}");
+        let BatchLimits { n_embd_inp, n_embd_enc, .. } = self.limits;
+        ensure!(len == n_embd_inp || len == n_embd_enc, "the embedding has {len} values, not {n_embd_inp}");
         ensure!(
             self.entry(index)?.row.is_none() && self.extras[index].embd.is_none(),
             "entry {index} has an embedding already"
@@ -123,7 +123,7 @@ impl Batch {
 
     pub fn set_state(&mut self, index: usize, state: &[f32]) -> Result<()> {
         let len = state.len();
-        let width = self.limits.state_width.context("this context's entries carry no states")?;
+        let width = self.limits.n_embd_state.context("this context's entries carry no states")?;
         ensure!(len == width, "the state has {len} values, not {width}");
         self.check_has_no_state(index)?;
         self.extras[index].state = Some(self.push_values(state)?);
@@ -142,7 +142,7 @@ impl Batch {
         let bytes = size_of_val(&self.values[..]) + size_of_val(values);
         self.values
             .try_reserve(values.len())
-            .map_err(|_| ggml_client::Error::OutOfMemory { place: "host".into(), bytes })?;
+            .map_err(|_| ggml_client::Error::OutOfMemory { buffer_type: "host".into(), bytes })?;
         let start = self.values.len();
         self.values.extend_from_slice(values);
         Ok(start..self.values.len())
@@ -208,12 +208,12 @@ pub(crate) mod tests {
     use super::*;
 
     pub const LIMITS: BatchLimits = BatchLimits {
-        capacity: 4096,
+        n_batch: 4096,
         n_seq_max: 4,
         n_vocab: 10,
         n_embd_inp: 2,
-        encoded_width: 2,
-        state_width: None,
+        n_embd_enc: 2,
+        n_embd_state: None,
         n_positions: 1,
     };
 
@@ -223,7 +223,7 @@ pub(crate) mod tests {
         for &(seq_ids, position) in entries {
             let index = batch.add(seq_ids[0]).unwrap();
             for &seq_id in seq_ids.iter() {
-                batch.add_sequence(index, seq_id).unwrap();
+                batch.add_seq_id(index, seq_id).unwrap();
             }
             batch.set_token(index, 1).unwrap();
             batch.set_positions(index, &[position]).unwrap();

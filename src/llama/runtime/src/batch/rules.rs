@@ -64,7 +64,7 @@ impl Batch {
 
     fn check_contents(&self, rules: &Rules<'_>) -> Result<()> {
         let first = self.contents(0);
-        let rows_are_embd = first.has_row && self.limits.state_width.is_none();
+        let rows_are_embd = first.has_row && self.limits.n_embd_state.is_none();
         for index in 0..self.tokens.len() {
             let Contents { has_token, has_embd, has_row, has_state } = self.contents(index);
             let has_input = has_token || has_embd;

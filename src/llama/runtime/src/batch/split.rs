@@ -59,7 +59,7 @@ impl Batch {
         let embd = |entry: &BatchToken| self.extras[entry.index].embd.clone();
         // An embedding beside a token is its state.
         let embd_as_state = |entry: &BatchToken| {
-            embd(entry).filter(|it| entry.token.is_some() && Some(it.len()) == self.limits.state_width)
+            embd(entry).filter(|it| entry.token.is_some() && Some(it.len()) == self.limits.n_embd_state)
         };
         let embd = self.gather(&entries, |entry| if entry.token.is_none() { embd(entry) } else { None })?;
         let states =

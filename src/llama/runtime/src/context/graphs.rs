@@ -70,8 +70,8 @@ impl Host for GraphHost<'_> {
         self.draft_links.target_tensor(what)
     }
 
-    fn recurrent_state(&self, id: StateSlot) -> Option<&Stored> {
-        self.memory?.recurrent_state(id)
+    fn recurrent_state(&self, slot: StateSlot) -> Option<&Stored> {
+        self.memory?.recurrent_state(slot)
     }
 
     fn layer_device(&self, layer: usize) -> Option<Device> {
@@ -169,7 +169,7 @@ impl Context {
     pub(super) fn load(&mut self, graph_key: GraphKey, ubatch: &Ubatch) -> Result<()> {
         let sampler_seqs = self.sampler_seqs_of(graph_key.stage, ubatch);
         if self.loaded.as_ref().is_some_and(|loaded| loaded.key == graph_key && loaded.sampler_seqs == sampler_seqs)
-            && self.scheduler.rewind()
+            && self.scheduler.reuse_graph()
         {
             self.stopwatch.timings.n_reused += 1;
             return Ok(());
@@ -200,7 +200,7 @@ impl Context {
         k_shift.fill_inputs(&mut self.scheduler, &inputs);
         // Stopping halfway would leave some layers rotated and others not.
         self.scheduler.set_abort_callback(Callback::NONE);
-        self.scheduler.use_threads(self.threads[1]);
+        self.scheduler.set_threads(self.threads[1]);
         let result = self.scheduler.compute();
         let kv_cache = self.memory.as_mut().expect("the shift is the memory's").kv_cache_mut(*cache);
         match result {

@@ -25,7 +25,7 @@ pub use outputs::Outputs;
 pub use params::{ContextParams, FlashAttention, Sizes};
 pub use process::ProcessError;
 pub use sampling::{GraphSampler, Sampled, SampledRow};
-pub use setup::Usage;
+pub use setup::MemoryBreakdown;
 use speculative::DraftLinks;
 pub use speculative::Target;
 pub use state::{StateFile, StateOptions};
@@ -92,14 +92,14 @@ impl Context {
     pub fn batch_limits(&self) -> BatchLimits {
         let hparams = &self.model.hparams;
         let traits = self.traits();
-        let encoded_width = traits.draft.feature_width.unwrap_or(traits.n_embd_inp);
+        let n_embd_enc = traits.draft.feature_width.unwrap_or(traits.n_embd_inp);
         BatchLimits {
-            capacity: self.sizes.n_batch,
+            n_batch: self.sizes.n_batch,
             n_seq_max: self.sizes.n_seq_max,
             n_vocab: hparams.n_vocab,
-            n_embd_inp: if traits.draft.variant.is_some() { encoded_width } else { traits.n_embd_inp },
-            encoded_width,
-            state_width: traits.draft.state_width,
+            n_embd_inp: if traits.draft.variant.is_some() { n_embd_enc } else { traits.n_embd_inp },
+            n_embd_enc,
+            n_embd_state: traits.draft.state_width,
             n_positions: traits.n_positions(),
         }
     }

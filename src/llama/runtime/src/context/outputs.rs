@@ -82,7 +82,7 @@ pub struct Outputs {
     /// Whether it is still unknown if the devices have delivered the last batch's results.
     pub(super) are_pending: bool,
     /// 0, 1, 2 and so on, made when first asked for.
-    every_token: Vec<i32>,
+    all_token_ids: Vec<i32>,
 }
 
 impl Outputs {
@@ -288,8 +288,8 @@ impl Outputs {
         Ok(self.sampled.get_mut(row))
     }
 
-    pub fn every_token(&mut self) -> &mut [i32] {
-        self.every_token.extend(self.every_token.len() as i32..self.n_vocab as i32);
-        &mut self.every_token
+    pub fn all_token_ids(&mut self) -> &mut [i32] {
+        self.all_token_ids.extend(self.all_token_ids.len() as i32..self.n_vocab as i32);
+        &mut self.all_token_ids
     }
 }

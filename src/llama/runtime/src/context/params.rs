@@ -39,7 +39,7 @@ pub struct Sizes {
 pub struct ContextParams {
     pub sizes: Sizes,
     /// n_threads for decode (one token), and n_threads_batch for prefill.
-    pub threads: [i32; 2],
+    pub n_threads: [i32; 2],
     pub rope: RopeRequest,
     pub pooling: Option<Pooling>,
     pub causal: Option<bool>,
@@ -61,7 +61,7 @@ pub struct ContextParams {
     pub target: Option<Arc<dyn Target>>,
     pub timed: bool,
     pub scheduler: SchedulerParams,
-    pub abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,
+    pub abort_callback: Callback<unsafe extern "C" fn(*mut c_void) -> bool>,
 }
 
 impl Sizes {

@@ -55,7 +55,7 @@ impl Context {
     /// Gives a batch's entries the positions that follow their sequences.
     pub fn continue_sequences(&self, stage: Stage, batch: &mut Batch) -> Result<()> {
         let memory = self.memory_for(stage);
-        batch.continue_sequences(|seq_id| memory?.positions(seq_id).map(|held| *held.end()))
+        batch.continue_sequences(|seq_id| memory?.seq_pos_range(seq_id).map(|held| *held.end()))
     }
 
     pub(super) fn wants_all_outputs(&self, stage: Stage) -> bool {
@@ -145,9 +145,9 @@ impl Context {
         let limits = batch.limits();
         let own = self.batch_limits();
         let n_tokens = batch.tokens().len();
-        let fits = limits.n_seq_max <= own.n_seq_max && n_tokens <= own.capacity && limits.n_vocab <= own.n_vocab;
+        let fits = limits.n_seq_max <= own.n_seq_max && n_tokens <= own.n_batch && limits.n_vocab <= own.n_vocab;
         ensure!(
-            fits && (limits.state_width, limits.n_positions) == (own.state_width, own.n_positions),
+            fits && (limits.n_embd_state, limits.n_positions) == (own.n_embd_state, own.n_positions),
             "the batch was made for another context"
         );
         let needs_one_ubatch = stage == Stage::Encode || !self.causal;
@@ -159,12 +159,12 @@ impl Context {
 
         let memory = self.memory_for(stage);
         batch.check(&Rules {
-            n_embd: if stage == Stage::Encode { own.encoded_width } else { own.n_embd_inp },
+            n_embd: if stage == Stage::Encode { own.n_embd_enc } else { own.n_embd_inp },
             allows_mixed: body.architecture.takes_mixed_batches(),
             allows_shared_tokens: memory.is_none_or(Memory::is_unified),
             allows_branching: memory.is_some(),
             position_limit: self.model.traits.position_limit,
-            pos_range: &|seq_id| memory?.positions(seq_id),
+            pos_range: &|seq_id| memory?.seq_pos_range(seq_id),
         })?;
         if let Some(memory) = memory {
             let seq_ids: SeqSet = batch.tokens().iter().flat_map(|entry| entry.seq_ids.iter()).collect();
@@ -240,7 +240,7 @@ impl Context {
             fill(&mut self.scheduler, &source);
         }
         self.fill_sampler_inputs(&loaded.sampler_seqs);
-        self.scheduler.use_threads(self.threads[usize::from(ubatch.tokens.len() > 1)]);
+        self.scheduler.set_threads(self.threads[usize::from(ubatch.tokens.len() > 1)]);
         let allows_cpu_share = !self.adapters.has_loras();
         self.scheduler
             .compute_with(&mut |weight_copy| upload_experts(self.moe_cache.as_mut(), allows_cpu_share, weight_copy))?;

@@ -19,7 +19,7 @@ use crate::{Memory, Model};
 const MAX_N_RS_SEQ: usize = 1024;
 
 /// The bytes that a context has in one buffer type.
-pub struct Usage {
+pub struct MemoryBreakdown {
     pub buffer_type: BufferType,
     pub model: usize,
     pub memory: usize,
@@ -60,8 +60,8 @@ impl Context {
         let mut context = Self {
             sizes,
             causal,
-            threads: params.threads.map(Threads::new),
-            abort: params.abort,
+            threads: params.n_threads.map(Threads::new),
+            abort: params.abort_callback,
             scheduler: Scheduler::new(backends, SchedulerParams { pipelined, ..params.scheduler }),
             scheduler_params: params.scheduler,
             loaded: None,
@@ -139,7 +139,7 @@ impl Context {
             type_v: params.type_v,
             v_trans: false,
             can_list_cells: self.options.flash_attention && !model.traits.memory.unfused_scores,
-            rotates_quantized: model.rotates_cache.load(Ordering::Relaxed),
+            rotates_quantized: model.rotates_kv_cache.load(Ordering::Relaxed),
             offload_kqv: params.offload_kqv,
             no_alloc: true,
             is_abortable: self.is_abortable(),
@@ -241,12 +241,12 @@ impl Context {
     }
 
     /// The worst-case prefill graph, for a tool to look at. It lasts until the next call.
-    pub fn show_graph(&mut self, n_tokens: usize, n_outputs: usize) -> Result<*mut ggml_cgraph> {
+    pub fn graph_reserve(&mut self, n_tokens: usize, n_outputs: usize) -> Result<*mut ggml_cgraph> {
         let graph = self.worst_case_graph(self.main_stage(), n_tokens, n_outputs)?;
         Ok(self.reserved_graph.insert(graph).as_ptr())
     }
 
-    pub fn usage(&self) -> Vec<Usage> {
+    pub fn memory_breakdown(&self) -> Vec<MemoryBreakdown> {
         let sizes =
             |storages: Vec<&ggml_client::Storage>| storages.iter().map(|it| (it.buffer_type(), it.bytes())).collect();
         let mut memory = self.memory.as_ref().map(Memory::storages).unwrap_or_default();
@@ -256,7 +256,7 @@ impl Context {
             let total =
                 |part: &Vec<(BufferType, usize)>| part.iter().filter(|it| it.0 == buffer_type).map(|it| it.1).sum();
             let [model, memory, compute] = parts.each_ref().map(total);
-            Usage { buffer_type, model, memory, compute }
+            MemoryBreakdown { buffer_type, model, memory, compute }
         };
         distinct(parts.iter().flatten().map(|&(buffer_type, _)| buffer_type)).into_iter().map(usage).collect()
     }

@@ -15,13 +15,13 @@ use crate::{Batch, Model};
 /// Another context, which may be in use elsewhere.
 pub trait Target: Send + Sync {
     /// Runs `work` with the context locked.
-    fn take_turn(&self, work: &mut dyn FnMut(&mut Context) -> Result<()>) -> Result<()>;
+    fn with_context(&self, work: &mut dyn FnMut(&mut Context) -> Result<()>) -> Result<()>;
 }
 
 fn with_target<T>(target: &dyn Target, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
     let mut work = Some(work);
     let mut result = None;
-    target.take_turn(&mut |context| {
+    target.with_context(&mut |context| {
         if let Some(work) = work.take() {
             result = Some(work(context)?);
         }

@@ -22,7 +22,7 @@ const SEQUENCE_FILE: [u32; 2] = [u32::from_be_bytes(*b"ggsq"), 4];
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StateOptions {
     /// `None` for the whole context. The id -1 stands for every sequence, in the format for one.
-    pub sequence: Option<i32>,
+    pub seq_id: Option<i32>,
     /// Only what cannot be had again by removing later tokens.
     pub partial: bool,
     /// The tensor data stays on the devices, until the same sequence is next saved that way.
@@ -60,15 +60,15 @@ impl StateFile {
 
 impl Context {
     fn state_scope(&self, options: StateOptions) -> Result<StateScope> {
-        let seq_id = match (&self.memory, options.sequence) {
-            (Some(memory), Some(id)) if id != -1 => Some(memory.sequence(id)?),
+        let seq_id = match (&self.memory, options.seq_id) {
+            (Some(memory), Some(id)) if id != -1 => Some(memory.check_seq_id(id)?),
             _ => None,
         };
         Ok(StateScope { seq_id, is_partial: options.partial })
     }
 
     fn write_state(&self, out: &mut Writer<'_>, options: StateOptions) -> Result<()> {
-        if options.sequence.is_none() {
+        if options.seq_id.is_none() {
             out.put(&[self.model.architecture_name.len() as u32])?;
             out.put(self.model.architecture_name.as_bytes())?;
         }
@@ -81,7 +81,7 @@ impl Context {
 
     fn write_buffer<'a>(&self, sink: Sink<'a>, options: StateOptions) -> Result<Writer<'a>> {
         let mut out = Writer::new(sink, options.on_device);
-        if let Some(id) = options.sequence {
+        if let Some(id) = options.seq_id {
             out.put(&[SEQUENCE_MAGIC, id.cast_unsigned()])?;
         }
         self.write_state(&mut out, options)?;
@@ -104,7 +104,7 @@ impl Context {
         self.flush_pending_work()?;
         let Writer { len, snapshot, .. } = self.write_buffer(Sink::Buffer(buffer), options)?;
         synchronize(snapshot.iter().flatten().map(|copy| &copy.tensor))?;
-        self.snapshots.extend(options.sequence.zip(snapshot));
+        self.snapshots.extend(options.seq_id.zip(snapshot));
         Ok(len)
     }
 
@@ -116,7 +116,7 @@ impl Context {
             out.put(&seq_id.map_or(SESSION_FILE, |_| SEQUENCE_FILE))?;
             out.put(&[u32::try_from(tokens.len())?])?;
             out.put(tokens)?;
-            self.write_state(&mut out, StateOptions { sequence: seq_id, ..StateOptions::default() })?;
+            self.write_state(&mut out, StateOptions { seq_id, ..StateOptions::default() })?;
             Ok(out.len)
         })
     }
@@ -129,7 +129,7 @@ impl Context {
             let snapshot = saved_as.and_then(|id| self.snapshots.get(&id));
             input.snapshot = Some(snapshot.context("this context has kept no data for the state")?);
         }
-        if options.sequence.is_none() {
+        if options.seq_id.is_none() {
             let len = input.get::<u32>()? as usize;
             let name = &self.model.architecture_name;
             ensure!(input.bytes(len)? == name.as_bytes(), "the state is not from a {name} model");
@@ -147,7 +147,7 @@ impl Context {
     pub fn restore_state(&mut self, buffer: &[u8], options: StateOptions) -> Result<usize> {
         let mut input = Reader::new(buffer);
         let mut saved_as = None;
-        if options.sequence.is_some() {
+        if options.seq_id.is_some() {
             ensure!(input.get::<u32>()? == SEQUENCE_MAGIC, "this is not a sequence's state");
             saved_as = Some(input.get()?);
         }
@@ -156,7 +156,7 @@ impl Context {
 
     /// Returns the bytes read. Anything may follow a sequence's state.
     pub fn restore_state_file(&mut self, file: &StateFile) -> Result<usize> {
-        let options = StateOptions { sequence: file.seq_id, ..StateOptions::default() };
+        let options = StateOptions { seq_id: file.seq_id, ..StateOptions::default() };
         Ok(file.map.len() - self.read_state(&file.map[file.header_len..], options, None, file.seq_id.is_none())?)
     }
 }

@@ -13,10 +13,10 @@ pub struct Timings {
     pub start: i64,
     /// From the start of the model's load to the first results.
     pub load: i64,
-    pub prompt: i64,
-    pub generation: i64,
-    pub n_prompt: usize,
-    pub n_generated: usize,
+    pub prefill: i64,
+    pub decode: i64,
+    pub n_prefill_tokens: usize,
+    pub n_decode_tokens: usize,
     /// Ubatches that reused the graph before.
     pub n_reused: usize,
     /// Graphs for which the compute buffers were reallocated: of the size of the one before, and of another.
@@ -50,8 +50,8 @@ impl Stopwatch {
         let now = time_us();
         let timings = &mut self.timings;
         let (time, count) = match n_tokens {
-            1 => (&mut timings.generation, &mut timings.n_generated),
-            _ => (&mut timings.prompt, &mut timings.n_prompt),
+            1 => (&mut timings.decode, &mut timings.n_decode_tokens),
+            _ => (&mut timings.prefill, &mut timings.n_prefill_tokens),
         };
         *time += if self.timed { now - since } else { 0 };
         *count += n_tokens;

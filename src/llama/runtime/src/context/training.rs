@@ -72,7 +72,7 @@ impl Context {
         let scheduler = Scheduler::new(backends, self.scheduler_params);
         let optimizer = Optimizer::new(
             scheduler,
-            &OptimizerParams { kind: params.kind, period, schedule: params.schedule, n_tensors },
+            &OptimizerParams { kind: params.kind, opt_period: period, get_opt_pars: params.schedule, n_tensors },
         );
         // Its copies of the experts would not learn.
         self.moe_cache = None;
@@ -101,7 +101,7 @@ impl Context {
         report: &mut dyn FnMut(ggml_opt_context_t),
     ) -> Result<()> {
         let [example_len, n_steps] = self.training_sizes()?;
-        let mut batch = Batch::new(BatchLimits { capacity: example_len, ..self.batch_limits() });
+        let mut batch = Batch::new(BatchLimits { n_batch: example_len, ..self.batch_limits() });
         for &token in tokens {
             let index = batch.add(0)?;
             batch.set_token(index, token)?;
@@ -114,7 +114,7 @@ impl Context {
             memory.clear(false);
         }
         self.scheduler.set_abort_callback(Callback::NONE);
-        self.scheduler.use_threads(self.threads[1]);
+        self.scheduler.set_threads(self.threads[1]);
         let n_ubatch = example_len / n_steps;
         for (ubatch, labels) in batch.split(n_ubatch, true)?.iter().zip(labels.chunks(n_ubatch)) {
             // SAFETY: the caller promises that `result` is null or live.

@@ -158,12 +158,12 @@ fn selected_seqs(seq_id: Option<usize>, n_seqs: usize) -> Range<usize> {
 /// Editing sequences.
 impl Memory {
     /// Checks a caller's sequence id.
-    pub fn sequence(&self, id: i32) -> Result<usize> {
+    pub fn check_seq_id(&self, id: i32) -> Result<usize> {
         usize::try_from(id).ok().filter(|&id| id < self.n_seqs).with_context(|| format!("there is no sequence {id}"))
     }
 
     /// The positions of a sequence that every layer has. A recurrent layer has only the last.
-    pub fn positions(&self, seq_id: usize) -> Option<RangeInclusive<i32>> {
+    pub fn seq_pos_range(&self, seq_id: usize) -> Option<RangeInclusive<i32>> {
         // The last KV cache is the SWA layers', if there is one, which has the fewest tokens.
         let mut ranges = self.recurrent_parts().chain(self.kv_parts().last()).map(|part| part.seq_pos_range(seq_id));
         let mut common = ranges.next()??;

@@ -23,13 +23,13 @@ pub struct DeviceParams {
     pub devices: Option<Vec<Device>>,
     pub split_mode: SplitMode,
     /// Each device's share of the layers. If all are 0, shares follow free memory.
-    pub shares: Vec<f32>,
+    pub tensor_split: Vec<f32>,
     /// How many layers go to devices, counting back from the output.
-    pub n_offloaded: usize,
+    pub n_gpu_layers: usize,
     /// Lets the CPU repack weights into its extra buffer types.
-    pub repack: bool,
+    pub use_extra_bufts: bool,
     /// Lets weights that stay on the host be in pinned memory.
-    pub pin: bool,
+    pub use_pinned_memory: bool,
 }
 
 pub(crate) struct Devices {
@@ -70,7 +70,7 @@ fn assign_layers(shares: &[f32], count: usize) -> impl Iterator<Item = usize> {
 impl Devices {
     pub fn choose(load: &LoadParams, definition: &Definition, n_layer_all: usize) -> Result<Self> {
         let params = &load.devices;
-        let has_overrides = !load.overrides.is_empty();
+        let has_overrides = !load.tensor_buft_overrides.is_empty();
         let cpu = Device::cpu().context("no CPU backend is loaded: call ggml_backend_load_all first")?;
         let mut accelerators = params.devices.clone().unwrap_or_else(all_gpus);
         if let SplitMode::Single(index) = params.split_mode {
@@ -90,22 +90,22 @@ impl Devices {
             shares.push(props.free_bytes as f32);
         }
         ensure!(
-            params.shares.iter().all(|&share| share >= 0.0 && share.is_finite()),
+            params.tensor_split.iter().all(|&share| share >= 0.0 && share.is_finite()),
             "a share in tensor_split is negative"
         );
-        if params.shares.iter().take(shares.len()).any(|&share| share > 0.0) {
+        if params.tensor_split.iter().take(shares.len()).any(|&share| share > 0.0) {
             for (at, share) in shares.iter_mut().enumerate() {
-                *share = params.shares.get(at).copied().unwrap_or(0.0);
+                *share = params.tensor_split.get(at).copied().unwrap_or(0.0);
             }
         }
 
         if params.split_mode == SplitMode::Tensors && accelerators.len() > 1 {
-            let combined = Device::combine(&accelerators, slicing::spreads(definition, n_layer_all, &shares))?;
+            let combined = Device::meta(&accelerators, slicing::spreads(definition, n_layer_all, &shares))?;
             accelerators = vec![combined];
             shares = vec![1.0];
         }
 
-        let n_offloaded = if accelerators.is_empty() { 0 } else { params.n_offloaded.min(n_layer_all + 1) };
+        let n_offloaded = if accelerators.is_empty() { 0 } else { params.n_gpu_layers.min(n_layer_all + 1) };
         let mut layer_devices = vec![cpu; n_layer_all + 1 - n_offloaded];
         layer_devices.extend(assign_layers(&shares, n_offloaded).map(|index| accelerators[index]));
         if !accelerators.is_empty() {
@@ -135,7 +135,7 @@ impl Devices {
     /// Whether pipeline parallelism can work: a ubatch passes from device to device without coming back to the host,
     /// and each can queue work.
     pub fn can_pipeline(&self) -> bool {
-        let is_async = |device: &Device| matches!(device.properties().can, can if can.r#async && can.events);
+        let is_async = |device: &Device| matches!(device.properties().caps, can if can.r#async && can.events);
         let uses_several = self.layer_devices.iter().any(|&device| device != self.layer_devices[0]);
         self.split_mode == SplitMode::Layers
             && uses_several

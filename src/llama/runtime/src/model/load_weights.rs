@@ -8,7 +8,7 @@ use ggml_client::{Backing, BufferType, Device, MappedAt, Storage, Stored, sys};
 use llama_models::{Constant, WeightSpec};
 
 use super::placement::{Placement, WeightPlacement};
-use super::{Cancelled, Devices, LoadParams, Mapping};
+use super::{Cancelled, Devices, LoadParams, MmapMode};
 use crate::file::{Access, MappedRange, Shard};
 use crate::storage::{distinct, fill_hadamard, zeroed};
 use crate::{FileTensor, ModelFile};
@@ -24,12 +24,12 @@ const NEGLIGIBLE_SHARE: usize = 8;
 
 pub(super) fn uses_mapping(file: &ModelFile, devices: &Devices, params: &LoadParams) -> Result<bool> {
     let try_mapping = || file.shards.iter().try_for_each(|shard| shard.map_briefly(0..1).map(drop));
-    let devices_agree = || devices.accelerators.iter().all(|it| it.properties().can.mmap_support);
+    let devices_agree = || devices.accelerators.iter().all(|it| it.properties().caps.mmap_support);
     Ok(match params.mapping {
         _ if !file.shards.first().is_some_and(Shard::is_file) => false,
-        Mapping::Never | Mapping::Uncached => false,
-        Mapping::Always => try_mapping().map(|()| true)?,
-        Mapping::Auto => devices_agree() && try_mapping().is_ok(),
+        MmapMode::Never | MmapMode::Uncached => false,
+        MmapMode::Always => try_mapping().map(|()| true)?,
+        MmapMode::Auto => devices_agree() && try_mapping().is_ok(),
     })
 }
 
@@ -61,7 +61,7 @@ impl Item<'_> {
 fn host_ptr_device(buffer_type: BufferType) -> Option<Device> {
     buffer_type
         .device()
-        .filter(|device| device.buffer_type() == buffer_type && device.properties().can.buffer_from_host_ptr)
+        .filter(|device| device.buffer_type() == buffer_type && device.properties().caps.buffer_from_host_ptr)
 }
 
 /// Maps the parts of a shard that hold `members`, and no more, so that a copied weight takes address space only once.
@@ -171,7 +171,7 @@ impl Copier<'_> {
         };
         check(self.params, source, data)?;
         target.write(chunk.start, data);
-        if self.params.mapping == Mapping::Uncached {
+        if self.params.mapping == MmapMode::Uncached {
             shard.evict(&in_file);
         }
         Ok(())
@@ -264,7 +264,7 @@ impl<'a> Allocation<'a> {
         work.sort_by_key(|(_, source, _)| (source.shard, source.range.start));
         let total: usize = work.iter().map(|(_, source, _)| source.range.len()).sum();
         let mut done = 0;
-        let mut copier = Copier { file, params, mapped, staging: Vec::new(), locking: params.lock };
+        let mut copier = Copier { file, params, mapped, staging: Vec::new(), locking: params.use_mlock };
         for (item, source, target) in work {
             if !progress(done as f32 / total as f32) {
                 bail!(Cancelled);

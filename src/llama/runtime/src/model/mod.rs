@@ -23,7 +23,7 @@ use crate::storage::{log_size, mebibytes, storages, zeroed};
 
 /// Whether weights are used from the file's mmap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mapping {
+pub enum MmapMode {
     /// If the file and every device allow it.
     Auto,
     Always,
@@ -35,16 +35,16 @@ pub enum Mapping {
 pub struct LoadParams {
     pub devices: DeviceParams,
     /// A regular expression over tensor names, and where those that match go. The first that matches counts.
-    pub overrides: Vec<(String, BufferType)>,
-    pub mapping: Mapping,
+    pub tensor_buft_overrides: Vec<(String, BufferType)>,
+    pub mapping: MmapMode,
     /// mlock: keeps the weights in host memory from being paged out.
-    pub lock: bool,
+    pub use_mlock: bool,
     /// Tables that the architecture marks are left on disk from this size on.
     pub lazy_from: usize,
     pub vocab_only: bool,
     pub check_tensors: bool,
     /// Whether to load the MTP (NextN) layers.
-    pub with_mtp: bool,
+    pub load_mtp: bool,
     /// Works out where everything would go, and allocates nothing.
     pub no_alloc: bool,
 }
@@ -70,7 +70,7 @@ pub struct Model {
     pub hparams: Hparams,
     pub traits: Traits,
     /// Whether contexts rotate K and V by a Hadamard matrix before they go in a quantized KV cache.
-    pub rotates_cache: AtomicBool,
+    pub rotates_kv_cache: AtomicBool,
     /// When the load began, and how long it took.
     pub(crate) load_times_us: [i64; 2],
     n_ctx_train: AtomicUsize,
@@ -88,8 +88,8 @@ fn check_indices(table: &Stored, bound: usize) -> Result<()> {
 }
 
 fn is_out_of_host_memory(error: &anyhow::Error, devices: &Devices) -> bool {
-    let Some(ggml_client::Error::OutOfMemory { place, .. }) = error.downcast_ref() else { return false };
-    devices.cpu.extra_buffer_types().into_iter().chain([BufferType::cpu()]).any(|it| it.to_string() == *place)
+    let Some(ggml_client::Error::OutOfMemory { buffer_type, .. }) = error.downcast_ref() else { return false };
+    devices.cpu.extra_buffer_types().into_iter().chain([BufferType::cpu()]).any(|it| it.to_string() == *buffer_type)
 }
 
 impl Body {
@@ -117,7 +117,7 @@ impl Model {
             architecture_name,
             hparams: Hparams { n_vocab, causal: true, rope_freq_scale: 1.0, ..Hparams::default() },
             traits: Traits::default(),
-            rotates_cache: AtomicBool::new(true),
+            rotates_kv_cache: AtomicBool::new(true),
             load_times_us: [started, 0],
             n_ctx_train: AtomicUsize::new(0),
             body: None,
@@ -141,7 +141,7 @@ impl Model {
         let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
         let keys = Keys { header: &self.file.header, architecture: &self.architecture_name };
-        let source = Source { keys, tensors: &tensors, synthetic, with_mtp: params.with_mtp };
+        let source = Source { keys, tensors: &tensors, synthetic, with_mtp: params.load_mtp };
         self.hparams = architecture.hparams(&source, self.hparams.n_vocab)?;
         let definition = architecture.define(&source, &self.hparams)?;
 
@@ -156,7 +156,7 @@ impl Model {
         }
         for storage in storages(&weights) {
             storage.synchronize()?;
-            log_size(storage.place(), "model", storage.bytes());
+            log_size(storage.buffer_name(), "model", storage.bytes());
         }
         self.traits = definition.traits.clone();
         self.set_n_ctx_train(self.hparams.n_ctx_train);

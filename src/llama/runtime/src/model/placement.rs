@@ -169,7 +169,7 @@ impl Chooser<'_> {
             return accel_type.into();
         }
         // A device fetches host weights for a large batch, which it cannot do once they are repacked.
-        if self.params.devices.pin && !self.devices.accelerators.is_empty() {
+        if self.params.devices.use_pinned_memory && !self.devices.accelerators.is_empty() {
             match self.devices.pinned() {
                 Some(pinned) => return Choice::from(if self.mapped { plain } else { pinned }),
                 None if weight_use.is_only_read_by(&[Op::MUL_MAT_ID]) => return plain.into(),
@@ -193,7 +193,7 @@ pub(super) fn choose(
     budget: impl FnOnce(usize) -> Budget,
 ) -> Result<Placement> {
     let specs: Vec<_> = definition.weights.iter().map(|weight| weight.tensor.clone()).collect();
-    let trial = TrialHost(Storage::new(&specs, Backing::Nowhere)?.tensors().collect());
+    let trial = TrialHost(Storage::new(&specs, Backing::Unallocated)?.tensors().collect());
     let graph = trial_graph(definition, hparams, &trial)?;
     let mut readers: HashMap<_, Vec<Tensor<'_>>> = trial.0.iter().map(|weight| (weight.as_ptr(), Vec::new())).collect();
     for node in graph.nodes() {
@@ -215,8 +215,8 @@ pub(super) fn choose(
         devices,
         params,
         mapped,
-        overrides: params.overrides.iter().map(compile).collect::<Result<_>>()?,
-        repacked: if params.devices.repack { devices.cpu.extra_buffer_types() } else { Vec::new() },
+        overrides: params.tensor_buft_overrides.iter().map(compile).collect::<Result<_>>()?,
+        repacked: if params.devices.use_extra_bufts { devices.cpu.extra_buffer_types() } else { Vec::new() },
     };
     let choices: Vec<Choice> = uses.iter().map(|weight_use| chooser.choose(weight_use)).collect();
 

@@ -82,7 +82,7 @@ impl LayerGroup {
 
     /// Whether the device can multiply by such experts.
     pub fn is_supported(&self) -> ggml_client::Result<bool> {
-        let banks = Storage::new(&self.banks(self.n_expert()), ggml_client::Backing::Nowhere)?;
+        let banks = Storage::new(&self.banks(self.n_expert()), ggml_client::Backing::Unallocated)?;
         let suits = |graph: &Graph, bank: Stored| {
             let x = graph.input(Type::F32, [bank.shape()[0]]);
             let ids = graph.input(Type::I32, [1]);

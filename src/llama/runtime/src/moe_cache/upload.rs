@@ -31,7 +31,7 @@ fn send_selected(
     slot_of: impl Fn(usize) -> Option<usize>,
     mut copy: impl FnMut(&mut WeightCopy<'_>, std::ops::Range<usize>, usize) -> Result<()>,
 ) -> Result<bool> {
-    let Some(mut chosen) = weight_copy.picked_by(Op::MUL_MAT_ID)? else { return Ok(false) };
+    let Some(mut chosen) = weight_copy.selected_ids(Op::MUL_MAT_ID)? else { return Ok(false) };
     chosen.sort_unstable();
     chosen.dedup();
     let (n_expert, size) = weight_copy.experts();
@@ -59,7 +59,7 @@ impl MoeCache {
         let copied = &mut self.counts.copied;
         let bank = &banks[bank];
         let size = weight_copy.experts().1;
-        let is_on_device = weight_copy.reaches(bank);
+        let is_on_device = weight_copy.goes_to_device_of(bank);
         let slot_of = |expert| if is_on_device { policy.slot(rank, expert) } else { None };
         send_selected(weight_copy, slot_of, |weight_copy, bytes, slot| {
             copied.hits += bytes.len() / size;
@@ -70,7 +70,7 @@ impl MoeCache {
 
     /// Gives each of a small batch's experts a slot or leaves it to the CPU, and sends the table that says which.
     fn look_up(&mut self, layer: usize, allows_cpu_share: bool, weight_copy: &mut WeightCopy<'_>) -> Result<()> {
-        let ids = weight_copy.picked_by(Op::GET_ROWS)?.ok_or(Error::ComputeFailed)?;
+        let ids = weight_copy.selected_ids(Op::GET_ROWS)?.ok_or(Error::ComputeFailed)?;
         self.time_cpu();
         let Layer { index, group, rank, n_expert_used, ref matrices, ref table, ref mut fixed_share } =
             self.layers[layer];

@@ -135,7 +135,7 @@ impl<'a> Lexer<'a> {
         self.take_while(|c| c != '>');
         self.expect(">")?;
         let text = &start[..start.len() - self.rest.len()];
-        match vocab.tokenize(text.as_bytes(), Specials { frame: false, in_text: true }).as_deref() {
+        match vocab.tokenize(text.as_bytes(), Specials { add_special: false, parse_special: true }).as_deref() {
             Ok(&[token]) => Ok(Set::of_one(token as u32, is_negated)?),
             Err(Error::OutOfMemory) => Err(GrammarError::OutOfMemory),
             _ => Err(GrammarError::NotOneToken(excerpt(text.as_bytes()))),

@@ -143,7 +143,7 @@ impl Matcher {
     /// Checks one token, which is quicker than making a mask.
     pub fn allows(&mut self, vocab: &Vocab, at: Position, token: Token) -> Result<bool> {
         Ok(match vocab.piece(token, true) {
-            _ if vocab.is_ending(token) => self.may_end(at),
+            _ if vocab.is_eog(token) => self.may_end(at),
             None | Some([]) => false,
             Some(piece) => self.after_text(at, token, piece)?.is_some() || self.allows_by_name(at, token, piece),
         })
@@ -151,7 +151,7 @@ impl Matcher {
 
     /// The position after a token, or after the part of it that is `piece`. `None` if it may not come here.
     pub fn advance(&mut self, vocab: &Vocab, from: Position, token: Token, piece: &[u8]) -> Result<Option<Position>> {
-        if vocab.is_ending(token) {
+        if vocab.is_eog(token) {
             return Ok(self.may_end(from).then_some(from));
         }
         let Some(partial) = Self::after_bytes(from, piece) else { return Ok(None) };
@@ -196,7 +196,7 @@ impl Matcher {
                 mask.set(token, true);
             }
         }
-        for &token in &vocab.roles.endings {
+        for &token in &vocab.special.eog {
             mask.set(token, self.may_end(at));
         }
         Ok(mask)

@@ -207,7 +207,7 @@ impl Sampler for Grammar {
         }
         if self.try_apply(candidates).is_err() {
             self.fail_out_of_memory();
-            for candidate in candidates.iter_mut().filter(|candidate| !self.vocab.is_ending(candidate.id)) {
+            for candidate in candidates.iter_mut().filter(|candidate| !self.vocab.is_eog(candidate.id)) {
                 candidate.logit = f32::NEG_INFINITY;
             }
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ggml_gguf::{Header, Strings};
 use llama_sampling::Token;
-use llama_tokenizer::{Vocab, spell_bytes};
+use llama_tokenizer::{Vocab, bytes_to_unicode};
 
 const END: Token = 256;
 
@@ -20,7 +20,10 @@ fn vocab(more: &[&[u8]]) -> Arc<Vocab> {
     header.set("tokenizer.ggml.eos_token_id", END).unwrap();
     header.set("tokenizer.ggml.merges", Strings::default()).unwrap();
     header
-        .set("tokenizer.ggml.tokens", Strings::from_iter(pieces.map(|piece| String::from_iter(spell_bytes(piece)))))
+        .set(
+            "tokenizer.ggml.tokens",
+            Strings::from_iter(pieces.map(|piece| String::from_iter(bytes_to_unicode(piece)))),
+        )
         .unwrap();
     Arc::new(Vocab::load(&|key| header.get(key)).unwrap())
 }

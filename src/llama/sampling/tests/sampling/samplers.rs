@@ -34,7 +34,7 @@ fn picks(sampler: &mut dyn Sampler, count: usize) -> Vec<Token> {
 
 fn selectors() -> [Box<dyn Sampler>; 4] {
     [
-        Box::new(Draw::new(seeded(42))),
+        Box::new(Dist::new(seeded(42))),
         Box::new(Mirostat::v1(3.0, 0.1, 20, 10, seeded(42))),
         Box::new(Mirostat::v2(3.0, 0.1, seeded(42))),
         Box::new(AdaptiveP::new(0.1, 0.9, seeded(42))),
@@ -74,7 +74,7 @@ fn truncation() {
     assert_eq!(kept(Typical { p: 0.45, min_keep: 0 }, &p), [3, 2]);
     assert_eq!(kept(TopNSigma { n: 1.0 }, &p), [1, 3]);
     assert_eq!(kept(Temperature::fixed(0.0), &p), [1]);
-    let xtc = |min_keep| ExcludeTop { chance: 1.0, threshold: 0.15, min_keep, random: seeded(1) };
+    let xtc = |min_keep| Xtc { probability: 1.0, threshold: 0.15, min_keep, random: seeded(1) };
     assert_eq!([kept(xtc(0), &p), kept(xtc(3), &p)], [vec![2, 0], vec![1, 3, 2, 0]]);
 }
 
@@ -99,7 +99,7 @@ fn partial_sorting_agrees_with_sorting_everything() {
 
 #[test]
 fn temperature_follows_the_entropy() {
-    let dynamic = Temperature { value: 1.0, spread: 0.5, exponent: 1.0 };
+    let dynamic = Temperature { temp: 1.0, delta: 0.5, exponent: 1.0 };
     assert_eq!(logits_after(Temperature::fixed(2.0), &[], &[3.0, -1.0]), [1.5, -0.5]);
     assert_eq!(logits_after(dynamic, &[], &[3.0, 3.0]), [2.0, 2.0]);
     assert_eq!(logits_after(dynamic, &[], &[200.0, 0.0]), [400.0, 0.0]);
@@ -119,7 +119,7 @@ fn dry_grows_with_the_repetition_and_stops_at_breakers() {
     let history = [0, 1, 2, 3, 4, 0, 1, 2];
     assert_eq!(logits_after(dry.clone(), &history, &[0.0; 5]), [0.0, 0.0, 0.0, -2.0, 0.0]);
     assert_eq!(logits_after(Dry::new(1.0, 2.0, 2, 5), &history, &[0.0; 5]), [0.0; 5]);
-    let broken_by = |text: &[u8]| dry.clone().with_breakers(Breakers::from_texts(&vocab(&[]), [text]).unwrap());
+    let broken_by = |text: &[u8]| dry.clone().with_breakers(SequenceBreakers::from_texts(&vocab(&[]), [text]).unwrap());
     assert_eq!(logits_after(broken_by(b"\x04\x00"), &history, &[0.0; 5])[3], -1.0);
     assert_eq!(logits_after(broken_by(b"\x03"), &history, &[0.0; 5])[3], 0.0);
 }
@@ -148,8 +148,8 @@ fn odd_logits_never_empty_the_list_or_select_outside_it() {
         Box::new(MinP { p: 0.1, min_keep: 0 }),
         Box::new(Typical { p: 0.0, min_keep: 0 }),
         Box::new(TopNSigma { n: 1.0 }),
-        Box::new(Temperature { value: 1.0, spread: 0.5, exponent: 1.0 }),
-        Box::new(ExcludeTop { chance: 1.0, threshold: 0.0, min_keep: 0, random: seeded(1) }),
+        Box::new(Temperature { temp: 1.0, delta: 0.5, exponent: 1.0 }),
+        Box::new(Xtc { probability: 1.0, threshold: 0.0, min_keep: 0, random: seeded(1) }),
         Box::new(Infill { vocab: vocab(&[]) }),
     ];
     let mut random = fastrand::Rng::with_seed(4);
@@ -162,7 +162,7 @@ fn odd_logits_never_empty_the_list_or_select_outside_it() {
             assert!(selected.is_none_or(|token| token < len));
         }
     }
-    let mut draw = Draw::new(seeded(1));
-    assert_eq!(applied(&mut draw, &[f32::NAN; 3]).1, None);
-    assert_eq!(applied(&mut draw, &[f32::NAN, 5.0, f32::INFINITY]).1, Some(2));
+    let mut dist = Dist::new(seeded(1));
+    assert_eq!(applied(&mut dist, &[f32::NAN; 3]).1, None);
+    assert_eq!(applied(&mut dist, &[f32::NAN, 5.0, f32::INFINITY]).1, Some(2));
 }

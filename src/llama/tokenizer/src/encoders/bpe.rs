@@ -6,7 +6,7 @@ use ggml_gguf::Strings;
 
 use super::merge::{MergeablePairs, Merger};
 use super::{EncodeState, Encoder};
-use crate::escape::{ESCAPED_SPACE, spell_bytes};
+use crate::escape::{ESCAPED_SPACE, bytes_to_unicode};
 use crate::fallible::{self, FallibleVec, collect_chars, concat, push_char, replace};
 use crate::index::{Index, Prefer};
 use crate::metadata::{Metadata, missing};
@@ -124,7 +124,7 @@ impl Bpe {
             byte_level.clear();
             // In the byte-level alphabet, no byte takes more than two.
             byte_level.try_reserve(2 * word.len())?;
-            byte_level.extend(spell_bytes(word));
+            byte_level.extend(bytes_to_unicode(word));
             byte_level.as_bytes()
         } else {
             word
