@@ -20,7 +20,7 @@ static OURS: LazyLock<Option<[CString; SONAMES.len()]>> = LazyLock::new(|| {
     Some(SONAMES.map(|soname| CString::new(folder.join(soname).as_os_str().as_bytes()).unwrap_or_default()))
 });
 
-/// The libggml that this process would have had without us.
+/// The answer to [`ggml_os::APP_GGML_REQUEST`]: the libggml that this process would have had without us.
 static APP_GGML: OnceLock<CString> = OnceLock::new();
 
 /// `wanted` is a name to search for, or a path.
@@ -57,8 +57,9 @@ unsafe extern "C" fn la_objsearch(name: *const c_char, asker: *mut *mut c_void, 
                 // SAFETY: a cookie starts as its object's link map, and we have no `la_objopen` to change it.
                 let folders = unsafe { search_folders(*asker) };
                 let found = find_app_ggml(soname, wanted, &folders);
-                if let Some(path) = found.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok()) {
-                    APP_GGML.get_or_init(|| path);
+                let answer = |path: &Path| [path.as_os_str().as_bytes(), ggml_os::APP_GGML_END.as_bytes()].concat();
+                if let Some(answer) = found.and_then(|path| CString::new(answer(&path)).ok()) {
+                    APP_GGML.get_or_init(|| answer);
                 }
             }
             let paths = OURS.iter().flatten();

@@ -4,9 +4,10 @@
 //! path, and resolve its `$ORIGIN` there.
 
 use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::fs;
 use std::path::{self, Path, PathBuf};
-use std::{env, fs};
 
+use ggml_os::Dependencies;
 use goblin::elf::Elf;
 
 use crate::{Role, map};
@@ -68,21 +69,6 @@ fn find(soname: &'static str, folders: &[PathBuf]) -> Option<PathBuf> {
     })
 }
 
-/// Where the loader would look for what a library needs, and then the library's own folder.
-fn folders_for(library: &Path) -> Option<Vec<PathBuf>> {
-    let file = map(library).ok()?;
-    let elf = Elf::parse(&file).ok()?;
-    let origin = library.parent()?;
-    let expand = |entry: &str| match entry.strip_prefix("$ORIGIN").or(entry.strip_prefix("${ORIGIN}")) {
-        Some(rest) => origin.join(rest.trim_start_matches('/')),
-        None => entry.into(),
-    };
-    let listed = |lists: &[&str]| lists.iter().flat_map(|list| list.split(':')).map(expand).collect::<Vec<_>>();
-    let variable = env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
-    let from_variable = variable.iter().flat_map(env::split_paths).collect();
-    Some([listed(&elf.rpaths), from_variable, listed(&elf.runpaths), vec![origin.into()]].concat())
-}
-
 /// The libggml that comes with a library that we replace. `wanted` is that library's name or path, and `folders` are
 /// where a name would be looked for.
 pub fn find_app_ggml(soname: &'static str, wanted: &Path, folders: &[PathBuf]) -> Option<PathBuf> {
@@ -96,5 +82,5 @@ pub fn find_app_ggml(soname: &'static str, wanted: &Path, folders: &[PathBuf]) -
     if soname == LIBGGML {
         return Some(replaced);
     }
-    path::absolute(find(LIBGGML, &[&folders_for(&replaced)?, folders].concat())?).ok()
+    path::absolute(find(LIBGGML, &[&Dependencies::read(&replaced).ok()?.folders, folders].concat())?).ok()
 }

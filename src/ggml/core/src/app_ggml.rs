@@ -1,16 +1,16 @@
 //! The libggml that an app came with, and that ours stands in for.
 //!
-//! In llama.cpp that library holds only the registry, and needs each backend that was linked. Opening it makes the
-//! loader find those as it always has, and bind them to our ggml. None of its own functions is called.
+//! In llama.cpp that library holds only the registry, and needs each backend that was linked. It is read and never
+//! loaded. Those backends are opened one by one, and bind to our ggml.
 
 use std::env;
 use std::ffi::{CStr, c_void};
 use std::mem::ManuallyDrop;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ggml_abi::ggml_backend_init_t;
 use ggml_backend::{info, warn};
-use ggml_os::{APP_GGML_REQUEST, Library};
+use ggml_os::{APP_GGML_END, APP_GGML_REQUEST, Library};
 
 use crate::Registry;
 use crate::plugins::start_backend;
@@ -40,17 +40,55 @@ const LINKABLE: [Linkable; 14] = [
 ];
 const VULKAN: &CStr = c"ggml_backend_vk_reg";
 
+/// libggml's other names.
+const ALIASES: [&str; 3] = ["libggml-base.so.1", "libggml-cpu.so.1", "libggml-rpc.so.1"];
+
 /// Loads libggml's other names for good. Without a hook, the app's backends would otherwise bring the app's own.
 fn load_aliases() {
     let Some(folder) = ggml_os::own_folder() else { return };
-    for alias in ["libggml-base.so.1", "libggml-cpu.so.1", "libggml-rpc.so.1"] {
+    for alias in ALIASES {
         // SAFETY: these libraries of ours have no code.
         std::mem::forget(unsafe { Library::open(&folder.join(alias)) });
     }
 }
 
-/// It is never closed, since its backends may have threads.
-pub struct AppGgml(ManuallyDrop<Library>);
+/// The libggml that the hook of `guanaco run` has replaced.
+fn ask_hook() -> Option<PathBuf> {
+    // SAFETY: no file can have this path, nor the one that the hook gives for it.
+    let error = unsafe { Library::open(APP_GGML_REQUEST.as_ref()) }.err()?.to_string();
+    error.split_once(APP_GGML_END).map(|(path, _)| path.into())
+}
+
+/// The files of the backends that a libggml was linked with, but for those that we replace.
+#[cfg(target_os = "linux")]
+fn linked_backends(libggml: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let ggml_os::Dependencies { needed, mut folders } = ggml_os::Dependencies::read(libggml)?;
+    folders.retain(|folder| !is_own_folder(folder));
+    let mut files = Vec::new();
+    for name in needed.iter().filter(|name| name.starts_with("libggml-") && !ALIASES.contains(&name.as_str())) {
+        match folders.iter().map(|folder| folder.join(name)).find(|file| file.exists()) {
+            Some(file) => files.push(file),
+            None => warn!("cannot find {name}, which the app's own libggml needs"),
+        }
+    }
+    Ok(files)
+}
+
+/// Libraries are swapped only on Linux.
+#[cfg(not(target_os = "linux"))]
+fn linked_backends(_: &Path) -> std::io::Result<Vec<PathBuf>> {
+    Ok(Vec::new())
+}
+
+fn is_own_folder(folder: &Path) -> bool {
+    folder.canonicalize().ok() == ggml_os::own_folder().and_then(|own| own.canonicalize().ok())
+}
+
+pub struct AppGgml {
+    folder: PathBuf,
+    /// They are never closed, since they may have threads.
+    backends: ManuallyDrop<Vec<Library>>,
+}
 
 impl AppGgml {
     /// The one that the hook of `guanaco run` has replaced, or else the one that `GUANACO_APP_GGML` names.
@@ -58,32 +96,31 @@ impl AppGgml {
     /// # Safety
     /// The code of its backends runs, so it must be trusted to be of llama.cpp 1.0.0.
     pub unsafe fn open() -> Option<Self> {
-        // This comes first: the hook, if there is one, gives our own library for it, and notes which was meant.
-        let named = env::var_os("GUANACO_APP_GGML").filter(|path| !path.is_empty());
-        if named.is_some() {
+        let named = || env::var_os("GUANACO_APP_GGML").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let path = ask_hook().or_else(named)?;
+        let folder = path.parent().filter(|folder| !is_own_folder(folder))?.to_owned();
+        let files =
+            linked_backends(&path).inspect_err(|error| warn!("cannot read {}: {error}", path.display())).ok()?;
+        if !files.is_empty() {
             load_aliases();
         }
-        // SAFETY: the caller trusts the library.
-        let named = named.map(|path| unsafe { Library::open(path.as_ref()) });
-        // SAFETY: as above.
-        let replaced = cfg!(target_os = "linux").then(|| unsafe { Library::open(APP_GGML_REQUEST.as_ref()) });
-        let was_answered = |outcome: &std::io::Result<Library>| {
-            !outcome.as_ref().is_err_and(|error| error.to_string().starts_with(APP_GGML_REQUEST))
-        };
-        let library = replaced.filter(was_answered).or(named)?;
-        let library = library.inspect_err(|error| warn!("cannot load the app's own backends: {error}")).ok()?;
-        let app = Self(ManuallyDrop::new(library));
-        (app.folder() != ggml_os::own_folder()).then_some(app)
-    }
-
-    fn folder(&self) -> Option<PathBuf> {
-        ggml_os::folder_of(self.0.symbol(c"ggml_backend_load_all"))
+        let mut backends = Vec::new();
+        for file in files {
+            // SAFETY: the caller trusts the app's backends.
+            match unsafe { Library::open(&file) } {
+                Ok(library) => backends.push(library),
+                Err(error) => warn!("cannot load the app's own backend: {error}"),
+            }
+        }
+        Some(Self { folder, backends: ManuallyDrop::new(backends) })
     }
 
     pub fn register_linked_backends(&self, registry: &Registry) {
         for Linkable { entry, is_gpu } in LINKABLE {
+            let mut addresses = self.backends.iter().map(|library| library.symbol(entry));
+            let address = addresses.find(|address| !address.is_null()).unwrap_or_default();
             // SAFETY: an entry has the type of a plug-in's `ggml_backend_init`.
-            let function = unsafe { std::mem::transmute::<*mut c_void, ggml_backend_init_t>(self.0.symbol(entry)) };
+            let function = unsafe { std::mem::transmute::<*mut c_void, ggml_backend_init_t>(address) };
             let Some(function) = function.filter(|_| !(is_gpu && registry.refuses_app_gpus())) else { continue };
             if entry == VULKAN && env::var_os("GGML_DISABLE_VULKAN").is_some() {
                 continue;
@@ -102,7 +139,7 @@ impl AppGgml {
 
     /// Its own folder, and those under `ggml` there, which distributions choose as `GGML_BACKEND_DIR`.
     pub fn plugin_folders(&self) -> Vec<PathBuf> {
-        let Some(folder) = self.folder() else { return Vec::new() };
+        let folder = self.folder.clone();
         let below = folder.join("ggml");
         let mut versions: Vec<_> = below.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
         versions.sort();

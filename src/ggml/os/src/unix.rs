@@ -77,7 +77,7 @@ pub fn own_folder() -> Option<PathBuf> {
 
 /// The folder of the library or program that holds an address.
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
-pub fn folder_of(address: *const c_void) -> Option<PathBuf> {
+fn folder_of(address: *const c_void) -> Option<PathBuf> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: on success, `dladdr` has stored the name of the file that holds the address.
     let name = unsafe {

@@ -79,7 +79,7 @@ pub fn own_folder() -> Option<PathBuf> {
 }
 
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
-pub fn folder_of(address: *const c_void) -> Option<PathBuf> {
+fn folder_of(address: *const c_void) -> Option<PathBuf> {
     let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
     let (mut module, mut name) = (ptr::null_mut(), vec![0; 1 << 15]);
     // SAFETY: with these flags the name is any address in the module, and the buffer has the length that is given.
