@@ -111,7 +111,7 @@ impl Shared {
         let buffer_type = self.buffer_type.as_ptr();
         // SAFETY: the context holds our tensors and nothing else.
         let buffer = self.keep(unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type) })?;
-        // SAFETY: the buffer is live. It is smaller than foreseen if it holds only a slice of each tensor.
+        // SAFETY: the buffer is live. It is smaller than foreseen if it holds only a shard of each tensor.
         self.bytes = unsafe { sys::ggml_backend_buffer_get_size(buffer) };
         Ok(())
     }

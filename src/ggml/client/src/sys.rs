@@ -91,9 +91,9 @@ unsafe extern "C" {
 
     pub fn ggml_mul_mat(context: Context, a: Tensor, b: Tensor) -> Tensor;
     pub fn ggml_mul_mat_id(context: Context, experts: Tensor, b: Tensor, ids: Tensor) -> Tensor;
-    pub fn ggml_mul_mat_set_hint(product: Tensor, hint: ggml_op_hint);
-    pub fn ggml_prec_set_acc(product: Tensor, precision: ggml_prec) -> bool;
-    pub fn ggml_prec_set_src(product: Tensor, precision: ggml_prec, source: c_int) -> bool;
+    pub fn ggml_mul_mat_set_hint(mul_mat: Tensor, hint: ggml_op_hint);
+    pub fn ggml_prec_set_acc(mul_mat: Tensor, precision: ggml_prec) -> bool;
+    pub fn ggml_prec_set_src(mul_mat: Tensor, precision: ggml_prec, source: c_int) -> bool;
     pub fn ggml_flash_attn_ext(
         context: Context,
         q: Tensor,

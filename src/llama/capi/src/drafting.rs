@@ -4,7 +4,7 @@ use std::ptr;
 
 use anyhow::{Context, ensure};
 use llama_abi::{llama_dflash_variant, llama_embd, llama_seq_id};
-use llama_models::{DraftVariant, Handover};
+use llama_models::{DraftVariant, KeptStates};
 
 use crate::batch_ext::{add, change, embd_values, llama_batch_ext};
 use crate::boundary::{Handle, array, array_mut, guard};
@@ -54,8 +54,8 @@ pub extern "C" fn llama_get_ctx_other(ctx: Handle<llama_context>) -> Handle<llam
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_set_embeddings_nextn(ctx: Handle<llama_context>, value: bool, masked: bool) {
     guard((), || {
-        let handover = value.then_some(if masked { Handover::Outputs } else { Handover::All });
-        locked(ctx.get(), |runtime| runtime.set_handover(handover))
+        let kept_states = value.then_some(if masked { KeptStates::Outputs } else { KeptStates::All });
+        locked(ctx.get(), |runtime| runtime.set_kept_states(kept_states))
     });
 }
 

@@ -7,9 +7,9 @@ use ggml_client::{Stored, Tensor, Type};
 
 use crate::{GraphBuilder, InputKind};
 
-/// The entries whose states are handed over.
+/// The tokens whose last hidden states are kept for a draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handover {
+pub enum KeptStates {
     Outputs,
     All,
 }
@@ -17,7 +17,7 @@ pub enum Handover {
 /// What a context has been told of drafting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Drafting {
-    pub handover: Option<Handover>,
+    pub kept_states: Option<KeptStates>,
     /// Which of the blocks that predict further tokens is run.
     pub mtp_layer: usize,
     /// How many tokens a recurrent state can be taken back by.
@@ -114,7 +114,7 @@ impl<'g> GraphBuilder<'g> {
 
     /// Whether rows must be kept for entries that are no outputs, until the states have been handed over.
     pub fn hands_over_all(&self) -> bool {
-        self.options.drafting.handover == Some(Handover::All)
+        self.options.drafting.kept_states == Some(KeptStates::All)
     }
 
     fn shelve(&self, shelf: &Stored, column: usize, x: Tensor<'g>) {
@@ -124,15 +124,17 @@ impl<'g> GraphBuilder<'g> {
 
     /// Gives the caller a network's states, if they are wanted.
     pub fn hand_over(&self, x: Tensor<'g>) {
-        let rows = match (self.options.drafting.handover, self.host.device_table(DeviceTable::States)) {
+        let rows = match (self.options.drafting.kept_states, self.host.device_table(DeviceTable::States)) {
             (None, _) => return,
-            (Some(Handover::All), Some(shelf)) => return self.shelve(shelf, 0, x),
-            (Some(Handover::Outputs), _) if self.is_cropped() => x.contiguous(),
-            (Some(Handover::Outputs), _) => x.get_rows(self.output_ids()),
-            (Some(Handover::All), None) => x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |step, out| {
-                let first = step.ubatch.first_index();
-                step.ubatch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
-            })),
+            (Some(KeptStates::All), Some(shelf)) => return self.shelve(shelf, 0, x),
+            (Some(KeptStates::Outputs), _) if self.is_cropped() => x.contiguous(),
+            (Some(KeptStates::Outputs), _) => x.get_rows(self.output_ids()),
+            (Some(KeptStates::All), None) => {
+                x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |step, out| {
+                    let first = step.ubatch.first_index();
+                    step.ubatch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
+                }))
+            }
         };
         self.states.set(Some(rows.output()));
     }

@@ -23,7 +23,7 @@ mod scope;
 mod traits;
 
 pub use batch::{BatchToken, Encoded, MAX_SEQUENCES, Position, SeqGroup, SeqSet, Ubatch};
-pub use drafting::{Carried, DeviceTable, Draft, DraftVariant, Drafting, Handover, TargetTensor};
+pub use drafting::{Carried, DeviceTable, Draft, DraftVariant, Drafting, KeptStates, TargetTensor};
 pub use folding::Fold;
 pub use graph_builder::{
     CompressedKvView, GraphBuilder, GraphKey, Host, Input, InputKind, InputSource, KvView, LoraWeights, MemoryView,

@@ -15,7 +15,7 @@ fn matrices(names: &[&str]) -> Vec<Shape> {
 }
 
 #[test]
-fn the_medium_mix_favours_the_outer_layers_and_every_third() {
+fn q4_k_m_gives_more_bits_to_the_outer_layers_and_every_third() {
     let downs = Vec::from_iter((0..16).map(|layer| shape(format!("blk.{layer}.ffn_down.weight"), [256, 4, 1, 1])));
     let chosen = types(&Recipe::new(Some(Ftype::Q4_K_M)), 0, &downs);
     assert_eq!(Vec::from_iter((0..16).filter(|&layer| chosen[layer] == T::Q6_K)), [0, 1, 4, 7, 10, 13, 14, 15]);
@@ -23,7 +23,7 @@ fn the_medium_mix_favours_the_outer_layers_and_every_third() {
 }
 
 #[test]
-fn roles_and_shapes_decide() {
+fn categories_and_shapes_decide() {
     let recipe = Recipe::new(Some(Ftype::Q4_K_S));
     assert_eq!(types(&recipe, 0, &matrices(&["token_embd"])), [T::Q6_K]);
     assert_eq!(
@@ -36,7 +36,7 @@ fn roles_and_shapes_decide() {
 }
 
 #[test]
-fn wishes_come_first() {
+fn overrides_come_first() {
     let overrides = vec![Override::new(r"blk\.[01]\.attn", T::Q8_0).unwrap(), Override::new("attn", T::Q2_K).unwrap()];
     let recipe = Recipe {
         overrides,
@@ -107,7 +107,7 @@ fn pruning_renumbers_and_splits_are_kept() {
 }
 
 #[test]
-fn faults_name_their_tensor() {
+fn errors_name_their_tensor() {
     let name = "blk.0.ffn_up_exps.weight";
     let fault = |ftype, source, options: &Options<'static>| {
         let message = format!("{:#}", written(&plan(ftype, vec![source], options), 0, (0, 0)).unwrap_err());

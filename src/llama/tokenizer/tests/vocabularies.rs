@@ -60,13 +60,13 @@ fn sentence_piece(model: &str) -> Builder {
 }
 
 /// The tokens as the file writes them, divided by `|`.
-fn spelled(vocab: &Vocab, text: impl AsRef<[u8]>, specials: Specials) -> String {
+fn token_texts(vocab: &Vocab, text: impl AsRef<[u8]>, specials: Specials) -> String {
     let tokens = vocab.tokenize(text.as_ref(), specials).unwrap();
     Vec::from_iter(tokens.iter().map(|&token| vocab.text(token).unwrap().to_str().unwrap())).join("|")
 }
 
 fn plain(vocab: &Vocab, text: impl AsRef<[u8]>) -> String {
-    spelled(vocab, text, Specials::NONE)
+    token_texts(vocab, text, Specials::NONE)
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn merges_go_by_rank_and_then_from_the_left() {
 }
 
 #[test]
-fn some_families_take_a_whole_word_without_merging() {
+fn some_pre_tokenizers_ignore_merges() {
     let [merging, whole] = ["dbrx", "llama-bpe"].map(|pre| byte_pair(pre, &["a b"]).typed(1, &["abc"]).load());
     assert_eq!([plain(&merging, "abc"), plain(&whole, "abc")], ["ab|c", "abc"]);
 }
@@ -118,16 +118,16 @@ fn cutting_and_caching_words_changes_no_token() {
 }
 
 #[test]
-fn sentence_piece_adds_a_space_and_falls_back_to_bytes() {
+fn spm_adds_a_space_and_falls_back_to_bytes() {
     let vocab = sentence_piece("llama").with_bytes().scored(&[("▁", -3.0), ("a", -4.0), ("▁a", -1.0)]).load();
-    assert_eq!(spelled(&vocab, "aé</s>a", Specials::ALL), "<s>|▁a|<0xC3>|<0xA9>|</s>|▁a");
+    assert_eq!(token_texts(&vocab, "aé</s>a", Specials::ALL), "<s>|▁a|<0xC3>|<0xA9>|</s>|▁a");
     let broken = b"a a\xFF\xE6";
     assert_eq!(vocab.detokenize(&vocab.tokenize(broken, Specials::NONE).unwrap(), Specials::NONE).unwrap(), broken);
     assert_eq!(vocab.text(vocab.special.newline.unwrap()), Some(c"<0x0A>"));
 }
 
 #[test]
-fn byte_pairs_replace_what_is_not_utf8_and_survive_long_words() {
+fn bpe_replaces_what_is_not_utf8_and_survives_long_words() {
     let vocab = byte_pair("qwen2", &["Z Z", "ZZ ZZ"]).load();
     let round_trip =
         |text: &[u8]| vocab.detokenize(&vocab.tokenize(text, Specials::NONE).unwrap(), Specials::NONE).unwrap();
@@ -144,25 +144,25 @@ fn some_families_normalize_first() {
 }
 
 #[test]
-fn word_piece_folds_case_and_gives_up_on_whole_words() {
+fn wpm_folds_case_and_gives_up_on_whole_words() {
     let builder = Builder::new("bert")
         .typed(CONTROL, &["[UNK]", "[CLS]", "[SEP]"])
         .typed(1, &["▁cafe", "▁caf", "s", "▁!", "▁語"]);
     let vocab = builder.set("unknown_token_id", 0u32).set("bos_token_id", 1u32).set("seperator_token_id", 2u32).load();
-    assert_eq!(spelled(&vocab, "CAFÉs!語 cafx", Specials::ALL), "[CLS]|▁cafe|s|▁!|▁語|[UNK]|[SEP]");
+    assert_eq!(token_texts(&vocab, "CAFÉs!語 cafx", Specials::ALL), "[CLS]|▁cafe|s|▁!|▁語|[UNK]|[SEP]");
     assert_eq!(vocab.detokenize(&[3, 6], Specials::NONE).unwrap(), b" cafe!");
 }
 
 #[test]
-fn unigram_finds_the_best_sum_and_joins_unknowns() {
+fn ugm_finds_the_best_sum_and_joins_unknowns() {
     let pieces = [("▁", -1.0), ("▁a", -1.0), ("▁ab", -1.0), ("bc", -2.0), ("c", -9.0)];
     let builder = sentence_piece("t5").scored(&pieces).set("unknown_token_id", 0u32).set("eos_token_id", 2u32);
     let vocab = builder.set("add_space_prefix", true).set("remove_extra_whitespaces", true).load();
-    assert_eq!(spelled(&vocab, "  abc   xy ", Specials::ALL), "▁a|bc|▁|<unk>|</s>");
+    assert_eq!(token_texts(&vocab, "  abc   xy ", Specials::ALL), "▁a|bc|▁|<unk>|</s>");
 }
 
 #[test]
-fn unigram_spells_unknown_characters_with_its_byte_tokens() {
+fn ugm_has_byte_fallback() {
     let tokens = [("▁", -1.0), ("a", -1.0)];
     let vocab = sentence_piece("t5").set("unknown_token_id", 0u32).scored(&tokens).with_bytes().load();
     assert_eq!(plain(&vocab, "aéé a"), "a|<0xC3>|<0xA9>|<0xC3>|<0xA9>|▁|a");
@@ -205,7 +205,7 @@ fn overlapping_special_tokens_are_cut_out_longest_first() {
 }
 
 #[test]
-fn unigram_applies_its_character_map() {
+fn ugm_applies_its_charsmap() {
     // A double array with the one rule "X" -> "a".
     let mut units = [0u32; 128];
     units[usize::from(b'X')] = 1 << 10 | 1 << 8 | u32::from(b'X');
@@ -239,7 +239,7 @@ fn the_test_tokenizer_hashes() {
 }
 
 #[test]
-fn dna_is_spelled_in_sixes() {
+fn dna_is_encoded_as_6_mers() {
     let texts = ["<dna>", "</dna>", "<oov>", "ACGTAC\u{E000}", "GTAAAA\u{E000}"];
     let vocab = byte_pair("qwen2", &[]).set("model", "hybriddna").set("dna_auto_tags", true).typed(1, &texts).load();
     assert_eq!(plain(&vocab, "x<dna>acgtacgt</dna>"), "x|<dna>|ACGTAC|GTAAAA|</dna>");
@@ -250,19 +250,19 @@ fn dna_is_spelled_in_sixes() {
 fn control_tokens_need_asking_for_and_the_longer_token_wins() {
     let vocab = byte_pair("gpt-2", &[]).typed(CONTROL, &["<c>"]).typed(USER_DEFINED, &["ab", "bcd"]).load();
     assert_eq!(plain(&vocab, "<c>abcd ab"), "<|c|>|a|bcd|Ġ|ab");
-    assert_eq!(spelled(&vocab, "<c>a", Specials::ALL), "<c>|a");
+    assert_eq!(token_texts(&vocab, "<c>a", Specials::ALL), "<c>|a");
     assert_eq!([false, true].map(|show| vocab.piece(256, show).unwrap()), [&b""[..], b"<c>"]);
 }
 
 #[test]
-fn phi_3_markers_swallow_the_space_after_them() {
+fn phi_3_special_tokens_strip_the_space_after_them() {
     let mut builder = byte_pair("gpt-2", &[]).typed(CONTROL, &["<|user|>", "<s>"]);
     builder.header.set("general.name", "Phi-3 Mini").unwrap();
-    assert_eq!(spelled(&builder.load(), "<|user|> \na<s> b", Specials::ALL), "<|user|>|a|<s>|Ġ|b");
+    assert_eq!(token_texts(&builder.load(), "<|user|> \na<s> b", Specials::ALL), "<|user|>|a|<s>|Ġ|b");
 }
 
 #[test]
-fn roles_come_from_keys_and_from_spellings() {
+fn special_tokens_come_from_keys_and_from_known_texts() {
     let markers = ["<|im_end|>", "<|fim_prefix|>", "<|end|>", "<|call|>", "<|return|>"];
     let vocab =
         byte_pair("gpt-2", &[]).typed(1, &markers).set("eos_token_id", 5u32).set("bos_token_id", 9999u32).load();
@@ -275,14 +275,14 @@ fn roles_come_from_keys_and_from_spellings() {
 }
 
 #[test]
-fn tidying_removes_spaces_before_punctuation() {
+fn clean_spaces_removes_spaces_before_punctuation() {
     let vocab = byte_pair("gpt-2", &[]).load();
     let tokens = Vec::from_iter(b"a , b ' c 's d 'll .".map(Token::from));
     assert_eq!(vocab.detokenize(&tokens, Specials::NONE).unwrap(), b"a, b'c's d 'll.");
 }
 
 #[test]
-fn faults_are_named() {
+fn errors_are_named() {
     let message = |builder: Builder| builder.try_load().err().unwrap().to_string();
     assert_eq!(message(Builder::new("morse")), "unknown tokenizer 'morse'");
     assert_eq!(message(byte_pair("morse", &[])), "unknown pre-tokenizer 'morse'");

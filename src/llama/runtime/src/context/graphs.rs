@@ -79,7 +79,7 @@ impl Host for GraphHost<'_> {
     }
 
     fn cached_experts(&self, matrices: Weight, chosen: [usize; 2]) -> Option<CachedExperts<'_>> {
-        // An adapter of the down matrices needs all the hidden units in one place.
+        // A LoRA of ffn_down needs all the experts' activations on one device, so the CPU gets no share then.
         self.moe_cache?.cached_experts(self.weight(matrices), chosen, !self.adapters.has_loras())
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use ggml_client::{Backing, BufferType, Port, Scheduler, Storage, Stored, TensorSpec, Type};
 use llama_models::blocks::{Pooling, RowSum};
-use llama_models::{Handover, Options, Ports, SeqSet, Ubatch};
+use llama_models::{KeptStates, Options, Ports, SeqSet, Ubatch};
 
 use super::graphs::LoadedGraph;
 use super::sampling::SampledRow;
@@ -115,7 +115,8 @@ impl Outputs {
     /// Makes room for the batch's results. It comes before the graph, since a recurrent state cannot be rolled back
     /// after.
     pub(super) fn reserve(&mut self, ports: &Ports, options: &Options) -> Result<()> {
-        let n_states = if options.drafting.handover == Some(Handover::All) { self.rows.len() } else { self.n_expected };
+        let n_states =
+            if options.drafting.kept_states == Some(KeptStates::All) { self.rows.len() } else { self.n_expected };
         for (buffer, port, n_rows) in [
             (&mut self.logits, ports.logits, self.n_expected),
             (&mut self.embeddings, if options.pools() { None } else { ports.embeddings }, self.n_expected),
@@ -150,7 +151,7 @@ impl Outputs {
         }
         if let Some(port) = loaded.ports.states {
             let first =
-                if options.drafting.handover == Some(Handover::All) { ubatch.first_index() } else { self.n_rows };
+                if options.drafting.kept_states == Some(KeptStates::All) { ubatch.first_index() } else { self.n_rows };
             self.states.download(scheduler, port, first, port.shape[1]);
         }
         for &(layer, port) in &loaded.ports.taps {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use ggml_client::{Backing, Storage, Stored, TensorSpec, Type};
-use llama_models::{DeviceTable, Handover, Site, TargetTensor};
+use llama_models::{DeviceTable, KeptStates, Site, TargetTensor};
 
 use super::{Context, ContextParams};
 use crate::{Batch, Model};
@@ -70,7 +70,10 @@ impl DraftLinks {
             .all(|what| draft_links.target_tensor(what).is_some());
         let has_values =
             draft_links.target_model.iter().all(|it| it.allocated_body().is_ok()) || model.allocated_body().is_err();
-        ensure!(!needed || has_weights && has_values, "the target has no plain token table and output matrix to lend");
+        ensure!(
+            !needed || has_weights && has_values,
+            "the target has no plain token embeddings and output matrix to share"
+        );
         Ok(draft_links)
     }
 
@@ -232,15 +235,15 @@ impl Context {
     }
 
     /// Which entries' last hidden states are kept for a draft.
-    pub fn set_handover(&mut self, handover: Option<Handover>) -> Result<()> {
-        let changed = std::mem::replace(&mut self.options.drafting.handover, handover) != handover;
+    pub fn set_kept_states(&mut self, kept_states: Option<KeptStates>) -> Result<()> {
+        let changed = std::mem::replace(&mut self.options.drafting.kept_states, kept_states) != kept_states;
         if changed { self.set_device_table(DeviceTable::States, None) } else { Ok(()) }
     }
 
     /// Whether the states of all entries stay on the device, where a spare row follows for each sequence.
     /// Returns whether it is as asked.
     pub fn keep_states_on_device(&mut self, wanted: bool) -> Result<bool> {
-        let possible = self.options.drafting.handover == Some(Handover::All);
+        let possible = self.options.drafting.kept_states == Some(KeptStates::All);
         let shape = [self.traits().n_embd_out, self.sizes.n_batch + self.sizes.n_seq_max];
         self.set_device_table(DeviceTable::States, (wanted && possible).then_some(shape))?;
         Ok(possible || !wanted)
@@ -268,7 +271,7 @@ impl Context {
 
     /// The hidden state that was kept, for a draft, of an entry of the last batch.
     pub fn state(&mut self, index: i32) -> Result<Option<*mut f32>> {
-        let has_all_tokens = self.options.drafting.handover == Some(Handover::All);
+        let has_all_tokens = self.options.drafting.kept_states == Some(KeptStates::All);
         self.outputs()?.state(index, has_all_tokens)
     }
 }

@@ -79,7 +79,7 @@ impl Program {
     /// Finds which rules may be empty, and returns the rules that each can call before it has matched anything.
     fn explore_starts(&mut self) -> Result<Vec<Vec<RuleId>>> {
         let mut first_calls = Vec::try_filled(Vec::new(), self.rules.len())?;
-        // For each rule, the places that are reached if it turns out to be empty.
+        // For each rule, the nodes that are reached if it turns out to be empty.
         let mut waiting = Vec::try_filled(Vec::new(), self.rules.len())?;
         let mut seen = Vec::try_filled(false, self.nodes.len())?;
         let mut open =

@@ -58,7 +58,7 @@ fn syntax() {
 }
 
 #[test]
-fn faults_are_named() {
+fn errors_are_named() {
     let message = |source| Grammar::new(vocab(&[]), source, "root", None).err().unwrap().to_string();
     assert_eq!(message("root ::= a\na = \"x\""), "grammar, line 2, column 3: expected '::=', but found '='");
     assert_eq!(message("root ::= (\"a\""), "grammar, line 1, column 14: expected ')', but found the end");
@@ -180,7 +180,7 @@ fn a_forbidden_token_leaves_only_the_end_until_a_reset() {
 }
 
 #[test]
-fn a_lazy_grammar_wakes_at_its_trigger() {
+fn a_lazy_grammar_starts_at_its_trigger() {
     let triggers = Triggers::new(&["é:(<)(?=x)".as_bytes(), b"^<|<x$"], &[258]).unwrap();
     let mut lazy = Grammar::new(vocab(&[b":<", b"<x"]), r#"root ::= "<x>""#, "root", Some(triggers)).unwrap();
     feed(&mut lazy, "say <x é");

@@ -125,7 +125,7 @@ fn dry_grows_with_the_repetition_and_stops_at_breakers() {
 }
 
 #[test]
-fn infill_pools_prefixes_and_ends_when_unsure() {
+fn infill_merges_prefixes_and_ends_when_unsure() {
     let infill = Infill { vocab: vocab(&[b"he", b"hel"]) };
     let with = |entries: &[(usize, f32)]| {
         let mut probabilities = [0.0; 259];

@@ -221,7 +221,7 @@ impl KvCells {
 
     /// Fills a free cell, which there must be, and returns its index in its sequences' stream.
     pub fn insert(&mut self, cell: Cell) -> u32 {
-        let stream = self.stream_of(cell.seq_ids.iter().next().expect("a cell has an owner"));
+        let stream = self.stream_of(cell.seq_ids.iter().next().expect("a cell has a sequence"));
         assert!(self.n_free(stream) > 0, "the stream is full");
         let index = self.streams[stream].take(cell);
         for seq_id in cell.seq_ids.iter() {

@@ -133,8 +133,8 @@ impl TriggerBuffer {
             }
             budget.earn(piece.len().max(1), share);
             let found = search.find(&triggers.patterns[*pattern], &self.text, budget);
-            let found = found
-                .inspect_err(|cause| log::error!("trigger pattern {pattern} is not sought until a reset: {cause}"));
+            let found =
+                found.inspect_err(|cause| log::error!("trigger pattern {pattern} is disabled until a reset: {cause}"));
             found.map(|found| start = found).is_ok()
         });
         Ok(start)
