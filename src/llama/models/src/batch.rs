@@ -1,4 +1,4 @@
-//! The tokens of one run of a graph.
+//! A ubatch: the tokens of one run of a graph.
 
 use std::ops::Range;
 
@@ -53,7 +53,9 @@ impl SeqSet {
 impl FromIterator<usize> for SeqSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
         let mut set = Self::default();
-        ids.into_iter().for_each(|id| set.insert(id));
+        for id in ids {
+            set.insert(id);
+        }
         set
     }
 }
@@ -66,20 +68,20 @@ pub struct Position {
     pub x: i32,
 }
 
-/// One token or input vector.
+/// One token or input embedding.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BatchToken {
     /// Its index in the caller's batch.
     pub index: usize,
-    /// `None` for a vector.
+    /// `None` for an embedding.
     pub token: Option<i32>,
     /// Only the first counts, unless the model has M-RoPE.
     pub positions: [i32; 4],
     pub seq_ids: SeqSet,
     pub output: bool,
-    /// A row that another context keeps on its device: the entry's vector, or beside a token its state.
+    /// A row that another context keeps on its device: the embedding, or beside a token its hidden state.
     pub row: Option<u32>,
-    /// For decision heads: the entry's role, and its question.
+    /// For decision heads: the token's role, and its question.
     pub decision_order: i32,
     pub decision_group: i32,
 }
@@ -96,8 +98,8 @@ impl BatchToken {
     }
 }
 
-/// Sequences that have equally many entries in a micro-batch, so that one node can serve them all.
-/// Each one's entries lie together, as a slice.
+/// Sequences that have equally many tokens in a ubatch, so that one node can serve them all. Each one's tokens are
+/// adjacent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SeqGroup {
     pub first: usize,
@@ -111,38 +113,36 @@ impl SeqGroup {
     }
 
     pub fn seq_ranges(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.n_seqs)
-            .map(move |slice| self.first + slice * self.n_seq_tokens)
-            .map(move |at| at..at + self.n_seq_tokens)
+        (0..self.n_seqs).map(move |seq| self.first + seq * self.n_seq_tokens).map(move |at| at..at + self.n_seq_tokens)
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Ubatch {
     pub tokens: Vec<BatchToken>,
-    /// They cover the entries, in order.
+    /// They cover the tokens, in order.
     pub groups: Vec<SeqGroup>,
-    /// A row for each entry, of zeros for a token. Empty if all are tokens.
+    /// A row for each embedding, and one of zeros for each token. Empty if all are tokens.
     pub embd: Vec<f32>,
-    /// A row for each entry, from an earlier stage. Most batches have none.
+    /// A row for each token, from an earlier stage. Most batches have none.
     pub states: Vec<f32>,
-    /// The entries that are outputs, in the caller's order.
+    /// The tokens that are outputs, in the caller's order.
     pub outputs: Vec<usize>,
 }
 
 impl Ubatch {
-    /// Where in the caller's batch the run of entries starts.
+    /// Where in the caller's batch this ubatch starts.
     pub fn first_index(&self) -> usize {
-        self.tokens.iter().map(|entry| entry.index).min().unwrap_or(0)
+        self.tokens.iter().map(|token| token.index).min().unwrap_or(0)
     }
 
-    /// The entries of each sequence.
+    /// The tokens of each sequence.
     pub fn seq_ranges(&self) -> impl Iterator<Item = Range<usize>> {
         self.groups.iter().flat_map(|group| group.seq_ranges())
     }
 }
 
-/// What an encoder made of its batch: a row for each entry, and the sequences that it belongs to.
+/// What an encoder made of its batch: a row for each token, and the sequences that it belongs to.
 #[derive(Default)]
 pub struct Encoded {
     pub rows: Vec<f32>,

@@ -1,7 +1,7 @@
 //! What passes between a model and the smaller one that drafts tokens for it.
 //!
-//! The target hands over its last hidden states, or the inputs of some of its layers. They go through the host, or
-//! stay on a [`DeviceTable`] on the device, whose rows the draft's entries then name.
+//! The target hands over its last hidden states, or the inputs of some of its layers. They go through the host, or stay
+//! on a [`DeviceTable`] on the device, whose rows the draft's tokens then name.
 
 use ggml_client::{Stored, Tensor, Type};
 
@@ -18,13 +18,13 @@ pub enum KeptStates {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Drafting {
     pub kept_states: Option<KeptStates>,
-    /// Which of the blocks that predict further tokens is run.
+    /// Which of the MTP layers is run.
     pub mtp_layer: usize,
-    /// How many tokens a recurrent state can be taken back by.
+    /// How many tokens a recurrent state can be rolled back by.
     pub n_rs_seq: usize,
 }
 
-/// What the entries of a micro-batch bring from an earlier stage.
+/// What the tokens of a ubatch bring from an earlier stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Carried {
     Nothing,
@@ -32,7 +32,7 @@ pub enum Carried {
     Rows,
 }
 
-/// A table on the device, with a row for each entry of the last batch.
+/// A table on the device, with a row for each token of the last batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceTable {
     /// The tapped layers' inputs, one after another.
@@ -61,22 +61,23 @@ pub enum DraftVariant {
 #[derive(Clone, Debug, Default)]
 pub struct Draft {
     pub target_layers: Vec<i32>,
-    /// The width of those layers' inputs together, which is that of the vectors that are encoded.
+    /// The width of those layers' inputs together, which is that of the embeddings that are encoded.
     pub feature_width: Option<usize>,
-    /// The width of the state that an entry may carry.
+    /// The width of the state that a token may carry.
     pub state_width: Option<usize>,
     /// Any of these decodes features too.
     pub variant: Option<DraftVariant>,
     /// The candidates that a selector keeps for each position.
     pub selector_top_k: usize,
     pub borrows_weights: bool,
-    /// It attends to the target's cache: slot 0 is the last layer without a window there, and 1 the last with one.
+    /// It attends to the target's KV cache: `KvLayerId(0)` is the last full-attention layer there, and 1 the last SWA
+    /// layer.
     pub borrows_kv_cache: bool,
 }
 
 impl<'g> GraphBuilder<'g> {
     /// A matrix of the target's, which must have at least so many rows.
-    pub fn lent(&self, what: TargetTensor, [width, rows]: [usize; 2]) -> Tensor<'g> {
+    pub fn target_tensor(&self, what: TargetTensor, [width, rows]: [usize; 2]) -> Tensor<'g> {
         match self.host.target_tensor(what).map(|stored| self.graph.import(stored)) {
             Some(matrix) if matrix.dim(0) == width && matrix.dim(1) >= rows => matrix,
             Some(matrix) => {
@@ -88,58 +89,60 @@ impl<'g> GraphBuilder<'g> {
     }
 
     fn named_rows(&self, width: usize) -> Tensor<'g> {
-        self.lent(TargetTensor::DeviceTable, [width, 1])
-            .get_rows(self.per_token("inp_rows", |entry| entry.row.unwrap_or(0) as i32))
+        self.target_tensor(TargetTensor::DeviceTable, [width, 1])
+            .get_rows(self.per_token("inp_rows", |token| token.row.unwrap_or(0) as i32))
     }
 
-    /// The state that each entry carries, or zeros.
+    /// The state that each token carries, or zeros.
     pub fn states(&self) -> Tensor<'g> {
         let shape = [self.traits.draft.state_width.unwrap_or(1), self.n_tokens()];
         match self.key.carried {
             Carried::Nothing => self.graph.filled(shape, 0.0),
-            Carried::Values => self.input("inp_h", shape, |step, out| out.copy_from_slice(&step.ubatch.states)),
+            Carried::Values => self.input("inp_h", shape, |source, out| out.copy_from_slice(&source.ubatch.states)),
             Carried::Rows => self.named_rows(shape[0]),
         }
     }
 
-    /// The target's features that are a draft's entries. Tokens, which callers warm up with, have zeros.
+    /// The target's features, which a draft takes as embeddings. A ubatch of tokens, as in a warm-up, has zeros.
     pub fn features(&self) -> Tensor<'g> {
         let shape = [self.traits.draft.feature_width.unwrap_or(1), self.n_tokens()];
         match (self.key.input_kind, self.key.carried) {
             (InputKind::Tokens, _) => self.graph.filled(shape, 0.0),
             (_, Carried::Rows) => self.named_rows(shape[0]),
-            _ => self.input("inp_features", shape, |step, out| out.copy_from_slice(&step.ubatch.embd)),
+            _ => self.input("inp_features", shape, |source, out| out.copy_from_slice(&source.ubatch.embd)),
         }
     }
 
-    /// Whether rows must be kept for entries that are no outputs, until the states have been handed over.
+    /// Whether rows must be kept for tokens that are not outputs, until the states have been handed over.
     pub fn hands_over_all(&self) -> bool {
         self.options.drafting.kept_states == Some(KeptStates::All)
     }
 
-    fn shelve(&self, shelf: &Stored, column: usize, x: Tensor<'g>) {
-        let rows = self.per_token("inp_batch_index", |entry| entry.index as i64);
-        self.graph.import(shelf).narrow(0, column, x.dim(0)).set_rows(x, rows).emit();
+    fn store_in_table(&self, table: &Stored, column: usize, x: Tensor<'g>) {
+        let rows = self.per_token("inp_batch_index", |token| token.index as i64);
+        self.graph.import(table).narrow(0, column, x.dim(0)).set_rows(x, rows).emit();
     }
 
     /// Gives the caller a network's states, if they are wanted.
     pub fn hand_over(&self, x: Tensor<'g>) {
         let rows = match (self.options.drafting.kept_states, self.host.device_table(DeviceTable::States)) {
             (None, _) => return,
-            (Some(KeptStates::All), Some(shelf)) => return self.shelve(shelf, 0, x),
-            (Some(KeptStates::Outputs), _) if self.is_cropped() => x.contiguous(),
+            (Some(KeptStates::All), Some(table)) => return self.store_in_table(table, 0, x),
+            (Some(KeptStates::Outputs), _) if self.outputs_selected() => x.contiguous(),
             (Some(KeptStates::Outputs), _) => x.get_rows(self.output_ids()),
             (Some(KeptStates::All), None) => {
-                x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |step, out| {
-                    let first = step.ubatch.first_index();
-                    step.ubatch.tokens.iter().zip(0..).for_each(|(entry, at)| out[entry.index - first] = at);
+                x.get_rows(self.input("inp_batch_order", [self.n_tokens()], |source, out| {
+                    let first = source.ubatch.first_index();
+                    for (token, at) in source.ubatch.tokens.iter().zip(0..) {
+                        out[token.index - first] = at;
+                    }
                 }))
             }
         };
         self.states.set(Some(rows.output()));
     }
 
-    /// Keeps a layer's input for the caller, if that is wanted. Of several streams, it is their mean.
+    /// Keeps a layer's input for the caller, if that is wanted. Of several residual streams, it is their mean.
     pub(crate) fn tap(&self, layer: usize, x: Tensor<'g>) {
         let tapped = &self.options.tapped_layers;
         if !tapped.contains(&layer) {
@@ -147,7 +150,9 @@ impl<'g> GraphBuilder<'g> {
         }
         let x = self.traits.n_residual_streams.map_or(x, |streams| crate::blocks::stream_mean(x, streams));
         match self.host.device_table(DeviceTable::Taps) {
-            Some(shelf) => self.shelve(shelf, tapped.iter().filter(|&&other| other < layer).count() * x.dim(0), x),
+            Some(table) => {
+                self.store_in_table(table, tapped.iter().filter(|&&other| other < layer).count() * x.dim(0), x)
+            }
             None => self.taps.borrow_mut().push((layer, x.output())),
         }
     }

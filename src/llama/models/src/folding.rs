@@ -9,10 +9,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use ggml_client::{Tensor, TensorSpec, Type};
 
-use crate::{Constant, GraphBuilder, Keys, Site, Source, Weight, WeightSpec};
+use crate::{ArchTraits, Constant, GraphBuilder, Keys, Site, Source, Weight, WeightSpec};
 
-/// Those in which the [`MATRICES`] are used only as a `Linear`, which applies the transform.
-const ARCHITECTURES: &[&str] = &["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"];
+/// The matrices that may be folded.
 const MATRICES: &str = "attn_q attn_k attn_v attn_qkv attn_gate attn_output ssm_out ffn_gate ffn_up ffn_down \
     ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps ffn_gate_shexp ffn_up_shexp ffn_down_shexp";
 const TABLE: &str = "token_embd.weight";
@@ -31,21 +30,21 @@ pub struct Fold {
 
 impl Fold {
     /// What the matrix must be applied to in place of `x`.
-    pub(crate) fn input<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let x = self.regroup.map_or(x, |[key_heads, heads]| {
-            let by_head = x.reshape([x.dim(0) / heads, key_heads, heads / key_heads, x.n_elements() / x.dim(0)]);
+    pub(crate) fn input<'g>(self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let x = self.regroup.map_or(x, |[n_head_k, n_head]| {
+            let by_head = x.reshape([x.dim(0) / n_head, n_head_k, n_head / n_head_k, x.n_elements() / x.dim(0)]);
             by_head.permute([0, 2, 1, 3]).reshape(x.shape())
         });
-        self.flip(pass, x).hadamard(pass.weight(self.hadamard))
+        self.flip(builder, x).hadamard(builder.weight(self.hadamard))
     }
 
     /// What rows of the table stand for.
-    pub(crate) fn restore<'g>(self, pass: &GraphBuilder<'g>, rows: Tensor<'g>) -> Tensor<'g> {
-        self.flip(pass, rows.hadamard(pass.weight(self.hadamard)))
+    pub(crate) fn restore<'g>(self, builder: &GraphBuilder<'g>, rows: Tensor<'g>) -> Tensor<'g> {
+        self.flip(builder, rows.hadamard(builder.weight(self.hadamard)))
     }
 
-    fn flip<'g>(self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        self.signs.map_or(x, |signs| x * pass.weight(signs))
+    fn flip<'g>(self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.signs.map_or(x, |signs| x * builder.weight(signs))
     }
 }
 
@@ -61,7 +60,8 @@ fn choice(keys: Keys<'_>, name: &str, known: &[&str]) -> Result<String> {
 
 /// The signs for each width of input.
 fn read_signs(keys: Keys<'_>) -> Result<HashMap<usize, Arc<[f32]>>> {
-    let (widths, values) = (keys.required_list::<usize>(&key("sign_widths"))?, key("sign_values"));
+    let widths = keys.required_list::<usize>(&key("sign_widths"))?;
+    let values = key("sign_values");
     let all = keys.required_list::<i32>(&values)?;
     ensure!(all.iter().all(|sign| [-1, 1].contains(sign)), "'{values}' may hold only 1 and -1");
     ensure!(widths.iter().sum::<usize>() == all.len(), "'{values}' is not as long as its widths together");
@@ -89,7 +89,11 @@ fn read_names(source: &Source<'_>) -> Result<HashSet<String>> {
 }
 
 /// Finds the folded weights, and appends the constants that their transforms need.
-pub(crate) fn declare(source: &Source<'_>, weights: &mut Vec<WeightSpec>) -> Result<HashMap<Weight, Fold>> {
+pub(crate) fn declare(
+    source: &Source<'_>,
+    arch: ArchTraits,
+    weights: &mut Vec<WeightSpec>,
+) -> Result<HashMap<Weight, Fold>> {
     let keys = source.keys;
     match keys.optional::<usize>(&key("version"))? {
         None => return Ok(HashMap::new()),
@@ -97,14 +101,12 @@ pub(crate) fn declare(source: &Source<'_>, weights: &mut Vec<WeightSpec>) -> Res
         Some(other) => bail!("version {other} of folded Hadamard transforms is unknown"),
     }
     let architecture = keys.architecture;
-    ensure!(
-        ARCHITECTURES.contains(&architecture),
-        "a '{architecture}' model cannot have Hadamard transforms folded in"
-    );
+    ensure!(arch.supports_folding, "a '{architecture}' model cannot have Hadamard transforms folded in");
     choice(keys, "transform", &["normalized-sylvester-walsh-hadamard"])?;
     choice(keys, "axis", &["input-last-dimension"])?;
     let has_signs = choice(keys, "sign_mode", &["identity", "explicit"])? == "explicit";
-    let (signs, names) = (has_signs.then(|| read_signs(keys)).transpose()?, read_names(source)?);
+    let signs = has_signs.then(|| read_signs(keys)).transpose()?;
+    let names = read_names(source)?;
     let block: usize = keys.get(&key("block_size"))?;
     ensure!(
         block.is_power_of_two() && block <= MAX_BLOCK,
@@ -119,12 +121,13 @@ pub(crate) fn declare(source: &Source<'_>, weights: &mut Vec<WeightSpec>) -> Res
         if !names.contains(name) {
             continue;
         }
-        let (width, site): (usize, Site) = (*width, *site);
+        let width: usize = *width;
+        let site: Site = *site;
         ensure!(width.is_multiple_of(block), "the rows of '{name}' are not whole blocks of {block}");
         let own = signs.as_ref().map(|all| all.get(&width).with_context(|| format!("there are no signs for '{name}'")));
         let own = own.transpose()?.cloned();
-        let heads = || anyhow::Ok([keys.get("ssm.group_count")?, keys.get("ssm.time_step_rank")?]);
-        let regroup = (regroups && name.ends_with(".ssm_out.weight")).then(heads).transpose()?;
+        let n_head = || anyhow::Ok([keys.get("ssm.group_count")?, keys.get("ssm.time_step_rank")?]);
+        let regroup = (regroups && name.ends_with(".ssm_out.weight")).then(n_head).transpose()?;
         let mut constant = |name: String, shape: [usize; 2], values| {
             let tensor = TensorSpec::new(key(&name), Type::F32, shape);
             weights.push(WeightSpec { tensor, site, lazy: false, bound: None, constant: Some(values) });

@@ -80,10 +80,11 @@ impl Keys<'_> {
     }
 
     /// A value for each layer, from an array or from one value for all.
-    pub fn per_layer<T: FromValue>(self, key: &str, n_layers: usize) -> Result<Option<Vec<T>>> {
-        let Some(values) = self.list(key)? else { return Ok(self.optional(key)?.map(|one| vec![one; n_layers])) };
-        let (name, len) = (self.full_name(key), values.len());
-        ensure!(len == n_layers, "the key '{name}' has {len} values for {n_layers} layers");
+    pub fn per_layer<T: FromValue>(self, key: &str, n_layer: usize) -> Result<Option<Vec<T>>> {
+        let Some(values) = self.list(key)? else { return Ok(self.optional(key)?.map(|one| vec![one; n_layer])) };
+        let name = self.full_name(key);
+        let len = values.len();
+        ensure!(len == n_layer, "the key '{name}' has {len} values for {n_layer} layers");
         Ok(Some(values))
     }
 }

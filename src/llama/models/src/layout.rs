@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use crate::{Position, SeqGroup};
 
-/// A window drops leading columns in multiples of this, which keeps each key at its place in the kernel's tiles.
+/// SWA drops leading columns in multiples of this, which keeps each key at its offset in the kernel's tiles.
 const COLUMN_ALIGNMENT: usize = 256;
 
-/// The keys near its own position that a query is limited to.
+/// Sliding-window attention (SWA): the keys near its own position that a query is limited to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Swa {
     /// The last so many.
@@ -27,20 +27,20 @@ impl Swa {
         size
     }
 
-    /// The part of `places`, which are in order, that a query at `position` may see.
-    pub fn visible_range(self, places: &[Position], position: i64) -> Range<usize> {
+    /// The part of `positions`, which are in order, that a query at `position` may see.
+    pub fn visible_range(self, positions: &[Position], position: i64) -> Range<usize> {
         let size = self.size().max(1) as i64;
         let (first, last) = match self {
             Self::Sliding(_) => (position - size + 1, i64::MAX),
             Self::Chunked(_) => (position / size * size, i64::MAX),
             Self::Symmetric(_) => (position - size / 2, position + size / 2),
         };
-        let start = places.partition_point(|key| i64::from(key.pos) < first);
-        start..places.partition_point(|key| i64::from(key.pos) <= last)
+        let start = positions.partition_point(|key| i64::from(key.pos) < first);
+        start..positions.partition_point(|key| i64::from(key.pos) <= last)
     }
 }
 
-/// What a cache holds of one sequence, in order of place.
+/// What a KV cache holds of one sequence, in order of position.
 #[derive(Clone, Copy)]
 pub struct History<'a> {
     pub positions: &'a [Position],
@@ -53,27 +53,28 @@ pub struct History<'a> {
 }
 
 impl History<'_> {
-    /// How many tokens come before one that the cache holds.
-    pub fn rank(&self, place: Position) -> usize {
-        self.positions.partition_point(|&other| other <= place).saturating_sub(1)
+    /// How many tokens come before one that the KV cache holds.
+    pub fn rank(&self, position: Position) -> usize {
+        self.positions.partition_point(|&other| other <= position).saturating_sub(1)
     }
 
     /// For a list of rows that serves queries from `position` on: the keys left out, and the empty columns before
     /// the first one that is kept.
-    pub fn listing(&self, window: Option<Swa>, position: i32) -> (usize, usize) {
-        let Some(window) = window else { return (0, 0) };
-        let skipped = window.visible_range(self.positions, position.into()).start;
-        (skipped, self.positions.get(skipped).map_or(0, |first| first.pos as usize % COLUMN_ALIGNMENT))
+    pub fn listing(&self, swa: Option<Swa>, position: i32) -> (usize, usize) {
+        let Some(swa) = swa else { return (0, 0) };
+        let n_skipped = swa.visible_range(self.positions, position.into()).start;
+        (n_skipped, self.positions.get(n_skipped).map_or(0, |first| first.pos as usize % COLUMN_ALIGNMENT))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Columns {
-    /// The entries of the query's own slice. There is no cache.
+    /// The tokens of the query's sequence in the ubatch. There is no KV cache.
     Ubatch,
-    /// The cells of a stream as they lie. The first slice has this stream, and the others those that follow.
+    /// The cells of a KV-cache stream as they are stored. The first sequence has this stream, and the others those that
+    /// follow.
     Cells { stream: usize },
-    /// The cells that a list for each slice names.
+    /// The cells that a list for each sequence names.
     Listed,
 }
 
@@ -89,13 +90,13 @@ pub struct Span {
 mod tests {
     use super::*;
 
-    fn places(positions: Range<i32>) -> Vec<Position> {
+    fn positions(positions: Range<i32>) -> Vec<Position> {
         positions.map(|position| Position { pos: position, ..Position::default() }).collect()
     }
 
     #[test]
-    fn each_kind_of_window_reaches_its_own_keys() {
-        let keys = places(0..20);
+    fn each_kind_of_swa_sees_its_own_keys() {
+        let keys = positions(0..20);
         assert_eq!(Swa::Sliding(4).visible_range(&keys, 10), 7..20);
         assert_eq!(Swa::Chunked(4).visible_range(&keys, 10), 8..20);
         assert_eq!(Swa::Symmetric(4).visible_range(&keys, 10), 8..13);
@@ -103,12 +104,12 @@ mod tests {
     }
 
     #[test]
-    fn a_key_keeps_its_column_within_a_tile_however_much_was_forgotten() {
+    fn a_key_keeps_its_column_within_a_tile_however_much_was_evicted() {
         for (oldest, query) in [(0, 900), (700, 900), (700, 930), (801, 900)] {
-            let keys = places(oldest..931);
+            let keys = positions(oldest..931);
             let history = History { positions: &keys, cells: &[], is_contiguous: false, stream_start: 0 };
-            let (skipped, lead) = history.listing(Some(Swa::Sliding(100)), query);
-            assert_eq!((lead + (880 - oldest) as usize - skipped) % COLUMN_ALIGNMENT, 880 % COLUMN_ALIGNMENT);
+            let (n_skipped, n_padding) = history.listing(Some(Swa::Sliding(100)), query);
+            assert_eq!((n_padding + (880 - oldest) as usize - n_skipped) % COLUMN_ALIGNMENT, 880 % COLUMN_ALIGNMENT);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The memory that blocks ask for.
+//! The KV cache, recurrent state and compressed KV that each layer asks for.
 
 use crate::blocks::Rope;
 
@@ -6,7 +6,7 @@ use crate::blocks::Rope;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvLayerId(pub usize);
 
-/// When heads are multiplied by a Hadamard matrix before they are kept.
+/// When heads are multiplied by a Hadamard matrix before they are cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rotation {
     Never,
@@ -14,10 +14,10 @@ pub enum Rotation {
     Always,
 }
 
-/// The keys and values that one layer keeps of each token.
+/// One layer's part of the KV cache.
 pub struct KvLayer {
     pub layer: usize,
-    /// Tokens that have left [`MemoryNeeds::swa`](crate::MemoryNeeds::swa) may be forgotten.
+    /// Tokens that have left [`MemoryNeeds::swa`](crate::MemoryNeeds::swa) may be evicted.
     pub is_swa: bool,
     /// The keys are an indexer's, which are kept apart from those that are attended to.
     pub is_indexer: bool,
@@ -26,7 +26,7 @@ pub struct KvLayer {
     pub head_dim_k: usize,
     /// `None` if the values are a part of the keys.
     pub head_dim_v: Option<usize>,
-    /// How the keys were turned, so that they can be moved to other positions.
+    /// The RoPE that the keys have had, for the K-shift.
     pub rope: Option<Rope>,
 }
 
@@ -41,7 +41,7 @@ pub struct RecurrentLayer {
 pub enum StatePart {
     /// The last few inputs.
     Conv,
-    /// A summary of all inputs.
+    /// The state of a scan or of linear attention.
     Ssm,
     /// The last few inputs of something that few layers have.
     Extra,
@@ -56,17 +56,17 @@ pub struct StateSlot {
     pub width: usize,
 }
 
-/// A way to sum up each run of tokens in one row.
+/// A kind of compressed KV, which has one row for each block of tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Compression {
-    /// The tokens in a run.
+    /// The tokens in a block.
     pub ratio: usize,
-    /// How many of the last tokens a row is made from, and the width of each of the two things kept of those.
+    /// How many of the last tokens a row is made from, and the width of the values and of the logits kept for each.
     pub n_sources: usize,
     pub state_width: usize,
 }
 
-/// The summaries that one layer keeps of each sequence.
+/// One layer's compressed KV.
 pub struct CompressedKvLayer {
     pub layer: usize,
     /// An index into [`MemoryNeeds::compressions`](crate::MemoryNeeds::compressions).

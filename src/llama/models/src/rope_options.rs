@@ -30,26 +30,28 @@ pub struct RopeOptions {
 }
 
 impl RopeOptions {
-    pub fn new(dims: &Hparams, traits: &Traits, request: &RopeRequest) -> Self {
-        let (scaling, own) = (request.scaling.unwrap_or(dims.rope_scaling), &traits.rope.defaults);
-        let scale = if scaling == RopeScaling::None { 1.0 } else { request.freq_scale.unwrap_or(dims.rope_freq_scale) };
-        let extrapolation = request.ext_factor.or(own.ext_factor).unwrap_or(f32::from(scaling == RopeScaling::Yarn));
-        let growth = |multiplier: f32| 1.0 + 0.1 * multiplier * scale.recip().ln().max(0.0);
+    pub fn new(hparams: &Hparams, traits: &Traits, request: &RopeRequest) -> Self {
+        let scaling = request.scaling.unwrap_or(hparams.rope_scaling);
+        let defaults = &traits.rope.defaults;
+        let scale =
+            if scaling == RopeScaling::None { 1.0 } else { request.freq_scale.unwrap_or(hparams.rope_freq_scale) };
+        let ext_factor = request.ext_factor.or(defaults.ext_factor).unwrap_or(f32::from(scaling == RopeScaling::Yarn));
+        let get_mscale = |multiplier: f32| 1.0 + 0.1 * multiplier * scale.recip().ln().max(0.0);
         let YarnMscale { mscale, mscale_all_dim } =
             traits.rope.yarn_mscale.unwrap_or(YarnMscale { mscale: 1.0, mscale_all_dim: 0.0 });
         // With YaRN on, the kernel grows the magnitude by itself, which is taken out here.
-        let yarn = growth(mscale) / growth(mscale_all_dim) / (1.0 + 0.1 * scale.recip().ln());
+        let yarn = get_mscale(mscale) / get_mscale(mscale_all_dim) / (1.0 + 0.1 * scale.recip().ln());
         let magnitude =
-            if extrapolation == 0.0 { request.attn_factor.or(own.attn_factor).unwrap_or(1.0) } else { yarn };
-        let trained = if dims.n_ctx_orig == 0 { dims.n_ctx_train } else { dims.n_ctx_orig };
+            if ext_factor == 0.0 { request.attn_factor.or(defaults.attn_factor).unwrap_or(1.0) } else { yarn };
+        let trained = if hparams.n_ctx_orig == 0 { hparams.n_ctx_train } else { hparams.n_ctx_orig };
         Self {
-            freq_base: request.freq_base.or(own.freq_base).unwrap_or(dims.rope_freq_base),
+            freq_base: request.freq_base.or(defaults.freq_base).unwrap_or(hparams.rope_freq_base),
             freq_scale: scale,
             n_ctx_orig: request.n_ctx_orig.unwrap_or(trained as u32),
-            ext_factor: extrapolation,
-            attn_factor: magnitude * dims.rope_attn_factor,
-            beta_fast: request.beta_fast.or(own.beta_fast).unwrap_or(32.0),
-            beta_slow: request.beta_slow.or(own.beta_slow).unwrap_or(1.0),
+            ext_factor,
+            attn_factor: magnitude * hparams.rope_attn_factor,
+            beta_fast: request.beta_fast.or(defaults.beta_fast).unwrap_or(32.0),
+            beta_slow: request.beta_slow.or(defaults.beta_slow).unwrap_or(1.0),
         }
     }
 }
@@ -57,8 +59,8 @@ impl RopeOptions {
 impl RopeRequest {
     /// The bounds of YaRN's ramp, for the architectures whose files state them.
     pub fn ramp(keys: Keys<'_>) -> Result<Self> {
-        let (beta_fast, beta_slow) =
-            (keys.optional("rope.scaling.yarn_beta_fast")?, keys.optional("rope.scaling.yarn_beta_slow")?);
+        let beta_fast = keys.optional("rope.scaling.yarn_beta_fast")?;
+        let beta_slow = keys.optional("rope.scaling.yarn_beta_slow")?;
         Ok(Self { beta_fast, beta_slow, ..Self::default() })
     }
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use ggml_client::{TensorSpec, Type};
 
 use crate::{
-    CompressedKvLayer, CompressedKvLayerId, FromValue, Hparams, Keys, KvLayer, KvLayerId, RecurrentLayer, StatePart,
-    StateSlot, Traits,
+    CompressedKvLayer, CompressedKvLayerId, FromValue, Hparams, Keys, KvLayer, KvLayerId, RecurrentLayer, Shard,
+    ShardAxis, ShardGroup, StatePart, StateSlot, Traits,
 };
 
 /// A model before it has an architecture.
@@ -19,7 +19,7 @@ pub struct Source<'a> {
     /// There is no file: the caller will fill whichever tensors the architecture asks for. Those in `tensors` only
     /// give their types.
     pub synthetic: bool,
-    /// Whether the blocks that predict further tokens are wanted.
+    /// Whether the MTP layers are wanted.
     pub with_mtp: bool,
 }
 
@@ -55,9 +55,10 @@ pub enum Constant {
 pub(crate) struct Declarations {
     pub weights: Vec<WeightSpec>,
     pub ignored: Vec<String>,
-    pub caches: Vec<KvLayer>,
-    pub states: Vec<RecurrentLayer>,
-    pub summaries: Vec<CompressedKvLayer>,
+    pub kv_layers: Vec<KvLayer>,
+    pub recurrent_layers: Vec<RecurrentLayer>,
+    pub compressed_kv_layers: Vec<CompressedKvLayer>,
+    pub shards: Vec<Shard>,
     pub traits: Traits,
 }
 
@@ -68,6 +69,8 @@ pub struct Scope<'a> {
     pub hparams: &'a Hparams,
     pub site: Site,
     prefix: String,
+    /// The block whose tensors these are, if the prefix is just that of one of the model's blocks.
+    block: Option<usize>,
     /// The prefix of the layer that this one is run again as.
     repeat: Option<String>,
     source: &'a Source<'a>,
@@ -75,12 +78,13 @@ pub struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(source: &'a Source<'a>, dims: &'a Hparams, declarations: &'a RefCell<Declarations>) -> Self {
+    pub(crate) fn new(source: &'a Source<'a>, hparams: &'a Hparams, declarations: &'a RefCell<Declarations>) -> Self {
         Self {
             keys: source.keys,
-            hparams: dims,
+            hparams,
             site: Site::Output,
             prefix: String::new(),
+            block: None,
             repeat: None,
             source,
             declarations,
@@ -94,25 +98,26 @@ impl<'a> Scope<'a> {
 
     /// The scope of the tensors whose names go on with `prefix`.
     pub fn within(&self, prefix: &str) -> Self {
-        Self { prefix: format!("{}{prefix}", self.prefix), ..self.clone() }
+        Self { prefix: format!("{}{prefix}", self.prefix), block: None, ..self.clone() }
     }
 
     /// The scope of the tensors that belong to no layer, though still for use here.
     pub fn shared(&self) -> Self {
-        Self { prefix: String::new(), ..self.clone() }
+        Self { prefix: String::new(), block: None, ..self.clone() }
     }
 
     pub fn layer(&self, index: usize) -> Self {
-        self.within(&format!("blk.{index}.")).at(Site::Layer(index))
+        let block = (self.prefix.is_empty() && index < self.hparams.n_layer_all()).then_some(index);
+        Self { block, site: Site::Layer(index), ..self.within(&format!("blk.{index}.")) }
     }
 
-    /// This layer, to be run in the place of another. That one may have factors of its own for the matrices.
+    /// This layer, to be run in the place of another. That one may have its own `.scale` tensors for the matrices.
     pub fn repeated_as(&self, other: &Self) -> Self {
         Self { repeat: Some(other.prefix.clone()), ..self.at(other.site) }
     }
 
-    /// The scope that the factors of this one's matrices are in.
-    pub(crate) fn factors(&self, name: &str) -> Self {
+    /// The scope that has the `.scale` tensors of this one's matrices.
+    pub(crate) fn scale_scope(&self, name: &str) -> Self {
         let own = self.repeat.clone().map(|prefix| Self { prefix, ..self.clone() });
         own.filter(|own| own.offers(name)).unwrap_or_else(|| self.clone())
     }
@@ -122,7 +127,7 @@ impl<'a> Scope<'a> {
         if let Site::Layer(index) = self.site { index } else { 0 }
     }
 
-    /// This layer's entry in one of the lists of [`Hparams`]. Layers past the list's end are like its last.
+    /// This layer's value in one of the lists of [`Hparams`]. Layers past the list's end are like its last.
     pub fn of(&self, per_layer: &[usize]) -> usize {
         per_layer.get(self.index()).or(per_layer.last()).copied().unwrap_or(0)
     }
@@ -151,7 +156,7 @@ impl<'a> Scope<'a> {
     pub fn shape(&self, name: &str) -> Option<[usize; 4]> {
         let name = format!("{}{name}", self.prefix);
         let found = self.source.tensors.get(&name);
-        found.filter(|_| !self.declarations.borrow().ignored.contains(&name)).map(|tensor| tensor.shape)
+        if self.declarations.borrow().ignored.contains(&name) { None } else { found.map(|tensor| tensor.shape) }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -165,7 +170,8 @@ impl<'a> Scope<'a> {
 
     pub fn weight<const N: usize>(&self, name: &str, shape: [usize; N]) -> Result<Weight> {
         let mut tensor = TensorSpec::new(format!("{}{name}", self.prefix), Type::F32, shape);
-        let (name, found) = (&tensor.name, self.source.tensors.get(&tensor.name));
+        let name = &tensor.name;
+        let found = self.source.tensors.get(&tensor.name);
         if !self.source.synthetic {
             let actual = found.with_context(|| format!("the tensor '{name}' is missing"))?.shape;
             let rank = actual.iter().rposition(|&len| len != 1).map_or(0, |last| last + 1).max(N);
@@ -200,9 +206,11 @@ impl<'a> Scope<'a> {
         self.declarations.borrow_mut().ignored.extend(starts.iter().map(|start| format!("{}{start}", self.prefix)));
     }
 
-    /// Lets files have factors for these matrices, which llama.cpp does not apply in this architecture.
-    pub fn ignore_factors(&self, matrices: &str) {
-        matrices.split(' ').for_each(|name| self.ignore(&[&format!("{name}.scale")]));
+    /// Lets files have a `.scale` for these matrices, which llama.cpp does not apply in this architecture.
+    pub fn ignore_scales(&self, matrices: &str) {
+        for name in matrices.split(' ') {
+            self.ignore(&[&format!("{name}.scale")]);
+        }
     }
 
     /// A weight whose elements a file may hold in any shape. Reshape it when it is used.
@@ -219,39 +227,63 @@ impl<'a> Scope<'a> {
         let table = self.weight(name, shape)?;
         let spec = &mut self.declarations.borrow_mut().weights[table.0];
         ensure!(self.source.synthetic || spec.tensor.ty == ty, "the tensor '{}' is not {ty}", spec.tensor.name);
-        (spec.tensor.ty, spec.bound) = (ty, Some(bound));
+        spec.tensor.ty = ty;
+        spec.bound = Some(bound);
         Ok(table)
     }
 
-    /// Whether what is being assembled is the blocks that predict further tokens, and not the layers.
-    pub fn predicts(&self) -> bool {
+    /// Whether the MTP layers are being assembled, and not the main ones.
+    pub fn is_mtp(&self) -> bool {
         self.declarations.borrow().traits.is_mtp
     }
 
-    pub fn summary(&self, layer: CompressedKvLayer) -> CompressedKvLayerId {
-        let summaries = &mut self.declarations.borrow_mut().summaries;
-        summaries.push(layer);
-        CompressedKvLayerId(summaries.len() - 1)
+    pub fn compressed_kv(&self, layer: CompressedKvLayer) -> CompressedKvLayerId {
+        let compressed_kv_layers = &mut self.declarations.borrow_mut().compressed_kv_layers;
+        compressed_kv_layers.push(layer);
+        CompressedKvLayerId(compressed_kv_layers.len() - 1)
+    }
+
+    /// `None` outside the model's own blocks, where nothing is sharded.
+    pub(crate) fn attention_shards(&self) -> Option<ShardGroup> {
+        self.block.map(|layer| ShardGroup::Attention { layer })
+    }
+
+    pub(crate) fn ffn_shards(&self, suffix: &'static str) -> Option<ShardGroup> {
+        self.block.map(|layer| ShardGroup::Ffn { layer, suffix })
+    }
+
+    /// Declares how a weight may be sharded under tensor parallelism.
+    pub(crate) fn shard(&self, weight: Weight, group: Option<ShardGroup>, axis: ShardAxis) {
+        if let Some(group) = group {
+            self.declarations.borrow_mut().shards.push(Shard { weight, group, axis });
+        }
+    }
+
+    /// The same, for an axis of the results that is one segment.
+    pub(crate) fn shard_along(&self, weight: Weight, group: Option<ShardGroup>, axis: usize) {
+        let len = self.declarations.borrow().weights[weight.0].tensor.shape[axis];
+        self.shard(weight, group, ShardAxis::Outputs { axis, segments: vec![len] });
     }
 
     pub fn read_lazily(&self, table: Weight) {
         self.declarations.borrow_mut().weights[table.0].lazy = true;
     }
 
-    pub fn cache(&self, layer: KvLayer) -> KvLayerId {
-        let caches = &mut self.declarations.borrow_mut().caches;
-        caches.push(layer);
-        KvLayerId(caches.len() - 1)
+    pub fn kv_layer(&self, layer: KvLayer) -> KvLayerId {
+        let kv_layers = &mut self.declarations.borrow_mut().kv_layers;
+        kv_layers.push(layer);
+        KvLayerId(kv_layers.len() - 1)
     }
 
-    pub fn state(&self, part: StatePart, width: usize) -> StateSlot {
-        let (states, layer) = (&mut self.declarations.borrow_mut().states, self.index());
-        if states.last().is_none_or(|last| last.layer != layer) {
-            states.push(RecurrentLayer { layer, widths: [0; 3] });
+    pub fn recurrent_state(&self, part: StatePart, width: usize) -> StateSlot {
+        let recurrent_layers = &mut self.declarations.borrow_mut().recurrent_layers;
+        let layer = self.index();
+        if recurrent_layers.last().is_none_or(|last| last.layer != layer) {
+            recurrent_layers.push(RecurrentLayer { layer, widths: [0; 3] });
         }
-        let index = states.len() - 1;
-        let offset = states[index].widths[part as usize];
-        states[index].widths[part as usize] = offset.saturating_add(width);
+        let index = recurrent_layers.len() - 1;
+        let offset = recurrent_layers[index].widths[part as usize];
+        recurrent_layers[index].widths[part as usize] = offset.saturating_add(width);
         StateSlot { index, part, offset, width }
     }
 

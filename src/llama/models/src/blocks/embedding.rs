@@ -1,4 +1,4 @@
-//! From a micro-batch to the first layer's input.
+//! From a ubatch to the first layer's input.
 
 use anyhow::Result;
 use ggml_client::Tensor;
@@ -8,9 +8,9 @@ use crate::{GraphBuilder, InputKind, LoraWeights, Scope, Site, Weight};
 
 pub struct Embedding {
     pub tokens: Weight,
-    /// A factor for tokens, which leaves vectors from the caller as they are.
+    /// A scale for tokens only, and not for the caller's embeddings.
     pub token_scale: f32,
-    /// A factor for both.
+    /// A scale for both.
     pub scale: f32,
     pub token_types: Option<Weight>,
     pub positions: Option<Weight>,
@@ -47,56 +47,57 @@ impl Embedding {
         Ok(Self { token_types: model.at(Site::Input).optional("token_types.weight", shape)?, ..self })
     }
 
-    /// The caller's vectors, with rows of zeros for tokens. They may be wider than the model.
-    pub fn vectors<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
-        let shape = [pass.traits.n_embd_inp, pass.n_tokens()];
-        pass.input("inp_embd", shape, |step, out| out.copy_from_slice(&step.ubatch.embd))
+    /// The caller's embeddings, with rows of zeros for tokens. They may be wider than `n_embd`.
+    pub fn input_embd<'g>(builder: &GraphBuilder<'g>) -> Tensor<'g> {
+        let shape = [builder.traits.n_embd_inp, builder.n_tokens()];
+        builder.input("inp_embd", shape, |source, out| out.copy_from_slice(&source.ubatch.embd))
     }
 
-    /// Each entry's token, or 0 for a vector.
-    pub fn ids<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
-        pass.per_token("inp_tokens", |entry| entry.token.unwrap_or(0))
+    /// The token ids, with 0 for an embedding.
+    pub fn ids<'g>(builder: &GraphBuilder<'g>) -> Tensor<'g> {
+        builder.per_token("inp_tokens", |token| token.token.unwrap_or(0))
     }
 
-    /// A step that adds the `index`th part of each vector. An image encoder puts features for later layers there.
-    pub fn deep_features(index: usize) -> impl Block {
-        step(move |pass, x| match pass.key.input_kind {
+    /// DeepStack: adds the `index`th part of each input embedding, where an image encoder puts features for later
+    /// layers.
+    pub fn deepstack(index: usize) -> impl Block {
+        step(move |builder, x| match builder.key.input_kind {
             InputKind::Tokens => x,
-            _ => x + Self::vectors(pass).narrow(0, index * x.dim(0), x.dim(0)),
+            _ => x + Self::input_embd(builder).narrow(0, index * x.dim(0), x.dim(0)),
         })
     }
 
-    fn look_up<'g>(&self, pass: &GraphBuilder<'g>) -> Tensor<'g> {
-        self.rows(pass, Self::ids(pass))
+    fn look_up<'g>(&self, builder: &GraphBuilder<'g>) -> Tensor<'g> {
+        self.rows(builder, Self::ids(builder))
     }
 
     /// The rows of some tokens.
-    pub fn rows<'g>(&self, pass: &GraphBuilder<'g>, ids: Tensor<'g>) -> Tensor<'g> {
-        let stored = pass.weight(self.tokens).get_rows(ids);
-        let mut rows = pass.traits.folds.get(&self.tokens).map_or(stored, |fold| fold.restore(pass, stored));
-        for LoraWeights { a, b, scale } in pass.host.adapters(self.tokens) {
-            rows = rows + pass.graph.import(b).mul_mat(pass.graph.import(a).get_rows(ids)) * scale;
+    pub fn rows<'g>(&self, builder: &GraphBuilder<'g>, ids: Tensor<'g>) -> Tensor<'g> {
+        let stored = builder.weight(self.tokens).get_rows(ids);
+        let mut rows = builder.traits.folds.get(&self.tokens).map_or(stored, |fold| fold.restore(builder, stored));
+        for LoraWeights { a, b, scale } in builder.host.adapters(self.tokens) {
+            rows = rows + builder.graph.import(b).mul_mat(builder.graph.import(a).get_rows(ids)) * scale;
         }
         rows * self.token_scale
     }
 
-    pub fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Tensor<'g> {
-        let vectors = || Self::vectors(pass).narrow(0, 0, pass.host.weight(self.tokens).shape()[0]);
-        let mut x = match pass.key.input_kind {
-            InputKind::Tokens => self.look_up(pass),
-            InputKind::Embeddings => vectors().cont(),
+    pub fn forward<'g>(&self, builder: &GraphBuilder<'g>) -> Tensor<'g> {
+        let input_embd = || Self::input_embd(builder).narrow(0, 0, builder.host.weight(self.tokens).shape()[0]);
+        let mut x = match builder.key.input_kind {
+            InputKind::Tokens => self.look_up(builder),
+            InputKind::Embeddings => input_embd().cont(),
             InputKind::Mixed => {
-                let is_token = pass.per_token("inp_is_token", |entry| f32::from(entry.token.is_some()));
-                self.look_up(pass) * is_token.reshape([1, pass.n_tokens()]) + vectors()
+                let is_token = builder.per_token("inp_is_token", |token| f32::from(token.token.is_some()));
+                self.look_up(builder) * is_token.reshape([1, builder.n_tokens()]) + input_embd()
             }
         } * self.scale;
         if let Some(types) = self.token_types {
-            x = x + pass.weight(types).get_rows(pass.input("inp_token_type", [1], |_, out| out.fill(0i32)));
+            x = x + builder.weight(types).get_rows(builder.input("inp_token_type", [1], |_, out| out.fill(0i32)));
         }
         if let Some(positions) = self.positions {
-            x = x + pass.weight(positions).get_rows(pass.positions());
+            x = x + builder.weight(positions).get_rows(builder.positions());
         }
-        // Emitted first, the look-ups form one run on the CPU, where their tables lie.
-        self.norm.forward(pass, x.named("embd").emit())
+        // Emitted first, the look-ups form one split on the CPU, where their tables are.
+        self.norm.forward(builder, x.named("embd").emit())
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
 use super::{Block, Norm, NormKind};
-use crate::{GraphBuilder, Scope};
+use crate::{GraphBuilder, Scope, TensorKey};
 
 /// `outer(kept * x + scale * after(branch(before(x))))`.
 pub struct Residual {
@@ -29,15 +29,15 @@ impl Residual {
         Self { outer: Some(norm), ..Self::plain(branch) }
     }
 
-    fn apply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, crop: bool) -> Tensor<'g> {
-        let terms = [self.branch.forward(pass, self.before.forward(pass, x)), x];
-        let [change, x] = if crop { pass.crop(terms) } else { terms };
-        self.outer.forward(pass, self.after.forward(pass, change) * self.scale + x * self.kept)
+    fn apply<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>, is_last_mixer: bool) -> Tensor<'g> {
+        let terms = [self.branch.forward(builder, self.before.forward(builder, x)), x];
+        let [change, x] = if is_last_mixer { builder.select_outputs_if_last(terms) } else { terms };
+        self.outer.forward(builder, self.after.forward(builder, change) * self.scale + x * self.kept)
     }
 }
 
 pub struct Layer {
-    /// The steps in which entries depend on each other, or on their place in the micro-batch.
+    /// The steps in which tokens depend on each other, or on their place in the ubatch.
     pub mixing: Vec<Residual>,
     /// The steps after those, which the last layer takes for the outputs only.
     pub pointwise: Vec<Residual>,
@@ -88,17 +88,19 @@ impl Layer {
     }
 
     pub fn with_branch_scale(mut self, scale: f32) -> Self {
-        self.mixing.iter_mut().chain(&mut self.pointwise).for_each(|step| step.scale = scale);
+        for residual in self.mixing.iter_mut().chain(&mut self.pointwise) {
+            residual.scale = scale;
+        }
         self
     }
 }
 
 impl Block for Layer {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
-        for (at, step) in self.mixing.iter().enumerate() {
-            x = pass.name(step.apply(pass, x, at + 1 == self.mixing.len()), "ffn_inp");
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, mut x: Tensor<'g>) -> Tensor<'g> {
+        for (at, residual) in self.mixing.iter().enumerate() {
+            x = builder.name(residual.apply(builder, x, at + 1 == self.mixing.len()), "ffn_inp");
         }
-        self.pointwise.iter().fold(x, |x, step| step.apply(pass, x, false))
+        self.pointwise.iter().fold(x, |x, residual| residual.apply(builder, x, false))
     }
 }
 
@@ -106,7 +108,7 @@ impl Block for Layer {
 pub struct Parallel {
     pub norm: Norm,
     pub mixer: Box<dyn Block>,
-    /// Without one of its own, the feed-forward block reads what the mixer does.
+    /// Without one of its own, the FFN reads what the mixer does.
     pub second_norm: Option<Norm>,
     pub feed_forward: Box<dyn Block>,
 }
@@ -118,65 +120,68 @@ impl Parallel {
         mixer: impl Block + 'static,
         feed_forward: impl Block + 'static,
     ) -> Result<Self> {
-        let (mixer, feed_forward) = (mixer.boxed(), feed_forward.boxed());
+        let mixer = mixer.boxed();
+        let feed_forward = feed_forward.boxed();
         Ok(Self { norm: norm.named(layer, "attn_norm")?, mixer, second_norm: None, feed_forward })
     }
 }
 
 impl Block for Parallel {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let normed = self.norm.forward(pass, x);
-        let [mixed, normed, x] = pass.crop([self.mixer.forward(pass, normed).emit(), normed, x]);
-        self.feed_forward.forward(pass, self.second_norm.map_or(normed, |norm| norm.forward(pass, x))) + x + mixed
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let normed = self.norm.forward(builder, x);
+        let [mixed, normed, x] =
+            builder.select_outputs_if_last([self.mixer.forward(builder, normed).emit(), normed, x]);
+        self.feed_forward.forward(builder, self.second_norm.map_or(normed, |norm| norm.forward(builder, x))) + x + mixed
     }
 }
+
+/// The input of the first layer, which later ones may read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct FirstLayerInput;
+
+impl TensorKey for FirstLayerInput {}
 
 /// Layers, one after another. As a block, its result has a row for each output.
 pub struct Stack(pub Vec<Box<dyn Block>>);
 
 impl Stack {
-    /// The name under which layers can [`recall`](GraphBuilder::recall) the input of the first.
-    pub const INPUT: &str = "the stack's input";
-
     pub fn load<B: Block + 'static>(
         model: &Scope<'_>,
-        n_layers: usize,
+        n_layer: usize,
         mut load: impl FnMut(&Scope<'_>) -> Result<B>,
     ) -> Result<Self> {
-        ensure!((1..=crate::hparams::MAX_LAYERS).contains(&n_layers), "a model cannot have {n_layers} layers");
+        ensure!((1..=crate::hparams::MAX_LAYERS).contains(&n_layer), "a model cannot have {n_layer} layers");
         let boxed = |index| Ok(Box::new(load(&model.layer(index))?) as Box<dyn Block>);
-        (0..n_layers).map(boxed).collect::<Result<_>>().map(Self)
+        (0..n_layer).map(boxed).collect::<Result<_>>().map(Self)
     }
-}
 
-impl Stack {
-    /// Runs the layers. The last may drop the rows of entries that are no outputs, unless `keep_rows`.
-    pub fn run<'g>(&self, pass: &GraphBuilder<'g>, mut x: Tensor<'g>, keep_rows: bool) -> Tensor<'g> {
+    /// Runs the layers. The last may drop the rows of tokens that are not outputs, unless `keep_rows`.
+    pub fn run<'g>(&self, builder: &GraphBuilder<'g>, mut x: Tensor<'g>, keep_rows: bool) -> Tensor<'g> {
         let count = self.0.len();
-        pass.remember(Self::INPUT, x);
-        let keep_rows = keep_rows || pass.options.tapped_layers.contains(&count);
+        builder.save(FirstLayerInput, x);
+        let keep_rows = keep_rows || builder.options.tapped_layers.contains(&count);
         for (index, layer) in self.0.iter().enumerate() {
-            pass.tap(index, x);
-            pass.enter(Some(index), index + 1 == count && !keep_rows);
-            x = layer.forward(pass, x);
-            x = pass.host.control_vector(index).map_or(x, |vector| x + pass.graph.import(vector));
+            builder.tap(index, x);
+            builder.enter(Some(index), index + 1 == count && !keep_rows);
+            x = layer.forward(builder, x);
+            x = builder.host.control_vector(index).map_or(x, |vector| x + builder.graph.import(vector));
             // Emitting each layer keeps ggml's recursive walk of the graph shallow.
-            x = pass.name(x, "l_out").emit();
+            x = builder.name(x, "l_out").emit();
         }
-        pass.tap(count, x);
-        pass.enter(None, false);
+        builder.tap(count, x);
+        builder.enter(None, false);
         x
     }
 }
 
 impl Block for Stack {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        pass.only_outputs([self.run(pass, x, false)])[0]
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        builder.select_outputs([self.run(builder, x, false)])[0]
     }
 }
 
 impl Block for Residual {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        self.apply(pass, x, false)
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        self.apply(builder, x, false)
     }
 }

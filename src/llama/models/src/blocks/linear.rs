@@ -1,13 +1,13 @@
-//! A weight matrix with all that may come with it: a factor, a bias and the adapters in use.
+//! A weight matrix with all that may come with it: a scale, a bias and LoRA adapters.
 
 use anyhow::Result;
 use ggml_abi::{ggml_backend_dev_type, ggml_prec};
 use ggml_client::{Tensor, Type};
 
-use super::{Block, Chosen};
-use crate::{GraphBuilder, LoraWeights, Scope, Weight};
+use super::{Block, ExpertIds};
+use crate::{GraphBuilder, LoraWeights, Scope, ShardAxis, ShardGroup, Weight};
 
-/// The matrices that get a factor in a model that is made without a file. A file may give any matrix one.
+/// The matrices that get a `.scale` in a model that is made without a file. A file may give any matrix one.
 const SCALED: &[&str] = &[
     "attn_q",
     "attn_k",
@@ -61,18 +61,19 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// `shape` is `[inputs, outputs]`, or for experts `[inputs, outputs, experts]`.
+    /// `shape` is `[inputs, outputs]`, or for experts `[inputs, outputs, n_expert]`.
     pub fn load<const N: usize>(scope: &Scope<'_>, name: &str, shape: [usize; N], bias: Bias) -> Result<Self> {
-        let (experts, scale) = (shape.get(2).copied().unwrap_or(1), format!("{name}.scale"));
-        let factors = scope.factors(&scale);
+        let n_expert = shape.get(2).copied().unwrap_or(1);
+        let scale = format!("{name}.scale");
+        let scale_scope = scope.scale_scope(&scale);
         Ok(Self {
             weight: scope.weight(&format!("{name}.weight"), shape)?,
             scale: if SCALED.contains(&name) {
-                factors.optional(&scale, [experts])?
+                scale_scope.optional(&scale, [n_expert])?
             } else {
-                factors.if_present(&scale, [experts])?
+                scale_scope.if_present(&scale, [n_expert])?
             },
-            bias: bias.load(scope, name, [shape[1], experts])?,
+            bias: bias.load(scope, name, [shape[1], n_expert])?,
         })
     }
 
@@ -99,6 +100,35 @@ impl Linear {
             .transpose()
     }
 
+    /// Under tensor parallelism, each device computes some of the results.
+    pub fn shard_rows(self, scope: &Scope<'_>, group: Option<ShardGroup>) -> Self {
+        scope.shard_along(self.weight, group, 1);
+        if let Some(bias) = self.bias {
+            scope.shard_along(bias, group, 0);
+        }
+        self
+    }
+
+    /// The same for a fused matrix, whose rows are segments of these lengths.
+    pub fn shard_segments(self, scope: &Scope<'_>, group: Option<ShardGroup>, segments: &[usize]) -> Self {
+        scope.shard(self.weight, group, ShardAxis::Outputs { axis: 1, segments: segments.to_vec() });
+        if let Some(bias) = self.bias {
+            scope.shard(bias, group, ShardAxis::Outputs { axis: 0, segments: segments.to_vec() });
+        }
+        self
+    }
+
+    /// Under tensor parallelism, each device multiplies some of the `n_parts` parts of the input.
+    pub fn shard_columns(self, scope: &Scope<'_>, group: Option<ShardGroup>, n_parts: usize) -> Self {
+        scope.shard(self.weight, group, ShardAxis::Inputs { n_parts });
+        self
+    }
+
+    /// For the model's last matrix: each device computes some of the logits.
+    pub fn shard_as_output(self, model: &Scope<'_>) -> Self {
+        self.shard_rows(model, Some(ShardGroup::Output))
+    }
+
     /// The matrix that gives logits. Where a file has none, the token table serves.
     pub fn head(model: &Scope<'_>) -> Result<Self> {
         let shape = [model.hparams.n_embd, model.hparams.n_vocab];
@@ -111,76 +141,91 @@ impl Linear {
             },
         };
         model.set_output(head.weight, head.scale);
-        Ok(head)
+        Ok(head.shard_as_output(model))
     }
 
-    /// Applies several matrices to one input. Their nodes are in the order in which backends fuse them.
-    /// Each entry of `x`, `[inputs, 1 or used, entries]`, goes to its `chosen` experts, if there are any.
+    /// Applies several matrices to one input. Their nodes are in the order in which backends fuse them. Each token of
+    /// `x`, `[inputs, 1 or n_expert_used, n_tokens]`, goes to its `chosen` experts, if there are any.
     pub fn apply_all<'g, const N: usize>(
         linears: [&Self; N],
-        pass: &GraphBuilder<'g>,
+        builder: &GraphBuilder<'g>,
         x: Tensor<'g>,
-        chosen: Option<Chosen<'g>>,
+        chosen: Option<ExpertIds<'g>>,
     ) -> [Tensor<'g>; N] {
         let mut transformed = None;
-        let products = linears.map(|linear| {
-            let fold = pass.traits.folds.get(&linear.weight);
-            linear.multiply(
-                pass,
-                fold.map_or(x, |fold| *transformed.get_or_insert_with(|| fold.input(pass, x))),
+        let mul_mats = linears.map(|linear| {
+            let fold = builder.traits.folds.get(&linear.weight);
+            linear.mul_mat_unfolded(
+                builder,
+                fold.map_or(x, |fold| *transformed.get_or_insert_with(|| fold.input(builder, x))),
                 chosen,
             )
         });
-        let results = std::array::from_fn(|at| linears[at].adjust(pass, x, chosen, products[at]));
+        let results = std::array::from_fn(|at| linears[at].adjust(builder, x, chosen, mul_mats[at]));
         if N > 1 {
             // The CPU fuses adjacent mul_mats. GPU backends fuse each with its scale and bias.
-            for node in if linears[0].is_on_cpu(pass) { products } else { results } {
+            for node in if linears[0].is_on_cpu(builder) { mul_mats } else { results } {
                 node.emit();
             }
         }
         results
     }
 
-    fn is_on_cpu(&self, pass: &GraphBuilder<'_>) -> bool {
-        let memory = pass.host.weight(self.weight).storage().buffer_type();
+    fn is_on_cpu(&self, builder: &GraphBuilder<'_>) -> bool {
+        let memory = builder.host.weight(self.weight).storage().buffer_type();
         memory.is_host() || memory.device().is_none_or(|device| device.kind() == Some(ggml_backend_dev_type::CPU))
     }
 
-    /// By the matrix alone.
-    pub(super) fn product<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
-        self.multiply(pass, pass.traits.folds.get(&self.weight).map_or(x, |fold| fold.input(pass, x)), chosen)
+    /// Without the scale, the bias and LoRA.
+    pub(super) fn mul_mat<'g>(
+        &self,
+        builder: &GraphBuilder<'g>,
+        x: Tensor<'g>,
+        chosen: Option<ExpertIds<'g>>,
+    ) -> Tensor<'g> {
+        self.mul_mat_unfolded(
+            builder,
+            builder.traits.folds.get(&self.weight).map_or(x, |fold| fold.input(builder, x)),
+            chosen,
+        )
     }
 
-    /// By the matrix as the file has it.
-    fn multiply<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>, chosen: Option<Chosen<'g>>) -> Tensor<'g> {
-        let product = chosen.map_or_else(|| pass.weight(self.weight).mul_mat(x), |it| it.product(pass, self.weight, x));
-        let product = if pass.traits.needs_q8_activations.contains(&self.weight) {
-            product.with_src_prec(ggml_prec::Q8)
+    /// With the matrix as the file has it. If it has a Hadamard transform folded in, `x` must have been transformed.
+    fn mul_mat_unfolded<'g>(
+        &self,
+        builder: &GraphBuilder<'g>,
+        x: Tensor<'g>,
+        chosen: Option<ExpertIds<'g>>,
+    ) -> Tensor<'g> {
+        let mul_mat =
+            chosen.map_or_else(|| builder.weight(self.weight).mul_mat(x), |it| it.mul_mat(builder, self.weight, x));
+        let mul_mat = if builder.traits.needs_q8_activations.contains(&self.weight) {
+            mul_mat.with_src_prec(ggml_prec::Q8)
         } else {
-            product
+            mul_mat
         };
-        // NVFP4's factor comes afterwards, so its sums can be far larger than its results.
-        let overflows_f16 = pass.traits.arch.overflows_f16 || pass.host.weight(self.weight).ty() == Type::NVFP4;
-        if overflows_f16 { product.with_acc_prec(ggml_prec::BF16) } else { product }
+        // NVFP4's scale comes afterwards, so its sums can be far larger than its results.
+        let overflows_f16 = builder.traits.arch.overflows_f16 || builder.host.weight(self.weight).ty() == Type::NVFP4;
+        if overflows_f16 { mul_mat.with_acc_prec(ggml_prec::BF16) } else { mul_mat }
     }
 
-    /// From the product `y` of `x` to the result.
+    /// Applies the scale, LoRA and the bias to `y`, the `mul_mat` of `x`.
     pub(super) fn adjust<'g>(
         &self,
-        pass: &GraphBuilder<'g>,
+        builder: &GraphBuilder<'g>,
         x: Tensor<'g>,
-        chosen: Option<Chosen<'g>>,
+        chosen: Option<ExpertIds<'g>>,
         mut y: Tensor<'g>,
     ) -> Tensor<'g> {
         let ids = chosen.map(|chosen| chosen.ids);
-        let weight = |weight| chosen.map_or_else(|| pass.weight(weight), |chosen| chosen.weight(pass, weight));
+        let weight = |weight| chosen.map_or_else(|| builder.weight(weight), |chosen| chosen.weight(builder, weight));
         if let Some(scale) = self.scale.map(weight) {
             let of_chosen =
                 |ids: Tensor<'g>| scale.reshape([1, scale.dim(0)]).repeat([1, scale.dim(0), ids.dim(1)]).get_rows(ids);
             y = y * ids.map_or(scale, of_chosen);
         }
-        for LoraWeights { a, b, scale } in pass.host.adapters(self.weight) {
-            y = y + product(pass.graph.import(b), product(pass.graph.import(a), x, ids), ids) * scale;
+        for LoraWeights { a, b, scale } in builder.host.adapters(self.weight) {
+            y = y + mul_mat(builder.graph.import(b), mul_mat(builder.graph.import(a), x, ids), ids) * scale;
         }
         match (self.bias.map(weight), ids) {
             (None, _) => y,
@@ -190,7 +235,7 @@ impl Linear {
     }
 }
 
-fn product<'g>(matrix: Tensor<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
+fn mul_mat<'g>(matrix: Tensor<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Tensor<'g> {
     match ids {
         None => matrix.mul_mat(x),
         Some(ids) => matrix.mul_mat_id(x, ids),
@@ -198,7 +243,7 @@ fn product<'g>(matrix: Tensor<'g>, x: Tensor<'g>, ids: Option<Tensor<'g>>) -> Te
 }
 
 impl Block for Linear {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        Self::apply_all([self], pass, x, None)[0]
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        Self::apply_all([self], builder, x, None)[0]
     }
 }

@@ -1,145 +1,149 @@
-//! Mamba's state-space blocks.
+//! The state-space (SSM) blocks of Mamba and Mamba-2.
 
 use anyhow::Result;
 use ggml_client::{Glu, Tensor, Unary};
 
-use super::{Bias, Block, Convolution, Linear, Norm, NormKind, State, StateSpace, by_group, in_group};
+use super::{Bias, Block, CausalConv, Linear, Norm, NormKind, RecurrentState, SsmHparams, by_group, in_group};
 use crate::{GraphBuilder, Scope, Weight};
 
-/// The part that both versions share: a scan, with a path around it.
-pub struct Scan {
-    state: State,
-    heads: usize,
-    state_size: usize,
-    decay: Weight,
-    skip: Weight,
+/// The part that both versions share: `ssm_scan`, with a skip connection.
+pub struct SelectiveScan {
+    state: RecurrentState,
+    n_head: usize,
+    d_state: usize,
+    a_weight: Weight,
+    d_weight: Weight,
 }
 
-impl Scan {
-    /// The shapes are those of the decay and of the factor of the path around.
-    pub fn load(layer: &Scope<'_>, sizes: StateSpace, [decay, skip]: [[usize; 2]; 2]) -> Result<Self> {
+impl SelectiveScan {
+    /// The shapes are those of `A` and `D`.
+    pub fn load(layer: &Scope<'_>, sizes: SsmHparams, [a_weight, d_weight]: [[usize; 2]; 2]) -> Result<Self> {
         Ok(Self {
-            state: State::load(layer, sizes.state_size * sizes.inner),
-            heads: skip[0] * skip[1],
-            state_size: sizes.state_size,
-            decay: layer.weight("ssm_a", decay)?,
-            skip: layer.weight("ssm_d", skip)?,
+            state: RecurrentState::load(layer, sizes.d_state * sizes.d_inner),
+            n_head: d_weight[0] * d_weight[1],
+            d_state: sizes.d_state,
+            a_weight: layer.weight("ssm_a", a_weight)?,
+            d_weight: layer.weight("ssm_d", d_weight)?,
         })
     }
 
-    /// All operands have a row for each entry, and so has the result.
+    /// All operands have a row for each token, and so has the result.
     pub fn apply<'g>(
         &self,
-        pass: &GraphBuilder<'g>,
+        builder: &GraphBuilder<'g>,
         x: Tensor<'g>,
-        steps: Tensor<'g>,
-        maps: [Tensor<'g>; 2],
+        dt: Tensor<'g>,
+        b_and_c: [Tensor<'g>; 2],
     ) -> Tensor<'g> {
         let by_head = |weight| {
-            let weight = pass.weight(weight);
-            weight.reshape([weight.n_elements() / self.heads, self.heads])
+            let weight = builder.weight(weight);
+            weight.reshape([weight.n_elements() / self.n_head, self.n_head])
         };
-        let (x, maps) = (x.unflatten(0, x.dim(0) / self.heads), maps.map(|map| map.unflatten(0, self.state_size)));
-        let y = by_group(pass, |group| {
-            let (table, maps) = (self.state.table(pass, group), maps.map(|map| in_group(map, group, 2)));
+        let x = x.unflatten(0, x.dim(0) / self.n_head);
+        let b_and_c = b_and_c.map(|map| map.unflatten(0, self.d_state));
+        let y = by_group(builder, |group| {
+            let table = self.state.table(builder, group);
+            let b_and_c = b_and_c.map(|map| in_group(map, group, 2));
             let results = in_group(x, group, 2).ssm_scan(
                 table,
-                in_group(steps, group, 1),
-                by_head(self.decay),
-                maps,
-                State::snapshots(pass, group),
+                in_group(dt, group, 1),
+                by_head(self.a_weight),
+                b_and_c,
+                RecurrentState::snapshots(builder, group),
             );
-            self.state.keep(pass, group, results)
+            self.state.keep(builder, group, results)
         });
-        y + (x * by_head(self.skip)).flatten_rows()
+        y + (x * by_head(self.d_weight)).flatten_rows()
     }
 }
 
-/// The first version, in which each channel has step sizes of its own.
+/// Mamba, in which each channel has its own `dt`.
 pub struct Mamba {
-    sizes: StateSpace,
+    sizes: SsmHparams,
     input: Linear,
-    convolution: Convolution,
-    select: Linear,
-    /// For the step sizes, and the maps into and out of the state.
+    convolution: CausalConv,
+    x_proj: Linear,
+    /// For `dt`, `B` and `C`.
     norms: [Option<Norm>; 3],
-    steps: Linear,
-    scan: Scan,
+    dt: Linear,
+    scan: SelectiveScan,
     output: Linear,
 }
 
 impl Mamba {
-    /// With `normed`, the norms of what is selected have weights.
+    /// With `normed`, the norms of `dt`, `B` and `C` have weights.
     pub fn load(layer: &Scope<'_>, norm: NormKind, normed: bool) -> Result<Self> {
-        let (sizes, width) = (StateSpace::of(layer)?, layer.hparams.n_embd);
-        let StateSpace { taps, inner, state_size, heads: rank, .. } = sizes;
+        let sizes = SsmHparams::of(layer)?;
+        let n_embd = layer.hparams.n_embd;
+        let SsmHparams { d_conv, d_inner, d_state, n_head: dt_rank, .. } = sizes;
         let bare = layer.keys.or("ssm.dt_b_c_rms", false)?.then(|| norm.bare());
         let load_norm = |name, len| if normed { norm.load(layer, name, len).map(Some) } else { Ok(bare) };
         Ok(Self {
             sizes,
-            input: Linear::plain(layer, "ssm_in", [width, 2 * inner])?,
-            convolution: Convolution::load(layer, "ssm_conv1d", [taps, inner], Bias::Required)?,
-            select: Linear::plain(layer, "ssm_x", [inner, rank + 2 * state_size])?,
+            input: Linear::plain(layer, "ssm_in", [n_embd, 2 * d_inner])?,
+            convolution: CausalConv::load(layer, "ssm_conv1d", [d_conv, d_inner], Bias::Required)?,
+            x_proj: Linear::plain(layer, "ssm_x", [d_inner, dt_rank + 2 * d_state])?,
             norms: [
-                load_norm("ssm_dt_norm", rank)?,
-                load_norm("ssm_b_norm", state_size)?,
-                load_norm("ssm_c_norm", state_size)?,
+                load_norm("ssm_dt_norm", dt_rank)?,
+                load_norm("ssm_b_norm", d_state)?,
+                load_norm("ssm_c_norm", d_state)?,
             ],
-            steps: Linear::load(layer, "ssm_dt", [rank, inner], Bias::Required)?,
-            scan: Scan::load(layer, sizes, [[state_size, inner], [inner, 1]])?,
-            output: Linear::plain(layer, "ssm_out", [inner, width])?,
+            dt: Linear::load(layer, "ssm_dt", [dt_rank, d_inner], Bias::Required)?,
+            scan: SelectiveScan::load(layer, sizes, [[d_state, d_inner], [d_inner, 1]])?,
+            output: Linear::plain(layer, "ssm_out", [d_inner, n_embd])?,
         })
     }
 }
 
 impl Block for Mamba {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let StateSpace { inner, state_size, heads: rank, .. } = self.sizes;
-        let [x, gate] = self.input.forward(pass, x).split([inner, inner]);
-        let x = self.convolution.forward(pass, x).unary(Unary::SILU);
-        let selected = self.select.forward(pass, x).split([rank, state_size, state_size]);
-        let [steps, b, c] = [0, 1, 2].map(|part| self.norms[part].forward(pass, selected[part]));
-        let y = self.scan.apply(pass, x, self.steps.forward(pass, steps.contiguous()), [b, c]);
-        self.output.forward(pass, gate.glu(y, Glu::SWIGLU))
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let SsmHparams { d_inner, d_state, n_head: dt_rank, .. } = self.sizes;
+        let [x, gate] = self.input.forward(builder, x).split([d_inner, d_inner]);
+        let x = self.convolution.forward(builder, x).unary(Unary::SILU);
+        let selected = self.x_proj.forward(builder, x).split([dt_rank, d_state, d_state]);
+        let [dt, b, c] = [0, 1, 2].map(|part| self.norms[part].forward(builder, selected[part]));
+        let y = self.scan.apply(builder, x, self.dt.forward(builder, dt.contiguous()), [b, c]);
+        self.output.forward(builder, gate.glu(y, Glu::SWIGLU))
     }
 }
 
-/// The second version, which has heads.
+/// Mamba-2, which has heads.
 pub struct Mamba2 {
-    sizes: StateSpace,
+    sizes: SsmHparams,
     input: Linear,
-    convolution: Convolution,
-    step_bias: Weight,
-    scan: Scan,
+    convolution: CausalConv,
+    dt_bias: Weight,
+    scan: SelectiveScan,
     norm: Option<Norm>,
     output: Linear,
 }
 
 impl Mamba2 {
     pub fn load(layer: &Scope<'_>, norm: NormKind) -> Result<Self> {
-        let (sizes, width) = (StateSpace::of(layer)?, layer.hparams.n_embd);
-        let StateSpace { taps, inner, state_size, heads, groups } = sizes;
-        let channels = inner + 2 * groups * state_size;
-        let load_norm = || norm.load_shaped(layer, "ssm_norm", [inner / groups, groups]);
+        let sizes = SsmHparams::of(layer)?;
+        let n_embd = layer.hparams.n_embd;
+        let SsmHparams { d_conv, d_inner, d_state, n_head, n_group } = sizes;
+        let channels = d_inner + 2 * n_group * d_state;
+        let load_norm = || norm.load_shaped(layer, "ssm_norm", [d_inner / n_group, n_group]);
         Ok(Self {
             sizes,
-            input: Linear::plain(layer, "ssm_in", [width, inner + channels + heads])?,
-            convolution: Convolution::load(layer, "ssm_conv1d", [taps, channels], Bias::Optional)?,
-            step_bias: layer.weight("ssm_dt.bias", [heads])?,
-            scan: Scan::load(layer, sizes, [[1, heads]; 2])?,
+            input: Linear::plain(layer, "ssm_in", [n_embd, d_inner + channels + n_head])?,
+            convolution: CausalConv::load(layer, "ssm_conv1d", [d_conv, channels], Bias::Optional)?,
+            dt_bias: layer.weight("ssm_dt.bias", [n_head])?,
+            scan: SelectiveScan::load(layer, sizes, [[1, n_head]; 2])?,
             norm: layer.offers("ssm_norm.weight").then(load_norm).transpose()?,
-            output: Linear::plain(layer, "ssm_out", [inner, width])?,
+            output: Linear::plain(layer, "ssm_out", [d_inner, n_embd])?,
         })
     }
 }
 
 impl Block for Mamba2 {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let StateSpace { inner, state_size, heads, groups, .. } = self.sizes;
-        let map = groups * state_size;
-        let [gate, mixed, steps] = self.input.forward(pass, x).split([inner, inner + 2 * map, heads]);
-        let [x, b, c] = self.convolution.forward(pass, mixed).unary(Unary::SILU).split([inner, map, map]);
-        let y = gate.glu(self.scan.apply(pass, x, steps + pass.weight(self.step_bias), [b, c]), Glu::SWIGLU);
-        self.output.forward(pass, self.norm.forward(pass, y.unflatten(0, inner / groups)).flatten_rows())
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let SsmHparams { d_inner, d_state, n_head, n_group, .. } = self.sizes;
+        let map = n_group * d_state;
+        let [gate, xbc, dt] = self.input.forward(builder, x).split([d_inner, d_inner + 2 * map, n_head]);
+        let [x, b, c] = self.convolution.forward(builder, xbc).unary(Unary::SILU).split([d_inner, map, map]);
+        let y = gate.glu(self.scan.apply(builder, x, dt + builder.weight(self.dt_bias), [b, c]), Glu::SWIGLU);
+        self.output.forward(builder, self.norm.forward(builder, y.unflatten(0, d_inner / n_group)).flatten_rows())
     }
 }

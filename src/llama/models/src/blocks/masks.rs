@@ -1,4 +1,4 @@
-//! The inputs that tell an attention node which keys each query sees, and from how far.
+//! The KQ mask, and the other inputs that tell an attention node which keys each query sees, and from how far.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,14 +7,14 @@ use ggml_client::{Element, Tensor, f16};
 
 use crate::{BatchToken, Columns, GraphBuilder, InputSource, NonCausalLayers, Position, Span, Swa, SwaAnchor};
 
-/// Which entries of one sequence are hidden from each other, where there is no cache.
+/// Which tokens of one sequence are hidden from each other, where there is no KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Barrier {
-    /// Questions that are packed after one shared state, in layers without a window.
+    /// Questions that are packed after one shared state, in layers without SWA.
     Questions,
-    /// Tokens from vectors.
+    /// Media embeddings do not see text.
     TextFromMedia,
-    /// Each of those kinds from the other.
+    /// Neither text nor media sees the other.
     Kinds,
 }
 
@@ -30,129 +30,138 @@ impl Barrier {
 
 /// The queries of one attention node, and where their keys come from.
 #[derive(Clone, Copy)]
-pub(super) struct Sight {
+pub(super) struct MaskSpec {
     pub span: Span,
-    /// `None` if the keys are the micro-batch's own.
+    /// `None` if the keys are the ubatch's own.
     pub cache: Option<usize>,
-    pub window: Option<Swa>,
+    pub swa: Option<Swa>,
     /// Whatever the context says.
     always_causal: bool,
     anchor: SwaAnchor,
     pub barrier: Barrier,
 }
 
-/// A part of inputs' names, which differs between sights that cannot share them.
-impl fmt::Display for Sight {
+/// A part of the inputs' names, which differs between masks that cannot share them.
+impl fmt::Display for MaskSpec {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kept = if self.cache.is_some() { "" } else { "_uncached" };
-        let windowed = if self.window.is_some() { "_swa" } else { "" };
-        write!(formatter, "{kept}{windowed}_{}_{}", self.barrier as u8, self.span.queries.first)
+        let cache_suffix = if self.cache.is_some() { "" } else { "_uncached" };
+        let swa_suffix = if self.swa.is_some() { "_swa" } else { "" };
+        write!(formatter, "{cache_suffix}{swa_suffix}_{}_{}", self.barrier as u8, self.span.queries.first)
     }
 }
 
 /// The keys that one query sees, in order.
-struct Seen<'a> {
-    places: &'a [Position],
-    columns: SeenColumns<'a>,
+struct VisibleKeys<'a> {
+    positions: &'a [Position],
+    columns: VisibleColumns<'a>,
 }
 
-enum SeenColumns<'a> {
+enum VisibleColumns<'a> {
     From(usize),
     Scattered(&'a [u32]),
 }
 
-impl Seen<'_> {
+impl VisibleKeys<'_> {
     fn iter(&self) -> impl Iterator<Item = (usize, Position)> {
-        self.places.iter().enumerate().map(|(at, &place)| match self.columns {
-            SeenColumns::From(first) => (first + at, place),
-            SeenColumns::Scattered(cells) => (cells[at] as usize, place),
+        self.positions.iter().enumerate().map(|(at, &position)| match self.columns {
+            VisibleColumns::From(first) => (first + at, position),
+            VisibleColumns::Scattered(cells) => (cells[at] as usize, position),
         })
     }
 }
 
-impl Sight {
-    pub fn new(pass: &GraphBuilder<'_>, span: Span, cache: Option<usize>, window: Option<Swa>) -> Self {
-        let always_causal = match pass.traits.non_causal_layers {
+impl MaskSpec {
+    pub fn new(builder: &GraphBuilder<'_>, span: Span, cache: Option<usize>, swa: Option<Swa>) -> Self {
+        let always_causal = match builder.traits.non_causal_layers {
             NonCausalLayers::All => false,
-            NonCausalLayers::Swa => window.is_none(),
-            NonCausalLayers::Full => window.is_some(),
+            NonCausalLayers::Swa => swa.is_none(),
+            NonCausalLayers::Full => swa.is_some(),
             NonCausalLayers::None => true,
         };
-        Self { span, cache, window, always_causal, anchor: pass.traits.swa_anchor, barrier: Barrier::Questions }
+        Self { span, cache, swa, always_causal, anchor: builder.traits.swa_anchor, barrier: Barrier::Questions }
     }
 
     fn shape(&self) -> [usize; 4] {
         [self.span.n_kv, self.span.queries.n_seq_tokens, 1, self.span.queries.n_seqs]
     }
 
-    /// `first` is the first entry of the query's sequence in the micro-batch.
-    fn visible(&self, places: &[Position], [first, query]: [&BatchToken; 2], causal: bool) -> Range<usize> {
-        let place = if self.anchor == SwaAnchor::Block { first } else { query }.position();
+    /// `first` is the first token of the query's sequence in the ubatch.
+    fn visible(&self, positions: &[Position], [first, query]: [&BatchToken; 2], causal: bool) -> Range<usize> {
+        let position = if self.anchor == SwaAnchor::Block { first } else { query }.position();
         let Range { mut start, end } =
-            self.window.map_or(0..places.len(), |it| it.visible_range(places, place.pos.into()));
+            self.swa.map_or(0..positions.len(), |it| it.visible_range(positions, position.pos.into()));
         if self.anchor == SwaAnchor::QueryAndBlock && !causal {
-            start = start.min(places.partition_point(|&key| key < first.position()));
+            start = start.min(positions.partition_point(|&key| key < first.position()));
         }
-        let past = if causal { places.partition_point(|&key| key <= place) } else { end };
+        let past = if causal { positions.partition_point(|&key| key <= position) } else { end };
         start..end.min(past).max(start)
     }
 
     /// Visits each query with its row of an input in the mask's shape.
     fn each_row<T>(
         &self,
-        step: &InputSource<'_>,
+        source: &InputSource<'_>,
         out: &mut [T],
-        mut visit: impl FnMut(&[BatchToken], &BatchToken, Seen<'_>, &mut [T]),
+        mut visit: impl FnMut(&[BatchToken], &BatchToken, VisibleKeys<'_>, &mut [T]),
     ) {
         let mut rows = out.chunks_exact_mut(self.span.n_kv);
-        for slice in self.span.queries.seq_ranges() {
-            let entries = &step.ubatch.tokens[slice];
+        for range in self.span.queries.seq_ranges() {
+            let tokens = &source.ubatch.tokens[range];
             let own: Vec<Position> =
-                entries.iter().filter(|_| self.cache.is_none()).map(BatchToken::position).collect();
-            let mut first = &entries[0];
-            for (query, row) in entries.iter().zip(&mut rows) {
+                if self.cache.is_none() { tokens.iter().map(BatchToken::position).collect() } else { Vec::new() };
+            let mut first = &tokens[0];
+            for (query, row) in tokens.iter().zip(&mut rows) {
                 first = if first.seq_id() == query.seq_id() { first } else { query };
-                let history = self.cache.map(|cache| step.memory.history(cache, query.seq_id()));
-                let places = history.map_or(&own[..], |history| history.positions);
-                let seen = self.visible(places, [first, query], step.causal || self.always_causal);
+                let history = self.cache.map(|cache| source.memory.history(cache, query.seq_id()));
+                let positions = history.map_or(&own[..], |history| history.positions);
+                let seen = self.visible(positions, [first, query], source.causal || self.always_causal);
                 let columns = match (history, self.span.columns) {
                     (Some(history), Columns::Listed) => {
-                        let (skipped, lead) = history.listing(self.window, entries[0].positions[0]);
-                        SeenColumns::From(lead + seen.start - skipped)
+                        let (n_skipped, n_padding) = history.listing(self.swa, tokens[0].positions[0]);
+                        VisibleColumns::From(n_padding + seen.start - n_skipped)
                     }
                     (Some(history), _) if !history.is_contiguous => {
-                        SeenColumns::Scattered(&history.cells[seen.clone()])
+                        VisibleColumns::Scattered(&history.cells[seen.clone()])
                     }
-                    _ => SeenColumns::From(seen.start),
+                    _ => VisibleColumns::From(seen.start),
                 };
-                visit(entries, query, Seen { places: &places[seen], columns }, row);
+                visit(tokens, query, VisibleKeys { positions: &positions[seen], columns }, row);
             }
         }
     }
 
     /// 0 for a key that is seen, or under ALiBi minus its distance, and minus infinity for any other.
-    pub fn mask<'g>(self, pass: &GraphBuilder<'g>, half: bool, alibi: bool) -> Tensor<'g> {
-        if half { self.typed_mask(pass, alibi, f16::from_f32) } else { self.typed_mask(pass, alibi, f32::from) }
+    pub fn mask<'g>(self, builder: &GraphBuilder<'g>, is_f16: bool, alibi: bool) -> Tensor<'g> {
+        if is_f16 { self.typed_mask(builder, alibi, f16::from_f32) } else { self.typed_mask(builder, alibi, f32::from) }
     }
 
-    fn typed_mask<'g, T: Element>(self, pass: &GraphBuilder<'g>, alibi: bool, convert: fn(f32) -> T) -> Tensor<'g> {
+    fn typed_mask<'g, T: Element>(self, builder: &GraphBuilder<'g>, alibi: bool, convert: fn(f32) -> T) -> Tensor<'g> {
         let name = format_args!("attn_inp_kq_mask{self}_{}{}", T::TYPE, if alibi { "_alibi" } else { "" });
-        pass.input(name, self.shape(), move |step, out| {
-            let (open, closed) = (convert(0.0), convert(f32::NEG_INFINITY));
-            self.each_row(step, out, |entries, query, seen, row| {
-                row.fill(closed);
+        builder.input(name, self.shape(), move |source, out| {
+            let visible = convert(0.0);
+            let hidden_value = convert(f32::NEG_INFINITY);
+            self.each_row(source, out, |tokens, query, seen, row| {
+                row.fill(hidden_value);
                 match seen.columns {
                     _ if alibi => {
                         let penalty = |key: Position| convert(-(key.pos.abs_diff(query.positions[0]) as f32));
-                        seen.iter().for_each(|(column, key)| row[column] = penalty(key));
+                        for (column, key) in seen.iter() {
+                            row[column] = penalty(key);
+                        }
                     }
-                    SeenColumns::From(first) => row[first..][..seen.places.len()].fill(open),
-                    SeenColumns::Scattered(cells) => cells.iter().for_each(|&cell| row[cell as usize] = open),
+                    VisibleColumns::From(first) => row[first..][..seen.positions.len()].fill(visible),
+                    VisibleColumns::Scattered(cells) => {
+                        for &cell in cells {
+                            row[cell as usize] = visible;
+                        }
+                    }
                 }
-                let asks = query.decision_group != 0 && self.window.is_none();
+                let asks = query.decision_group != 0 && self.swa.is_none();
                 if self.cache.is_none() && (asks || self.barrier != Barrier::Questions) {
-                    let hidden = row.iter_mut().zip(entries).filter(|(_, key)| self.barrier.hides(query, key));
-                    hidden.for_each(|(column, _)| *column = closed);
+                    let hidden = row.iter_mut().zip(tokens).filter(|(_, key)| self.barrier.hides(query, key));
+                    for (column, _) in hidden {
+                        *column = hidden_value;
+                    }
                 }
             });
         })
@@ -161,59 +170,62 @@ impl Sight {
     /// An input in the mask's shape: for each key that is seen, a function of its position less the query's.
     pub fn by_distance<'g>(
         self,
-        pass: &GraphBuilder<'g>,
+        builder: &GraphBuilder<'g>,
         name: &str,
         value: impl Fn(i32) -> i32 + Send + 'static,
     ) -> Tensor<'g> {
-        pass.input(format_args!("{name}{self}"), self.shape(), move |step, out| {
-            self.each_row(step, out, |_, query, seen, row| {
+        builder.input(format_args!("{name}{self}"), self.shape(), move |source, out| {
+            self.each_row(source, out, |_, query, seen, row| {
                 row.fill(0);
-                seen.iter().for_each(|(column, key)| row[column] = value(key.pos - query.positions[0]));
+                for (column, key) in seen.iter() {
+                    row[column] = value(key.pos - query.positions[0]);
+                }
             });
         })
     }
 
-    /// For [`Columns::Listed`]: the cell behind each column of each slice, or -1.
-    pub fn rows<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_rows", [self.span.n_kv, self.span.queries.n_seqs], |_| -1)
+    /// For [`Columns::Listed`]: the cell behind each column of each sequence, or -1.
+    pub fn rows<'g>(self, builder: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
+        self.list(builder, "attn_inp_kv_rows", [self.span.n_kv, self.span.queries.n_seqs], |_| -1)
     }
 
-    /// The same as one row of indices, in which an empty column names the slice's first key.
-    pub fn cells_to_gather<'g>(self, pass: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
-        self.list(pass, "attn_inp_kv_cells", [self.span.n_kv * self.span.queries.n_seqs, 1], |first| first)
+    /// The same as one row of indices, in which an empty column names the sequence's first key.
+    pub fn cells_to_gather<'g>(self, builder: &GraphBuilder<'g>) -> Option<Tensor<'g>> {
+        self.list(builder, "attn_inp_kv_cells", [self.span.n_kv * self.span.queries.n_seqs, 1], |first| first)
     }
 
-    /// `padding` is given a slice's first cell.
+    /// `padding` is given a sequence's first cell.
     fn list<'g>(
         self,
-        pass: &GraphBuilder<'g>,
+        builder: &GraphBuilder<'g>,
         name: &str,
         shape: [usize; 2],
         padding: fn(i32) -> i32,
     ) -> Option<Tensor<'g>> {
-        let (Span { queries, columns, n_kv: n_columns }, cache) = (self.span, self.cache?);
-        let fill = move |step: &InputSource<'_>, out: &mut [i32]| {
-            for (slice, list) in queries.seq_ranges().zip(out.chunks_exact_mut(n_columns)) {
-                let first = &step.ubatch.tokens[slice.start];
-                let history = step.memory.history(cache, first.seq_id());
-                let (skipped, lead) = history.listing(self.window, first.positions[0]);
+        let Span { queries, columns, n_kv } = self.span;
+        let cache = self.cache?;
+        let fill = move |source: &InputSource<'_>, out: &mut [i32]| {
+            for (range, list) in queries.seq_ranges().zip(out.chunks_exact_mut(n_kv)) {
+                let first = &source.ubatch.tokens[range.start];
+                let history = source.memory.history(cache, first.seq_id());
+                let (n_skipped, n_padding) = history.listing(self.swa, first.positions[0]);
                 let row_of = |cell: u32| (history.stream_start + cell as usize) as i32;
-                list.fill(padding(history.cells.get(skipped).map_or(0, |&cell| row_of(cell))));
-                for (row, &cell) in list[lead..].iter_mut().zip(&history.cells[skipped..]) {
+                list.fill(padding(history.cells.get(n_skipped).map_or(0, |&cell| row_of(cell))));
+                for (row, &cell) in list[n_padding..].iter_mut().zip(&history.cells[n_skipped..]) {
                     *row = row_of(cell);
                 }
             }
         };
-        (columns == Columns::Listed).then(|| pass.input(format_args!("{name}{self}"), shape, fill))
+        (columns == Columns::Listed).then(|| builder.input(format_args!("{name}{self}"), shape, fill))
     }
 }
 
-/// A mask that shows each entry the encoder's rows for its own sequences.
-pub(super) fn cross_mask<'g>(pass: &GraphBuilder<'g>) -> Tensor<'g> {
-    let n_encoded = pass.key.n_encoded;
-    pass.input("attn_inp_cross_mask", [n_encoded, pass.n_tokens()], move |step, out| {
-        for (query, row) in step.ubatch.tokens.iter().zip(out.chunks_exact_mut(n_encoded)) {
-            for (column, &owners) in row.iter_mut().zip(&step.encoded.seq_ids) {
+/// A mask that shows each token the encoder's rows for its own sequences.
+pub(super) fn cross_mask<'g>(builder: &GraphBuilder<'g>) -> Tensor<'g> {
+    let n_encoded = builder.key.n_encoded;
+    builder.input("attn_inp_cross_mask", [n_encoded, builder.n_tokens()], move |source, out| {
+        for (query, row) in source.ubatch.tokens.iter().zip(out.chunks_exact_mut(n_encoded)) {
+            for (column, &owners) in row.iter_mut().zip(&source.encoded.seq_ids) {
                 *column = if owners.intersection(query.seq_ids).is_empty() { f16::NEG_INFINITY } else { f16::ZERO };
             }
         }

@@ -10,8 +10,8 @@ use crate::{GraphBuilder, Scope, Weight};
 #[derive(Clone, Copy, Debug)]
 pub enum NormKind {
     Rms(f32),
-    /// Each run of so many elements by itself.
-    RmsOfRuns(f32, usize),
+    /// RMS norm of each group of so many elements.
+    GroupRms(f32, usize),
     Layer(f32),
 }
 
@@ -25,7 +25,7 @@ impl NormKind {
     }
 
     pub fn epsilon(self) -> f32 {
-        let (Self::Rms(epsilon) | Self::RmsOfRuns(epsilon, _) | Self::Layer(epsilon)) = self;
+        let (Self::Rms(epsilon) | Self::GroupRms(epsilon, _) | Self::Layer(epsilon)) = self;
         epsilon
     }
 
@@ -57,17 +57,17 @@ impl NormKind {
 }
 
 impl Block for NormKind {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let normalised = match *self {
             Self::Rms(epsilon) => x.rms_norm(epsilon),
-            Self::RmsOfRuns(epsilon, run) => {
-                x.reshape([run, x.n_elements() / run.max(1)]).rms_norm(epsilon).reshape(x.shape())
+            Self::GroupRms(epsilon, group_size) => {
+                x.reshape([group_size, x.n_elements() / group_size.max(1)]).rms_norm(epsilon).reshape(x.shape())
             }
             Self::Layer(epsilon) => x.norm(epsilon),
         };
-        // With no weight to draw it, this node would run on the device of the layer before.
-        let home = pass.layer().and_then(|layer| pass.host.layer_device(layer));
-        pass.name(home.map_or(normalised, |device| normalised.pin(device)), "norm")
+        // With no weight to place it, this node would run on the device of the layer before.
+        let home = builder.layer().and_then(|layer| builder.host.layer_device(layer));
+        builder.name(home.map_or(normalised, |device| normalised.pin(device)), "norm")
     }
 }
 
@@ -81,9 +81,9 @@ pub struct Norm {
 }
 
 impl Block for Norm {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let x = self.kind.forward(pass, x);
-        let x = self.weight.map_or(x, |weight| x * pass.weight(weight));
-        pass.name(self.bias.map_or(x, |bias| x + pass.weight(bias)), self.name)
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let x = self.kind.forward(builder, x);
+        let x = self.weight.map_or(x, |weight| x * builder.weight(weight));
+        builder.name(self.bias.map_or(x, |bias| x + builder.weight(bias)), self.name)
     }
 }

@@ -74,9 +74,10 @@ impl Classifier {
 }
 
 impl Block for Classifier {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let x = self.dense.map_or(x, |dense| self.norm.forward(pass, dense.forward(pass, x).unary(self.activation)));
-        let scores = self.output.forward(pass, x);
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        let x =
+            self.dense.map_or(x, |dense| self.norm.forward(builder, dense.forward(builder, x).unary(self.activation)));
+        let scores = self.output.forward(builder, x);
         if self.softmax { scores.soft_max() } else { scores }
     }
 }
@@ -97,26 +98,28 @@ impl Pooler {
         Ok(Self { classifier, projections: projections.into_iter().flatten().collect() })
     }
 
-    /// `hidden` has a row for every entry, in the caller's order. With pooling, the result has one for each slice.
-    pub(crate) fn apply<'g>(&self, pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
-        let pooling = pass.options.pooling;
+    /// `hidden` has a row for every token, in the caller's order. With pooling, the result has one for each sequence.
+    pub(crate) fn apply<'g>(&self, builder: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+        let pooling = builder.options.pooling;
         let pooled = match pooling {
             Pooling::None => hidden,
-            Pooling::Mean => means(pass, hidden),
-            Pooling::First | Pooling::Last => ends(pass, hidden, pooling),
+            Pooling::Mean => means(builder, hidden),
+            Pooling::First | Pooling::Last => ends(builder, hidden, pooling),
             Pooling::Rank if self.classifier.as_ref().is_some_and(|it| it.averages) => {
-                self.classifier.forward(pass, means(pass, hidden))
+                self.classifier.forward(builder, means(builder, hidden))
             }
-            Pooling::Rank => self.classifier.forward(pass, ends(pass, hidden, pooling)),
+            Pooling::Rank => self.classifier.forward(builder, ends(builder, hidden, pooling)),
         };
-        self.projections.iter().fold(pooled, |x, projection| projection.forward(pass, x)).named("result_embd_pooled")
+        self.projections.iter().fold(pooled, |x, projection| projection.forward(builder, x)).named("result_embd_pooled")
     }
 }
 
-/// Each entry's row among the outputs.
+/// Each token's row among the outputs.
 fn output_rows(outputs: &[usize]) -> Vec<i32> {
     let mut rows = vec![0; outputs.len()];
-    outputs.iter().zip(0..).for_each(|(&entry, row)| rows[entry] = row);
+    for (&index, row) in outputs.iter().zip(0..) {
+        rows[index] = row;
+    }
     rows
 }
 
@@ -127,41 +130,42 @@ pub struct RowSum {
     pub n_rows: usize,
 }
 
-/// The mean of each slice's sequence so far. Rows are added one by one to the sum that earlier micro-batches left, so
-/// the bits depend neither on where the batch is cut nor on the other sequences.
-fn means<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
-    let order =
-        pass.input("inp_mean", [pass.n_tokens()], |step, out| out.copy_from_slice(&output_rows(&step.ubatch.outputs)));
-    let by_slice = hidden.get_rows(order);
+/// The mean of each sequence so far. Rows are added one by one to the sum that earlier ubatches left, so the bits
+/// depend neither on where the batch is cut nor on the other sequences.
+fn means<'g>(builder: &GraphBuilder<'g>, hidden: Tensor<'g>) -> Tensor<'g> {
+    let order = builder.input("inp_mean", [builder.n_tokens()], |source, out| {
+        out.copy_from_slice(&output_rows(&source.ubatch.outputs))
+    });
+    let by_seq = hidden.get_rows(order);
     let width = hidden.dim(0);
     let sum = |&group: &SeqGroup| {
-        let earlier = pass.per_seq("inp_earlier_sum", group, width, |step, entries, out| {
-            match step.sums.get(&entries[0].seq_id()) {
+        let earlier = builder.per_seq("inp_earlier_sum", group, width, |source, tokens, out| {
+            match source.sums.get(&tokens[0].seq_id()) {
                 Some(sum) => out.copy_from_slice(&sum.values),
                 None => out.fill(0.0),
             }
         });
-        let rows = earlier.reshape([width, 1, group.n_seqs]).concat(in_group(by_slice, group, 1), 1);
+        let rows = earlier.reshape([width, 1, group.n_seqs]).concat(in_group(by_seq, group, 1), 1);
         rows.transpose().cont().cumsum().narrow(0, group.n_seq_tokens, 1).reshape([width, group.n_seqs])
     };
-    let sums = pass.key.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
-    pass.sums.set(Some(sums.output()));
-    let shares = pass.input("inp_mean_share", [1, sums.dim(1)], |step, out| {
-        for (share, slice) in out.iter_mut().zip(step.ubatch.seq_ranges()) {
-            let earlier = step.sums.get(&step.ubatch.tokens[slice.start].seq_id()).map_or(0, |sum| sum.n_rows);
-            *share = ((earlier + slice.len()) as f32).recip();
+    let sums = builder.key.groups.iter().map(sum).reduce(|all, next| all.concat(next, 1)).unwrap_or(hidden);
+    builder.sums.set(Some(sums.output()));
+    let shares = builder.input("inp_mean_share", [1, sums.dim(1)], |source, out| {
+        for (share, range) in out.iter_mut().zip(source.ubatch.seq_ranges()) {
+            let earlier = source.sums.get(&source.ubatch.tokens[range.start].seq_id()).map_or(0, |sum| sum.n_rows);
+            *share = ((earlier + range.len()) as f32).recip();
         }
     });
     sums * shares
 }
 
-fn ends<'g>(pass: &GraphBuilder<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {
-    let n_slices = pass.key.groups.iter().map(|group| group.n_seqs).sum();
-    hidden.get_rows(pass.input("inp_cls", [n_slices], move |step, out| {
-        let (rows, last) =
-            (output_rows(&step.ubatch.outputs), pooling == Pooling::Last || pooling == Pooling::Rank && step.causal);
-        out.iter_mut()
-            .zip(step.ubatch.seq_ranges())
-            .for_each(|(out, slice)| *out = rows[if last { slice.end - 1 } else { slice.start }]);
+fn ends<'g>(builder: &GraphBuilder<'g>, hidden: Tensor<'g>, pooling: Pooling) -> Tensor<'g> {
+    let n_seqs = builder.key.groups.iter().map(|group| group.n_seqs).sum();
+    hidden.get_rows(builder.input("inp_cls", [n_seqs], move |source, out| {
+        let rows = output_rows(&source.ubatch.outputs);
+        let last = pooling == Pooling::Last || pooling == Pooling::Rank && source.causal;
+        for (out, range) in out.iter_mut().zip(source.ubatch.seq_ranges()) {
+            *out = rows[if last { range.end - 1 } else { range.start }];
+        }
     }))
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
-use super::{Block, Embedding, Linear, Norm, NormKind, Pooler, Predictor, Stack, Steps, step};
+use super::{Block, Embedding, Linear, MtpLayer, Norm, NormKind, Pooler, Stack, Steps, step};
 use crate::{GraphBuilder, Network, Output, Scope};
 
 pub struct Transformer {
@@ -11,8 +11,8 @@ pub struct Transformer {
     /// Between the embedding and the first layer.
     pub open: Steps,
     pub layers: Stack,
-    /// In a network that predicts further tokens, one of these runs in place of the layers.
-    pub predictors: Vec<Predictor>,
+    /// In an MTP network, one of these runs in place of the layers.
+    pub mtp_layers: Vec<MtpLayer>,
     /// Between the last layer and the norm.
     pub close: Steps,
     /// Whether a draft gets the last layer's result, and not the norm's.
@@ -20,7 +20,7 @@ pub struct Transformer {
     pub norm: Option<Norm>,
     pub head: Option<Box<dyn Block>>,
     pub logit_scale: f32,
-    /// The limit of the logits, or 0.
+    /// The soft cap of the logits, or 0.
     pub logit_cap: f32,
     pub pooler: Pooler,
 }
@@ -28,14 +28,13 @@ pub struct Transformer {
 impl Transformer {
     /// One with no final norm and no logits.
     pub fn new(embedding: Embedding, layers: Stack) -> Self {
-        let (open, predictors, close, hands_over_early) = Default::default();
         Self {
             embedding,
-            open,
+            open: Steps::default(),
             layers,
-            predictors,
-            close,
-            hands_over_early,
+            mtp_layers: Vec::new(),
+            close: Steps::default(),
+            hands_over_early: false,
             norm: None,
             head: None,
             logit_scale: 1.0,
@@ -49,19 +48,19 @@ impl Transformer {
         Ok(Self::new(Embedding::load(model)?, Stack::load(model, model.hparams.n_layer, load)?))
     }
 
-    /// The same, or if they are what is being assembled, the blocks that predict further tokens.
+    /// The same, or the MTP layers if those are being assembled.
     pub fn layered<B: Block + 'static>(
         model: &Scope<'_>,
         norm: NormKind,
         mut load: impl FnMut(&Scope<'_>) -> Result<B>,
     ) -> Result<Self> {
-        if !model.predicts() {
+        if !model.is_mtp() {
             return Self::bare(model, load);
         }
         let blocks = (model.hparams.n_layer..model.hparams.n_layer_all()).map(|index| model.layer(index));
-        let predictors =
-            blocks.map(|block| Predictor::load(&block, norm, load(&block)?.boxed())).collect::<Result<_>>()?;
-        Ok(Self { predictors, ..Self::new(Embedding::load(model)?, Stack(Vec::new())) })
+        let mtp_layers =
+            blocks.map(|block| MtpLayer::load(&block, norm, load(&block)?.boxed())).collect::<Result<_>>()?;
+        Ok(Self { mtp_layers, ..Self::new(Embedding::load(model)?, Stack(Vec::new())) })
     }
 
     /// With a final norm too.
@@ -88,19 +87,23 @@ impl Transformer {
 
     /// With a head that may predict only the first or the last of the tokens. The others get minus infinity.
     pub fn with_partial_head(self, model: &Scope<'_>, last: bool) -> Result<Self> {
-        let (width, vocab) = (model.hparams.n_embd, model.hparams.n_vocab);
-        let Some([_, rows, ..]) = model.shape("output.weight").filter(|shape| shape[1] != vocab) else {
+        let n_embd = model.hparams.n_embd;
+        let n_vocab = model.hparams.n_vocab;
+        let Some([_, rows, ..]) = model.shape("output.weight").filter(|shape| shape[1] != n_vocab) else {
             return self.with_head(model);
         };
-        ensure!(rows < vocab, "the output matrix has {rows} rows for {vocab} tokens");
+        ensure!(rows < n_vocab, "the output matrix has {rows} rows for {n_vocab} tokens");
         let widen = step(move |_, logits| {
-            let others = impossible(logits, vocab - rows);
+            let others = impossible(logits, n_vocab - rows);
             if last { others.concat(logits, 0) } else { logits.concat(others, 0) }
         });
-        Ok(Self { head: Some((Linear::plain(model, "output", [width, rows])?, widen).boxed()), ..self })
+        Ok(Self {
+            head: Some((Linear::plain(model, "output", [n_embd, rows])?.shard_as_output(model), widen).boxed()),
+            ..self
+        })
     }
 
-    /// With the limit on the logits that the file gives, or `default`.
+    /// With the soft cap on the logits that the file gives, or `default`.
     pub fn capped(self, model: &Scope<'_>, default: f32) -> Result<Self> {
         Ok(Self { logit_cap: model.keys.or("final_logit_softcapping", default)?, ..self })
     }
@@ -116,26 +119,30 @@ fn impossible(logits: Tensor<'_>, count: usize) -> Tensor<'_> {
 }
 
 impl Network for Transformer {
-    fn forward<'g>(&self, pass: &GraphBuilder<'g>) -> Output<'g> {
-        let predictor = self.predictors.get(pass.options.drafting.mtp_layer);
-        let x = match predictor {
-            Some(predictor) => predictor.run(pass, &self.embedding),
-            None => self.layers.run(pass, self.open.forward(pass, self.embedding.forward(pass)), pass.hands_over_all()),
+    fn forward<'g>(&self, builder: &GraphBuilder<'g>) -> Output<'g> {
+        let mtp_layer = self.mtp_layers.get(builder.options.drafting.mtp_layer);
+        let x = match mtp_layer {
+            Some(mtp_layer) => mtp_layer.run(builder, &self.embedding),
+            None => self.layers.run(
+                builder,
+                self.open.forward(builder, self.embedding.forward(builder)),
+                builder.hands_over_all(),
+            ),
         };
-        let finish = |x| match predictor.and_then(|it| it.finish.as_ref()) {
-            Some(own) => own.forward(pass, self.close.forward(pass, x)),
-            None => self.norm.forward(pass, self.close.forward(pass, x)),
+        let finish = |x| match mtp_layer.and_then(|it| it.finish.as_ref()) {
+            Some(own) => own.forward(builder, self.close.forward(builder, x)),
+            None => self.norm.forward(builder, self.close.forward(builder, x)),
         };
         let hand_over = |x| {
-            pass.hand_over(x);
-            pass.only_outputs([x])[0]
+            builder.hand_over(x);
+            builder.select_outputs([x])[0]
         };
-        let x = if pass.hands_over_all() { x } else { pass.only_outputs([x])[0] };
+        let x = if builder.hands_over_all() { x } else { builder.select_outputs([x])[0] };
         let hidden =
             if self.hands_over_early { finish(hand_over(x)) } else { hand_over(finish(x)) }.named("result_norm");
-        let own_head = predictor.and_then(|it| it.head.as_ref()).map(|head| head as &dyn Block);
+        let own_head = mtp_layer.and_then(|it| it.head.as_ref()).map(|head| head as &dyn Block);
         let logits = (own_head.or(self.head.as_deref()))
-            .map(|head| (head.forward(pass, hidden) * self.logit_scale).soft_cap(self.logit_cap));
+            .map(|head| (head.forward(builder, hidden) * self.logit_scale).soft_cap(self.logit_cap));
         Output { hidden, logits: logits.map(|logits| logits.named("result_output")) }
     }
 

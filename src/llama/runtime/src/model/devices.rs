@@ -100,7 +100,7 @@ impl Devices {
         }
 
         if params.split_mode == SplitMode::Tensors && accelerators.len() > 1 {
-            let combined = Device::meta(&accelerators, slicing::spreads(definition, n_layer_all, &shares))?;
+            let combined = Device::meta(&accelerators, slicing::shard_specs(definition, &shares))?;
             accelerators = vec![combined];
             shares = vec![1.0];
         }

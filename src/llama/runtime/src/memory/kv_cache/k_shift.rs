@@ -34,7 +34,7 @@ impl KShift {
 impl Layer {
     /// `None` if the keys do not depend on their positions.
     fn active_rope(&self) -> Option<Rope> {
-        self.rope.filter(|rope| rope.dims > 0)
+        self.rope.filter(|rope| rope.n_rot > 0)
     }
 }
 

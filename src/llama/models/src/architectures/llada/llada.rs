@@ -1,0 +1,11 @@
+//! LLaDA, a diffusion language model.
+
+use crate::architectures::prelude::*;
+
+pub fn build(model: &Scope<'_>) -> Assembled {
+    diffusion_decoder(model, Normal, false)
+}
+
+pub fn build_moe(model: &Scope<'_>) -> Assembled {
+    diffusion_decoder(model, Neox, false)
+}

@@ -1,0 +1,7 @@
+//! InternLM 2.
+
+use crate::architectures::prelude::*;
+
+pub fn build(model: &Scope<'_>) -> Assembled {
+    plain_decoder(model, Normal)
+}

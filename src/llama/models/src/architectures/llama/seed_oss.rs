@@ -1,0 +1,7 @@
+//! ByteDance's Seed-OSS.
+
+use crate::architectures::prelude::*;
+
+pub fn build(model: &Scope<'_>) -> Assembled {
+    plain_decoder(model, Neox)
+}
