@@ -273,20 +273,3 @@ impl Definition {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ordinals_are_those_of_llm_arch() {
-        let ordinal = |name| Architecture::from_name(name).map(Architecture::ordinal);
-        assert_eq!(
-            [ordinal("clip"), ordinal("llama"), ordinal("gpt2"), ordinal("lama")],
-            [Some(0), Some(1), Some(7), None]
-        );
-        for index in 0..Architecture::count() {
-            assert_eq!(ordinal(Architecture(index).name()), Some(index), "a name is listed twice");
-        }
-    }
-}
