@@ -1,10 +1,11 @@
-// C++ exceptions from callbacks and from backends.
+// C++ exceptions from callbacks and from backends, and panics in libggml.
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
 #include <utility>
 
 #include "support/devices.h"
+#include "support/processes.h"
 
 static bool armed;
 
@@ -172,6 +173,26 @@ static void ggml_callbacks() {
     CHECK(!gguf_init_from_file("missing.gguf", {true, nullptr}));
 }
 
+// A tensor of no known type makes libggml panic.
+static void panics() {
+    const ggml_context_ptr context(ggml_init({1 << 20, nullptr, true}));
+    ggml_tensor * tensor = ggml_sqr(context.get(), ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, 4));
+    ggml_cgraph * graph = ggml_new_graph(context.get());
+    ggml_build_forward_expand(graph, tensor);
+    const ggml_backend_ptr cpu(ggml_backend_cpu_init());
+    const ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors(context.get(), cpu.get()));
+
+    tensor->type = GGML_TYPE_COUNT;
+    CHECK(ggml_backend_graph_compute(cpu.get(), graph) == GGML_STATUS_FAILED);
+    in_child([&] {
+        ggml_set_abort_callback([](const char * message) { _exit(!strstr(message, "ggml_nbytes panicked")); });
+        ggml_nbytes(tensor);
+        _exit(1);
+    });
+    tensor->type = GGML_TYPE_F32;
+    CHECK(ggml_backend_graph_compute(cpu.get(), graph) == GGML_STATUS_SUCCESS);
+}
+
 // Makes one call to one function of a device throw. Each object of a backend is, or starts with, a table of functions
 // whose arguments are integers and pointers, so one stand-in can pass on the call to any.
 namespace faults {
@@ -264,6 +285,6 @@ static void a_backend() {
 int main(int argc, char ** argv) {
     return run_tests({
         {"loading", loading}, {"logging", logging}, {"decoding", decoding}, {"sampling", sampling}, {"training", training},
-        {"a backend", a_backend}, {"ggml's callbacks", ggml_callbacks},
+        {"a backend", a_backend}, {"ggml's callbacks", ggml_callbacks}, {"panics", panics},
     }, argc, argv);
 }

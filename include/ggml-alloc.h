@@ -29,10 +29,10 @@ struct ggml_tallocr {
 // Places the tensors of a graph in buffers, reusing memory whose contents are no longer needed.
 typedef struct ggml_gallocr *ggml_gallocr_t;
 
-// A kind of memory, from which buffers are allocated.
+// A buffer type: a kind of memory, from which buffers are allocated.
 typedef struct ggml_backend_buffer_type *ggml_backend_buffer_type_t;
 
-// A queue of work on a device.
+// A backend: a queue of work on a device.
 typedef struct ggml_backend *ggml_backend_t;
 
 //
@@ -45,13 +45,13 @@ struct ggml_tallocr ggml_tallocr_new(ggml_backend_buffer_t buffer);
 // Gives a tensor the buffer's next bytes. It aborts if there are too few.
 enum ggml_status ggml_tallocr_alloc(struct ggml_tallocr *talloc, struct ggml_tensor *tensor);
 
-// A graph allocator for one type of memory.
+// A graph allocator for one buffer type.
 ggml_gallocr_t ggml_gallocr_new(ggml_backend_buffer_type_t buft);
 
-// A graph allocator for several types of memory.
+// A graph allocator for several buffer types.
 ggml_gallocr_t ggml_gallocr_new_n(ggml_backend_buffer_type_t *bufts, int n_bufs);
 
-// Frees an allocator and its buffers.
+// Frees an allocator and its buffers. The tensors that it placed must not be used again.
 void ggml_gallocr_free(ggml_gallocr_t galloc);
 
 // Allocates buffers for the largest graph, so that later graphs need no more. The graph is not changed. False if there
@@ -87,7 +87,7 @@ ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_conte
 // The bytes that `ggml_backend_alloc_ctx_tensors_from_buft` would allocate.
 size_t ggml_backend_alloc_ctx_tensors_from_buft_size(struct ggml_context *ctx, ggml_backend_buffer_type_t buft);
 
-// `ggml_backend_alloc_ctx_tensors_from_buft` in the memory that a back end computes in.
+// `ggml_backend_alloc_ctx_tensors_from_buft` in the memory that a backend computes in.
 ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors(struct ggml_context *ctx, ggml_backend_t backend);
 
 #ifdef __cplusplus

@@ -87,7 +87,7 @@ struct ggml_backend_dev_props {
     struct ggml_backend_dev_caps caps;
 };
 
-// A family of devices, such as all CUDA devices.
+// A backend's registration, which lists its devices, such as all CUDA devices.
 typedef struct ggml_backend_reg *ggml_backend_reg_t;
 
 // The slices of a tensor on a meta device. A fused tensor has several segments, each divided on its own.
@@ -104,13 +104,13 @@ struct ggml_backend_meta_split_state {
 typedef struct ggml_backend_meta_split_state (*ggml_backend_meta_get_split_state_t)(const struct ggml_tensor *tensor,
                                                                                     void *userdata);
 
-// A back end's own preparation of a graph.
+// A backend's own preparation of a graph.
 typedef void *ggml_backend_graph_plan_t;
 
-// A point in a back end's queue that others can wait for.
+// An event: a point in a backend's queue that others can wait for.
 typedef struct ggml_backend_event *ggml_backend_event_t;
 
-// A graph copied to another back end, with all that must be freed with it.
+// A graph copied to another backend, with all that must be freed with it.
 struct ggml_backend_graph_copy {
     // NULL if the copy failed.
     ggml_backend_buffer_t buffer;
@@ -119,13 +119,13 @@ struct ggml_backend_graph_copy {
     struct ggml_cgraph *graph;
 };
 
-// Sees a node as each of two back ends computed it. False ends the comparison.
+// Sees a node as each of two backends computed it. False ends the comparison.
 typedef bool (*ggml_backend_eval_callback)(int node_index,
                                            struct ggml_tensor *t1,
                                            struct ggml_tensor *t2,
                                            void *user_data);
 
-// Spreads a graph over several back ends, allocates it and copies tensors between them.
+// Spreads a graph over several backends, allocates it and copies tensors between them.
 typedef struct ggml_backend_sched *ggml_backend_sched_t;
 
 // Called with `ask` before a node is computed: true means that it wants to see the result.
@@ -140,26 +140,26 @@ typedef bool (*ggml_backend_sched_copy_callback)(ggml_backend_t backend,
                                                  struct ggml_cgraph *graph,
                                                  void *user_data);
 
-// Told when `graph` does not fit the reserved layout, which costs a wait for every back end.
+// Told when `graph` does not fit the reserved layout, which costs a wait for every backend.
 typedef void (*ggml_backend_sched_realloc_callback)(ggml_backend_sched_t sched,
                                                     struct ggml_cgraph *graph,
                                                     bool backend_ids_changed,
                                                     bool graph_size_changed,
                                                     void *user_data);
 
-// A fact about how a back end was built or what it found. A list of them ends with a NULL name.
+// A fact about how a backend was built or what it found. A list of them ends with a NULL name.
 struct ggml_backend_feature {
     const char *name;
     const char *value;
 };
 
-// The procedure `ggml_backend_comm_init`: joins back ends of this process in a group that can add up tensors.
+// The procedure `ggml_backend_comm_init`: joins backends of this process in a group that can add up tensors.
 typedef void *(*ggml_backend_comm_init_t)(ggml_backend_t *backends, size_t n_backends);
 
 // Sends `size` bytes to every process of a group, and receives those of all, in order of rank.
 typedef bool (*ggml_backend_comm_bootstrap_callback)(void *user_data, const void *send_buf, void *recv_buf, size_t size);
 
-// The procedure `ggml_backend_comm_init_rank`: joins a group with one back end a process, and waits for the others.
+// The procedure `ggml_backend_comm_init_rank`: joins a group with one backend a process, and waits for the others.
 typedef void *(*ggml_backend_comm_init_rank_t)(ggml_backend_t backend,
                                                int rank,
                                                int world_size,
@@ -190,10 +190,10 @@ typedef void (*ggml_backend_set_abort_callback_t)(ggml_backend_t backend,
 typedef struct ggml_backend_feature *(*ggml_backend_get_features_t)(ggml_backend_reg_t reg);
 
 //
-// Kinds of memory, and buffers.
+// Buffer types and buffers.
 //
 
-// The name of a kind of memory, such as `CPU`.
+// The name of a buffer type, such as `CPU`.
 const char *ggml_backend_buft_name(ggml_backend_buffer_type_t buft);
 
 // A new buffer with undefined contents, or NULL if there is not enough memory.
@@ -210,7 +210,7 @@ size_t ggml_backend_buft_get_alignment(ggml_backend_buffer_type_t buft);
 // The size of the largest buffer.
 size_t ggml_backend_buft_get_max_size(ggml_backend_buffer_type_t buft);
 
-// The room that a tensor takes: at least `ggml_nbytes`.
+// The bytes that a tensor takes in a buffer: at least `ggml_nbytes`.
 size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type_t buft, const struct ggml_tensor *tensor);
 
 // The bytes that `ggml_backend_buft_alloc_buffer_n` would allocate.
@@ -222,7 +222,7 @@ bool ggml_backend_buft_is_host(ggml_backend_buffer_type_t buft);
 // The device that the memory belongs to. NULL for plain host memory.
 ggml_backend_dev_t ggml_backend_buft_get_device(ggml_backend_buffer_type_t buft);
 
-// Plain host memory.
+// The buffer type of plain host memory.
 ggml_backend_buffer_type_t ggml_backend_cpu_buffer_type(void);
 
 // A buffer over the caller's memory, which must be aligned to 32 bytes and outlive it.
@@ -264,7 +264,7 @@ void ggml_backend_buffer_set_usage(ggml_backend_buffer_t buffer, enum ggml_backe
 // What the buffer holds.
 enum ggml_backend_buffer_usage ggml_backend_buffer_get_usage(ggml_backend_buffer_t buffer);
 
-// The buffer's kind of memory.
+// The buffer's type.
 ggml_backend_buffer_type_t ggml_backend_buffer_get_type(ggml_backend_buffer_t buffer);
 
 // Makes the buffer forget its tensors, before others take their places.
@@ -277,7 +277,7 @@ enum ggml_status ggml_backend_tensor_alloc(ggml_backend_buffer_t buffer, struct 
 enum ggml_status ggml_backend_view_init(struct ggml_tensor *tensor);
 
 //
-// Devices and their families.
+// Devices, and the registrations that list them.
 //
 
 // A short name that no other device has, such as `CUDA0`.
@@ -295,16 +295,16 @@ enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t device);
 // Everything about the device.
 void ggml_backend_dev_get_props(ggml_backend_dev_t device, struct ggml_backend_dev_props *props);
 
-// The device's family.
+// The device's registration.
 ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device);
 
-// A new back end on the device, or NULL. `params` is NULL or the device's own settings.
+// A new backend on the device, or NULL. `params` is NULL or the device's own settings.
 ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t device, const char *params);
 
-// The memory that the device computes in.
+// The buffer type that the device computes in.
 ggml_backend_buffer_type_t ggml_backend_dev_buffer_type(ggml_backend_dev_t device);
 
-// Host memory that the device copies from faster, or NULL.
+// The type of pinned host memory, which the device copies from faster, or NULL.
 ggml_backend_buffer_type_t ggml_backend_dev_host_buffer_type(ggml_backend_dev_t device);
 
 // A buffer of the device over the caller's memory, which must outlive it. NULL if the device cannot do that.
@@ -316,22 +316,22 @@ ggml_backend_buffer_t ggml_backend_dev_buffer_from_host_ptr(ggml_backend_dev_t d
 // Whether the device can compute this node.
 bool ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *op);
 
-// Whether the device can compute on tensors in this memory.
+// Whether the device can compute on tensors in this buffer type.
 bool ggml_backend_dev_supports_buft(ggml_backend_dev_t device, ggml_backend_buffer_type_t buft);
 
 // Whether the node is so much work that copying its weights to the device pays.
 bool ggml_backend_dev_offload_op(ggml_backend_dev_t device, const struct ggml_tensor *op);
 
-// The family's name, such as `CUDA`.
+// The registration's name, such as `CUDA`.
 const char *ggml_backend_reg_name(ggml_backend_reg_t reg);
 
-// How many devices the family has.
+// How many devices the registration has.
 size_t ggml_backend_reg_dev_count(ggml_backend_reg_t reg);
 
 // One of them, or NULL.
 ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t reg, size_t index);
 
-// A function of the family beyond the common interface, or NULL.
+// A function of the registration beyond the common interface, or NULL.
 void *ggml_backend_reg_get_proc_address(ggml_backend_reg_t reg, const char *name);
 
 //
@@ -349,22 +349,22 @@ ggml_backend_dev_t ggml_backend_meta_device(ggml_backend_dev_t *devs,
                                             void *get_split_state_ud);
 
 //
-// Back ends and events.
+// Backends and events.
 //
 
-// What tells this kind of back end from others.
+// The GUID of this kind of backend.
 ggml_guid_t ggml_backend_guid(ggml_backend_t backend);
 
-// The back end's name, such as `CPU`.
+// The backend's name, such as `CPU`.
 const char *ggml_backend_name(ggml_backend_t backend);
 
-// Frees a back end. Buffers do not depend on it.
+// Frees a backend. Buffers do not depend on it.
 void ggml_backend_free(ggml_backend_t backend);
 
 // The device that it works on.
 ggml_backend_dev_t ggml_backend_get_device(ggml_backend_t backend);
 
-// The memory that it computes in.
+// The buffer type that it computes in.
 ggml_backend_buffer_type_t ggml_backend_get_default_buffer_type(ggml_backend_t backend);
 
 // A new buffer in that memory, or NULL.
@@ -394,7 +394,7 @@ enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend, struct ggml_
 // Queues an allocated graph.
 enum ggml_status ggml_backend_graph_compute_async(ggml_backend_t backend, struct ggml_cgraph *cgraph);
 
-// Prepares a graph to be computed many times. Not every back end can.
+// Prepares a graph to be computed many times. Not every backend can.
 ggml_backend_graph_plan_t ggml_backend_graph_plan_create(ggml_backend_t backend, struct ggml_cgraph *cgraph);
 
 // Frees a plan.
@@ -409,16 +409,16 @@ ggml_backend_event_t ggml_backend_event_new(ggml_backend_dev_t device);
 // Frees an event.
 void ggml_backend_event_free(ggml_backend_event_t event);
 
-// Makes the event stand for the work that the back end has queued so far.
+// Makes the event stand for the work that the backend has queued so far.
 void ggml_backend_event_record(ggml_backend_event_t event, ggml_backend_t backend);
 
 // Waits until the event has passed.
 void ggml_backend_event_synchronize(ggml_backend_event_t event);
 
-// Holds back the back end's later work until the event has passed.
+// Holds back the backend's later work until the event has passed.
 void ggml_backend_event_wait(ggml_backend_t backend, ggml_backend_event_t event);
 
-// Copies an allocated graph, with its data, to a back end.
+// Copies an allocated graph, with its data, to a backend.
 struct ggml_backend_graph_copy ggml_backend_graph_copy(ggml_backend_t backend, struct ggml_cgraph *graph);
 
 // Frees such a copy.
@@ -438,19 +438,19 @@ bool ggml_backend_compare_graph_backend(ggml_backend_t backend1,
 // The process's backends and devices.
 //
 
-// Adds a family and its devices.
+// Adds a registration and its devices.
 void ggml_backend_register(ggml_backend_reg_t reg);
 
 // Adds one device.
 void ggml_backend_device_register(ggml_backend_dev_t device);
 
-// How many families there are.
+// How many registrations there are.
 size_t ggml_backend_reg_count(void);
 
 // One of them, or NULL.
 ggml_backend_reg_t ggml_backend_reg_get(size_t index);
 
-// The family of this name, in either case, or NULL.
+// The registration of this name, in either case, or NULL.
 ggml_backend_reg_t ggml_backend_reg_by_name(const char *name);
 
 // How many devices there are.
@@ -465,34 +465,34 @@ ggml_backend_dev_t ggml_backend_dev_by_name(const char *name);
 // The first device of this kind, or NULL.
 ggml_backend_dev_t ggml_backend_dev_by_type(enum ggml_backend_dev_type type);
 
-// A new back end on the device of this name, or NULL.
+// A new backend on the device of this name, or NULL.
 ggml_backend_t ggml_backend_init_by_name(const char *name, const char *params);
 
-// A new back end on the first device of this kind, or NULL.
+// A new backend on the first device of this kind, or NULL.
 ggml_backend_t ggml_backend_init_by_type(enum ggml_backend_dev_type type, const char *params);
 
-// A new back end on a discrete GPU, else an integrated one, else the CPU.
+// A new backend on a discrete GPU, else an integrated one, else the CPU.
 ggml_backend_t ggml_backend_init_best(void);
 
 // Loads and registers a plug-in. On failure it logs why, and returns NULL.
 ggml_backend_reg_t ggml_backend_load(const char *path);
 
-// Forgets a family and its devices. A plug-in's code stays loaded.
+// Forgets a registration and its devices. A plug-in's code stays loaded.
 void ggml_backend_unload(ggml_backend_reg_t reg);
 
-// `ggml_backend_load_all_from_path` for the folder of the program, and for that of the libggml which this one replaces.
-// The current directory is not searched.
+// `ggml_backend_load_all_from_path` for the folder of the program, and for that of the libggml which this one
+// replaces. The current directory is not searched.
 void ggml_backend_load_all(void);
 
-// Loads from a folder one `libggml-NAME.so` for each family that the program does not have yet, and then the file that
-// `GGML_BACKEND_PATH` names. A program that has no GPU backend gets Guanaco's without any call.
+// Loads from a folder one `libggml-NAME.so` for each backend that the program does not have yet, and then the file
+// that `GGML_BACKEND_PATH` names. A program that has no GPU backend gets Guanaco's without any call.
 void ggml_backend_load_all_from_path(const char *dir_path);
 
 //
 // The scheduler.
 //
 
-// A scheduler for back ends in order of preference, a CPU last. `bufts` is NULL, or the memory for each to compute in.
+// A scheduler for backends in order of preference, a CPU last. `bufts` is NULL, or a buffer type for each.
 // With `parallel`, a computation can start before the last has ended. With `op_offload`, a device may take large nodes
 // whose weights are in host memory. `graph_size` is no limit.
 ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *backends,
@@ -502,43 +502,43 @@ ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *backends,
                                             bool parallel,
                                             bool op_offload);
 
-// Frees a scheduler and its buffers, but not its back ends.
+// Frees a scheduler and its buffers, but not its backends. The graphs that it allocated must not be used again.
 void ggml_backend_sched_free(ggml_backend_sched_t sched);
 
 // Allocates buffers for the largest graph, so that later graphs need no more, and resets the scheduler. False on
 // failure.
 bool ggml_backend_sched_reserve(ggml_backend_sched_t sched, struct ggml_cgraph *measure_graph);
 
-// Stores in `sizes` the bytes that `ggml_backend_sched_reserve` would allocate for each back end.
+// Stores in `sizes` the bytes that `ggml_backend_sched_reserve` would allocate for each backend.
 void ggml_backend_sched_reserve_size(ggml_backend_sched_t sched, struct ggml_cgraph *measure_graph, size_t *sizes);
 
-// How many back ends it has.
+// How many backends it has.
 int ggml_backend_sched_get_n_backends(ggml_backend_sched_t sched);
 
 // One of them, or NULL.
 ggml_backend_t ggml_backend_sched_get_backend(ggml_backend_sched_t sched, int i);
 
-// How many runs of nodes on one back end the last graph has.
+// How many splits the last graph has: runs of nodes on one backend.
 int ggml_backend_sched_get_n_splits(ggml_backend_sched_t sched);
 
 // How many computations can be under way at once.
 int ggml_backend_sched_get_n_copies(ggml_backend_sched_t sched);
 
-// The memory that a back end computes in.
+// The buffer type that a backend computes in.
 ggml_backend_buffer_type_t ggml_backend_sched_get_buffer_type(ggml_backend_sched_t sched, ggml_backend_t backend);
 
 // The bytes allocated in that memory.
 size_t ggml_backend_sched_get_buffer_size(ggml_backend_sched_t sched, ggml_backend_t backend);
 
-// Chooses the back end for a tensor of the next graph, until the scheduler is reset.
+// Chooses the backend for a tensor of the next graph, until the scheduler is reset.
 void ggml_backend_sched_set_tensor_backend(ggml_backend_sched_t sched,
                                            struct ggml_tensor *node,
                                            ggml_backend_t backend);
 
-// The back end that a tensor has been given, or NULL.
+// The backend that a tensor has been given, or NULL.
 ggml_backend_t ggml_backend_sched_get_tensor_backend(ggml_backend_sched_t sched, struct ggml_tensor *node);
 
-// Gives each tensor a back end and splits the graph, without allocating. Nodes that need the copy of a source get it
+// Gives each tensor a backend and splits the graph, without allocating. Nodes that need the copy of a source get it
 // as their source.
 void ggml_backend_sched_split_graph(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
@@ -551,10 +551,11 @@ enum ggml_status ggml_backend_sched_graph_compute(ggml_backend_sched_t sched, st
 // `ggml_backend_sched_graph_compute` without the wait.
 enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sched, struct ggml_cgraph *graph);
 
-// Waits for every back end.
+// Waits for every backend.
 void ggml_backend_sched_synchronize(ggml_backend_sched_t sched);
 
-// Forgets the graph and the choices of back ends, to make way for another graph.
+// Forgets the graph and the choices of backends, to make way for another graph. The old one must not be used
+// once that is allocated.
 void ggml_backend_sched_reset(ggml_backend_sched_t sched);
 
 // Lets `callback` watch nodes being computed. NULL ends that.
@@ -603,14 +604,14 @@ void ggml_backend_tensor_get_2d(const struct ggml_tensor *tensor,
                                 size_t stride_tensor,
                                 size_t stride_data);
 
-// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the back end has been waited for.
+// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the backend has been waited for.
 void ggml_backend_tensor_set_async(ggml_backend_t backend,
                                    struct ggml_tensor *tensor,
                                    const void *data,
                                    size_t offset,
                                    size_t size);
 
-// Queues `ggml_backend_tensor_get`. `data` is complete once the back end has been waited for.
+// Queues `ggml_backend_tensor_get`. `data` is complete once the backend has been waited for.
 void ggml_backend_tensor_get_async(ggml_backend_t backend,
                                    const struct ggml_tensor *tensor,
                                    void *data,
@@ -662,7 +663,7 @@ void ggml_backend_tensor_copy_n(const struct ggml_tensor *const *srcs,
                                 struct ggml_tensor *const *dsts,
                                 size_t n_tensors);
 
-// Copies after the work queued on both back ends, and before whatever `backend_dst` is given next.
+// Copies after the work queued on both backends, and before whatever `backend_dst` is given next.
 void ggml_backend_tensor_copy_async(ggml_backend_t backend_src,
                                     ggml_backend_t backend_dst,
                                     const struct ggml_tensor *src,

@@ -229,10 +229,10 @@ struct ggml_opt_params ggml_opt_default_params(ggml_backend_sched_t backend_sche
 // inputs and outputs.
 ggml_opt_context_t ggml_opt_init(struct ggml_opt_params params);
 
-// Frees a training context.
+// Frees a training context and its tensors.
 void ggml_opt_free(ggml_opt_context_t opt_ctx);
 
-// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
+// Forgets the accumulated gradients and, if `optimizer`, the optimizer's moments.
 void ggml_opt_reset(ggml_opt_context_t opt_ctx, bool optimizer);
 
 // Whether the model was given once, and not for each batch.

@@ -26,16 +26,16 @@ extern "C" {
 // Clients and servers. An endpoint is `HOST:PORT`.
 //
 
-// The family that all servers' devices belong to.
+// The registration that all servers' devices belong to.
 ggml_backend_reg_t ggml_backend_rpc_reg(void);
 
 // The devices of a server, for `ggml_backend_register`. If it cannot be reached, this logs why and returns NULL.
 ggml_backend_reg_t ggml_backend_rpc_add_server(const char *endpoint);
 
-// A new back end on one of a server's devices, or NULL.
+// A new backend on one of a server's devices, or NULL.
 ggml_backend_t ggml_backend_rpc_init(const char *endpoint, uint32_t device);
 
-// Whether a back end works on a server's device.
+// Whether a backend works on a server's device.
 bool ggml_backend_is_rpc(ggml_backend_t backend);
 
 // The memory of one of a server's devices, or NULL.

@@ -88,13 +88,13 @@ struct ggml_threadpool;
 // Old files store `GGML_QNT_VERSION` times this, plus the `ggml_ftype`.
 #define GGML_QNT_VERSION_FACTOR 1000
 
-// RoPE turns neighbouring elements as a pair.
+// RoPE rotates neighbouring elements as a pair.
 #define GGML_ROPE_TYPE_NORMAL 0
 
 // RoPE pairs each element with the one half the rotated width further on.
 #define GGML_ROPE_TYPE_NEOX 2
 
-// RoPE with up to four positions a token, each turning its own section of the pairs.
+// RoPE with up to four positions a token, each rotating its own section of the pairs.
 #define GGML_ROPE_TYPE_MROPE 8
 
 // Like `MROPE` for images: the frequencies start again in each section.
@@ -289,9 +289,9 @@ enum ggml_op {
     GGML_OP_COUNT,
 };
 
-// The lowest precision that a back end may use for a sum or an operand. Lower values ask for more.
+// The lowest precision that a backend may use for a sum or an operand. Lower values ask for more.
 enum ggml_prec {
-    // The back end chooses.
+    // The backend chooses.
     GGML_PREC_UNDEFINED = 0,
     GGML_PREC_F32 = 10,
     GGML_PREC_BF16 = 15,
@@ -354,7 +354,7 @@ enum ggml_scale_mode {
     GGML_SCALE_MODE_COUNT,
 };
 
-// Something known about a matrix product that a back end may exploit.
+// Something known about a `mul_mat` that a backend may exploit.
 enum ggml_op_hint {
     GGML_HINT_NONE = 0,
     // The first operand is a normalised Hadamard matrix.
@@ -462,11 +462,11 @@ enum ggml_tensor_flag {
     GGML_TENSOR_FLAG_PARAM = 4,
     // A term of the loss that training lowers.
     GGML_TENSOR_FLAG_LOSS = 8,
-    // Needed for a result. Back ends skip nodes without it.
+    // Needed for a result. Backends skip nodes without it.
     GGML_TENSOR_FLAG_COMPUTE = 16,
 };
 
-// An array of up to four dimensions, and the recipe that computes it.
+// An array of up to four dimensions, and the operator that computes it.
 struct ggml_tensor {
     enum ggml_type type;
     // The buffer that `data` lies in, if it lies in one.
@@ -500,7 +500,7 @@ struct ggml_init_params {
     size_t mem_size;
     // That memory, aligned to `GGML_MEM_ALIGN`, or NULL to have it allocated.
     void *mem_buffer;
-    // Hold only the descriptions of tensors, and leave their data to a back end's buffers.
+    // Hold only the descriptions of tensors, and leave their data to a backend's buffers.
     bool no_alloc;
 };
 
@@ -533,7 +533,7 @@ typedef void (*ggml_abort_callback_t)(const char *error_message);
 // Receives log text, which ends with a newline when the line is complete.
 typedef void (*ggml_log_callback)(enum ggml_log_level level, const char *text, void *user_data);
 
-// Sixteen bytes that tell one kind of back end from another.
+// Sixteen bytes that tell one kind of backend from another.
 typedef uint8_t ggml_guid[16];
 
 typedef ggml_guid *ggml_guid_t;
@@ -552,10 +552,10 @@ struct ggml_threadpool_params {
     bool paused;
 };
 
-// Decodes `k` elements, which must be whole blocks.
+// Dequantizes `k` elements, which must be whole blocks.
 typedef void (*ggml_to_float_t)(const void *x, float *y, int64_t k);
 
-// Encodes `k` elements, which must be whole blocks.
+// Quantizes `k` elements, which must be whole blocks.
 typedef void (*ggml_from_float_t)(const float *x, void *y, int64_t k);
 
 // The facts of a `ggml_type`.
@@ -582,7 +582,7 @@ struct ggml_bf16_t {
     uint16_t bits;
 };
 
-// A pool of compute threads.
+// A thread pool.
 typedef struct ggml_threadpool *ggml_threadpool_t;
 
 // Polled during a computation, which stops when it returns true.
@@ -607,7 +607,7 @@ GGML_NORETURN GGML_ATTRIBUTE_FORMAT(3, 4) void ggml_abort(const char *file, int 
 GGML_ATTRIBUTE_FORMAT(2, 3) struct ggml_tensor *ggml_format_name(struct ggml_tensor *tensor, const char *format, ...);
 
 //
-// Softmax, rotary position embedding and attention.
+// Softmax, RoPE and attention.
 //
 
 // The softmax of each row.
@@ -631,11 +631,11 @@ struct ggml_tensor *ggml_soft_max_ext_inplace(struct ggml_context *ctx,
                                               float scale,
                                               float max_bias);
 
-// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
+// Gives the softmax `a` attention sinks: one more logit for each head, which is left out of the result.
 void ggml_soft_max_add_sinks(struct ggml_tensor *a, struct ggml_tensor *sinks);
 
-// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
-// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
+// RoPE: rotates the first `n_dims` elements of each row of `a`, of shape `[head_dim, n_head, n_tokens]`, by its
+// token's position in `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
 struct ggml_tensor *ggml_rope(struct ggml_context *ctx,
                               struct ggml_tensor *a,
                               struct ggml_tensor *b,
@@ -681,7 +681,7 @@ struct ggml_tensor *ggml_rope_ext_inplace(struct ggml_context *ctx,
                                           float beta_slow);
 
 // `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
-// four `sections` say how many pairs each turns.
+// four `sections` say how many pairs each rotates.
 struct ggml_tensor *ggml_rope_multi(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
@@ -744,15 +744,15 @@ struct ggml_tensor *ggml_rope_multi_back(struct ggml_context *ctx,
                                          float beta_fast,
                                          float beta_slow);
 
-// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
+// Makes the RoPE node `a` start after the first `n_offs` elements of each row, and returns it.
 struct ggml_tensor *ggml_rope_set_offset(struct ggml_tensor *a, int n_offs);
 
-// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
+// Says whether the RoPE node `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
 struct ggml_tensor *ggml_rope_set_truncate(struct ggml_tensor *a, bool truncate);
 
-// Attention in one node. `q` is `[len, queries, heads, sequences]`, `k` and `v` are `[len, cells, shared heads,
-// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
-// sequences]`.
+// Flash attention. `q` is `[head_dim, n_tokens, n_head, n_seq]`, `k` and `v` are `[head_dim, n_kv, n_head_kv, n_seq]`,
+// and `mask` is NULL or `F16` of `[n_kv, n_tokens, ..]`. With GQA, `n_head` is a multiple of `n_head_kv`. The result
+// is `[head_dim of v, n_head, n_tokens, n_seq]`.
 struct ggml_tensor *ggml_flash_attn_ext(struct ggml_context *ctx,
                                         struct ggml_tensor *q,
                                         struct ggml_tensor *k,
@@ -762,7 +762,7 @@ struct ggml_tensor *ggml_flash_attn_ext(struct ggml_context *ctx,
                                         float max_bias,
                                         float logit_softcap);
 
-// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
+// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[n_kv, n_seq]`, names the row
 // that each column of the mask stands for. A negative row is padding, and must be masked.
 struct ggml_tensor *ggml_flash_attn_ext_rows(struct ggml_context *ctx,
                                              struct ggml_tensor *q,
@@ -780,10 +780,10 @@ enum ggml_prec ggml_flash_attn_ext_get_prec(const struct ggml_tensor *a);
 // Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
 void ggml_flash_attn_ext_set_n_kv_max(struct ggml_tensor *a, int32_t n_kv_max);
 
-// Gives the attention `a` one more score for each head, which has no value.
+// Gives the attention `a` attention sinks: one more logit for each head, which has no value.
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *a, struct ggml_tensor *sinks);
 
-// Always aborts: ggml defines no gradient for fused attention.
+// Always aborts: ggml defines no gradient for flash attention.
 struct ggml_tensor *ggml_flash_attn_back(struct ggml_context *ctx,
                                          struct ggml_tensor *q,
                                          struct ggml_tensor *k,
@@ -791,8 +791,9 @@ struct ggml_tensor *ggml_flash_attn_back(struct ggml_context *ctx,
                                          struct ggml_tensor *d,
                                          bool masked);
 
-// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
-// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
+// The lightning indexer, which scores keys for sparse attention. `q` is `[head_dim, n_head, n_tokens, n]`, `k`
+// `[head_dim, 1, n_kv, n]`, `weights` `[n_head, n_tokens, 1, n]`, and `mask` `F16` of `[n_kv, n_tokens, 1, ..]`, which
+// is also the shape of the result.
 struct ggml_tensor *ggml_lightning_indexer(struct ggml_context *ctx,
                                            struct ggml_tensor *q,
                                            struct ggml_tensor *k,
@@ -928,7 +929,7 @@ struct ggml_tensor *ggml_im2col_3d(struct ggml_context *ctx,
 // Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
 struct ggml_tensor *ggml_col2im_1d(struct ggml_context *ctx, struct ggml_tensor *a, int s0, int oc, int p0);
 
-// The kernel `[width, channels, filters]` on `[length, channels, batch]`, as a matrix product.
+// The kernel `[width, channels, filters]` on `[length, channels, batch]`, by `im2col` and `mul_mat`.
 struct ggml_tensor *ggml_conv_1d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -966,7 +967,7 @@ struct ggml_tensor *ggml_conv_transpose_1d(struct ggml_context *ctx,
                                            int p0,
                                            int d0);
 
-// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
+// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, by `im2col` and `mul_mat`.
 struct ggml_tensor *ggml_conv_2d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -994,7 +995,7 @@ struct ggml_tensor *ggml_conv_2d_direct(struct ggml_context *ctx,
                                         int d0,
                                         int d1);
 
-// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
+// Each channel with its own filter of `[width, height, 1, channels]`, by `im2col` and `mul_mat`.
 struct ggml_tensor *ggml_conv_2d_dw(struct ggml_context *ctx,
                                     struct ggml_tensor *a,
                                     struct ggml_tensor *b,
@@ -1022,8 +1023,8 @@ struct ggml_tensor *ggml_conv_transpose_2d_p0(struct ggml_context *ctx,
                                               struct ggml_tensor *b,
                                               int stride);
 
-// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
-// product.
+// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, by `im2col`
+// and `mul_mat`.
 struct ggml_tensor *ggml_conv_3d(struct ggml_context *ctx,
                                  struct ggml_tensor *a,
                                  struct ggml_tensor *b,
@@ -1187,7 +1188,7 @@ struct ggml_tensor *ggml_scale_bias(struct ggml_context *ctx, struct ggml_tensor
 // `ggml_scale_bias` in the memory of `a`.
 struct ggml_tensor *ggml_scale_bias_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float s, float b);
 
-// Each element, held between `min` and `max`.
+// Each element, clamped between `min` and `max`.
 struct ggml_tensor *ggml_clamp(struct ggml_context *ctx, struct ggml_tensor *a, float min, float max);
 
 // `ggml_clamp` in the memory of `a`.
@@ -1319,7 +1320,7 @@ struct ggml_tensor *ggml_silu_inplace(struct ggml_context *ctx, struct ggml_tens
 // `a * hardsigmoid(a)`.
 struct ggml_tensor *ggml_hardswish(struct ggml_context *ctx, struct ggml_tensor *a);
 
-// `(a + 3) / 6`, held between 0 and 1.
+// `(a + 3) / 6`, clamped between 0 and 1.
 struct ggml_tensor *ggml_hardsigmoid(struct ggml_context *ctx, struct ggml_tensor *a);
 
 // The exponential.
@@ -1469,8 +1470,8 @@ struct ggml_tensor *ggml_build_forward_select(struct ggml_cgraph *cgraph,
                                               int n_tensors,
                                               int idx);
 
-// Appends the nodes that compute the gradient of the losses by each parameter. `grad_accs` is NULL, or has for each
-// node NULL or a tensor in which its gradient adds up over computations.
+// Appends the nodes that compute the gradient of the losses with respect to each parameter. `grad_accs` is NULL, or
+// has for each node NULL or a tensor in which its gradient adds up over computations.
 void ggml_build_backward_expand(struct ggml_context *ctx, struct ggml_cgraph *cgraph, struct ggml_tensor **grad_accs);
 
 // A new graph of the same tensors.
@@ -1503,7 +1504,7 @@ void ggml_graph_add_node(struct ggml_cgraph *cgraph, struct ggml_tensor *tensor)
 // The leaf or node of this name, or NULL.
 struct ggml_tensor *ggml_graph_get_tensor(const struct ggml_cgraph *cgraph, const char *name);
 
-// The gradient of the losses by `node`, or NULL.
+// The gradient of the losses with respect to `node`, or NULL.
 struct ggml_tensor *ggml_graph_get_grad(const struct ggml_cgraph *cgraph, const struct ggml_tensor *node);
 
 // The tensor in which that gradient adds up, or NULL.
@@ -1810,22 +1811,23 @@ struct ggml_tensor *ggml_roll(struct ggml_context *ctx,
                               int shift2,
                               int shift3);
 
-// A view of `a` that keeps its back end busy for `us` microseconds, to test what happens meanwhile.
+// A view of `a` that keeps its backend busy for `us` microseconds, to test what happens meanwhile.
 struct ggml_tensor *ggml_sleep(struct ggml_context *ctx, struct ggml_tensor *a, int32_t us);
 
 //
-// Matrix products and triangular matrices.
+// `mul_mat`, its relatives, and triangular matrices.
 //
 
-// The dot product of each row of `a` with each row of `b`: `[k, n]` and `[k, m]` give `[n, m]`. In dimensions 2 and 3,
-// each matrix of `a` may serve several neighbours in `b`.
+// The dot product of each row of the weights `a` with each row of the activations `b`: `[k, n]` and `[k, m]` give
+// `[n, m]`. In dimensions 2 and 3, `a` is broadcast: each of its matrices serves consecutive matrices of `b`.
 struct ggml_tensor *ggml_mul_mat(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-// Tells back ends something about the product `a`.
+// Tells backends something about the `mul_mat` node `a`.
 void ggml_mul_mat_set_hint(struct ggml_tensor *a, enum ggml_op_hint hint);
 
-// For each token, multiplies its rows of `b` with the matrices that its `ids` choose: `[k, n, experts]`, `[k, 1 or
-// used, tokens]` and `[used, tokens]` give `[n, used, tokens]`. An id of -1 gives a row of zeros.
+// For each token, multiplies its rows of `b` with the matrices that its `ids` choose: `[k, n, n_expert]`,
+// `[k, 1 or n_expert_used, n_tokens]` and `[n_expert_used, n_tokens]` give `[n, n_expert_used, n_tokens]`. An id of -1
+// gives a row of zeros.
 struct ggml_tensor *ggml_mul_mat_id(struct ggml_context *ctx,
                                     struct ggml_tensor *experts,
                                     struct ggml_tensor *b,
@@ -1861,7 +1863,7 @@ struct ggml_tensor *ggml_solve_tri(struct ggml_context *ctx,
                                    bool uni);
 
 //
-// Layers with a state, and hyper-connections.
+// Recurrent layers, and hyper-connections.
 //
 
 // A causal convolution of each channel: `[width - 1 + tokens, channels, sequences]` and `[width, channels]` give
@@ -1919,8 +1921,8 @@ struct ggml_tensor *ggml_gated_delta_net(struct ggml_context *ctx,
                                          struct ggml_tensor *state,
                                          int64_t n_snapshots);
 
-// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter` of
-// Sinkhorn's steps.
+// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter`
+// Sinkhorn iterations.
 struct ggml_tensor *ggml_dsv4_hc_comb(struct ggml_context *ctx,
                                       struct ggml_tensor *mixes,
                                       struct ggml_tensor *scale,
@@ -1955,7 +1957,7 @@ struct ggml_tensor *ggml_sum(struct ggml_context *ctx, struct ggml_tensor *a);
 // The sum of each row.
 struct ggml_tensor *ggml_sum_rows(struct ggml_context *ctx, struct ggml_tensor *a);
 
-// The running sum along each row.
+// The cumulative sum along each row.
 struct ggml_tensor *ggml_cumsum(struct ggml_context *ctx, struct ggml_tensor *a);
 
 // The mean of each row.
@@ -1964,19 +1966,19 @@ struct ggml_tensor *ggml_mean(struct ggml_context *ctx, struct ggml_tensor *a);
 // How many elements of `a` equal those of `b`, as an `I64`.
 struct ggml_tensor *ggml_count_equal(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-// Each row with mean 0 and variance 1.
+// LayerNorm without weights: each row with mean 0 and variance 1.
 struct ggml_tensor *ggml_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
 // `ggml_norm` in the memory of `a`.
 struct ggml_tensor *ggml_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-// Each row divided by its root mean square.
+// RMSNorm without weights: each row divided by its root mean square.
 struct ggml_tensor *ggml_rms_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
 // `ggml_rms_norm` in the memory of `a`.
 struct ggml_tensor *ggml_rms_norm_inplace(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
-// Each row divided by its length, or by `eps` if that is more.
+// Each row divided by its L2 norm, or by `eps` if that is more.
 struct ggml_tensor *ggml_l2_norm(struct ggml_context *ctx, struct ggml_tensor *a, float eps);
 
 // `ggml_l2_norm` in the memory of `a`.
@@ -2022,7 +2024,7 @@ void ggml_log_get(ggml_log_callback *log_callback, void **user_data);
 // The status in words.
 const char *ggml_status_to_string(enum ggml_status status);
 
-// Whether two identities are equal.
+// Whether two GUIDs are equal.
 bool ggml_guid_matches(ggml_guid_t guid_a, ggml_guid_t guid_b);
 
 // `fopen` for a name in UTF-8.
@@ -2200,25 +2202,25 @@ struct ggml_tensor *ggml_set_zero(struct ggml_tensor *tensor);
 // The mean over rows of the cross entropy between the logits `a` and the probabilities `b`.
 struct ggml_tensor *ggml_cross_entropy_loss(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-// The gradient by the logits `b`, given the loss's gradient `a` and the probabilities `c`.
+// The gradient with respect to the logits `b`, given the loss's gradient `a` and the probabilities `c`.
 struct ggml_tensor *ggml_cross_entropy_loss_back(struct ggml_context *ctx,
                                                  struct ggml_tensor *a,
                                                  struct ggml_tensor *b,
                                                  struct ggml_tensor *c);
 
-// The gradient by SiLU's input `b`, given that of its result, `a`.
+// The gradient with respect to SiLU's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_silu_back(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-// The gradient by the sigmoid's input `b`, given that of its result, `a`.
+// The gradient with respect to the sigmoid's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_sigmoid_back(struct ggml_context *ctx, struct ggml_tensor *a, struct ggml_tensor *b);
 
-// The gradient by the norm's input `b`, given that of its result, `a`.
+// The gradient with respect to the norm's input `b`, given that of its result, `a`.
 struct ggml_tensor *ggml_rms_norm_back(struct ggml_context *ctx,
                                        struct ggml_tensor *a,
                                        struct ggml_tensor *b,
                                        float eps);
 
-// The gradient by a softmax's input, given its result `b` and that one's gradient `a`.
+// The gradient with respect to a softmax's input, given its result `b` and that one's gradient `a`.
 struct ggml_tensor *ggml_soft_max_ext_back(struct ggml_context *ctx,
                                            struct ggml_tensor *a,
                                            struct ggml_tensor *b,
@@ -2241,8 +2243,8 @@ struct ggml_tensor *ggml_get_rows_back(struct ggml_context *ctx,
                                        struct ggml_tensor *b,
                                        struct ggml_tensor *c);
 
-// The gradient by the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches, `a`, and the
-// kernel `b`.
+// The gradient with respect to the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches,
+// `a`, and the kernel `b`.
 struct ggml_tensor *ggml_im2col_back(struct ggml_context *ctx,
                                      struct ggml_tensor *a,
                                      struct ggml_tensor *b,
@@ -2255,7 +2257,7 @@ struct ggml_tensor *ggml_im2col_back(struct ggml_context *ctx,
                                      int d1,
                                      bool is_2d);
 
-// The gradient by the input `af` of `ggml_pool_2d`, given that of its result, `a`.
+// The gradient with respect to the input `af` of `ggml_pool_2d`, given that of its result, `a`.
 struct ggml_tensor *ggml_pool_2d_back(struct ggml_context *ctx,
                                       struct ggml_tensor *a,
                                       struct ggml_tensor *af,
@@ -2347,8 +2349,8 @@ void ggml_quantize_free(void);
 // Whether `ggml_quantize_chunk` refuses the type without an importance matrix.
 bool ggml_quantize_requires_imatrix(enum ggml_type type);
 
-// Encodes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes written.
-// `imatrix` is NULL, or says for each column how much an error costs.
+// Quantizes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes
+// written. `imatrix` is NULL, or says for each column how much an error costs.
 size_t ggml_quantize_chunk(enum ggml_type type,
                            const float *src,
                            void *dst,

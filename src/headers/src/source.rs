@@ -71,6 +71,7 @@ pub struct Source {
 
 impl Source {
     fn new(text: &str) -> Self {
+        let text = &text.replace("#[export]", "#[unsafe(no_mangle)]");
         let names = |pattern: &str| regex(pattern).captures_iter(text).map(|found| found[1].to_owned()).collect();
         let signatures = regex(r#"(?m)^pub (?:unsafe )?extern "C(?:-unwind)?" fn [^{]+"#);
         let code = signatures.replace_all(text, |found: &regex_lite::Captures| {
@@ -95,7 +96,8 @@ impl Source {
     }
 }
 
-/// Reads a file, or all Rust files below a folder in order of their names, but for the modules that cbindgen is told to ignore.
+/// Reads a file, or all Rust files below a folder in order of their names, but for the modules that cbindgen is told to
+/// ignore.
 pub fn read_all(path: &Path, sources: &mut Vec<Source>) -> Result<()> {
     if path.is_dir() {
         let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 
 use crate::{ggml_backend, ggml_backend_buffer, ggml_backend_buffer_type, ggml_gallocr};
 
-/// A kind of memory, from which buffers are allocated.
+/// A buffer type: a kind of memory, from which buffers are allocated.
 pub type ggml_backend_buffer_type_t = *mut ggml_backend_buffer_type;
 /// A block of memory that holds tensors.
 pub type ggml_backend_buffer_t = *mut ggml_backend_buffer;
-/// A queue of work on a device.
+/// A backend: a queue of work on a device.
 pub type ggml_backend_t = *mut ggml_backend;
 /// Places the tensors of a graph in buffers, reusing memory whose contents are no longer needed.
 pub type ggml_gallocr_t = *mut ggml_gallocr;

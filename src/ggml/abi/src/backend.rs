@@ -4,15 +4,15 @@ use std::ffi::{c_char, c_int, c_void};
 
 use crate::*;
 
-/// A point in a back end's queue that others can wait for.
+/// An event: a point in a backend's queue that others can wait for.
 pub type ggml_backend_event_t = *mut ggml_backend_event;
-/// A back end's own preparation of a graph.
+/// A backend's own preparation of a graph.
 pub type ggml_backend_graph_plan_t = *mut c_void;
-/// A family of devices, such as all CUDA devices.
+/// A backend's registration, which lists its devices, such as all CUDA devices.
 pub type ggml_backend_reg_t = *mut ggml_backend_reg;
 /// One processor and its memory.
 pub type ggml_backend_dev_t = *mut ggml_backend_device;
-/// Spreads a graph over several back ends, allocates it and copies tensors between them.
+/// Spreads a graph over several backends, allocates it and copies tensors between them.
 pub type ggml_backend_sched_t = *mut ggml_backend_sched;
 
 /// What a buffer holds.
@@ -78,7 +78,7 @@ pub struct ggml_backend_dev_props {
     pub caps: ggml_backend_dev_caps,
 }
 
-/// A fact about how a back end was built or what it found. A list of them ends with a NULL name.
+/// A fact about how a backend was built or what it found. A list of them ends with a NULL name.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ggml_backend_feature {
@@ -86,14 +86,14 @@ pub struct ggml_backend_feature {
     pub value: *const c_char,
 }
 
-/// The procedure `ggml_backend_comm_init`: joins back ends of this process in a group that can add up tensors.
+/// The procedure `ggml_backend_comm_init`: joins backends of this process in a group that can add up tensors.
 pub type ggml_backend_comm_init_t =
     Option<unsafe extern "C" fn(backends: *mut ggml_backend_t, n_backends: usize) -> *mut c_void>;
 /// Sends `size` bytes to every process of a group, and receives those of all, in order of rank.
 pub type ggml_backend_comm_bootstrap_callback = Option<
     unsafe extern "C" fn(user_data: *mut c_void, send_buf: *const c_void, recv_buf: *mut c_void, size: usize) -> bool,
 >;
-/// The procedure `ggml_backend_comm_init_rank`: joins a group with one back end a process, and waits for the others.
+/// The procedure `ggml_backend_comm_init_rank`: joins a group with one backend a process, and waits for the others.
 pub type ggml_backend_comm_init_rank_t = Option<
     unsafe extern "C" fn(
         backend: ggml_backend_t,
@@ -143,7 +143,7 @@ pub type ggml_backend_sched_copy_callback = Option<
         user_data: *mut c_void,
     ) -> bool,
 >;
-/// Told when `graph` does not fit the reserved layout, which costs a wait for every back end.
+/// Told when `graph` does not fit the reserved layout, which costs a wait for every backend.
 pub type ggml_backend_sched_realloc_callback = Option<
     unsafe extern "C" fn(
         sched: ggml_backend_sched_t,
@@ -153,12 +153,12 @@ pub type ggml_backend_sched_realloc_callback = Option<
         user_data: *mut c_void,
     ),
 >;
-/// Sees a node as each of two back ends computed it. False ends the comparison.
+/// Sees a node as each of two backends computed it. False ends the comparison.
 pub type ggml_backend_eval_callback = Option<
     unsafe extern "C" fn(node_index: c_int, t1: *mut ggml_tensor, t2: *mut ggml_tensor, user_data: *mut c_void) -> bool,
 >;
 
-/// A graph copied to another back end, with all that must be freed with it.
+/// A graph copied to another backend, with all that must be freed with it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ggml_backend_graph_copy {

@@ -13,7 +13,7 @@ opaque! {
     ggml_context
     /// One allocation in a context.
     ggml_object
-    /// A pool of compute threads.
+    /// A thread pool.
     ggml_threadpool
     /// A graph allocator.
     ggml_gallocr

@@ -1,4 +1,4 @@
-//! What a back end implements: the types of `ggml-backend-impl.h`.
+//! What a backend implements: the types of `ggml-backend-impl.h`.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -26,7 +26,7 @@ pub struct ggml_backend_buffer_type_i {
     pub get_alignment: Option<unsafe extern "C" fn(buft: ggml_backend_buffer_type_t) -> usize>,
     /// Optional. The size of the largest buffer.
     pub get_max_size: Option<unsafe extern "C" fn(buft: ggml_backend_buffer_type_t) -> usize>,
-    /// Optional. The room that a tensor takes, if that is more than its bytes.
+    /// Optional. The bytes that a tensor takes in a buffer, if that is more than its bytes.
     pub get_alloc_size:
         Option<unsafe extern "C" fn(buft: ggml_backend_buffer_type_t, tensor: *const ggml_tensor) -> usize>,
     /// Optional. The room that `alloc_buffer_n` would take.
@@ -41,7 +41,7 @@ pub struct ggml_backend_buffer_type_i {
     pub is_host: Option<unsafe extern "C" fn(buft: ggml_backend_buffer_type_t) -> bool>,
 }
 
-/// A kind of memory.
+/// A buffer type.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ggml_backend_buffer_type {
@@ -167,7 +167,7 @@ pub struct ggml_backend_buffer {
     pub usage: CEnum<ggml_backend_buffer_usage>,
 }
 
-/// What a back end may ask of the allocator while it reorders a graph.
+/// What a backend may ask of the allocator while it reorders a graph.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ggml_backend_graph_optimize_params {
@@ -177,7 +177,7 @@ pub struct ggml_backend_graph_optimize_params {
     pub user_data: *mut c_void,
 }
 
-/// The functions of a back end. All but `get_name`, `free` and `graph_compute` are optional.
+/// The functions of a backend. All but `get_name`, `free` and `graph_compute` are optional.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ggml_backend_i {
@@ -226,7 +226,7 @@ pub struct ggml_backend_i {
             stride_data: usize,
         ),
     >,
-    /// Queues a copy after the work of both back ends, or returns false.
+    /// Queues a copy after the work of both backends, or returns false.
     pub cpy_tensor_async: Option<
         unsafe extern "C" fn(
             backend_src: ggml_backend_t,
@@ -262,7 +262,7 @@ pub struct ggml_backend_i {
     >,
 }
 
-/// A queue of work on a device.
+/// A backend: a queue of work on a device.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ggml_backend {
@@ -272,7 +272,7 @@ pub struct ggml_backend {
     pub context: *mut c_void,
 }
 
-/// A point in a back end's queue.
+/// An event: a point in a backend's queue.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ggml_backend_event {
@@ -292,9 +292,9 @@ pub struct ggml_backend_device_i {
     pub get_type: Option<unsafe extern "C" fn(dev: ggml_backend_dev_t) -> CEnum<ggml_backend_dev_type>>,
     pub get_props: Option<unsafe extern "C" fn(dev: ggml_backend_dev_t, props: *mut ggml_backend_dev_props)>,
     pub init_backend: Option<unsafe extern "C" fn(dev: ggml_backend_dev_t, params: *const c_char) -> ggml_backend_t>,
-    /// The memory that the device computes in.
+    /// The buffer type that the device computes in.
     pub get_buffer_type: Option<unsafe extern "C" fn(dev: ggml_backend_dev_t) -> ggml_backend_buffer_type_t>,
-    /// Optional. Host memory that the device copies from faster.
+    /// Optional. The type of pinned host memory, which the device copies from faster.
     pub get_host_buffer_type: Option<unsafe extern "C" fn(dev: ggml_backend_dev_t) -> ggml_backend_buffer_type_t>,
     /// Optional. Wraps the caller's memory.
     pub buffer_from_host_ptr: Option<
@@ -325,7 +325,7 @@ pub struct ggml_backend_device {
     pub context: *mut c_void,
 }
 
-/// The functions of a family of devices.
+/// The functions of a registration.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ggml_backend_reg_i {
@@ -336,7 +336,7 @@ pub struct ggml_backend_reg_i {
     pub get_proc_address: Option<unsafe extern "C" fn(reg: ggml_backend_reg_t, name: *const c_char) -> *mut c_void>,
 }
 
-/// A family of devices. `api_version` is `GGML_BACKEND_API_VERSION`.
+/// A backend's registration. `api_version` is `GGML_BACKEND_API_VERSION`.
 #[repr(C)]
 #[derive(Debug)]
 pub struct ggml_backend_reg {

@@ -1,10 +1,10 @@
 //! Fatal errors: a broken promise in a call that has no way to fail.
 
 use std::backtrace::Backtrace;
-use std::fmt;
 use std::io::Write;
 use std::panic::Location;
 use std::sync::{Mutex, PoisonError};
+use std::{fmt, thread};
 
 use ggml_abi::ggml_abort_callback_t;
 
@@ -37,6 +37,35 @@ pub fn with_message(message: String) -> ! {
 pub fn at_caller(message: fmt::Arguments) -> ! {
     let place = Location::caller();
     with_message(format!("{}:{}: {message}", place.file(), place.line()))
+}
+
+/// Ends the process through the abort callback if a panic unwinds past it. A C++ exception passes, which it could not
+/// through `catch_unwind`.
+pub struct PanicGuard {
+    function: &'static str,
+    /// The function may be called by a destructor, during a panic that is not its own.
+    was_panicking: bool,
+}
+
+impl PanicGuard {
+    #[inline]
+    pub fn new(function: &'static str) -> Self {
+        Self { function, was_panicking: thread::panicking() }
+    }
+}
+
+impl Drop for PanicGuard {
+    #[inline]
+    fn drop(&mut self) {
+        if thread::panicking() && !self.was_panicking {
+            report_panic(self.function);
+        }
+    }
+}
+
+#[cold]
+fn report_panic(function: &str) -> ! {
+    with_message(format!("{function} panicked, and has printed the cause on stderr"))
 }
 
 /// Prints this thread's stack on stderr, unless `GGML_NO_BACKTRACE` is set.

@@ -37,7 +37,7 @@ pub fn allocate(size: usize) -> Option<NonNull<u8>> {
 /// # Safety
 /// The memory must come from [`allocate`], or be null, and not be used again.
 pub unsafe fn deallocate(memory: *mut u8, _size: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the memory is from `allocate` or null, and the caller is done with it.
     unsafe { ggml_os::deallocate(memory.cast()) }
 }
 
@@ -118,7 +118,8 @@ unsafe extern "C" fn clear(buffer: ggml_backend_buffer_t, value: u8) {
 unsafe extern "C" fn clear_lazily(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: the context is the buffer's memory, which `allocate` made private, anonymous and aligned to its pages.
     unsafe {
-        let (memory, size) = ((*buffer).context, (*buffer).size);
+        let memory = (*buffer).context;
+        let size = (*buffer).size;
         #[cfg(target_os = "linux")]
         let done = Some(size - size % HUGE_PAGE)
             .filter(|&pages| value == 0 && pages > 0 && libc::madvise(memory, pages, libc::MADV_DONTNEED) == 0)

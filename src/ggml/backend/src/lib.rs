@@ -1,6 +1,6 @@
-//! ggml's back-end interface from both sides.
+//! ggml's backend interface from both sides.
 //!
-//! The handles ([`Registration`], [`Device`], [`Backend`], [`BufferType`], [`Buffer`], [`Event`]) call any back end
+//! The handles ([`Registration`], [`Device`], [`Backend`], [`BufferType`], [`Buffer`], [`Event`]) call any backend
 //! through its tables of C functions. The traits in [`implement`] fill those tables for one written in Rust.
 //! Nothing here needs the rest of libggml, so a plug-in can link this crate too.
 
@@ -13,4 +13,4 @@ pub mod implement;
 pub mod log;
 pub mod transfer;
 
-pub use handles::{Backend, Buffer, BufferType, Device, Event, Free, Owned, Registration, Status};
+pub use handles::{Aliased, Backend, Buffer, BufferType, Device, Event, Free, Owned, Registration, Status};

@@ -24,7 +24,7 @@ static SINK: RwLock<Sink> = RwLock::new(Sink(Some(to_stderr), std::ptr::null_mut
 /// # Safety
 /// `text` must be a C string.
 pub unsafe extern "C" fn to_stderr(_: CEnum<Level>, text: *const c_char, _: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a C string.
     let text = unsafe { CStr::from_ptr(text) };
     // There is nowhere to report a closed stderr.
     let _ = std::io::stderr().write_all(text.to_bytes());

@@ -60,8 +60,8 @@ pub struct Piece {
 /// The pieces as rows of one tensor, if they are that.
 fn as_rows(pieces: &[Piece]) -> Option<Rows> {
     let [first, second, ..] = *pieces else { return None };
-    let (tensor_stride, host_stride) =
-        (second.offset.checked_sub(first.offset)?, second.host_offset.checked_sub(first.host_offset)?);
+    let tensor_stride = second.offset.checked_sub(first.offset)?;
+    let host_stride = second.host_offset.checked_sub(first.host_offset)?;
     let rows = Rows { offset: first.offset, size: first.size, count: pieces.len(), tensor_stride, host_stride };
     let matches = |(piece, (offset, host_offset)): (&Piece, (usize, usize))| {
         (piece.tensor, piece.size, piece.offset, piece.host_offset)
@@ -82,7 +82,7 @@ fn by_buffer_type<T>(items: impl Iterator<Item = (Buffer, T)>) -> Vec<(Buffer, V
     groups
 }
 
-/// Reading and writing differ only in which functions of the back end they call.
+/// Reading and writing differ only in which functions of the backend they call.
 macro_rules! direction {
     ($host:ty, $rows:ident($one:ident, $two_d:ident), $queued:ident($one_queued:ident, $two_d_queued:ident), $batch:ident($many:ident)) => {
         /// # Safety
@@ -108,14 +108,14 @@ macro_rules! direction {
             }
         }
 
-        /// Happens in order with the back end's other work.
+        /// Happens in order with the backend's other work.
         ///
         /// # Safety
-        /// `host` must be valid for each range until the back end has done that work.
+        /// `host` must be valid for each range until the backend has done that work.
         pub unsafe fn $queued(backend: Backend, tensor: Tensor, host: $host, rows: Rows) {
             if field!(backend.iface.$one_queued).is_none() {
                 backend.synchronize();
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller keeps the host rows valid for even longer than this call.
                 return unsafe { $rows(tensor, host, rows) };
             }
             let Some(_) = rows.check(tensor) else { return };
@@ -162,10 +162,10 @@ macro_rules! direction {
                     // SAFETY: the rows are the pieces.
                     unsafe { $rows(pieces[0].tensor, at(&pieces[0]), rows) }
                 } else {
-                    // SAFETY: the caller's promise.
-                    pieces.iter().for_each(|piece| unsafe {
-                        $rows(piece.tensor, at(piece), Rows::one(piece.offset, piece.size))
-                    });
+                    for piece in &pieces {
+                        // SAFETY: the caller has that many bytes at the piece's offset in host memory.
+                        unsafe { $rows(piece.tensor, at(piece), Rows::one(piece.offset, piece.size)) };
+                    }
                 }
             }
         }
@@ -205,7 +205,9 @@ pub fn fill(tensor: Tensor, offset: usize, size: usize, value: u8) {
 pub(crate) fn fill_by_writing(offset: usize, size: usize, value: u8, mut write: impl FnMut(usize, &[u8])) {
     const STEP: usize = 1 << 20;
     let bytes = vec![value; size.min(STEP)];
-    (0..size).step_by(STEP).for_each(|done| write(offset + done, &bytes[..STEP.min(size - done)]));
+    for done in (0..size).step_by(STEP) {
+        write(offset + done, &bytes[..STEP.min(size - done)]);
+    }
 }
 
 #[track_caller]
@@ -228,7 +230,7 @@ pub fn copy(src: Tensor, dst: Tensor) {
         // SAFETY: a tensor in host memory has that many bytes at `data`.
         unsafe { write_rows(dst, src.data(), all) }
     } else if buffer_of(dst).is_host() {
-        // SAFETY: as above.
+        // SAFETY: `dst` is in host memory, and has that many bytes at `data`.
         unsafe { read_rows(src, dst.data(), all) }
     } else if !try_copy(src, dst) {
         let mut staging = vec![0; all.size];
@@ -237,7 +239,7 @@ pub fn copy(src: Tensor, dst: Tensor) {
     }
 }
 
-/// [`copy`] after the work queued on both back ends, and before whatever `to` is given next.
+/// [`copy`] after the work queued on both backends, and before whatever `to` is given next.
 pub fn copy_async(from: Backend, to: Backend, src: Tensor, dst: Tensor) {
     require_same_layout(src, dst);
     if src != dst && !to.try_copy_async(from, src, dst) {
@@ -253,7 +255,9 @@ pub fn copy_batch(pairs: impl Iterator<Item = (Tensor, Tensor)>) {
     for (buffer, pairs) in by_buffer_type(checked.map(|(src, dst)| (buffer_of(dst), (src, dst)))) {
         let (srcs, dsts): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
         if try_call!(buffer.cpy_tensor_n(srcs.as_ptr().cast(), dsts.as_ptr().cast(), pairs.len())) != Some(true) {
-            pairs.into_iter().for_each(|(src, dst)| copy(src, dst));
+            for (src, dst) in pairs {
+                copy(src, dst);
+            }
         }
     }
 }

@@ -56,7 +56,7 @@ pub struct Text(NonNull<c_char>);
 
 impl Text {
     pub fn c_str(&self) -> &CStr {
-        // SAFETY: the caller's promise.
+        // SAFETY: only C makes a `Text`, from a string that lasts for the call.
         unsafe { CStr::from_ptr(self.0.as_ptr()) }
     }
 
@@ -99,7 +99,7 @@ pub fn shape(lengths: &[i64]) -> [usize; 4] {
 #[track_caller]
 pub unsafe fn array<'a, T>(data: *const T, len: usize) -> &'a [T] {
     require!(len == 0 || !data.is_null(), "NULL was passed for an array of {len}");
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is not null, and points to `len` values that do not change for `'a`.
     if len == 0 { &[] } else { unsafe { slice::from_raw_parts(data, len) } }
 }
 
@@ -108,7 +108,7 @@ pub unsafe fn array<'a, T>(data: *const T, len: usize) -> &'a [T] {
 #[track_caller]
 pub unsafe fn array_mut<'a, T>(data: *mut T, len: usize) -> &'a mut [T] {
     require!(len == 0 || !data.is_null(), "NULL was passed for an array of {len}");
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is not null, and points to `len` values that nothing else uses for `'a`.
     if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(data, len) } }
 }
 
@@ -119,7 +119,7 @@ pub unsafe fn array_mut<'a, T>(data: *mut T, len: usize) -> &'a mut [T] {
 #[track_caller]
 pub unsafe fn handles<H: Copy, P>(data: *const P, len: usize) -> Vec<H> {
     const { assert!(size_of::<Arg<H>>() == size_of::<P>()) };
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` points to `len` pointers, each null or valid, and `Arg<H>` has their layout.
     unsafe { array(data.cast::<Arg<H>>(), len) }.iter().map(|handle| **handle).collect()
 }
 

@@ -37,38 +37,38 @@ fn remote_device(endpoint: Arg<Text>, index: u32) -> Option<Device> {
     ggml_backend_rpc_add_server(endpoint)?.device(index as usize)
 }
 
-/// The family that all servers' devices belong to.
-#[unsafe(no_mangle)]
+/// The registration that all servers' devices belong to.
+#[export]
 pub extern "C" fn ggml_backend_rpc_reg() -> Registration {
     REMOTES.family()
 }
 
 /// The devices of a server, for `ggml_backend_register`. If it cannot be reached, this logs why and returns NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_backend_rpc_add_server(endpoint: Arg<Text>) -> Option<Registration> {
     REMOTES.server(&endpoint.c_str().to_string_lossy())
 }
 
-/// A new back end on one of a server's devices, or NULL.
-#[unsafe(no_mangle)]
+/// A new backend on one of a server's devices, or NULL.
+#[export]
 pub extern "C" fn ggml_backend_rpc_init(endpoint: Arg<Text>, device: u32) -> Option<Owned<Backend>> {
     remote_device(endpoint, device)?.init(None)
 }
 
-/// Whether a back end works on a server's device.
-#[unsafe(no_mangle)]
+/// Whether a backend works on a server's device.
+#[export]
 pub extern "C" fn ggml_backend_is_rpc(backend: Option<Backend>) -> bool {
     backend.is_some_and(ggml_rpc::is_remote)
 }
 
 /// The memory of one of a server's devices, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_backend_rpc_buffer_type(endpoint: Arg<Text>, device: u32) -> Option<BufferType> {
     remote_device(endpoint, device).map(Device::buffer_type)
 }
 
 /// How many bytes that memory has. Both are 0 if the server cannot be reached.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_backend_rpc_get_device_memory(
     endpoint: Arg<Text>,
     device: u32,
@@ -82,7 +82,7 @@ pub extern "C" fn ggml_backend_rpc_get_device_memory(
 
 /// Serves these devices, and returns only if it cannot listen. Unless `cache_dir` is NULL, large weights are kept in
 /// that folder, so that clients need not send them again.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_backend_rpc_start_server(
     endpoint: Arg<Text>,
     cache_dir: Option<Text>,

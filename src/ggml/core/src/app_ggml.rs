@@ -121,7 +121,10 @@ impl AppGgml {
             let address = addresses.find(|address| !address.is_null()).unwrap_or_default();
             // SAFETY: an entry has the type of a plug-in's `ggml_backend_init`.
             let function = unsafe { std::mem::transmute::<*mut c_void, ggml_backend_init_t>(address) };
-            let Some(function) = function.filter(|_| !(is_gpu && registry.refuses_app_gpus())) else { continue };
+            let Some(function) = function else { continue };
+            if is_gpu && registry.refuses_app_gpus() {
+                continue;
+            }
             if entry == VULKAN && env::var_os("GGML_DISABLE_VULKAN").is_some() {
                 continue;
             }

@@ -70,7 +70,8 @@ impl Context {
     /// # Safety
     /// None of them may be used again.
     pub unsafe fn reset(self) {
-        field!(self.used = 0);
+        // SAFETY: a handle's struct is valid, and the caller is done with the objects.
+        unsafe { (*self.as_ptr()).used = 0 };
     }
 
     pub fn memory(self) -> *mut u8 {
@@ -90,19 +91,22 @@ impl Context {
     }
 
     pub fn set_no_alloc(self, no_alloc: bool) {
-        field!(self.no_alloc = no_alloc);
+        // SAFETY: a handle's struct is valid, and so is any value of this field.
+        unsafe { (*self.as_ptr()).no_alloc = no_alloc };
     }
 
     /// Uninitialised memory that lasts as long as the context's tensors.
     #[inline]
     pub fn allocate(self, kind: ggml_object_type, size: usize) -> *mut u8 {
-        let (start, capacity) = (self.used(), self.size());
+        let start = self.used();
+        let capacity = self.size();
         let offset = start + size_of::<Object>();
         let fits = |size: &usize| offset.checked_add(*size).is_some_and(|end| end <= capacity);
         let Some(size) = size.checked_next_multiple_of(GGML_MEM_ALIGN).filter(fits) else {
             abort!("the context is full: {start} of its {capacity} bytes are in use, and a {kind:?} needs {size}")
         };
-        field!(self.used = offset + size);
+        // SAFETY: a handle's struct is valid, and the new object is written next.
+        unsafe { (*self.as_ptr()).used = offset + size };
         // SAFETY: the object and its allocation lie in the context's memory, at multiples of its alignment.
         unsafe {
             self.memory().add(start).cast::<Object>().write(Object { offset, size, kind });

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::{ptr, slice};
 
-use ::ggml_backend::{Buffer, Owned, require};
+use ::ggml_backend::{Aliased, Buffer, Owned, require};
 use ggml_abi::*;
 use ggml_gguf::{Error, Header, Writer};
 
@@ -30,7 +30,9 @@ pub enum Tensors {
 
 fn describe(name: &[u8], ty: ggml_type, ne: [usize; 4]) -> ggml_tensor {
     let mut tensor = ggml_tensor::new(ty, ne);
-    tensor.name.iter_mut().zip(Name::new(name).as_bytes()).for_each(|(to, &byte)| *to = byte as _);
+    for (to, &byte) in tensor.name.iter_mut().zip(Name::new(name).as_bytes()) {
+        *to = byte as _;
+    }
     tensor
 }
 
@@ -48,19 +50,25 @@ impl File {
         described.extend(header.tensors().iter().map(|info| describe(info.name.as_bytes(), info.ty, info.ne)));
         let file = Self { header, tensors: described, start };
         let context = match tensors {
-            Tensors::Skip => None,
-            Tensors::Describe => Some(file.context(0, true)?),
-            Tensors::Load => Some(file.load(source, len)?),
+            Tensors::Skip => return Ok((file, None)),
+            Tensors::Describe => file.context(0, true)?,
+            Tensors::Load => file.load(source, len)?,
         };
-        Ok((file, context))
+        // SAFETY: no handle to the context or its tensors has been kept.
+        let context = unsafe { Owned::new(context.release()) };
+        Ok((file, Some(context)))
     }
 
     /// A context with the file's tensors, after one of `data_len` bytes that holds their data unless `no_alloc`.
-    fn context(&self, data_len: usize, no_alloc: bool) -> Result<Owned<Context>, Error> {
+    fn context(&self, data_len: usize, no_alloc: bool) -> Result<Aliased<Context>, Error> {
         let descriptions = (self.tensors.len() + usize::from(!no_alloc)) * TENSOR_OVERHEAD;
         let context = Context::new(descriptions.saturating_add(data_len), no_alloc).ok_or(Error::OutOfMemory)?;
+        // SAFETY: this file keeps no handle to the context or its tensors.
+        let context = unsafe { context.aliased() };
         let data = (!no_alloc).then(|| context.tensor(ggml_type::I8, [data_len, 1, 1, 1]));
-        data.inspect(|data| data.set_name("GGUF tensor data binary blob"));
+        if let Some(data) = data {
+            data.set_name("GGUF tensor data binary blob");
+        }
         for (&tensor, info) in self.tensors.iter().zip(self.header.tensors()) {
             let data = data.map_or(ptr::null_mut(), |data| data.data().wrapping_add(info.offset));
             context.store(ggml_tensor { data: data.cast(), ..tensor }, 0);
@@ -68,7 +76,7 @@ impl File {
         Ok(context)
     }
 
-    fn load(&self, mut source: impl Read, len: u64) -> Result<Owned<Context>, Error> {
+    fn load(&self, mut source: impl Read, len: u64) -> Result<Aliased<Context>, Error> {
         self.header.check_data(len)?;
         let context = self.context(self.header.data_len(), false)?;
         let all = context.tensors().next().expect("the context starts with its data");

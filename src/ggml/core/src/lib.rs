@@ -1,4 +1,4 @@
-//! ggml without a back end.
+//! ggml without a backend.
 //!
 //! A [`Context`] holds tensors, and its methods in [`build`] describe computations on them. [`graph`] puts those in
 //! order and derives their gradients, [`alloc`] gives them memory, and a [`Scheduler`] spreads them over the back

@@ -130,7 +130,7 @@ unsafe fn choose(family: &str, files: &[PathBuf]) -> Option<PathBuf> {
         name.strip_suffix(DLL_SUFFIX).or(name.strip_suffix(".so")).map(str::to_owned)
     };
     let variants = files.iter().filter(|path| variant(path).is_some_and(|variant| variant.starts_with('-')));
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller trusts the code in these files.
     let scored = variants
         .filter_map(|path| Some((unsafe { Library::open(path) }.ok()?.score().filter(|&score| score > 0)?, path)));
     let best = scored.min_by_key(|&(score, _)| -score).map(|(_, path)| path);
@@ -146,7 +146,7 @@ unsafe fn start_plugin(path: &Path) -> Result<Registration, PluginError> {
     Ok(registration)
 }
 
-/// Starts the best of a family's plug-ins among some files.
+/// Starts the best of a registration's plug-ins among some files.
 ///
 /// # Safety
 /// As for [`Library::open`], for every `libggml-*.so` among them.
@@ -182,7 +182,7 @@ impl Registry {
         Ok(registration)
     }
 
-    /// Loads from these folders one plug-in of each family that the app does not have yet.
+    /// Loads from these folders one plug-in of each backend that the app does not have yet.
     ///
     /// # Safety
     /// As for [`load`](Self::load), for every `libggml-*.so` in them.

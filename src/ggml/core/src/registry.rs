@@ -20,7 +20,7 @@ struct Known {
     prefers_guanaco_gpus: bool,
 }
 
-/// No lock is held while a back end is called, so back ends may use the registry themselves.
+/// No lock is held while a backend is called, so backends may use the registry themselves.
 #[derive(Default)]
 pub struct Registry(Mutex<Known>);
 
@@ -29,10 +29,12 @@ impl Registry {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds a back end and its devices, unless they are known.
+    /// Adds a backend and its devices, unless they are known.
     pub fn register(&self, registration: Registration) {
         add_once(&mut self.known().registrations, registration);
-        registration.devices().for_each(|device| self.register_device(device));
+        for device in registration.devices() {
+            self.register_device(device);
+        }
     }
 
     /// Makes Guanaco's GPU backends stay when the app brings one of its own.
@@ -89,7 +91,7 @@ impl Registry {
         add_once(&mut self.known().devices, device);
     }
 
-    /// Forgets a back end and its devices. A plug-in's code stays loaded, since its threads may still run.
+    /// Forgets a backend and its devices. A plug-in's code stays loaded, since its threads may still run.
     pub fn unregister(&self, registration: Registration) {
         let mut known = self.known();
         known.registrations.retain(|&other| other != registration);

@@ -41,8 +41,8 @@ impl Exception {
     }
 }
 
-/// Runs `body` in a C++ `try` block. Keep code that may panic outside of it: C++ ends the process if a panic passes
-/// this block while the program is handling an exception of its own.
+/// Runs `body` in a C++ `try` block. A panic passes the block, unless the program is handling an exception of its own:
+/// then C++ ends the process.
 pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
     struct State<T, F> {
         body: Option<F>,

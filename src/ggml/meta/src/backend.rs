@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use ggml_abi::{Graph, ggml_status};
 use ggml_backend::implement::BackendImpl;
-use ggml_backend::{Backend, Buffer, Owned, Status, transfer};
+use ggml_backend::{Aliased, Backend, Buffer, Status, transfer};
 
 use crate::lock;
 use crate::plan::{self, Plan, ScratchTensor, Span, Step};
@@ -24,7 +24,7 @@ struct Prepared {
     /// The newest last.
     plans: Vec<Plan>,
     /// On each device, for what must be gathered.
-    scratch: Vec<Owned<Buffer>>,
+    scratch: Vec<Aliased<Buffer>>,
 }
 
 // SAFETY: a plan's tensor structs are reached only through it and its backend's queue.
@@ -33,11 +33,11 @@ unsafe impl Send for Prepared {}
 pub struct MetaBackend {
     name: CString,
     prepared: Mutex<Prepared>,
-    members: Vec<Owned<Backend>>,
+    members: Vec<Aliased<Backend>>,
 }
 
 impl MetaBackend {
-    pub fn new(name: CString, members: Vec<Owned<Backend>>) -> Self {
+    pub fn new(name: CString, members: Vec<Aliased<Backend>>) -> Self {
         Self { name, prepared: Mutex::default(), members }
     }
 
@@ -59,6 +59,8 @@ impl MetaBackend {
         if needs_scratch {
             scratch.clear();
             let buffers = self.members.iter().map(|member| member.device().buffer_type().alloc(plan.scratch_bytes));
+            // SAFETY: only plans have tensors in these buffers, and the plans are dropped first.
+            let buffers = buffers.map(|buffer| Some(unsafe { buffer?.aliased() }));
             *scratch = buffers.collect::<Option<_>>().ok_or(ggml_status::ALLOC_FAILED)?;
         }
         for &ScratchTensor { tensor, device, offset } in &plan.in_scratch {

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use ::ggml_backend::implement::{BufferImpl, BufferTypeImpl};
-use ::ggml_backend::{Buffer, BufferType, Owned, Status, error, transfer};
+use ::ggml_backend::{Aliased, Buffer, BufferType, Owned, Status, error, transfer};
 use ggml_abi::*;
 use ggml_core::{Context, TENSOR_OVERHEAD, alloc};
 use rustc_hash::FxHashMap;
@@ -64,7 +64,9 @@ impl BufferTypeImpl for MetaBufferType {
 
     /// Each device gets room for all, since a tensor's sharding is not known until it is computed.
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
-        let parts = self.parts.iter().map(|part| part.alloc(size)).collect::<Option<_>>()?;
+        // SAFETY: the parts are reached only through the meta buffer, which keeps them.
+        let parts =
+            self.parts.iter().map(|part| Some(unsafe { part.alloc(size)?.aliased() })).collect::<Option<_>>()?;
         Some(Buffer::new(
             this,
             size,
@@ -76,7 +78,7 @@ impl BufferTypeImpl for MetaBufferType {
         true
     }
 
-    fn alloc_tensors(&self, this: BufferType, tensors: &[Tensor]) -> Option<Owned<Buffer>> {
+    unsafe fn alloc_tensors(&self, this: BufferType, tensors: &[Tensor]) -> Option<Aliased<Buffer>> {
         let owners: Vec<Tensor> =
             tensors.iter().copied().filter(|tensor| tensor.data().is_null() && tensor.view_src().is_none()).collect();
         if owners.iter().all(|owner| owner.is_empty()) {
@@ -84,11 +86,12 @@ impl BufferTypeImpl for MetaBufferType {
         }
         let shardings: FxHashMap<_, _> =
             owners.iter().map(|&owner| Some((owner, self.sharding_of(owner)?))).collect::<Option<_>>()?;
-        let structs: Vec<_> =
-            self.parts.iter().map(|_| Context::new(owners.len() * TENSOR_OVERHEAD, true)).collect::<Option<_>>()?;
+        // SAFETY: the devices' tensors are reached only through the meta buffer, which keeps their contexts.
+        let new_context = |_| Some(unsafe { Context::new(owners.len() * TENSOR_OVERHEAD, true)?.aliased() });
+        let structs: Vec<_> = self.parts.iter().map(new_context).collect::<Option<_>>()?;
         let locals = |&owner: &Tensor| {
             let sharding = &shardings[&owner];
-            let local = |(device, context): (usize, &Owned<Context>)| {
+            let local = |(device, context): (usize, &Aliased<Context>)| {
                 if !sharding.includes(device) {
                     return None;
                 }
@@ -99,17 +102,20 @@ impl BufferTypeImpl for MetaBufferType {
             (owner, structs.iter().enumerate().map(local).collect())
         };
         let fixed = owners.iter().map(locals).collect();
-        let allocate =
-            |(context, &buffer_type): (&Owned<Context>, &BufferType)| match alloc::context_size(**context, buffer_type)
-            {
-                0 => buffer_type.alloc(0),
+        // SAFETY: the parts are reached only through the meta buffer, which keeps them.
+        let allocate = |(context, &buffer_type): (&Aliased<Context>, &BufferType)| unsafe {
+            match alloc::context_size(**context, buffer_type) {
+                0 => Some(buffer_type.alloc(0)?.aliased()),
                 _ => alloc::allocate_context(**context, buffer_type),
-            };
+            }
+        };
         let parts: Vec<_> = structs.iter().zip(&self.parts).map(allocate).collect::<Option<_>>()?;
 
         let size = parts.iter().map(|part| part.size()).max()?;
         let buffer =
             Buffer::new(this, size, MetaBuffer { parts, shardings: shardings.into(), fixed, _structs: structs });
+        // SAFETY: the caller does not use the buffer or its tensors after the drop.
+        let buffer = unsafe { buffer.aliased() };
         let mut address = BASE;
         for owner in owners {
             // SAFETY: the buffer finds these tensors' memory without their addresses.
@@ -135,12 +141,12 @@ impl BufferTypeImpl for MetaBufferType {
 }
 
 pub struct MetaBuffer {
-    parts: Vec<Owned<Buffer>>,
+    parts: Vec<Aliased<Buffer>>,
     /// Of the tensors that own memory. One that is absent is mirrored.
     shardings: Mutex<FxHashMap<Tensor, Sharding>>,
     /// The devices' parts of tensors that were allocated for their sharding, which therefore cannot change.
     fixed: FxHashMap<Tensor, Vec<Option<Tensor>>>,
-    _structs: Vec<Owned<Context>>,
+    _structs: Vec<Aliased<Context>>,
 }
 
 /// A tensor that owns memory in a meta buffer.

@@ -86,7 +86,9 @@ impl DeviceImpl for MetaDevice {
     }
 
     fn init(&self, this: Device, params: Option<&CStr>) -> Option<Owned<Backend>> {
-        let members = self.members.iter().map(|member| member.init(params)).collect::<Option<_>>()?;
+        // SAFETY: the meta backend keeps its members, and lends them for no longer than it lasts.
+        let init = |member: &Device| Some(unsafe { member.init(params)?.aliased() });
+        let members = self.members.iter().map(init).collect::<Option<_>>()?;
         Some(Backend::new(this, &GUID, MetaBackend::new(self.name.clone(), members)))
     }
 

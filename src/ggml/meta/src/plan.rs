@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 
-use ::ggml_backend::{Owned, debug, error};
+use ::ggml_backend::{Aliased, debug, error};
 
 use ggml_abi::*;
 use ggml_core::{Context, graph};
@@ -24,7 +24,7 @@ pub struct Span {
 /// One device's nodes between two collective operations.
 pub struct LocalGraph {
     pub graph: Graph,
-    _context: Owned<Context>,
+    _context: Aliased<Context>,
 }
 
 /// A tensor in a device's scratch memory.
@@ -216,12 +216,13 @@ impl Planner {
     /// Ends the devices' current graphs.
     fn flush(&mut self) -> Option<()> {
         let build = |nodes: &mut Vec<PendingNode>| {
-            let context = Context::new(graph::overhead(nodes.len(), false), true)?;
+            // SAFETY: the context holds only the graph, and the two are kept together.
+            let context = unsafe { Context::new(graph::overhead(nodes.len(), false), true)?.aliased() };
             let graph = context.graph(nodes.len(), false);
             for node in nodes.drain(..) {
                 graph::push_counted_node(graph, node.local, node.use_count);
             }
-            field!(graph.uid = graph::next_uid());
+            graph::assign_uid(graph);
             Some((!graph.nodes().is_empty()).then_some(LocalGraph { graph, _context: context }))
         };
         self.plan.steps.push(Step::Compute(self.pending.iter_mut().map(build).collect::<Option<_>>()?));

@@ -1,9 +1,13 @@
 //! What the tests share: seeded numbers, small conveniences, and a [`mock`] device.
+//!
+//! The conveniences make owners without `unsafe`, on one rule: a test keeps each owner in a variable for as long as it
+//! uses the handle or the tensors in it.
 
 pub mod mock;
 
 use ggml_abi::{Graph, Tensor, ggml_backend_buffer_usage, ggml_op, ggml_type, ggml_unary_op};
-use ggml_backend::{Backend, Buffer, BufferType, Device, Owned};
+use ggml_backend::{Aliased, Backend, Buffer, BufferType, Device};
+use ggml_core::alloc::GraphAllocator;
 use ggml_core::build::Target::New;
 use ggml_core::{Context, Scheduler, alloc, graph, tensor};
 
@@ -29,17 +33,33 @@ pub fn cpu_device() -> Device {
     ggml_cpu::registration().device(0).expect("there is a CPU")
 }
 
-pub fn cpu() -> Owned<Backend> {
+pub fn cpu() -> Aliased<Backend> {
     start(cpu_device())
 }
 
-pub fn start(device: Device) -> Owned<Backend> {
-    device.init(None).expect("the device starts")
+pub fn start(device: Device) -> Aliased<Backend> {
+    // SAFETY: see the crate's description.
+    unsafe { device.init(None).expect("the device starts").aliased() }
 }
 
 /// A context whose tensors have no data.
-pub fn context() -> Owned<Context> {
-    Context::new(8 << 20, true).expect("there is memory")
+pub fn context() -> Aliased<Context> {
+    context_of(8 << 20, true)
+}
+
+pub fn context_of(size: usize, no_alloc: bool) -> Aliased<Context> {
+    // SAFETY: see the crate's description.
+    unsafe { Context::new(size, no_alloc).expect("there is memory").aliased() }
+}
+
+pub fn allocate(context: Context, buft: BufferType) -> Option<Aliased<Buffer>> {
+    // SAFETY: see the crate's description.
+    unsafe { alloc::allocate_context(context, buft) }
+}
+
+pub fn graph_allocator(buft: BufferType) -> GraphAllocator {
+    // SAFETY: see the crate's description.
+    unsafe { GraphAllocator::new(&[buft], false) }
 }
 
 pub fn floats(context: Context, lengths: &[usize]) -> Tensor {
@@ -73,22 +93,22 @@ pub fn graph_of(context: Context, outputs: &[Tensor]) -> Graph {
 }
 
 /// Gives a context's tensors memory as weights, with values from the seed in those that are `F32`.
-pub fn weights(context: Context, memory: BufferType, seed: u64) -> Owned<Buffer> {
-    let buffer = alloc::allocate_context(context, memory).expect("there is memory");
+pub fn weights(context: Context, memory: BufferType, seed: u64) -> Aliased<Buffer> {
+    let buffer = allocate(context, memory).expect("there is memory");
     buffer.set_usage(ggml_backend_buffer_usage::WEIGHTS.into());
     buffer.clear(0);
     let mut random = Random(seed);
     let filled = context.tensors().filter(|tensor| tensor.ty() == ggml_type::F32 && tensor.view_src().is_none());
-    filled.for_each(|tensor| random.fill(tensor));
+    for tensor in filled {
+        random.fill(tensor);
+    }
     buffer
 }
 
 pub fn scheduler(backends: &[Backend], pipelined: bool) -> Scheduler {
-    Scheduler::new(
-        &backends.iter().map(|&backend| (backend, backend.device().buffer_type())).collect::<Vec<_>>(),
-        pipelined,
-        true,
-    )
+    let backends: Vec<_> = backends.iter().map(|&backend| (backend, backend.device().buffer_type())).collect();
+    // SAFETY: see the crate's description.
+    unsafe { Scheduler::new(&backends, pipelined, true) }
 }
 
 #[track_caller]
@@ -103,16 +123,17 @@ pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
 }
 
 /// A graph of square matrices whose form depends on a seed: with shared sources, views, and several outputs.
-pub struct Tangle {
+pub struct RandomGraph {
     pub graph: Graph,
     inputs: [Tensor; 3],
     outputs: Vec<Tensor>,
-    pub context: Owned<Context>,
+    pub context: Aliased<Context>,
 }
 
-impl Tangle {
+impl RandomGraph {
     pub fn new(seed: u64, side: usize) -> Self {
-        let (context, mut random) = (context(), Random(seed));
+        let context = context();
+        let mut random = Random(seed);
         let inputs = [(); 3].map(|()| input(*context, &[side, side]));
         let mut all = inputs.to_vec();
         for _ in 0..40 {
@@ -133,7 +154,9 @@ impl Tangle {
 
     pub fn set_inputs(&self, seed: u64) {
         let used = self.inputs.iter().zip(seed..).filter(|(input, _)| self.graph.leafs().contains(input));
-        used.for_each(|(&input, seed)| Random(seed).fill(input));
+        for (&input, seed) in used {
+            Random(seed).fill(input);
+        }
     }
 
     pub fn results(&self) -> Vec<f32> {
@@ -142,10 +165,11 @@ impl Tangle {
 
     /// The results when no tensor shares memory with another.
     pub fn expected(seed: u64, side: usize, input_seed: u64) -> Vec<f32> {
-        let (tangle, cpu) = (Self::new(seed, side), cpu());
-        let _buffer = alloc::allocate_context(*tangle.context, cpu.device().buffer_type());
-        tangle.set_inputs(input_seed);
-        cpu.compute(tangle.graph).expect("the CPU computes it");
-        tangle.results()
+        let random_graph = Self::new(seed, side);
+        let cpu = cpu();
+        let _buffer = allocate(*random_graph.context, cpu.device().buffer_type());
+        random_graph.set_inputs(input_seed);
+        cpu.compute(random_graph.graph).expect("the CPU computes it");
+        random_graph.results()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use ::ggml_backend::implement::*;
-use ::ggml_backend::{Backend, Buffer, BufferType, Device, Event, Owned, Registration, Status, host};
+use ::ggml_backend::{Aliased, Backend, Buffer, BufferType, Device, Event, Owned, Registration, Status, host};
 use ggml_abi::*;
 use ggml_core::{Context, graph};
 
@@ -19,7 +19,7 @@ pub struct Options {
     /// Allocations beyond this many fail.
     pub n_allocations: usize,
     pub unsupported: &'static [ggml_op],
-    /// It asks for products of at least this many rows, although their weights are on the host.
+    /// It asks for a mul_mat of at least this many rows, although their weights are on the host.
     pub offload_rows: usize,
     /// The bytes that queued writes move in a second. They do not hold the host meanwhile.
     pub link_rate: f64,
@@ -96,7 +96,9 @@ impl DeviceImpl for Mock {
 
     fn init(&self, this: Device, _: Option<&CStr>) -> Option<Owned<Backend>> {
         let queue = Arc::new(Queue { cpu: crate::cpu(), work: Mutex::default() });
-        let (record, link_rate, link_free) = (self.record.clone(), self.options.link_rate, Instant::now().into());
+        let record = self.record.clone();
+        let link_rate = self.options.link_rate;
+        let link_free = Instant::now().into();
         Some(Backend::new(this, b"a mock back end.", MockBackend { queue, record, link_rate, link_free }))
     }
 
@@ -134,11 +136,10 @@ impl BufferTypeImpl for Memory {
 
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
         let mut allocations = self.1.allocations.lock().unwrap();
-        let block = Block {
-            start: host::allocate(size).filter(|_| allocations.len() < self.0.n_allocations)?,
-            size,
-            record: self.1.clone(),
-        };
+        if allocations.len() >= self.0.n_allocations {
+            return None;
+        }
+        let block = Block { start: host::allocate(size)?, size, record: self.1.clone() };
         allocations.push(size);
         // What was never written reads as NaN.
         block.clear(0xff);
@@ -201,7 +202,7 @@ impl Drop for Block {
 type Job = Box<dyn FnOnce(Backend) + Send>;
 
 struct Queue {
-    cpu: Owned<Backend>,
+    cpu: Aliased<Backend>,
     /// How many jobs are done, and those that wait.
     work: Mutex<(usize, VecDeque<Job>)>,
 }
@@ -231,12 +232,14 @@ impl MockBackend {
     }
 }
 
-/// A graph as it is now. A device takes in the description of its work when the work is queued, and only the data later.
-fn snapshot(original: Graph) -> (Graph, Owned<Context>) {
+/// A graph as it is now. A device takes in the description of its work when the work is queued, and only the data
+/// later.
+fn snapshot(original: Graph) -> (Graph, Aliased<Context>) {
     let n_nodes = original.nodes().len();
     let n_tensors: usize = original.nodes().iter().map(|node| 1 + node.sources().count()).sum();
-    let context = Context::new(graph::overhead(n_nodes, false) + n_tensors * ggml_core::TENSOR_OVERHEAD, true).unwrap();
-    let (graph, mut copies) = (context.graph(n_nodes, false), HashMap::new());
+    let context = crate::context_of(graph::overhead(n_nodes, false) + n_tensors * ggml_core::TENSOR_OVERHEAD, true);
+    let graph = context.graph(n_nodes, false);
+    let mut copies = HashMap::new();
     let mut copy_of = |tensor: Tensor| {
         *copies.entry(tensor).or_insert_with(|| {
             let copy = context.tensor(tensor.ty(), tensor.ne());
@@ -248,10 +251,9 @@ fn snapshot(original: Graph) -> (Graph, Owned<Context>) {
     };
     for &node in original.nodes() {
         let copy = copy_of(node);
-        node.src_slots()
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, source)| copy.set_src(index, source.map(&mut copy_of)));
+        for (index, source) in node.src_slots().into_iter().enumerate() {
+            copy.set_src(index, source.map(&mut copy_of));
+        }
         graph::push_counted_node(graph, copy, original.use_count(node));
     }
     (graph, context)
@@ -280,7 +282,9 @@ impl BackendImpl for MockBackend {
     }
 
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
-        let (from, to, len) = (bytes.expose_provenance(), tensor.data().expose_provenance() + offset, bytes.len());
+        let from = bytes.expose_provenance();
+        let to = tensor.data().expose_provenance() + offset;
+        let len = bytes.len();
         let mut link_free = self.link_free.lock().unwrap();
         *link_free = Instant::now().max(*link_free) + Duration::from_secs_f64(len as f64 / self.link_rate);
         let arrival = *link_free;
@@ -292,7 +296,9 @@ impl BackendImpl for MockBackend {
     }
 
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
-        let (from, to, len) = (tensor.data().expose_provenance() + offset, bytes.expose_provenance(), bytes.len());
+        let from = tensor.data().expose_provenance() + offset;
+        let to = bytes.expose_provenance();
+        let len = bytes.len();
         self.record.bytes_read.fetch_add(len, Ordering::Relaxed);
         // SAFETY: the caller keeps the bytes and the buffer until it has waited.
         self.push(0, move |_| unsafe {

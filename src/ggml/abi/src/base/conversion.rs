@@ -19,9 +19,9 @@ pub struct ggml_fp8_e4m3_t {
     pub bits: u8,
 }
 
-/// Decodes `k` elements, which must be whole blocks.
+/// Dequantizes `k` elements, which must be whole blocks.
 pub type ggml_to_float_t = Option<unsafe extern "C" fn(x: *const c_void, y: *mut f32, k: i64)>;
-/// Encodes `k` elements, which must be whole blocks.
+/// Quantizes `k` elements, which must be whole blocks.
 pub type ggml_from_float_t = Option<unsafe extern "C" fn(x: *const f32, y: *mut c_void, k: i64)>;
 
 /// The facts of a `ggml_type`.

@@ -4,11 +4,11 @@ use std::ffi::{c_int, c_void};
 
 use crate::ggml_tensor;
 
-/// RoPE turns neighbouring elements as a pair.
+/// RoPE rotates neighbouring elements as a pair.
 pub const GGML_ROPE_TYPE_NORMAL: c_int = 0;
 /// RoPE pairs each element with the one half the rotated width further on.
 pub const GGML_ROPE_TYPE_NEOX: c_int = 2;
-/// RoPE with up to four positions a token, each turning its own section of the pairs.
+/// RoPE with up to four positions a token, each rotating its own section of the pairs.
 pub const GGML_ROPE_TYPE_MROPE: c_int = 8;
 /// Like `MROPE` for images: the frequencies start again in each section.
 pub const GGML_ROPE_TYPE_VISION: c_int = 24;
@@ -19,12 +19,12 @@ pub const GGML_MROPE_SECTIONS: usize = 4;
 /// As a custom operator's `n_tasks`: run on every thread.
 pub const GGML_N_TASKS_MAX: c_int = -1;
 
-/// The lowest precision that a back end may use for a sum or an operand. Lower values ask for more.
+/// The lowest precision that a backend may use for a sum or an operand. Lower values ask for more.
 /// cbindgen:prefix-with-name
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ggml_prec {
-    /// The back end chooses.
+    /// The backend chooses.
     UNDEFINED = 0,
     F32 = 10,
     BF16 = 15,
@@ -35,7 +35,7 @@ pub enum ggml_prec {
 
 crate::enumeration!(ggml_prec: UNDEFINED F32 BF16 F16 Q8 Q4);
 
-/// Something known about a matrix product that a back end may exploit.
+/// Something known about a `mul_mat` that a backend may exploit.
 /// cbindgen:prefix-with-name
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -121,7 +121,7 @@ crate::named_enumeration!(ggml_op:
     CROSS_ENTROPY_LOSS_BACK OPT_STEP_ADAMW OPT_STEP_SGD GLU SLEEP SIGMOID_BACK);
 
 impl ggml_op {
-    /// Whether the operator only renames memory, so that a back end has nothing to do for it.
+    /// Whether the operator is `NONE` or a view, so that a backend has nothing to do for it.
     #[inline]
     pub const fn is_empty(self) -> bool {
         matches!(self, Self::NONE) || self.is_view()

@@ -1,8 +1,8 @@
-//! What RoPE's parameters mean, for every back end.
+//! What RoPE's parameters mean, for every backend.
 
 use std::f32::consts::TAU;
 
-/// The pairs between which YaRN passes from extrapolating to interpolating: those that turn `turns` times over the
+/// The pairs between which YaRN passes from extrapolating to interpolating: those that rotate `turns` times over the
 /// context that the model was trained on. With `is_truncated` they are whole numbers.
 pub fn yarn_ramp(width: i32, trained_context: i32, base: f32, turns: [f32; 2], is_truncated: bool) -> [f32; 2] {
     let [start, end] =

@@ -45,7 +45,7 @@ pub enum ggml_tensor_flag {
     PARAM = 4,
     /// A term of the loss that training lowers.
     LOSS = 8,
-    /// Needed for a result. Back ends skip nodes without it.
+    /// Needed for a result. Backends skip nodes without it.
     COMPUTE = 16,
 }
 
@@ -59,11 +59,11 @@ pub struct ggml_init_params {
     pub mem_size: usize,
     /// That memory, aligned to `GGML_MEM_ALIGN`, or NULL to have it allocated.
     pub mem_buffer: *mut c_void,
-    /// Hold only the descriptions of tensors, and leave their data to a back end's buffers.
+    /// Hold only the descriptions of tensors, and leave their data to a backend's buffers.
     pub no_alloc: bool,
 }
 
-/// An array of up to four dimensions, and the recipe that computes it.
+/// An array of up to four dimensions, and the operator that computes it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ggml_tensor {
@@ -118,6 +118,6 @@ impl ggml_tensor {
 
 pub type ggml_tensor_t = *mut ggml_tensor;
 
-/// Sixteen bytes that tell one kind of back end from another.
+/// Sixteen bytes that tell one kind of backend from another.
 pub type ggml_guid = [u8; 16];
 pub type ggml_guid_t = *mut ggml_guid;

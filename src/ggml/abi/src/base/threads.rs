@@ -1,4 +1,4 @@
-//! The settings of a pool of compute threads.
+//! The settings of a thread pool.
 
 use std::ffi::c_int;
 
@@ -52,5 +52,5 @@ impl ggml_threadpool_params {
     }
 }
 
-/// A pool of compute threads.
+/// A thread pool.
 pub type ggml_threadpool_t = *mut crate::ggml_threadpool;

@@ -90,8 +90,11 @@ impl Graph {
     #[inline]
     pub fn use_count(self, tensor: Tensor) -> usize {
         let counts = field!(self.use_counts);
+        if counts.is_null() {
+            return 0;
+        }
         // SAFETY: a valid graph has a count for each slot of its set.
-        self.slot(tensor).filter(|_| !counts.is_null()).map_or(0, |slot| unsafe { counts.add(slot).read() } as usize)
+        self.slot(tensor).map_or(0, |slot| unsafe { counts.add(slot).read() } as usize)
     }
 
     /// A graph of some of the nodes, which borrows this one's lists.

@@ -27,6 +27,16 @@ macro_rules! handle {
         // SAFETY: as for `Send`.
         unsafe impl Sync for $name {}
 
+        // SAFETY: `from_raw` demands that of its caller.
+        unsafe impl $crate::Handle for $name {
+            type Raw = $raw;
+
+            #[inline]
+            fn raw(&self) -> *mut $raw {
+                self.0.as_ptr()
+            }
+        }
+
         impl $name {
             /// `None` for a null pointer.
             ///
@@ -52,19 +62,33 @@ macro_rules! handle {
     };
 }
 
-/// Reads, or with `= value` writes, a field of the struct behind a [`handle!`].
+/// A type that [`handle!`] has declared.
+///
+/// # Safety
+/// The pointer must be valid, and no other thread may write through it.
+pub unsafe trait Handle {
+    type Raw;
+
+    fn raw(&self) -> *mut Self::Raw;
+}
+
+// SAFETY: the pointer is that of a handle.
+unsafe impl<H: Handle> Handle for &H {
+    type Raw = H::Raw;
+
+    #[inline]
+    fn raw(&self) -> *mut H::Raw {
+        H::raw(self)
+    }
+}
+
+/// Copies a field out of the struct behind a [`Handle`].
 #[macro_export]
 macro_rules! field {
     ($handle:ident . $($name:ident).+ $([$index:ident])?) => {{
-        let raw = $handle.as_ptr();
+        let raw = $crate::Handle::raw(&$handle);
         $(let _: usize = $index;)?
-        // SAFETY: a handle's pointer is valid, and nobody writes through it meanwhile.
+        // SAFETY: `Handle` promises a valid pointer, and an index is checked against the array's length.
         unsafe { (*raw).$($name).+ $([$index])? }
-    }};
-    ($handle:ident . $($name:ident).+ $([$index:ident])? = $value:expr) => {{
-        let (raw, value) = ($handle.as_ptr(), $value);
-        $(let _: usize = $index;)?
-        // SAFETY: a handle's pointer is valid, and nobody else uses it meanwhile.
-        unsafe { (*raw).$($name).+ $([$index])? = value }
     }};
 }

@@ -136,13 +136,13 @@ impl Tensor {
     /// `None` unless the operator is `UNARY`.
     #[inline]
     pub fn unary_op(self) -> Option<ggml_unary_op> {
-        self.enum_param(0).filter(|_| self.op() == ggml_op::UNARY)
+        if self.op() == ggml_op::UNARY { self.enum_param(0) } else { None }
     }
 
     /// `None` unless the operator is `GLU`.
     #[inline]
     pub fn glu_op(self) -> Option<ggml_glu_op> {
-        self.enum_param(0).filter(|_| self.op() == ggml_op::GLU)
+        if self.op() == ggml_op::GLU { self.enum_param(0) } else { None }
     }
 
     /// The operator's name, or that of the function for `UNARY` and `GLU`.
@@ -203,34 +203,43 @@ impl Tensor {
 
     #[inline]
     pub fn set_op(self, op: ggml_op) {
-        field!(self.op = op.into());
+        // SAFETY: a handle's struct is valid, and a backend checks a node before it computes it.
+        unsafe { (*self.as_ptr()).op = op.into() };
     }
 
-    /// The caller keeps the new shape inside the tensor's memory.
+    /// # Safety
+    /// The elements must lie in the tensor's memory, if it has any.
     #[inline]
-    pub fn set_shape(self, ne: [usize; GGML_MAX_DIMS], nb: [usize; GGML_MAX_DIMS]) {
-        field!(self.ne = ne.map(|len| len as i64));
-        field!(self.nb = nb);
+    pub unsafe fn set_shape(self, ne: [usize; GGML_MAX_DIMS], nb: [usize; GGML_MAX_DIMS]) {
+        // SAFETY: a handle's struct is valid, and the caller keeps the shape inside the tensor's memory.
+        unsafe {
+            (*self.as_ptr()).ne = ne.map(|len| len as i64);
+            (*self.as_ptr()).nb = nb;
+        }
     }
 
     #[inline]
     pub fn set_src(self, index: usize, src: Option<Tensor>) {
-        field!(self.src[index] = Self::ptr_or_null(src));
+        // SAFETY: a handle's struct is valid, and so is the source.
+        unsafe { (*self.as_ptr()).src[index] = Self::ptr_or_null(src) };
     }
 
     #[inline]
     pub fn set_param(self, index: usize, value: impl OpParam) {
-        field!(self.op_params[index] = value.to_slot());
+        // SAFETY: a handle's struct is valid, and a backend checks a node before it computes it.
+        unsafe { (*self.as_ptr()).op_params[index] = value.to_slot() };
     }
 
     #[inline]
     pub fn set_op_params(self, params: [i32; 16]) {
-        field!(self.op_params = params);
+        // SAFETY: a handle's struct is valid, and a backend checks a node before it computes it.
+        unsafe { (*self.as_ptr()).op_params = params };
     }
 
     #[inline]
     pub fn set_flags(self, flags: i32) {
-        field!(self.flags = flags);
+        // SAFETY: a handle's struct is valid, and so is any value of this field.
+        unsafe { (*self.as_ptr()).flags = flags };
     }
 
     #[inline]
@@ -241,12 +250,8 @@ impl Tensor {
     /// Keeps the first 63 bytes.
     #[inline]
     pub fn set_name(self, name: impl AsRef<[u8]>) {
-        field!(self.name = Name::new(name.as_ref()).bytes.map(|byte| byte as c_char));
-    }
-
-    #[inline]
-    pub fn set_extra(self, extra: *mut c_void) {
-        field!(self.extra = extra);
+        // SAFETY: a handle's struct is valid, and the name ends with a NUL.
+        unsafe { (*self.as_ptr()).name = Name::new(name.as_ref()).bytes.map(|byte| byte as c_char) };
     }
 
     /// Gives the tensor memory, or takes it away with two null pointers.
@@ -255,8 +260,11 @@ impl Tensor {
     /// `data` must address the tensor's bytes in `buffer`, or in host memory if that is null, while they are in use.
     #[inline]
     pub unsafe fn set_storage(self, buffer: ggml_backend_buffer_t, data: *mut u8) {
-        field!(self.buffer = buffer);
-        field!(self.data = data.cast());
+        // SAFETY: a handle's struct is valid, and the caller vouches for the memory.
+        unsafe {
+            (*self.as_ptr()).buffer = buffer;
+            (*self.as_ptr()).data = data.cast();
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Queues of work, and points in them.
+//! Backends and events.
 
 use std::ffi::{CStr, c_void};
 use std::fmt;
@@ -10,7 +10,7 @@ use crate::abort;
 use crate::exception::{MayThrow, catch_logged};
 
 handle! {
-    /// A queue of work on a device.
+    /// A backend: a queue of work on a device.
     pub struct Backend(ggml_backend);
 }
 
@@ -24,7 +24,7 @@ impl Backend {
     }
 
     pub fn device(self) -> Device {
-        adopt!(Device, field!(self.device)).unwrap_or_else(|| abort!("the back end {self} has no device"))
+        adopt!(Device, field!(self.device)).unwrap_or_else(|| abort!("the backend {self} has no device"))
     }
 
     /// Waits for all queued work.
@@ -57,18 +57,18 @@ impl Backend {
     }
 
     /// # Safety
-    /// The plan must be a live one of this back end, whose graph is still valid.
+    /// The plan must be a live one of this backend, whose graph is still valid.
     pub unsafe fn compute_plan(self, plan: ggml_backend_graph_plan_t) -> Status {
         status(call!(self.graph_plan_compute(plan)))
     }
 
     /// # Safety
-    /// The plan must be a live one of this back end.
+    /// The plan must be a live one of this backend.
     pub unsafe fn free_plan(self, plan: ggml_backend_graph_plan_t) {
         call!(self.graph_plan_free(plan));
     }
 
-    /// Lets the back end reorder a graph. It calls `keep(tensor, until)` for memory that must last longer than usual.
+    /// Lets the backend reorder a graph. It calls `keep(tensor, until)` for memory that must last longer than usual.
     pub fn optimize<F: FnMut(Tensor, Tensor)>(self, graph: Graph, mut keep: F) {
         unsafe extern "C" fn forward<F: FnMut(Tensor, Tensor)>(
             keep: *mut c_void,
@@ -76,7 +76,7 @@ impl Backend {
             until: *mut ggml_tensor,
         ) {
             if let (Some(tensor), Some(until)) = (adopt!(Tensor, tensor), adopt!(Tensor, until)) {
-                // SAFETY: the back end calls this during `optimize`, with the pointer that it was given.
+                // SAFETY: the backend calls this during `optimize`, with the pointer that it was given.
                 unsafe { (*keep.cast::<F>())(tensor, until) }
             }
         }
@@ -100,7 +100,7 @@ impl Backend {
         field!(self.iface.get_tensor_async).is_some()
     }
 
-    /// Queues a copy to this back end after the work of both, if it knows how.
+    /// Queues a copy to this backend after the work of both, if it knows how.
     pub fn try_copy_async(self, from: Backend, src: Tensor, dst: Tensor) -> bool {
         // SAFETY: all four handles are valid.
         field!(self.iface.cpy_tensor_async)
@@ -121,7 +121,7 @@ impl fmt::Display for Backend {
 }
 
 handle! {
-    /// A point in a back end's queue.
+    /// An event: a point in a backend's queue.
     pub struct Event(ggml_backend_event);
 }
 

@@ -1,17 +1,17 @@
-//! Memory: its kinds, and blocks of it.
+//! Buffer types and buffers.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
 
 use ggml_abi::*;
 
-use super::{Device, Free, Owned, Status, own, status, text};
+use super::{Aliased, Device, Free, Owned, Status, own, status, text};
 use crate::exception::{catch_logged, catch_status};
 use crate::implement::entry;
 use crate::{abort, require};
 
 handle! {
-    /// A kind of memory. It lives as long as its device.
+    /// A buffer type: a kind of memory. It lives as long as its device.
     pub struct BufferType(ggml_backend_buffer_type);
 }
 
@@ -34,16 +34,19 @@ impl BufferType {
         own(adopt!(Buffer, catch_logged("allocate a buffer", || call!(self.alloc_buffer(size)))?))
     }
 
-    /// The type's own way to allocate several tensors, if it has one.
-    pub fn alloc_in_own_way(self, tensors: &[Tensor]) -> Option<Option<Owned<Buffer>>> {
+    /// Has the buffer type allocate and place several tensors itself. The outer `None` means that it cannot.
+    ///
+    /// # Safety
+    /// As for [`Owned::aliased`].
+    pub unsafe fn alloc_buffer_n(self, tensors: &[Tensor]) -> Option<Option<Aliased<Buffer>>> {
         // The function does not write to the list.
         let alloc = || try_call!(self.alloc_buffer_n(tensors.as_ptr().cast_mut().cast(), tensors.len() as c_int));
         let buffer = catch_logged("allocate a buffer", alloc).unwrap_or(Some(std::ptr::null_mut()))?;
-        Some(own(adopt!(Buffer, buffer)))
+        Some(own(adopt!(Buffer, buffer)).map(Aliased))
     }
 
-    /// The bytes that [`alloc_in_own_way`](Self::alloc_in_own_way) would take, if the type says.
-    pub fn size_in_own_way(self, tensors: &[Tensor]) -> Option<usize> {
+    /// The bytes that [`alloc_buffer_n`](Self::alloc_buffer_n) would take, if the buffer type says.
+    pub fn alloc_size_n(self, tensors: &[Tensor]) -> Option<usize> {
         try_call!(self.get_alloc_size_n(tensors.as_ptr().cast_mut().cast(), tensors.len() as c_int))
     }
 
@@ -56,7 +59,7 @@ impl BufferType {
         try_call!(self.get_max_size()).unwrap_or(usize::MAX)
     }
 
-    /// The room that a tensor takes.
+    /// The bytes that a tensor takes in a buffer.
     pub fn alloc_size(self, tensor: Tensor) -> usize {
         try_call!(self.get_alloc_size(tensor.as_ptr())).unwrap_or_else(|| tensor.n_bytes())
     }
@@ -126,7 +129,8 @@ impl Buffer {
 
     /// Marks the buffer and, if it has several parts, each of those.
     pub fn set_usage(self, usage: CEnum<ggml_backend_buffer_usage>) {
-        field!(self.usage = usage);
+        // SAFETY: a handle's struct is valid, and any value of this field is.
+        unsafe { (*self.as_ptr()).usage = usage };
         for part in self.parts().unwrap_or_default() {
             part.set_usage(usage);
         }
@@ -186,19 +190,20 @@ impl Free for Buffer {
 
 /// A buffer of several parts, for more tensors than one buffer of the type can hold.
 impl Buffer {
-    pub fn from_buffers(parts: Vec<Owned<Buffer>>) -> Owned<Self> {
+    pub fn from_buffers(parts: Vec<Aliased<Buffer>>) -> Aliased<Self> {
         require!(!parts.is_empty(), "a buffer of several parts needs at least one");
-        let (ty, size) = (parts[0].buffer_type(), parts.iter().map(|part| part.size()).sum());
+        let ty = parts[0].buffer_type();
+        let size = parts.iter().map(|part| part.size()).sum();
         let iface =
             ggml_backend_buffer_i { free_buffer: Some(free_parts), clear: entry!(clear_parts), ..Default::default() };
         // SAFETY: the context is what the two functions expect, and no tensor can be placed without a base.
-        unsafe { Self::from_parts(ty, iface, Box::into_raw(Box::new(parts)).cast(), size) }
+        Aliased(unsafe { Self::from_parts(ty, iface, Box::into_raw(Box::new(parts)).cast(), size) })
     }
 
     /// `None` for an ordinary buffer.
-    pub fn parts(&self) -> Option<&[Owned<Buffer>]> {
+    pub fn parts(&self) -> Option<&[Aliased<Buffer>]> {
         let has_parts = std::ptr::fn_addr_eq(field!(self.iface.free_buffer)?, free_parts as unsafe extern "C" fn(_));
-        let context = field!(self.context).cast::<Vec<Owned<Buffer>>>();
+        let context = field!(self.context).cast::<Vec<Aliased<Buffer>>>();
         // SAFETY: only `from_buffers` installs that function.
         has_parts.then(|| unsafe { (*context).as_slice() })
     }
@@ -207,10 +212,13 @@ impl Buffer {
 #[inline(never)]
 unsafe extern "C" fn free_parts(buffer: ggml_backend_buffer_t) {
     // SAFETY: `from_buffers` made the context, and a buffer is freed once.
-    drop(unsafe { Box::from_raw((*buffer).context.cast::<Vec<Owned<Buffer>>>()) });
+    drop(unsafe { Box::from_raw((*buffer).context.cast::<Vec<Aliased<Buffer>>>()) });
 }
 
 unsafe extern "C-unwind" fn clear_parts(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: `from_buffers` made the context.
-    unsafe { &*(*buffer).context.cast::<Vec<Owned<Buffer>>>() }.iter().for_each(|part| part.clear(value));
+    let parts = unsafe { &*(*buffer).context.cast::<Vec<Aliased<Buffer>>>() };
+    for part in parts {
+        part.clear(value);
+    }
 }

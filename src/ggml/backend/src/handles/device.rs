@@ -1,4 +1,4 @@
-//! Devices and their families.
+//! Devices, and the registrations that list them.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
@@ -10,7 +10,7 @@ use crate::abort;
 use crate::exception::catch_logged;
 
 handle! {
-    /// A family of devices, such as all CUDA devices.
+    /// A backend's registration, which lists its devices, such as all CUDA devices.
     pub struct Registration(ggml_backend_reg);
 }
 
@@ -58,7 +58,8 @@ impl Device {
 
     /// Free and total bytes.
     pub fn memory(self) -> (usize, usize) {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         call!(self.get_memory(&mut free, &mut total));
         (free, total)
     }
@@ -83,12 +84,12 @@ impl Device {
         own(adopt!(Backend, catch_logged("start a backend", || call!(self.init_backend(params)))?))
     }
 
-    /// The memory that the device computes in.
+    /// The buffer type that the device computes in.
     pub fn buffer_type(self) -> BufferType {
         adopt!(BufferType, call!(self.get_buffer_type())).unwrap_or_else(|| abort!("a device has no buffer type"))
     }
 
-    /// Host memory that the device copies from faster.
+    /// The type of pinned host memory, which the device copies from faster.
     pub fn host_buffer_type(self) -> Option<BufferType> {
         adopt!(BufferType, try_call!(self.get_host_buffer_type())?)
     }
@@ -104,7 +105,7 @@ impl Device {
         call!(self.supports_op(node.as_ptr()))
     }
 
-    /// Whether the device can compute on tensors in this memory.
+    /// Whether the device can compute on tensors in this buffer type.
     pub fn can_use(self, memory: BufferType) -> bool {
         call!(self.supports_buft(memory.as_ptr()))
     }

@@ -1,4 +1,4 @@
-//! Calling a back end. Each handle fills in for the optional functions that its back end lacks.
+//! Calling a backend. Each handle fills in for the optional functions that its backend lacks.
 
 use std::ffi::{CStr, c_char};
 use std::mem::ManuallyDrop;
@@ -19,19 +19,19 @@ macro_rules! try_call {
     };
 }
 
-/// [`try_call!`] for a function that every back end must have.
+/// [`try_call!`] for a function that every backend must have.
 macro_rules! call {
     ($handle:ident . $function:ident ($($argument:expr),*)) => {
         $crate::handles::try_call!($handle.$function($($argument),*))
-            .unwrap_or_else(|| $crate::abort!("the back end has no function {}", stringify!($function)))
+            .unwrap_or_else(|| $crate::abort!("the backend has no function {}", stringify!($function)))
     };
 }
 
-/// The handle for a pointer that a back end gave out.
+/// The handle for a pointer that a backend gave out.
 macro_rules! adopt {
     ($handle:ident, $pointer:expr) => {{
         let pointer = $pointer;
-        // SAFETY: what a valid back end gives out is valid or null.
+        // SAFETY: what a valid backend gives out is valid or null.
         unsafe { $handle::from_raw(pointer) }
     }};
 }
@@ -46,7 +46,7 @@ pub use backend::{Backend, Event};
 pub use buffer::{Buffer, BufferType};
 pub use device::{Device, Registration};
 
-/// How a call into a back end ended. The error is never `SUCCESS`.
+/// How a call into a backend ended. The error is never `SUCCESS`.
 pub type Status = Result<(), ggml_status>;
 
 pub(crate) fn status(raw: CEnum<ggml_status>) -> Status {
@@ -56,9 +56,9 @@ pub(crate) fn status(raw: CEnum<ggml_status>) -> Status {
     }
 }
 
-/// A string that a back end gave out, which lives as long as the object that it describes.
+/// A string that a backend gave out, which lives as long as the object that it describes.
 fn text<H>(_owner: &H, text: *const c_char) -> &CStr {
-    // SAFETY: a valid back end's names are C strings that last.
+    // SAFETY: a valid backend's names are C strings that last.
     if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } }
 }
 
@@ -69,13 +69,19 @@ pub trait Free: Copy {
     unsafe fn free(self);
 }
 
-/// Frees its object when dropped. Copies of the handle, and tensors in a buffer, must not be used after that.
+/// The only way to reach an object, which it frees when it is dropped. It lends no handle to safe code, since a handle
+/// is `Copy` and has no lifetime: the graphs of C programs lead from one context and buffer to another in any order.
+///
+/// ```compile_fail
+/// let buffer = ggml_backend::host::buffer_type().alloc(64).unwrap();
+/// let dangling: ggml_backend::Buffer = *buffer;
+/// ```
 #[repr(transparent)]
 pub struct Owned<H: Free>(H);
 
 impl<H: Free> Owned<H> {
     /// # Safety
-    /// Nobody else may free the object.
+    /// Nobody else may free the object, or use it after this is dropped.
     pub unsafe fn new(handle: H) -> Self {
         Self(handle)
     }
@@ -84,24 +90,43 @@ impl<H: Free> Owned<H> {
     pub fn release(self) -> H {
         ManuallyDrop::new(self).0
     }
-}
 
-impl<H: Free> Deref for Owned<H> {
-    type Target = H;
-
-    fn deref(&self) -> &H {
-        &self.0
+    /// An owner that lends the handle.
+    ///
+    /// # Safety
+    /// Once that owner is dropped, nothing may use a copy of the handle, or a tensor or graph that lies in the object.
+    pub unsafe fn aliased(self) -> Aliased<H> {
+        Aliased(self)
     }
 }
 
 impl<H: Free> Drop for Owned<H> {
     fn drop(&mut self) {
-        // SAFETY: this is the only owner.
+        // SAFETY: this is the only owner, and whoever took a handle from it has promised to be done with that.
         unsafe { self.0.free() }
     }
 }
 
-/// Takes over an object that a back end has just made.
+/// An owner whose handle is in use elsewhere: see [`Owned::aliased`].
+#[repr(transparent)]
+pub struct Aliased<H: Free>(Owned<H>);
+
+impl<H: Free> Aliased<H> {
+    /// Gives the object up, to C as a rule.
+    pub fn release(self) -> H {
+        self.0.release()
+    }
+}
+
+impl<H: Free> Deref for Aliased<H> {
+    type Target = H;
+
+    fn deref(&self) -> &H {
+        &self.0.0
+    }
+}
+
+/// Takes over an object that a backend has just made.
 fn own<H: Free>(new: Option<H>) -> Option<Owned<H>> {
     new.map(Owned)
 }

@@ -1,4 +1,4 @@
-//! Queues of work, and points in them.
+//! Backends and events.
 
 use std::any::Any;
 use std::ffi::{CStr, c_char};
@@ -7,10 +7,11 @@ use std::ptr;
 use ggml_abi::*;
 
 use super::{context, downcast, free_context, is, leak, raw_status};
+use crate::exception::catch_status;
 use crate::transfer::{self, Rows};
 use crate::{Backend, Device, Event, Owned, Status};
 
-/// The defaults suit a back end that has finished each piece of work when the call returns.
+/// The defaults suit a backend that has finished each piece of work when the call returns.
 pub trait BackendImpl: Any + Send + Sync {
     fn name(&self) -> &CStr;
 
@@ -26,22 +27,22 @@ pub trait BackendImpl: Any + Send + Sync {
     }
 
     /// # Safety
-    /// The bytes stay valid until the back end has been waited for.
+    /// The bytes stay valid until the backend has been waited for.
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
         self.synchronize();
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes stay valid until the backend has been waited for.
         unsafe { transfer::write_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())) }
     }
 
     /// # Safety
-    /// The bytes stay valid until the back end has been waited for.
+    /// The bytes stay valid until the backend has been waited for.
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
         self.synchronize();
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes stay valid until the backend has been waited for.
         unsafe { transfer::read_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())) }
     }
 
-    /// Queues a copy to `dst` after the work of both back ends, or returns false.
+    /// Queues a copy to `dst` after the work of both backends, or returns false.
     fn copy_async(&self, _from: Backend, _src: Tensor, _dst: Tensor) -> bool {
         false
     }
@@ -63,14 +64,16 @@ pub trait BackendImpl: Any + Send + Sync {
 
 table! { Backend, BackendImpl, this, backend;
     fn name() -> *const c_char { backend.name().as_ptr() }
-    fn compute(graph: Graph) -> CEnum<ggml_status> { raw_status(backend.compute(graph)) }
+    fn compute(graph: Graph) -> CEnum<ggml_status> {
+        raw_status(catch_status("compute a graph", || backend.compute(graph)))
+    }
     fn synchronize() { backend.synchronize() }
     fn write_async(tensor: Tensor, data: *const u8, offset: usize, size: usize) {
         // SAFETY: the interface makes the same demand of its caller.
         unsafe { backend.write_async(tensor, offset, ptr::slice_from_raw_parts(data, size)) }
     }
     fn read_async(tensor: Tensor, data: *mut u8, offset: usize, size: usize) {
-        // SAFETY: as above.
+        // SAFETY: the interface keeps the bytes valid until the backend has been waited for.
         unsafe { backend.read_async(tensor, offset, ptr::slice_from_raw_parts_mut(data, size)) }
     }
     fn record(event: Event) { backend.record(event) }
@@ -89,11 +92,11 @@ extern "C-unwind" fn copy_async(from: Backend, this: Backend, src: Tensor, dst: 
 }
 
 extern "C-unwind" fn free(this: Backend) {
-    // SAFETY: `new` made both, and a back end is freed once.
+    // SAFETY: `new` made both, and a backend is freed once.
     unsafe { free_context::<dyn BackendImpl>(Box::from_raw(this.as_ptr()).context) }
 }
 
-/// A plan is a copy of the graph's struct. A back end that prepares graphs caches that itself, by `uid`.
+/// A plan is a copy of the graph's struct. A backend that prepares graphs caches that itself, by `uid`.
 extern "C" fn plan_create(_: Backend, graph: Graph) -> Box<ggml_cgraph> {
     Box::new(graph.read())
 }
@@ -101,7 +104,7 @@ extern "C" fn plan_create(_: Backend, graph: Graph) -> Box<ggml_cgraph> {
 extern "C" fn plan_free(_: Backend, _plan: Option<Box<ggml_cgraph>>) {}
 
 impl Backend {
-    /// `guid` is the same for all back ends of one kind.
+    /// `guid` is the same for all backends of one kind.
     pub fn new(device: Device, guid: &'static ggml_guid, implementation: impl BackendImpl) -> Owned<Self> {
         let iface = ggml_backend_i {
             get_name: entry!(name),

@@ -1,4 +1,4 @@
-//! Kinds of memory, and blocks of it.
+//! Buffer types and buffers.
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};
@@ -7,7 +7,8 @@ use std::slice;
 use ggml_abi::*;
 
 use super::{context, free_context, is, leak, raw_status};
-use crate::{Buffer, BufferType, Device, Owned, Status, transfer};
+use crate::exception::{catch_logged, catch_status};
+use crate::{Aliased, Buffer, BufferType, Device, Owned, Status, transfer};
 
 pub trait BufferTypeImpl: Any + Send + Sync {
     fn name(&self) -> &CStr;
@@ -21,7 +22,10 @@ pub trait BufferTypeImpl: Any + Send + Sync {
     }
 
     /// Allocates a buffer for those of the tensors that lack memory, and places them and their views in it.
-    fn alloc_tensors(&self, _this: BufferType, _tensors: &[Tensor]) -> Option<Owned<Buffer>> {
+    ///
+    /// # Safety
+    /// As for [`Owned::aliased`].
+    unsafe fn alloc_tensors(&self, _this: BufferType, _tensors: &[Tensor]) -> Option<Aliased<Buffer>> {
         None
     }
 
@@ -33,7 +37,7 @@ pub trait BufferTypeImpl: Any + Send + Sync {
         usize::MAX
     }
 
-    /// The room that a tensor takes: at least its bytes.
+    /// The bytes that a tensor takes in a buffer: at least its bytes.
     fn alloc_size(&self, tensor: Tensor) -> usize {
         tensor.n_bytes()
     }
@@ -46,11 +50,14 @@ pub trait BufferTypeImpl: Any + Send + Sync {
 
 table! { BufferType, BufferTypeImpl, this, ty;
     fn name() -> *const c_char { ty.name().as_ptr() }
-    fn alloc(size: usize) -> Option<Buffer> { ty.alloc(this, size).map(Owned::release) }
+    fn alloc(size: usize) -> Option<Buffer> {
+        catch_logged("allocate a buffer", || ty.alloc(this, size))?.map(Owned::release)
+    }
     fn alloc_tensors(tensors: *const Tensor, count: c_int) -> Option<Buffer> {
         // SAFETY: the interface passes that many tensors.
         let tensors = (count > 0).then(|| unsafe { slice::from_raw_parts(tensors, count as usize) })?;
-        ty.alloc_tensors(this, tensors).map(Owned::release)
+        // SAFETY: the interface forbids the use of a tensor whose buffer has been freed.
+        catch_logged("allocate a buffer", || unsafe { ty.alloc_tensors(this, tensors) })?.map(Aliased::release)
     }
     fn alignment() -> usize { ty.alignment() }
     fn max_size() -> usize { ty.max_size() }
@@ -63,7 +70,7 @@ impl BufferType {
         let iface = ggml_backend_buffer_type_i {
             get_name: entry!(name),
             alloc_buffer: entry!(alloc),
-            alloc_buffer_n: entry!(alloc_tensors).filter(|_| implementation.places_tensors()),
+            alloc_buffer_n: if implementation.places_tensors() { entry!(alloc_tensors) } else { None },
             get_alignment: entry!(alignment),
             get_max_size: entry!(max_size),
             get_alloc_size: entry!(alloc_size),
@@ -118,7 +125,9 @@ pub trait BufferImpl: Any + Send + Sync {
 
 table! { Buffer, BufferImpl, this, buffer;
     fn base() -> *mut u8 { buffer.base() }
-    fn init_tensor(tensor: Tensor) -> CEnum<ggml_status> { raw_status(buffer.init_tensor(tensor)) }
+    fn init_tensor(tensor: Tensor) -> CEnum<ggml_status> {
+        raw_status(catch_status("place a tensor", || buffer.init_tensor(tensor)))
+    }
     fn fill(tensor: Tensor, value: u8, offset: usize, size: usize) { buffer.fill(tensor, offset, size, value) }
     fn write(tensor: Tensor, data: *const u8, offset: usize, size: usize) {
         // SAFETY: the interface passes `size` bytes.

@@ -1,4 +1,4 @@
-//! Devices and their families.
+//! Devices, and the registrations that list them.
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
@@ -8,6 +8,7 @@ use ggml_abi::*;
 
 use super::backend::{event_free, event_synchronize};
 use super::{EventImpl, context, is, leak};
+use crate::exception::catch_logged;
 use crate::{Backend, Buffer, BufferType, Device, Event, Owned, Registration};
 
 pub trait RegistrationImpl: Any + Send + Sync {
@@ -22,21 +23,21 @@ pub trait RegistrationImpl: Any + Send + Sync {
     }
 }
 
-table! { Registration, RegistrationImpl, this, family;
-    fn family_name() -> *const c_char { family.name().as_ptr() }
-    fn device_count() -> usize { family.devices(this).len() }
-    fn device_at(index: usize) -> Option<Device> { family.devices(this).get(index).copied() }
+table! { Registration, RegistrationImpl, this, registration;
+    fn registration_name() -> *const c_char { registration.name().as_ptr() }
+    fn device_count() -> usize { registration.devices(this).len() }
+    fn device_at(index: usize) -> Option<Device> { registration.devices(this).get(index).copied() }
     fn procedure(name: *const c_char) -> *mut c_void {
         // SAFETY: the interface passes a C string.
         let name = unsafe { CStr::from_ptr(name) };
-        crate::failure::procedure(name).unwrap_or_else(|| family.procedure(name))
+        crate::failure::procedure(name).unwrap_or_else(|| registration.procedure(name))
     }
 }
 
 impl Registration {
     pub fn new(implementation: impl RegistrationImpl) -> Self {
         let iface = ggml_backend_reg_i {
-            get_name: entry!(family_name),
+            get_name: entry!(registration_name),
             get_device_count: entry!(device_count),
             get_device: entry!(device_at),
             get_proc_address: entry!(procedure),
@@ -46,7 +47,7 @@ impl Registration {
     }
 
     fn is_implemented_here(self) -> bool {
-        is(field!(self.iface.get_name), family_name as _)
+        is(field!(self.iface.get_name), registration_name as _)
     }
 }
 
@@ -66,12 +67,12 @@ pub trait DeviceImpl: Any + Send + Sync {
     /// Returns `Backend::new(this, ..)`, or logs why not.
     fn init(&self, this: Device, params: Option<&CStr>) -> Option<Owned<Backend>>;
 
-    /// The memory that the device computes in: the same on every call.
+    /// The buffer type that the device computes in: the same on every call.
     fn buffer_type(&self, this: Device) -> BufferType;
 
     fn supports(&self, node: Tensor) -> bool;
 
-    /// Whether the device can compute on tensors in this memory.
+    /// Whether the device can compute on tensors in this buffer type.
     fn can_use(&self, this: Device, memory: BufferType) -> bool;
 
     /// A PCI address such as `0000:01:00.0`.
@@ -79,7 +80,7 @@ pub trait DeviceImpl: Any + Send + Sync {
         None
     }
 
-    /// Host memory that the device copies from faster.
+    /// The type of pinned host memory, which the device copies from faster.
     fn host_buffer_type(&self, _this: Device) -> Option<BufferType> {
         None
     }
@@ -114,7 +115,8 @@ table! { Device, DeviceImpl, this, device;
     }
     fn init(params: *const c_char) -> Option<Backend> {
         // SAFETY: the interface passes null or a C string.
-        device.init(this, (!params.is_null()).then(|| unsafe { CStr::from_ptr(params) })).map(Owned::release)
+        let params = (!params.is_null()).then(|| unsafe { CStr::from_ptr(params) });
+        catch_logged("start a backend", || device.init(this, params))?.map(Owned::release)
     }
     fn buffer_type() -> BufferType { device.buffer_type(this) }
     fn host_buffer_type() -> Option<BufferType> { device.host_buffer_type(this) }

@@ -1,9 +1,11 @@
-//! Writing a back end in Rust.
+//! Writing a backend in Rust.
 //!
 //! Implement a trait, and give the value to its handle's `new`. `downcast` gets it back from the handle, and gives
 //! `None` for anybody else's. Methods receive their own handle as `this` where they make objects that point back
-//! to it. Registrations, devices and buffer types are never freed, so make each once. A panic in a method ends the
-//! process.
+//! to it. Registrations, devices and buffer types are never freed, so make each once.
+//!
+//! A panic in a method that has a failure value gives that value, and in any other it aborts. It must not leave the
+//! backend: a plug-in has its own copy of `std`, whose panics libggml cannot catch.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -21,6 +23,7 @@ macro_rules! table {
             // Not inlined, so that its address is unique and can identify our objects.
             #[inline(never)]
             extern "C-unwind" fn $name($this: $handle, $($argument: $ty),*) $(-> $result)? {
+                let _guard = $crate::abort::PanicGuard::new(concat!(stringify!($trait), "::", stringify!($name)));
                 // SAFETY: only `new` installs this function, and it puts such a box in the context.
                 let $object = unsafe { &**ggml_abi::field!($this.context).cast::<Box<dyn $trait>>() };
                 $body
@@ -66,7 +69,7 @@ pub use device::{DeviceImpl, RegistrationImpl};
 /// `F` must be a function pointer whose signature is compatible with the function's.
 pub(crate) unsafe fn erase<F: Copy>(function: *const ()) -> F {
     const { assert!(size_of::<F>() == size_of::<*const ()>()) };
-    // SAFETY: the caller's promise.
+    // SAFETY: `F` is a function pointer with a compatible signature.
     unsafe { std::mem::transmute_copy(&function) }
 }
 
@@ -89,7 +92,7 @@ fn context<T: ?Sized>(object: Box<T>) -> *mut c_void {
 /// # Safety
 /// The pointer must come from [`context`] with this `T`, and not be used again.
 unsafe fn free_context<T: ?Sized>(context: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `context` made this box, and the caller is done with it.
     drop(unsafe { Box::from_raw(context.cast::<Box<T>>()) });
 }
 

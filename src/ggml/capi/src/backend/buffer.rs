@@ -1,53 +1,53 @@
-//! Kinds of memory, and buffers.
+//! Buffer types and buffers.
 
 use ::ggml_backend::host;
 use ggml_core::alloc;
 
 use crate::prelude::*;
 
-/// The name of a kind of memory, such as `CPU`.
-#[unsafe(no_mangle)]
+/// The name of a buffer type, such as `CPU`.
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_name(buft: Arg<BufferType>) -> *const c_char {
     buft.name().as_ptr()
 }
 
 /// A new buffer with undefined contents, or NULL if there is not enough memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_alloc_buffer(buft: Arg<BufferType>, size: usize) -> Option<Owned<Buffer>> {
     buft.alloc(size)
 }
 
 /// Allocates a buffer for those of the tensors that have no memory. NULL if there are none, or on failure.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_buft_alloc_buffer_n(
     buft: Arg<BufferType>,
     tensors: *mut *mut ggml_tensor,
     n_tensors: c_int,
-) -> Option<Owned<Buffer>> {
-    // SAFETY: the array holds that many tensors.
-    alloc::allocate_tensors(*buft, &unsafe { handles(tensors, size(n_tensors)) })
+) -> Option<Buffer> {
+    // SAFETY: the array holds that many tensors, and the header forbids their use once the buffer is freed.
+    unsafe { alloc::allocate_tensors(*buft, &handles(tensors, size(n_tensors))) }.map(Aliased::release)
 }
 
 /// The alignment of tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_get_alignment(buft: Arg<BufferType>) -> usize {
     buft.alignment()
 }
 
 /// The size of the largest buffer.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_get_max_size(buft: Arg<BufferType>) -> usize {
     buft.max_size()
 }
 
-/// The room that a tensor takes: at least `ggml_nbytes`.
-#[unsafe(no_mangle)]
+/// The bytes that a tensor takes in a buffer: at least `ggml_nbytes`.
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_get_alloc_size(buft: Arg<BufferType>, tensor: ConstArg<Tensor>) -> usize {
     buft.alloc_size(*tensor)
 }
 
 /// The bytes that `ggml_backend_buft_alloc_buffer_n` would allocate.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_buft_get_alloc_size_n(
     buft: Arg<BufferType>,
     tensors: *mut *mut ggml_tensor,
@@ -58,56 +58,56 @@ pub unsafe extern "C-unwind" fn ggml_backend_buft_get_alloc_size_n(
 }
 
 /// Whether a tensor's `data` points to its ordinary layout in host memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_is_host(buft: Arg<BufferType>) -> bool {
     buft.is_host()
 }
 
 /// The device that the memory belongs to. NULL for plain host memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_get_device(buft: Arg<BufferType>) -> Option<Device> {
     buft.device()
 }
 
-/// Plain host memory.
-#[unsafe(no_mangle)]
+/// The buffer type of plain host memory.
+#[export]
 pub extern "C-unwind" fn ggml_backend_cpu_buffer_type() -> BufferType {
     host::buffer_type()
 }
 
 /// A buffer over the caller's memory, which must be aligned to 32 bytes and outlive it.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_cpu_buffer_from_ptr(memory: *mut c_void, size: usize) -> Owned<Buffer> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands memory that outlives the buffer.
     unsafe { host::wrap(ptr::slice_from_raw_parts_mut(memory.cast(), size)) }
 }
 
 /// The name of the buffer's type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_name(buffer: Arg<Buffer>) -> *const c_char {
     buffer.buffer_type().name().as_ptr()
 }
 
 /// Frees a buffer. Its tensors must not be used again.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_free(buffer: Option<Owned<Buffer>>) {
     drop(buffer);
 }
 
 /// The address that tensors are placed from. NULL if the buffer is empty or has several parts.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_base(buffer: Arg<Buffer>) -> *mut c_void {
     buffer.base().cast()
 }
 
 /// The buffer's size in bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_size(buffer: Arg<Buffer>) -> usize {
     buffer.size()
 }
 
 /// Tells the buffer of a tensor that lies in it.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_init_tensor(
     buffer: Arg<Buffer>,
     tensor: Arg<Tensor>,
@@ -116,61 +116,61 @@ pub extern "C-unwind" fn ggml_backend_buffer_init_tensor(
 }
 
 /// `ggml_backend_buft_get_alignment` for the buffer's type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_alignment(buffer: Arg<Buffer>) -> usize {
     buffer.buffer_type().alignment()
 }
 
 /// `ggml_backend_buft_get_max_size` for the buffer's type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_max_size(buffer: Arg<Buffer>) -> usize {
     buffer.buffer_type().max_size()
 }
 
 /// `ggml_backend_buft_get_alloc_size` for the buffer's type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_alloc_size(buffer: Arg<Buffer>, tensor: ConstArg<Tensor>) -> usize {
     buffer.buffer_type().alloc_size(*tensor)
 }
 
 /// Sets every byte of the buffer.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_clear(buffer: Arg<Buffer>, value: u8) {
     buffer.clear(value);
 }
 
 /// `ggml_backend_buft_is_host` for the buffer's type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_is_host(buffer: Arg<Buffer>) -> bool {
     buffer.is_host()
 }
 
 /// Says what the buffer holds.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_set_usage(buffer: Arg<Buffer>, usage: CEnum<ggml_backend_buffer_usage>) {
     buffer.set_usage(usage);
 }
 
 /// What the buffer holds.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_usage(buffer: Arg<Buffer>) -> CEnum<ggml_backend_buffer_usage> {
     buffer.usage()
 }
 
-/// The buffer's kind of memory.
-#[unsafe(no_mangle)]
+/// The buffer's type.
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_get_type(buffer: Arg<Buffer>) -> BufferType {
     buffer.buffer_type()
 }
 
 /// Makes the buffer forget its tensors, before others take their places.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_reset(buffer: Arg<Buffer>) {
     buffer.reset();
 }
 
 /// Gives a tensor the memory at `addr` in a buffer.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_tensor_alloc(
     buffer: Arg<Buffer>,
     tensor: Arg<Tensor>,
@@ -180,7 +180,7 @@ pub extern "C-unwind" fn ggml_backend_tensor_alloc(
 }
 
 /// Points a view at the memory of its `view_src`, once that is in a buffer.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_view_init(tensor: Arg<Tensor>) -> CEnum<ggml_status> {
     raw_status(Buffer::place_view(*tensor))
 }

@@ -8,7 +8,7 @@ use crate::prelude::*;
 type Recipe = (Vec<Device>, [usize; 2]);
 
 /// The axis as a digit, or the enumerator's name without its prefix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_meta_split_axis_name(
     split_axis: CEnum<ggml_backend_meta_split_axis>,
 ) -> *const c_char {
@@ -28,7 +28,7 @@ pub extern "C-unwind" fn ggml_backend_meta_split_axis_name(
 
 /// A device whose members each hold, and compute with, a slice of every large tensor. `get_split_state` is asked about
 /// each tensor of a context when that is allocated. The same arguments give the same device, which is never freed.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_meta_device(
     devs: *mut ggml_backend_dev_t,
     n_devs: usize,

@@ -109,8 +109,8 @@ unsafe fn load(path: &Path) -> Option<Registration> {
         .ok()
 }
 
-/// Adds a family and its devices.
-#[unsafe(no_mangle)]
+/// Adds a registration and its devices.
+#[export]
 pub extern "C-unwind" fn ggml_backend_register(reg: Option<Registration>) {
     if let Some(reg) = reg {
         registry().register_for_app(reg);
@@ -118,61 +118,61 @@ pub extern "C-unwind" fn ggml_backend_register(reg: Option<Registration>) {
 }
 
 /// Adds one device.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_device_register(device: Arg<Device>) {
     registry().register_device(*device);
 }
 
-/// How many families there are.
-#[unsafe(no_mangle)]
+/// How many registrations there are.
+#[export]
 pub extern "C-unwind" fn ggml_backend_reg_count() -> usize {
     registry().registrations().len()
 }
 
 /// One of them, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_reg_get(index: usize) -> Option<Registration> {
     registry().registrations().get(index).copied()
 }
 
-/// The family of this name, in either case, or NULL.
-#[unsafe(no_mangle)]
+/// The registration of this name, in either case, or NULL.
+#[export]
 pub extern "C-unwind" fn ggml_backend_reg_by_name(name: Arg<Text>) -> Option<Registration> {
     registry().registration_named(name.bytes())
 }
 
 /// How many devices there are.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_dev_count() -> usize {
     registry().devices().len()
 }
 
 /// One of them, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_dev_get(index: usize) -> Option<Device> {
     registry().devices().get(index).copied()
 }
 
 /// The device of this name, in either case, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_dev_by_name(name: Arg<Text>) -> Option<Device> {
     registry().device_named(name.c_str())
 }
 
 /// The first device of this kind, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_dev_by_type(r#type: CEnum<ggml_backend_dev_type>) -> Option<Device> {
     registry().first_device(r#type)
 }
 
-/// A new back end on the device of this name, or NULL.
-#[unsafe(no_mangle)]
+/// A new backend on the device of this name, or NULL.
+#[export]
 pub extern "C-unwind" fn ggml_backend_init_by_name(name: Arg<Text>, params: Option<Text>) -> Option<Owned<Backend>> {
     registry().device_named(name.c_str())?.init(params.as_ref().map(Text::c_str))
 }
 
-/// A new back end on the first device of this kind, or NULL.
-#[unsafe(no_mangle)]
+/// A new backend on the first device of this kind, or NULL.
+#[export]
 pub extern "C-unwind" fn ggml_backend_init_by_type(
     r#type: CEnum<ggml_backend_dev_type>,
     params: Option<Text>,
@@ -180,38 +180,38 @@ pub extern "C-unwind" fn ggml_backend_init_by_type(
     registry().first_device(r#type)?.init(params.as_ref().map(Text::c_str))
 }
 
-/// A new back end on a discrete GPU, else an integrated one, else the CPU.
-#[unsafe(no_mangle)]
+/// A new backend on a discrete GPU, else an integrated one, else the CPU.
+#[export]
 pub extern "C-unwind" fn ggml_backend_init_best() -> Option<Owned<Backend>> {
     registry().best_device()?.init(None)
 }
 
 /// Loads and registers a plug-in. On failure it logs why, and returns NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_load(path: Arg<Text>) -> Option<Registration> {
     // SAFETY: the caller trusts the library.
     unsafe { load(path.path()) }
 }
 
-/// Forgets a family and its devices. A plug-in's code stays loaded.
-#[unsafe(no_mangle)]
+/// Forgets a registration and its devices. A plug-in's code stays loaded.
+#[export]
 pub extern "C-unwind" fn ggml_backend_unload(reg: Option<Registration>) {
     if let Some(reg) = reg {
         registry().unregister(reg);
     }
 }
 
-/// `ggml_backend_load_all_from_path` for the folder of the program, and for that of the libggml which this one replaces.
-/// The current directory is not searched.
-#[unsafe(no_mangle)]
+/// `ggml_backend_load_all_from_path` for the folder of the program, and for that of the libggml which this one
+/// replaces. The current directory is not searched.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_load_all() {
     // SAFETY: the caller trusts its own folder.
     unsafe { ggml_backend_load_all_from_path(None) }
 }
 
-/// Loads from a folder one `libggml-NAME.so` for each family that the program does not have yet, and then the file that
-/// `GGML_BACKEND_PATH` names. A program that has no GPU backend gets Guanaco's without any call.
-#[unsafe(no_mangle)]
+/// Loads from a folder one `libggml-NAME.so` for each backend that the program does not have yet, and then the file
+/// that `GGML_BACKEND_PATH` names. A program that has no GPU backend gets Guanaco's without any call.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_load_all_from_path(dir_path: Option<Text>) {
     let registry = registry_for_loading();
     let folders = dir_path.map_or_else(default_folders, |folder| vec![folder.path().to_owned()]);

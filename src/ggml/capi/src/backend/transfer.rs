@@ -5,7 +5,7 @@ use ::ggml_backend::transfer::{self, Piece, Rows};
 use crate::prelude::*;
 
 /// Writes `size` bytes of a tensor, from its byte `offset` on. Here and below, a range outside the tensor aborts.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_set(
     tensor: Arg<Tensor>,
     data: *const c_void,
@@ -17,7 +17,7 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_set(
 }
 
 /// Reads `size` bytes of a tensor, from its byte `offset` on.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_get(
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
@@ -29,13 +29,13 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_get(
 }
 
 /// Sets `size` bytes of a tensor to `value`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_tensor_memset(tensor: Arg<Tensor>, value: u8, offset: usize, size: usize) {
     transfer::fill(*tensor, offset, size, value);
 }
 
 /// Writes `n_copies` ranges of `size` bytes, evenly spaced in the tensor and in `data`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d(
     tensor: Arg<Tensor>,
     data: *const c_void,
@@ -51,7 +51,7 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d(
 }
 
 /// Reads such ranges.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d(
     tensor: ConstArg<Tensor>,
     data: *mut c_void,
@@ -66,8 +66,8 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d(
     unsafe { transfer::read_rows(*tensor, data.cast(), rows) }
 }
 
-/// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the back end has been waited for.
-#[unsafe(no_mangle)]
+/// Queues `ggml_backend_tensor_set`. `data` must stay as it is until the backend has been waited for.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_async(
     backend: Arg<Backend>,
     tensor: Arg<Tensor>,
@@ -75,12 +75,12 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_async(
     offset: usize,
     size: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `data` stay as it is until the backend has been waited for.
     unsafe { transfer::write_async(*backend, *tensor, data.cast(), Rows::one(offset, size)) }
 }
 
-/// Queues `ggml_backend_tensor_get`. `data` is complete once the back end has been waited for.
-#[unsafe(no_mangle)]
+/// Queues `ggml_backend_tensor_get`. `data` is complete once the backend has been waited for.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_async(
     backend: Arg<Backend>,
     tensor: ConstArg<Tensor>,
@@ -88,12 +88,12 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_async(
     offset: usize,
     size: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `data` stay valid until the backend has been waited for.
     unsafe { transfer::read_async(*backend, *tensor, data.cast(), Rows::one(offset, size)) }
 }
 
 /// Queues `ggml_backend_tensor_set_2d`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d_async(
     backend: Arg<Backend>,
     tensor: Arg<Tensor>,
@@ -110,7 +110,7 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_2d_async(
 }
 
 /// Queues `ggml_backend_tensor_get_2d`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d_async(
     backend: Arg<Backend>,
     tensor: ConstArg<Tensor>,
@@ -129,7 +129,7 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_2d_async(
 /// # Safety
 /// Each array must have `count` entries, the first of tensors.
 unsafe fn pieces<P>(tensors: *const P, [offsets, sizes, host_offsets]: [*const usize; 3], count: usize) -> Vec<Piece> {
-    // SAFETY: the caller's promise.
+    // SAFETY: each array has `count` entries.
     let (tensors, offsets, sizes, host_offsets) =
         unsafe { (handles(tensors, count), array(offsets, count), array(sizes, count), array(host_offsets, count)) };
     let piece = |index: usize| Piece {
@@ -143,7 +143,7 @@ unsafe fn pieces<P>(tensors: *const P, [offsets, sizes, host_offsets]: [*const u
 
 /// Writes one range of each tensor, from `data` plus its entry in `data_offsets`, in as few transfers as the buffers
 /// allow.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_n(
     tensors: *const *mut ggml_tensor,
     data: *const c_void,
@@ -157,7 +157,7 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_set_n(
 }
 
 /// Reads such ranges.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_n(
     tensors: *const *const ggml_tensor,
     data: *mut c_void,
@@ -171,13 +171,13 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_get_n(
 }
 
 /// Copies between two tensors of the same layout, in any buffers.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_tensor_copy(src: ConstArg<Tensor>, dst: Arg<Tensor>) {
     transfer::copy(*src, *dst);
 }
 
 /// `ggml_backend_tensor_copy` for several pairs, in as few transfers as the buffers allow.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_tensor_copy_n(
     srcs: *const *const ggml_tensor,
     dsts: *const *mut ggml_tensor,
@@ -188,8 +188,8 @@ pub unsafe extern "C-unwind" fn ggml_backend_tensor_copy_n(
     transfer::copy_batch(srcs.into_iter().zip(dsts));
 }
 
-/// Copies after the work queued on both back ends, and before whatever `backend_dst` is given next.
-#[unsafe(no_mangle)]
+/// Copies after the work queued on both backends, and before whatever `backend_dst` is given next.
+#[export]
 pub extern "C-unwind" fn ggml_backend_tensor_copy_async(
     backend_src: Arg<Backend>,
     backend_dst: Arg<Backend>,

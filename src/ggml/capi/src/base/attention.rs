@@ -1,4 +1,4 @@
-//! Softmax, rotary position embedding and attention.
+//! Softmax, RoPE and attention.
 
 use ggml_core::build::Target::{InPlace, New};
 use ggml_core::build::amend;
@@ -7,20 +7,20 @@ use ggml_ops::{FlashAttnExt, RopeParams};
 use crate::prelude::*;
 
 /// The softmax of each row.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_soft_max(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.soft_max(*a, None, 1.0, 0.0, New)
 }
 
 /// `ggml_soft_max` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_inplace(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.soft_max(*a, None, 1.0, 0.0, InPlace)
 }
 
 /// The softmax of each row of `scale * a + slope * mask`. The mask may be NULL. Each head's ALiBi slope follows from
 /// `max_bias`, and is 1 if that is 0.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_ext(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -32,7 +32,7 @@ pub extern "C-unwind" fn ggml_soft_max_ext(
 }
 
 /// `ggml_soft_max_ext` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_ext_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -43,15 +43,15 @@ pub extern "C-unwind" fn ggml_soft_max_ext_inplace(
     ctx.soft_max(*a, mask, scale, max_bias, InPlace)
 }
 
-/// Gives the softmax `a` one more score for each head, which takes its share but is not in the result.
-#[unsafe(no_mangle)]
+/// Gives the softmax `a` attention sinks: one more logit for each head, which is left out of the result.
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
     amend::set_soft_max_sinks(*a, sinks);
 }
 
-/// Rotates the first `n_dims` elements of each row of `a`, of shape `[len, heads, tokens]`, by its token's position in
-/// `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
-#[unsafe(no_mangle)]
+/// RoPE: rotates the first `n_dims` elements of each row of `a`, of shape `[head_dim, n_head, n_tokens]`, by its
+/// token's position in `b`. `mode` is a `GGML_ROPE_TYPE_*`. The base frequency is 10000.
+#[export]
 pub extern "C-unwind" fn ggml_rope(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -63,7 +63,7 @@ pub extern "C-unwind" fn ggml_rope(
 }
 
 /// `ggml_rope` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -76,7 +76,7 @@ pub extern "C-unwind" fn ggml_rope_inplace(
 
 /// `ggml_rope` with YaRN's scaling, which an `ext_factor` of 0 turns off. `c` is NULL, or divides the frequency of each
 /// pair.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_ext(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -103,7 +103,7 @@ pub extern "C-unwind" fn ggml_rope_ext(
 }
 
 /// `ggml_rope_ext` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_ext_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -130,8 +130,8 @@ pub extern "C-unwind" fn ggml_rope_ext_inplace(
 }
 
 /// `ggml_rope_ext` with four positions a token. `b` holds all first positions, then all second ones, and so on. The
-/// four `sections` say how many pairs each turns.
-#[unsafe(no_mangle)]
+/// four `sections` say how many pairs each rotates.
+#[export]
 pub extern "C-unwind" fn ggml_rope_multi(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -159,7 +159,7 @@ pub extern "C-unwind" fn ggml_rope_multi(
 }
 
 /// `ggml_rope_multi` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_multi_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -187,7 +187,7 @@ pub extern "C-unwind" fn ggml_rope_multi_inplace(
 }
 
 /// The inverse rotation of `ggml_rope_ext`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_ext_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -214,7 +214,7 @@ pub extern "C-unwind" fn ggml_rope_ext_back(
 }
 
 /// The inverse rotation of `ggml_rope_multi`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_multi_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -254,24 +254,24 @@ fn settings(
     RopeParams { sections, freq_base, freq_scale, n_ctx_orig, ext_factor, attn_factor, beta_fast, beta_slow, ..plain }
 }
 
-/// Makes the rotation `a` start after the first `n_offs` elements of each row, and returns it.
-#[unsafe(no_mangle)]
+/// Makes the RoPE node `a` start after the first `n_offs` elements of each row, and returns it.
+#[export]
 pub extern "C-unwind" fn ggml_rope_set_offset(a: Arg<Tensor>, n_offs: c_int) -> Tensor {
     amend::set_rope_offset(*a, size(n_offs));
     *a
 }
 
-/// Says whether the rotation `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
-#[unsafe(no_mangle)]
+/// Says whether the RoPE node `a` widens YaRN's blend to whole dimensions, as it does at first, and returns it.
+#[export]
 pub extern "C-unwind" fn ggml_rope_set_truncate(a: Arg<Tensor>, truncate: bool) -> Tensor {
     amend::set_rope_truncation(*a, truncate);
     *a
 }
 
-/// Attention in one node. `q` is `[len, queries, heads, sequences]`, `k` and `v` are `[len, cells, shared heads,
-/// sequences]`, and `mask` is NULL or `F16` of `[cells, queries, ..]`. The result is `[len of v, heads, queries,
-/// sequences]`.
-#[unsafe(no_mangle)]
+/// Flash attention. `q` is `[head_dim, n_tokens, n_head, n_seq]`, `k` and `v` are `[head_dim, n_kv, n_head_kv, n_seq]`,
+/// and `mask` is NULL or `F16` of `[n_kv, n_tokens, ..]`. With GQA, `n_head` is a multiple of `n_head_kv`. The result
+/// is `[head_dim of v, n_head, n_tokens, n_seq]`.
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_ext(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
@@ -285,9 +285,9 @@ pub extern "C-unwind" fn ggml_flash_attn_ext(
     ctx.flash_attn_ext(FlashAttnExt { mask, scale, max_bias, logit_softcap, ..FlashAttnExt::new(*q, *k, *v) })
 }
 
-/// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[cells, sequences]`, names the row
+/// `ggml_flash_attn_ext` for sequences that share `k` and `v`. `kv_rows`, `I32` of `[n_kv, n_seq]`, names the row
 /// that each column of the mask stands for. A negative row is padding, and must be masked.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_ext_rows(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
@@ -303,25 +303,25 @@ pub extern "C-unwind" fn ggml_flash_attn_ext_rows(
 }
 
 /// The same as `ggml_prec_get_acc`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_ext_get_prec(a: ConstArg<Tensor>) -> CEnum<ggml_prec> {
     amend::acc_prec(*a)
 }
 
 /// Promises that no row of the mask of the attention `a` has more than `n_kv_max` finite entries. 0 promises nothing.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_ext_set_n_kv_max(a: Arg<Tensor>, n_kv_max: i32) {
     amend::set_n_kv_max(*a, size(n_kv_max));
 }
 
-/// Gives the attention `a` one more score for each head, which has no value.
-#[unsafe(no_mangle)]
+/// Gives the attention `a` attention sinks: one more logit for each head, which has no value.
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_ext_add_sinks(a: Arg<Tensor>, sinks: Option<Tensor>) {
     amend::set_flash_attn_sinks(*a, sinks);
 }
 
-/// Always aborts: ggml defines no gradient for fused attention.
-#[unsafe(no_mangle)]
+/// Always aborts: ggml defines no gradient for flash attention.
+#[export]
 pub extern "C-unwind" fn ggml_flash_attn_back(
     _ctx: Arg<Context>,
     _q: Arg<Tensor>,
@@ -330,12 +330,13 @@ pub extern "C-unwind" fn ggml_flash_attn_back(
     _d: Arg<Tensor>,
     _masked: bool,
 ) -> Tensor {
-    abort!("fused attention has no gradient: build attention from products and a softmax to train it")
+    abort!("flash attention has no gradient: build attention from products and a softmax to train it")
 }
 
-/// Scores keys for sparse attention. `q` is `[len, heads, tokens, n]`, `k` `[len, 1, cells, n]`, `weights` `[heads,
-/// tokens, 1, n]`, and `mask` `F16` of `[cells, tokens, 1, ..]`, which is also the shape of the result.
-#[unsafe(no_mangle)]
+/// The lightning indexer, which scores keys for sparse attention. `q` is `[head_dim, n_head, n_tokens, n]`, `k`
+/// `[head_dim, 1, n_kv, n]`, `weights` `[n_head, n_tokens, 1, n]`, and `mask` `F16` of `[n_kv, n_tokens, 1, ..]`, which
+/// is also the shape of the result.
+#[export]
 pub extern "C-unwind" fn ggml_lightning_indexer(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
@@ -349,7 +350,7 @@ pub extern "C-unwind" fn ggml_lightning_indexer(
 /// The mask, with minus infinity in every column that a row's `top_k` does not pick. Each of the rest may be NULL: a
 /// pick with a `score` of minus infinity does not count, `blocks` lists the columns that each pick stands for, and
 /// `extra` lists columns that stay in any case.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_top_k_mask(
     ctx: Arg<Context>,
     mask: Arg<Tensor>,

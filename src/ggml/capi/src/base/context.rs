@@ -6,7 +6,7 @@ use ggml_core::{Object, TENSOR_OVERHEAD};
 use crate::prelude::*;
 
 /// A new context, or NULL if there is not enough memory.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_init(params: ggml_init_params) -> Option<Owned<Context>> {
     if params.mem_buffer.is_null() {
         return Context::new(params.mem_size, params.no_alloc);
@@ -16,82 +16,84 @@ pub unsafe extern "C-unwind" fn ggml_init(params: ggml_init_params) -> Option<Ow
 }
 
 /// Empties a context. Its tensors and graphs must not be used again.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_reset(ctx: Option<Context>) {
     if let Some(ctx) = ctx {
-        // SAFETY: the caller's promise.
+        // SAFETY: the header forbids further use of the tensors and graphs.
         unsafe { ctx.reset() }
     }
 }
 
 /// Frees a context with its tensors and graphs.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_free(ctx: Option<Owned<Context>>) {
     drop(ctx);
 }
 
 /// The bytes that a tensor takes in a context, without its data.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_tensor_overhead() -> usize {
     TENSOR_OVERHEAD
 }
 
 /// The bytes of the context that are taken.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_used_mem(ctx: ConstArg<Context>) -> usize {
     ctx.used()
 }
 
 /// Whether new tensors are left without data.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_no_alloc(ctx: Arg<Context>) -> bool {
     ctx.no_alloc()
 }
 
 /// Says whether new tensors are left without data.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_no_alloc(ctx: Arg<Context>, no_alloc: bool) {
     ctx.set_no_alloc(no_alloc);
 }
 
 /// The context's memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_mem_buffer(ctx: ConstArg<Context>) -> *mut c_void {
     ctx.memory().cast()
 }
 
 /// The bytes of that memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_mem_size(ctx: ConstArg<Context>) -> usize {
     ctx.size()
 }
 
 /// The bytes of the context's largest tensor.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_max_tensor_size(ctx: ConstArg<Context>) -> usize {
     ctx.tensors().map(Tensor::n_bytes).max().unwrap_or(0)
 }
 
 /// Logs one allocation of a context.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_print_object(obj: Arg<&Object>) {
     info!("{}", *obj);
 }
 
 /// Logs each allocation of a context.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_print_objects(ctx: ConstArg<Context>) {
-    ctx.objects().for_each(|object| info!("{object}"));
+    for object in ctx.objects() {
+        info!("{object}");
+    }
 }
 
 /// Uninitialised memory that lasts as long as the context's tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_buffer(ctx: Arg<Context>, nbytes: usize) -> *mut c_void {
     ctx.allocate(ggml_object_type::WORK_BUFFER, nbytes).cast()
 }
 
 /// A contiguous tensor of 1 to 4 dimensions. Like all that takes room in a context, it aborts if there is none.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_new_tensor(
     ctx: Arg<Context>,
     r#type: CEnum<ggml_type>,
@@ -103,19 +105,19 @@ pub unsafe extern "C-unwind" fn ggml_new_tensor(
 }
 
 /// A vector.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_tensor_1d(ctx: Arg<Context>, r#type: CEnum<ggml_type>, ne0: i64) -> Tensor {
     ctx.tensor(known(r#type), shape(&[ne0]))
 }
 
 /// A matrix of `ne1` rows with `ne0` elements each.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_tensor_2d(ctx: Arg<Context>, r#type: CEnum<ggml_type>, ne0: i64, ne1: i64) -> Tensor {
     ctx.tensor(known(r#type), shape(&[ne0, ne1]))
 }
 
 /// A tensor of three dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_tensor_3d(
     ctx: Arg<Context>,
     r#type: CEnum<ggml_type>,
@@ -127,7 +129,7 @@ pub extern "C-unwind" fn ggml_new_tensor_3d(
 }
 
 /// A tensor of four dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_tensor_4d(
     ctx: Arg<Context>,
     r#type: CEnum<ggml_type>,
@@ -140,31 +142,31 @@ pub extern "C-unwind" fn ggml_new_tensor_4d(
 }
 
 /// A new tensor of the same type and shape. No data is copied.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_dup_tensor(ctx: Arg<Context>, src: ConstArg<Tensor>) -> Tensor {
     ctx.tensor_like(*src)
 }
 
 /// A tensor with the layout and the memory of `src`, and no operator.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_view_tensor(ctx: Arg<Context>, src: Arg<Tensor>) -> Tensor {
     ctx.view_tensor(*src)
 }
 
 /// The context's oldest tensor, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_first_tensor(ctx: ConstArg<Context>) -> Option<Tensor> {
     ctx.tensors().next()
 }
 
 /// The tensor that was made after this one, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_next_tensor(ctx: ConstArg<Context>, tensor: Arg<Tensor>) -> Option<Tensor> {
     ctx.tensor_after(*tensor)
 }
 
 /// The context's first tensor of this name, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_tensor(ctx: Arg<Context>, name: Arg<Text>) -> Option<Tensor> {
     let name = name.bytes();
     ctx.tensors().find(|tensor| tensor.name().as_bytes() == name)

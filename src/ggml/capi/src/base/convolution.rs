@@ -10,7 +10,7 @@ fn half(kernel: Tensor, dim: usize) -> c_int {
 
 /// The patches of `b` that the kernel `a` covers, one a row. Here and in the convolutions, `s`, `p` and `d` are the
 /// stride, padding and dilation of each dimension.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_im2col(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -28,7 +28,7 @@ pub extern "C-unwind" fn ggml_im2col(
 }
 
 /// `ggml_im2col` in three dimensions. The last dimension of both operands holds groups of `n_channels`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_im2col_3d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -49,13 +49,13 @@ pub extern "C-unwind" fn ggml_im2col_3d(
 }
 
 /// Adds up patches that lie `s0` apart, and cuts `p0` off both ends: `[width * oc, patches]` gives `[length, oc]`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_col2im_1d(ctx: Arg<Context>, a: Arg<Tensor>, s0: c_int, oc: c_int, p0: c_int) -> Tensor {
     ctx.col2im_1d(*a, s0, size(oc), size(p0))
 }
 
-/// The kernel `[width, channels, filters]` on `[length, channels, batch]`, as a matrix product.
-#[unsafe(no_mangle)]
+/// The kernel `[width, channels, filters]` on `[length, channels, batch]`, by `im2col` and `mul_mat`.
+#[export]
 pub extern "C-unwind" fn ggml_conv_1d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -68,7 +68,7 @@ pub extern "C-unwind" fn ggml_conv_1d(
 }
 
 /// `ggml_conv_1d`, padded by half the kernel.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_1d_ph(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -80,7 +80,7 @@ pub extern "C-unwind" fn ggml_conv_1d_ph(
 }
 
 /// Each channel of `[length, channels]` with its own filter of `[width, 1, channels]`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_1d_dw(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -93,7 +93,7 @@ pub extern "C-unwind" fn ggml_conv_1d_dw(
 }
 
 /// `ggml_conv_1d_dw`, padded by half the kernel.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_1d_dw_ph(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -105,7 +105,7 @@ pub extern "C-unwind" fn ggml_conv_1d_dw_ph(
 }
 
 /// The transposed convolution with a kernel of `[width, filters, channels]`. `p0` must be 0, and `d0` 1.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_transpose_1d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -117,8 +117,8 @@ pub extern "C-unwind" fn ggml_conv_transpose_1d(
     ctx.conv_transpose_1d(*a, *b, ConvParams::new([s0], [p0], [d0]))
 }
 
-/// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, as a matrix product.
-#[unsafe(no_mangle)]
+/// The kernel `[width, height, channels, filters]` on `[width, height, channels, batch]`, by `im2col` and `mul_mat`.
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -134,19 +134,19 @@ pub extern "C-unwind" fn ggml_conv_2d(
 }
 
 /// `ggml_conv_2d` on patches that do not overlap, without padding.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d_sk_p0(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.conv_2d(*a, *b, ConvParams::new([0, 1].map(|dim| a.ne()[dim] as c_int), [0; 2], [1; 2]))
 }
 
 /// `ggml_conv_2d` with a stride of 1, padded by half the kernel.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d_s1_ph(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.conv_2d(*a, *b, ConvParams::new([1; 2], [half(*a, 0), half(*a, 1)], [1; 2]))
 }
 
 /// `ggml_conv_2d` in one node, without the memory for patches.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -161,8 +161,8 @@ pub extern "C-unwind" fn ggml_conv_2d_direct(
     ctx.conv_2d_direct(*a, *b, ConvParams::new([s0, s1], [p0, p1], [d0, d1]))
 }
 
-/// Each channel with its own filter of `[width, height, 1, channels]`, as a matrix product.
-#[unsafe(no_mangle)]
+/// Each channel with its own filter of `[width, height, 1, channels]`, by `im2col` and `mul_mat`.
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d_dw(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -178,7 +178,7 @@ pub extern "C-unwind" fn ggml_conv_2d_dw(
 }
 
 /// `ggml_conv_2d_dw` in one node. If the input has its channels innermost, so does the result.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_2d_dw_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -194,7 +194,7 @@ pub extern "C-unwind" fn ggml_conv_2d_dw_direct(
 }
 
 /// The transposed convolution with a kernel of `[width, height, filters, channels]`, without padding.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_transpose_2d_p0(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -204,9 +204,9 @@ pub extern "C-unwind" fn ggml_conv_transpose_2d_p0(
     ctx.conv_transpose_2d(*a, *b, stride)
 }
 
-/// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, as a matrix
-/// product.
-#[unsafe(no_mangle)]
+/// The kernel `[width, height, depth, channels * filters]` on `[width, height, depth, channels * batch]`, by `im2col`
+/// and `mul_mat`.
+#[export]
 pub extern "C-unwind" fn ggml_conv_3d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -226,7 +226,7 @@ pub extern "C-unwind" fn ggml_conv_3d(
 }
 
 /// `ggml_conv_3d` in one node.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_conv_3d_direct(
     ctx: Arg<Context>,
     a: Arg<Tensor>,

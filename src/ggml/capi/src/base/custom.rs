@@ -14,7 +14,7 @@ fn call<F>(fun: Option<F>, n_tasks: c_int, userdata: *mut c_void) -> ggml_custom
 }
 
 /// A result like `a` that `fun` computes on the CPU, on up to `n_tasks` threads at once.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom1(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -27,7 +27,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom1(
 }
 
 /// `ggml_map_custom1` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom1_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -40,7 +40,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom1_inplace(
 }
 
 /// `ggml_map_custom1` with two sources.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom2(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -54,7 +54,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom2(
 }
 
 /// `ggml_map_custom2` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom2_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -68,7 +68,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom2_inplace(
 }
 
 /// `ggml_map_custom1` with three sources.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom3(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -83,7 +83,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom3(
 }
 
 /// `ggml_map_custom3` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_map_custom3_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -98,7 +98,7 @@ pub unsafe extern "C-unwind" fn ggml_map_custom3_inplace(
 }
 
 /// A result of any type and shape that `fun` computes from the sources `args`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_custom_4d(
     ctx: Arg<Context>,
     r#type: CEnum<ggml_type>,
@@ -118,7 +118,7 @@ pub unsafe extern "C-unwind" fn ggml_custom_4d(
 }
 
 /// `ggml_custom_4d` in the memory of `a`, which is its first source, before `args`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_custom_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,

@@ -9,44 +9,44 @@ use ggml_core::graph;
 use crate::prelude::*;
 
 /// An empty graph with room for `GGML_DEFAULT_GRAPH_SIZE` nodes, without gradients.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_graph(ctx: Arg<Context>) -> Graph {
     ctx.graph(GGML_DEFAULT_GRAPH_SIZE, false)
 }
 
 /// An empty graph with room for `size` nodes and as many leafs, and for their gradients if `grads`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_new_graph_custom(ctx: Arg<Context>, size: usize, grads: bool) -> Graph {
     ctx.graph(size, grads)
 }
 
 /// The bytes that `ggml_new_graph` takes in a context.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_overhead() -> usize {
     graph::overhead(GGML_DEFAULT_GRAPH_SIZE, false)
 }
 
 /// The bytes that `ggml_new_graph_custom` takes in a context.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_overhead_custom(size: usize, grads: bool) -> usize {
     graph::overhead(size, grads)
 }
 
 /// Adds a tensor to the graph, after whatever it needs that the graph lacks.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_build_forward_expand(cgraph: Arg<Graph>, tensor: Arg<Tensor>) {
     graph::expand(*cgraph, *tensor);
 }
 
 /// Like `ggml_build_forward_expand`, but the nodes are computed only once a node that is computed needs them.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_build_forward_order(cgraph: Arg<Graph>, tensor: Arg<Tensor>) {
     graph::expand_without_computing(*cgraph, *tensor);
 }
 
 /// Adds several alternatives, of which only number `idx` is computed and returned. The graph has the same form
 /// whichever that is.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_build_forward_select(
     cgraph: Arg<Graph>,
     tensors: *mut *mut ggml_tensor,
@@ -62,9 +62,9 @@ pub unsafe extern "C-unwind" fn ggml_build_forward_select(
     tensors[chosen]
 }
 
-/// Appends the nodes that compute the gradient of the losses by each parameter. `grad_accs` is NULL, or has for each
-/// node NULL or a tensor in which its gradient adds up over computations.
-#[unsafe(no_mangle)]
+/// Appends the nodes that compute the gradient of the losses with respect to each parameter. `grad_accs` is NULL, or
+/// has for each node NULL or a tensor in which its gradient adds up over computations.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_build_backward_expand(
     ctx: Arg<Context>,
     cgraph: Arg<Graph>,
@@ -78,19 +78,19 @@ pub unsafe extern "C-unwind" fn ggml_build_backward_expand(
 }
 
 /// A new graph of the same tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_dup(ctx: Arg<Context>, cgraph: Arg<Graph>, force_grads: bool) -> Graph {
     ctx.duplicate_graph(*cgraph, force_grads)
 }
 
 /// Makes `dst` a graph of the tensors of `src`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_cpy(src: Arg<Graph>, dst: Arg<Graph>) {
     graph::copy(*src, *dst);
 }
 
 /// Sets the gradients of losses to 1, and other accumulated gradients and the optimizer's moments to 0.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_reset(cgraph: Option<Graph>) {
     if let Some(cgraph) = cgraph {
         graph::reset_gradients(cgraph);
@@ -98,68 +98,70 @@ pub extern "C-unwind" fn ggml_graph_reset(cgraph: Option<Graph>) {
 }
 
 /// Empties a graph.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_clear(cgraph: Arg<Graph>) {
     graph::clear(*cgraph);
 }
 
 /// How many nodes it has room for.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_size(cgraph: Arg<Graph>) -> c_int {
     graph::capacity(*cgraph) as c_int
 }
 
 /// How many nodes it has.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_n_nodes(cgraph: Arg<Graph>) -> c_int {
     cgraph.nodes().len() as c_int
 }
 
 /// Node number `i`. -1 is the last.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_node(cgraph: Arg<Graph>, i: c_int) -> Tensor {
     graph::node(*cgraph, i as isize)
 }
 
 /// The array of nodes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_nodes(cgraph: Arg<Graph>) -> *mut *mut ggml_tensor {
     cgraph.read().nodes
 }
 
 /// Appends one node, without its sources.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_add_node(cgraph: Arg<Graph>, tensor: Arg<Tensor>) {
     graph::push_node(*cgraph, *tensor);
 }
 
 /// The leaf or node of this name, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_get_tensor(cgraph: ConstArg<Graph>, name: Arg<Text>) -> Option<Tensor> {
     graph::find(*cgraph, name.bytes())
 }
 
-/// The gradient of the losses by `node`, or NULL.
-#[unsafe(no_mangle)]
+/// The gradient of the losses with respect to `node`, or NULL.
+#[export]
 pub extern "C-unwind" fn ggml_graph_get_grad(cgraph: ConstArg<Graph>, node: ConstArg<Tensor>) -> Option<Tensor> {
     graph::gradient(*cgraph, *node)
 }
 
 /// The tensor in which that gradient adds up, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_get_grad_acc(cgraph: ConstArg<Graph>, node: ConstArg<Tensor>) -> Option<Tensor> {
     graph::accumulator(*cgraph, *node)
 }
 
 /// Logs each leaf and node.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_print(cgraph: ConstArg<Graph>) {
-    graph::describe(*cgraph).iter().for_each(|line| info!("{line}"));
+    for line in graph::describe(*cgraph).iter() {
+        info!("{line}");
+    }
 }
 
 /// Writes the graph `gb` to a file for Graphviz. Unless `cgraph` is NULL, nodes that it lacks are drawn as the backward
 /// pass.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_dump_dot(gb: ConstArg<Graph>, cgraph: ConstOption<Graph>, filename: Arg<Text>) {
     if let Err(error) = File::create(filename.path()).and_then(|file| graph::to_dot(*gb, cgraph, BufWriter::new(file)))
     {

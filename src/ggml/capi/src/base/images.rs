@@ -6,7 +6,7 @@ use ggml_core::build::Target::{InPlace, New};
 use crate::prelude::*;
 
 /// The maximum or mean of windows along each row, of size `k0`, with stride `s0` and padding `p0`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pool_1d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -19,7 +19,7 @@ pub extern "C-unwind" fn ggml_pool_1d(
 }
 
 /// `ggml_pool_1d` in two dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pool_2d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -35,7 +35,7 @@ pub extern "C-unwind" fn ggml_pool_2d(
 }
 
 /// Enlarges the first two dimensions by a factor.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_upscale(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -47,7 +47,7 @@ pub extern "C-unwind" fn ggml_upscale(
 
 /// Resamples to this shape. `mode` is a `ggml_scale_mode`, with any `ggml_scale_flag`; it applies to the first two
 /// dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_interpolate(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -61,7 +61,7 @@ pub extern "C-unwind" fn ggml_interpolate(
 }
 
 /// For each time step a row of `dim` cosines and sines, with periods up to `max_period`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_timestep_embedding(
     ctx: Arg<Context>,
     timesteps: Arg<Tensor>,
@@ -73,25 +73,25 @@ pub extern "C-unwind" fn ggml_timestep_embedding(
 
 /// Cuts an image of `[channels, width, height]` into squares of side `w`, padded with zeros: `[channels, w, w,
 /// squares]`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_win_part(ctx: Arg<Context>, a: Arg<Tensor>, w: c_int) -> Tensor {
     ctx.win_part(*a, size(w))
 }
 
 /// Joins such squares into an image of width `w0` and height `h0`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_win_unpart(ctx: Arg<Context>, a: Arg<Tensor>, w0: c_int, h0: c_int, w: c_int) -> Tensor {
     ctx.win_unpart(*a, size(w0), size(h0), size(w))
 }
 
 /// The row of `a` for the distance between each of `qh` queries and each of as many keys.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_rel_pos(ctx: Arg<Context>, a: Arg<Tensor>, qh: c_int, kh: c_int) -> Tensor {
     ctx.get_rel_pos(*a, size(qh), size(kh))
 }
 
 /// Adds to the attention scores `a` the term `pw` for each key's column and `ph` for its row.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_add_rel_pos(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -102,7 +102,7 @@ pub extern "C-unwind" fn ggml_add_rel_pos(
 }
 
 /// `ggml_add_rel_pos` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_add_rel_pos_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,

@@ -6,31 +6,31 @@ use ggml_ops::Region;
 use crate::prelude::*;
 
 /// A contiguous `a` seen in the shape of `b`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_reshape(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.reshape(*a, b.ne())
 }
 
 /// A contiguous `a` seen as a vector.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_reshape_1d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64) -> Tensor {
     ctx.reshape(*a, shape(&[ne0]))
 }
 
 /// A contiguous `a` seen as a matrix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_reshape_2d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64) -> Tensor {
     ctx.reshape(*a, shape(&[ne0, ne1]))
 }
 
 /// A contiguous `a` seen in three dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_reshape_3d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64, ne2: i64) -> Tensor {
     ctx.reshape(*a, shape(&[ne0, ne1, ne2]))
 }
 
 /// A contiguous `a` seen in four dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_reshape_4d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -43,13 +43,13 @@ pub extern "C-unwind" fn ggml_reshape_4d(
 }
 
 /// A vector in the memory of `a`, `offset` bytes from its start.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_view_1d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, offset: usize) -> Tensor {
     ctx.view_1d(*a, size(ne0), offset)
 }
 
 /// A matrix in the memory of `a`, whose rows are `nb1` bytes apart.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_view_2d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -63,7 +63,7 @@ pub extern "C-unwind" fn ggml_view_2d(
 }
 
 /// Three dimensions in the memory of `a`, with strides in bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_view_3d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -78,7 +78,7 @@ pub extern "C-unwind" fn ggml_view_3d(
 }
 
 /// Four dimensions in the memory of `a`, with strides in bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_view_4d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -95,7 +95,7 @@ pub extern "C-unwind" fn ggml_view_4d(
 }
 
 /// A view in which dimension 0 of `a` is dimension `axis0`, and so on.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_permute(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -108,37 +108,37 @@ pub extern "C-unwind" fn ggml_permute(
 }
 
 /// A view with the first two dimensions exchanged.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_transpose(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.transpose(*a)
 }
 
 /// A contiguous copy.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cont(ctx: Arg<Context>, a: Arg<Tensor>) -> Tensor {
     ctx.cont(*a, a.ne())
 }
 
 /// A contiguous copy, as a vector.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cont_1d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64) -> Tensor {
     ctx.cont(*a, shape(&[ne0]))
 }
 
 /// A contiguous copy, as a matrix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cont_2d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64) -> Tensor {
     ctx.cont(*a, shape(&[ne0, ne1]))
 }
 
 /// A contiguous copy in three dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cont_3d(ctx: Arg<Context>, a: Arg<Tensor>, ne0: i64, ne1: i64, ne2: i64) -> Tensor {
     ctx.cont(*a, shape(&[ne0, ne1, ne2]))
 }
 
 /// A contiguous copy in four dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cont_4d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -151,19 +151,19 @@ pub extern "C-unwind" fn ggml_cont_4d(
 }
 
 /// Converts `a` into the memory of `b`, which has as many elements. The result stands for `b` after that.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cpy(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.cpy(*a, *b)
 }
 
 /// A copy in another type. Floats become integers by losing their fraction.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cast(ctx: Arg<Context>, a: Arg<Tensor>, r#type: CEnum<ggml_type>) -> Tensor {
     ctx.cast(*a, known(r#type))
 }
 
 /// `a` with `b` added to the part of it that has these strides and this offset, in bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_acc(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -177,7 +177,7 @@ pub extern "C-unwind" fn ggml_acc(
 }
 
 /// `ggml_acc` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_acc_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -191,7 +191,7 @@ pub extern "C-unwind" fn ggml_acc_inplace(
 }
 
 /// `a` with `b` in place of the part of it that has these strides and this offset, in bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -205,7 +205,7 @@ pub extern "C-unwind" fn ggml_set(
 }
 
 /// `ggml_set` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -219,14 +219,14 @@ pub extern "C-unwind" fn ggml_set_inplace(
 }
 
 /// `ggml_set` with the strides of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_1d(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, offset: usize) -> Tensor {
     let [_, strides @ ..] = a.nb();
     ctx.set(*a, *b, Region { strides, offset }, New)
 }
 
 /// `ggml_set_1d` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_1d_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -238,7 +238,7 @@ pub extern "C-unwind" fn ggml_set_1d_inplace(
 }
 
 /// `ggml_set` with the strides of `a`, but for that of rows.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_2d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -250,7 +250,7 @@ pub extern "C-unwind" fn ggml_set_2d(
 }
 
 /// `ggml_set_2d` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_2d_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -263,26 +263,26 @@ pub extern "C-unwind" fn ggml_set_2d_inplace(
 
 /// The rows of `a` that the `I32` indices `b` name, as `F32` (or `I32` if `a` is). Each row of `b` picks from its own
 /// matrix of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_rows(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.get_rows(*a, *b)
 }
 
 /// Writes the rows of `b` into `a` at the indices `c`, which must differ from each other. The result stands for `a`
 /// after that.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_rows(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, c: Arg<Tensor>) -> Tensor {
     ctx.set_rows(*a, *b, *c)
 }
 
 /// `a` tiled to the shape of `b`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_repeat(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.repeat(*a, b.ne())
 }
 
 /// `a` tiled to this shape.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_repeat_4d(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -295,13 +295,13 @@ pub extern "C-unwind" fn ggml_repeat_4d(
 }
 
 /// `a` followed by `b` along the dimension `dim`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_concat(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, dim: c_int) -> Tensor {
     ctx.concat(*a, *b, size(dim))
 }
 
 /// Appends zeros to each dimension.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pad(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -314,7 +314,7 @@ pub extern "C-unwind" fn ggml_pad(
 }
 
 /// Appends to each dimension the elements from its start.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pad_circular(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -327,7 +327,7 @@ pub extern "C-unwind" fn ggml_pad_circular(
 }
 
 /// Puts zeros before (`lp`) and after (`rp`) each dimension.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pad_ext(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -344,7 +344,7 @@ pub extern "C-unwind" fn ggml_pad_ext(
 }
 
 /// `ggml_pad_ext` with the elements from the other end in place of zeros.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pad_ext_circular(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -361,13 +361,13 @@ pub extern "C-unwind" fn ggml_pad_ext_circular(
 }
 
 /// Extends each row by `p0` and `p1` elements, mirrored about its first and its last.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_pad_reflect_1d(ctx: Arg<Context>, a: Arg<Tensor>, p0: c_int, p1: c_int) -> Tensor {
     ctx.pad_reflect_1d(*a, size(p0), size(p1))
 }
 
 /// Shifts each dimension. What leaves at one end enters at the other.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_roll(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -379,8 +379,8 @@ pub extern "C-unwind" fn ggml_roll(
     ctx.roll(*a, [shift0, shift1, shift2, shift3])
 }
 
-/// A view of `a` that keeps its back end busy for `us` microseconds, to test what happens meanwhile.
-#[unsafe(no_mangle)]
+/// A view of `a` that keeps its backend busy for `us` microseconds, to test what happens meanwhile.
+#[export]
 pub extern "C-unwind" fn ggml_sleep(ctx: Arg<Context>, a: Arg<Tensor>, us: i32) -> Tensor {
     ctx.sleep(*a, us)
 }

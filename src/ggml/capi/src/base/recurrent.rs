@@ -1,17 +1,17 @@
-//! Layers with a state, and hyper-connections.
+//! Recurrent layers, and hyper-connections.
 
 use crate::prelude::*;
 
 /// A causal convolution of each channel: `[width - 1 + tokens, channels, sequences]` and `[width, channels]` give
 /// `[channels, tokens, sequences]`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_ssm_conv(ctx: Arg<Context>, sx: Arg<Tensor>, c: Arg<Tensor>) -> Tensor {
     ctx.ssm_conv(*sx, *c)
 }
 
 /// Mamba's selective scan, from the states `s` that `ids` choose. The result holds the outputs, and then the states
 /// after each of the last `k` tokens.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_ssm_scan(
     ctx: Arg<Context>,
     s: Arg<Tensor>,
@@ -27,7 +27,7 @@ pub extern "C-unwind" fn ggml_ssm_scan(
 }
 
 /// RWKV-6's recurrence. The result holds the outputs, and then the final states.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rwkv_wkv6(
     ctx: Arg<Context>,
     k: Arg<Tensor>,
@@ -41,7 +41,7 @@ pub extern "C-unwind" fn ggml_rwkv_wkv6(
 }
 
 /// RWKV-7's recurrence. The result holds the outputs, and then the final states.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rwkv_wkv7(
     ctx: Arg<Context>,
     r: Arg<Tensor>,
@@ -56,7 +56,7 @@ pub extern "C-unwind" fn ggml_rwkv_wkv7(
 }
 
 /// Gated linear attention. The result holds the outputs, and then the final states.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_gated_linear_attn(
     ctx: Arg<Context>,
     k: Arg<Tensor>,
@@ -71,7 +71,7 @@ pub extern "C-unwind" fn ggml_gated_linear_attn(
 
 /// The gated delta rule, on rows of `[len, heads, tokens, sequences]`. The gate `g` is one number a head or one an
 /// element. The result holds the outputs, and then the states after the last `n_snapshots` tokens, latest first.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_gated_delta_net(
     ctx: Arg<Context>,
     q: Arg<Tensor>,
@@ -85,9 +85,9 @@ pub extern "C-unwind" fn ggml_gated_delta_net(
     ctx.gated_delta_net([*q, *k, *v, *g, *beta, *state], size(n_snapshots))
 }
 
-/// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter` of
-/// Sinkhorn's steps.
-#[unsafe(no_mangle)]
+/// Each token's matrix for mixing four residual streams, `[to, from, tokens]`, made doubly stochastic by `n_iter`
+/// Sinkhorn iterations.
+#[export]
 pub extern "C-unwind" fn ggml_dsv4_hc_comb(
     ctx: Arg<Context>,
     mixes: Arg<Tensor>,
@@ -100,13 +100,13 @@ pub extern "C-unwind" fn ggml_dsv4_hc_comb(
 }
 
 /// The weighted sum of residual streams: `[len, streams, tokens]` and `[streams, tokens]` give `[len, tokens]`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_dsv4_hc_pre(ctx: Arg<Context>, x: Arg<Tensor>, weights: Arg<Tensor>) -> Tensor {
     ctx.dsv4_hc_pre(*x, *weights, None)
 }
 
 /// The sum over the streams of `scale * x * sigmoid(gate)`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_dsv4_hc_pre_gated(
     ctx: Arg<Context>,
     x: Arg<Tensor>,
@@ -118,7 +118,7 @@ pub extern "C-unwind" fn ggml_dsv4_hc_pre_gated(
 
 /// The `residual` streams, mixed by `comb` unless that is NULL, each plus a layer's output `x` times its weight in
 /// `post`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_dsv4_hc_post(
     ctx: Arg<Context>,
     x: Arg<Tensor>,

@@ -5,169 +5,169 @@ use ggml_core::{graph, tensor as marks};
 use crate::prelude::*;
 
 /// The number of elements.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_nelements(tensor: ConstArg<Tensor>) -> i64 {
     tensor.n_elements() as i64
 }
 
 /// The number of rows, over all higher dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_nrows(tensor: ConstArg<Tensor>) -> i64 {
     tensor.n_rows() as i64
 }
 
 /// Bytes from the first element to the end of the last, gaps included.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_nbytes(tensor: ConstArg<Tensor>) -> usize {
     tensor.n_bytes()
 }
 
 /// `ggml_nbytes`, rounded up to `GGML_MEM_ALIGN`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_nbytes_pad(tensor: ConstArg<Tensor>) -> usize {
     tensor.n_bytes().next_multiple_of(GGML_MEM_ALIGN)
 }
 
 /// Bytes in one element, or in one block of a quantized type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_element_size(tensor: ConstArg<Tensor>) -> usize {
     tensor.ty().block_bytes()
 }
 
 /// Dimensions up to the last that is longer than 1. A scalar has one.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_n_dims(tensor: ConstArg<Tensor>) -> c_int {
     tensor.n_dims() as c_int
 }
 
 /// Whether neighbours in a row are further apart than rows.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_transposed(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_transposed()
 }
 
 /// Whether any dimension has a larger stride than the next.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_permuted(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_permuted()
 }
 
 /// Whether it has no elements.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_empty(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_empty()
 }
 
 /// Whether it lies in the memory of another tensor.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_view(tensor: ConstArg<Tensor>) -> bool {
     tensor.view_src().is_some()
 }
 
 /// Whether it has exactly one element.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_scalar(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_scalar()
 }
 
 /// Whether it is one row.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_vector(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_vector()
 }
 
 /// Whether it has at most two dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_matrix(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_matrix()
 }
 
 /// Whether it has at most three dimensions.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_3d(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_3d()
 }
 
 /// Whether the elements lie in order with no gaps.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous()
 }
 
 /// The same as `ggml_is_contiguous`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_0(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous()
 }
 
 /// Like `ggml_is_contiguous`, but dimension 1 may have any stride.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_1(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_from(1)
 }
 
 /// Like `ggml_is_contiguous`, but dimensions 1 and 2 may have any stride.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_2(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_from(2)
 }
 
 /// Whether each row is contiguous.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_to_1(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_to(1)
 }
 
 /// Whether each matrix is contiguous.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_to_2(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_to(2)
 }
 
 /// Whether each block of three dimensions is contiguous.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_to_3(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_to(3)
 }
 
 /// Whether the elements leave no gaps, in whatever order.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguously_allocated(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguously_allocated()
 }
 
 /// Whether an image of shape `[width, height, channels]` is stored with its channels innermost.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_channels(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_channels()
 }
 
 /// Whether each row is contiguous.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_is_contiguous_rows(tensor: ConstArg<Tensor>) -> bool {
     tensor.is_contiguous_rows()
 }
 
 /// Whether `ne` is equal.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_are_same_shape(t0: ConstArg<Tensor>, t1: ConstArg<Tensor>) -> bool {
     t0.same_shape(*t1)
 }
 
 /// Whether `nb` is equal.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_are_same_stride(t0: ConstArg<Tensor>, t1: ConstArg<Tensor>) -> bool {
     t0.nb() == t1.nb()
 }
 
 /// Whether whole copies of `t0` tile `t1`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_can_repeat(t0: ConstArg<Tensor>, t1: ConstArg<Tensor>) -> bool {
     t0.can_repeat(*t1)
 }
 
 /// The coordinates of element number `i`. Any of the four places may be NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_unravel_index(
     tensor: ConstArg<Tensor>,
     i: i64,
@@ -189,98 +189,98 @@ fn name_of<E: Enumeration>(value: CEnum<E>, name: impl Fn(E) -> &'static std::ff
 }
 
 /// The enumerator's name without its prefix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_op_name(op: CEnum<ggml_op>) -> *const c_char {
     name_of(op, ggml_op::c_name)
 }
 
 /// A formula such as `x+y`, or else the operator's name.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_op_symbol(op: CEnum<ggml_op>) -> *const c_char {
     name_of(op, graph::symbol)
 }
 
 /// The enumerator's name without its prefix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_unary_op_name(op: CEnum<ggml_unary_op>) -> *const c_char {
     name_of(op, ggml_unary_op::c_name)
 }
 
 /// The enumerator's name without its prefix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_glu_op_name(op: CEnum<ggml_glu_op>) -> *const c_char {
     name_of(op, ggml_glu_op::c_name)
 }
 
 /// The name of the tensor's operator or, for `UNARY` and `GLU`, of its function.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_op_desc(t: ConstArg<Tensor>) -> *const c_char {
     t.op_name().as_ptr()
 }
 
 /// The function of a `UNARY` node.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_unary_op(tensor: ConstArg<Tensor>) -> CEnum<ggml_unary_op> {
     tensor.unary_op().unwrap_or_else(|| abort!("{:?} is not a UNARY node", *tensor)).into()
 }
 
 /// The function of a `GLU` node.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_glu_op(tensor: ConstArg<Tensor>) -> CEnum<ggml_glu_op> {
     tensor.glu_op().unwrap_or_else(|| abort!("{:?} is not a GLU node", *tensor)).into()
 }
 
 /// The field `data`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_data(tensor: ConstArg<Tensor>) -> *mut c_void {
     tensor.data().cast()
 }
 
 /// The field `data` of a tensor of `F32`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_data_f32(tensor: ConstArg<Tensor>) -> *mut f32 {
     tensor.data().cast()
 }
 
 /// The field `name`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_name(tensor: ConstArg<Tensor>) -> *const c_char {
     tensor.as_ptr().wrapping_byte_add(std::mem::offset_of!(ggml_tensor, name)).cast()
 }
 
 /// Names the tensor with up to 63 bytes of `name`, and returns it.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_name(tensor: Arg<Tensor>, name: Arg<Text>) -> Tensor {
     tensor.set_name(Name::new(name.bytes()));
     *tensor
 }
 
 /// Marks a tensor that the caller sets before each computation, so that it has its memory from the start.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_input(tensor: Arg<Tensor>) {
     marks::mark_input(*tensor);
 }
 
 /// Marks a tensor that the caller reads after the computation, so that its memory is never reused.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_output(tensor: Arg<Tensor>) {
     marks::mark_output(*tensor);
 }
 
 /// Marks a tensor that training changes.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_param(tensor: Arg<Tensor>) {
     marks::mark_parameter(*tensor);
 }
 
 /// Marks a scalar that training lowers. Several losses add up.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_loss(tensor: Arg<Tensor>) {
     marks::mark_loss(*tensor);
 }
 
 /// Sets every byte of the tensor's data to 0, at once, and returns the tensor.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_set_zero(tensor: Arg<Tensor>) -> Tensor {
     marks::zero(*tensor);
     *tensor

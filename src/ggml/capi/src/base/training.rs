@@ -7,13 +7,13 @@ use ggml_ops::ConvParams;
 use crate::prelude::*;
 
 /// The mean over rows of the cross entropy between the logits `a` and the probabilities `b`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_cross_entropy_loss(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.cross_entropy_loss(*a, *b)
 }
 
-/// The gradient by the logits `b`, given the loss's gradient `a` and the probabilities `c`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to the logits `b`, given the loss's gradient `a` and the probabilities `c`.
+#[export]
 pub extern "C-unwind" fn ggml_cross_entropy_loss_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -23,26 +23,26 @@ pub extern "C-unwind" fn ggml_cross_entropy_loss_back(
     ctx.cross_entropy_loss_back(*a, *b, *c)
 }
 
-/// The gradient by SiLU's input `b`, given that of its result, `a`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to SiLU's input `b`, given that of its result, `a`.
+#[export]
 pub extern "C-unwind" fn ggml_silu_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.silu_back(*a, *b)
 }
 
-/// The gradient by the sigmoid's input `b`, given that of its result, `a`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to the sigmoid's input `b`, given that of its result, `a`.
+#[export]
 pub extern "C-unwind" fn ggml_sigmoid_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.sigmoid_back(*a, *b)
 }
 
-/// The gradient by the norm's input `b`, given that of its result, `a`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to the norm's input `b`, given that of its result, `a`.
+#[export]
 pub extern "C-unwind" fn ggml_rms_norm_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>, eps: f32) -> Tensor {
     ctx.rms_norm_back(*a, *b, eps)
 }
 
-/// The gradient by a softmax's input, given its result `b` and that one's gradient `a`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to a softmax's input, given its result `b` and that one's gradient `a`.
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_ext_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -54,7 +54,7 @@ pub extern "C-unwind" fn ggml_soft_max_ext_back(
 }
 
 /// `ggml_soft_max_ext_back` in the memory of `a`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_soft_max_ext_back_inplace(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -66,13 +66,13 @@ pub extern "C-unwind" fn ggml_soft_max_ext_back_inplace(
 }
 
 /// The sum of the tiles of `a` that have the shape of `b`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_repeat_back(ctx: Arg<Context>, a: Arg<Tensor>, b: Arg<Tensor>) -> Tensor {
     ctx.repeat_back(*a, *b)
 }
 
 /// A matrix like `c` in which the rows of `a` are added up at the indices `b`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_get_rows_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -82,9 +82,9 @@ pub extern "C-unwind" fn ggml_get_rows_back(
     ctx.get_rows_back(*a, *b, *c)
 }
 
-/// The gradient by the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches, `a`, and the
-/// kernel `b`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to the input of `ggml_im2col`, whose four lengths are `ne`, given that of the patches,
+/// `a`, and the kernel `b`.
+#[export]
 pub unsafe extern "C-unwind" fn ggml_im2col_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -103,8 +103,8 @@ pub unsafe extern "C-unwind" fn ggml_im2col_back(
     ctx.im2col_back(*a, *b, ne, ConvParams::new([s0, s1], [p0, p1], [d0, d1]), is_2d)
 }
 
-/// The gradient by the input `af` of `ggml_pool_2d`, given that of its result, `a`.
-#[unsafe(no_mangle)]
+/// The gradient with respect to the input `af` of `ggml_pool_2d`, given that of its result, `a`.
+#[export]
 pub extern "C-unwind" fn ggml_pool_2d_back(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -122,7 +122,7 @@ pub extern "C-unwind" fn ggml_pool_2d_back(
 
 /// One AdamW step on the parameter `a` and its moments `m` and `v`, in place. `adamw_params` holds the learning rate,
 /// beta1, beta2, epsilon, the weight decay, and the bias corrections `1 / (1 - beta^step)`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_step_adamw(
     ctx: Arg<Context>,
     a: Arg<Tensor>,
@@ -136,7 +136,7 @@ pub extern "C-unwind" fn ggml_opt_step_adamw(
 
 /// One step of gradient descent on the parameter `a`, in place. `sgd_params` holds the learning rate and the weight
 /// decay.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_step_sgd(
     ctx: Arg<Context>,
     a: Arg<Tensor>,

@@ -8,13 +8,13 @@ use half::{bf16, f16};
 
 use crate::prelude::*;
 
-/// Decodes `len` elements.
+/// Dequantizes `len` elements.
 ///
 /// # Safety
 /// Both arrays must hold that many.
 pub unsafe fn decode(ty: ggml_type, from: *const c_void, to: *mut f32, len: i64) {
     let len = whole_blocks(ty, len);
-    // SAFETY: the caller's promise.
+    // SAFETY: both arrays hold `len` elements.
     unsafe { ggml_quant::decode(ty, array(from.cast(), ty.row_bytes(len)), array_mut(to, len)) }
 }
 
@@ -32,8 +32,9 @@ pub unsafe fn encode(
 ) -> usize {
     require!(ggml_quant::can_encode(ty), "floats cannot be encoded as {ty}");
     let row_len = whole_blocks(ty, row_len);
-    let (len, bytes) = (size(n_rows) * row_len, size(n_rows) * ty.row_bytes(row_len));
-    // SAFETY: the caller's promise.
+    let len = size(n_rows) * row_len;
+    let bytes = size(n_rows) * ty.row_bytes(row_len);
+    // SAFETY: both arrays hold that many rows, and `importance` is null or one row.
     unsafe {
         let importance = (!importance.is_null() && len > 0).then(|| array(importance, row_len));
         ggml_quant::encode(ty, array(from, len), array_mut(to.cast(), bytes), importance);
@@ -89,8 +90,12 @@ static TRAITS: LazyLock<Traits> = LazyLock::new(|| {
             blck_size: ty.block_len() as i64,
             type_size: ty.block_bytes(),
             is_quantized: ty.is_quantized(),
-            to_float: to_float.filter(|_| converts && ty != Q8_1),
-            from_float_ref: from_float.filter(|_| converts && !ggml_quant::needs_importance(ty) && ty != IQ1_M),
+            to_float: if converts && ty != Q8_1 { to_float } else { None },
+            from_float_ref: if converts && !ggml_quant::needs_importance(ty) && ty != IQ1_M {
+                from_float
+            } else {
+                None
+            },
             ..retired
         };
     }
@@ -98,44 +103,44 @@ static TRAITS: LazyLock<Traits> = LazyLock::new(|| {
 });
 
 /// The facts of a type, or of the gap that a retired one left.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_get_type_traits(r#type: CEnum<ggml_type>) -> &'static ggml_type_traits {
     TRAITS.0.get(r#type.raw() as usize).unwrap_or_else(|| abort!("there is no type {}", r#type.raw()))
 }
 
 /// The short name, such as `q4_K`. `NONE` if there is no such type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_type_name(r#type: CEnum<ggml_type>) -> *const c_char {
     TRAITS.0.get(r#type.raw() as usize).map_or(c"NONE".as_ptr(), |traits| traits.type_name)
 }
 
 /// Elements in a block. 0 if there is no such type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_blck_size(r#type: CEnum<ggml_type>) -> i64 {
     r#type.get().map_or(0, |ty| ty.block_len() as i64)
 }
 
 /// Bytes in a block. 0 if there is no such type.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_type_size(r#type: CEnum<ggml_type>) -> usize {
     r#type.get().map_or(0, ggml_type::block_bytes)
 }
 
 /// Bytes in a row of `ne` elements.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_row_size(r#type: CEnum<ggml_type>, ne: i64) -> usize {
     let ty = known(r#type);
     ty.block_bytes().wrapping_mul(ne as usize) / ty.block_len()
 }
 
 /// Whether elements are stored in blocks that share a scale.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_is_quantized(r#type: CEnum<ggml_type>) -> bool {
     r#type.get().is_some_and(ggml_type::is_quantized)
 }
 
 /// The type of most matrices in such a file.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_ftype_to_ggml_type(ftype: CEnum<ggml_ftype>) -> CEnum<ggml_type> {
     // Each such file type is named after its element type.
     let name = format!("{:?}", known(ftype));
@@ -144,66 +149,66 @@ pub extern "C" fn ggml_ftype_to_ggml_type(ftype: CEnum<ggml_ftype>) -> CEnum<ggm
 }
 
 /// Widens a half-precision float.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_fp16_to_fp32(x: ggml_fp16_t) -> f32 {
     f16::from_bits(x).to_f32()
 }
 
 /// The nearest half-precision float.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_fp32_to_fp16(x: f32) -> ggml_fp16_t {
     f16::from_f32(x).to_bits()
 }
 
 /// Widens a bfloat16.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_bf16_to_fp32(x: ggml_bf16_t) -> f32 {
     f32::from_bits(u32::from(x.bits) << 16)
 }
 
 /// The nearest bfloat16.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_fp32_to_bf16(x: f32) -> ggml_bf16_t {
     ggml_bf16_t { bits: bf16::from_f32(x).to_bits() }
 }
 
 /// Converts `n` values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_fp16_to_fp32_row(x: *const ggml_fp16_t, y: *mut f32, n: i64) {
     // SAFETY: both arrays hold that many.
     unsafe { decode(F16, x.cast(), y, n) }
 }
 
 /// Converts `n` values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_fp32_to_fp16_row(x: *const f32, y: *mut ggml_fp16_t, n: i64) {
     // SAFETY: both arrays hold that many.
     unsafe { encode(F16, x, y.cast(), 1, n, ptr::null()) };
 }
 
 /// Converts `n` values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_bf16_to_fp32_row(x: *const ggml_bf16_t, y: *mut f32, n: i64) {
     // SAFETY: both arrays hold that many.
     unsafe { decode(BF16, x.cast(), y, n) }
 }
 
 /// Converts `n` values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_fp32_to_bf16_row(x: *const f32, y: *mut ggml_bf16_t, n: i64) {
     // SAFETY: both arrays hold that many.
     unsafe { encode(BF16, x, y.cast(), 1, n, ptr::null()) };
 }
 
 /// The same as `ggml_fp32_to_bf16_row`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_fp32_to_bf16_row_ref(x: *const f32, y: *mut ggml_bf16_t, n: i64) {
     // SAFETY: the same promise.
     unsafe { ggml_fp32_to_bf16_row(x, y, n) }
 }
 
 /// Whether the data is whole blocks without infinities and NaNs. If not, the log says why.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_validate_row_data(r#type: CEnum<ggml_type>, data: *const c_void, nbytes: usize) -> bool {
     let Some(ty) = r#type.get() else {
         error!("there is no type {}", r#type.raw());
@@ -214,22 +219,22 @@ pub unsafe extern "C" fn ggml_validate_row_data(r#type: CEnum<ggml_type>, data: 
 }
 
 /// Does nothing: an encoder's tables are built when it first needs them.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_quantize_init(_type: CEnum<ggml_type>) {}
 
 /// Does nothing: those tables stay until the process ends.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_quantize_free() {}
 
 /// Whether `ggml_quantize_chunk` refuses the type without an importance matrix.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_quantize_requires_imatrix(r#type: CEnum<ggml_type>) -> bool {
     r#type.get().is_some_and(ggml_quant::needs_importance)
 }
 
-/// Encodes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes written.
-/// `imatrix` is NULL, or says for each column how much an error costs.
-#[unsafe(no_mangle)]
+/// Quantizes `nrows` rows of a matrix, from its element `start` on, into their place in `dst`. Returns the bytes
+/// written. `imatrix` is NULL, or says for each column how much an error costs.
+#[export]
 pub unsafe extern "C" fn ggml_quantize_chunk(
     r#type: CEnum<ggml_type>,
     src: *const f32,
@@ -239,7 +244,8 @@ pub unsafe extern "C" fn ggml_quantize_chunk(
     n_per_row: i64,
     imatrix: *const f32,
 ) -> usize {
-    let (ty, start) = (known(r#type), size(start));
+    let ty = known(r#type);
+    let start = size(start);
     require!(!imatrix.is_null() || !ggml_quant::needs_importance(ty), "{ty} needs an importance matrix");
     require!(start.is_multiple_of(size(n_per_row)), "element {start} does not start a row of {n_per_row}");
     // SAFETY: both matrices reach to the end of those rows.

@@ -7,27 +7,27 @@ use ggml_cpu::{Executor, backend};
 use crate::prelude::*;
 
 /// A pool whose threads start when they are first needed. Free it with `ggml_threadpool_free`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_threadpool_new(params: Arg<&mut ggml_threadpool_params>) -> *mut ggml_threadpool {
     backend::new_pool(&params)
 }
 
 /// Ends the pool's threads. NULL is ignored.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_threadpool_free(threadpool: *mut ggml_threadpool) {
     // SAFETY: the caller passes null or a pool that it will not use again.
     unsafe { backend::free_pool(threadpool) }
 }
 
 /// The number of threads that the pool was asked for.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_threadpool_get_n_threads(threadpool: *mut ggml_threadpool) -> c_int {
     // SAFETY: the caller passes null or a live pool.
     unsafe { backend::pool(threadpool) }.map_or(0, |pool| pool.config().requested_threads as c_int)
 }
 
 /// Lets the pool's idle threads stop polling and sleep. The next graph wakes them.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_threadpool_pause(threadpool: *mut ggml_threadpool) {
     // SAFETY: the caller passes null or a live pool.
     if let Some(pool) = unsafe { backend::pool(threadpool) } {
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn ggml_threadpool_pause(threadpool: *mut ggml_threadpool)
 }
 
 /// Gives the calling thread the priority and affinity of the pool's first thread.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_threadpool_resume(threadpool: *mut ggml_threadpool) {
     // SAFETY: the caller passes null or a live pool.
     if let Some(pool) = unsafe { backend::pool(threadpool) } {
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn ggml_threadpool_resume(threadpool: *mut ggml_threadpool
 
 /// The settings for `ggml_graph_compute`. `n_threads` of 0 or less stands for the pool's number, or the default.
 /// `work_size` is always 0: the library keeps its own working memory.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_graph_plan(
     _cgraph: ConstArg<Graph>,
     n_threads: c_int,
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn ggml_graph_plan(
 }
 
 /// Computes a graph whose tensors are in host memory.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_graph_compute(cgraph: Arg<Graph>, cplan: Arg<&mut ggml_cplan>) -> CEnum<ggml_status> {
     // SAFETY: the caller passes a graph in host memory, and a plan whose pool and callback are live.
     unsafe { compute(*cgraph, &cplan) }
@@ -83,7 +83,7 @@ unsafe fn compute(graph: Graph, plan: &ggml_cplan) -> CEnum<ggml_status> {
 }
 
 /// `ggml_graph_compute` with a default plan. It takes no memory from the context.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_graph_compute_with_ctx(
     _ctx: Arg<Context>,
     cgraph: Arg<Graph>,

@@ -65,42 +65,42 @@ unsafe fn fill(tensor: Tensor, value: f64) -> Tensor {
 }
 
 /// A new `I32` scalar, in a context that allocates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_new_i32(ctx: Arg<Context>, value: i32) -> Tensor {
     // SAFETY: the caller passes a context whose tensors are in host memory.
     unsafe { fill(ctx.tensor(ggml_type::I32, [1; 4]), value.into()) }
 }
 
 /// Sets every value, and returns the tensor.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_i32(tensor: Arg<Tensor>, value: i32) -> Tensor {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { fill(*tensor, value.into()) }
 }
 
 /// Value number `i`, counting along the first dimension first.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_get_i32_1d(tensor: ConstArg<Tensor>, i: c_int) -> i32 {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at_flat_index(*tensor, i.into()) }.get() as i32
 }
 
 /// Sets value number `i`, counting along the first dimension first.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_i32_1d(tensor: ConstArg<Tensor>, i: c_int, value: i32) {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at_flat_index(*tensor, i.into()) }.set(value.into());
 }
 
 /// The value at these coordinates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_get_i32_nd(tensor: ConstArg<Tensor>, i0: c_int, i1: c_int, i2: c_int, i3: c_int) -> i32 {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at(*tensor, [i0, i1, i2, i3]) }.get() as i32
 }
 
 /// Sets the value at these coordinates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_i32_nd(
     tensor: ConstArg<Tensor>,
     i0: c_int,
@@ -114,42 +114,42 @@ pub unsafe extern "C" fn ggml_set_i32_nd(
 }
 
 /// A new `F32` scalar, in a context that allocates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_new_f32(ctx: Arg<Context>, value: f32) -> Tensor {
     // SAFETY: the caller passes a context whose tensors are in host memory.
     unsafe { fill(ctx.tensor(ggml_type::F32, [1; 4]), value.into()) }
 }
 
 /// Sets every value, and returns the tensor.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_f32(tensor: Arg<Tensor>, value: f32) -> Tensor {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { fill(*tensor, value.into()) }
 }
 
 /// Value number `i`, counting along the first dimension first.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_get_f32_1d(tensor: ConstArg<Tensor>, i: c_int) -> f32 {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at_flat_index(*tensor, i.into()) }.get() as f32
 }
 
 /// Sets value number `i`, counting along the first dimension first.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_f32_1d(tensor: ConstArg<Tensor>, i: c_int, value: f32) {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at_flat_index(*tensor, i.into()) }.set(value.into());
 }
 
 /// The value at these coordinates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_get_f32_nd(tensor: ConstArg<Tensor>, i0: c_int, i1: c_int, i2: c_int, i3: c_int) -> f32 {
     // SAFETY: the caller passes a tensor in host memory.
     unsafe { Element::at(*tensor, [i0, i1, i2, i3]) }.get() as f32
 }
 
 /// Sets the value at these coordinates.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_set_f32_nd(
     tensor: ConstArg<Tensor>,
     i0: c_int,

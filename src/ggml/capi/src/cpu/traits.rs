@@ -84,7 +84,7 @@ fn traits_of<const TYPE: usize>() -> ggml_type_traits_cpu {
 }
 
 /// Functions for single rows of a type. They are for callers that have no graph: a `MUL_MAT` is much faster.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_get_type_traits_cpu(r#type: CEnum<ggml_type>) -> *const ggml_type_traits_cpu {
     macro_rules! table {
         ($($index:literal)+) => { [$(traits_of::<$index>()),+] };
@@ -102,42 +102,42 @@ pub extern "C" fn ggml_get_type_traits_cpu(r#type: CEnum<ggml_type>) -> *const g
 }
 
 /// Copies `n` floats.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_fp32(x: *const f32, y: *mut f32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::F32, x, y.cast(), n) }
 }
 
 /// Rounds `n` floats towards zero.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_i32(x: *const f32, y: *mut i32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::I32, x, y.cast(), n) }
 }
 
 /// Rounds `n` floats to the nearest F16 values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_fp16(x: *const f32, y: *mut ggml_fp16_t, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::F16, x, y.cast(), n) }
 }
 
 /// Converts `n` F16 values to floats.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_fp16_to_fp32(x: *const ggml_fp16_t, y: *mut f32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { decode(ggml_type::F16, x.cast(), y, n) }
 }
 
 /// Rounds `n` floats to the nearest BF16 values.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_fp32_to_bf16(x: *const f32, y: *mut ggml_bf16_t, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { encode(ggml_type::BF16, x, y.cast(), n) }
 }
 
 /// Converts `n` BF16 values to floats.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_cpu_bf16_to_fp32(x: *const ggml_bf16_t, y: *mut f32, n: i64) {
     // SAFETY: the caller passes `n` values and room for them.
     unsafe { decode(ggml_type::BF16, x.cast(), y, n) }

@@ -92,39 +92,39 @@ unsafe fn read(
         source.map_err(ggml_gguf::Error::Io).and_then(|(source, (start, len))| File::read(source, start, len, tensors));
     let (file, context) = result.inspect_err(|error| error!("cannot read {what}: {error}")).ok()?;
     if let Some(context) = context {
-        // SAFETY: the caller's promise.
+        // SAFETY: `params.ctx` is a place for a context, as a context is made only if it is not null.
         unsafe { params.ctx.write(context.release().as_ptr().cast()) };
     }
     Some(Box::new(file))
 }
 
 /// A file without metadata or tensors, to be filled and written.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_init_empty() -> Box<File> {
     Box::default()
 }
 
 /// Reads a file. On failure it logs the cause, and returns NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_init_from_file(fname: Arg<Text>, params: gguf_init_params) -> Option<Box<File>> {
     let source = fs::File::open(fname.path()).and_then(|file| {
         let len = file.metadata()?.len();
         Ok((BufReader::with_capacity(1 << 16, file), (0, len)))
     });
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `params.ctx` be null or a place for a context.
     unsafe { read(fname.path().display(), source, params) }
 }
 
 /// `gguf_init_from_file` from the position of an open stream, which must be able to seek.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_init_from_file_ptr(file: *mut FILE, params: gguf_init_params) -> Option<Box<File>> {
     let stream = (!file.is_null()).then_some(Stream(file))?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `params.ctx` be null or a place for a context.
     unsafe { read("a GGUF stream", stream.extent().map(|extent| (stream, extent)), params) }
 }
 
 /// `gguf_init_from_file` from memory, which is not used after the call.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_init_from_buffer(
     data: *const c_void,
     size: usize,
@@ -137,7 +137,7 @@ pub unsafe extern "C" fn gguf_init_from_buffer(
 
 /// `gguf_init_from_file` through `callback`, which is asked for at most `max_chunk_read` bytes at a time (any number if
 /// that is 0), and for none beyond `max_expected_size`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_init_from_callback(
     callback: gguf_reader_callback_t,
     userdata: *mut c_void,
@@ -151,57 +151,57 @@ pub unsafe extern "C" fn gguf_init_from_callback(
         catch(|| unsafe { callback.may_throw()(userdata, bytes.as_mut_ptr().cast(), offset, bytes.len()) })
     };
     let source = Fetcher { fetch, position: 0, max_len: if max_chunk_read == 0 { usize::MAX } else { max_chunk_read } };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `params.ctx` be null or a place for a context.
     unsafe { read("a GGUF stream", Ok((source.take(max_expected_size), (0, max_expected_size))), params) }
 }
 
 /// Frees a file's metadata. A context of its tensors is freed on its own.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_free(ctx: Option<Box<File>>) {
     drop(ctx);
 }
 
 /// The version of the format.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_get_version(ctx: Arg<&File>) -> u32 {
     ctx.header.version()
 }
 
 /// The alignment of tensor data.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_get_alignment(ctx: Arg<&File>) -> usize {
     ctx.header.alignment()
 }
 
 /// Where the tensor data starts in what was read.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_get_data_offset(ctx: Arg<&File>) -> usize {
     ctx.data_offset() as usize
 }
 
 /// Writes a file: its metadata and, unless `only_meta`, the data of its tensors. On failure it logs the cause, and
 /// returns false: a file that was there is then as before.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_write_to_file(ctx: Arg<&File>, fname: Arg<Text>, only_meta: bool) -> bool {
     let written = ggml_os::replace_file(fname.path(), |out| ctx.write(out, only_meta));
     written.inspect_err(|error| error!("cannot write {}: {error}", fname.path().display())).is_ok()
 }
 
 /// `gguf_write_to_file` at the position of an open stream.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_write_to_file_ptr(ctx: Arg<&File>, file: *mut FILE, only_meta: bool) -> bool {
     !file.is_null()
         && ctx.write(Stream(file), only_meta).inspect_err(|error| error!("cannot write a GGUF stream: {error}")).is_ok()
 }
 
 /// The bytes of a file up to its tensor data.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn gguf_get_meta_size(ctx: Arg<&File>) -> usize {
     ctx.header.to_bytes().len()
 }
 
 /// Stores those bytes in `data`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn gguf_get_meta_data(ctx: Arg<&File>, data: *mut c_void) {
     let bytes = ctx.header.to_bytes();
     // SAFETY: the caller has room for them.

@@ -3,29 +3,29 @@
 use crate::prelude::*;
 
 fn members(backend: Backend) -> Vec<Backend> {
-    ggml_meta::members_of(backend).unwrap_or_else(|| abort!("{backend} is not a meta back end"))
+    ggml_meta::members_of(backend).unwrap_or_else(|| abort!("{backend} is not a meta backend"))
 }
 
-/// Whether a back end works on a meta device.
-#[unsafe(no_mangle)]
+/// Whether a backend works on a meta device.
+#[export]
 pub extern "C-unwind" fn ggml_backend_is_meta(backend: Option<Backend>) -> bool {
     backend.and_then(ggml_meta::members_of).is_some()
 }
 
 /// Whether memory is a meta device's.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buft_is_meta(buft: Option<BufferType>) -> bool {
     buft.is_some_and(ggml_meta::is_meta_buffer_type)
 }
 
 /// Whether a buffer is in such memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_is_meta(buffer: Option<Buffer>) -> bool {
     ggml_backend_buft_is_meta(buffer.map(Buffer::buffer_type))
 }
 
 /// Says what each device's part of such a buffer holds.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_meta_buffer_set_usage(
     buffer: Arg<Buffer>,
     usage: CEnum<ggml_backend_buffer_usage>,
@@ -33,14 +33,14 @@ pub extern "C-unwind" fn ggml_backend_meta_buffer_set_usage(
     ggml_meta::set_usage_of_parts(*buffer, usage);
 }
 
-/// How many back ends a meta back end works with.
-#[unsafe(no_mangle)]
+/// How many backends a meta backend works with.
+#[export]
 pub extern "C-unwind" fn ggml_backend_meta_n_backends(backend: Arg<Backend>) -> usize {
     members(*backend).len()
 }
 
 /// One of them, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_meta_simple_backend(backend: Arg<Backend>, index: usize) -> Option<Backend> {
     members(*backend).get(index).copied()
 }

@@ -13,7 +13,7 @@ use ggml_ops::RopeParams;
 use crate::prelude::*;
 
 /// The log callback that is in place until another is set.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_log_callback_default(
     level: CEnum<ggml_log_level>,
     text: *const c_char,
@@ -24,19 +24,19 @@ pub unsafe extern "C" fn ggml_log_callback_default(
 }
 
 /// Prints this thread's stack on stderr.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_print_backtrace() {
     ::ggml_backend::abort::print_backtrace();
 }
 
 /// Memory aligned to 64 bytes, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_aligned_malloc(size: usize) -> *mut c_void {
     host::allocate(size).map_or(ptr::null_mut(), |memory| memory.as_ptr().cast())
 }
 
 /// Frees such memory.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_aligned_free(memory: *mut c_void, size: usize) {
     // SAFETY: it is null or comes from there.
     unsafe { host::deallocate(memory.cast(), size) }
@@ -46,7 +46,7 @@ pub unsafe extern "C-unwind" fn ggml_aligned_free(memory: *mut c_void, size: usi
 static CRITICAL_SECTION: (Mutex<bool>, Condvar) = (Mutex::new(false), Condvar::new());
 
 /// Takes a lock that the whole process shares.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_critical_section_start() {
     let (is_taken, released) = &CRITICAL_SECTION;
     let guard = is_taken.lock().unwrap_or_else(PoisonError::into_inner);
@@ -54,7 +54,7 @@ pub extern "C-unwind" fn ggml_critical_section_start() {
 }
 
 /// Releases that lock.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_critical_section_end() {
     let (is_taken, released) = &CRITICAL_SECTION;
     *is_taken.lock().unwrap_or_else(PoisonError::into_inner) = false;
@@ -62,7 +62,7 @@ pub extern "C-unwind" fn ggml_critical_section_end() {
 }
 
 /// The dimensions between which YaRN blends.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_yarn_corr_dims(
     n_dims: c_int,
     n_ctx_orig: c_int,
@@ -80,37 +80,37 @@ pub extern "C-unwind" fn ggml_rope_yarn_corr_dims(
 }
 
 /// What `ggml_rope_set_truncate` has set.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_rope_get_truncate(a: ConstArg<Tensor>) -> bool {
     amend::rope_truncates(*a)
 }
 
 /// Whether the allocator may put the operator's result in the memory of a source.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_op_can_inplace(op: CEnum<ggml_op>) -> bool {
     op.get().is_some_and(alloc::can_compute_in_place)
 }
 
-/// Whether a back end may ask for scratch memory behind the operator's result.
-#[unsafe(no_mangle)]
+/// Whether a backend may ask for scratch memory behind the operator's result.
+#[export]
 pub extern "C-unwind" fn ggml_op_alloc_size_may_expand(op: CEnum<ggml_op>) -> bool {
     op.get().is_some_and(alloc::may_take_extra_room)
 }
 
-/// An identity that no graph had before.
-#[unsafe(no_mangle)]
+/// A `uid` that no graph had before.
+#[export]
 pub extern "C-unwind" fn ggml_graph_next_uid() -> u64 {
     graph::next_uid()
 }
 
 /// A graph of the nodes from `i0` up to `i1`, which borrows the lists of `cgraph`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_graph_view(cgraph: Arg<Graph>, i0: c_int, i1: c_int) -> ggml_cgraph {
     cgraph.view(size(i0)..size(i1))
 }
 
 /// Whether the nodes at these indices have these operators, and nothing else needs any but the `outputs` among them.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_can_fuse_subgraph_ext(
     cgraph: ConstArg<Graph>,
     node_idxs: *const c_int,
@@ -130,42 +130,40 @@ pub unsafe extern "C-unwind" fn ggml_can_fuse_subgraph_ext(
 }
 
 /// The slots of a hash set for at least `min_size` tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_hash_size(min_size: usize) -> usize {
     graph::hash_size(min_size)
 }
 
 /// An empty set of tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_hash_set_new(size: usize) -> ggml_hash_set {
     let size = graph::hash_size(size);
-    let (used, keys) =
-        (vec![0; size.div_ceil(32)].into_boxed_slice(), vec![ptr::null_mut::<ggml_tensor>(); size].into_boxed_slice());
+    let used = vec![0; size.div_ceil(32)].into_boxed_slice();
+    let keys = vec![ptr::null_mut::<ggml_tensor>(); size].into_boxed_slice();
     ggml_hash_set { size, used: Box::into_raw(used).cast::<u32>(), keys: Box::into_raw(keys).cast() }
 }
 
 /// Empties a set.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_hash_set_reset(set: Arg<&ggml_hash_set>) {
     // SAFETY: the set has a bit for each slot.
     unsafe { array_mut(set.used, set.size.div_ceil(32)) }.fill(0);
 }
 
 /// Frees a set from `ggml_hash_set_new`. One of zeros has nothing to free.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_hash_set_free(set: Arg<&ggml_hash_set>) {
     if !set.keys.is_null() {
-        let (used, keys) = (
-            ptr::slice_from_raw_parts_mut(set.used, set.size.div_ceil(32)),
-            ptr::slice_from_raw_parts_mut(set.keys, set.size),
-        );
+        let used = ptr::slice_from_raw_parts_mut(set.used, set.size.div_ceil(32));
+        let keys = ptr::slice_from_raw_parts_mut(set.keys, set.size);
         // SAFETY: both are the boxes from there.
         drop(unsafe { (Box::from_raw(used), Box::from_raw(keys)) });
     }
 }
 
 /// A buffer with a plug-in's functions and `context`.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_buffer_init(
     buft: Arg<BufferType>,
     iface: ggml_backend_buffer_i,
@@ -177,29 +175,30 @@ pub unsafe extern "C-unwind" fn ggml_backend_buffer_init(
 }
 
 /// Has the buffer of `dst` copy a tensor itself. False if it cannot.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_copy_tensor(src: ConstArg<Tensor>, dst: Arg<Tensor>) -> bool {
     transfer::try_copy(*src, *dst)
 }
 
 /// One buffer that takes over several.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_backend_multi_buffer_alloc_buffer(
     buffers: *mut ggml_backend_buffer_t,
     n_buffers: usize,
-) -> Owned<Buffer> {
-    // SAFETY: the array holds that many buffers, which the caller gives up.
-    Buffer::from_buffers(unsafe { handles(buffers, n_buffers).into_iter().map(|part| Owned::new(part)).collect() })
+) -> Buffer {
+    // SAFETY: the array holds that many buffers, which the caller gives up and uses no longer than the result.
+    let parts = unsafe { handles(buffers, n_buffers).into_iter().map(|part| Owned::new(part).aliased()).collect() };
+    Buffer::from_buffers(parts).release()
 }
 
 /// Whether the buffer is such a one.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_buffer_is_multi_buffer(buffer: Arg<Buffer>) -> bool {
     buffer.parts().is_some()
 }
 
 /// Says what each of its parts holds.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_backend_multi_buffer_set_usage(
     buffer: Arg<Buffer>,
     usage: CEnum<ggml_backend_buffer_usage>,

@@ -37,17 +37,17 @@ converters! {
 }
 
 /// Does nothing, like `ggml_quantize_init`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn iq2xs_init_impl(_type: CEnum<ggml_type>) {}
 
 /// Does nothing, like `ggml_quantize_free`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn iq2xs_free_impl(_type: CEnum<ggml_type>) {}
 
 /// Does nothing, like `ggml_quantize_init`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn iq3xs_init_impl(_grid_size: c_int) {}
 
 /// Does nothing, like `ggml_quantize_free`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn iq3xs_free_impl(_grid_size: c_int) {}

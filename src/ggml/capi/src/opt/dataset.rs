@@ -6,7 +6,7 @@ use crate::prelude::*;
 
 /// Room for `ndata` examples of `ne_datapoint` elements, each with `ne_label` (which may be 0) of label. They are
 /// shuffled in shards of `ndata_shard`. NULL if there is not enough memory.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_init(
     type_data: CEnum<ggml_type>,
     type_label: CEnum<ggml_type>,
@@ -15,41 +15,44 @@ pub extern "C-unwind" fn ggml_opt_dataset_init(
     ndata: i64,
     ndata_shard: i64,
 ) -> Option<Box<Dataset>> {
-    Dataset::new(
-        (known(type_data), size(ne_datapoint)),
-        (known(type_label), size(ne_label)),
-        size(ndata),
-        size(ndata_shard),
-    )
+    // SAFETY: the header forbids the use of a dataset's tensors once it is freed.
+    unsafe {
+        Dataset::new(
+            (known(type_data), size(ne_datapoint)),
+            (known(type_label), size(ne_label)),
+            size(ndata),
+            size(ndata_shard),
+        )
+    }
     .map(Box::new)
 }
 
 /// Frees a dataset and its tensors.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_free(dataset: Option<Box<Dataset>>) {
     drop(dataset);
 }
 
 /// How many examples it has.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_ndata(dataset: Arg<&Dataset>) -> i64 {
     dataset.n_examples() as i64
 }
 
 /// The examples, one a row, in host memory for the caller to fill.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_data(dataset: Arg<&Dataset>) -> Tensor {
     dataset.data
 }
 
 /// Their labels, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_labels(dataset: Arg<&Dataset>) -> Option<Tensor> {
     dataset.labels
 }
 
 /// Shuffles the first `idata` examples, or all if that is negative.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_shuffle(
     mut opt_ctx: Arg<&mut Trainer>,
     mut dataset: Arg<&mut Dataset>,
@@ -60,7 +63,7 @@ pub extern "C-unwind" fn ggml_opt_dataset_shuffle(
 
 /// Copies batch number `ibatch` into tensors, whose size is that of a batch. `labels_batch` is NULL if there are no
 /// labels.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_dataset_get_batch(
     dataset: Arg<&Dataset>,
     data_batch: Arg<Tensor>,
@@ -71,7 +74,7 @@ pub extern "C-unwind" fn ggml_opt_dataset_get_batch(
 }
 
 /// Copies batch number `ibatch` into host memory, where a batch of examples has `nb_data_batch` bytes.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_opt_dataset_get_batch_host(
     dataset: Arg<&Dataset>,
     data_batch: *mut c_void,

@@ -10,7 +10,7 @@ use crate::prelude::*;
 
 /// Trains a static model on the first `idata_split` examples (all, if that is negative), and evaluates it on the rest.
 /// The results and callbacks may be NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_opt_epoch(
     opt_ctx: ggml_opt_context_t,
     dataset: ggml_opt_dataset_t,
@@ -21,7 +21,8 @@ pub unsafe extern "C-unwind" fn ggml_opt_epoch(
     callback_eval: ggml_opt_epoch_callback,
 ) {
     // The callbacks get these pointers too, so no reference lasts across a call to one.
-    let (trainer, examples) = (opt_ctx.cast::<Trainer>(), dataset.cast::<Dataset>());
+    let trainer = opt_ctx.cast::<Trainer>();
+    let examples = dataset.cast::<Dataset>();
     require!(!trainer.is_null() && !examples.is_null(), "an epoch needs a training context and a dataset");
     // SAFETY: both are valid.
     let [n_training, n_batches] = unsafe {
@@ -32,7 +33,8 @@ pub unsafe extern "C-unwind" fn ggml_opt_epoch(
         (true, 0..n_training, result_train, callback_train),
         (false, n_training..n_batches, result_eval, callback_eval),
     ] {
-        let (start, count) = (ggml_time_us(), batches.len() as i64);
+        let start = ggml_time_us();
+        let count = batches.len() as i64;
         for (index, done) in batches.zip(1..) {
             // SAFETY: as above, the result is null or valid, and the caller vouches for its callback.
             unsafe {
@@ -49,7 +51,7 @@ fn clock(microseconds: i64) -> String {
 }
 
 /// A callback for `ggml_opt_epoch` that shows the progress on stderr.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_opt_epoch_callback_progress_bar(
     train: bool,
     _opt_ctx: ggml_opt_context_t,
@@ -60,15 +62,18 @@ pub unsafe extern "C" fn ggml_opt_epoch_callback_progress_bar(
     t_start_us: i64,
 ) {
     const WIDTH: usize = 20;
-    let (part, spent) = (if train { "training" } else { "checking" }, ggml_time_us() - t_start_us);
+    let part = if train { "training" } else { "checking" };
+    let spent = ggml_time_us() - t_start_us;
     let bar = "#".repeat((ibatch * WIDTH as i64 / ibatch_max.max(1)).clamp(0, WIDTH as i64) as usize);
     // SAFETY: the result is null or valid.
     let figures = unsafe { result.cast::<Outcome>().as_ref() }.map_or(String::new(), |result| {
-        let (loss, accuracy) = (result.loss(), result.accuracy().value);
+        let loss = result.loss();
+        let accuracy = result.accuracy().value;
         let accuracy = if accuracy.is_nan() { String::new() } else { format!(", {:.2}% right", 100.0 * accuracy) };
         format!(", loss {:.5} ± {:.5}{accuracy}", loss.value, loss.error)
     });
-    let (left, end) = (spent / ibatch.max(1) * (ibatch_max - ibatch), if ibatch == ibatch_max { '\n' } else { '\r' });
+    let left = spent / ibatch.max(1) * (ibatch_max - ibatch);
+    let end = if ibatch == ibatch_max { '\n' } else { '\r' };
     let _ = write!(
         std::io::stderr(),
         "{part} [{bar:WIDTH$}] {ibatch}/{ibatch_max}{figures}, {} spent, {} left {end}",
@@ -80,7 +85,7 @@ pub unsafe extern "C" fn ggml_opt_epoch_callback_progress_bar(
 /// Trains a model for `nepoch` epochs, with a step after each `nbatch_logical` examples, and keeps the share
 /// `val_split` of them for evaluation. `inputs` must have memory, and its rows are one batch. `get_opt_pars` gets a
 /// pointer to the epoch's number, an `int64_t` from 1.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_opt_fit(
     backend_sched: ggml_backend_sched_t,
     ctx_compute: Arg<Context>,
@@ -95,7 +100,9 @@ pub unsafe extern "C-unwind" fn ggml_opt_fit(
     val_split: f32,
     silent: bool,
 ) {
-    let (n_examples, step_len, batch_len) = (dataset.n_examples(), size(nbatch_logical), inputs.ne()[1]);
+    let n_examples = dataset.n_examples();
+    let step_len = size(nbatch_logical);
+    let batch_len = inputs.ne()[1];
     require!(
         n_examples.is_multiple_of(step_len) && step_len.is_multiple_of(batch_len),
         "{n_examples} examples, steps of {step_len} and batches of {batch_len} do not divide each other"

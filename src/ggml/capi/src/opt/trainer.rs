@@ -6,7 +6,7 @@ use ggml_core::{Scheduler, graph};
 use crate::prelude::*;
 
 /// A learning rate of 0.001 and no weight decay; for AdamW, betas of 0.9 and 0.999 and an epsilon of 1e-8.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C" fn ggml_opt_get_default_optimizer_params(_userdata: *mut c_void) -> ggml_opt_optimizer_params {
     ggml_opt_optimizer_params {
         adamw: ggml_opt_adamw_params { alpha: 1e-3, beta1: 0.9, beta2: 0.999, eps: 1e-8, wd: 0.0 },
@@ -15,14 +15,14 @@ pub extern "C" fn ggml_opt_get_default_optimizer_params(_userdata: *mut c_void) 
 }
 
 /// The settings that `userdata` points to.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C" fn ggml_opt_get_constant_optimizer_params(userdata: *mut c_void) -> ggml_opt_optimizer_params {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that `userdata` point to settings.
     unsafe { array(userdata.cast(), 1)[0] }
 }
 
 /// Settings for a step of AdamW after each batch, with a new graph for each.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_default_params(
     backend_sched: ggml_backend_sched_t,
     loss_type: CEnum<ggml_opt_loss_type>,
@@ -43,9 +43,9 @@ pub extern "C-unwind" fn ggml_opt_default_params(
 
 /// A training context. All that the settings point to must outlive it. Examples lie along dimension 1 of the model's
 /// inputs and outputs.
-#[unsafe(no_mangle)]
+#[export]
 pub unsafe extern "C-unwind" fn ggml_opt_init(params: ggml_opt_params) -> Box<Trainer<'static>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header demands that all these pointers be null or outlive the training context.
     let (scheduler, context, inputs, outputs) = unsafe {
         (
             params.backend_sched.cast::<Scheduler>().as_ref(),
@@ -74,77 +74,78 @@ pub unsafe extern "C-unwind" fn ggml_opt_init(params: ggml_opt_params) -> Box<Tr
         // SAFETY: the caller vouches for its callback.
         schedule: Box::new(move || unsafe { schedule.may_throw()(params.get_opt_pars_ud) }),
     };
-    Box::new(Trainer::new(scheduler, settings, fixed))
+    // SAFETY: the header forbids the use of the training context's tensors once it is freed.
+    Box::new(unsafe { Trainer::new(scheduler, settings, fixed) })
 }
 
-/// Frees a training context.
-#[unsafe(no_mangle)]
+/// Frees a training context and its tensors.
+#[export]
 pub extern "C-unwind" fn ggml_opt_free(opt_ctx: Option<Box<Trainer>>) {
     drop(opt_ctx);
 }
 
-/// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
-#[unsafe(no_mangle)]
+/// Forgets the accumulated gradients and, if `optimizer`, the optimizer's moments.
+#[export]
 pub extern "C-unwind" fn ggml_opt_reset(mut opt_ctx: Arg<&mut Trainer>, optimizer: bool) {
     opt_ctx.reset(optimizer);
 }
 
 /// Whether the model was given once, and not for each batch.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_static_graphs(opt_ctx: Arg<&Trainer>) -> bool {
     opt_ctx.is_fixed()
 }
 
 /// The model's inputs. Unless the graphs are static, this and the next five last only for one batch.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_inputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.model()?.inputs)
 }
 
 /// The model's outputs.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_outputs(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.model()?.outputs)
 }
 
 /// What the outputs should be, for the caller to set. NULL if the loss needs none.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_labels(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.labels
 }
 
 /// The loss.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_loss(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     Some(opt_ctx.loss()?.value)
 }
 
 /// Each example's likeliest class. NULL unless the loss is the cross entropy.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_pred(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.predictions
 }
 
 /// How many of those are right. NULL unless the loss is the cross entropy.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_ncorrect(opt_ctx: Arg<&Trainer>) -> Option<Tensor> {
     opt_ctx.loss()?.n_correct
 }
 
 /// The tensor in which a parameter's gradient adds up until the next step, or NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_grad_acc(opt_ctx: Arg<&Trainer>, node: Arg<Tensor>) -> Option<Tensor> {
     opt_ctx.accumulator(*node)
 }
 
 /// The context's optimizer.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_context_optimizer_type(opt_ctx: Arg<&Trainer>) -> CEnum<ggml_opt_optimizer_type> {
     opt_ctx.optimizer().into()
 }
 
 /// `adamw` or `sgd`.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_optimizer_name(optimizer: CEnum<ggml_opt_optimizer_type>) -> *const c_char {
     let name = match optimizer.get() {
         Some(ggml_opt_optimizer_type::ADAMW) => c"adamw",
@@ -156,7 +157,7 @@ pub extern "C-unwind" fn ggml_opt_optimizer_name(optimizer: CEnum<ggml_opt_optim
 
 /// Gives the model for the next batch, unless the graphs are static. `ctx_compute` needs room for the backward pass and
 /// two copies of the graph.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_prepare_alloc(
     mut opt_ctx: Arg<&mut Trainer>,
     ctx_compute: Arg<Context>,
@@ -168,13 +169,13 @@ pub extern "C-unwind" fn ggml_opt_prepare_alloc(
 }
 
 /// Allocates the next batch, with gradients if `backward`. Set its inputs and labels after this.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_alloc(mut opt_ctx: Arg<&mut Trainer>, backward: bool) {
     opt_ctx.allocate(backward);
 }
 
 /// Computes the allocated batch, takes a step if one is due, and adds the batch to `result` unless that is NULL.
-#[unsafe(no_mangle)]
+#[export]
 pub extern "C-unwind" fn ggml_opt_eval(mut opt_ctx: Arg<&mut Trainer>, result: Option<&mut Outcome>) {
     opt_ctx.evaluate(result);
 }

@@ -1,12 +1,12 @@
-//! Placing tensors one after another, as for weights and caches.
+//! Placing tensors one after another, as for weights and the KV cache.
 
 use ggml_abi::Tensor;
-use ggml_backend::{Buffer, BufferType, Owned, Status, error, require};
+use ggml_backend::{Aliased, Buffer, BufferType, Status, error, require};
 
 use crate::Context;
 
-fn room(memory: BufferType, tensor: Tensor) -> usize {
-    memory.alloc_size(tensor).next_multiple_of(memory.alignment())
+fn padded_size(buft: BufferType, tensor: Tensor) -> usize {
+    buft.alloc_size(tensor).next_multiple_of(buft.alignment())
 }
 
 fn lacks_memory(tensor: Tensor) -> bool {
@@ -22,59 +22,86 @@ pub fn start_of(buffer: Buffer) -> usize {
 /// Places a tensor at `offset`, and moves that past it.
 pub fn place_next(buffer: Buffer, offset: &mut usize, tensor: Tensor) -> Status {
     let start = *offset;
-    *offset += room(buffer.buffer_type(), tensor);
+    *offset += padded_size(buffer.buffer_type(), tensor);
     buffer.place(tensor, start)
 }
 
-/// Divides the tensors that lack memory into runs that fit the largest buffer, each with its size.
-fn runs(memory: BufferType, tensors: &[Tensor]) -> Vec<(usize, Vec<Tensor>)> {
-    let max_size = memory.max_size();
-    let mut runs: Vec<(usize, Vec<Tensor>)> = Vec::new();
+/// The tensors that go in one buffer.
+struct Group {
+    size: usize,
+    tensors: Vec<Tensor>,
+}
+
+/// Divides the tensors that lack memory into groups that fit the largest buffer.
+fn groups(buft: BufferType, tensors: &[Tensor]) -> Vec<Group> {
+    let max_size = buft.max_size();
+    let mut groups: Vec<Group> = Vec::new();
     for &tensor in tensors.iter().filter(|&&tensor| lacks_memory(tensor)) {
-        let room = room(memory, tensor);
-        match runs.last_mut() {
-            Some((size, run)) if *size == 0 || room == 0 || size.saturating_add(room) <= max_size => {
-                *size = size.saturating_add(room);
-                run.push(tensor);
+        let size = padded_size(buft, tensor);
+        match groups.last_mut() {
+            Some(group) if group.size == 0 || size == 0 || group.size.saturating_add(size) <= max_size => {
+                group.size = group.size.saturating_add(size);
+                group.tensors.push(tensor);
             }
-            _ => runs.push((room, vec![tensor])),
+            _ => groups.push(Group { size, tensors: vec![tensor] }),
         }
     }
-    runs.retain(|&(size, _)| size > 0);
-    runs
+    groups.retain(|group| group.size > 0);
+    groups
 }
 
 /// The bytes that [`allocate_tensors`] would take.
-pub fn tensors_size(memory: BufferType, tensors: &[Tensor]) -> usize {
-    let sizes = || runs(memory, tensors).into_iter().map(|(size, _)| size);
-    memory.size_in_own_way(tensors).unwrap_or_else(|| sizes().fold(0, usize::saturating_add))
+pub fn tensors_size(buft: BufferType, tensors: &[Tensor]) -> usize {
+    let sizes = || groups(buft, tensors).into_iter().map(|group| group.size);
+    buft.alloc_size_n(tensors).unwrap_or_else(|| sizes().fold(0, usize::saturating_add))
+}
+
+/// Places each group in its buffer, and then the views among `tensors`.
+fn place_groups(buffers: &[Aliased<Buffer>], groups: &[Group], tensors: &[Tensor]) -> Status {
+    for (buffer, group) in buffers.iter().zip(groups) {
+        let mut offset = start_of(**buffer);
+        for &tensor in &group.tensors {
+            place_next(**buffer, &mut offset, tensor)?;
+        }
+    }
+    for &view in tensors {
+        if view.buffer().is_null() && Buffer::of(view).is_some() {
+            Buffer::place_view(view)?;
+        }
+    }
+    Ok(())
 }
 
 /// A buffer for those of the tensors that lack memory. `None` if none does, or on failure, which changes no tensor.
-pub fn allocate_tensors(memory: BufferType, tensors: &[Tensor]) -> Option<Owned<Buffer>> {
-    if let Some(buffer) = memory.alloc_in_own_way(tensors) {
+///
+/// # Safety
+/// Once the buffer is dropped, nothing may use its handle or the data of these tensors.
+pub unsafe fn allocate_tensors(buft: BufferType, tensors: &[Tensor]) -> Option<Aliased<Buffer>> {
+    // SAFETY: the caller does not use the buffer or the tensors' data after the drop.
+    if let Some(buffer) = unsafe { buft.alloc_buffer_n(tensors) } {
         return buffer;
     }
-    let runs = runs(memory, tensors);
-    let allocate = |&(size, _): &(usize, _)| {
-        memory.alloc(size).or_else(|| {
-            error!("cannot allocate {size} bytes of {memory} memory");
-            None
-        })
-    };
-    let mut buffers = runs.iter().map(allocate).collect::<Option<Vec<_>>>().filter(|buffers| !buffers.is_empty())?;
+    let groups = groups(buft, tensors);
+    if groups.is_empty() {
+        return None;
+    }
+    let mut buffers = Vec::new();
+    for &Group { size, .. } in &groups {
+        let Some(buffer) = buft.alloc(size) else {
+            error!("cannot allocate {size} bytes of {buft} memory");
+            return None;
+        };
+        // SAFETY: the buffer goes to the caller, who makes the same promise, or the tensors are taken out of it again.
+        buffers.push(unsafe { buffer.aliased() });
+    }
 
     let before: Vec<_> = tensors.iter().map(|tensor| (tensor.buffer(), tensor.data())).collect();
-    let place_run = |(buffer, (_, run)): (&Owned<Buffer>, &(usize, Vec<Tensor>))| {
-        let mut offset = start_of(**buffer);
-        run.iter().try_for_each(|&tensor| place_next(**buffer, &mut offset, tensor))
-    };
-    let is_waiting = |view: &Tensor| view.buffer().is_null() && Buffer::of(*view).is_some();
-    let placed = buffers.iter().zip(&runs).try_for_each(place_run);
-    if placed.and_then(|()| tensors.iter().copied().filter(is_waiting).try_for_each(Buffer::place_view)).is_err() {
-        error!("a buffer of {memory} memory refused a tensor");
-        // SAFETY: each tensor gets back the memory that it had.
-        tensors.iter().zip(before).for_each(|(tensor, (buffer, data))| unsafe { tensor.set_storage(buffer, data) });
+    if place_groups(&buffers, &groups, tensors).is_err() {
+        error!("a buffer of {buft} memory refused a tensor");
+        for (tensor, (buffer, data)) in tensors.iter().zip(before) {
+            // SAFETY: the tensor gets back the memory that it had.
+            unsafe { tensor.set_storage(buffer, data) };
+        }
         return None;
     }
     if buffers.len() == 1 { buffers.pop() } else { Some(Buffer::from_buffers(buffers)) }
@@ -86,10 +113,14 @@ fn tensors_of(context: Context) -> Option<Vec<Tensor>> {
 }
 
 /// [`allocate_tensors`] for all tensors of a context.
-pub fn allocate_context(context: Context, memory: BufferType) -> Option<Owned<Buffer>> {
-    allocate_tensors(memory, &tensors_of(context)?)
+///
+/// # Safety
+/// As for [`allocate_tensors`].
+pub unsafe fn allocate_context(context: Context, buft: BufferType) -> Option<Aliased<Buffer>> {
+    // SAFETY: the caller does not use the buffer or the tensors' data after the drop.
+    unsafe { allocate_tensors(buft, &tensors_of(context)?) }
 }
 
-pub fn context_size(context: Context, memory: BufferType) -> usize {
-    tensors_of(context).map_or(0, |tensors| tensors_size(memory, &tensors))
+pub fn context_size(context: Context, buft: BufferType) -> usize {
+    tensors_of(context).map_or(0, |tensors| tensors_size(buft, &tensors))
 }

@@ -51,7 +51,8 @@ impl Context {
     fn reorder(self, a: Tensor, op: Op<Tensor>, suffix: &str) -> Tensor {
         let Layout { ne, nb, .. } = infer(&op);
         let result = self.alias(a, a.ne(), a.nb(), 0);
-        result.set_shape(ne, nb);
+        // SAFETY: the same elements are reached in another order.
+        unsafe { result.set_shape(ne, nb) };
         op.encode(result);
         named(result, a, suffix)
     }

@@ -38,7 +38,8 @@ pub fn is_constant_in(node: Tensor, source: usize) -> bool {
 /// The term for a node's source number `index`, given the node's own gradient.
 pub fn derivative(context: Context, node: Tensor, index: usize, gradient: Tensor) -> Term {
     let source = |index| node.src(index).unwrap_or_else(|| unsupported(node, index));
-    let (a, this) = (source(0), source(index));
+    let a = source(0);
+    let this = source(index);
     let mul = |x, y| context.binary(MUL, x, y, New);
     let div = |x, y| context.binary(DIV, x, y, New);
     let scale = |x, factor| context.scale(rows_packed(context, x), factor, 0.0, New);

@@ -11,7 +11,10 @@ use crate::build::Target;
 use crate::{Context, tensor};
 
 fn entry(graph: Graph, table: *mut *mut ggml_tensor, tensor: Tensor) -> Option<Tensor> {
-    let slot = graph.slot(tensor).filter(|_| !table.is_null())?;
+    if table.is_null() {
+        return None;
+    }
+    let slot = graph.slot(tensor)?;
     // SAFETY: both tables have an entry for each slot, which is null or valid.
     unsafe { Tensor::from_raw(table.add(slot).read()) }
 }
@@ -27,7 +30,8 @@ pub fn accumulator(graph: Graph, tensor: Tensor) -> Option<Tensor> {
 }
 
 pub(super) fn set(graph: Graph, tensor: Tensor, gradient: Tensor, accumulator: Option<Tensor>) {
-    let slot = graph.slot(tensor).filter(|_| has_gradients(graph)).expect("the tensor has a place for a gradient");
+    assert!(has_gradients(graph), "the graph has no tables for gradients");
+    let slot = graph.slot(tensor).expect("the tensor is in the graph");
     let raw = graph.read();
     // SAFETY: both tables have an entry for each slot.
     unsafe {
@@ -86,7 +90,8 @@ fn varying_sources(node: Tensor, varying: &FxHashSet<Tensor>) -> impl Iterator<I
 
 fn add_term(context: Context, graph: Graph, source: Tensor, term: Term) {
     let source = if let Term::Within { of, .. } = term { of } else { source };
-    let (so_far, accumulator) = (gradient(graph, source), accumulator(graph, source));
+    let so_far = gradient(graph, source);
+    let accumulator = accumulator(graph, source);
     let target = if accumulator.is_some() { Target::InPlace } else { Target::New };
     let sum = match (so_far, term) {
         (None, Term::Plus(value)) => value,
@@ -112,7 +117,9 @@ pub fn reset_gradients(graph: Graph) {
     require!(has_gradients(graph), "the graph was made without room for gradients");
     for &node in graph.nodes() {
         if node.op() == ggml_op::OPT_STEP_ADAMW {
-            node.src_slots()[2..4].iter().flatten().copied().for_each(tensor::zero);
+            for tensor in node.src_slots()[2..4].iter().flatten().copied() {
+                tensor::zero(tensor);
+            }
         }
         match accumulator(graph, node) {
             Some(accumulator) if node.has_flag(LOSS) => tensor::write(accumulator, &1f32.to_ne_bytes()),

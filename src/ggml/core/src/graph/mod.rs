@@ -24,7 +24,7 @@ pub(crate) use replica::{clone_linked, reachable};
 
 use crate::{Context, Object};
 
-/// An identity that no graph had before.
+/// A `uid` that no graph had before.
 pub fn next_uid() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
@@ -56,7 +56,8 @@ impl Tables {
     fn new(capacity: usize, with_gradients: bool) -> Self {
         require!(c_int::try_from(capacity).is_ok(), "a graph cannot have {capacity} nodes");
         let slots = hash_size(2 * capacity);
-        let (pointer, gradient_slots) = (size_of::<Tensor>(), if with_gradients { slots } else { 0 });
+        let pointer = size_of::<Tensor>();
+        let gradient_slots = if with_gradients { slots } else { 0 };
         let mut end = size_of::<ggml_cgraph>();
         let mut take = |bytes: usize| {
             end += bytes;
@@ -135,9 +136,12 @@ pub fn clear(graph: Graph) {
     // SAFETY: the set has a bit for each slot.
     unsafe { set.used.write_bytes(0, set.size.div_ceil(32)) };
     gradients::forget(graph);
-    field!(graph.n_nodes = 0);
-    field!(graph.n_leafs = 0);
-    field!(graph.uid = 0);
+    // SAFETY: a handle's struct is valid, and a graph may be empty.
+    unsafe {
+        (*graph.as_ptr()).n_nodes = 0;
+        (*graph.as_ptr()).n_leafs = 0;
+        (*graph.as_ptr()).uid = 0;
+    }
 }
 
 /// The tensor's slot, and whether it got that only now.
@@ -161,7 +165,8 @@ fn insert(graph: Graph, tensor: Tensor) -> (usize, bool) {
 
 #[inline]
 fn add_uses(graph: Graph, slot: usize, count: usize) {
-    let (counts, set) = (field!(graph.use_counts), field!(graph.visited_hash_set));
+    let counts = field!(graph.use_counts);
+    let set = field!(graph.visited_hash_set);
     assert!(slot < set.size);
     // SAFETY: there is a count for each slot.
     unsafe { *counts.add(slot) += count as i32 };
@@ -179,14 +184,23 @@ fn push(graph: Graph, list: *mut *mut ggml_tensor, len: c_int, tensor: Tensor) -
     }
     // SAFETY: both of a graph's lists have room for its size.
     unsafe { list.add(len as usize).write(tensor.as_ptr()) };
-    field!(graph.uid = 0);
+    // SAFETY: a handle's struct is valid, and 0 claims nothing.
+    unsafe { (*graph.as_ptr()).uid = 0 };
     len + 1
+}
+
+/// Gives a complete graph an identity, by which a backend can reuse what it has prepared for it.
+pub fn assign_uid(graph: Graph) {
+    // SAFETY: a handle's struct is valid, and no other graph has this number.
+    unsafe { (*graph.as_ptr()).uid = next_uid() };
 }
 
 /// Appends a node without looking at its sources.
 #[inline]
 pub fn push_node(graph: Graph, node: Tensor) {
-    field!(graph.n_nodes = push(graph, field!(graph.nodes), field!(graph.n_nodes), node));
+    let len = push(graph, field!(graph.nodes), field!(graph.n_nodes), node);
+    // SAFETY: a handle's struct is valid, and `push` has filled the list up to this length.
+    unsafe { (*graph.as_ptr()).n_nodes = len };
 }
 
 /// [`push_node`] for a part of a graph, with the node's uses in the whole.
@@ -199,7 +213,9 @@ pub fn push_counted_node(graph: Graph, node: Tensor, use_count: usize) {
 
 #[inline]
 fn push_leaf(graph: Graph, leaf: Tensor) {
-    field!(graph.n_leafs = push(graph, field!(graph.leafs), field!(graph.n_leafs), leaf));
+    let len = push(graph, field!(graph.leafs), field!(graph.n_leafs), leaf);
+    // SAFETY: a handle's struct is valid, and `push` has filled the list up to this length.
+    unsafe { (*graph.as_ptr()).n_leafs = len };
 }
 
 /// Makes `to` a graph of the tensors of `from`.
@@ -213,9 +229,14 @@ pub fn copy(from: Graph, to: Graph) {
 pub(crate) fn copy_as(from: Graph, to: Graph, image: impl Fn(Tensor) -> Tensor) {
     require!(has_gradients(to) || !has_gradients(from), "a graph with gradients cannot be copied to one without");
     clear(to);
-    field!(to.order = field!(from.order));
-    from.leafs().iter().for_each(|&leaf| push_leaf(to, image(leaf)));
-    from.nodes().iter().for_each(|&node| push_node(to, image(node)));
+    // SAFETY: a handle's struct is valid, and so is any value of this field.
+    unsafe { (*to.as_ptr()).order = from.read().order };
+    for &leaf in from.leafs().iter() {
+        push_leaf(to, image(leaf));
+    }
+    for &node in from.nodes().iter() {
+        push_node(to, image(node));
+    }
     for &tensor in from.leafs().iter().chain(from.nodes()).filter(|&&tensor| from.slot(tensor).is_some()) {
         if let (slot, true) = insert(to, image(tensor)) {
             add_uses(to, slot, from.use_count(tensor));

@@ -2,15 +2,16 @@
 
 use std::ptr;
 
-use ggml_abi::{Graph, Tensor, field, ggml_tensor};
-use ggml_backend::{Backend, Buffer, Owned, transfer};
+use ggml_abi::{Graph, Tensor, ggml_tensor};
+use ggml_backend::{Aliased, Backend, Buffer, transfer};
 
 use super::{capacity, overhead, push_node};
 use crate::{Context, TENSOR_OVERHEAD, TensorMap, alloc};
 
 /// Every tensor that the graph leads to.
 pub(crate) fn reachable(roots: impl Iterator<Item = Tensor>) -> Vec<Tensor> {
-    let (mut found, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
+    let mut found = Vec::new();
+    let mut seen = rustc_hash::FxHashSet::default();
     found.extend(roots.filter(|&root| seen.insert(root)));
     let mut next = 0;
     while let Some(&tensor) = found.get(next) {
@@ -25,43 +26,54 @@ pub(crate) fn clone_linked(tensors: &[Tensor], store: impl Fn(Tensor) -> Tensor)
     let clones: TensorMap<Tensor> = tensors.iter().map(|&tensor| (tensor, store(tensor))).collect();
     for (original, &clone) in &clones {
         let sources = original.src_slots().map(|source| Tensor::ptr_or_null(source.map(|source| clones[&source])));
-        field!(clone.src = sources);
-        field!(clone.view_src = Tensor::ptr_or_null(original.view_src().map(|owner| clones[&owner])));
+        // SAFETY: the clone is a new tensor, and the others last as long.
+        unsafe {
+            (*clone.as_ptr()).src = sources;
+            (*clone.as_ptr()).view_src = Tensor::ptr_or_null(original.view_src().map(|owner| clones[&owner]));
+        }
     }
     clones
 }
 
-/// A graph and its data, copied to another back end to compare the two.
+/// A graph and its data, copied to another backend to compare the two.
 pub struct Replica {
-    pub buffer: Owned<Buffer>,
+    pub buffer: Aliased<Buffer>,
     /// Holds the graph, and the tensors that own memory.
-    pub owners: Owned<Context>,
-    pub views: Owned<Context>,
+    pub owners: Aliased<Context>,
+    pub views: Aliased<Context>,
     pub graph: Graph,
 }
 
 impl Replica {
     /// `None` if there is not enough memory.
-    pub fn new(graph: Graph, backend: Backend) -> Option<Self> {
+    ///
+    /// # Safety
+    /// Nothing may use the copy's handles, its tensors included, once the owners among its fields are dropped.
+    pub unsafe fn new(graph: Graph, backend: Backend) -> Option<Self> {
         let tensors = reachable(graph.nodes().iter().copied());
         let capacity = capacity(graph).max(graph.nodes().len());
         let owners = Context::new(tensors.len() * TENSOR_OVERHEAD + overhead(capacity, false), true)?;
         let views = Context::new(tensors.len() * TENSOR_OVERHEAD, true)?;
+        // SAFETY: the contexts go to the caller, who is done with their tensors when it drops them.
+        let [owners, views] = [owners, views].map(|context| unsafe { context.aliased() });
         let clones = clone_linked(&tensors, |tensor| {
             let bare =
                 ggml_tensor { buffer: ptr::null_mut(), data: ptr::null_mut(), extra: ptr::null_mut(), ..tensor.read() };
             if tensor.view_src().is_some() { views.store(bare, 0) } else { owners.store(bare, 0) }
         });
-        let buffer = alloc::allocate_context(*owners, backend.device().buffer_type())?;
+        // SAFETY: the buffer goes to the caller, together with the tensors in it.
+        let buffer = unsafe { alloc::allocate_context(*owners, backend.device().buffer_type()) }?;
         for &original in &tensors {
             match original.view_src() {
                 Some(_) => Buffer::place_view(clones[&original]).ok()?,
                 None => transfer::copy(original, clones[&original]),
             }
         }
-        // The copy has no use counts, so its back end computes each node on its own.
+        // The copy has no use counts, so its backend computes each node on its own.
         let copy = owners.graph(capacity, false);
-        graph.nodes().iter().for_each(|node| push_node(copy, clones[node]));
+        for node in graph.nodes().iter() {
+            push_node(copy, clones[node]);
+        }
         Some(Self { buffer, owners, views, graph: copy })
     }
 
@@ -84,9 +96,9 @@ impl Replica {
                 "the graph has none of {chosen:?}"
             );
             runs.try_for_each(|(backend, graph)| backend.compute(graph))?;
-            pairs
-                .filter(|(_, (node, _))| chosen.contains(node))
-                .for_each(|(index, (node, copy))| _ = compare(index, node, copy));
+            for (index, (node, copy)) in pairs.filter(|(_, (node, _))| chosen.contains(node)) {
+                compare(index, node, copy);
+            }
             return Ok(());
         }
         for (index, (node, copy)) in pairs {

@@ -1,7 +1,7 @@
 //! Examples in host memory, in shards that can be shuffled.
 
 use ggml_abi::{Tensor, ggml_type};
-use ggml_backend::{Buffer, Owned, host, require, transfer};
+use ggml_backend::{Aliased, Buffer, host, require, transfer};
 
 use crate::{Context, TENSOR_OVERHEAD, alloc};
 
@@ -12,17 +12,28 @@ pub struct Dataset {
     shard_len: usize,
     /// The shards in the order in which batches take them.
     order: Vec<usize>,
-    _storage: (Owned<Buffer>, Owned<Context>),
+    _storage: (Aliased<Buffer>, Aliased<Context>),
 }
 
 impl Dataset {
     /// `data` and `labels` give the type and length of a row. `None` if there is not enough memory.
-    pub fn new(data: (ggml_type, usize), labels: (ggml_type, usize), len: usize, shard_len: usize) -> Option<Self> {
+    ///
+    /// # Safety
+    /// The tensors `data` and `labels` must not be used after the dataset is dropped.
+    pub unsafe fn new(
+        data: (ggml_type, usize),
+        labels: (ggml_type, usize),
+        len: usize,
+        shard_len: usize,
+    ) -> Option<Self> {
         require!(data.1 > 0 && len > 0 && shard_len > 0, "a dataset, its examples and its shards must not be empty");
-        let context = Context::new(2 * TENSOR_OVERHEAD, true)?;
+        // SAFETY: the dataset keeps the context, and the caller is done with the tensors when it drops the dataset.
+        let context = unsafe { Context::new(2 * TENSOR_OVERHEAD, true)?.aliased() };
         let matrix = |(ty, row_len)| context.tensor(ty, [row_len, len, 1, 1]);
-        let (data, labels) = (matrix(data), (labels.1 > 0).then(|| matrix(labels)));
-        let buffer = alloc::allocate_context(*context, host::buffer_type())?;
+        let data = matrix(data);
+        let labels = (labels.1 > 0).then(|| matrix(labels));
+        // SAFETY: the dataset keeps the buffer as long as the context.
+        let buffer = unsafe { alloc::allocate_context(*context, host::buffer_type()) }?;
         let mut order = Vec::new();
         order.try_reserve_exact(len / shard_len).ok()?;
         order.extend(0..len / shard_len);
@@ -42,7 +53,9 @@ impl Dataset {
             );
             count / self.shard_len
         });
-        (1..n_shards).rev().for_each(|last| self.order.swap(last, random_below(last + 1)));
+        for last in (1..n_shards).rev() {
+            self.order.swap(last, random_below(last + 1));
+        }
     }
 
     /// The bytes of the labels that go with this many bytes of data.
@@ -67,7 +80,9 @@ impl Dataset {
             "the batch must have room for each example's label, if any"
         );
         self.gather(self.data, index, data);
-        self.labels.inspect(|&table| self.gather(table, index, labels));
+        if let Some(table) = self.labels {
+            self.gather(table, index, labels);
+        }
     }
 
     pub fn upload_batch(&self, index: usize, data: Tensor, labels: Option<Tensor>) {
@@ -78,9 +93,12 @@ impl Dataset {
             self.data,
             self.labels
         );
-        let (mut data_bytes, mut label_bytes) = (vec![0; data.n_bytes()], vec![0; labels.map_or(0, Tensor::n_bytes)]);
+        let mut data_bytes = vec![0; data.n_bytes()];
+        let mut label_bytes = vec![0; labels.map_or(0, Tensor::n_bytes)];
         self.copy_batch(index, &mut data_bytes, &mut label_bytes);
         transfer::write(data, 0, &data_bytes);
-        labels.inspect(|&labels| transfer::write(labels, 0, &label_bytes));
+        if let Some(labels) = labels {
+            transfer::write(labels, 0, &label_bytes);
+        }
     }
 }

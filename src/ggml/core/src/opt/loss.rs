@@ -50,7 +50,7 @@ impl Loss {
             (_, None) => mean(outputs),
         };
         tensor::mark_loss(result(value, "loss"));
-        let classes = labels.filter(|_| kind == CROSS_ENTROPY);
+        let classes = if kind == CROSS_ENTROPY { labels } else { None };
         let predictions = classes.map(|_| result(context.argmax(outputs), "pred"));
         let count =
             |(predictions, classes)| result(context.count_equal(predictions, context.argmax(classes)), "ncorrect");

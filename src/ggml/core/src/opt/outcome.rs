@@ -46,7 +46,8 @@ impl Outcome {
     }
 
     pub fn loss(&self) -> Estimate {
-        let (count, sum) = (self.losses.len() as f64, self.losses.iter().fold(0.0, |sum, loss| sum + loss));
+        let count = self.losses.len() as f64;
+        let sum = self.losses.iter().fold(0.0, |sum, loss| sum + loss);
         if self.losses.is_empty() {
             return Estimate { value: 0.0, error: f64::NAN };
         }

@@ -1,6 +1,6 @@
 //! What lasts from one batch to the next: accumulated gradients, the optimizer's moments, and its settings.
 
-use ::ggml_backend::{Buffer, BufferType, Owned, abort, host, require};
+use ::ggml_backend::{Aliased, Buffer, BufferType, abort, host, require};
 use ggml_abi::ggml_opt_optimizer_type::{ADAMW, SGD};
 use ggml_abi::*;
 
@@ -8,19 +8,26 @@ use crate::{Context, TENSOR_OVERHEAD, TensorMap, alloc, tensor};
 
 /// Tensors with memory of their own.
 pub struct Storage {
-    _buffer: Option<Owned<Buffer>>,
-    _context: Owned<Context>,
+    _buffer: Option<Aliased<Buffer>>,
+    _context: Aliased<Context>,
 }
 
 impl Storage {
     /// Gives memory, full of zeros, to the tensors that `make` makes.
     pub fn new<T>(memory: BufferType, max_tensors: usize, make: impl FnOnce(Context) -> T) -> (Self, T) {
         let context = Context::new(max_tensors * TENSOR_OVERHEAD, true).unwrap_or_else(|| out_of_memory());
+        // SAFETY: a trainer keeps its storage, and `Trainer::new` forbids the use of its tensors after it is dropped.
+        let context = unsafe { context.aliased() };
         let made = make(*context);
-        let buffer = alloc::allocate_context(*context, memory);
+        // SAFETY: the storage keeps the buffer as long as the context.
+        let buffer = unsafe { alloc::allocate_context(*context, memory) };
         match &buffer {
             // Clearing the buffer would give its pages back, which valgrind does not know to be zeroing.
-            Some(_) => context.tensors().for_each(tensor::zero),
+            Some(_) => {
+                for tensor in context.tensors() {
+                    tensor::zero(tensor);
+                }
+            }
             None if alloc::context_size(*context, memory) > 0 => out_of_memory(),
             None => {}
         }
@@ -83,7 +90,8 @@ impl State {
         let (storage, ()) = Storage::new(self.memory, 3 * new.len(), |context| {
             for parameter in new {
                 let like = || context.tensor(ggml_type::F32, parameter.ne());
-                let (accumulator, moments) = (self.accumulates.then(like), self.has_moments.then(|| [like(), like()]));
+                let accumulator = self.accumulates.then(like);
+                let moments = self.has_moments.then(|| [like(), like()]);
                 self.parameters.insert(parameter, Parameter { accumulator, moments });
             }
         });
@@ -132,11 +140,15 @@ impl State {
     }
 
     pub fn clear_gradients(&self) {
-        self.parameters.values().filter_map(|parameter| parameter.accumulator).for_each(tensor::zero);
+        for tensor in self.parameters.values().filter_map(|parameter| parameter.accumulator) {
+            tensor::zero(tensor);
+        }
     }
 
     pub fn clear_optimizer(&mut self) {
-        self.parameters.values().filter_map(|parameter| parameter.moments).flatten().for_each(tensor::zero);
+        for tensor in self.parameters.values().filter_map(|parameter| parameter.moments).flatten() {
+            tensor::zero(tensor);
+        }
         self.n_steps = 0;
     }
 }

@@ -1,6 +1,6 @@
 //! Running batches through a model, forward or with gradients, and taking a step every so many.
 
-use ::ggml_backend::{Owned, abort, require};
+use ::ggml_backend::{Aliased, abort, require};
 use ggml_abi::ggml_opt_build_type::{FORWARD, GRAD, OPT};
 use ggml_abi::*;
 
@@ -47,7 +47,7 @@ pub struct Trainer<'a> {
     /// For a model whose graph never changes: the memory of its loss, which outlasts each allocation.
     fixed: Option<Storage>,
     /// For such a model: the clone of a graph that the scheduler has allocated.
-    allocated: Option<(Batch, Owned<Context>)>,
+    allocated: Option<(Batch, Aliased<Context>)>,
     ready: Option<Batch>,
     /// The batches whose gradients wait for the next step.
     n_accumulated: usize,
@@ -58,9 +58,12 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     /// With a `fixed` model, whose inputs have memory, all graphs are built now. Otherwise each batch brings its own.
-    pub fn new(scheduler: &'a Scheduler, settings: Settings, fixed: Option<Model>) -> Self {
+    ///
+    /// # Safety
+    /// The tensors that the trainer makes, and the graphs that it adds them to, must not be used after it is dropped.
+    pub unsafe fn new(scheduler: &'a Scheduler, settings: Settings, fixed: Option<Model>) -> Self {
         require!(settings.period > 0, "a step needs at least one batch");
-        let memory = scheduler.backends().next().expect("a scheduler has a back end").device().buffer_type();
+        let memory = scheduler.backends().next().expect("a scheduler has a backend").device().buffer_type();
         let uses_gradients_at_once = settings.depth == OPT && settings.period == 1 && fixed.is_some();
         let accumulates = settings.depth != FORWARD && !uses_gradients_at_once;
         let mut trainer = Self {
@@ -106,7 +109,7 @@ impl<'a> Trainer<'a> {
         self.state.accumulator(node)
     }
 
-    /// Forgets the accumulated gradients and, if `optimizer`, the optimizer's past.
+    /// Forgets the accumulated gradients and, if `optimizer`, the optimizer's moments.
     pub fn reset(&mut self, optimizer: bool) {
         self.state.clear_gradients();
         if optimizer {
@@ -163,8 +166,10 @@ impl<'a> Trainer<'a> {
     pub fn allocate(&mut self, backward: bool) {
         require!(self.ready.is_none(), "the last batch was allocated but not evaluated");
         require!(!backward || self.settings.depth != FORWARD, "this training context was made without gradients");
-        let model = self.model.filter(|_| self.is_fixed() || self.loss.is_none());
-        let model = model.unwrap_or_else(|| abort!("each batch needs its model from ggml_opt_prepare_alloc"));
+        let model = match self.model {
+            Some(model) if self.is_fixed() || self.loss.is_none() => model,
+            _ => abort!("each batch needs its model from ggml_opt_prepare_alloc"),
+        };
         if std::mem::take(&mut self.has_stepped) {
             self.state.clear_gradients();
         }
@@ -221,8 +226,10 @@ impl<'a> Trainer<'a> {
 
     /// The examples in a batch of a fixed model, which must divide `n_examples`.
     pub fn batch_len(&self, dataset: &Dataset, n_examples: usize) -> usize {
-        let inputs =
-            self.model.filter(|_| self.is_fixed()).unwrap_or_else(|| abort!("an epoch needs a fixed model")).inputs;
+        let inputs = match self.model {
+            Some(model) if self.is_fixed() => model.inputs,
+            _ => abort!("an epoch needs a fixed model"),
+        };
         let [row_len, batch_len, ..] = inputs.ne();
         require!(
             row_len == dataset.data.ne()[0] && n_examples.is_multiple_of(batch_len),
@@ -242,10 +249,12 @@ impl<'a> Trainer<'a> {
 }
 
 /// A graph of clones of the tensors, which share the memory of those that have some.
-fn clone_graph(original: Graph) -> (Owned<Context>, Graph) {
+fn clone_graph(original: Graph) -> (Aliased<Context>, Graph) {
     let tensors = graph::reachable(original.leafs().iter().chain(original.nodes()).copied());
     let size = tensors.len() * TENSOR_OVERHEAD + graph::overhead(tensors.len(), true);
     let context = Context::new(size, true).unwrap_or_else(|| out_of_memory());
+    // SAFETY: only the scheduler learns of the clones, and it is reset before the trainer replaces them.
+    let context = unsafe { context.aliased() };
     let clones = graph::clone_linked(&tensors, |tensor| context.store(tensor.read(), 0));
     let clone = context.graph(tensors.len(), true);
     graph::copy_as(original, clone, |tensor| clones.get(&tensor).copied().unwrap_or(tensor));

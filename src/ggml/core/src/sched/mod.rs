@@ -1,6 +1,6 @@
-//! The scheduler: computes one graph on several back ends.
+//! The scheduler: computes one graph on several backends.
 //!
-//! [`assign`] chooses a back end for each node, [`split`] cuts the graph into runs on one back end and finds what must
+//! [`assign`] chooses a backend for each node, [`split`] cuts the graph into runs on one backend and finds what must
 //! be copied between them, and [`run`] does the copying and computing. An allocated graph can be computed again and
 //! again at no cost but that last step.
 
@@ -12,7 +12,7 @@ use std::cell::RefCell;
 
 use assign::Assignment;
 use ggml_abi::{Graph, Tensor, ggml_backend_dev_type, ggml_status};
-use ggml_backend::{Backend, BufferType, Event, Owned, Status, abort, error, require};
+use ggml_backend::{Aliased, Backend, BufferType, Event, Status, abort, error, require};
 use split::Plan;
 
 use crate::alloc::{Fit, GraphAllocator};
@@ -20,30 +20,30 @@ use crate::alloc::{Fit, GraphAllocator};
 /// How many computations can be under way at once, each with its own copies of the inputs, in a pipelined scheduler.
 const PIPELINE_DEPTH: usize = 4;
 
-/// One of the scheduler's back ends.
-struct Lane {
-    backend: Backend,
+/// One of the scheduler's backends. Its index among them is its `backend_id`.
+struct SchedBackend {
+    handle: Backend,
     /// Where the tensors that it computes lie.
-    memory: BufferType,
-    /// If pipelined and the device has events: for each copy of the inputs, when the back end is done with it.
-    done: Vec<Owned<Event>>,
-    /// If the back end can read results while it computes: when those reads are done.
-    prefetched: Option<Owned<Event>>,
+    buft: BufferType,
+    /// If pipelined and the device has events: for each copy of the inputs, when the backend is done with it.
+    done: Vec<Aliased<Event>>,
+    /// If the backend can read results while it computes: when those reads are done.
+    prefetched: Option<Aliased<Event>>,
 }
 
-impl Lane {
-    fn can_use(&self, memory: BufferType) -> bool {
-        self.backend.device().can_use(memory)
+impl SchedBackend {
+    fn can_use(&self, buft: BufferType) -> bool {
+        self.handle.device().can_use(buft)
     }
 
     fn supports(&self, node: Tensor) -> bool {
-        self.backend.device().supports(node)
+        self.handle.device().supports(node)
     }
 }
 
 /// What the eval callback is told.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Moment {
+pub enum EvalPhase {
     /// Before the node is computed. True asks to see its result.
     Before,
     /// False skips the rest of the split.
@@ -52,26 +52,26 @@ pub enum Moment {
 
 /// Why a new layout is needed.
 #[derive(Clone, Copy, Debug)]
-pub struct Misfit {
+pub struct ReallocCause {
     pub backends_changed: bool,
     pub size_changed: bool,
 }
 
-pub type EvalCallback = Box<dyn Fn(Tensor, Moment) -> bool>;
-/// Given a back end, a weight in host memory, its copy and the split. True means that it has done the copying.
+pub type EvalCallback = Box<dyn Fn(Tensor, EvalPhase) -> bool>;
+/// Given a backend, a weight in host memory, its copy and the split. True means that it has done the copying.
 pub type CopyCallback = Box<dyn Fn(Backend, Tensor, Tensor, Graph) -> bool>;
-pub type MisfitCallback = Box<dyn Fn(&Scheduler, Graph, Misfit)>;
+pub type ReallocCallback = Box<dyn Fn(&Scheduler, Graph, ReallocCause)>;
 
 #[derive(Default)]
 pub struct Callbacks {
     pub eval: Option<EvalCallback>,
     pub copy: Option<CopyCallback>,
-    pub misfit: Option<MisfitCallback>,
+    pub realloc: Option<ReallocCallback>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// No graph yet. The caller may assign tensors to back ends.
+    /// No graph yet. The caller may assign tensors to backends.
     Fresh,
     Split,
     Allocated,
@@ -88,7 +88,7 @@ struct State {
 
 /// Its methods take `&self`, since callbacks may ask it questions while it works.
 pub struct Scheduler {
-    lanes: Vec<Lane>,
+    backends: Vec<SchedBackend>,
     n_copies: usize,
     offload: bool,
     state: RefCell<State>,
@@ -96,31 +96,37 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// The back ends come in order of preference, the CPU last, each with the memory to compute in.
+    /// The backends come in order of preference, the CPU last, each with the memory to compute in.
     ///
     /// With `pipelined`, a computation can start before the last has ended. With `offload`, large nodes go to a
     /// device that asks for them although their weights are in host memory.
-    pub fn new(backends: &[(Backend, BufferType)], pipelined: bool, offload: bool) -> Self {
+    ///
+    /// # Safety
+    /// A graph that the scheduler has split must not be used once it has taken another, or is dropped.
+    pub unsafe fn new(backends: &[(Backend, BufferType)], pipelined: bool, offload: bool) -> Self {
         let ends_with_cpu = backends.last().is_some_and(|(last, _)| last.device().kind() == ggml_backend_dev_type::CPU);
-        require!(ends_with_cpu, "a scheduler's last back end must be a CPU");
+        require!(ends_with_cpu, "a scheduler's last backend must be a CPU");
         let n_copies = if pipelined { PIPELINE_DEPTH } else { 1 };
-        let lane = |&(backend, memory): &(Backend, BufferType)| {
+        let prepare = |&(backend, buft): &(Backend, BufferType)| {
             let device = backend.device();
-            require!(device.can_use(memory), "{backend} cannot compute in {memory} memory");
-            let done = (0..n_copies).map(|_| pipelined.then(|| device.new_event()).flatten());
-            let prefetched = (backends.len() > 1 && backend.reads_async()).then(|| device.new_event()).flatten();
-            Lane { backend, memory, done: done.collect::<Option<_>>().unwrap_or_default(), prefetched }
+            require!(device.can_use(buft), "{backend} cannot compute in {buft} memory");
+            // SAFETY: an event's handle is lent to the backends only for a call.
+            let new_event = || device.new_event().map(|event| unsafe { event.aliased() });
+            let done = if pipelined { (0..n_copies).map(|_| new_event()).collect() } else { None };
+            let prefetched = if backends.len() > 1 && backend.reads_async() { new_event() } else { None };
+            SchedBackend { handle: backend, buft, done: done.unwrap_or_default(), prefetched }
         };
-        let memories: Vec<_> = backends.iter().map(|&(_, memory)| memory).collect();
+        let bufts: Vec<_> = backends.iter().map(|&(_, buft)| buft).collect();
         let state = State {
             stage: Stage::Fresh,
             assignment: Assignment::default(),
             plan: Plan::default(),
-            allocator: GraphAllocator::new(&memories, true),
+            // SAFETY: the caller does not use a graph's tensors after the next graph, or the scheduler's drop.
+            allocator: unsafe { GraphAllocator::new(&bufts, true) },
             next_copy: 0,
         };
         Self {
-            lanes: backends.iter().map(lane).collect(),
+            backends: backends.iter().map(prepare).collect(),
             n_copies,
             offload,
             state: state.into(),
@@ -129,7 +135,7 @@ impl Scheduler {
     }
 
     pub fn backends(&self) -> impl ExactSizeIterator<Item = Backend> {
-        self.lanes.iter().map(|lane| lane.backend)
+        self.backends.iter().map(|backend| backend.handle)
     }
 
     pub fn n_copies(&self) -> usize {
@@ -140,31 +146,31 @@ impl Scheduler {
         self.state.borrow().plan.splits.len()
     }
 
-    fn lane_of(&self, backend: Backend) -> usize {
+    fn backend_id_of(&self, backend: Backend) -> usize {
         self.backends()
             .position(|other| other == backend)
             .unwrap_or_else(|| abort!("{backend} is not in this scheduler"))
     }
 
     pub fn buffer_type(&self, backend: Backend) -> BufferType {
-        self.lanes[self.lane_of(backend)].memory
+        self.backends[self.backend_id_of(backend)].buft
     }
 
     pub fn buffer_size(&self, backend: Backend) -> usize {
-        self.state.borrow().allocator.allocated_size(self.lane_of(backend))
+        self.state.borrow().allocator.allocated_size(self.backend_id_of(backend))
     }
 
     /// Overrules the scheduler's choice for a tensor of the next graph.
     pub fn assign(&self, tensor: Tensor, backend: Backend) {
-        self.state.borrow_mut().assignment.set(tensor, self.lane_of(backend));
+        self.state.borrow_mut().assignment.set(tensor, self.backend_id_of(backend));
     }
 
     pub fn backend_of(&self, tensor: Tensor) -> Option<Backend> {
         let State { assignment, plan, stage, .. } = &*self.state.borrow();
-        // With a single back end, nothing is assigned.
+        // With a single backend, nothing is assigned.
         let only_choice =
-            || (self.lanes.len() == 1 && *stage != Stage::Fresh && plan.lifetimes.contains(tensor)).then_some(0);
-        assignment.get(tensor).or_else(only_choice).map(|lane| self.lanes[lane].backend)
+            || (self.backends.len() == 1 && *stage != Stage::Fresh && plan.lifetimes.contains(tensor)).then_some(0);
+        assignment.get(tensor).or_else(only_choice).map(|backend_id| self.backends[backend_id].handle)
     }
 
     /// Forgets the graph and the assignments. The graph's tensors must not be computed again.
@@ -179,18 +185,18 @@ impl Scheduler {
         let State { stage, assignment, plan, next_copy, .. } = &mut *self.state.borrow_mut();
         *stage = Stage::Split;
         plan.clear();
-        if self.lanes.len() > 1 {
-            assignment.complete(graph, &self.lanes, self.offload).map_err(|node| {
-                error!("no back end can compute {} for {node:?} where it must lie", node.op_name().to_string_lossy());
+        if self.backends.len() > 1 {
+            assignment.complete(graph, &self.backends, self.offload).map_err(|node| {
+                error!("no backend can compute {} for {node:?} where it must lie", node.op_name().to_string_lossy());
                 ggml_status::FAILED
             })?;
         }
-        plan.build(graph, &self.lanes, assignment, self.n_copies, *next_copy);
+        plan.build(graph, &self.backends, assignment, self.n_copies, *next_copy);
         Ok(())
     }
 
     /// Splits a graph only to lay it out, and leaves it as it was.
-    fn rehearse(&self, graph: Graph, lay_out: impl FnOnce(&mut GraphAllocator, &Plan) -> Status) -> Status {
+    fn dry_run(&self, graph: Graph, lay_out: impl FnOnce(&mut GraphAllocator, &Plan) -> Status) -> Status {
         self.synchronize();
         let result = self.split(graph).and_then(|()| {
             let State { plan, allocator, .. } = &mut *self.state.borrow_mut();
@@ -204,20 +210,20 @@ impl Scheduler {
 
     /// Allocates buffers for the largest graph, so that later ones need no more.
     pub fn reserve(&self, graph: Graph) -> Status {
-        self.rehearse(graph, |allocator, plan| allocator.reserve(&plan.lifetimes))
+        self.dry_run(graph, |allocator, plan| allocator.reserve(&plan.lifetimes))
     }
 
-    /// The bytes that [`reserve`](Self::reserve) would take for each back end.
+    /// The bytes that [`reserve`](Self::reserve) would take for each backend.
     pub fn measure(&self, graph: Graph) -> Result<Vec<usize>, ggml_status> {
         // What the caller has assigned for this graph counts, as it does when reserving.
         if self.state.borrow().stage != Stage::Fresh {
             self.reset();
         }
-        self.rehearse(graph, |allocator, plan| {
+        self.dry_run(graph, |allocator, plan| {
             allocator.plan(&plan.lifetimes);
             Ok(())
         })?;
-        Ok((0..self.lanes.len()).map(|lane| self.state.borrow().allocator.planned_size(lane)).collect())
+        Ok((0..self.backends.len()).map(|backend_id| self.state.borrow().allocator.planned_size(backend_id)).collect())
     }
 
     /// Splits a graph and gives its tensors memory, so that its inputs can be set.
@@ -233,15 +239,17 @@ impl Scheduler {
             (allocator.fit(&plan.lifetimes), plan.size)
         };
         if fit != Fit::Fits {
-            if let Some(callback) = &self.callbacks.borrow().misfit {
+            if let Some(callback) = &self.callbacks.borrow().realloc {
                 callback(
                     self,
                     graph,
-                    Misfit { backends_changed: fit == Fit::OtherMemory, size_changed: size != size_before },
+                    ReallocCause { backends_changed: fit == Fit::OtherBufferType, size_changed: size != size_before },
                 );
             }
             // Tensors are about to move, from under any work that is still queued.
-            self.backends().for_each(Backend::synchronize);
+            for backend in self.backends() {
+                backend.synchronize();
+            }
         }
         let State { stage, allocator, plan, next_copy, .. } = &mut *self.state.borrow_mut();
         if fit != Fit::Fits {
@@ -262,7 +270,7 @@ impl Scheduler {
         if stage != Stage::Allocated {
             self.allocate(graph).map_err(|_| ggml_status::ALLOC_FAILED)?;
         }
-        run::run(&self.lanes, &self.state.borrow().plan, &self.callbacks.borrow())
+        run::run(&self.backends, &self.state.borrow().plan, &self.callbacks.borrow())
     }
 
     pub fn compute(&self, graph: Graph) -> Status {
@@ -271,9 +279,11 @@ impl Scheduler {
         result.and_then(|()| self.backends().try_for_each(Backend::status))
     }
 
-    /// Waits for every back end.
+    /// Waits for every backend.
     pub fn synchronize(&self) {
-        self.backends().for_each(Backend::synchronize);
+        for backend in self.backends() {
+            backend.synchronize();
+        }
         // Every copy is free now. Starting from the first keeps the addresses of one token's graph for the next.
         if self.state.borrow().stage != Stage::Allocated
             && let Ok(mut state) = self.state.try_borrow_mut()

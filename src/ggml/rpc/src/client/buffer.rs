@@ -33,7 +33,8 @@ pub fn id(tensor: Option<Tensor>) -> u64 {
 }
 
 pub fn describe(tensor: Tensor, connection: &Connection) -> Description {
-    let (raw, buffer) = (tensor.read(), handle_of(tensor, connection));
+    let raw = tensor.read();
+    let buffer = handle_of(tensor, connection);
     Description {
         id: id(Some(tensor)),
         ty: raw.r#type.raw() as u32,
@@ -133,7 +134,8 @@ impl BufferImpl for RemoteBuffer {
 
     fn write(&self, tensor: Tensor, offset: usize, bytes: &[u8]) {
         let keep = self.connection.server_has_cache && bytes.len() > MIN_CACHED_BYTES && is_weight(tensor);
-        let (tensor, offset) = (self.describe(tensor), offset as u64);
+        let tensor = self.describe(tensor);
+        let offset = offset as u64;
         if !keep || self.connection.ask::<u8>(SetFromCache { tensor, offset, hash: hash(bytes) }) == Some(0) {
             self.connection.tell(Set { tensor, keep: keep.into(), offset }, bytes);
         }
@@ -174,7 +176,9 @@ impl Drop for RemoteBuffer {
     fn drop(&mut self) {
         // A server may drop all its graphs with any buffer.
         let Some(mut graphs) = self.connection.graphs() else { return };
-        graphs.values_mut().flat_map(|graphs| graphs.values_mut()).for_each(|is_usable| *is_usable = false);
+        for is_usable in graphs.values_mut().flat_map(|graphs| graphs.values_mut()) {
+            *is_usable = false;
+        }
         self.connection.tell(Free { buffer: self.handle }, &[]);
         self.connection.wait(u64::MAX);
     }

@@ -24,14 +24,14 @@ use crate::protocol::{self, CountDevices, Greeting, HAS_CACHE, Hello, Request, i
 const MAX_UNREAD_BYTES: usize = 32 << 10;
 
 /// Where a reply is to go.
-struct Place(*mut [u8]);
+struct Destination(*mut [u8]);
 
 // SAFETY: whoever asked for the reply leaves that memory alone until it has arrived.
-unsafe impl Send for Place {}
+unsafe impl Send for Destination {}
 
-impl Place {
+impl Destination {
     /// Stands in for a lost reply with what reads as NaN, for a caller that does not ask whether the read failed.
-    fn spoil(self) {
+    fn fill_with_nan(self) {
         // SAFETY: the promise made to `ask_later`.
         unsafe { (*self.0).fill(0xff) }
     }
@@ -39,7 +39,7 @@ impl Place {
 
 struct Wire {
     socket: BufWriter<Socket>,
-    awaited: VecDeque<Place>,
+    awaited: VecDeque<Destination>,
     /// The replies that have arrived, or never will.
     n_settled: u64,
     /// Whether the last request has no reply, so that nothing will show that the server has done it.
@@ -48,7 +48,7 @@ struct Wire {
 
 impl Wire {
     fn write<R: Request>(&mut self, request: R, payload: &[u8]) -> io::Result<()> {
-        if self.awaited.iter().map(|place| place.0.len() + 8).sum::<usize>() > MAX_UNREAD_BYTES {
+        if self.awaited.iter().map(|destination| destination.0.len() + 8).sum::<usize>() > MAX_UNREAD_BYTES {
             self.collect(u64::MAX)?;
         }
         let len = (size_of::<R>() + payload.len()) as u64;
@@ -60,12 +60,14 @@ impl Wire {
     /// Sends what is queued, and reads replies until `count` have arrived in all or none is awaited.
     fn collect(&mut self, count: u64) -> io::Result<()> {
         self.socket.flush()?;
-        while let Some(&Place(place)) = self.awaited.front().filter(|_| self.n_settled < count) {
-            if protocol::read::<u64>(self.socket.get_mut())? != place.len() as u64 {
+        while self.n_settled < count
+            && let Some(&Destination(destination)) = self.awaited.front()
+        {
+            if protocol::read::<u64>(self.socket.get_mut())? != destination.len() as u64 {
                 return Err(invalid("a reply has the wrong length"));
             }
             // SAFETY: the promise made to `ask_later`.
-            self.socket.get_mut().read_exact(unsafe { &mut *place })?;
+            self.socket.get_mut().read_exact(unsafe { &mut *destination })?;
             self.awaited.pop_front();
             self.n_settled += 1;
         }
@@ -75,7 +77,9 @@ impl Wire {
     fn abandon(&mut self) {
         self.socket.get_ref().shutdown();
         self.n_settled += self.awaited.len() as u64;
-        self.awaited.drain(..).for_each(Place::spoil);
+        for reply in self.awaited.drain(..) {
+            reply.fill_with_nan();
+        }
     }
 }
 
@@ -126,14 +130,14 @@ impl Connection {
     }
 
     /// False if the connection fails, or has failed before.
-    fn attempt(&self, awaited: Option<Place>, action: impl FnOnce(&mut Wire) -> io::Result<()>) -> bool {
+    fn attempt(&self, awaited: Option<Destination>, action: impl FnOnce(&mut Wire) -> io::Result<()>) -> bool {
         if self.has_failed() {
             let wire = if self.is_inherited() { self.wire.try_lock().ok() } else { Some(lock(&self.wire)) };
             if let Some(mut wire) = wire {
                 wire.abandon();
             }
-            if let Some(place) = awaited {
-                place.spoil();
+            if let Some(destination) = awaited {
+                destination.fill_with_nan();
             }
             return false;
         }
@@ -180,9 +184,9 @@ impl Connection {
     /// Sends a request whose reply is stored by a later [`wait`](Self::wait).
     ///
     /// # Safety
-    /// The place must stay valid, and unused, until then.
-    pub unsafe fn ask_later(&self, request: impl Request, place: *mut [u8]) -> bool {
-        self.attempt(Some(Place(place)), |wire| {
+    /// The destination must stay valid, and unused, until then.
+    pub unsafe fn ask_later(&self, request: impl Request, destination: *mut [u8]) -> bool {
+        self.attempt(Some(Destination(destination)), |wire| {
             wire.is_unconfirmed = false;
             wire.write(request, &[])?;
             wire.socket.flush()
@@ -190,7 +194,7 @@ impl Connection {
     }
 
     pub fn ask_into(&self, request: impl Request, reply: &mut [u8]) -> bool {
-        // SAFETY: the reply has arrived, or the connection has failed and dropped the place, before this returns.
+        // SAFETY: the reply has arrived, or the connection has failed and dropped the destination, before this returns.
         let is_sent = unsafe { self.ask_later(request, reply) };
         self.wait(self.ticket()) && is_sent
     }
@@ -218,7 +222,8 @@ impl Connection {
         self.wait(0)
     }
 
-    /// Waits until the server has shown that it has done every request so far. It does them in order, so any reply will do.
+    /// Waits until the server has shown that it has done every request so far. It does them in order, so any reply will
+    /// do.
     pub fn confirm(&self) -> Status {
         let needs_reply = !self.has_failed() && lock(&self.wire).is_unconfirmed;
         let is_done = if needs_reply { self.ask::<u32>(CountDevices {}).is_some() } else { self.wait(self.ticket()) };

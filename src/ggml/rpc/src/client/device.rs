@@ -17,7 +17,7 @@ use crate::protocol::{Get, GetAlignment, GetMaxSize, GetMemory};
 
 static GUID: ggml_guid = *b"guanaco RPC 10.0";
 
-/// Whether a back end works on a server's device.
+/// Whether a backend works on a server's device.
 pub fn is_remote(backend: Backend) -> bool {
     backend.downcast::<RemoteBackend>().is_some()
 }
@@ -87,7 +87,9 @@ impl DeviceImpl for RemoteDevice {
     fn buffer_type(&self, this: Device) -> BufferType {
         *self.memory.get_or_init(|| {
             let Self { index: device, alignment, max_size, .. } = *self;
-            let (name, endpoint, known_sizes) = (self.full_name(), self.endpoint.clone(), Mutex::default());
+            let name = self.full_name();
+            let endpoint = self.endpoint.clone();
+            let known_sizes = Mutex::default();
             BufferType::new(Some(this), RemoteMemory { name, endpoint, device, alignment, max_size, known_sizes })
         })
     }
@@ -143,7 +145,7 @@ impl BackendImpl for RemoteBackend {
     }
 
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes are valid during this call, which copies them.
         unsafe { transfer::write_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())) }
     }
 

@@ -24,7 +24,8 @@ fn obstacle(tensor: Tensor, connection: &Connection) -> Option<&'static str> {
 fn describe_all(graph: Graph, connection: &Connection) -> Vec<Description> {
     let mut seen = FxHashSet::default();
     let mut tensors: Vec<Tensor> = graph.nodes().iter().copied().filter(|&node| seen.insert(node)).collect();
-    let (n_nodes, mut descriptions) = (tensors.len(), Vec::new());
+    let n_nodes = tensors.len();
+    let mut descriptions = Vec::new();
     while let Some(&tensor) = tensors.get(descriptions.len()) {
         let mut description = Description { use_count: graph.use_count(tensor) as i32, ..describe(tensor, connection) };
         if descriptions.len() < n_nodes || tensor.op().is_view() {
@@ -58,7 +59,8 @@ fn encode(graph: Graph, connection: &Connection) -> Result<Vec<u8>, ggml_status>
 
 /// Starts a computation. A graph that the server has seen goes as its `uid` alone.
 pub fn send(graph: Graph, connection: &Connection, device: u32) -> Status {
-    let (uid, n_nodes) = (graph.uid(), graph.nodes().len() as u32);
+    let uid = graph.uid();
+    let n_nodes = graph.nodes().len() as u32;
     let mut devices = connection.graphs().ok_or(ggml_status::FAILED)?;
     let graphs = devices.entry(device).or_default();
     if graphs.get(&uid) == Some(&true) {

@@ -18,7 +18,7 @@ use ggml_backend::{Device, Registration};
 
 use crate::protocol::CountDevices;
 
-/// A panic in a back end ends the process, so no lock is ever left in a bad state.
+/// Poisoning is ignored: a request that a panic has cut short breaks the protocol, which fails the connection.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ::ggml_backend::{Device, Owned};
+use ::ggml_backend::{Aliased, Device};
 use ggml_abi::*;
 use ggml_core::{Context, TENSOR_OVERHEAD, graph};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,7 +15,7 @@ pub struct StoredGraph {
     pub graph: Graph,
     /// The handles of the buffers that it uses.
     pub buffers: FxHashSet<u64>,
-    _context: Owned<Context>,
+    _context: Aliased<Context>,
 }
 
 /// With strides of 0, a few bytes can pose as a vast tensor. It may be this large, or as large as its buffer.
@@ -60,6 +60,8 @@ impl StoredGraph {
 
         let size = descriptions.len() * TENSOR_OVERHEAD + graph::overhead(n_nodes, false);
         let context = Context::new(size, true).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: the graph is kept with its context, and the session waits for the backends before it drops one.
+        let context = unsafe { context.aliased() };
         let mut tensors = FxHashMap::default();
         for description in descriptions {
             if tensors.insert(description.id, (memory.tensor(*context, description)?, description)).is_some() {
@@ -73,7 +75,7 @@ impl StoredGraph {
                 tensor.set_src(index, link(id)?.map(|(source, _)| source));
             }
             if let Some((owner, &Description { view_src: owners_owner, .. })) = link(view_src)? {
-                // Back ends find a view's memory through its owner.
+                // Backends find a view's memory through its owner.
                 let is_inside = owner.data().wrapping_add(view_offs as usize) == tensor.data();
                 if owners_owner != 0
                     || owner.buffer() != tensor.buffer()
@@ -81,8 +83,11 @@ impl StoredGraph {
                 {
                     return Err(invalid(format!("{tensor:?} is not a view of {owner:?}")));
                 }
-                field!(tensor.view_src = owner.as_ptr());
-                field!(tensor.view_offs = view_offs as usize);
+                // SAFETY: both tensors are in this context, and the view has been checked to lie in its owner.
+                unsafe {
+                    (*tensor.as_ptr()).view_src = owner.as_ptr();
+                    (*tensor.as_ptr()).view_offs = view_offs as usize;
+                }
             }
         }
 
@@ -90,16 +95,20 @@ impl StoredGraph {
         let mut idle = Vec::new();
         for id in ids.as_chunks().0 {
             let (node, description) = find(u64::from_ne_bytes(*id))?;
-            match node.op().is_empty() {
-                true => {}
-                false if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.is_empty() => check_work(node, device)?,
-                false => idle.push(node),
+            if !node.op().is_empty() {
+                if node.has_flag(ggml_tensor_flag::COMPUTE) && !node.is_empty() {
+                    check_work(node, device)?;
+                } else {
+                    idle.push(node);
+                }
             }
             graph::push_counted_node(graph, node, description.use_count.max(0) as usize);
         }
         // A device that fuses nodes may look into those that it has been told to skip.
-        idle.into_iter().for_each(|node| node.set_op(ggml_op::NONE));
-        field!(graph.uid = graph::next_uid());
+        for node in idle {
+            node.set_op(ggml_op::NONE);
+        }
+        graph::assign_uid(graph);
         Ok(Self {
             graph,
             buffers: descriptions.iter().map(|description| description.buffer).collect(),

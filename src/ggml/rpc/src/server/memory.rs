@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ::ggml_backend::{Buffer, Device, Owned};
+use ::ggml_backend::{Aliased, Buffer, Device};
 use ggml_abi::*;
 use ggml_core::Context;
 use rustc_hash::FxHashMap;
@@ -13,8 +13,8 @@ use crate::protocol::{Description, invalid};
 /// Handles are multiples of this, which is above any device's alignment.
 const SPACING: u64 = 1 << 20;
 
-/// What all clients have of this machine's own memory. The system promises more than it has, and ends the process
-/// that takes it at its word.
+/// What all clients have of this machine's own memory. With overcommit an allocation succeeds, and the OOM killer ends
+/// the process later.
 static HOST_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// A part of [`HOST_BYTES`].
@@ -40,7 +40,7 @@ impl Drop for Claim {
 /// A buffer's handle is also the address that the client is told it starts at, so no real address leaves the server.
 #[derive(Default)]
 pub struct Memory {
-    buffers: FxHashMap<u64, (Owned<Buffer>, Claim)>,
+    buffers: FxHashMap<u64, (Aliased<Buffer>, Claim)>,
     /// The end of the last buffer in those addresses.
     end: u64,
 }
@@ -64,10 +64,13 @@ impl Memory {
     /// The new buffer's handle and size.
     pub fn allocate(&mut self, device: Device, size: u64) -> Option<[u64; 2]> {
         let size = size.try_into().ok()?;
-        let (claim, buffer) = (Claim::new(device, size)?, device.buffer_type().alloc(size)?);
+        let claim = Claim::new(device, size)?;
+        // SAFETY: the session drops the graphs that use a buffer before it frees that.
+        let buffer = unsafe { device.buffer_type().alloc(size)?.aliased() };
         // The memory may hold what another client left in it.
         buffer.clear(0);
-        let (handle, size) = (self.end.checked_add(1)?.checked_next_multiple_of(SPACING)?, buffer.size() as u64);
+        let handle = self.end.checked_add(1)?.checked_next_multiple_of(SPACING)?;
+        let size = buffer.size() as u64;
         self.end = handle.checked_add(size)?;
         self.buffers.insert(handle, (buffer, claim));
         Some([handle, size])
@@ -91,11 +94,13 @@ impl Memory {
         let refuse = |why: &str| invalid(format!("the tensor {name:?} {why}"));
         let ty = ggml_type::from_int(ty as i32).ok_or_else(|| refuse("has an unknown type"))?;
         let op = ggml_op::from_int(op as i32).ok_or_else(|| refuse("has an unknown operator"))?;
-        let (ne, nb) = (ne.map(|len| len as usize), nb.map(|stride| stride as usize));
+        let ne = ne.map(|len| len as usize);
+        let nb = nb.map(|stride| stride as usize);
         let size = extent(ty, ne, nb).ok_or_else(|| refuse("is too large"))?;
 
         let tensor = context.tensor(ty, ne);
-        field!(tensor.nb = nb);
+        // SAFETY: the tensor has no memory yet, and gets it only if its extent fits.
+        unsafe { tensor.set_shape(ne, nb) };
         tensor.set_op(op);
         tensor.set_op_params(op_params);
         tensor.set_flags(flags);

@@ -1,4 +1,4 @@
-//! The server: each client gets a thread, back ends and buffers of its own.
+//! The server: each client gets a thread, backends and buffers of its own.
 
 mod cache;
 mod graph;
@@ -14,7 +14,7 @@ use std::thread;
 
 use ggml_abi::ggml_backend_set_n_threads_t;
 use ggml_backend::exception::catch;
-use ggml_backend::{Backend, Device, Owned, info, warn};
+use ggml_backend::{Aliased, Backend, Device, info, warn};
 use session::Session;
 
 const MAX_CLIENTS: usize = 64;
@@ -61,15 +61,17 @@ impl Server {
         catch(|| Session::start(self, stream)?.map_or(Ok(()), Session::run)).map_err(io::Error::other)?
     }
 
-    fn open_backend(&self, device: Device) -> io::Result<Owned<Backend>> {
+    fn open_backend(&self, device: Device) -> io::Result<Aliased<Backend>> {
         let backend = device.init(None).ok_or_else(|| io::Error::other(format!("{:?} cannot start", device.name())))?;
-        let procedure = device.registration().map(|family| family.procedure(c"ggml_backend_set_n_threads"));
-        // SAFETY: the procedure of that name has this type, and takes a back end of its family.
-        unsafe {
-            let set_threads: ggml_backend_set_n_threads_t =
-                procedure.and_then(|procedure| std::mem::transmute(procedure));
-            set_threads
-                .inspect(|set_threads| set_threads(backend.as_ptr(), self.n_threads.try_into().unwrap_or(i32::MAX)));
+        // SAFETY: the session keeps the backend, and lends its handle only for a call.
+        let backend = unsafe { backend.aliased() };
+        let procedure = device.registration().map(|registration| registration.procedure(c"ggml_backend_set_n_threads"));
+        // SAFETY: the procedure of that name has this type.
+        let set_n_threads: ggml_backend_set_n_threads_t =
+            procedure.and_then(|procedure| unsafe { std::mem::transmute(procedure) });
+        if let Some(set_n_threads) = set_n_threads {
+            // SAFETY: the backend belongs to the registration that gave the procedure.
+            unsafe { set_n_threads(backend.as_ptr(), self.n_threads.try_into().unwrap_or(i32::MAX)) };
         }
         Ok(backend)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use ggml_abi::{GGML_MAX_SRC, RPC_PROTO_MAJOR_VERSION, RPC_PROTO_MINOR_VERSION, RPC_PROTO_PATCH_VERSION, Tensor};
-use ggml_backend::{Backend, Buffer, BufferType, Owned, transfer, warn};
+use ggml_backend::{Aliased, Backend, Buffer, BufferType, transfer, warn};
 use ggml_core::{Context, TENSOR_OVERHEAD};
 use rustc_hash::FxHashMap;
 
@@ -23,7 +23,7 @@ const PIECE_BYTES: usize = 4 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Queue {
-    backend: Owned<Backend>,
+    backend: Aliased<Backend>,
     /// By the client's `uid`. `None` once a buffer that the graph uses is freed.
     graphs: FxHashMap<u64, Option<StoredGraph>>,
 }
@@ -37,7 +37,7 @@ pub struct Session<'a> {
     queues: Vec<Queue>,
     memory: Memory,
     /// Holds the tensors of the current request.
-    scratch: Owned<Context>,
+    scratch: Aliased<Context>,
     piece: Vec<u8>,
 }
 
@@ -46,6 +46,7 @@ impl<'a> Session<'a> {
     pub fn start(server: &'a Server, stream: TcpStream) -> io::Result<Option<Self>> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
+        let scratch = Context::new((1 + GGML_MAX_SRC) * TENSOR_OVERHEAD, true).ok_or(io::ErrorKind::OutOfMemory)?;
         let mut session = Self {
             server,
             reader: BufReader::with_capacity(1 << 16, stream.try_clone()?),
@@ -53,7 +54,8 @@ impl<'a> Session<'a> {
             unread: 0,
             queues: Vec::new(),
             memory: Memory::default(),
-            scratch: Context::new((1 + GGML_MAX_SRC) * TENSOR_OVERHEAD, true).ok_or(io::ErrorKind::OutOfMemory)?,
+            // SAFETY: the tensors in it last only for one request.
+            scratch: unsafe { scratch.aliased() },
             piece: Vec::new(),
         };
         match session.next_command()? {
@@ -129,7 +131,9 @@ impl<'a> Session<'a> {
     }
 
     fn synchronize(&self) {
-        self.queues.iter().for_each(|queue| queue.backend.synchronize());
+        for queue in self.queues.iter() {
+            queue.backend.synchronize();
+        }
     }
 
     /// A tensor that has these bytes, once nothing computes any more.
@@ -198,7 +202,8 @@ impl<'a> Session<'a> {
             GetRows::COMMAND => self.request().and_then(|request| self.get_rows(request)),
             CopyTensor::COMMAND => {
                 let CopyTensor { src, dst } = self.request()?;
-                let (src, dst) = (self.tensor(src, 0, 0)?, self.tensor(dst, 0, 0)?);
+                let src = self.tensor(src, 0, 0)?;
+                let dst = self.tensor(dst, 0, 0)?;
                 let apart =
                     src.buffer() != dst.buffer() || src.data().addr().abs_diff(dst.data().addr()) >= src.n_bytes();
                 self.reply(u8::from(src.same_layout(dst) && (src.is_empty() || apart && transfer::try_copy(src, dst))))
@@ -252,7 +257,8 @@ impl<'a> Session<'a> {
     }
 
     fn set(&mut self, Set { tensor, keep, offset }: Set) -> io::Result<()> {
-        let Some(folder) = self.server.cache.as_ref().filter(|_| keep != 0) else {
+        let cache = if keep != 0 { self.server.cache.as_ref() } else { None };
+        let Some(folder) = cache else {
             return self.set_rows(SetRows { tensor, offset, size: self.unread, count: 1, stride: 0 });
         };
         let tensor = self.tensor(tensor, offset, self.unread)?;
@@ -323,7 +329,7 @@ fn failed(status: ggml_abi::ggml_status) -> io::Error {
 /// The bytes from the start of the first row to the end of the last. Rows must not overlap.
 fn span(size: u64, count: u64, stride: u64) -> io::Result<u64> {
     let span = count.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(size));
-    span.filter(|_| count == 1 || (1..=stride).contains(&size))
+    if count == 1 || (1..=stride).contains(&size) { span } else { None }
         .ok_or_else(|| invalid("rows overlap or are out of range"))
 }
 

@@ -9,7 +9,7 @@ use ggml_abi::ggml_type::*;
 use ggml_abi::*;
 use ggml_core::build::Pooling;
 use ggml_core::build::Target::New;
-use ggml_core::{Context, alloc, graph};
+use ggml_core::{Context, graph};
 use ggml_ops::{ConvParams, FlashAttnExt, Region, RopeParams};
 use ggml_rpc::{Remotes, Server};
 use ggml_tests::*;
@@ -87,32 +87,41 @@ fn attention(context: Context, kv_rows: Option<Tensor>) -> Tensor {
 fn damage(node: Tensor, random: &mut Random) {
     const NUMBERS: [i32; 12] = [0, 1, 2, 3, 4, 8, 32, 64, -1, -4, 1 << 20, i32::MIN];
     let tensors: Vec<Tensor> = node.sources().chain([node]).collect();
-    let (tensor, other) = (tensors[random.below(tensors.len())], tensors[random.below(tensors.len())]);
-    let (dim, number) = (random.below(4), NUMBERS[random.below(NUMBERS.len())]);
+    let tensor = tensors[random.below(tensors.len())];
+    let other = tensors[random.below(tensors.len())];
+    let dim = random.below(4);
+    let number = NUMBERS[random.below(NUMBERS.len())];
+    let mut fields = tensor.read();
     match random.below(10) {
-        0 => field!(tensor.ne[dim] = i64::from(number.unsigned_abs() >> 1)),
-        1 => field!(tensor.nb[dim] = number.unsigned_abs() as usize),
+        0 => fields.ne[dim] = i64::from(number.unsigned_abs() >> 1),
+        1 => fields.nb[dim] = number.unsigned_abs() as usize,
         // Any length is in bounds if its stride is 0.
         2 => {
-            field!(tensor.ne[dim] = i64::from(number as u32));
-            field!(tensor.nb[dim] = 0);
+            fields.ne[dim] = i64::from(number as u32);
+            fields.nb[dim] = 0;
         }
-        3 => field!(tensor.r#type = [F32, F16, BF16, I32, I64, I8, Q8_0, Q4_0, Q8_1][random.below(9)].into()),
-        4 => field!(tensor.data = other.data().wrapping_add(random.below(3) * 2).cast()),
-        5 => node.set_src(random.below(7), (other != node && dim > 0).then_some(other)),
-        6 => node.set_op(ggml_op::from_int(random.below(110) as i32).unwrap_or(DUP)),
-        _ => node.set_param(random.below(16) >> random.below(3), number),
+        3 => fields.r#type = [F32, F16, BF16, I32, I64, I8, Q8_0, Q4_0, Q8_1][random.below(9)].into(),
+        4 => fields.data = other.data().wrapping_add(random.below(3) * 2).cast(),
+        5 => return node.set_src(random.below(7), (other != node && dim > 0).then_some(other)),
+        6 => return node.set_op(ggml_op::from_int(random.below(110) as i32).unwrap_or(DUP)),
+        _ => return node.set_param(random.below(16) >> random.below(3), number),
     }
+    // SAFETY: the tensor is only described to a server, which checks it.
+    unsafe { tensor.as_ptr().write(fields) };
 }
 
 /// Whether the server computed the node. If so, it must have written nothing else.
 fn attempt(device: Device, recipe: fn(Context) -> Tensor, change: impl FnOnce(Tensor)) -> bool {
-    let (backend, context) = (start(device), Context::new(1 << 15, true).unwrap());
-    let (node, all) = (recipe(*context), context.tensor(I8, [0, 1, 1, 1]));
-    let buffer = alloc::allocate_context(*context, device.buffer_type()).unwrap();
-    field!(all.ne = [buffer.size() as i64, 1, 1, 1]);
+    let backend = start(device);
+    let context = context_of(1 << 15, true);
+    let node = recipe(*context);
+    let all = context.tensor(I8, [0, 1, 1, 1]);
+    let buffer = allocate(*context, device.buffer_type()).unwrap();
     // SAFETY: the tensor is exactly the buffer.
-    unsafe { all.set_storage(buffer.as_ptr(), buffer.base()) };
+    unsafe {
+        all.set_shape([buffer.size(), 1, 1, 1], all.nb());
+        all.set_storage(buffer.as_ptr(), buffer.base());
+    }
     let before: Vec<u8> = (0..buffer.size()).map(|at| u8::from(at % 8 == 0)).collect();
     transfer::write(all, 0, &before);
     let graph = context.graph(8, false);
@@ -141,7 +150,8 @@ fn served_cpu() -> Device {
 #[test]
 fn a_result_lies_over_an_operand_only_if_the_operator_works_in_place() {
     let device = served_cpu();
-    let overlay = |node: Tensor| field!(node.data = node.src(0).unwrap().data().cast());
+    // SAFETY: the operand has as many bytes, in the same buffer.
+    let overlay = |node: Tensor| unsafe { node.set_storage(node.buffer(), node.src(0).unwrap().data()) };
     assert!(attempt(device, |c| c.binary(ADD, floats(c, &[8, 8]), floats(c, &[8, 8]), New), overlay));
     assert!(!attempt(device, |c| c.mul_mat(floats(c, &[8, 8]), floats(c, &[8, 8])), overlay));
 }
@@ -150,11 +160,16 @@ fn a_result_lies_over_an_operand_only_if_the_operator_works_in_place() {
 fn no_node_makes_a_server_write_astray_or_end() {
     let device = served_cpu();
     let rounds = std::env::var("TEST_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
-    let (mut random, mut n_computed) = (Random(1), 0);
+    let mut random = Random(1);
+    let mut n_computed = 0;
     for (index, &recipe) in RECIPES.iter().enumerate() {
         assert!(attempt(device, recipe, |_| {}), "recipe {index} was refused as it is");
         for round in 0..rounds {
-            let change = |node| (0..=round % 2).for_each(|_| damage(node, &mut random));
+            let change = |node| {
+                for _ in 0..=round % 2 {
+                    damage(node, &mut random);
+                }
+            };
             n_computed += usize::from(attempt(device, recipe, change));
         }
     }

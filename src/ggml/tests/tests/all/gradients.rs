@@ -12,7 +12,9 @@ use ggml_tests::*;
 #[track_caller]
 fn check<const N: usize>(shapes: [&[usize]; N], function: impl Fn(Context, [Tensor; N]) -> Tensor) {
     const STEP: f32 = 1e-2;
-    let (context, cpu, mut random) = (Context::new(1 << 20, false).unwrap(), cpu(), Random(7));
+    let context = context_of(1 << 20, false);
+    let cpu = cpu();
+    let mut random = Random(7);
     let parameters = shapes.map(|shape| floats(*context, shape));
     for parameter in parameters {
         tensor::mark_parameter(parameter);
@@ -32,7 +34,9 @@ fn check<const N: usize>(shapes: [&[usize]; N], function: impl Fn(Context, [Tens
     graph::add_gradients(*context, backward, |_| None);
     let gradients =
         parameters.map(|parameter| context.cont(graph::gradient(backward, parameter).unwrap(), parameter.ne()));
-    gradients.iter().for_each(|&gradient| graph::expand(backward, gradient));
+    for &gradient in gradients.iter() {
+        graph::expand(backward, gradient);
+    }
     graph::reset_gradients(backward);
     cpu.compute(backward).unwrap();
 

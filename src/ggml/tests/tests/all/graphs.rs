@@ -1,13 +1,14 @@
 use ggml_abi::ggml_tensor_flag::COMPUTE;
 use ggml_abi::{ggml_op, ggml_type};
 use ggml_core::build::Target::New;
-use ggml_core::{Context, TENSOR_OVERHEAD, graph};
+use ggml_core::{TENSOR_OVERHEAD, graph};
 use ggml_tests::*;
 
 #[test]
 fn sources_come_first_and_uses_are_counted() {
     let context = context();
-    let (x, y) = (floats(*context, &[4]), floats(*context, &[4]));
+    let x = floats(*context, &[4]);
+    let y = floats(*context, &[4]);
     let square = context.binary(ggml_op::MUL, x, x, New);
     let cast = context.cast(y, ggml_type::F16);
     let sum = context.binary(ggml_op::ADD, square, cast, New);
@@ -36,7 +37,7 @@ fn a_branch_is_computed_only_once_something_needs_it() {
 #[test]
 fn a_long_chain_fits_the_stated_overheads_and_needs_no_stack() {
     const LEN: usize = 200_000;
-    let context = Context::new((LEN + 1) * TENSOR_OVERHEAD + graph::overhead(LEN, false), true).unwrap();
+    let context = context_of((LEN + 1) * TENSOR_OVERHEAD + graph::overhead(LEN, false), true);
     let last = (0..LEN).fold(floats(*context, &[1]), |tensor, _| context.map(ggml_op::SQR, tensor, New));
     let graph = context.graph(LEN, false);
     graph::expand(graph, last);
@@ -45,7 +46,7 @@ fn a_long_chain_fits_the_stated_overheads_and_needs_no_stack() {
 
 #[test]
 fn a_view_of_a_view_refers_to_the_owner() {
-    let context = Context::new(4096, false).unwrap();
+    let context = context_of(4096, false);
     let owner = floats(*context, &[4, 3]);
     set(owner, &(0..12).map(|value| value as f32).collect::<Vec<_>>());
     let inner = context.view_1d(context.view_1d(owner, 8, 16), 2, 4);

@@ -6,6 +6,7 @@ mod files;
 mod gradients;
 mod graphs;
 mod meta;
+mod panics;
 mod plugins;
 mod rpc;
 mod scheduler;

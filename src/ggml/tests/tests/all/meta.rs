@@ -32,7 +32,9 @@ fn meta_device(shares: &'static [usize]) -> (Device, Vec<Arc<mock::Record>>) {
             let lens = segments
                 .iter()
                 .flat_map(|len| shares.iter().map(move |share| len * share / shares.iter().sum::<usize>()));
-            state.ne.iter_mut().zip(lens).for_each(|(place, len)| *place = len as i64);
+            for (place, len) in state.ne.iter_mut().zip(lens) {
+                *place = len as i64;
+            }
         }
         state
     };
@@ -45,15 +47,21 @@ type Model = fn(Context, Context, Tensor) -> Vec<Tensor>;
 
 /// The outputs of two computations, the second with the first one's plan.
 fn run(device: Device, model: Model, mut computed: impl FnMut()) -> Vec<f32> {
-    let (backend, cpu, stored, context) = (start(device), cpu(), context(), context());
+    let backend = start(device);
+    let cpu = cpu();
+    let stored = context();
+    let context = context();
     let x = input(*context, &[WIDTH, N_TOKENS]);
     let outputs = model(*stored, *context, x);
     let _buffer = weights(*stored, device.buffer_type(), 1);
     for ids in stored.tensors().filter(|tensor| tensor.ty() == ggml_type::I32) {
         set(ids, &(0..ids.n_elements() as i32).map(|index| (3 * index + 1) % 4).collect::<Vec<_>>());
     }
-    let (graph, scheduler) = (graph_of(*context, &outputs), scheduler(&[*backend, *cpu], false));
-    graph.nodes().iter().filter(|node| !node.op().is_empty()).for_each(|&node| scheduler.assign(node, *backend));
+    let graph = graph_of(*context, &outputs);
+    let scheduler = scheduler(&[*backend, *cpu], false);
+    for &node in graph.nodes().iter().filter(|node| !node.op().is_empty()) {
+        scheduler.assign(node, *backend);
+    }
     scheduler.allocate(graph).unwrap();
     let compute = |seed| {
         Random(seed).fill(x);
@@ -67,7 +75,8 @@ fn run(device: Device, model: Model, mut computed: impl FnMut()) -> Vec<f32> {
 /// Returns how many floats the first computation fetched from two equal members.
 #[track_caller]
 fn check(model: Model) -> usize {
-    let (expected, mut fetched) = (run(cpu_device(), model, || {}), None);
+    let expected = run(cpu_device(), model, || {});
+    let mut fetched = None;
     for shares in [&[1, 1][..], &[1], &[1, 0, 3], &[0, 1], &[1, 2, 1]] {
         let (device, records) = meta_device(shares);
         let bytes = || records.iter().map(|record| record.bytes_read.load(Ordering::Relaxed)).sum::<usize>();
@@ -94,8 +103,9 @@ fn attention_with_a_fused_projection_and_a_cache_needs_one_sum() {
                 context.set_rows(weight(stored, &[32, 4], 0, &[32]), context.cont(rows, [32, N_TOKENS, 1, 1]), cells);
             context.permute(context.reshape(cache, [8, 4, 4, 1]), [0, 2, 1, 3])
         };
-        let (q, k, v) =
-            (context.permute(rotated(heads(8, 0)), [0, 2, 1, 3]), cached(rotated(heads(4, 64))), cached(heads(4, 96)));
+        let q = context.permute(rotated(heads(8, 0)), [0, 2, 1, 3]);
+        let k = cached(rotated(heads(4, 64)));
+        let v = cached(heads(4, 96));
         let attended = context.flash_attn_ext(FlashAttnExt { scale: 0.3, ..FlashAttnExt::new(q, k, v) });
         let projected =
             context.mul_mat(weight(stored, &[64, WIDTH], 0, &[64]), context.reshape(attended, [64, N_TOKENS, 1, 1]));

@@ -21,7 +21,8 @@ int ggml_backend_score(void) { return SCORE; }
 
 /// A version of 0 makes a library that is no plug-in.
 fn build(folder: &Path, file: &str, name: &str, version: i32, score: i32) -> PathBuf {
-    let (source, library) = (folder.join("plugin.c"), folder.join(file));
+    let source = folder.join("plugin.c");
+    let library = folder.join(file);
     fs::write(&source, SOURCE).unwrap();
     let definitions = [format!("-DNAME=\"{name}\""), format!("-DVERSION={version}"), format!("-DSCORE={score}")];
     let status =
@@ -36,7 +37,8 @@ fn names(registry: &Registry) -> Vec<String> {
 
 #[test]
 fn a_plugin_is_loaded_or_refused_with_the_cause() {
-    let (folder, registry) = (scratch("plugins-one"), Registry::default());
+    let folder = scratch("plugins-one");
+    let registry = Registry::default();
     // SAFETY: the libraries come from the source above.
     let load = |path: PathBuf| unsafe { registry.load(&path) };
     assert!(
@@ -56,7 +58,8 @@ fn a_plugin_is_loaded_or_refused_with_the_cause() {
 
 #[test]
 fn a_folder_gives_the_best_variant_of_each_family_that_is_missing() {
-    let (folder, registry) = (scratch("plugins-all"), Registry::default());
+    let folder = scratch("plugins-all");
+    let registry = Registry::default();
     for (file, name, score) in [
         ("libggml-cuda.so", "plain", 1),
         ("libggml-cuda-slow.so", "slow", 2),

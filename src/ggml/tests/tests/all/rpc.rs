@@ -29,11 +29,13 @@ impl Running {
         };
         let (device, _) = mock::device(mock::Options { unsupported: &[ggml_op::LOG], ..Default::default() });
         let server = Arc::new(Server { devices: vec![device], n_threads: 1, cache });
-        let (connections, complaints) = (running.connections.clone(), running.complaints.clone());
+        let connections = running.connections.clone();
+        let complaints = running.complaints.clone();
         thread::spawn(move || {
             for stream in listener.incoming().map(Result::unwrap) {
                 connections.lock().unwrap().push(stream.try_clone().unwrap());
-                let (server, complaints) = (server.clone(), complaints.clone());
+                let server = server.clone();
+                let complaints = complaints.clone();
                 thread::spawn(move || {
                     let result = server.serve_client(stream.try_clone().unwrap());
                     complaints.lock().unwrap().extend(result.err().map(|error| error.to_string()));
@@ -49,7 +51,9 @@ impl Running {
     }
 
     fn drop_all_clients(&self) {
-        self.connections.lock().unwrap().drain(..).for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+        for stream in self.connections.lock().unwrap().drain(..) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -63,15 +67,18 @@ fn graphs_give_the_same_results_on_servers() {
         let scheduler = scheduler(&backends, pipelined);
         // Some replies are larger than what the sockets hold.
         for (seed, side) in (0..8).zip([5, 300, 7, 9].into_iter().cycle()) {
-            let (tangle, mut random) = (Tangle::new(seed, side), Random(seed));
+            let random_graph = RandomGraph::new(seed, side);
+            let mut random = Random(seed);
             scheduler.reset();
-            let work = tangle.graph.nodes().iter().filter(|node| !node.op().is_view());
-            work.for_each(|&node| scheduler.assign(node, backends[random.below(3)]));
-            scheduler.allocate(tangle.graph).unwrap();
+            let work = random_graph.graph.nodes().iter().filter(|node| !node.op().is_view());
+            for &node in work {
+                scheduler.assign(node, backends[random.below(3)]);
+            }
+            scheduler.allocate(random_graph.graph).unwrap();
             for inputs in [1, 2] {
-                tangle.set_inputs(inputs);
-                scheduler.compute(tangle.graph).unwrap();
-                assert_close(&tangle.results(), &Tangle::expected(seed, side, inputs), 1e-4);
+                random_graph.set_inputs(inputs);
+                scheduler.compute(random_graph.graph).unwrap();
+                assert_close(&random_graph.results(), &RandomGraph::expected(seed, side, inputs), 1e-4);
                 // A server may forget its graphs with any buffer.
                 drop(backends[seed as usize % 2].device().buffer_type().alloc(64));
             }
@@ -85,13 +92,14 @@ fn a_server_that_dies_fails_the_computation_and_can_be_used_again() {
     let server = Running::new(None);
     let device = server.device();
     for _ in 0..2 {
-        let (remote, tangle) = (start(device), Tangle::new(1, 4));
-        let _buffer = weights(*tangle.context, device.buffer_type(), 1);
-        remote.compute(tangle.graph).unwrap();
-        assert!(tangle.results().iter().all(|value| value.is_finite()));
+        let remote = start(device);
+        let random_graph = RandomGraph::new(1, 4);
+        let _buffer = weights(*random_graph.context, device.buffer_type(), 1);
+        remote.compute(random_graph.graph).unwrap();
+        assert!(random_graph.results().iter().all(|value| value.is_finite()));
         server.drop_all_clients();
-        assert_eq!(remote.compute(tangle.graph), Err(ggml_status::FAILED));
-        assert!(tangle.results().iter().all(|value| value.is_nan()));
+        assert_eq!(remote.compute(random_graph.graph), Err(ggml_status::FAILED));
+        assert!(random_graph.results().iter().all(|value| value.is_nan()));
     }
 }
 
@@ -149,8 +157,9 @@ fn vector(len: u32, offset: u64, op: ggml_op) -> Vec<u8> {
 #[test]
 fn a_bad_message_closes_only_its_connection() {
     let server = Running::new(None);
-    let (bystander, tangle) = (start(server.device()), Tangle::new(1, 4));
-    let _buffer = weights(*tangle.context, bystander.device().buffer_type(), 1);
+    let bystander = start(server.device());
+    let random_graph = RandomGraph::new(1, 4);
+    let _buffer = weights(*random_graph.context, bystander.device().buffer_type(), 1);
     let words = |words: &[u64]| bytemuck::cast_slice::<u64, u8>(words).to_vec();
     let compute = |node: u64, tensor: &[u8]| {
         message(10, &[&[0; 12], &1u32.to_ne_bytes(), &words(&[node]), &1u32.to_ne_bytes(), tensor])
@@ -182,5 +191,5 @@ fn a_bad_message_closes_only_its_connection() {
         let found = server.complaints.lock().unwrap().pop().unwrap_or_default();
         assert!(found.contains(complaint), "'{found}' is not about '{complaint}'");
     }
-    assert_eq!(bystander.compute(tangle.graph), Ok(()));
+    assert_eq!(bystander.compute(random_graph.graph), Ok(()));
 }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use ggml_abi::{Tensor, ggml_op, ggml_status, ggml_unary_op};
 use ggml_backend::{host, transfer};
 use ggml_core::build::Target::{InPlace, New};
-use ggml_core::sched::Moment;
+use ggml_core::sched::EvalPhase;
 use ggml_tests::*;
 
 #[test]
@@ -14,17 +14,18 @@ fn any_assignment_gives_the_same_results() {
     for pipelined in [false, true] {
         let scheduler = scheduler(&backends, pipelined);
         for seed in 0..40 {
-            let (tangle, mut random) = (Tangle::new(seed, 6), Random(seed));
+            let random_graph = RandomGraph::new(seed, 6);
+            let mut random = Random(seed);
             scheduler.reset();
-            for &node in tangle.graph.nodes().iter().filter(|node| !node.op().is_view()) {
+            for &node in random_graph.graph.nodes().iter().filter(|node| !node.op().is_view()) {
                 backends.get(random.below(5)).inspect(|&&backend| scheduler.assign(node, backend));
             }
-            scheduler.allocate(tangle.graph).unwrap();
+            scheduler.allocate(random_graph.graph).unwrap();
             // The second time, the graph is reused.
             for inputs in [1, 2] {
-                tangle.set_inputs(inputs);
-                scheduler.compute(tangle.graph).unwrap();
-                assert_close(&tangle.results(), &Tangle::expected(seed, 6, inputs), 1e-5);
+                random_graph.set_inputs(inputs);
+                scheduler.compute(random_graph.graph).unwrap();
+                assert_close(&random_graph.results(), &RandomGraph::expected(seed, 6, inputs), 1e-5);
             }
         }
     }
@@ -33,14 +34,18 @@ fn any_assignment_gives_the_same_results() {
 #[test]
 fn nodes_go_to_their_weights_unless_the_device_lacks_the_operator() {
     let (device, record) = mock::device(mock::Options { unsupported: &[ggml_op::UNARY], ..Default::default() });
-    let (gpu, cpu, stored, context) = (start(device), cpu(), context(), context());
+    let gpu = start(device);
+    let cpu = cpu();
+    let stored = context();
+    let context = context();
     let matrix = floats(*stored, &[4, 4]);
     let _buffer = weights(*stored, device.buffer_type(), 1);
     let first = context.mul_mat(matrix, input(*context, &[4, 2]));
     let scaled = context.scale(first, 2.0, 0.0, New);
     let activated = context.unary(ggml_unary_op::TANH, scaled, New);
     let second = context.mul_mat(matrix, activated);
-    let (graph, scheduler) = (graph_of(*context, &[second]), scheduler(&[*gpu, *cpu], false));
+    let graph = graph_of(*context, &[second]);
+    let scheduler = scheduler(&[*gpu, *cpu], false);
 
     scheduler.reserve(graph).unwrap();
     assert_eq!(second.src(1), Some(activated), "reserving leaves the graph as it was");
@@ -50,7 +55,9 @@ fn nodes_go_to_their_weights_unless_the_device_lacks_the_operator() {
     );
     assert_eq!(scheduler.n_splits(), 3);
 
-    (0..2).for_each(|_| scheduler.compute(graph).unwrap());
+    for _ in 0..2 {
+        scheduler.compute(graph).unwrap();
+    }
     let uids = record.queued.lock().unwrap().clone();
     assert!(uids[..2] == uids[2..] && uids[0] != uids[1] && !uids.contains(&0), "each split keeps a uid of its own");
     assert_eq!(record.allocations.lock().unwrap().len(), 2, "the weights and the reservation");
@@ -59,7 +66,8 @@ fn nodes_go_to_their_weights_unless_the_device_lacks_the_operator() {
 #[test]
 fn large_products_borrow_host_weights_through_the_callback() {
     let gpu = start(mock::device(mock::Options { offload_rows: 4, ..Default::default() }).0);
-    let (cpu, stored) = (cpu(), context());
+    let cpu = cpu();
+    let stored = context();
     let matrix = floats(*stored, &[2, 2]);
     let _buffer = weights(*stored, host::buffer_type(), 1);
     set(matrix, &[1f32, 0.0, 0.0, 1.0]);
@@ -84,7 +92,9 @@ fn large_products_borrow_host_weights_through_the_callback() {
 #[test]
 fn an_earlier_result_is_read_before_the_devices_next_split() {
     let (device, record) = mock::device(Default::default());
-    let (gpu, cpu, context) = (start(device), cpu(), context());
+    let gpu = start(device);
+    let cpu = cpu();
+    let context = context();
     let x = input(*context, &[4]);
     let scheduler = scheduler(&[*gpu, *cpu], false);
     let on = |backend, source: Tensor, factor| {
@@ -107,15 +117,19 @@ fn an_earlier_result_is_read_before_the_devices_next_split() {
 
 #[test]
 fn the_eval_callback_sees_results_and_can_stop() {
-    let (cpu, context, seen) = (cpu(), context(), Rc::new(RefCell::new(Vec::new())));
+    let cpu = cpu();
+    let context = context();
+    let seen = Rc::new(RefCell::new(Vec::new()));
     let x = input(*context, &[1]);
     let nodes: Vec<Tensor> =
         std::iter::successors(Some(x), |&last| Some(context.scale(last, 2.0, 0.0, New))).skip(1).take(5).collect();
-    let (graph, scheduler) = (graph_of(*context, &nodes[4..]), scheduler(&[*cpu], false));
-    let (wanted, log) = ([nodes[0], nodes[2], nodes[3]], seen.clone());
-    scheduler.callbacks.borrow_mut().eval = Some(Box::new(move |node, moment| match moment {
-        Moment::Before => wanted.contains(&node),
-        Moment::After => {
+    let graph = graph_of(*context, &nodes[4..]);
+    let scheduler = scheduler(&[*cpu], false);
+    let wanted = [nodes[0], nodes[2], nodes[3]];
+    let log = seen.clone();
+    scheduler.callbacks.borrow_mut().eval = Some(Box::new(move |node, phase| match phase {
+        EvalPhase::Before => wanted.contains(&node),
+        EvalPhase::After => {
             log.borrow_mut().extend(get(node));
             node != wanted[1]
         }
@@ -128,16 +142,18 @@ fn the_eval_callback_sees_results_and_can_stop() {
 
 #[test]
 fn only_a_graph_beyond_the_reservation_is_reported() {
-    let (cpu, reports) = (cpu(), Rc::new(RefCell::new(Vec::new())));
-    let (scheduler, log) = (scheduler(&[*cpu], false), reports.clone());
-    let measured = scheduler.measure(Tangle::new(1, 8).graph).unwrap();
-    scheduler.reserve(Tangle::new(1, 8).graph).unwrap();
+    let cpu = cpu();
+    let reports = Rc::new(RefCell::new(Vec::new()));
+    let scheduler = scheduler(&[*cpu], false);
+    let log = reports.clone();
+    let measured = scheduler.measure(RandomGraph::new(1, 8).graph).unwrap();
+    scheduler.reserve(RandomGraph::new(1, 8).graph).unwrap();
     assert_eq!(measured, [scheduler.buffer_size(*cpu)]);
-    scheduler.callbacks.borrow_mut().misfit =
+    scheduler.callbacks.borrow_mut().realloc =
         Some(Box::new(move |_, graph, _| log.borrow_mut().push(graph.leafs()[0].ne()[0])));
     for side in [2, 8, 12, 10] {
         scheduler.reset();
-        scheduler.allocate(Tangle::new(1, side).graph).unwrap();
+        scheduler.allocate(RandomGraph::new(1, side).graph).unwrap();
     }
     assert_eq!(*reports.borrow(), [12]);
 }
@@ -146,10 +162,13 @@ fn only_a_graph_beyond_the_reservation_is_reported() {
 fn what_cannot_be_computed_or_allocated_is_an_error() {
     let (device, _) =
         mock::device(mock::Options { unsupported: &[ggml_op::SQR], n_allocations: 1, ..Default::default() });
-    let (gpu, cpu, stored) = (start(device), cpu(), context());
+    let gpu = start(device);
+    let cpu = cpu();
+    let stored = context();
     let matrix = floats(*stored, &[4, 4]);
     let _buffer = weights(*stored, device.buffer_type(), 1);
-    let (scheduler, context) = (scheduler(&[*gpu, *cpu], false), context());
+    let scheduler = scheduler(&[*gpu, *cpu], false);
+    let context = context();
     assert_eq!(
         scheduler.allocate(graph_of(*context, &[context.map(ggml_op::SQR, matrix, InPlace)])),
         Err(ggml_status::FAILED)

@@ -10,7 +10,8 @@ use ggml_tests::*;
 const N_EXAMPLES: usize = 32;
 
 fn dataset() -> Dataset {
-    let dataset = Dataset::new((ggml_type::F32, 2), (ggml_type::F32, 2), N_EXAMPLES, 1).unwrap();
+    // SAFETY: the tests reach its tensors only through it.
+    let dataset = unsafe { Dataset::new((ggml_type::F32, 2), (ggml_type::F32, 2), N_EXAMPLES, 1) }.unwrap();
     let data = Random(3).values(2 * N_EXAMPLES);
     let labels: Vec<f32> =
         data.chunks(2).flat_map(|pair| [pair[0] > pair[1], pair[0] <= pair[1]].map(f32::from)).collect();
@@ -34,20 +35,27 @@ fn train(
     is_fixed: bool,
 ) -> (Vec<f32>, Outcome) {
     let (device, _) = mock::device(Default::default());
-    let (gpu, cpu, stored, dataset) = (start(device), cpu(), context(), dataset());
-    let (matrix, fixed_inputs) = (floats(*stored, &[2, 2]), floats(*stored, &[2, batch_len]));
+    let gpu = start(device);
+    let cpu = cpu();
+    let stored = context();
+    let dataset = dataset();
+    let matrix = floats(*stored, &[2, 2]);
+    let fixed_inputs = floats(*stored, &[2, batch_len]);
     tensor::mark_parameter(matrix);
     let _buffer = weights(*stored, device.buffer_type(), 1);
     let model = |context: ggml_core::Context| {
         let inputs = if is_fixed { fixed_inputs } else { floats(context, &[2, batch_len]) };
-        let (graph, outputs) = (context.graph(64, true), context.mul_mat(matrix, inputs));
+        let graph = context.graph(64, true);
+        let outputs = context.mul_mat(matrix, inputs);
         graph::expand(graph, outputs);
         Model { context, graph, inputs, outputs }
     };
 
-    let (scheduler, fixed_context) = (scheduler(&[*gpu, *cpu], false), context());
-    let mut trainer =
-        Trainer::new(&scheduler, settings(loss, optimizer, 8 / batch_len), is_fixed.then(|| model(*fixed_context)));
+    let scheduler = scheduler(&[*gpu, *cpu], false);
+    let fixed_context = context();
+    let fixed = is_fixed.then(|| model(*fixed_context));
+    // SAFETY: the trainer outlasts each use of its graphs.
+    let mut trainer = unsafe { Trainer::new(&scheduler, settings(loss, optimizer, 8 / batch_len), fixed) };
     let mut outcome = Outcome::default();
     for _ in 0..12 {
         outcome = Outcome::default();
@@ -90,15 +98,18 @@ fn small_batches_and_new_graphs_take_the_same_steps() {
 
 #[test]
 fn shuffling_keeps_labels_with_their_examples_and_the_tail_in_place() {
-    let (cpu, mut dataset) = (cpu(), dataset());
+    let cpu = cpu();
+    let mut dataset = dataset();
     let scheduler = scheduler(&[*cpu], false);
     let examples = |dataset: &Dataset| {
-        let (mut data, mut labels) = ([[0u8; 8]; N_EXAMPLES], [[0u8; 8]; N_EXAMPLES]);
+        let mut data = [[0u8; 8]; N_EXAMPLES];
+        let mut labels = [[0u8; 8]; N_EXAMPLES];
         dataset.copy_batch(0, data.as_flattened_mut(), labels.as_flattened_mut());
         data.into_iter().zip(labels).collect::<Vec<_>>()
     };
     let mut before = examples(&dataset);
-    Trainer::new(&scheduler, settings(CROSS_ENTROPY, SGD, 1), None).shuffle(&mut dataset, Some(24));
+    // SAFETY: it makes no graph.
+    unsafe { Trainer::new(&scheduler, settings(CROSS_ENTROPY, SGD, 1), None) }.shuffle(&mut dataset, Some(24));
     let mut after = examples(&dataset);
     assert!(before[..24] != after[..24] && before[24..] == after[24..]);
     before.sort();
