@@ -14,7 +14,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value as Json, json};
 
-const WIDTH: usize = 32;
+const N_EMBD: usize = 32;
 
 /// A name and a shape. Each element's value is its index.
 type Tensors = Vec<(String, Vec<usize>)>;
@@ -31,7 +31,7 @@ impl Model {
         let model = Self(tempfile::tempdir().unwrap());
         model.json("config.json", config);
         model.weights("model.safetensors", tensors);
-        model.json("tokenizer.json", byte_pair_tokenizer());
+        model.json("tokenizer.json", bpe_tokenizer());
         model
     }
 
@@ -91,7 +91,7 @@ impl Converted {
 
     /// Which row of the original each row is.
     fn rows(&self, name: &str) -> Vec<usize> {
-        self.values(name).chunks(WIDTH).map(|row| row[0] as usize / WIDTH).collect()
+        self.values(name).chunks(N_EMBD).map(|row| row[0] as usize / N_EMBD).collect()
     }
 
     fn tokens(&self, text: &str) -> Vec<i32> {
@@ -99,7 +99,7 @@ impl Converted {
     }
 }
 
-fn byte_pair_tokenizer() -> Json {
+fn bpe_tokenizer() -> Json {
     json!({
         "added_tokens": [{"id": 4, "content": "<s>", "special": true}],
         "pre_tokenizer": {"type": "ByteLevel"},
@@ -110,8 +110,9 @@ fn byte_pair_tokenizer() -> Json {
 
 fn config(class: &str, more: Json) -> Json {
     let mut config = json!({
-        "architectures": [class], "vocab_size": 8, "num_hidden_layers": 1, "hidden_size": WIDTH, "intermediate_size": 2,
-        "max_position_embeddings": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4,
+        "architectures": [class], "vocab_size": 8, "num_hidden_layers": 1, "hidden_size": N_EMBD,
+        "intermediate_size": 2, "max_position_embeddings": 64,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4,
     });
     config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     config
@@ -123,16 +124,16 @@ fn tensors(list: &[(&str, &[usize])]) -> Tensors {
 
 fn decoder(feed_forward: &[(&str, &[usize])]) -> Tensors {
     let attention: &[(&str, &[usize])] =
-        &[("input_layernorm", &[WIDTH]), ("self_attn.q_proj", &[8, WIDTH]), ("self_attn.k_proj", &[4, WIDTH])];
+        &[("input_layernorm", &[N_EMBD]), ("self_attn.q_proj", &[8, N_EMBD]), ("self_attn.k_proj", &[4, N_EMBD])];
     let layer = attention
         .iter()
         .chain(feed_forward)
         .map(|(name, shape)| (format!("model.layers.0.{name}.weight"), shape.to_vec()));
-    layer.chain(tensors(&[("model.embed_tokens.weight", &[8, WIDTH])])).collect()
+    layer.chain(tensors(&[("model.embed_tokens.weight", &[8, N_EMBD])])).collect()
 }
 
 fn dense() -> Tensors {
-    decoder(&[("mlp.down_proj", &[WIDTH, 2])])
+    decoder(&[("mlp.down_proj", &[N_EMBD, 2])])
 }
 
 fn llama(more: Json) -> Model {
@@ -140,7 +141,7 @@ fn llama(more: Json) -> Model {
 }
 
 #[test]
-fn llama_pairs_its_rotary_halves_and_qwen_does_not() {
+fn llama_permutes_q_and_k_for_rope_and_qwen_does_not() {
     let converted = llama(json!({"rope_theta": 5e5})).convert();
     assert_eq!(converted.rows("blk.0.attn_q.weight"), [0, 2, 1, 3, 4, 6, 5, 7]);
     assert_eq!(converted.rows("blk.0.attn_k.weight"), [0, 2, 1, 3]);
@@ -151,7 +152,7 @@ fn llama_pairs_its_rotary_halves_and_qwen_does_not() {
 }
 
 #[test]
-fn llama_3_scaling_becomes_a_tensor() {
+fn llama_3_rope_scaling_becomes_rope_freqs() {
     let scaling = json!({"rope_type": "llama3", "factor": 32.0, "rope_theta": 1e8});
     assert_eq!(llama(json!({"rope_parameters": scaling})).convert().values("rope_freqs.weight"), [1.0, 32.0]);
 }
@@ -165,19 +166,19 @@ fn matrices_are_quantized_and_vectors_are_not() {
 }
 
 #[test]
-fn experts_are_stacked_or_halved() {
+fn experts_are_stacked_and_fused_gate_up_is_split() {
     let experts = json!({"num_local_experts": 2, "num_experts_per_tok": 1});
     let mut parts =
-        decoder(&[("block_sparse_moe.experts.0.w2", &[2, WIDTH]), ("block_sparse_moe.experts.1.w2", &[2, WIDTH])]);
+        decoder(&[("block_sparse_moe.experts.0.w2", &[2, N_EMBD]), ("block_sparse_moe.experts.1.w2", &[2, N_EMBD])]);
     let mixtral = Model::new(config("MixtralForCausalLM", experts.clone()), &parts);
-    assert_eq!(mixtral.convert().header.tensor("blk.0.ffn_down_exps.weight").unwrap().ne, [WIDTH, 2, 2, 1]);
+    assert_eq!(mixtral.convert().header.tensor("blk.0.ffn_down_exps.weight").unwrap().ne, [N_EMBD, 2, 2, 1]);
     parts.retain(|(name, _)| !name.contains("experts.1"));
     mixtral.weights("model.safetensors", &parts);
     mixtral.assert_refused("it has 1 of 2 experts");
 
     let fused = decoder(&[
-        ("block_sparse_moe.input_linear", &[2, 4, WIDTH]),
-        ("block_sparse_moe.output_linear", &[2, WIDTH, 2]),
+        ("block_sparse_moe.input_linear", &[2, 4, N_EMBD]),
+        ("block_sparse_moe.output_linear", &[2, N_EMBD, 2]),
     ]);
     let granite = Model::new(config("GraniteMoeForCausalLM", experts), &fused).convert();
     assert_eq!(
@@ -188,16 +189,16 @@ fn experts_are_stacked_or_halved() {
 
 #[test]
 fn gpt_2_is_transposed() {
-    let config = config("GPT2LMHeadModel", json!({"n_layer": 1, "n_positions": 8, "n_embd": WIDTH, "n_head": 2}));
+    let config = config("GPT2LMHeadModel", json!({"n_layer": 1, "n_positions": 8, "n_embd": N_EMBD, "n_head": 2}));
     let weights =
-        tensors(&[("wte.weight", &[8, WIDTH]), ("h.0.attn.bias", &[1, 1, 8, 8]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
+        tensors(&[("wte.weight", &[8, N_EMBD]), ("h.0.attn.bias", &[1, 1, 8, 8]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
     assert_eq!(Model::new(config, &weights).convert().values("blk.0.ffn_down.weight"), [0.0, 3.0, 1.0, 4.0, 2.0, 5.0]);
 }
 
 #[test]
-fn bert_gets_word_marks_and_pooling() {
+fn bert_gets_word_piece_prefixes_and_pooling() {
     let weights = [
-        ("bert.embeddings.word_embeddings.weight", &[8, WIDTH][..]),
+        ("bert.embeddings.word_embeddings.weight", &[8, N_EMBD][..]),
         ("bert.encoder.layer.0.output.dense.weight", &[2, 2]),
     ];
     let model = Model::new(config("BertModel", json!({})), &tensors(&weights));
@@ -248,11 +249,11 @@ fn a_unigram_model_keeps_its_byte_fallback() {
 #[test]
 fn a_base_class_converts_as_the_class_with_a_head_does() {
     let unprefixed: Tensors = dense().into_iter().map(|(name, shape)| (name.replace("model.", ""), shape)).collect();
-    let gpt2 = tensors(&[("wte.weight", &[8, WIDTH]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
-    let t5 = tensors(&[("shared.weight", &[8, WIDTH]), ("encoder.block.0.layer.1.DenseReluDense.wo.weight", &[2, 3])]);
+    let gpt2 = tensors(&[("wte.weight", &[8, N_EMBD]), ("h.0.mlp.c_proj.weight", &[2, 3])]);
+    let t5 = tensors(&[("shared.weight", &[8, N_EMBD]), ("encoder.block.0.layer.1.DenseReluDense.wo.weight", &[2, 3])]);
     let settings = json!({
-        "n_layer": 1, "n_positions": 8, "n_embd": WIDTH, "n_head": 2, "tie_word_embeddings": false,
-        "num_layers": 1, "d_model": WIDTH, "d_ff": 2, "num_heads": 2, "d_kv": 4, "relative_attention_num_buckets": 4,
+        "n_layer": 1, "n_positions": 8, "n_embd": N_EMBD, "n_head": 2, "tie_word_embeddings": false,
+        "num_layers": 1, "d_model": N_EMBD, "d_ff": 2, "num_heads": 2, "d_kv": 4, "relative_attention_num_buckets": 4,
     });
     let families = [
         ("Llama", "llama", &unprefixed),
@@ -281,11 +282,11 @@ fn a_base_class_converts_as_the_class_with_a_head_does() {
 }
 
 #[test]
-fn the_weights_decide_how_many_tokens_there_are() {
+fn the_weights_decide_n_vocab() {
     let with_rows = |name: &str, n_rows| {
         let mut weights = dense();
         weights.pop();
-        [weights, tensors(&[(name, &[n_rows, WIDTH])])].concat()
+        [weights, tensors(&[(name, &[n_rows, N_EMBD])])].concat()
     };
     for stated in [3, 8, 9] {
         let model = llama(json!({"vocab_size": stated}));
@@ -302,7 +303,7 @@ fn the_weights_decide_how_many_tokens_there_are() {
     model.assert_refused("1 tokens beyond the 3 that the weights have rows for");
     model.weights("model.safetensors", &with_rows("model.embed_tokens.weight", 4));
     model.assert_refused("adds '<s>' to every text");
-    model.weights("model.safetensors", &[dense(), tensors(&[("lm_head.weight", &[9, WIDTH])])].concat());
+    model.weights("model.safetensors", &[dense(), tensors(&[("lm_head.weight", &[9, N_EMBD])])].concat());
     model.assert_refused("8 rows, but lm_head has 9");
     model.weights("model.safetensors", &with_rows("lm_head.weight", 8));
     assert_eq!(model.convert().rows("token_embd.weight").len(), 8);
@@ -337,20 +338,22 @@ fn faults_are_named() {
         (json!({"num_hidden_layers": 2}), "gives 2 layers, but the weights have 1"),
         (json!({"tie_word_embeddings": false}), "the weights have no lm_head"),
     ];
-    by_config.into_iter().for_each(|(more, cause)| llama(more).assert_refused(cause));
+    for (more, cause) in by_config {
+        llama(more).assert_refused(cause);
+    }
 
     let model = llama(json!({}));
-    let mut tokenizer = byte_pair_tokenizer();
+    let mut tokenizer = bpe_tokenizer();
     tokenizer["pre_tokenizer"] = json!({"type": "Split", "pattern": {"Regex": "x+"}});
     model.json("tokenizer.json", tokenizer);
     model.assert_refused("name it with --pre-tokenizer. It splits by: x+");
     let earlier = model.try_convert(&["--pre-tokenizer", "qwen2"]).unwrap();
     assert_eq!(earlier.header.get("tokenizer.ggml.pre"), Some(&"qwen2".into()));
 
-    model.json("tokenizer.json", byte_pair_tokenizer());
+    model.json("tokenizer.json", bpe_tokenizer());
     model.weights("model.safetensors", &[dense(), tensors(&[("vision.weight", &[1])])].concat());
     model.assert_refused("the tensor 'vision.weight' has no place");
-    model.weights("model.safetensors", &decoder(&[("mlp.down_proj", &[WIDTH, 4096])]));
+    model.weights("model.safetensors", &decoder(&[("mlp.down_proj", &[N_EMBD, 4096])]));
     model.assert_refused("its values are too large for f16");
     let whole = fs::read(model.path("model.safetensors")).unwrap();
     fs::write(model.path("model.safetensors"), &whole[..whole.len() / 2]).unwrap();
@@ -363,8 +366,10 @@ fn faults_are_named() {
 #[test]
 fn a_model_on_the_hub_is_fetched_whole_and_once() {
     static CUTS_WEIGHTS: AtomicBool = AtomicBool::new(true);
-    let (model, listener) = (llama(json!({})), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (folder, endpoint) = (model.path(""), format!("http://{}", listener.local_addr().unwrap()));
+    let model = llama(json!({}));
+    let folder = model.path("");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().map(Result::unwrap) {
             let lines: Vec<_> =

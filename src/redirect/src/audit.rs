@@ -1,7 +1,7 @@
 //! The hook, which glibc's loader calls when `LD_AUDIT` names it. See rtld-audit(7).
 //!
 //! `LD_LIBRARY_PATH` yields to an RPATH, and `LD_PRELOAD` does not reach a library that is opened by its path. Worse, a
-//! preloaded library would answer the calls of any child process, whichever release that was built for.
+//! preloaded library would also resolve the symbols of any child process, whichever release that was built for.
 
 use std::ffi::{CStr, CString, c_char, c_uint, c_void};
 use std::io::Write;
@@ -12,7 +12,7 @@ use std::sync::{LazyLock, Once, OnceLock};
 use goblin::elf::Elf;
 
 use crate::search::{find_app_ggml, search_folders};
-use crate::{Role, SONAMES, map, namesake};
+use crate::{Role, SONAMES, map, split_soname};
 
 /// The path of each of [`SONAMES`]. The loader keeps what we return, so it must last.
 static OURS: LazyLock<Option<[CString; SONAMES.len()]>> = LazyLock::new(|| {
@@ -26,7 +26,7 @@ static APP_GGML: OnceLock<CString> = OnceLock::new();
 /// `wanted` is a name to search for, or a path.
 fn role(wanted: &Path) -> Option<Role> {
     let name = wanted.file_name()?.to_str()?;
-    let (_, version) = namesake(name)?;
+    let (_, version) = split_soname(name)?;
     if wanted.as_os_str() == name {
         // A plain `libllama.so` may be of any release. We are asked again about each place where it is looked for.
         return (!version.is_empty()).then(|| Role::of(name, None));
@@ -44,7 +44,7 @@ extern "C" fn la_version(newest: c_uint) -> c_uint {
 
 /// Returns what the loader is to open in place of `name`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn la_objsearch(name: *const c_char, asker: *mut *mut c_void, _stage: c_uint) -> *const c_char {
+unsafe extern "C" fn la_objsearch(name: *const c_char, cookie: *mut *mut c_void, _stage: c_uint) -> *const c_char {
     static WARNING: Once = Once::new();
     // SAFETY: the loader passes a C string.
     let wanted = ggml_os::path(unsafe { CStr::from_ptr(name) }.to_bytes());
@@ -55,7 +55,7 @@ unsafe extern "C" fn la_objsearch(name: *const c_char, asker: *mut *mut c_void, 
         Some(Role::Replaced(soname)) => {
             if APP_GGML.get().is_none() {
                 // SAFETY: a cookie starts as its object's link map, and we have no `la_objopen` to change it.
-                let folders = unsafe { search_folders(*asker) };
+                let folders = unsafe { search_folders(*cookie) };
                 let found = find_app_ggml(soname, wanted, &folders);
                 let answer = |path: &Path| [path.as_os_str().as_bytes(), ggml_os::APP_GGML_END.as_bytes()].concat();
                 if let Some(answer) = found.and_then(|path| CString::new(answer(&path)).ok()) {

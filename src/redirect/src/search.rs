@@ -36,7 +36,7 @@ struct SearchInfo {
 /// `object` must be the link map of a loaded object.
 pub unsafe fn search_folders(object: *mut c_void) -> Vec<PathBuf> {
     let mut header = SearchInfo::default();
-    // SAFETY: a link map serves as a handle, and this request stores only the header.
+    // SAFETY: the caller promises a link map, which glibc takes as a handle. This request stores only the header.
     if unsafe { libc::dlinfo(object, libc::RTLD_DI_SERINFOSIZE, (&raw mut header).cast()) } != 0 {
         return Vec::new();
     }
@@ -45,14 +45,14 @@ pub unsafe fn search_folders(object: *mut c_void) -> Vec<PathBuf> {
     if unsafe { libc::dlinfo(object, libc::RTLD_DI_SERINFO, info.as_mut_ptr().cast()) } != 0 {
         return Vec::new();
     }
-    // SAFETY: the loader has stored so many paths after the header.
+    // SAFETY: the loader has stored `header.count` paths after the header.
     let paths = unsafe { std::slice::from_raw_parts(info.as_ptr().add(1).cast::<SearchPath>(), header.count as usize) };
     // SAFETY: each name is a C string in the buffer.
     paths.iter().map(|path| ggml_os::path(unsafe { CStr::from_ptr(path.name) }.to_bytes()).to_owned()).collect()
 }
 
 /// Whether a file is llama.cpp 1.0.0's library of this soname. Ours do not need libggml-base.
-fn is_llama_cpps(path: &Path, soname: &'static str) -> bool {
+fn is_from_llama_cpp(path: &Path, soname: &'static str) -> bool {
     let needs_base = |file| Elf::parse(file).is_ok_and(|elf| elf.libraries.contains(&"libggml-base.so.1"));
     let Ok(file) = map(path) else { return false };
     needs_base(&file) && Role::of(soname, Some(path)) == Role::Replaced(soname)
@@ -60,12 +60,12 @@ fn is_llama_cpps(path: &Path, soname: &'static str) -> bool {
 
 /// Looks in some folders, and then in the cache of `ldconfig`, which has each library's path as a C string.
 fn find(soname: &'static str, folders: &[PathBuf]) -> Option<PathBuf> {
-    let in_folders = folders.iter().map(|folder| folder.join(soname)).find(|path| is_llama_cpps(path, soname));
+    let in_folders = folders.iter().map(|folder| folder.join(soname)).find(|path| is_from_llama_cpp(path, soname));
     in_folders.or_else(|| {
         let cache = fs::read("/etc/ld.so.cache").ok()?;
         let paths = cache.split(|&byte| byte == 0).map(ggml_os::path);
-        let mut namesakes = paths.filter(|path| path.is_absolute() && path.ends_with(soname));
-        namesakes.find(|path| is_llama_cpps(path, soname)).map(Path::to_owned)
+        let mut candidates = paths.filter(|path| path.is_absolute() && path.ends_with(soname));
+        candidates.find(|path| is_from_llama_cpp(path, soname)).map(Path::to_owned)
     })
 }
 
@@ -78,7 +78,7 @@ pub fn find_app_ggml(soname: &'static str, wanted: &Path, folders: &[PathBuf]) -
     let is_name = wanted.file_name() == Some(wanted.as_os_str());
     let replaced = if is_name { find(soname, folders)? } else { wanted.to_owned() };
     // The process may change its directory before libggml asks.
-    let replaced = path::absolute(replaced).ok().filter(|path| is_llama_cpps(path, soname))?;
+    let replaced = path::absolute(replaced).ok().filter(|path| is_from_llama_cpp(path, soname))?;
     if soname == LIBGGML {
         return Some(replaced);
     }

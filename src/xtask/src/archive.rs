@@ -12,13 +12,14 @@ use crate::{Result, link};
 /// Makes `libNAME.a` once `libNAME.so.1` is linked, and returns its path.
 pub fn build(name: &str) -> Result<PathBuf> {
     let file = |extension| target(format!("static/lib{name}.{extension}"));
-    let (rust, shim) = (target(format!("release/lib{name}_capi.a")), link::compile_shim(name)?);
+    let rust = target(format!("release/lib{name}_capi.a"));
+    let shim = link::compile_shim(name)?;
     let symbols =
         output(tool("NM", "nm").args(["--dynamic", "--defined-only", "--format=posix"]).arg(link::path(name)))?;
     let exports = || symbols.lines().filter_map(|line| line.split(' ').next());
 
     let mut linker = cxx();
-    // A section that stayed in a group could be dropped for a program's own copy, which local symbols cannot reach.
+    // A section in a COMDAT group could be dropped for a program's own copy, which local symbols cannot reach.
     linker.args(["-r", "-nostdlib", "-Wl,--gc-sections,--strip-debug,--force-group-allocation"]);
     linker.args(exports().map(|symbol| format!("-Wl,--undefined={symbol}"))).args(&shim).arg(&rust);
     make(&file("whole.o"), &[shim, vec![rust]].concat(), &mut linker)?;

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: a llama.cpp build's own `llama-bench`, on its libraries and on ours in turn.
+//! `cargo xtask bench`: a llama.cpp build's own `llama-bench`, on its libraries and on ours, alternately.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -95,8 +95,9 @@ fn table(rounds: &[[Vec<Measurement>; 2]]) -> String {
             all.sort_by(f64::total_cmp);
             all[all.len() / 2]
         };
-        let (theirs, ours, ratio) =
-            (median(|pair| pair[0]), median(|pair| pair[1]), median(|[theirs, ours]| ours / theirs));
+        let theirs = median(|[theirs, _]| theirs);
+        let ours = median(|[_, ours]| ours);
+        let ratio = median(|[theirs, ours]| ours / theirs);
         table += &format!("| {case} | {theirs:.1} | {ours:.1} | {ratio:.2}x |\n");
     }
     table

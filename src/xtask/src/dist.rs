@@ -21,15 +21,16 @@ pub enum Part {
     Vulkan,
     Cuda,
     Metal,
-    /// It is built for tests, and never laid out.
+    /// It is built for tests, and never shipped.
     Emulator,
 }
 
 impl Part {
-    /// Those that this system has.
-    pub const ALL: &[Self] = match IS_MACOS {
-        true => &[Self::Ggml, Self::Llama, Self::Command, Self::Metal],
-        false => &[Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda],
+    /// The parts that ship on this system.
+    pub const ALL: &[Self] = if IS_MACOS {
+        &[Self::Ggml, Self::Llama, Self::Command, Self::Metal]
+    } else {
+        &[Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda]
     };
 
     fn package(self) -> &'static str {
@@ -45,7 +46,7 @@ impl Part {
         }
     }
 
-    fn lay_out(self) -> Result {
+    fn build_into_dist(self) -> Result {
         match self {
             Self::Ggml => {
                 link::library("ggml")?;
@@ -73,11 +74,11 @@ pub fn build(parts: &[Part]) -> Result {
         return Err(format!("{} is not for this system", part.package()).into());
     }
     run(cargo().args(["build", "--release"]).args(parts.iter().flat_map(|part| ["--package", part.package()])))?;
-    // The packages name Linux's files.
+    // The CMake and pkg-config files name Linux's libraries.
     for (source, folder) in COPIED.into_iter().filter(|(source, _)| !(IS_MACOS && source.starts_with("cmake"))) {
         for file in files(&root().join(source), &["h", "cmake", "pc"])? {
             install(&file, &target("dist").join(folder))?;
         }
     }
-    parts.iter().try_for_each(|part| part.lay_out())
+    parts.iter().try_for_each(|part| part.build_into_dist())
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask install` and `package`: copies of all that is in `target/dist`. Nothing in them names its own place.
+//! `cargo xtask install` and `package`: copies of all that is in `target/dist`. The copies are relocatable.
 
 use std::env::consts::{ARCH, OS};
 use std::fs;
@@ -26,7 +26,10 @@ fn replace(path: &Path, write: impl FnOnce(&Path) -> Result) -> Result {
         write(&draft)?;
         Ok(fs::rename(&draft, path)?)
     };
-    let outcome = attempt().inspect_err(|_| drop(fs::remove_file(&draft)));
+    let outcome = attempt();
+    if outcome.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
     outcome.map_err(|error| format!("cannot write {}: {error}", path.display()).into())
 }
 
@@ -66,7 +69,7 @@ pub fn everything(prefix: &Path) -> Result {
     Ok(())
 }
 
-/// A wheel cannot hold links, and a copy in the place of one would be loaded as a second library.
+/// A wheel cannot hold symlinks, and a copy in the place of one would be loaded as a second library.
 pub fn for_wheel(prefix: &Path) -> Result {
     // A link that is a plug-in's soname gets no forwarder, which would depend on itself.
     let is_plain = |link: &Path| link.extension().is_some_and(|extension| extension == "so");
@@ -83,7 +86,8 @@ pub fn for_wheel(prefix: &Path) -> Result {
 
 pub fn package() -> Result {
     let name = format!("guanaco-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
-    let (folder, archive) = (target("package").join(&name), target(format!("package/{name}.tar.gz")));
+    let folder = target("package").join(&name);
+    let archive = target(format!("package/{name}.tar.gz"));
     empty_folder(&folder)?;
     everything(&folder)?;
     let mut tar = tool("TAR", "tar");

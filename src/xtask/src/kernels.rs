@@ -42,7 +42,7 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-fn here(path: &str) -> PathBuf {
+fn emulator_path(path: &str) -> PathBuf {
     target("emulator").join(path)
 }
 
@@ -63,41 +63,44 @@ impl Emulator {
             compiler.current_dir(&sources).args(["-std=c++17", "-O1", "-Wall", "-fPIC", kind]);
             compiler
         };
-        let fibers = here("fibers.o");
+        let fibers = emulator_path("fibers.o");
         make(&fibers, &inputs, compiler("-c").arg("fibers.cpp"))?;
         make(
-            &here("libcuda.so"),
+            &emulator_path("libcuda.so"),
             &inputs,
             compiler("-shared").args(["mock_driver.cpp", "mock_nvrtc.cpp"]).arg(&fibers),
         )?;
 
         let mut hasher = DefaultHasher::new();
-        inputs.iter().try_for_each(|input| fs::read(input).map(|bytes| bytes.hash(&mut hasher)))?;
-        let cache = here(&format!("compiled/{:x}", hasher.finish()));
+        for input in &inputs {
+            fs::read(input)?.hash(&mut hasher);
+        }
+        let cache = emulator_path(&format!("compiled/{:x}", hasher.finish()));
         if !cache.exists() {
-            empty_folder(&here("compiled"))?;
+            empty_folder(&emulator_path("compiled"))?;
             fs::create_dir(&cache)?;
         }
-        ["images", "texts"].into_iter().try_for_each(|folder| empty_folder(&here(folder)))?;
-        Ok(Self { metal_plugin: link::plugin_into(&here(""), "emulator", &[fibers])?, sources, cache })
+        empty_folder(&emulator_path("images"))?;
+        empty_folder(&emulator_path("texts"))?;
+        Ok(Self { metal_plugin: link::plugin_into(&emulator_path(""), "emulator", &[fibers])?, sources, cache })
     }
 
     /// A program of `capi-tests`, on a mock card of some compute capability or else on Metal's kernels.
     fn job(&self, source: &str, capability: Option<u32>, word: Option<&str>, variable: Option<&str>) -> Result<Job> {
         let device = capability.map_or("Metal".into(), |number| format!("sm_{number}"));
         let name = [Some(source), Some(&device), word, variable].into_iter().flatten().collect::<Vec<_>>().join(" ");
-        let folder = here("scratch").join(name.replace('/', " "));
+        let folder = emulator_path("scratch").join(name.replace('/', " "));
         empty_folder(&folder)?;
         let mut command = Command::new(link::program(&root().join("capi-tests").join(source))?);
         with_dist(&mut command).args(word).current_dir(folder).envs(variable.map(|name| (name, "1")));
         command.env("EMULATOR_SOURCES", &self.sources).env("EMULATOR_CACHE", &self.cache);
-        command.env("GGML_VK_VISIBLE_DEVICES", "").env("GUANACO_KERNEL_CACHE", here("images"));
+        command.env("GGML_VK_VISIBLE_DEVICES", "").env("GUANACO_KERNEL_CACHE", emulator_path("images"));
         match capability {
             Some(number) => command
-                .env("LD_LIBRARY_PATH", env::join_paths([here(""), target("dist/lib")])?)
-                .env("GUANACO_NVRTC", here("libcuda.so"))
+                .env("LD_LIBRARY_PATH", env::join_paths([emulator_path(""), target("dist/lib")])?)
+                .env("GUANACO_NVRTC", emulator_path("libcuda.so"))
                 .env("MOCK_CUDA_CAPABILITY", number.to_string())
-                .env("MOCK_CUDA_TEXTS", here("texts"))
+                .env("MOCK_CUDA_TEXTS", emulator_path("texts"))
                 .env("TEST_DEVICES", "CUDA0"),
             None => command.env("GGML_BACKEND_PATH", &self.metal_plugin).env("TEST_DEVICES", "Emulated0"),
         };
@@ -144,9 +147,10 @@ fn nvrtc() -> Result<PathBuf> {
     Ok(library)
 }
 
-/// The real compiler, on each text that the mock one was given.
+/// Runs the real NVRTC on each kernel source that the mock one was given.
 fn compilations() -> Result<Vec<Job>> {
-    let (library, texts) = (nvrtc()?, files(&here("texts"), &["cu"])?);
+    let library = nvrtc()?;
+    let texts = files(&emulator_path("texts"), &["cu"])?;
     let on_turing = |text: &&PathBuf| fs::read_to_string(text).is_ok_and(|text| text.contains("#define TILE 128u"));
     let job = |capability: &str, texts: Vec<&PathBuf>| {
         let mut command = Command::new(target("release/nvrtc-report"));

@@ -38,10 +38,10 @@ pub fn compile_shim(name: &str) -> Result<Vec<PathBuf>> {
 
 /// Links libggml or libllama from the crate in `src/NAME/capi` and its shim.
 pub fn library(name: &str) -> Result {
-    let linker = Linker::new(name).holding(&compile_shim(name)?, target(format!("release/lib{name}_capi.a")));
+    let linker = Linker::new(name).with_objects(&compile_shim(name)?, target(format!("release/lib{name}_capi.a")));
     let linker = match name {
-        "ggml" => linker.exporting(&GGML_EXPORTS)?.complete(),
-        _ => linker.exporting(&LLAMA_EXPORTS)?.needing(&path("ggml")),
+        "ggml" => linker.exporting(&GGML_EXPORTS)?.no_undefined(),
+        _ => linker.exporting(&LLAMA_EXPORTS)?.depending_on(&path("ggml")),
     };
     linker.make(&path(name))?;
     add_link(&plain_name(name), &versioned_name(name))
@@ -60,9 +60,9 @@ pub fn plugin_into(folder: &Path, name: &str, objects: &[PathBuf]) -> Result<Pat
     let file = folder.join(plain_name(&library));
     Linker::new(&library)
         .exporting(&["ggml_backend_*"])?
-        .holding(objects, target(format!("release/libggml_{name}.a")))
-        // In llama.cpp's own layout it is this library that has the log.
-        .needing(&path("ggml-base"))
+        .with_objects(objects, target(format!("release/libggml_{name}.a")))
+        // In llama.cpp's own layout it is libggml-base that exports the logging functions.
+        .depending_on(&path("ggml-base"))
         .with_flags(if name == "metal" { &["-framework", "Metal", "-framework", "Foundation", "-lobjc"] } else { &[] })
         .make(&file)?;
     Ok(file)
@@ -70,7 +70,7 @@ pub fn plugin_into(folder: &Path, name: &str, objects: &[PathBuf]) -> Result<Pat
 
 /// Another name for libggml. It is an empty library that depends on it, as `ldconfig` would not index a link.
 pub fn ggml_alias(name: &str) -> Result {
-    Linker::new(name).standing_for(Some(&path("ggml"))).make(&path(name))?;
+    Linker::new(name).forwarding_to(Some(&path("ggml"))).make(&path(name))?;
     add_link(&plain_name(name), &versioned_name("ggml"))
 }
 
@@ -83,7 +83,7 @@ pub fn forwarder(library: &Path, output: &Path) -> Result {
 
 /// Lets libllama be linked without building libggml, for use with another libggml.
 pub fn ggml_placeholder() -> Result {
-    if path("ggml").exists() { Ok(()) } else { Linker::new("ggml").standing_for(None).make(&path("ggml")) }
+    if path("ggml").exists() { Ok(()) } else { Linker::new("ggml").forwarding_to(None).make(&path("ggml")) }
 }
 
 fn add_link(name: &str, file: &str) -> Result {
@@ -96,7 +96,8 @@ fn add_link(name: &str, file: &str) -> Result {
 
 /// Builds a C or C++ program against what is in `target/dist`, as a user would, and returns its path.
 pub fn program(source: &Path) -> Result<PathBuf> {
-    let (include, lib) = (target("dist/include"), target("dist/lib"));
+    let include = target("dist/include");
+    let lib = target("dist/lib");
     let name = source.strip_prefix(root())?.to_string_lossy().replace(['.', '/'], "-");
     let (mut compiler, standard) = if source.extension().is_some_and(|extension| extension == "c") {
         (cc(), "-std=gnu11")

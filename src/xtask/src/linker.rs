@@ -1,4 +1,4 @@
-//! How the linkers of Linux and macOS are told the same things.
+//! The linker flags for shared libraries, on Linux and macOS.
 
 use std::env::consts::DLL_SUFFIX;
 use std::fs;
@@ -15,7 +15,7 @@ pub fn plain_name(name: &str) -> String {
     format!("lib{name}{DLL_SUFFIX}")
 }
 
-/// The name that programs record.
+/// The soname, which programs record.
 pub fn versioned_name(name: &str) -> String {
     if IS_MACOS { format!("lib{name}.1.dylib") } else { format!("lib{name}.so.1") }
 }
@@ -29,12 +29,13 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(name: &str) -> Self {
-        let (mut command, recorded) = (cxx(), versioned_name(name));
+        let mut command = cxx();
+        let soname = versioned_name(name);
         if IS_MACOS {
             command.args(["-dynamiclib", "-Wl,-rpath,@loader_path,-compatibility_version,1,-current_version,1"]);
-            command.arg(format!("-Wl,-install_name,@rpath/{recorded}")).arg("-L").arg(target("dist/lib"));
+            command.arg(format!("-Wl,-install_name,@rpath/{soname}")).arg("-L").arg(target("dist/lib"));
         } else {
-            command.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]).arg(format!("-Wl,-soname,{recorded}"));
+            command.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]).arg(format!("-Wl,-soname,{soname}"));
         }
         Self { name: name.into(), command, inputs: Vec::new() }
     }
@@ -46,9 +47,11 @@ impl Linker {
 
     /// Hides the symbols that match none of the patterns.
     pub fn exporting(mut self, patterns: &[&str]) -> Result<Self> {
-        let (flag, text) = match IS_MACOS {
-            true => ("-exported_symbols_list", format!("_{}\n", patterns.join("\n_"))),
-            false => ("--version-script", format!("{{ global: {}; local: *; }};\n", patterns.join("; "))),
+        let flag = if IS_MACOS { "-exported_symbols_list" } else { "--version-script" };
+        let text = if IS_MACOS {
+            format!("_{}\n", patterns.join("\n_"))
+        } else {
+            format!("{{ global: {}; local: *; }};\n", patterns.join("; "))
         };
         let list = target(format!("exports/{}", self.name));
         if fs::read_to_string(&list).ok().as_ref() != Some(&text) {
@@ -61,7 +64,7 @@ impl Linker {
     }
 
     /// Adds what the exports need of some objects and of a Rust archive.
-    pub fn holding(mut self, objects: &[PathBuf], archive: PathBuf) -> Self {
+    pub fn with_objects(mut self, objects: &[PathBuf], archive: PathBuf) -> Self {
         self.command.args(objects);
         if IS_MACOS {
             self.command.arg("-Wl,-dead_strip,-S");
@@ -79,14 +82,19 @@ impl Linker {
     }
 
     /// Makes an undefined symbol an error, as it always is on macOS.
-    pub fn complete(mut self) -> Self {
-        self.command.args((!IS_MACOS).then_some("-Wl,--no-undefined"));
+    pub fn no_undefined(mut self) -> Self {
+        if !IS_MACOS {
+            self.command.arg("-Wl,--no-undefined");
+        }
         self
     }
 
-    pub fn needing(mut self, library: &Path) -> Self {
-        let on_linux = |flag| (!IS_MACOS).then_some(flag);
-        self.command.args(on_linux("-Wl,--no-as-needed")).arg(library).args(on_linux("-Wl,--as-needed"));
+    pub fn depending_on(mut self, library: &Path) -> Self {
+        if IS_MACOS {
+            self.command.arg(library);
+        } else {
+            self.command.arg("-Wl,--no-as-needed").arg(library).arg("-Wl,--as-needed");
+        }
         self
     }
 
@@ -95,14 +103,17 @@ impl Linker {
         self
     }
 
-    /// Has no code. Whoever loads it gets the symbols of the other library, if there is one.
-    pub fn standing_for(mut self, library: Option<&Path>) -> Self {
+    /// Makes a library with no code. Loading it loads `library`, if there is one, and finds that one's symbols.
+    pub fn forwarding_to(mut self, library: Option<&Path>) -> Self {
         match library {
             Some(library) if IS_MACOS => self.flag_with_path("-reexport_library", library),
-            Some(library) => self = self.needing(library),
+            Some(library) => self = self.depending_on(library),
             None => {}
         }
-        self.command.args((!IS_MACOS).then_some("-nostdlib")).args(["-x", "c", "/dev/null"]);
+        if !IS_MACOS {
+            self.command.arg("-nostdlib");
+        }
+        self.command.args(["-x", "c", "/dev/null"]);
         self
     }
 

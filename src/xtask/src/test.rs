@@ -13,7 +13,7 @@ const VALGRIND: [&str; 7] = [
     "valgrind",
     "--quiet",
     "--error-exitcode=99",
-    // Without a fair turn, a thread that spins at a barrier starves the one that it waits for.
+    // Without fair scheduling, a thread that spins at a barrier starves the one that it waits for.
     "--fair-sched=yes",
     "--leak-check=full",
     "--show-leak-kinds=definite,indirect",
@@ -60,7 +60,11 @@ pub fn build_ahead(sources: &[PathBuf]) {
     let next = || waiting.lock().ok()?.next();
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(sources.len()) {
-            scope.spawn(|| std::iter::from_fn(next).for_each(|source| drop(link::program(source))));
+            scope.spawn(|| {
+                while let Some(source) = next() {
+                    let _ = link::program(source);
+                }
+            });
         }
     });
 }
@@ -82,7 +86,7 @@ fn run_program(source: &Path, tool: &[&str], configure: impl FnOnce(&mut Command
     result
 }
 
-/// Gives a fuzz target the inputs that once found faults.
+/// Gives a fuzz target the inputs that once found bugs.
 fn replay(source: &Path) -> Result {
     let inputs = files(&root().join("fuzz/regressions").join(source.file_stem().unwrap_or_default()), &["bin"])?;
     run_program(source, &[], |program| program.args(inputs))
@@ -122,7 +126,8 @@ pub fn run() -> Result {
     let rust_tests = ["test", "--release", "--workspace", "--exclude", "headers", "--no-fail-fast"];
     let mut results = vec![tools::run(with_dist(cargo().args(rust_tests)))];
 
-    let (tests, fuzz_targets) = (programs("capi-tests")?, programs("fuzz")?);
+    let tests = programs("capi-tests")?;
+    let fuzz_targets = programs("fuzz")?;
     let only_built = [programs("examples")?, programs("capi-tests/measure")?].concat();
     build_ahead(&[tests.as_slice(), &fuzz_targets, &only_built].concat());
     results.extend(tests.iter().map(|source| run_program(source, &[], |program| program)));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::Value as Json;
 
-/// A key is a path such as `rope_scaling/factor`. Keys divided by `|` are tried in turn, and null counts as absent.
+/// A key is a path such as `rope_scaling/factor`. Keys separated by `|` are tried in order, and null counts as absent.
 pub struct Config(Json);
 
 impl Config {

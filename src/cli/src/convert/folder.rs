@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use super::hub::Repository;
 
-enum Place {
+enum Location {
     Disk(PathBuf),
     Hub(Repository),
 }
@@ -17,7 +17,7 @@ pub struct Folder {
     /// The model's name, without its owner.
     pub name: String,
     label: String,
-    place: Place,
+    location: Location,
 }
 
 fn is_hub_name(text: &str) -> bool {
@@ -30,8 +30,8 @@ fn is_hub_name(text: &str) -> bool {
 impl Folder {
     pub fn open(source: &Path) -> Result<Self> {
         let label = source.display().to_string();
-        let place = if source.is_dir() {
-            Place::Disk(source.canonicalize()?)
+        let location = if source.is_dir() {
+            Location::Disk(source.canonicalize()?)
         } else if source.exists() {
             bail!("{label} is a file; give the folder that holds config.json");
         } else {
@@ -39,20 +39,20 @@ impl Folder {
                 is_hub_name(&label),
                 "{label} is neither a folder nor a name on the hub, such as openai-community/gpt2"
             );
-            Place::Hub(Repository::open(&label)?)
+            Location::Hub(Repository::open(&label)?)
         };
-        let path = if let Place::Disk(path) = &place { path } else { source };
-        Ok(Self { name: path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into(), label, place })
+        let path = if let Location::Disk(path) = &location { path } else { source };
+        Ok(Self { name: path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into(), label, location })
     }
 
     /// Where a file is on disk, after fetching it if need be. `None` if the model has no such file.
     pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
-        // Some names come out of the model's own files.
+        // Some names come from the model's own files, such as the safetensors index, and cannot be trusted.
         let stays_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(stays_inside, "{} refers to '{name}', which is outside it", self.label);
-        match &self.place {
-            Place::Disk(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
-            Place::Hub(repository) => {
+        match &self.location {
+            Location::Disk(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Location::Hub(repository) => {
                 repository.fetch(name).with_context(|| format!("cannot fetch {name} of {}", self.label))
             }
         }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Response};
 
-use super::draft_in;
+use super::temp_file_in;
 
 pub struct Repository {
     agent: Agent,
@@ -53,7 +53,7 @@ impl Repository {
         Ok(repository)
     }
 
-    /// Takes the newest commit, or without an answer the one that was fetched last.
+    /// Pins the revision to the newest commit or, if the hub does not answer, to the one that was fetched last.
     fn pin(&mut self) -> Result<()> {
         let reference = self.cache.join("refs/main");
         let commit = match self.request("HEAD", "config.json") {
@@ -86,22 +86,23 @@ impl Repository {
 
     /// Where a file is in the cache. `None` if the model has no such file.
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
-        let [path, absence] =
-            ["snapshots", ".no_exist"].map(|part| self.cache.join(part).join(&self.revision).join(name));
-        if path.exists() || absence.exists() {
+        let path = self.cache.join("snapshots").join(&self.revision).join(name);
+        let missing_marker = self.cache.join(".no_exist").join(&self.revision).join(name);
+        if path.exists() || missing_marker.exists() {
             return Ok(path.exists().then_some(path));
         }
         let Some(response) = self.request("GET", name)? else {
-            return write_creating_folders(&absence, "").map(|()| None);
+            write_creating_folders(&missing_marker, "")?;
+            return Ok(None);
         };
         let len = response.header("content-length").and_then(|len| len.parse().ok()).unwrap_or(0);
         let style = ProgressStyle::with_template("fetching   [{bar:30}] {bytes}/{total_bytes} {eta:>3} {wide_msg}")?;
         let bar = ProgressBar::new(len).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
         let folder = path.parent().unwrap_or(&self.cache);
         fs::create_dir_all(folder)?;
-        let mut draft = draft_in(folder)?;
-        std::io::copy(&mut bar.with_message(name.to_owned()).wrap_read(response.into_reader()), &mut draft)?;
-        draft.persist(&path).map_err(|error| error.error)?;
+        let mut temp_file = temp_file_in(folder)?;
+        std::io::copy(&mut bar.with_message(name.to_owned()).wrap_read(response.into_reader()), &mut temp_file)?;
+        temp_file.persist(&path).map_err(|error| error.error)?;
         Ok(Some(path))
     }
 }

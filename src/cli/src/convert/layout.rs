@@ -1,4 +1,4 @@
-//! Gives a checkpoint's tensors the names and the order of elements that GGUF has for them.
+//! Maps a checkpoint's tensors to GGUF's tensor names and element order.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,50 +10,76 @@ use llama_quantize::{Shape, Source};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::architectures::{Architecture, Derived};
+use super::architectures::{Architecture, DerivedTensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
 
-/// What happens to a tensor on its way.
+/// How a tensor's data is rearranged in conversion.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Change {
+pub enum Transform {
     Keep,
     /// It is not needed, or is a copy of another.
     Drop,
-    /// Within each head, the two halves become neighbours in pairs. The key is that of the number of heads.
-    PairRotaryHalves(&'static str),
+    /// Interleaves the two halves of each head's rows, from Neox RoPE's order to Normal's. Holds the GGUF key of the
+    /// head count.
+    PermuteForRope(&'static str),
     Transpose,
-    /// This half of the rows of each expert.
-    Half(usize),
-    /// It is one expert's part of a tensor.
+    /// Takes this half of each expert's rows, from a fused gate and up projection.
+    FusedHalf(usize),
+    /// It is one expert's matrix, to be stacked with the others.
     Expert,
 }
 
-/// A checkpoint's name, GGUF's, and the change. Both lack `.weight` or `.bias`, and have `#` for each number.
-pub type Rule = (&'static str, &'static str, Change);
+/// Maps one tensor name. Both names lack `.weight` or `.bias`, and have `#` for each layer or expert index.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    /// The name in the checkpoint.
+    pattern: &'static str,
+    /// The name in GGUF.
+    pub target: &'static str,
+    transform: Transform,
+}
 
-/// Tensors of one shape that are joined, each with its number.
-type Parts<'a> = BTreeMap<usize, TensorView<'a>>;
+pub const fn rule(pattern: &'static str, target: &'static str, transform: Transform) -> Rule {
+    Rule { pattern, target, transform }
+}
 
-/// The name as rules write it, the numbers in it, and its ending.
-fn parse(name: &str) -> (String, Vec<usize>, &str) {
+/// What one GGUF tensor is made from.
+struct Target<'a> {
+    transform: Transform,
+    /// The checkpoint's tensors by expert index, or a single one at 0.
+    parts: BTreeMap<usize, TensorView<'a>>,
+}
+
+struct ParsedName {
+    /// Without the model's prefix and the suffix, as rules write it.
+    stem: String,
+    /// The layer and expert indices in it.
+    indices: Vec<usize>,
+    /// `weight`, `bias`, or empty.
+    suffix: &'static str,
+}
+
+fn parse(name: &str) -> ParsedName {
     let mut words: Vec<&str> = name.split('.').collect();
     if let Some(&("model" | "transformer" | "bert")) = words.first() {
         words.remove(0);
     }
-    let ending = match words.last() {
+    let suffix = match words.last() {
         Some(&("weight" | "gamma")) => "weight",
         Some(&("bias" | "beta")) => "bias",
         _ => "",
     };
-    words.truncate(words.len() - usize::from(!ending.is_empty()));
-    let numbers = words.iter().filter_map(|word| word.parse().ok()).collect();
-    (words.join("."), numbers, ending)
+    if !suffix.is_empty() {
+        words.pop();
+    }
+    let indices = words.iter().filter_map(|word| word.parse().ok()).collect();
+    ParsedName { stem: words.join("."), indices, suffix }
 }
 
-/// Whether a name fits a pattern, in which `#` is any number and a final `*` is anything.
-fn fits(pattern: &str, name: &str) -> bool {
+/// Whether a name matches a pattern, in which `#` is any number and a final `*` is anything.
+fn matches_pattern(pattern: &str, name: &str) -> bool {
     let mut words = name.split('.');
     let is_like =
         |part: &str| words.next().is_some_and(|word| word == part || part == "#" && word.parse::<usize>().is_ok());
@@ -67,18 +93,20 @@ pub fn arrange<'a>(
     is_tied: bool,
     tensors: BTreeMap<String, TensorView<'a>>,
 ) -> Result<Vec<Source<'a>>> {
-    let mut targets = BTreeMap::<String, (Change, Parts)>::new();
+    let mut targets = BTreeMap::<String, Target>::new();
     for (name, view) in tensors {
-        let (stem, numbers, ending) = parse(&name);
-        // Where several lists have a rule for a name, the first list counts.
-        let in_list = |list: &&[Rule]| Vec::from_iter(list.iter().copied().filter(|rule| fits(rule.0, &stem)));
+        let ParsedName { stem, indices, suffix } = parse(&name);
+        // Where several lists have a rule for a name, the first list wins.
+        let in_list =
+            |list: &&[Rule]| Vec::from_iter(list.iter().copied().filter(|rule| matches_pattern(rule.pattern, &stem)));
         let Some(rules) = architecture.tensors.iter().map(in_list).find(|rules| !rules.is_empty()) else {
             bail!("the tensor '{name}' has no place in the architecture {}", architecture.name);
         };
-        for (_, target, change) in rules.into_iter().filter(|rule| rule.2 != Change::Drop) {
-            let target = format!("{}.{ending}", target.replace('#', &numbers.first().unwrap_or(&0).to_string()));
-            let part = numbers.last().copied().filter(|_| change == Change::Expert).unwrap_or(0);
-            targets.entry(target).or_insert((change, Parts::new())).1.insert(part, view.clone());
+        for Rule { target, transform, .. } in rules.into_iter().filter(|rule| rule.transform != Transform::Drop) {
+            let target = format!("{}.{suffix}", target.replace('#', &indices.first().unwrap_or(&0).to_string()));
+            let part = if transform == Transform::Expert { indices.last().copied().unwrap_or(0) } else { 0 };
+            let target = targets.entry(target).or_insert(Target { transform, parts: BTreeMap::new() });
+            target.parts.insert(part, view.clone());
         }
     }
     if is_tied
@@ -89,26 +117,25 @@ pub fn arrange<'a>(
     }
     let count = |key: &str| header.get(format!("{}.{key}", architecture.name)).and_then(Value::to_integer::<usize>);
     check_complete(&targets, count("block_count").unwrap_or(0), count("embedding_length").unwrap_or(0))?;
-    let convert = |(name, (change, parts)): (String, _)| {
-        source(name.clone(), change, parts, &count).with_context(|| format!("tensor '{name}'"))
-    };
+    let convert =
+        |(name, target): (String, _)| source(name.clone(), target, &count).with_context(|| format!("tensor '{name}'"));
     targets.into_iter().map(convert).collect()
 }
 
 /// Catches a config.json that belongs to another model, and a checkpoint that lacks a file.
-fn check_complete(targets: &BTreeMap<String, (Change, Parts)>, n_layers: usize, width: usize) -> Result<()> {
+fn check_complete(targets: &BTreeMap<String, Target>, n_layer: usize, n_embd: usize) -> Result<()> {
     let embedding = targets.get(EMBEDDING).context("the weights have no token embedding")?;
-    let found = embedding.1.values().find_map(|view| view.shape().last().copied()).unwrap_or(0);
-    ensure!(found == width, "config.json gives a width of {width}, but the weights have {found}");
+    let found = embedding.parts.values().find_map(|view| view.shape().last().copied()).unwrap_or(0);
+    ensure!(found == n_embd, "config.json gives an embedding size of {n_embd}, but the weights have {found}");
     let is_dense_layer =
         |name: &&String| name.trim_start_matches("enc.").starts_with("blk.") && name.ends_with("ffn_down.weight");
     let found = targets.keys().filter(|name| is_dense_layer(name) || name.ends_with("ffn_down_exps.weight")).count();
-    ensure!(found == n_layers, "config.json gives {n_layers} layers, but the weights have {found}");
+    ensure!(found == n_layer, "config.json gives {n_layer} layers, but the weights have {found}");
     Ok(())
 }
 
-/// How many tokens the weights have a row for.
-pub fn n_tokens(tensors: &[Source]) -> Result<usize> {
+/// The vocabulary size: the rows of the token embedding, which the output matrix must match.
+pub fn n_vocab(tensors: &[Source]) -> Result<usize> {
     let n_rows = |name| tensors.iter().find(|tensor| tensor.shape.name == name).map(|tensor| tensor.shape.ne[1]);
     let n_embedded = n_rows(EMBEDDING).context("the weights have no token embedding")?;
     let n_predicted = n_rows(OUTPUT).unwrap_or(n_embedded);
@@ -122,8 +149,7 @@ pub fn has_output(tensors: &[Source]) -> bool {
 
 fn source<'a>(
     name: String,
-    change: Change,
-    parts: Parts<'a>,
+    Target { transform, parts }: Target<'a>,
     count: &dyn Fn(&str) -> Option<usize>,
 ) -> Result<Source<'a>> {
     let first = parts.values().next().context("it has no parts")?;
@@ -136,27 +162,33 @@ fn source<'a>(
     let shape = first.shape();
     ensure!((1..=3).contains(&shape.len()) && !shape.contains(&0), "it cannot have the shape {shape:?}");
     let mut ne = [1; 4];
-    ne.iter_mut().zip(shape.iter().rev()).for_each(|(len, &given)| *len = given);
-    let (bytes, size) = (first.data(), stored_as.block_bytes());
+    for (dim, &len) in shape.iter().rev().enumerate() {
+        ne[dim] = len;
+    }
+    let bytes = first.data();
+    let element_size = stored_as.block_bytes();
 
-    let data: Box<dyn Fn() -> Cow<'a, [u8]>> = match change {
-        Change::PairRotaryHalves(key) => {
-            let (n_heads, n_rows) = (count(key).unwrap_or(1), shape[0]);
-            ensure!(n_rows.is_multiple_of(2 * n_heads), "its {n_rows} rows do not make {n_heads} heads");
+    let data: Box<dyn Fn() -> Cow<'a, [u8]>> = match transform {
+        Transform::PermuteForRope(key) => {
+            let n_head = count(key).unwrap_or(1);
+            let n_rows = shape[0];
+            ensure!(n_rows.is_multiple_of(2 * n_head), "its {n_rows} rows do not make {n_head} heads");
             Box::new(move || {
-                bytes.chunks(bytes.len() / n_heads).flat_map(|head| transposed(head, 2, bytes.len() / n_rows)).collect()
+                bytes.chunks(bytes.len() / n_head).flat_map(|head| transposed(head, 2, bytes.len() / n_rows)).collect()
             })
         }
-        Change::Transpose if shape.len() == 2 => {
+        Transform::Transpose if shape.len() == 2 => {
             ne.swap(0, 1);
-            Box::new(move || transposed(bytes, ne[0], size).into())
+            Box::new(move || transposed(bytes, ne[0], element_size).into())
         }
-        Change::Half(half) => {
-            ensure!(ne[1].is_multiple_of(2), "its {} rows have no halves", ne[1]);
+        Transform::FusedHalf(half) => {
+            ensure!(ne[1].is_multiple_of(2), "its {} rows cannot be split in two", ne[1]);
             ne[1] /= 2;
-            Box::new(move || Vec::from_iter(bytes.chunks(ne[0] * ne[1] * size).skip(half).step_by(2)).concat().into())
+            Box::new(move || {
+                Vec::from_iter(bytes.chunks(ne[0] * ne[1] * element_size).skip(half).step_by(2)).concat().into()
+            })
         }
-        Change::Expert => {
+        Transform::Expert => {
             ne[2] = count("expert_count").unwrap_or(0);
             ensure!(parts.keys().copied().eq(0..ne[2]), "it has {} of {} experts", parts.len(), ne[2]);
             let is_alike = |view: &TensorView| (view.dtype(), view.shape()) == (first.dtype(), shape);
@@ -169,18 +201,20 @@ fn source<'a>(
     Ok(Source { shape: Shape { name, ty: ggml_type::F32, ne }, stored_as, file: 0, data: Box::new(move || Ok(data())) })
 }
 
-pub fn vector<'a>((name, values): Derived) -> Source<'a> {
+pub fn vector<'a>(DerivedTensor { name, values }: DerivedTensor) -> Source<'a> {
     let shape = Shape { name: name.into(), ty: ggml_type::F32, ne: [values.len(), 1, 1, 1] };
     let data = move || Ok(values.iter().flat_map(|value| value.to_le_bytes()).collect());
     Source { shape, stored_as: ggml_type::F32, file: 0, data: Box::new(data) }
 }
 
-/// Swaps the rows and columns of a matrix whose cells have `cell` bytes.
-fn transposed(matrix: &[u8], n_rows: usize, cell: usize) -> Vec<u8> {
+/// Transposes a matrix whose elements have `element_size` bytes.
+fn transposed(matrix: &[u8], n_rows: usize, element_size: usize) -> Vec<u8> {
     let row_bytes = matrix.len() / n_rows;
     let mut out = Vec::with_capacity(matrix.len());
-    for column in (0..row_bytes).step_by(cell) {
-        matrix.chunks(row_bytes).for_each(|row| out.extend_from_slice(&row[column..column + cell]));
+    for column in (0..row_bytes).step_by(element_size) {
+        for row in matrix.chunks(row_bytes) {
+            out.extend_from_slice(&row[column..column + element_size]);
+        }
     }
     out
 }

@@ -36,8 +36,8 @@ pub struct Convert {
     output: Option<PathBuf>,
 
     /// How to store the matrices [default: BF16 if the model has that, else F16]
-    #[arg(short = 't', long = "type", value_name = "TYPE", ignore_case = true, value_parser = mix_parser())]
-    mix: Option<Ftype>,
+    #[arg(short = 't', long = "type", value_name = "TYPE", ignore_case = true, value_parser = ftype_parser())]
+    ftype: Option<Ftype>,
 
     /// The value of tokenizer.ggml.pre, for a tokenizer that is not recognised
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
@@ -45,14 +45,14 @@ pub struct Convert {
     pre_tokenizer: Option<String>,
 }
 
-/// Offers the mixes that need no importance matrix, since that takes running the model.
-fn mix_parser() -> impl TypedValueParser<Value = Ftype> {
-    let offered = || Ftype::ALL.iter().copied().filter(|mix| !mix.needs_imatrix());
+/// Offers the file types that need no importance matrix, since making one means running the model.
+fn ftype_parser() -> impl TypedValueParser<Value = Ftype> {
+    let offered = || Ftype::ALL.iter().copied().filter(|ftype| !ftype.needs_imatrix());
     PossibleValuesParser::new(offered().map(Ftype::name))
-        .try_map(move |name| offered().find(|mix| mix.name().eq_ignore_ascii_case(&name)).context("unknown type"))
+        .try_map(move |name| offered().find(|ftype| ftype.name().eq_ignore_ascii_case(&name)).context("unknown type"))
 }
 
-fn native_mix(tensors: &[Source]) -> Ftype {
+fn native_ftype(tensors: &[Source]) -> Ftype {
     let largest = tensors.iter().max_by_key(|tensor| tensor.shape.ne.iter().product::<usize>());
     if largest.is_some_and(|tensor| tensor.stored_as == ggml_type::BF16) { Ftype::BF16 } else { Ftype::F16 }
 }
@@ -78,43 +78,43 @@ impl Convert {
         let weights = Weights::open(&folder)?;
         let is_tied = config.flag("tie_word_embeddings")?.unwrap_or(true);
         let mut tensors = layout::arrange(architecture, &header, is_tied, weights.tensors()?)?;
-        // Without an output matrix, libllama takes the token embedding for it.
-        if architecture.has_head() && !is_tied && !layout::has_output(&tensors) {
+        // Without an output matrix, libllama would use the token embedding as if it were tied.
+        if architecture.has_lm_head() && !is_tied && !layout::has_output(&tensors) {
             let cause = "the weights have no lm_head, and config.json's tie_word_embeddings is false";
             ensure!(architecture.is_base_class(&config), "{cause}");
             eprintln!("{cause}: the model can give embeddings, but not text");
         }
         // After tokens were added, config.json's vocab_size is often out of step with the weights.
-        let n_tokens = layout::n_tokens(&tensors)?;
-        tokenizer.describe(&config, n_tokens, &mut header)?;
-        header.set(format!("{}.vocab_size", architecture.name), n_tokens as u32)?;
+        let n_vocab = layout::n_vocab(&tensors)?;
+        tokenizer.describe(&config, n_vocab, &mut header)?;
+        header.set(format!("{}.vocab_size", architecture.name), n_vocab as u32)?;
         tensors.extend(derived.into_iter().map(layout::vector));
-        let mix = self.mix.unwrap_or_else(|| native_mix(&tensors));
-        let plan = Plan::new(&header, tensors, &Recipe::new(Some(mix)), &Options::default())?;
-        let output = self.output.clone().unwrap_or_else(|| format!("{}-{}.gguf", folder.name, mix.name()).into());
+        let ftype = self.ftype.unwrap_or_else(|| native_ftype(&tensors));
+        let plan = Plan::new(&header, tensors, &Recipe::new(Some(ftype)), &Options::default())?;
+        let output = self.output.clone().unwrap_or_else(|| format!("{}-{}.gguf", folder.name, ftype.name()).into());
         write(&plan, destination, &output).with_context(|| format!("cannot write {}", output.display()))?;
-        errln!("{} in {}, {}", architecture.name, mix.name(), HumanBytes(plan.sizes().1));
+        errln!("{} in {}, {}", architecture.name, ftype.name(), HumanBytes(plan.sizes().1));
         outln!("{}", output.display());
         Ok(())
     }
 }
 
-/// A file that is removed unless it gets its real name, so that only whole files appear.
-fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
-    let mut draft = tempfile::Builder::new();
+/// A temporary file that is removed unless it is persisted, so that no partial file gets the real name.
+fn temp_file_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    let mut temp_file = tempfile::Builder::new();
     #[cfg(unix)]
-    draft.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    draft.prefix(".guanaco-").suffix(".part").tempfile_in(folder)
+    temp_file.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    temp_file.prefix(".guanaco-").suffix(".part").tempfile_in(folder)
 }
 
 fn write(plan: &Plan, folder: &Path, output: &Path) -> Result<()> {
     let style = ProgressStyle::with_template("converting [{bar:30}] {percent:>3}% {eta:>3} {wide_msg}")?;
     let bar =
         ProgressBar::new(plan.sizes().0).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
-    let draft = draft_in(folder)?;
-    plan.write(0, BufWriter::new(draft.as_file()), (0, 0), |name, n_bytes| {
+    let temp_file = temp_file_in(folder)?;
+    plan.write(0, BufWriter::new(temp_file.as_file()), (0, 0), |name, n_bytes| {
         bar.set_message(name.to_owned());
         bar.inc(n_bytes as u64);
     })?;
-    Ok(draft.persist(output).map(drop).map_err(|error| error.error)?)
+    Ok(temp_file.persist(output).map(drop).map_err(|error| error.error)?)
 }

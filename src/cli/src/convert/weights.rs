@@ -38,7 +38,7 @@ impl Weights {
         let mut all = BTreeMap::new();
         for (name, map) in &self.0 {
             if map.starts_with(b"version https://git-lfs") {
-                bail!("{name} is only a pointer of Git LFS; run `git lfs pull`");
+                bail!("{name} is only a Git LFS pointer; run `git lfs pull`");
             }
             all.extend(
                 SafeTensors::deserialize(map).with_context(|| format!("{name} is cut short or damaged"))?.tensors(),

@@ -1,4 +1,4 @@
-//! What an ELF file asks of the dynamic loader, and what it offers.
+//! An ELF file's dependencies, imports and exports.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -50,8 +50,9 @@ impl Binary {
 pub fn resolve_libraries(path: &Path) -> Result<HashMap<String, PathBuf>> {
     let mut ldd = Command::new("ldd");
     let listing = ldd.arg(path).env("LC_ALL", "C").env_remove("LD_AUDIT").output().context("cannot run ldd")?;
-    let (text, complaint) = (String::from_utf8_lossy(&listing.stdout), String::from_utf8_lossy(&listing.stderr));
-    ensure!(listing.status.success(), "the loader refuses {}: {}{}", path.display(), complaint.trim(), text.trim());
+    let text = String::from_utf8_lossy(&listing.stdout);
+    let stderr = String::from_utf8_lossy(&listing.stderr);
+    ensure!(listing.status.success(), "the loader refuses {}: {}{}", path.display(), stderr.trim(), text.trim());
     let entry = |line: &str| {
         let (found, _address) = line.trim_start().rsplit_once(" (0x")?;
         Some(match found.split_once(" => ") {

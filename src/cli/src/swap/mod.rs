@@ -1,4 +1,4 @@
-//! `guanaco check` and `guanaco run`: putting a program that was built for llama.cpp on our libraries.
+//! `guanaco check` and `guanaco run`: running a program that was built for llama.cpp on our libraries.
 
 mod binary;
 mod survey;
@@ -30,7 +30,7 @@ pub struct Check {
 pub struct Run {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    words: Vec<OsString>,
+    command_line: Vec<OsString>,
 }
 
 fn library_folder() -> Result<PathBuf> {
@@ -76,10 +76,11 @@ impl Check {
 }
 
 impl Run {
-    /// Returns only on failure: the program takes the place of this process.
+    /// Returns only on failure: the program replaces this process.
     pub fn run(self) -> Result<()> {
-        let (given, arguments) = self.words.split_first().context("name a program")?;
-        let (path, folder) = (locate(given.as_ref())?, library_folder()?);
+        let (given, arguments) = self.command_line.split_first().context("name a program")?;
+        let path = locate(given.as_ref())?;
+        let folder = library_folder()?;
         let survey = Survey::of(&path, &folder)?;
         survey.refuse_if_unfit(given.as_ref())?;
 

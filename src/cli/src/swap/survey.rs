@@ -1,4 +1,4 @@
-//! What would happen to a program, and to the libraries that it keeps, if ours took the place of llama.cpp's.
+//! Whether a program, and the libraries that it keeps, would still load if ours replaced llama.cpp's.
 
 use std::collections::{BTreeSet, HashSet};
 use std::os::unix::fs::PermissionsExt;
@@ -15,14 +15,14 @@ const MAX_LISTED: usize = 20;
 #[derive(Default)]
 pub struct Survey {
     pub replaced: BTreeSet<&'static str>,
-    /// The imports that our libraries would answer.
+    /// The imports that our libraries would resolve.
     pub n_imports: usize,
     /// The `NAME` of each `libggml-NAME.so` that the app links and keeps.
     pub linked_backends: BTreeSet<String>,
     obstacles: Vec<String>,
 }
 
-/// A program and its libraries, divided by what becomes of them.
+/// A program and its libraries, grouped by whether we replace them.
 #[derive(Default)]
 struct Libraries {
     kept: Vec<Binary>,
@@ -46,7 +46,7 @@ impl Survey {
                 .push("it is set-user-ID or set-group-ID, so the loader lets nobody change its libraries".into());
         }
 
-        let libraries = survey.divide(path, program)?;
+        let libraries = survey.classify_libraries(path, program)?;
         if !libraries.other_release.is_empty() {
             survey.obstacles.push(format!(
                 "it is built for another release of llama.cpp ({}), whose structs have other layouts. Guanaco has the \
@@ -68,22 +68,24 @@ impl Survey {
         Ok(())
     }
 
-    /// Follows what is needed from `program` on, and from a library of llama.cpp's only to the others of ggml.
-    fn divide(&mut self, path: &Path, program: Binary) -> Result<Libraries> {
-        let places = if program.needed.is_empty() { Default::default() } else { resolve_libraries(path)? };
+    /// Walks the `DT_NEEDED` entries from `program`. From a replaced library, it follows only those of `libggml*`.
+    fn classify_libraries(&mut self, path: &Path, program: Binary) -> Result<Libraries> {
+        let paths = if program.needed.is_empty() { Default::default() } else { resolve_libraries(path)? };
         let mut libraries = Libraries::default();
-        let mut waiting = vec![(program.soname.unwrap_or_default(), Some(path.to_owned()))];
+        let mut pending = vec![(program.soname.unwrap_or_default(), Some(path.to_owned()))];
         let mut seen = HashSet::new();
-        while let Some((name, place)) = waiting.pop() {
-            let binary = place.as_deref().map(Binary::read_library).transpose()?;
-            match (Role::of(&name, place.as_deref()), binary) {
+        while let Some((name, file)) = pending.pop() {
+            let binary = file.as_deref().map(Binary::read_library).transpose()?;
+            match (Role::of(&name, file.as_deref()), binary) {
                 (Role::Replaced(soname), binary) => {
                     self.replaced.insert(soname);
                     // It leads to the backends that are linked into libggml, which our libggml will load.
                     let needed = binary.iter().flat_map(|binary| &binary.needed);
                     for name in needed.filter(|name| name.starts_with("libggml")) {
-                        if let Some(place) = places.get(name).filter(|_| seen.insert(name.clone())) {
-                            waiting.push((name.clone(), Some(place.clone())));
+                        if let Some(file) = paths.get(name)
+                            && seen.insert(name.clone())
+                        {
+                            pending.push((name.clone(), Some(file.clone())));
                         }
                     }
                     libraries.dropped.extend(binary);
@@ -94,15 +96,17 @@ impl Survey {
                 }
                 (Role::Unrelated, Some(binary)) => {
                     let family = name.strip_prefix("libggml-").and_then(|rest| Some(rest.split_once(".so")?.0));
-                    if binary.needed.iter().all(|name| places.contains_key(name)) {
+                    if binary.needed.iter().all(|name| paths.contains_key(name)) {
                         self.linked_backends.extend(family.map(String::from));
                     }
                     // A library that was linked without a soname is needed by its path.
                     let names = binary.needed.iter().filter_map(|name| Path::new(name).file_name()?.to_str());
                     // A backend that lacks a library, such as its driver, is only left out.
-                    let names = names.filter(|&name| family.is_none() || places.contains_key(name));
-                    let new = names.filter(|&name| seen.insert(name.to_owned()));
-                    waiting.extend(new.map(|name| (name.to_owned(), places.get(name).cloned())));
+                    for name in names.filter(|&name| family.is_none() || paths.contains_key(name)) {
+                        if seen.insert(name.to_owned()) {
+                            pending.push((name.to_owned(), paths.get(name).cloned()));
+                        }
+                    }
                     libraries.kept.push(binary);
                 }
             }
@@ -112,13 +116,13 @@ impl Survey {
 
     fn compare_symbols(&mut self, libraries: &Libraries, ours: &[Binary]) {
         let any_has = |binaries: &[Binary], name: &String| binaries.iter().any(|binary| binary.exports.contains(name));
-        // Its own libraries may be missing, and then only the name tells whose an import is.
+        // The program's copies of llama.cpp's libraries may be missing. Then only the name identifies an import.
         let is_theirs = |name: &&String| {
             any_has(&libraries.dropped, name) || ["llama_", "ggml_", "gguf_"].iter().any(|word| name.contains(word))
         };
         let imports: BTreeSet<_> = libraries.kept.iter().flat_map(|binary| &binary.imports).collect();
-        let (answered, others): (Vec<_>, Vec<_>) = imports.into_iter().partition(|name| any_has(ours, name));
-        self.n_imports = answered.len();
+        let (resolved, others): (Vec<_>, Vec<_>) = imports.into_iter().partition(|name| any_has(ours, name));
+        self.n_imports = resolved.len();
         let missing = others.into_iter().filter(is_theirs).filter(|name| !any_has(&libraries.kept, name));
         let missing: Vec<&str> = missing.map(String::as_str).collect();
         if !missing.is_empty() {
@@ -129,7 +133,7 @@ impl Survey {
     }
 }
 
-/// Every build of ggml has the message of its assertions, stripped or not.
+/// Every build of ggml, stripped or not, contains the text of `GGML_ASSERT`'s message.
 fn has_own_ggml(path: &Path) -> Result<bool> {
     Ok(memchr::memmem::find(&guanaco_redirect::map(path)?, b"GGML_ASSERT(").is_some())
 }

@@ -1,4 +1,4 @@
-//! The limits that Linux's control groups, version 1 or 2, put on this process.
+//! The limits that Linux's cgroups, v1 or v2, put on this process.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostMemory {
-    /// The bytes that the process can still allocate and fill. The page cache counts as free, since it gives way.
+    /// The bytes that the process can still allocate and fill. The page cache counts as free, as it is reclaimable.
     pub free: usize,
     pub total: usize,
 }
@@ -18,7 +18,7 @@ impl HostMemory {
 fn physical_memory() -> u64 {
     #[cfg(unix)]
     {
-        // SAFETY: the function has no requirements.
+        // SAFETY: `sysconf` takes no pointer, and returns -1 for a name that it does not know.
         let value = |name| unsafe { libc::sysconf(name) }.max(0) as u64;
         value(libc::_SC_PHYS_PAGES) * value(libc::_SC_PAGESIZE)
     }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-/// The position of a C stream, and setting it, in 64 bits.
+/// Seeking in a `FILE *`, with 64-bit offsets.
 pub use libc::{fseeko, ftello};
 
 /// A path as C gives it.
@@ -24,26 +24,27 @@ pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> 
     file.read_at(bytes, offset)
 }
 
-/// The file behind a descriptor of the C library, to outlive that.
+/// Duplicates a file descriptor of the C library, so that the file stays open after that is closed.
 ///
 /// # Safety
 /// The descriptor must be open.
 pub unsafe fn duplicate(descriptor: c_int) -> io::Result<File> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the descriptor is open, and it is borrowed only for this call.
     unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().map(File::from)
 }
 
 /// Uninitialised memory. The alignment is a power of two, and no less than a pointer's size.
 pub fn allocate(size: usize, alignment: usize) -> Option<NonNull<c_void>> {
     let mut memory = ptr::null_mut();
-    // SAFETY: the function checks the alignment.
-    NonNull::new((unsafe { libc::posix_memalign(&mut memory, alignment, size) } == 0).then_some(memory)?)
+    // SAFETY: `memory` is a local for the function to write, and a bad alignment is only an error.
+    let status = unsafe { libc::posix_memalign(&mut memory, alignment, size) };
+    if status == 0 { NonNull::new(memory) } else { None }
 }
 
 /// # Safety
 /// The memory must come from [`allocate`], or be null, and not be used again.
 pub unsafe fn deallocate(memory: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the memory is null or from `posix_memalign`, and is not used again.
     unsafe { libc::free(memory) }
 }
 
@@ -55,7 +56,7 @@ pub fn lock(range: *const [u8]) -> io::Result<()> {
 
 fn clock(id: libc::clockid_t) -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is valid.
+    // SAFETY: `time` is a local for the function to write.
     unsafe { libc::clock_gettime(id, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
@@ -65,7 +66,7 @@ pub fn monotonic_time() -> Duration {
     clock(libc::CLOCK_MONOTONIC)
 }
 
-/// What all threads of the process have used.
+/// The CPU time of all threads of the process.
 pub fn processor_time() -> Duration {
     clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }
@@ -94,7 +95,8 @@ impl Library {
     /// The library's code runs, so it must be trusted. Nothing that came from it may be used once it is dropped.
     pub unsafe fn open(path: &Path) -> io::Result<Self> {
         let path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: the caller's promise. After a failure, `dlerror` has a message.
+        // SAFETY: the caller trusts the library's initializers, and `path` is a C string. After a failure, `dlerror`
+        // has a message.
         unsafe {
             NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL))
                 .map(Self)
@@ -111,7 +113,7 @@ impl Library {
 
 impl Drop for Library {
     fn drop(&mut self) {
-        // SAFETY: as promised to `open`.
+        // SAFETY: the handle is open, and the caller of `open` promised to use nothing from it after this.
         unsafe { libc::dlclose(self.0.as_ptr()) };
     }
 }

@@ -38,7 +38,7 @@ pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> 
 }
 
 pub unsafe fn duplicate(descriptor: c_int) -> io::Result<File> {
-    // SAFETY: an open descriptor has an open handle.
+    // SAFETY: the caller promises that the descriptor is open, so it has an open handle.
     unsafe { BorrowedHandle::borrow_raw(libc::get_osfhandle(descriptor) as RawHandle) }
         .try_clone_to_owned()
         .map(File::from)
@@ -50,7 +50,7 @@ pub fn allocate(size: usize, alignment: usize) -> Option<NonNull<c_void>> {
 }
 
 pub unsafe fn deallocate(memory: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the memory is null or from `aligned_malloc`, and is not used again.
     unsafe { libc::aligned_free(memory) }
 }
 
@@ -60,15 +60,16 @@ pub fn lock(range: *const [u8]) -> io::Result<()> {
 }
 
 pub fn monotonic_time() -> Duration {
-    let (mut ticks, mut per_second) = (0, 1);
-    // SAFETY: the pointers are valid.
+    let mut ticks = 0;
+    let mut per_second = 1;
+    // SAFETY: the pointers are to locals, for the system to write.
     unsafe { (QueryPerformanceCounter(&mut ticks), QueryPerformanceFrequency(&mut per_second)) };
     Duration::from_nanos((ticks as u128 * 1_000_000_000 / per_second as u128) as u64)
 }
 
 pub fn processor_time() -> Duration {
     let [mut start, mut end, mut kernel, mut user] = [FILETIME::default(); 4];
-    // SAFETY: the pointers are valid.
+    // SAFETY: the pointers are to locals, for the system to write.
     unsafe { GetProcessTimes(GetCurrentProcess(), &mut start, &mut end, &mut kernel, &mut user) };
     let ticks = |time: FILETIME| u64::from(time.dwHighDateTime) << 32 | u64::from(time.dwLowDateTime);
     Duration::from_nanos(100 * (ticks(kernel) + ticks(user)))
@@ -81,7 +82,8 @@ pub fn own_folder() -> Option<PathBuf> {
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
 fn folder_of(address: *const c_void) -> Option<PathBuf> {
     let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
-    let (mut module, mut name) = (ptr::null_mut(), vec![0; 1 << 15]);
+    let mut module = ptr::null_mut();
+    let mut name = vec![0; 1 << 15];
     // SAFETY: with these flags the name is any address in the module, and the buffer has the length that is given.
     let len = unsafe {
         (GetModuleHandleExW(flags, address.cast(), &mut module) != 0)
@@ -95,7 +97,7 @@ pub struct Library(NonNull<c_void>);
 impl Library {
     pub unsafe fn open(path: &Path) -> io::Result<Self> {
         let path: Vec<u16> = path.as_os_str().encode_wide().chain([0]).collect();
-        // SAFETY: the caller's promise, and the path ends with NUL.
+        // SAFETY: the caller trusts the library's initializers, and the path ends with NUL.
         NonNull::new(unsafe { LoadLibraryW(path.as_ptr()) }).map(Self).ok_or_else(io::Error::last_os_error)
     }
 
@@ -107,7 +109,7 @@ impl Library {
 
 impl Drop for Library {
     fn drop(&mut self) {
-        // SAFETY: as promised to `open`.
+        // SAFETY: the handle is open, and the caller of `open` promised to use nothing from it after this.
         unsafe { FreeLibrary(self.0.as_ptr()) };
     }
 }

@@ -1,37 +1,37 @@
-//! Models that continue a text.
+//! Decoder-only models.
 
 use anyhow::Result;
 
 use super::{Architecture, Settings, rope};
 use crate::convert::config::Config;
-use crate::convert::layout::Change::*;
-use crate::convert::layout::Rule;
+use crate::convert::layout::Transform::*;
+use crate::convert::layout::{Rule, rule};
 
 const DECODER: &[Rule] = &[
-    ("embed_tokens", "token_embd", Keep),
-    ("norm", "output_norm", Keep),
-    ("lm_head", "output", Keep),
-    ("layers.#.input_layernorm", "blk.#.attn_norm", Keep),
-    ("layers.#.self_attn.q_proj", "blk.#.attn_q", Keep),
-    ("layers.#.self_attn.k_proj", "blk.#.attn_k", Keep),
-    ("layers.#.self_attn.v_proj", "blk.#.attn_v", Keep),
-    ("layers.#.self_attn.o_proj", "blk.#.attn_output", Keep),
-    ("layers.#.self_attn.rotary_emb.*", "", Drop),
-    ("layers.#.post_attention_layernorm", "blk.#.ffn_norm", Keep),
-    ("layers.#.mlp.gate_proj", "blk.#.ffn_gate", Keep),
-    ("layers.#.mlp.up_proj", "blk.#.ffn_up", Keep),
-    ("layers.#.mlp.down_proj", "blk.#.ffn_down", Keep),
+    rule("embed_tokens", "token_embd", Keep),
+    rule("norm", "output_norm", Keep),
+    rule("lm_head", "output", Keep),
+    rule("layers.#.input_layernorm", "blk.#.attn_norm", Keep),
+    rule("layers.#.self_attn.q_proj", "blk.#.attn_q", Keep),
+    rule("layers.#.self_attn.k_proj", "blk.#.attn_k", Keep),
+    rule("layers.#.self_attn.v_proj", "blk.#.attn_v", Keep),
+    rule("layers.#.self_attn.o_proj", "blk.#.attn_output", Keep),
+    rule("layers.#.self_attn.rotary_emb.*", "", Drop),
+    rule("layers.#.post_attention_layernorm", "blk.#.ffn_norm", Keep),
+    rule("layers.#.mlp.gate_proj", "blk.#.ffn_gate", Keep),
+    rule("layers.#.mlp.up_proj", "blk.#.ffn_up", Keep),
+    rule("layers.#.mlp.down_proj", "blk.#.ffn_down", Keep),
 ];
 
-/// GGUF keeps the order of Meta's own checkpoints, which Transformers changed.
-const PAIRED_ROTATION: &[Rule] = &[
-    ("layers.#.self_attn.q_proj", "blk.#.attn_q", PairRotaryHalves("attention.head_count")),
-    ("layers.#.self_attn.k_proj", "blk.#.attn_k", PairRotaryHalves("attention.head_count_kv")),
+/// Transformers permutes Q and K for Neox RoPE. GGUF keeps the order of Meta's own checkpoints, for Normal RoPE.
+const PERMUTED_QK: &[Rule] = &[
+    rule("layers.#.self_attn.q_proj", "blk.#.attn_q", PermuteForRope("attention.head_count")),
+    rule("layers.#.self_attn.k_proj", "blk.#.attn_k", PermuteForRope("attention.head_count_kv")),
 ];
 
-const HEAD_NORMS: &[Rule] = &[
-    ("layers.#.self_attn.q_norm", "blk.#.attn_q_norm", Keep),
-    ("layers.#.self_attn.k_norm", "blk.#.attn_k_norm", Keep),
+const QK_NORMS: &[Rule] = &[
+    rule("layers.#.self_attn.q_norm", "blk.#.attn_q_norm", Keep),
+    rule("layers.#.self_attn.k_norm", "blk.#.attn_k_norm", Keep),
 ];
 
 fn decoder(settings: &mut Settings) -> Result<()> {
@@ -46,17 +46,17 @@ fn decoder(settings: &mut Settings) -> Result<()> {
         ("attention.head_count_kv", "num_key_value_heads|num_attention_heads"),
     ])?;
     settings.set("attention.layer_norm_rms_epsilon", config.number("rms_norm_eps")?.unwrap_or(1e-6))?;
-    let share =
-        config.required(Config::count, "hidden_size")? / config.required(Config::count, "num_attention_heads")?;
-    let head_len = config.count("head_dim")?.unwrap_or(share);
-    settings.set("attention.key_length", head_len)?;
-    settings.set("attention.value_length", head_len)?;
-    if let Some(n_experts) = config.count("num_local_experts|num_experts")? {
-        settings.set("expert_count", n_experts)?;
+    let n_embd = config.required(Config::count, "hidden_size")?;
+    let n_head = config.required(Config::count, "num_attention_heads")?;
+    let head_dim = config.count("head_dim")?.unwrap_or(n_embd / n_head);
+    settings.set("attention.key_length", head_dim)?;
+    settings.set("attention.value_length", head_dim)?;
+    if let Some(n_expert) = config.count("num_local_experts|num_experts")? {
+        settings.set("expert_count", n_expert)?;
         settings.counts(&[("expert_used_count", "num_experts_per_tok")])?;
         settings.set_if_given("expert_feed_forward_length", config.count("moe_intermediate_size")?)?;
     }
-    rope::describe(settings, head_len)
+    rope::describe(settings, head_dim)
 }
 
 pub const LLAMA: Architecture = Architecture {
@@ -65,13 +65,13 @@ pub const LLAMA: Architecture = Architecture {
     base_classes: &["LlamaModel", "MistralModel", "MixtralModel"],
     settings: decoder,
     tensors: &[
-        PAIRED_ROTATION,
+        PERMUTED_QK,
         DECODER,
         &[
-            ("layers.#.block_sparse_moe.gate", "blk.#.ffn_gate_inp", Keep),
-            ("layers.#.block_sparse_moe.experts.#.w1", "blk.#.ffn_gate_exps", Expert),
-            ("layers.#.block_sparse_moe.experts.#.w2", "blk.#.ffn_down_exps", Expert),
-            ("layers.#.block_sparse_moe.experts.#.w3", "blk.#.ffn_up_exps", Expert),
+            rule("layers.#.block_sparse_moe.gate", "blk.#.ffn_gate_inp", Keep),
+            rule("layers.#.block_sparse_moe.experts.#.w1", "blk.#.ffn_gate_exps", Expert),
+            rule("layers.#.block_sparse_moe.experts.#.w2", "blk.#.ffn_down_exps", Expert),
+            rule("layers.#.block_sparse_moe.experts.#.w3", "blk.#.ffn_up_exps", Expert),
         ],
     ],
 };
@@ -84,7 +84,10 @@ fn granite(settings: &mut Settings) -> Result<()> {
         ("residual_scale", "residual_multiplier"),
         ("logit_scale", "logits_scaling"),
     ];
-    scales.iter().try_for_each(|(key, from)| settings.set(key, settings.config.number(from)?.unwrap_or(1.0)))
+    for (gguf_key, config_key) in scales {
+        settings.set(gguf_key, settings.config.number(config_key)?.unwrap_or(1.0))?;
+    }
+    Ok(())
 }
 
 pub const GRANITE: Architecture = Architecture {
@@ -92,7 +95,7 @@ pub const GRANITE: Architecture = Architecture {
     classes: &["GraniteForCausalLM"],
     base_classes: &["GraniteModel"],
     settings: granite,
-    tensors: &[PAIRED_ROTATION, DECODER],
+    tensors: &[PERMUTED_QK, DECODER],
 };
 
 pub const GRANITE_MOE: Architecture = Architecture {
@@ -101,13 +104,13 @@ pub const GRANITE_MOE: Architecture = Architecture {
     base_classes: &["GraniteMoeModel"],
     settings: granite,
     tensors: &[
-        PAIRED_ROTATION,
+        PERMUTED_QK,
         DECODER,
         &[
-            ("layers.#.block_sparse_moe.router.layer", "blk.#.ffn_gate_inp", Keep),
-            ("layers.#.block_sparse_moe.input_linear", "blk.#.ffn_gate_exps", Half(0)),
-            ("layers.#.block_sparse_moe.input_linear", "blk.#.ffn_up_exps", Half(1)),
-            ("layers.#.block_sparse_moe.output_linear", "blk.#.ffn_down_exps", Keep),
+            rule("layers.#.block_sparse_moe.router.layer", "blk.#.ffn_gate_inp", Keep),
+            rule("layers.#.block_sparse_moe.input_linear", "blk.#.ffn_gate_exps", FusedHalf(0)),
+            rule("layers.#.block_sparse_moe.input_linear", "blk.#.ffn_up_exps", FusedHalf(1)),
+            rule("layers.#.block_sparse_moe.output_linear", "blk.#.ffn_down_exps", Keep),
         ],
     ],
 };
@@ -125,7 +128,7 @@ pub const QWEN3: Architecture = Architecture {
     classes: &["Qwen3ForCausalLM"],
     base_classes: &["Qwen3Model"],
     settings: decoder,
-    tensors: &[DECODER, HEAD_NORMS],
+    tensors: &[DECODER, QK_NORMS],
 };
 
 pub const QWEN3_MOE: Architecture = Architecture {
@@ -135,12 +138,12 @@ pub const QWEN3_MOE: Architecture = Architecture {
     settings: decoder,
     tensors: &[
         DECODER,
-        HEAD_NORMS,
+        QK_NORMS,
         &[
-            ("layers.#.mlp.gate", "blk.#.ffn_gate_inp", Keep),
-            ("layers.#.mlp.experts.#.gate_proj", "blk.#.ffn_gate_exps", Expert),
-            ("layers.#.mlp.experts.#.up_proj", "blk.#.ffn_up_exps", Expert),
-            ("layers.#.mlp.experts.#.down_proj", "blk.#.ffn_down_exps", Expert),
+            rule("layers.#.mlp.gate", "blk.#.ffn_gate_inp", Keep),
+            rule("layers.#.mlp.experts.#.gate_proj", "blk.#.ffn_gate_exps", Expert),
+            rule("layers.#.mlp.experts.#.up_proj", "blk.#.ffn_up_exps", Expert),
+            rule("layers.#.mlp.experts.#.down_proj", "blk.#.ffn_down_exps", Expert),
         ],
     ],
 };
@@ -158,23 +161,23 @@ pub const GPT2: Architecture = Architecture {
             ("embedding_length", "n_embd"),
             ("attention.head_count", "n_head"),
         ])?;
-        let usual = config.required(Config::count, "n_embd")?.saturating_mul(4);
-        settings.set("feed_forward_length", config.count("n_inner")?.unwrap_or(usual))?;
+        let default_n_ff = config.required(Config::count, "n_embd")?.saturating_mul(4);
+        settings.set("feed_forward_length", config.count("n_inner")?.unwrap_or(default_n_ff))?;
         settings.set("attention.layer_norm_epsilon", config.number("layer_norm_epsilon")?.unwrap_or(1e-5))
     },
     tensors: &[&[
-        ("wte", "token_embd", Keep),
-        ("wpe", "position_embd", Keep),
-        ("ln_f", "output_norm", Keep),
-        ("lm_head", "output", Keep),
-        ("h.#.ln_1", "blk.#.attn_norm", Keep),
-        ("h.#.attn.c_attn", "blk.#.attn_qkv", Transpose),
-        ("h.#.attn.c_proj", "blk.#.attn_output", Transpose),
+        rule("wte", "token_embd", Keep),
+        rule("wpe", "position_embd", Keep),
+        rule("ln_f", "output_norm", Keep),
+        rule("lm_head", "output", Keep),
+        rule("h.#.ln_1", "blk.#.attn_norm", Keep),
+        rule("h.#.attn.c_attn", "blk.#.attn_qkv", Transpose),
+        rule("h.#.attn.c_proj", "blk.#.attn_output", Transpose),
         // The causal mask.
-        ("h.#.attn", "", Drop),
-        ("h.#.attn.masked_bias", "", Drop),
-        ("h.#.ln_2", "blk.#.ffn_norm", Keep),
-        ("h.#.mlp.c_fc", "blk.#.ffn_up", Transpose),
-        ("h.#.mlp.c_proj", "blk.#.ffn_down", Transpose),
+        rule("h.#.attn", "", Drop),
+        rule("h.#.attn.masked_bias", "", Drop),
+        rule("h.#.ln_2", "blk.#.ffn_norm", Keep),
+        rule("h.#.mlp.c_fc", "blk.#.ffn_up", Transpose),
+        rule("h.#.mlp.c_proj", "blk.#.ffn_down", Transpose),
     ]],
 };

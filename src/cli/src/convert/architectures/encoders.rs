@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::{Architecture, Settings};
-use crate::convert::layout::Change::*;
-use crate::convert::layout::Rule;
+use crate::convert::layout::Transform::*;
+use crate::convert::layout::{Rule, rule};
 
 pub const BERT: Architecture = Architecture {
     name: "bert",
@@ -27,22 +27,22 @@ pub const BERT: Architecture = Architecture {
         Ok(settings.header.set("tokenizer.ggml.token_type_count", config.count("type_vocab_size")?.unwrap_or(2))?)
     },
     tensors: &[&[
-        ("embeddings.word_embeddings", "token_embd", Keep),
-        ("embeddings.position_embeddings", "position_embd", Keep),
-        ("embeddings.token_type_embeddings", "token_types", Keep),
-        ("embeddings.LayerNorm", "token_embd_norm", Keep),
-        ("embeddings.position_ids", "", Drop),
-        ("encoder.layer.#.attention.self.query", "blk.#.attn_q", Keep),
-        ("encoder.layer.#.attention.self.key", "blk.#.attn_k", Keep),
-        ("encoder.layer.#.attention.self.value", "blk.#.attn_v", Keep),
-        ("encoder.layer.#.attention.output.dense", "blk.#.attn_output", Keep),
-        ("encoder.layer.#.attention.output.LayerNorm", "blk.#.attn_output_norm", Keep),
-        ("encoder.layer.#.intermediate.dense", "blk.#.ffn_up", Keep),
-        ("encoder.layer.#.output.dense", "blk.#.ffn_down", Keep),
-        ("encoder.layer.#.output.LayerNorm", "blk.#.layer_output_norm", Keep),
-        // The heads of pre-training.
-        ("pooler.*", "", Drop),
-        ("cls.*", "", Drop),
+        rule("embeddings.word_embeddings", "token_embd", Keep),
+        rule("embeddings.position_embeddings", "position_embd", Keep),
+        rule("embeddings.token_type_embeddings", "token_types", Keep),
+        rule("embeddings.LayerNorm", "token_embd_norm", Keep),
+        rule("embeddings.position_ids", "", Drop),
+        rule("encoder.layer.#.attention.self.query", "blk.#.attn_q", Keep),
+        rule("encoder.layer.#.attention.self.key", "blk.#.attn_k", Keep),
+        rule("encoder.layer.#.attention.self.value", "blk.#.attn_v", Keep),
+        rule("encoder.layer.#.attention.output.dense", "blk.#.attn_output", Keep),
+        rule("encoder.layer.#.attention.output.LayerNorm", "blk.#.attn_output_norm", Keep),
+        rule("encoder.layer.#.intermediate.dense", "blk.#.ffn_up", Keep),
+        rule("encoder.layer.#.output.dense", "blk.#.ffn_down", Keep),
+        rule("encoder.layer.#.output.LayerNorm", "blk.#.layer_output_norm", Keep),
+        // The pre-training heads.
+        rule("pooler.*", "", Drop),
+        rule("cls.*", "", Drop),
     ]],
 };
 
@@ -63,20 +63,20 @@ fn t5_encoder(settings: &mut Settings) -> Result<()> {
 }
 
 const T5_ENCODER_TENSORS: &[Rule] = &[
-    ("shared", "token_embd", Keep),
-    ("encoder.embed_tokens", "token_embd", Keep),
-    ("encoder.final_layer_norm", "enc.output_norm", Keep),
-    ("encoder.block.#.layer.0.layer_norm", "enc.blk.#.attn_norm", Keep),
-    ("encoder.block.#.layer.0.SelfAttention.q", "enc.blk.#.attn_q", Keep),
-    ("encoder.block.#.layer.0.SelfAttention.k", "enc.blk.#.attn_k", Keep),
-    ("encoder.block.#.layer.0.SelfAttention.v", "enc.blk.#.attn_v", Keep),
-    ("encoder.block.#.layer.0.SelfAttention.o", "enc.blk.#.attn_o", Keep),
-    ("encoder.block.#.layer.0.SelfAttention.relative_attention_bias", "enc.blk.#.attn_rel_b", Keep),
-    ("encoder.block.#.layer.1.layer_norm", "enc.blk.#.ffn_norm", Keep),
-    ("encoder.block.#.layer.1.DenseReluDense.wi", "enc.blk.#.ffn_up", Keep),
-    ("encoder.block.#.layer.1.DenseReluDense.wi_0", "enc.blk.#.ffn_gate", Keep),
-    ("encoder.block.#.layer.1.DenseReluDense.wi_1", "enc.blk.#.ffn_up", Keep),
-    ("encoder.block.#.layer.1.DenseReluDense.wo", "enc.blk.#.ffn_down", Keep),
+    rule("shared", "token_embd", Keep),
+    rule("encoder.embed_tokens", "token_embd", Keep),
+    rule("encoder.final_layer_norm", "enc.output_norm", Keep),
+    rule("encoder.block.#.layer.0.layer_norm", "enc.blk.#.attn_norm", Keep),
+    rule("encoder.block.#.layer.0.SelfAttention.q", "enc.blk.#.attn_q", Keep),
+    rule("encoder.block.#.layer.0.SelfAttention.k", "enc.blk.#.attn_k", Keep),
+    rule("encoder.block.#.layer.0.SelfAttention.v", "enc.blk.#.attn_v", Keep),
+    rule("encoder.block.#.layer.0.SelfAttention.o", "enc.blk.#.attn_o", Keep),
+    rule("encoder.block.#.layer.0.SelfAttention.relative_attention_bias", "enc.blk.#.attn_rel_b", Keep),
+    rule("encoder.block.#.layer.1.layer_norm", "enc.blk.#.ffn_norm", Keep),
+    rule("encoder.block.#.layer.1.DenseReluDense.wi", "enc.blk.#.ffn_up", Keep),
+    rule("encoder.block.#.layer.1.DenseReluDense.wi_0", "enc.blk.#.ffn_gate", Keep),
+    rule("encoder.block.#.layer.1.DenseReluDense.wi_1", "enc.blk.#.ffn_up", Keep),
+    rule("encoder.block.#.layer.1.DenseReluDense.wo", "enc.blk.#.ffn_down", Keep),
 ];
 
 pub const T5_ENCODER: Architecture = Architecture {
@@ -84,7 +84,7 @@ pub const T5_ENCODER: Architecture = Architecture {
     classes: &[],
     base_classes: &["T5EncoderModel", "MT5EncoderModel"],
     settings: t5_encoder,
-    tensors: &[T5_ENCODER_TENSORS, &[("decoder.*", "", Drop), ("lm_head", "", Drop)]],
+    tensors: &[T5_ENCODER_TENSORS, &[rule("decoder.*", "", Drop), rule("lm_head", "", Drop)]],
 };
 
 pub const T5: Architecture = Architecture {
@@ -99,26 +99,26 @@ pub const T5: Architecture = Architecture {
     tensors: &[
         T5_ENCODER_TENSORS,
         &[
-            ("lm_head", "output", Keep),
-            ("decoder.embed_tokens", "token_embd", Keep),
-            ("decoder.final_layer_norm", "dec.output_norm", Keep),
-            ("decoder.block.#.layer.0.layer_norm", "dec.blk.#.attn_norm", Keep),
-            ("decoder.block.#.layer.0.SelfAttention.q", "dec.blk.#.attn_q", Keep),
-            ("decoder.block.#.layer.0.SelfAttention.k", "dec.blk.#.attn_k", Keep),
-            ("decoder.block.#.layer.0.SelfAttention.v", "dec.blk.#.attn_v", Keep),
-            ("decoder.block.#.layer.0.SelfAttention.o", "dec.blk.#.attn_o", Keep),
-            ("decoder.block.#.layer.0.SelfAttention.relative_attention_bias", "dec.blk.#.attn_rel_b", Keep),
-            ("decoder.block.#.layer.1.layer_norm", "dec.blk.#.cross_attn_norm", Keep),
-            ("decoder.block.#.layer.1.EncDecAttention.q", "dec.blk.#.cross_attn_q", Keep),
-            ("decoder.block.#.layer.1.EncDecAttention.k", "dec.blk.#.cross_attn_k", Keep),
-            ("decoder.block.#.layer.1.EncDecAttention.v", "dec.blk.#.cross_attn_v", Keep),
-            ("decoder.block.#.layer.1.EncDecAttention.o", "dec.blk.#.cross_attn_o", Keep),
-            ("decoder.block.#.layer.1.EncDecAttention.relative_attention_bias", "", Drop),
-            ("decoder.block.#.layer.2.layer_norm", "dec.blk.#.ffn_norm", Keep),
-            ("decoder.block.#.layer.2.DenseReluDense.wi", "dec.blk.#.ffn_up", Keep),
-            ("decoder.block.#.layer.2.DenseReluDense.wi_0", "dec.blk.#.ffn_gate", Keep),
-            ("decoder.block.#.layer.2.DenseReluDense.wi_1", "dec.blk.#.ffn_up", Keep),
-            ("decoder.block.#.layer.2.DenseReluDense.wo", "dec.blk.#.ffn_down", Keep),
+            rule("lm_head", "output", Keep),
+            rule("decoder.embed_tokens", "token_embd", Keep),
+            rule("decoder.final_layer_norm", "dec.output_norm", Keep),
+            rule("decoder.block.#.layer.0.layer_norm", "dec.blk.#.attn_norm", Keep),
+            rule("decoder.block.#.layer.0.SelfAttention.q", "dec.blk.#.attn_q", Keep),
+            rule("decoder.block.#.layer.0.SelfAttention.k", "dec.blk.#.attn_k", Keep),
+            rule("decoder.block.#.layer.0.SelfAttention.v", "dec.blk.#.attn_v", Keep),
+            rule("decoder.block.#.layer.0.SelfAttention.o", "dec.blk.#.attn_o", Keep),
+            rule("decoder.block.#.layer.0.SelfAttention.relative_attention_bias", "dec.blk.#.attn_rel_b", Keep),
+            rule("decoder.block.#.layer.1.layer_norm", "dec.blk.#.cross_attn_norm", Keep),
+            rule("decoder.block.#.layer.1.EncDecAttention.q", "dec.blk.#.cross_attn_q", Keep),
+            rule("decoder.block.#.layer.1.EncDecAttention.k", "dec.blk.#.cross_attn_k", Keep),
+            rule("decoder.block.#.layer.1.EncDecAttention.v", "dec.blk.#.cross_attn_v", Keep),
+            rule("decoder.block.#.layer.1.EncDecAttention.o", "dec.blk.#.cross_attn_o", Keep),
+            rule("decoder.block.#.layer.1.EncDecAttention.relative_attention_bias", "", Drop),
+            rule("decoder.block.#.layer.2.layer_norm", "dec.blk.#.ffn_norm", Keep),
+            rule("decoder.block.#.layer.2.DenseReluDense.wi", "dec.blk.#.ffn_up", Keep),
+            rule("decoder.block.#.layer.2.DenseReluDense.wi_0", "dec.blk.#.ffn_gate", Keep),
+            rule("decoder.block.#.layer.2.DenseReluDense.wi_1", "dec.blk.#.ffn_up", Keep),
+            rule("decoder.block.#.layer.2.DenseReluDense.wo", "dec.blk.#.ffn_down", Keep),
         ],
     ],
 };

@@ -1,10 +1,10 @@
-//! The architectures that can be converted: for each, its settings and the names of its tensors.
+//! The architectures that can be converted: for each, its hyperparameters and its tensor names.
 
 mod decoders;
 mod encoders;
 mod rope;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ggml_gguf::{Header, Value};
 
 use super::config::Config;
@@ -12,11 +12,11 @@ use super::folder::Folder;
 use super::layout::Rule;
 
 pub struct Architecture {
-    /// GGUF's name.
+    /// The value of `general.architecture`.
     pub name: &'static str,
     /// Transformers' classes.
     classes: &'static [&'static str],
-    /// Those that have no head, and are used for embeddings.
+    /// The classes that have no LM head, and are used for embeddings.
     base_classes: &'static [&'static str],
     settings: fn(&mut Settings) -> Result<()>,
     pub tensors: &'static [&'static [Rule]],
@@ -35,16 +35,19 @@ static ALL: &[Architecture] = &[
     encoders::T5_ENCODER,
 ];
 
-/// A vector that is computed from the settings, with its name.
-pub type Derived = (&'static str, Vec<f32>);
+/// A vector that is computed from the hyperparameters, such as RoPE's frequency factors.
+pub struct DerivedTensor {
+    pub name: &'static str,
+    pub values: Vec<f32>,
+}
 
-/// Carries an architecture's settings from config.json to GGUF's keys.
+/// Copies an architecture's hyperparameters from config.json to GGUF metadata.
 struct Settings<'a> {
     prefix: &'static str,
     config: &'a Config,
     folder: &'a Folder,
     header: &'a mut Header,
-    derived: Vec<Derived>,
+    derived: Vec<DerivedTensor>,
 }
 
 impl Settings<'_> {
@@ -56,12 +59,15 @@ impl Settings<'_> {
         value.map_or(Ok(()), |value| self.set(key, value))
     }
 
-    /// Copies counts that must be there. Each pair has GGUF's key first.
+    /// Copies required positive integers. Each pair has GGUF's key first.
     fn counts(&mut self, pairs: &[(&str, &str)]) -> Result<()> {
-        pairs.iter().try_for_each(|(key, from)| self.set(key, self.config.required(Config::count, from)?))
+        for (gguf_key, config_key) in pairs {
+            self.set(gguf_key, self.config.required(Config::count, config_key)?)?;
+        }
+        Ok(())
     }
 
-    /// Sets how Sentence Transformers makes one vector of a text, if the folder says.
+    /// Sets `pooling_type` from Sentence Transformers' pooling module, if the folder has one.
     fn pooling(&mut self) -> Result<()> {
         let modules = self.folder.json("modules.json")?;
         let is_pooling =
@@ -75,15 +81,17 @@ impl Settings<'_> {
         let mode = modes
             .iter()
             .find(|(_, name, flag)| config["pooling_mode"] == *name || config[format!("pooling_mode_{flag}")] == true);
-        let mode = mode.with_context(|| format!("{file}: only mean, CLS and last-token pooling are supported"))?;
-        self.set("pooling_type", mode.0)
+        let &(pooling_type, ..) =
+            mode.with_context(|| format!("{file}: only mean, CLS and last-token pooling are supported"))?;
+        self.set("pooling_type", pooling_type)
     }
 
     /// Refuses a setting that the architecture has no way to express.
     fn only(&self, key: &str, allowed: &[&str]) -> Result<()> {
-        let refused = self.config.text(key)?.filter(|value| !allowed.contains(value));
-        refused
-            .map_or(Ok(()), |value| anyhow::bail!("config.json: {} with {key} '{value}' is not supported", self.prefix))
+        if let Some(value) = self.config.text(key)? {
+            ensure!(allowed.contains(&value), "config.json: {} with {key} '{value}' is not supported", self.prefix);
+        }
+        Ok(())
     }
 }
 
@@ -97,8 +105,8 @@ impl Architecture {
     }
 
     /// Whether the architecture gives logits.
-    pub fn has_head(&self) -> bool {
-        self.tensors.iter().copied().flatten().any(|rule| rule.1 == "output")
+    pub fn has_lm_head(&self) -> bool {
+        self.tensors.iter().copied().flatten().any(|rule| rule.target == "output")
     }
 
     pub fn of(config: &Config) -> Result<&'static Self> {
@@ -108,17 +116,14 @@ impl Architecture {
                 let classes: Vec<_> = ALL.iter().flat_map(Self::all_classes).collect();
                 format!("the architecture {class} cannot be converted; these can: {}", classes.join(", "))
             })?;
-        let method = config.text("quantization_config/quant_method")?;
-        ensure!(
-            method.is_none(),
-            "the weights are quantized with {}; convert the original model",
-            method.unwrap_or("")
-        );
+        if let Some(method) = config.text("quantization_config/quant_method")? {
+            bail!("the weights are quantized with {method}; convert the original model");
+        }
         Ok(found)
     }
 
-    /// Sets the architecture's keys, and returns the tensors that follow from them.
-    pub fn describe(&self, config: &Config, folder: &Folder, header: &mut Header) -> Result<Vec<Derived>> {
+    /// Writes the architecture's metadata, and returns the tensors that are derived from it.
+    pub fn describe(&self, config: &Config, folder: &Folder, header: &mut Header) -> Result<Vec<DerivedTensor>> {
         let mut settings = Settings { prefix: self.name, config, folder, header, derived: Vec::new() };
         (self.settings)(&mut settings)?;
         if self.is_base_class(config) {

@@ -1,9 +1,9 @@
 //! A tokenizer's files as GGUF's `tokenizer.*` keys.
 
-mod fast;
 mod pre_tokenizers;
-mod roles;
 mod sentence_piece;
+mod special_tokens;
+mod tokenizer_json;
 
 use std::collections::BTreeMap;
 
@@ -51,28 +51,30 @@ impl Vocabulary {
         self.keys.extend(value.map(|value| (key.into(), value.into())));
     }
 
-    /// Adds a token that is cut out of a text before the model sees it.
+    /// Adds an added token: one that is matched in the text before the tokenizer's model runs.
     fn add(&mut self, id: usize, text: &str, is_special: bool) {
         let is_kept = |old: &Token| old.text == text && matches!(old.kind, kind::CONTROL | kind::UNKNOWN | kind::BYTE);
         if self.tokens.get(&id).is_some_and(is_kept) {
             return;
         }
-        // Many models forget to mark their markers.
-        let frames = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")];
-        let is_marker = frames.iter().any(|(start, end)| text.starts_with(start) && text.ends_with(end))
+        // Many models do not mark their control tokens as special.
+        let delimiters = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")];
+        let looks_special = delimiters.iter().any(|(start, end)| text.starts_with(start) && text.ends_with(end))
             || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text);
-        let (text, kind) = match is_special || is_marker {
-            true => (text.into(), kind::CONTROL),
-            false => (text.replace('▁', " "), kind::USER_DEFINED),
+        let score = -1000.0;
+        let token = if is_special || looks_special {
+            Token { text: text.into(), score, kind: kind::CONTROL }
+        } else {
+            Token { text: text.replace('▁', " "), score, kind: kind::USER_DEFINED }
         };
-        self.tokens.insert(id, Token { text, score: -1000.0, kind });
+        self.tokens.insert(id, token);
     }
 
-    /// Three generations of Transformers keep added tokens in three places.
+    /// Transformers has kept added tokens in added_tokens.json, in tokenizer_config.json and in tokenizer.json.
     fn add_listed(&mut self, folder: &Folder, tokenizer: &Json, settings: &Json) -> Result<()> {
         let oldest = folder.json("added_tokens.json")?;
         for (text, id) in oldest.as_object().into_iter().flatten() {
-            self.add(id.as_u64().context("added_tokens.json: an id is no number")? as usize, text, false);
+            self.add(id.as_u64().context("added_tokens.json: an id is not a number")? as usize, text, false);
         }
         let by_id = settings["added_tokens_decoder"].as_object().into_iter().flatten();
         let listed = tokenizer["added_tokens"].as_array().into_iter().flatten();
@@ -83,7 +85,7 @@ impl Vocabulary {
         Ok(())
     }
 
-    /// Gives each row of the embedding a token, and drops the tokens that have no row.
+    /// Pads the vocabulary to the rows of the token embedding, and drops the added tokens that have no row.
     fn resize(&mut self, len: usize) -> Result<()> {
         ensure!(len <= MAX_TOKENS, "a vocabulary cannot have {len} tokens");
         let beyond = self.tokens.split_off(&len);
@@ -117,11 +119,14 @@ impl Vocabulary {
         if matches!(self.model, "llama" | "t5") {
             self.set("scores", Vec::from_iter(tokens.iter().map(|token| token.score)));
         }
-        Ok(self.keys.into_iter().try_for_each(|(key, value)| header.set(format!("tokenizer.ggml.{key}"), value))?)
+        for (key, value) in self.keys {
+            header.set(format!("tokenizer.ggml.{key}"), value)?;
+        }
+        Ok(())
     }
 }
 
-/// What a folder says of its tokenizer.
+/// The contents of a model's tokenizer files.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     /// tokenizer.json
@@ -133,7 +138,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn read(folder: &Folder, pre_tokenizer: Option<&str>) -> Result<Self> {
-        let (tokenizer, settings) = (folder.json("tokenizer.json")?, folder.json("tokenizer_config.json")?);
+        let tokenizer = folder.json("tokenizer.json")?;
+        let settings = folder.json("tokenizer_config.json")?;
         // Llama 3's tokenizer.model is not SentencePiece's, so tokenizer.json says whether to look for one.
         let is_sentence_piece = tokenizer.is_null()
             || tokenizer["model"]["byte_fallback"] == true
@@ -149,19 +155,21 @@ impl Tokenizer {
         let mut vocabulary = match original {
             Some(vocabulary) => vocabulary?,
             None if tokenizer.is_null() => bail!("{}", folder.missing("tokenizer.json or tokenizer.model")),
-            None => fast::read(&tokenizer, pre_tokenizer).context("tokenizer.json")?,
+            None => tokenizer_json::read(&tokenizer, pre_tokenizer).context("tokenizer.json")?,
         };
         vocabulary.add_listed(folder, &tokenizer, &settings)?;
         let chat_templates = chat_templates(folder, &settings)?;
         Ok(Self { vocabulary, definition: tokenizer, settings, chat_templates })
     }
 
-    /// Sets the keys for a model whose weights have `n_tokens` rows.
-    pub fn describe(mut self, config: &Config, n_tokens: usize, header: &mut Header) -> Result<()> {
-        self.vocabulary.resize(n_tokens)?;
-        roles::describe(&mut self.vocabulary, config, &self.definition, &self.settings)?;
+    /// Writes the tokenizer's metadata, for a token embedding of `n_vocab` rows.
+    pub fn describe(mut self, config: &Config, n_vocab: usize, header: &mut Header) -> Result<()> {
+        self.vocabulary.resize(n_vocab)?;
+        special_tokens::describe(&mut self.vocabulary, config, &self.definition, &self.settings)?;
         self.vocabulary.write(header)?;
-        self.chat_templates.into_iter().try_for_each(|(key, value)| header.set(key, value))?;
+        for (key, value) in self.chat_templates {
+            header.set(key, value)?;
+        }
         llama_tokenizer::Vocab::load(&|key| header.get(key)).context("the converted tokenizer does not load")?;
         Ok(())
     }

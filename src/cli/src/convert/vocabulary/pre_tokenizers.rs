@@ -1,15 +1,15 @@
-//! Names a pre-tokenizer by what it does. So a fine-tuned model with new tokens is recognised too.
+//! Finds `tokenizer.ggml.pre` from the pre-tokenizer's regexes, so that a fine-tune with new tokens is recognised too.
 
 use anyhow::{Context, Result};
 use serde_json::Value as Json;
 
-use super::fast::steps;
+use super::tokenizer_json::steps;
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const EACH_DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
 
-/// Parts that recur in the expressions below.
+/// Parts that recur in the regexes below.
 const ABBREVIATIONS: &[(&str, &str)] = &[
     ("CONTRACTION", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"),
     ("LEAD", r"[^\r\n\p{L}\p{N}]?"),
@@ -19,7 +19,7 @@ const ABBREVIATIONS: &[(&str, &str)] = &[
     ("SPACES", r"\s*[\r\n]+|\s+(?!\S)|\s+"),
 ];
 
-/// The expressions that split in turn, the name, and the name if words that are tokens skip the merges.
+/// The regexes in the order that they split, the pre-tokenizer's name, and its name under `ignore_merges`.
 const KNOWN: &[(&[&str], &str, Option<&str>)] = &[
     (&[GPT2], "gpt-2", None),
     (&[EACH_DIGIT, GPT2], "smollm", None),
@@ -37,8 +37,8 @@ const KNOWN: &[(&[&str], &str, Option<&str>)] = &[
     (&[r" ?[^(\s|[.,!?…。，、।۔،])]+"], "bloom", None),
 ];
 
-/// What one step splits by, if it splits.
-fn expression(step: &Json) -> Option<String> {
+/// The regex that one step splits by, if it splits.
+fn regex_of(step: &Json) -> Option<String> {
     match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
         (Some("ByteLevel"), _) => (step["use_regex"] != false).then(|| GPT2.into()),
         (Some("Digits"), _) if step["individual_digits"] == true => Some(EACH_DIGIT.into()),
@@ -48,12 +48,13 @@ fn expression(step: &Json) -> Option<String> {
 }
 
 pub fn recognize(tokenizer: &Json) -> Result<&'static str> {
-    let found: Vec<String> = steps(&tokenizer["pre_tokenizer"]).into_iter().filter_map(expression).collect();
-    let in_full =
+    let found: Vec<String> = steps(&tokenizer["pre_tokenizer"]).into_iter().filter_map(regex_of).collect();
+    let expand =
         |short: &&str| ABBREVIATIONS.iter().fold(short.to_string(), |text, (name, part)| text.replace(name, part));
-    let known = KNOWN.iter().find(|(expressions, ..)| expressions.iter().map(in_full).eq(found.iter().cloned()));
-    let &(_, name, for_whole_words) = known.with_context(|| {
+    let known = KNOWN.iter().find(|(regexes, ..)| regexes.iter().map(expand).eq(found.iter().cloned()));
+    let &(_, name, ignore_merges_name) = known.with_context(|| {
         format!("the pre-tokenizer is not known; name it with --pre-tokenizer. It splits by: {}", found.join(" then "))
     })?;
-    Ok(for_whole_words.filter(|_| tokenizer["model"]["ignore_merges"] == true).unwrap_or(name))
+    let ignores_merges = tokenizer["model"]["ignore_merges"] == true;
+    Ok(if ignores_merges { ignore_merges_name.unwrap_or(name) } else { name })
 }

@@ -11,9 +11,10 @@ enum Field<'a> {
     Bytes(&'a [u8]),
 }
 
-/// The fields of one message, with their numbers.
+/// The fields of one protobuf message, with their field numbers.
 fn fields(message: &[u8]) -> Result<Vec<(u32, Field<'_>)>> {
-    let (mut reader, mut fields) = (BytesReader::from_bytes(message), Vec::new());
+    let mut reader = BytesReader::from_bytes(message);
+    let mut fields = Vec::new();
     while !reader.is_eof() {
         let tag = reader.next_tag(message)?;
         let field = match tag & 7 {
@@ -33,7 +34,7 @@ fn piece(message: &[u8]) -> Result<Token> {
         match field {
             (1, Field::Bytes(text)) => token.text = str::from_utf8(text)?.into(),
             (2, Field::Float(score)) => token.score = score,
-            // A user-defined piece is cut out of the text only if the tokenizer's settings list it too.
+            // A user-defined piece is matched as an added token only if the tokenizer's JSON files list it too.
             (3, Field::Integer(kind)) if kind != kind::USER_DEFINED as u64 => token.kind = kind.try_into()?,
             _ => {}
         }
@@ -57,7 +58,7 @@ pub fn read(file: &[u8]) -> Result<Vocabulary> {
             for (number, field) in fields(message)? {
                 match (section, number, field) {
                     (TRAINER, 3, Field::Integer(2)) => vocabulary.model = "llama",
-                    (TRAINER, 3, Field::Integer(3..)) => bail!("it is neither a unigram nor a byte-pair model"),
+                    (TRAINER, 3, Field::Integer(3..)) => bail!("it is neither a unigram nor a BPE model"),
                     (NORMALIZER, 2, Field::Bytes(map @ [_, ..])) => {
                         vocabulary.set("precompiled_charsmap", map.to_vec())
                     }

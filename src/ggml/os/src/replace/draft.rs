@@ -1,4 +1,4 @@
-//! A new file in the folder of the one that it is to become. It is deleted unless it gets there.
+//! A temporary file in the folder of its target. It is deleted unless it is renamed to the target.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -13,7 +13,7 @@ const SHARED: u32 = 0o666;
 
 pub struct Draft {
     file: File,
-    /// `None` while it has no name, so that a process that is killed leaves nothing behind.
+    /// `None` while it has no name (`O_TMPFILE`), so that a process that is killed leaves nothing behind.
     name: Option<TempPath>,
 }
 
@@ -32,7 +32,7 @@ impl Draft {
         Self::create(folder_of(target)?, SHARED)
     }
 
-    /// `None` unless a draft can take the place of `old` with no difference but in its contents.
+    /// `None` unless a draft can replace `old` and change nothing but its contents.
     pub fn to_replace(old: &File, target: &Path) -> Option<Self> {
         if has_other_names(old).ok()? {
             return None;
@@ -86,7 +86,7 @@ mod unnamed {
         format!("/proc/self/fd/{}", file.as_raw_fd())
     }
 
-    /// `None` if the file system has no such files, or there is no `/proc` to name one through.
+    /// `None` if the file system lacks `O_TMPFILE`, or there is no `/proc` to name one through.
     pub fn create(folder: &Path, options: &OpenOptions) -> Option<File> {
         let file = options.clone().custom_flags(libc::O_TMPFILE).open(folder).ok()?;
         fs::exists(descriptor_path(&file)).ok()?.then_some(file)
@@ -118,7 +118,8 @@ fn copy_attributes(from: &File, to: &File) -> io::Result<()> {
 
     use xattr::FileExt;
 
-    let (wanted, present) = (from.metadata()?, to.metadata()?);
+    let wanted = from.metadata()?;
+    let present = to.metadata()?;
     if (wanted.uid(), wanted.gid()) != (present.uid(), present.gid()) {
         fchown(to, Some(wanted.uid()), Some(wanted.gid()))?;
     }

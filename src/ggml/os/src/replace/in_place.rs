@@ -1,4 +1,4 @@
-//! Rewriting a file that must keep its identity.
+//! Rewriting a file that must keep its inode.
 //!
 //! The new contents are first appended to the old, and moved to the start only once they are whole. So a full disk or
 //! a failing source shows while the old contents are intact, and no second file is needed.
@@ -55,7 +55,12 @@ pub fn rewrite<T, E: From<io::Error>>(
         file.sync_data()?;
         Ok::<_, E>(result)
     };
-    let result = append().inspect_err(|_| _ = file.set_len(old_len))?;
+    let result = append();
+    if result.is_err() {
+        // The first error is the one to report.
+        let _ = file.set_len(old_len);
+    }
+    let result = result?;
     if let Some(reader) = reader {
         move_to_start(&reader, file, old_len)?;
     }

@@ -1,7 +1,7 @@
 //! Saving to a path as `fopen` would, except that a failure leaves the old file whole.
 //!
-//! The new contents go to a draft, which is then renamed over the path. Where that would change more than the
-//! contents, or is not possible, the file is rewritten in place.
+//! The new contents go to a temporary file, the draft, which is then renamed over the path. Where that would change
+//! more than the contents, or is not possible, the file is rewritten in place.
 
 mod draft;
 mod in_place;
@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use draft::Draft;
 pub use in_place::MappedFileGuard;
 
-/// Linux follows as many.
+/// Linux's limit for resolving one path.
 const MAX_SYMLINKS: usize = 40;
 
 /// Replaces the contents of the file at `path` with what `write` writes, or creates the file.

@@ -26,7 +26,7 @@ pub fn read(tokenizer: &Json, pre_tokenizer: Option<&str>) -> Result<Vocabulary>
     let mut vocabulary = Vocabulary::default();
     vocabulary.set("pre", "default");
     for (text, id) in model["vocab"].as_object().into_iter().flatten() {
-        let id = id.as_u64().with_context(|| format!("the id of '{text}' is no number"))?;
+        let id = id.as_u64().with_context(|| format!("the id of '{text}' is not a number"))?;
         vocabulary.tokens.insert(id as usize, Token { text: text.clone(), score: 0.0, kind: kind::NORMAL });
     }
     // Old files do not name the model's type.
@@ -48,20 +48,20 @@ pub fn read(tokenizer: &Json, pre_tokenizer: Option<&str>) -> Result<Vocabulary>
 }
 
 fn merges(model: &Json) -> Result<Vec<(&str, &str)>> {
-    let halves = |merge| {
+    let split_pair = |merge| {
         Json::as_str(merge).map_or_else(|| merge[0].as_str().zip(merge[1].as_str()), |text| text.split_once(' '))
     };
     model["merges"]
         .as_array()
         .into_iter()
         .flatten()
-        .map(|merge| halves(merge).with_context(|| format!("{merge} is no merge")))
+        .map(|merge| split_pair(merge).with_context(|| format!("{merge} is not a merge")))
         .collect()
 }
 
-fn adds_space(tokenizer: &Json) -> bool {
-    let by_mark = |it: &Json| it["prepend_scheme"] != "never" && it["add_prefix_space"] != false;
-    step(&tokenizer["pre_tokenizer"], "Metaspace").is_some_and(by_mark)
+fn adds_space_prefix(tokenizer: &Json) -> bool {
+    let prepends = |it: &Json| it["prepend_scheme"] != "never" && it["add_prefix_space"] != false;
+    step(&tokenizer["pre_tokenizer"], "Metaspace").is_some_and(prepends)
         || step(&tokenizer["normalizer"], "Prepend").is_some()
 }
 
@@ -72,26 +72,28 @@ fn sentence_piece(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
         merges.iter().enumerate().rev().map(|(rank, &(a, b))| ([a, b].concat(), rank)).collect();
     for token in vocabulary.tokens.values_mut() {
         token.score = -(ranks.get(&token.text).copied().unwrap_or(merges.len()) as f32);
-        if names_a_byte(&token.text) {
+        if is_byte_token(&token.text) {
             token.kind = kind::BYTE;
         }
     }
     vocabulary.model = "llama";
-    vocabulary.set("add_space_prefix", adds_space(tokenizer));
+    vocabulary.set("add_space_prefix", adds_space_prefix(tokenizer));
     Ok(())
 }
 
-fn names_a_byte(text: &str) -> bool {
+fn is_byte_token(text: &str) -> bool {
     text.len() == 6 && text.starts_with("<0x") && text.ends_with('>')
 }
 
 fn unigram(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
-    let (model, normalizer) = (&tokenizer["model"], &tokenizer["normalizer"]);
+    let model = &tokenizer["model"];
+    let normalizer = &tokenizer["normalizer"];
     for (id, entry) in model["vocab"].as_array().into_iter().flatten().enumerate() {
-        let (text, score) = entry[0].as_str().zip(entry[1].as_f64()).with_context(|| format!("{entry} is no piece"))?;
+        let (text, score) =
+            entry[0].as_str().zip(entry[1].as_f64()).with_context(|| format!("{entry} is not a piece with a score"))?;
         let kind = if model["unk_id"] == id {
             kind::UNKNOWN
-        } else if model["byte_fallback"] == true && names_a_byte(text) {
+        } else if model["byte_fallback"] == true && is_byte_token(text) {
             kind::BYTE
         } else {
             kind::NORMAL
@@ -104,12 +106,12 @@ fn unigram(vocabulary: &mut Vocabulary, tokenizer: &Json) -> Result<()> {
     let collapses =
         step(normalizer, "Replace").is_some() || step(&tokenizer["pre_tokenizer"], "WhitespaceSplit").is_some();
     vocabulary.model = "t5";
-    vocabulary.set("add_space_prefix", adds_space(tokenizer));
+    vocabulary.set("add_space_prefix", adds_space_prefix(tokenizer));
     vocabulary.set("remove_extra_whitespaces", collapses);
     Ok(())
 }
 
-/// GGUF marks the pieces that start a word, where BERT marks those that do not.
+/// GGUF marks the pieces that start a word with `▁`, where WordPiece marks continuations with a prefix such as `##`.
 fn word_piece(vocabulary: &mut Vocabulary, tokenizer: &Json, prefix: &str) {
     for Token { text, .. } in vocabulary.tokens.values_mut() {
         *text = text.strip_prefix(prefix).map_or_else(|| format!("▁{text}"), str::to_owned);
