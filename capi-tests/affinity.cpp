@@ -27,7 +27,7 @@ static void run_on(const std::vector<int> & cpus) {
     CHECK(sched_setaffinity(0, sizeof set, &set) == 0);
 }
 
-// Computes a mul_mat on a pool, and returns the CPUs of each thread that the pool has started.
+// Computes a mul_mat on a thread pool, and returns the CPUs of each thread that the pool has started.
 static Workers workers_of(ggml_threadpool * pool, int n_threads) {
     ggml_context * context = ggml_init({8 << 20, nullptr, false});
     ggml_tensor * matrix = ggml_set_f32(ggml_new_tensor_2d(context, GGML_TYPE_F32, 512, 512), 1);
@@ -37,7 +37,7 @@ static Workers workers_of(ggml_threadpool * pool, int n_threads) {
     CHECK(ggml_graph_compute(graph, &plan) == GGML_STATUS_SUCCESS);
     ggml_free(context);
 
-    // A worker places itself as it starts, and only then goes to sleep.
+    // A worker sets its affinity as it starts, and only then goes to sleep.
     ggml_threadpool_pause(pool);
     Workers workers;
     for (const auto & task : std::filesystem::directory_iterator("/proc/self/task")) {

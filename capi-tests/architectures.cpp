@@ -14,7 +14,7 @@ int main(int argc, char ** argv) {
             const auto & [name, blueprint] = entry;
             const auto model = load(blueprint.write(name));
             expect_recorded(RECORDED, name, results(model.get(), blueprint), 0.02);
-            // llama.cpp aborts on PLM with flash attention, so the record without it stands in.
+            // llama.cpp aborts on PLM with flash attention, so the values recorded without it are used.
             if (name == "plm" && is_recording) return;
             expect_recorded(RECORDED, name == "plm" ? name : name + " by default", results(model.get(), blueprint, by_default), 0.02);
         });

@@ -1,4 +1,4 @@
-// What a batch may hold, what it gives, and what happens to a bad one.
+// Batches: their inputs, their outputs, and the errors for invalid ones.
 #include <atomic>
 #include <thread>
 
@@ -35,14 +35,14 @@ static void bad_batches() {
     CHECK(near(decode(context, {{0, 4, 5}}), Floats(expected.end() - N_VOCAB, expected.end())));
 }
 
-static void bad_entries() {
+static void bad_batch_ext_calls() {
     const auto context = start(plain_model(), [](auto & params) { params.n_batch = 2; });
     const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
-    const Floats row(WIDTH);
+    const Floats row(N_EMBD);
     CHECK(llama_batch_ext_add_token(batch.get(), 3, 1) == -3 && llama_batch_ext_add_token(batch.get(), 0, N_VOCAB) == -2);
-    CHECK(llama_batch_ext_add_embd(batch.get(), 0, {row.data(), 1, WIDTH - 1}) == -2);
+    CHECK(llama_batch_ext_add_embd(batch.get(), 0, {row.data(), 1, N_EMBD - 1}) == -2);
     CHECK(llama_batch_ext_add_embd(batch.get(), 0, {row.data(), SIZE_MAX, 2}) == -2);
-    CHECK(llama_batch_ext_add_embd(batch.get(), 0, {row.data(), 2, WIDTH / 2}) == 0 && llama_batch_ext_add(batch.get(), 1) == 1);
+    CHECK(llama_batch_ext_add_embd(batch.get(), 0, {row.data(), 2, N_EMBD / 2}) == 0 && llama_batch_ext_add(batch.get(), 1) == 1);
     CHECK(llama_batch_ext_add(batch.get(), 0) == -1);
     CHECK(!llama_batch_ext_set_output_logits(batch.get(), 2, true) && !llama_batch_ext_set_pos(batch.get(), 0, nullptr));
     CHECK(llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == -1);
@@ -83,19 +83,19 @@ static void outputs_keep_the_callers_order() {
 }
 
 static void embeddings_in_place_of_tokens() {
-    const Floats table = seeded("token_embd.weight", {WIDTH, N_VOCAB}).values, expected = decode(start(plain_model()), {{0, 0, 6}});
+    const Floats table = seeded("token_embd.weight", {N_EMBD, N_VOCAB}).values, expected = decode(start(plain_model()), {{0, 0, 6}});
     for (int every : {1, 2}) {
         const auto context = start(plain_model());
         llama_set_embeddings_layer_inp(context.get(), 0, true);
         const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
         for (llama_pos at = 0; at < 6; at++) {
-            const llama_embd row{&table[token_at(at) * WIDTH], 1, WIDTH};
+            const llama_embd row{&table[token_at(at) * N_EMBD], 1, N_EMBD};
             CHECK(at == (at % every ? llama_batch_ext_add_token(batch.get(), 0, token_at(at)) : llama_batch_ext_add_embd(batch.get(), 0, row)));
             CHECK(llama_batch_ext_set_pos(batch.get(), at, &at) && llama_batch_ext_set_output_logits(batch.get(), at, true));
         }
         CHECK(llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0);
         CHECK(floats(llama_get_logits(context.get()), expected.size()) == expected);
-        CHECK(floats(llama_get_embeddings_layer_inp(context.get(), 0) + WIDTH, WIDTH) == floats(&table[token_at(1) * WIDTH], WIDTH));
+        CHECK(floats(llama_get_embeddings_layer_inp(context.get(), 0) + N_EMBD, N_EMBD) == floats(&table[token_at(1) * N_EMBD], N_EMBD));
     }
 }
 
@@ -130,7 +130,7 @@ static void aborting() {
     CHECK(process(context, {{0, 4, 12}}) == 0);
 }
 
-static void a_callback_that_calls_back() {
+static void a_reentrant_callback() {
     static llama_context * self;
     static int status;
     const auto context = start(plain_model(), [](auto & params) {
@@ -144,7 +144,7 @@ static void a_callback_that_calls_back() {
     CHECK(process(context, {{0, 0, 2}}) == 0 && status == -1 && last_position(context, 0) == 1);
 }
 
-static void two_threads_take_turns() {
+static void two_threads_share_a_context() {
     const auto context = start(plain_model());
     std::atomic<int> n_done = 0;
     const auto work = [&] {
@@ -158,7 +158,7 @@ static void two_threads_take_turns() {
     CHECK(llama_perf_context(context.get()).n_reused == 79);
 }
 
-static void sampling_in_the_graph() {
+static void backend_sampling() {
     const auto chain = [] {
         llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
         llama_sampler_chain_add(chain.get(), llama_sampler_init_top_k(5));
@@ -180,14 +180,14 @@ static void sampling_in_the_graph() {
 int main(int argc, char ** argv) {
     return run_tests({
         {"bad batches", bad_batches},
-        {"bad entries", bad_entries},
+        {"bad llama_batch_ext calls", bad_batch_ext_calls},
         {"bad contexts", bad_contexts},
         {"outputs keep the caller's order", outputs_keep_the_callers_order},
         {"embeddings in place of tokens", embeddings_in_place_of_tokens},
         {"logits do not depend on the batch", logits_do_not_depend_on_the_batch},
         {"aborting", aborting},
-        {"a callback that calls back", a_callback_that_calls_back},
-        {"two threads take turns", two_threads_take_turns},
-        {"sampling in the graph", sampling_in_the_graph},
+        {"a reentrant callback", a_reentrant_callback},
+        {"two threads share a context", two_threads_share_a_context},
+        {"backend sampling", backend_sampling},
     }, argc, argv);
 }

@@ -1,10 +1,10 @@
-// The CPU back end as a whole: fusion, repacked weights, precision, and graphs that fail.
+// The CPU backend as a whole: fusion, repacked weights, precision, and graphs that fail.
 #include "support/check.h"
 
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
-// Tensors that hold their values in one kind of memory, and a graph on them whose other tensors share memory.
+// Input tensors in buffers of their own, and a graph on them whose other tensors are allocated by ggml_gallocr.
 struct Bench {
     ggml_backend_ptr cpu{ggml_backend_cpu_init()};
     ggml_context_ptr context{ggml_init({1 << 20, nullptr, true})};
@@ -20,8 +20,8 @@ struct Bench {
     }
 
     ggml_tensor * place(ggml_tensor * tensor, const void * bytes, bool is_repacked = false) {
-        ggml_backend_buffer_type_t memory = is_repacked ? repacking() : ggml_backend_cpu_buffer_type();
-        buffers.emplace_back(ggml_backend_buft_alloc_buffer(memory, ggml_backend_buft_get_alloc_size(memory, tensor)));
+        ggml_backend_buffer_type_t buft = is_repacked ? repacking() : ggml_backend_cpu_buffer_type();
+        buffers.emplace_back(ggml_backend_buft_alloc_buffer(buft, ggml_backend_buft_get_alloc_size(buft, tensor)));
         ggml_backend_tensor_alloc(buffers.back().get(), tensor, ggml_backend_buffer_get_base(buffers.back().get()));
         ggml_backend_tensor_set(tensor, bytes, 0, ggml_nbytes(tensor));
         return tensor;
@@ -38,7 +38,7 @@ struct Bench {
         return place(ggml_new_tensor_1d(c, GGML_TYPE_I32, ids.size()), ids.data());
     }
 
-    // Nothing if the graph fails. A node that is an output is never fused with the next.
+    // Empty if the graph fails. A node that is an output is never fused with the next.
     Floats compute(ggml_tensor * result, bool keeps_every_node = false) {
         ggml_cgraph * graph = ggml_new_graph(c);
         ggml_build_forward_expand(graph, result);
@@ -54,24 +54,24 @@ struct Bench {
     }
 };
 
-static Floats layer(int tokens, bool is_repacked, bool keeps_every_node) {
+static Floats layer(int n_tokens, bool is_repacked, bool keeps_every_node) {
     Bench bench;
     ggml_context * c = bench.c;
-    ggml_tensor * input = ggml_scale(c, bench.matrix(GGML_TYPE_F32, 256, tokens), 2);
+    ggml_tensor * input = ggml_scale(c, bench.matrix(GGML_TYPE_F32, 256, n_tokens), 2);
     input = ggml_mul(c, ggml_rms_norm(c, input, 1e-5f), bench.matrix(GGML_TYPE_F32, 256, 1));
     ggml_tensor * sum = input;
     for (ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, GGML_TYPE_F16}) {
         sum = ggml_add(c, sum, ggml_tanh(c, ggml_mul_mat(c, bench.matrix(type, 256, 256, is_repacked), input)));
     }
-    ggml_tensor * gates = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q4_0, 256, 150, is_repacked), sum);
-    ggml_tensor * products = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q6_K, 256, 150, is_repacked), sum);
-    return bench.compute(ggml_swiglu_split(c, gates, products), keeps_every_node);
+    ggml_tensor * gate = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q4_0, 256, 150, is_repacked), sum);
+    ggml_tensor * up = ggml_mul_mat(c, bench.matrix(GGML_TYPE_Q6_K, 256, 150, is_repacked), sum);
+    return bench.compute(ggml_swiglu_split(c, gate, up), keeps_every_node);
 }
 
 static void fusing_and_repacking_change_no_bit() {
-    for (int tokens : {1, 2, 9, 300}) {
-        const Floats expected = layer(tokens, false, true);
-        CHECK(!expected.empty() && layer(tokens, false, false) == expected && layer(tokens, true, false) == expected);
+    for (int n_tokens : {1, 2, 9, 300}) {
+        const Floats expected = layer(n_tokens, false, true);
+        CHECK(!expected.empty() && layer(n_tokens, false, false) == expected && layer(n_tokens, true, false) == expected);
     }
 }
 
@@ -101,16 +101,16 @@ static void repacked_weights_serve_any_operator() {
     CHECK(!use(false).empty() && use(true) == use(false));
 }
 
-static void precise_tokens_are_not_quantized() {
+static void f32_precision_does_not_quantize_activations() {
     Bench bench;
-    ggml_tensor * weights = bench.matrix(GGML_TYPE_Q4_K, 256, 40), * tokens = bench.matrix(GGML_TYPE_F32, 256, 3);
-    const Floats exact = bench.compute(ggml_mul_mat(bench.c, ggml_cast(bench.c, weights, GGML_TYPE_F32), tokens));
-    ggml_tensor * precise = ggml_mul_mat(bench.c, weights, tokens);
+    ggml_tensor * weights = bench.matrix(GGML_TYPE_Q4_K, 256, 40), * activations = bench.matrix(GGML_TYPE_F32, 256, 3);
+    const Floats exact = bench.compute(ggml_mul_mat(bench.c, ggml_cast(bench.c, weights, GGML_TYPE_F32), activations));
+    ggml_tensor * precise = ggml_mul_mat(bench.c, weights, activations);
     CHECK(ggml_prec_set_src(precise, GGML_PREC_F32, 1));
-    CHECK(bench.compute(precise) == exact && bench.compute(ggml_mul_mat(bench.c, weights, tokens)) != exact);
+    CHECK(bench.compute(precise) == exact && bench.compute(ggml_mul_mat(bench.c, weights, activations)) != exact);
 }
 
-static void the_hadamard_hint_gives_the_product() {
+static void the_hadamard_hint_matches_mul_mat() {
     Bench bench;
     for (int length : {2, 64, 128}) {
         Floats entries(length * length);
@@ -118,9 +118,9 @@ static void the_hadamard_hint_gives_the_product() {
             entries[at] = (__builtin_parity(at / length & at % length) ? -1 : 1) / std::sqrt(length);
         }
         ggml_tensor * matrix = bench.place(ggml_new_tensor_2d(bench.c, GGML_TYPE_F32, length, length), entries.data());
-        ggml_tensor * tokens = bench.matrix(GGML_TYPE_F32, length, 5), * hinted = ggml_mul_mat(bench.c, matrix, tokens);
+        ggml_tensor * activations = bench.matrix(GGML_TYPE_F32, length, 5), * hinted = ggml_mul_mat(bench.c, matrix, activations);
         ggml_mul_mat_set_hint(hinted, GGML_HINT_SRC0_IS_HADAMARD);
-        CHECK(near(bench.compute(hinted), bench.compute(ggml_mul_mat(bench.c, matrix, tokens)), 1e-6));
+        CHECK(near(bench.compute(hinted), bench.compute(ggml_mul_mat(bench.c, matrix, activations)), 1e-6));
     }
 }
 
@@ -155,8 +155,8 @@ int main(int argc, char ** argv) {
         {"fusing and repacking change no bit", fusing_and_repacking_change_no_bit},
         {"repacked weights are set and read in any pieces", repacked_weights_are_set_and_read_in_any_pieces},
         {"repacked weights serve any operator", repacked_weights_serve_any_operator},
-        {"precise tokens are not quantized", precise_tokens_are_not_quantized},
-        {"the hadamard hint gives the product", the_hadamard_hint_gives_the_product},
+        {"F32 precision does not quantize activations", f32_precision_does_not_quantize_activations},
+        {"the hadamard hint matches mul_mat", the_hadamard_hint_matches_mul_mat},
         {"an index out of range fails the graph alone", an_index_out_of_range_fails_the_graph_alone},
         {"the abort callback stops a graph", the_abort_callback_stops_a_graph},
         {"a custom operator gets each task once", a_custom_operator_gets_each_task_once},

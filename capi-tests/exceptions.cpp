@@ -56,12 +56,12 @@ static void decoding() {
         [](auto & params) { params.cb_eval = [](ggml_tensor *, bool ask, void *) { return ask || (trip(), true); }; },
     };
     for (const auto & set_callback : callbacks) {
-        const auto calm = start(plain_model(), set_callback);
+        const auto undisturbed = start(plain_model(), set_callback);
         const auto context = start(plain_model(), set_callback);
-        decode(calm, {{0, 0, 8}}), decode(context, {{0, 0, 8}});
+        decode(undisturbed, {{0, 0, 8}}), decode(context, {{0, 0, 8}});
         CHECK(when_armed([&] { return process(context, {{0, 8, 12}}) == -3; }));
         CHECK(last_position(context, 0) == 7);
-        CHECK(decode(context, {{0, 8, 12}}) == decode(calm, {{0, 8, 12}}));
+        CHECK(decode(context, {{0, 8, 12}}) == decode(undisturbed, {{0, 8, 12}}));
     }
 }
 
@@ -96,7 +96,7 @@ static void sampling() {
     CHECK(when_armed([&] { return !llama_set_sampler(context.get(), 0, chain.get()); }));
     CHECK(llama_sampler_sample(chain.get(), context.get(), -1) == expected);
 
-    // Once while the graph is built, and once while it is filled.
+    // Once while the graph is built, and once while its inputs are set.
     CHECK(llama_set_sampler(context.get(), 0, chain.get()));
     for (llama_pos at : {4, 5}) {
         CHECK(when_armed([&] { return process(context, {{0, at, at + 1}}) == -3; }));
@@ -194,7 +194,7 @@ static void panics() {
 }
 
 // Makes one call to one function of a device throw. Each object of a backend is, or starts with, a table of functions
-// whose arguments are integers and pointers, so one stand-in can pass on the call to any.
+// whose arguments are integers and pointers, so one wrapper can forward the call to any.
 namespace faults {
 
 using Function = void * (*)(void *, void *, void *, void *, void *, void *, void *, void *);

@@ -112,7 +112,7 @@ static std::string repeated(const std::string & part, size_t size) {
     return text;
 }
 
-// Has malloc give large blocks back at once, and takes the rest of its free memory, so that a cap binds.
+// Makes malloc unmap large blocks when freed, and uses up the rest of its free memory, so that a cap takes effect.
 class Ballast {
 public:
     Ballast() {
@@ -199,16 +199,16 @@ static void decoding_under_a_cap() {
     }, 4 * MIB);
 }
 
-// The batch's vectors are copied twice before any graph is built.
+// The batch's embeddings are copied twice before any graph is built.
 static void embeddings_under_a_cap() {
-    constexpr int N_ENTRIES = 4096, N_EMBD = 4096;
-    const Settings settings{{".embedding_length", N_EMBD}, {".block_count", 1}, {".attention.key_length", 32}, {".attention.value_length", 32}};
+    constexpr int N_TOKENS = 4096, LARGE_N_EMBD = 4096;
+    const Settings settings{{".embedding_length", LARGE_N_EMBD}, {".block_count", 1}, {".attention.key_length", 32}, {".attention.value_length", 32}};
     const llama_model_ptr model = load(Blueprint{"llama", settings}.write("long vectors"));
-    const auto context = start(model.get(), [](auto & params) { params.n_ctx = params.n_batch = N_ENTRIES, params.n_seq_max = 1; });
+    const auto context = start(model.get(), [](auto & params) { params.n_ctx = params.n_batch = N_TOKENS, params.n_seq_max = 1; });
     llama_set_abort_callback(context.get(), [](void *) { return true; }, nullptr);
-    Floats vectors(N_ENTRIES * N_EMBD);
+    Floats vectors(N_TOKENS * LARGE_N_EMBD);
     under_rising_caps([&] {
-        const int status = llama_decode(context.get(), {N_ENTRIES, nullptr, vectors.data(), nullptr, nullptr, nullptr, nullptr});
+        const int status = llama_decode(context.get(), {N_TOKENS, nullptr, vectors.data(), nullptr, nullptr, nullptr, nullptr});
         if (status != 2 && status != -2) abort();
         return status == 2;
     }, 24 * MIB);
@@ -216,7 +216,7 @@ static void embeddings_under_a_cap() {
 
 // What does not fit is the logits, which must be found out before the recurrent states are overwritten.
 static void recurrent_states_under_a_cap() {
-    const Settings settings{{".vocab_size", 30000}, {".block_count", 1}, {".ssm.conv_kernel", 4}, {".ssm.inner_size", 2 * WIDTH},
+    const Settings settings{{".vocab_size", 30000}, {".block_count", 1}, {".ssm.conv_kernel", 4}, {".ssm.inner_size", 2 * N_EMBD},
                             {".ssm.state_size", 8}, {".ssm.time_step_rank", 8}};
     const llama_model_ptr model = load(Blueprint{"mamba", settings, "scale$"}.write("wide mamba"));
     const auto context = start(model.get()), twin = start(model.get());

@@ -17,7 +17,7 @@ static bool refused(const std::string & bytes, const std::string & words) {
     return !load("bad.gguf") && logged(words);
 }
 
-static void files_that_are_no_model() {
+static void files_that_are_not_models() {
     const std::string whole = read_file(Blueprint().write("plain"));
     CHECK(!load("absent.gguf") && logged("absent.gguf: No such file"));
     CHECK(!load(".") && logged("not a regular file"));
@@ -26,7 +26,7 @@ static void files_that_are_no_model() {
     CHECK(refused(whole.substr(0, whole.size() - 40), "token_embd.weight"));
 }
 
-static void models_that_do_not_add_up() {
+static void inconsistent_models() {
     const auto refused = [](const std::string & words, const Blueprint & blueprint, std::function<void(Weights &)> spoil = {}) {
         Weights weights = Blueprint().weights();
         if (spoil) spoil(weights);
@@ -153,8 +153,8 @@ static void models_without_weights() {
 
 int main(int argc, char ** argv) {
     return run_tests({
-        {"files that are no model", files_that_are_no_model},
-        {"models that do not add up", models_that_do_not_add_up},
+        {"files that are not models", files_that_are_not_models},
+        {"inconsistent models", inconsistent_models},
         {"every way to load", every_way_to_load},
         {"a stream with no descriptor", a_stream_with_no_descriptor},
         {"split models", split_models},

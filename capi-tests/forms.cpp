@@ -1,4 +1,4 @@
-// The forms that real files have and the models of architectures.cpp lack, against llama.cpp.
+// The variants that real files have and the models of architectures.cpp lack, against llama.cpp.
 #include "support/architectures.h"
 
 #include "support/results.h"
@@ -9,8 +9,8 @@ const Recorded RECORDED = {
 
 using Names = std::vector<std::string>;
 
-// Says that the matrices, and perhaps the token table, have a Hadamard transform folded in.
-static Blueprint folded(const std::string & architecture, bool with_table, bool tied) {
+// Says that the matrices, and perhaps the token embedding, have a Hadamard transform folded in.
+static Blueprint folded(const std::string & architecture, bool with_token_embd, bool tied) {
     Blueprint blueprint = blueprints().at(architecture);
     const std::regex matrix("(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps|_shexp)?|^output).weight");
     if (tied) blueprint.without += "|^output.weight";
@@ -19,13 +19,13 @@ static Blueprint folded(const std::string & architecture, bool with_table, bool 
         if (std::regex_search(entry.first, matrix)) names.push_back(entry.first);
     }
     Random random("signs");
-    std::vector<int> signs(3 * WIDTH);
+    std::vector<int> signs(3 * N_EMBD);
     for (int & sign : signs) sign = random() < 0 ? -1 : 1;
     const Settings own{
         {"version", tied ? 2 : 1}, {"tied_output", tied}, {"block_size", 64}, {"axis", std::string("input-last-dimension")},
-        {"transform", std::string("normalized-sylvester-walsh-hadamard")}, {"sign_mode", std::string(with_table ? "explicit" : "identity")},
-        {"sign_widths", std::vector<int>{WIDTH, 2 * WIDTH}}, {"sign_values", signs}, {"gdn_v_grouped", true},
-        {"weight_names", names}, {"inverse_weight_names", Names(with_table, "token_embd.weight")},
+        {"transform", std::string("normalized-sylvester-walsh-hadamard")}, {"sign_mode", std::string(with_token_embd ? "explicit" : "identity")},
+        {"sign_widths", std::vector<int>{N_EMBD, 2 * N_EMBD}}, {"sign_values", signs}, {"gdn_v_grouped", true},
+        {"weight_names", names}, {"inverse_weight_names", Names(with_token_embd, "token_embd.weight")},
     };
     for (const auto & [key, setting] : own) blueprint.settings["prism.hadamard." + key] = setting;
     return blueprint;
@@ -43,11 +43,11 @@ static std::map<std::string, Blueprint> forms() {
 
     add("tied", {"llama", "qwen2", "qwen3", "qwen35", "gemma3", "gemma4", "phi3", "granitehybrid", "lfm2", "mamba2", "gpt2"}, without("^output.weight"));
     add("without biases", {"llama", "qwen2", "qwen3moe", "granite", "mistral3"}, without("bias$"));
-    add("with fused attention", {"llama", "qwen2", "qwen3", "qwen35", "gemma3", "glm4", "gpt-oss", "bert"}, [](auto & it) { it.edit = fuse_attention; });
+    add("with fused QKV", {"llama", "qwen2", "qwen3", "qwen35", "gemma3", "glm4", "gpt-oss", "bert"}, [](auto & it) { it.edit = fuse_attention; });
     add("with fused experts", {"qwen35moe", "qwen3next", "deepseek2"}, [](auto & it) { it.edit = fuse_experts; });
-    add("with factors", {"llama", "qwen3moe", "qwen35"}, [](auto & it) { it.without = "^$"; });
+    add("with scales", {"llama", "qwen3moe", "qwen35"}, [](auto & it) { it.without = "^$"; });
     add("with experts", {"llama", "mistral3"}, with({{".expert_count", 4}, {".expert_used_count", 2}}));
-    add("with the old key for scaling", {"llama"}, with({{".rope.scale_linear", 4.0}}));
+    add("with rope.scale_linear", {"llama"}, with({{".rope.scale_linear", 4.0}}));
     add("with YaRN", {"qwen3", "gpt-oss", "deepseek2", "deepseek32", "glm-dsa", "gemma3", "lfm3"}, with({
         {".rope.scaling.type", std::string("yarn")}, {".rope.scaling.factor", 4.0}, {original, 256}, {".rope.scaling.yarn_log_multiplier", 0.07},
     }));
@@ -55,15 +55,15 @@ static std::map<std::string, Blueprint> forms() {
         it.settings[original] = 128, it.settings[".rope.scaling.attn_factor"] = 1.2;
         it.added = {{"rope_factors_long.weight", {32}}, {"rope_factors_short.weight", {32}}};
     });
-    add("with Llama 3's factors", {"llama"}, [](Blueprint & it) { it.added = {{"rope_freqs.weight", {32}}}; });
-    add("in its first form", {"deepseek2"}, [](Blueprint & it) {
+    add("with Llama 3's RoPE factors", {"llama"}, [](Blueprint & it) { it.added = {{"rope_freqs.weight", {32}}}; });
+    add("without absorbed MLA", {"deepseek2"}, [](Blueprint & it) {
         for (const char * key : {".attention.key_length_mla", ".attention.value_length_mla"}) it.settings.erase(key);
         it.settings = it.settings + Settings{{".attention.head_count_kv", 2}, {".attention.key_length", 96}, {".attention.value_length", 64}};
     });
-    add("with whole queries", {"deepseek2"}, with({{".attention.q_lora_rank", 0}}));
-    add("with keys for values", {"gemma4"}, without("blk.1.attn_v"));
-    add("with shared caches", {"gemma4"}, with({{".attention.shared_kv_layers", 1}}));
-    add("with marks of precision", {"llama"}, with({
+    add("without q_lora_rank", {"deepseek2"}, with({{".attention.q_lora_rank", 0}}));
+    add("with K as V", {"gemma4"}, without("blk.1.attn_v"));
+    add("with shared KV layers", {"gemma4"}, with({{".attention.shared_kv_layers", 1}}));
+    add("with precision hints", {"llama"}, with({
         {"general.tensor_extra.name", Names{"blk.0.ffn_down.weight"}}, {"general.tensor_extra.prec_a4", std::vector<bool>{false}},
     }));
     return all;
@@ -85,7 +85,7 @@ static void quantized(const std::string & name) {
     CHECK(near(results(load(source).get(), blueprint), results(load(target).get(), blueprint), 0.08));
 }
 
-// With one part more or less, llama.cpp could not read a state. The last digits of each size stand for it.
+// llama.cpp could not read a saved state with a part more or less, so the sizes must match. They are compared mod 997.
 static void state_sizes(const std::string & name) {
     const auto model = load(blueprints().at(name).write(name));
     const auto context = start(model.get());
@@ -107,8 +107,8 @@ static void folded_files_are_saved_without_their_constants() {
 static void wrong_foldings_are_named() {
     const std::vector<std::tuple<std::string, Setting, std::string>> faults{
         {"version", 3, "version 3"}, {"block_size", 48, "block_size"}, {"block_size", 256, "whole blocks"}, {"tied_output", false, "tied_output"},
-        {"axis", std::string("rows"), "'rows'"}, {"sign_widths", std::vector<int>{WIDTH}, "sign_values"},
-        {"sign_widths", std::vector<int>{3 * WIDTH}, "no signs"}, {"weight_names", Names{"output_norm.weight"}, "output_norm"},
+        {"axis", std::string("rows"), "'rows'"}, {"sign_widths", std::vector<int>{N_EMBD}, "sign_values"},
+        {"sign_widths", std::vector<int>{3 * N_EMBD}, "no signs"}, {"weight_names", Names{"output_norm.weight"}, "output_norm"},
         {"weight_names", Names{"blk.7.ffn_up.weight"}, "blk.7"},
     };
     const Blueprint sound = folded_and_tied();

@@ -6,7 +6,7 @@
 
 using Nodes = std::vector<ggml_tensor>;
 
-// The nodes of one micro-batch, on a simulated GPU.
+// The nodes of one ubatch, on a simulated GPU.
 static Nodes nodes_of(const Blueprint & blueprint, const std::vector<Run> & runs, bool is_unified = true) {
     static int n_models = 0;
     const auto model = load_on({test_devices()[0]}, blueprint.write("model " + std::to_string(n_models++)));
@@ -43,7 +43,7 @@ static Blueprint blueprint(const std::string & name, const Settings & settings =
 const std::string NORMALIZED = " RESHAPE SUM_ROWS CLAMP DIV RESHAPE";
 
 static void dense_models() {
-    // With one KV head the keys already have the shape of the cache's rows.
+    // With one KV head the keys already have the shape of the KV cache's rows.
     for (const int n_head_kv : {1, 2}) {
         const Settings heads{{".attention.head_count_kv", n_head_kv}};
         expect_runs(blueprint("llama", heads), {"RMS_NORM MUL", "ROPE VIEW SET_ROWS", "MUL_MAT MUL_MAT GLU", "MUL_MAT ADD"});
@@ -80,7 +80,7 @@ static void recurrent_models() {
 static void attention_stays_on_a_device_without_row_lists() {
     const auto count_lists = [](bool is_unified) {
         int n_attention = 0, n_lists = 0;
-        // Neither the cells of a unified cache nor the streams 0 and 2 lie side by side.
+        // Neither the cells of a unified KV cache nor the KV-cache streams 0 and 2 are contiguous.
         for (const ggml_tensor & node : nodes_of(blueprint("llama"), {{0, 0, 4}, {2, 0, 4, 1}}, is_unified)) {
             if (node.op != GGML_OP_FLASH_ATTN_EXT) continue;
             n_attention++;

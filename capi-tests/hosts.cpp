@@ -75,7 +75,7 @@ static void on_a_small_stack() {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     CHECK(pthread_attr_setstacksize(&attributes, 128 << 10) == 0);
-    // The deepest model that is taken has the longest chain of nodes.
+    // The deepest model that loads has the longest chain of nodes.
     const auto work = [](void * worked) { return *static_cast<bool *>(worked) = works() && !use_everything(512).empty(), worked; };
     bool worked = false;
     pthread_t thread;

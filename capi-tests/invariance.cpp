@@ -1,9 +1,9 @@
-// In every architecture, a token's logits are the same bits whatever is computed beside it.
+// In every architecture, a token's logits are the same bits whatever else is in the batch.
 #include <set>
 
 #include "support/architectures.h"
 
-// Past the 256 columns that a graph starts with.
+// Past the first n_kv, which is padded to 256.
 constexpr int LENGTH = 270;
 
 static llama_context_ptr context_of(llama_model * model, bool unified, int n_threads) {
@@ -13,7 +13,7 @@ static llama_context_ptr context_of(llama_model * model, bool unified, int n_thr
     });
 }
 
-// Sequence 1 goes in pieces of the given lengths. With `crowded`, a few tokens of another lie before each.
+// Decodes sequence 1 in batches of the given lengths. With `crowded`, each starts with a few tokens of another.
 static Floats logits_of(const llama_context_ptr & context, const std::vector<int> & pieces, bool crowded) {
     const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context.get())));
     Floats logits;
@@ -29,7 +29,7 @@ static Floats logits_of(const llama_context_ptr & context, const std::vector<int
     return logits;
 }
 
-// Some seeded rates are positive, and over so many tokens a state would overflow.
+// Some seeded values of ssm_a are positive, and over so many tokens a recurrent state would overflow.
 static Blueprint decaying(Blueprint blueprint) {
     blueprint.edit = [earlier = blueprint.edit](Weights & weights) {
         if (earlier) earlier(weights);
@@ -54,7 +54,7 @@ static void same_bits(const std::string & name, const Blueprint & blueprint) {
     CHECK(name == "grok" ? near(interleaved, expected) : interleaved == expected);
 }
 
-// Windows are forgotten and their cells reused, and indexers pick among many keys, each at other times.
+// SWA cells are freed and reused, and indexers choose among many keys, at times that depend on n_ubatch.
 static void same_bits_past_the_window(const std::string & name, const Blueprint & blueprint) {
     const auto model = load(decaying(blueprint).write(name));
     const auto last_logits = [&](uint32_t n_ubatch, uint32_t n_sequences) {
@@ -85,7 +85,7 @@ static void same_mean(llama_model * model) {
         llama_batch_free(batch);
         CHECK(status == 0);
         Floats all;
-        for (llama_seq_id sequence : {0, 1, 2}) all = all + floats(llama_get_embeddings_seq(context.get(), sequence), WIDTH);
+        for (llama_seq_id sequence : {0, 1, 2}) all = all + floats(llama_get_embeddings_seq(context.get(), sequence), N_EMBD);
         return all;
     };
     const Floats expected = means(256);
@@ -93,14 +93,14 @@ static void same_mean(llama_model * model) {
 
     const auto unpooled = start(model, [](auto & params) { params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_NONE; });
     CHECK(process(unpooled, {{0, 0, 10}, {0, 10, 55, 1}}) == 0);
-    const Floats rows = floats(llama_get_embeddings(unpooled.get()), 55 * WIDTH);
-    Floats mean(WIDTH);
-    for (size_t at = 0; at < rows.size(); at++) mean[at % WIDTH] += rows[at] / 55;
-    CHECK(near(mean, floats(&expected[WIDTH], WIDTH), 1e-5));
+    const Floats rows = floats(llama_get_embeddings(unpooled.get()), 55 * N_EMBD);
+    Floats mean(N_EMBD);
+    for (size_t at = 0; at < rows.size(); at++) mean[at % N_EMBD] += rows[at] / 55;
+    CHECK(near(mean, floats(&expected[N_EMBD], N_EMBD), 1e-5));
 }
 
 int main(int argc, char ** argv) {
-    // Under valgrind all would take hours, so one stands for each of plain, windowed, sparse and hybrid memory.
+    // Under valgrind all would take hours, so one stands for each of full attention, SWA, an indexer and a hybrid.
     const std::set<std::string> few = {"llama", "gemma3", "deepseek32", "qwen35"};
     Tests tests;
     for (const auto & entry : blueprints()) {
@@ -113,7 +113,7 @@ int main(int argc, char ** argv) {
         tests.emplace_back("'" + entry.first + "' past its window", [entry] { same_bits_past_the_window(entry.first, entry.second); });
     }
     for (const std::string name : {"llama", "qwen35"}) {
-        tests.emplace_back("the mean of '" + name + "'", [name] { same_mean(load(blueprints().at(name).write(name)).get()); });
+        tests.emplace_back("mean pooling of '" + name + "'", [name] { same_mean(load(blueprints().at(name).write(name)).get()); });
     }
     return run_tests(tests, argc, argv);
 }

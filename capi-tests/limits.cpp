@@ -1,10 +1,10 @@
-// The limits of docs/limits.md: what is at one is taken, and what is past it is refused with the reason.
+// The limits of docs/limits.md: input at a limit is accepted, and input past it is refused with the reason.
 #include "support/runs.h"
 #include "support/vocabularies.h"
 
-static void holds(int limit, const std::string & words, const std::function<bool(int)> & is_taken) {
-    CHECK(is_taken(limit) && errors.empty());
-    CHECK(!is_taken(limit + 1) && logged(words));
+static void holds(int limit, const std::string & words, const std::function<bool(int)> & is_accepted) {
+    CHECK(is_accepted(limit) && errors.empty());
+    CHECK(!is_accepted(limit + 1) && logged(words));
 }
 
 static bool loads(const Settings & settings) {

@@ -15,7 +15,7 @@ struct Outage {
     }
 };
 
-static void results_that_were_on_their_way(llama_split_mode mode, size_t victim) {
+static void pending_results_fail(llama_split_mode mode, size_t victim) {
     const auto model = load_on(test_devices(), blueprints().at("llama").write("llama"), [&](auto & params) { params.split_mode = mode; });
     const auto embed = [](auto & params) { params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_NONE; };
     const auto context = start(model.get(), embed), finished = start(model.get());
@@ -36,8 +36,8 @@ static void results_that_were_on_their_way(llama_split_mode mode, size_t victim)
 int main(int argc, char ** argv) {
     unsetenv("TEST_DEVICES");
     return run_tests({
-        {"the first layers", [] { results_that_were_on_their_way(LLAMA_SPLIT_MODE_LAYER, 0); }},
-        {"the last layers", [] { results_that_were_on_their_way(LLAMA_SPLIT_MODE_LAYER, 1); }},
-        {"a slice", [] { results_that_were_on_their_way(LLAMA_SPLIT_MODE_TENSOR, 0); }},
+        {"the first layers", [] { pending_results_fail(LLAMA_SPLIT_MODE_LAYER, 0); }},
+        {"the last layers", [] { pending_results_fail(LLAMA_SPLIT_MODE_LAYER, 1); }},
+        {"a shard", [] { pending_results_fail(LLAMA_SPLIT_MODE_TENSOR, 0); }},
     }, argc, argv);
 }

@@ -1,4 +1,4 @@
-// Editing, saving and restoring what a context remembers.
+// Editing, saving and restoring a context's KV cache.
 #include "support/runs.h"
 
 const Recorded RECORDED = {
@@ -7,7 +7,7 @@ const Recorded RECORDED = {
 
 using Bytes = std::vector<uint8_t>;
 
-// Runs a test with each layout of the cache.
+// Runs a test with each layout of the KV cache.
 static void each_layout(llama_model * model, std::function<void(std::function<llama_context_ptr()>)> test) {
     for (int layout = 0; layout < 6; layout++) {
         test([&] {
@@ -46,7 +46,7 @@ static void copying_and_keeping() {
 
 static void shifting() {
     for (llama_model * model : {plain_model(), window_model()}) {
-        const std::string name = model == plain_model() ? "shifted" : "shifted under a window";
+        const std::string name = model == plain_model() ? "shifted" : "shifted with SWA";
         const auto after_shift = [](const llama_context_ptr & context) {
             decode(context, {{1, 0, 40}, {0, 0, 3}});
             CHECK(llama_memory_seq_rm(llama_get_memory(context.get()), 1, 4, 20));
@@ -59,7 +59,7 @@ static void shifting() {
     }
 }
 
-// In the first layer a key depends on its token and position alone, so a moved one must equal one that was put there.
+// In the first layer a key depends on its token and position alone, so a shifted key must equal one computed in place.
 static void dividing() {
     const auto model = load(Blueprint{"llama", {{".block_count", 1}}}.write("one-layer"));
     const auto divided = start(model.get()), direct = start(model.get());
@@ -79,7 +79,7 @@ static void restoring_a_sequence() {
         each_layout(model, [](auto make) {
             const auto context = make();
             for (llama_pos at = 0; at < 30; at += 10) decode(context, {{0, at, at + 10}, {1, at, at + 10, 1}});
-            // A shift that is still to be done must be part of the state.
+            // A pending K-shift must be part of the state.
             llama_memory_seq_add(llama_get_memory(context.get()), 1, -1, -1, 5);
             const Bytes on_host = saved(context, 1), on_device = saved(context, 1, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE);
             const Floats expected = decode(context, {{1, 35, 38}});
@@ -90,7 +90,7 @@ static void restoring_a_sequence() {
     }
 }
 
-static void a_partial_state_rolls_a_window_back() {
+static void a_partial_state_rolls_back_the_swa_cache() {
     const auto context = start(window_model(), [](auto & params) {
         params.n_ctx = 1024, params.n_seq_max = 1, params.n_ubatch = 32, params.swa_full = false;
     });
@@ -164,13 +164,13 @@ static void a_failed_shift_is_not_continued() {
 
 int main(int argc, char ** argv) {
     return run_tests({
-        {"shifting", shifting},
+        {"K-shift", shifting},
         {"copying and keeping", copying_and_keeping},
         {"dividing", dividing},
         {"restoring a sequence", restoring_a_sequence},
-        {"a partial state rolls a window back", a_partial_state_rolls_a_window_back},
+        {"a partial state rolls back the SWA cache", a_partial_state_rolls_back_the_swa_cache},
         {"state files", state_files},
         {"a damaged state changes nothing", a_damaged_state_changes_nothing},
-        {"a failed shift", a_failed_shift_is_not_continued},
+        {"a failed K-shift", a_failed_shift_is_not_continued},
     }, argc, argv);
 }

@@ -4,14 +4,14 @@
 #include "support/architectures.h"
 #include "support/devices.h"
 
-constexpr int N_EXPERTS = 16, N_USED = 4;
+constexpr int N_EXPERT = 16, N_EXPERT_USED = 4;
 // Three matrices of 128 by 128 floats.
-constexpr size_t EXPERT_BYTES = 3 * 4 * WIDTH * WIDTH;
+constexpr size_t EXPERT_BYTES = 3 * 4 * N_EMBD * N_EMBD;
 
 static std::string file(const std::string & name = "qwen3moe") {
     Blueprint blueprint = blueprints().at(name);
-    blueprint.settings[".expert_count"] = N_EXPERTS;
-    blueprint.settings[".expert_used_count"] = N_USED;
+    blueprint.settings[".expert_count"] = N_EXPERT;
+    blueprint.settings[".expert_used_count"] = N_EXPERT_USED;
     return blueprint.write(name);
 }
 
@@ -23,7 +23,7 @@ static llama_model_ptr offloaded(const std::string & name = "qwen3moe") {
 static llama_context_params cached(int n_slots, float share) {
     llama_context_params params = small_params();
     exact(params);
-    params.moe_cache_size = (n_slots + 1 + (share > 0 ? N_USED : 0)) * EXPERT_BYTES;
+    params.moe_cache_size = (n_slots + 1 + (share > 0 ? N_EXPERT_USED : 0)) * EXPERT_BYTES;
     params.moe_cache_cpu_share = share;
     return params;
 }
@@ -81,13 +81,13 @@ static void the_cpu_takes_its_share_once_the_cache_is_full() {
         steps(start(model, 12, share), 0, 40);
         const Counts counts(log);
         CHECK(log.numbers(R"( 3 layers, f32: +(\d+) slots)") == std::vector<double>{12});
-        CHECK(counts.hits + counts.misses == 40 * N_LAYERS * N_USED);
-        CHECK(std::abs(counts.on_cpu - share * (counts.misses - 12)) < N_LAYERS);
+        CHECK(counts.hits + counts.misses == 40 * N_LAYER * N_EXPERT_USED);
+        CHECK(std::abs(counts.on_cpu - share * (counts.misses - 12)) < N_LAYER);
         CHECK(std::abs(counts.mebibytes - (counts.misses - counts.on_cpu) * EXPERT_BYTES / 1048576) < 0.01);
     }
     const Log log;
-    steps(start(model, N_LAYERS * N_EXPERTS + 1, 1), 0, 40);
-    CHECK(Counts(log).on_cpu == 0 && Counts(log).misses <= N_LAYERS * N_EXPERTS);
+    steps(start(model, N_LAYER * N_EXPERT + 1, 1), 0, 40);
+    CHECK(Counts(log).on_cpu == 0 && Counts(log).misses <= N_LAYER * N_EXPERT);
 }
 
 static void a_measured_share_gives_the_same_logits() {
@@ -128,7 +128,7 @@ static void the_trace_has_the_experts_that_the_router_chose() {
     const auto watch = [](ggml_tensor * node, bool asks, void * chosen) {
         if (asks) return strncmp(node->name, "ffn_moe_topk-", 13) == 0 && !strchr(node->name, '(');
         Words ids(ggml_nelements(node));
-        for (int row = 0; row < node->ne[1]; row++) ggml_backend_tensor_get(node, &ids[row * N_USED], row * node->nb[1], 4 * N_USED);
+        for (int row = 0; row < node->ne[1]; row++) ggml_backend_tensor_get(node, &ids[row * N_EXPERT_USED], row * node->nb[1], 4 * N_EXPERT_USED);
         static_cast<std::vector<Words> *>(chosen)->push_back(ids);
         return true;
     };
@@ -142,18 +142,18 @@ static void the_trace_has_the_experts_that_the_router_chose() {
     context.reset();
 
     std::ifstream trace("trace", std::ios::binary);
-    const uint64_t all = N_LAYERS * N_EXPERTS * EXPERT_BYTES;
+    const uint64_t all = N_LAYER * N_EXPERT * EXPERT_BYTES;
     const size_t alignment = ggml_backend_buft_get_alignment(ggml_backend_dev_buffer_type(test_devices()[0]));
     CHECK(take<char>(trace, 4) == std::vector{'M', 'C', 'T', '1'});
-    CHECK(take<uint32_t>(trace, 9) == Words{N_LAYERS, N_USED, 1, 0, N_EXPERTS, N_LAYERS, 0, 1, 2});
+    CHECK(take<uint32_t>(trace, 9) == Words{N_LAYER, N_EXPERT_USED, 1, 0, N_EXPERT, N_LAYER, 0, 1, 2});
     const auto shares = take<double>(trace, 2);
     CHECK(shares[0] > 0 && shares[0] == shares[1]);
     CHECK(take<uint64_t>(trace, 3) == std::vector<uint64_t>{all, all, alignment});
     CHECK(take<uint32_t>(trace, 1)[0] == 3 && take<uint64_t>(trace, 3) == std::vector<uint64_t>(3, EXPERT_BYTES / 3));
     // The large batch makes no lookups.
-    CHECK(chosen.size() == 4 * N_LAYERS);
-    for (uint32_t at = 0; at < 3 * N_LAYERS; at++) {
-        CHECK(take<uint32_t>(trace, 3) == Words{at % N_LAYERS, N_USED, uint32_t(chosen[at].size())});
+    CHECK(chosen.size() == 4 * N_LAYER);
+    for (uint32_t at = 0; at < 3 * N_LAYER; at++) {
+        CHECK(take<uint32_t>(trace, 3) == Words{at % N_LAYER, N_EXPERT_USED, uint32_t(chosen[at].size())});
         CHECK(take<uint32_t>(trace, chosen[at].size()) == chosen[at]);
     }
     CHECK(trace.peek() == EOF);
@@ -175,8 +175,8 @@ static void what_cannot_work_is_refused_with_its_cause() {
     const auto model = offloaded();
     CHECK(refused(load_on({test_devices()[0]}, Blueprint().write("plain")).get(), cached(17, 0), "dense"));
     CHECK(refused(load(file()).get(), cached(17, 0), "needs a GPU"));
-    CHECK(refused(model.get(), cached(N_USED - 1, 0), "too small"));
-    steps(start(model, N_USED, 0), 0, 2);
+    CHECK(refused(model.get(), cached(N_EXPERT_USED - 1, 0), "too small"));
+    steps(start(model, N_EXPERT_USED, 0), 0, 2);
     for (float share : {-0.1f, 1.1f, NAN}) CHECK(refused(model.get(), cached(17, share), "from 0 to 1"));
     for (const auto & [name, cause] : {std::pair("GUANACO_MOE_CPU_SHARE", "'auto'"), {"LLAMA_MOE_CACHE_TRACE", "trace"}}) {
         setenv(name, "no/such/thing", true);

@@ -1,4 +1,5 @@
-// NaN in the memory reaches only the tokens that attend to it, and goes with the tokens that brought it.
+// NaN in the KV cache or a recurrent state reaches only the tokens that attend to it, and is gone once the tokens that
+// caused it are removed.
 #include "support/architectures.h"
 #include "support/runs.h"
 
@@ -35,20 +36,20 @@ static int poison(const llama_context_ptr & context, llama_seq_id sequence, bool
 static void forgotten(const std::string & name, llama_flash_attn_type flash) {
     const auto model = poisoned(name);
     const auto fresh = [&] { return start(model.get(), [&](auto & params) { params.flash_attn_type = flash, params.kv_unified = true; }); };
-    const auto calm = fresh(), context = fresh();
+    const auto clean = fresh(), context = fresh();
     const llama_memory_t memory = llama_get_memory(context.get());
-    // The poison's own logit is NaN where the output matrix is the token table.
+    // The poison's own logit is NaN where the output matrix is tied to the token embedding.
     const auto answer = [](const llama_context_ptr & context, llama_pos from) {
         Floats logits = decode(context, {{0, from, from + 4}});
         for (size_t at = POISON; at < logits.size(); at += N_VOCAB) logits[at] = 0;
         return logits;
     };
-    const Floats first = answer(calm, 0);
-    Bytes state(llama_state_get_size(calm.get()));
-    CHECK(llama_state_get_data(calm.get(), state.data(), state.size()) == state.size());
-    const Floats second = answer(calm, 4);
-    decode(calm, {{0, 8, 20}});
-    const Floats third = answer(calm, 20);
+    const Floats first = answer(clean, 0);
+    Bytes state(llama_state_get_size(clean.get()));
+    CHECK(llama_state_get_data(clean.get(), state.data(), state.size()) == state.size());
+    const Floats second = answer(clean, 4);
+    decode(clean, {{0, 8, 20}});
+    const Floats third = answer(clean, 20);
 
     CHECK(poison(context, 0) == 0 && std::isnan(decode(context, {{0, 40, 41}})[0]));
     llama_memory_clear(memory, true);

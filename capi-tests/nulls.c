@@ -1,4 +1,4 @@
-// From plain C: NULL objects and values out of range get an answer.
+// From plain C: NULL objects and values out of range give an error or a default, and no crash.
 #undef NDEBUG
 #include <assert.h>
 #include <llama.h>

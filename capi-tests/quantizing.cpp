@@ -27,7 +27,7 @@ static void layers_can_be_left_out() {
     static const int32_t layers[] = {1, -1};
     const Change prune = [](auto & params) { params.prune_layers = layers, params.keep_split = true; };
     CHECK(quantize(Blueprint().write("plain"), "pruned", prune) == 0);
-    CHECK(llama_model_n_layer(load("pruned-00001-of-00001.gguf").get()) == N_LAYERS - 1);
+    CHECK(llama_model_n_layer(load("pruned-00001-of-00001.gguf").get()) == N_LAYER - 1);
 }
 
 static void a_refusal_or_a_dry_run_writes_nothing() {

@@ -1,4 +1,4 @@
-// The memory of recurrent and hybrid models.
+// The recurrent state of recurrent and hybrid models.
 #include "support/architectures.h"
 #include "support/devices.h"
 
@@ -85,7 +85,7 @@ static void stale_states(llama_model * model) {
     CHECK(n_spoilt > 0 && near(decode(context, {{0, 10, 14}}), alone(model)));
 }
 
-// A draft of four tokens is checked, and the last three are taken back.
+// A draft of four tokens is verified, and the last three are rolled back.
 static void rollback(llama_model * model) {
     const auto context = start(model, [](auto & params) { params.n_rs_seq = 3; });
     const llama_memory_t memory = llama_get_memory(context.get());
@@ -97,7 +97,7 @@ static void rollback(llama_model * model) {
     for (llama_seq_id sequence : {1, 2}) CHECK(near(decode(context, {{sequence, 10, 14}}), alone(model)));
 }
 
-// Stops a graph at the so-manyth time that it is asked.
+// An abort callback that stops the graph after `left` calls.
 struct Countdown {
     int left = -1, n_asked = 0;
 
@@ -108,21 +108,21 @@ struct Countdown {
     }
 };
 
-// Each step is aborted after its first node, its last and some between, and then done beside a twin that never was.
+// Each step is aborted after its first node, its last and some between, then compared with a context that never was.
 static void aborts(llama_model * model, bool from_the_start) {
     Countdown countdown;
-    const auto calm = start(model, [](auto & params) { params.n_rs_seq = 2; });
+    const auto undisturbed = start(model, [](auto & params) { params.n_rs_seq = 2; });
     const auto context = start(model, [&](auto & params) {
         params.n_rs_seq = 2;
         if (from_the_start) params.abort_callback = Countdown::ask, params.abort_callback_data = &countdown;
     });
-    for (const auto * each : {&calm, &context}) decode(*each, {{0, 0, 10}, {1, 0, 7, 1}});
+    for (const auto * each : {&undisturbed, &context}) decode(*each, {{0, 0, 10}, {1, 0, 7, 1}});
     Countdown counter;
     llama_set_abort_callback(context.get(), Countdown::ask, &countdown);
     const std::vector<Run> steps[] = {{{0, 10, 11}}, {{1, 7, 16, 1}, {0, 11, 12}, {2, 0, 3, 2}}, {{2, 3, 6, 2}, {0, 12, 15}, {1, 16, 17, 1}}};
     for (const auto & runs : steps) {
         const auto counted = start(model, [](auto & params) { params.n_rs_seq = 2; });
-        for (llama_seq_id sequence : {0, 1, 2}) CHECK(restore(counted, save(calm, sequence), sequence));
+        for (llama_seq_id sequence : {0, 1, 2}) CHECK(restore(counted, save(undisturbed, sequence), sequence));
         llama_set_abort_callback(counted.get(), Countdown::ask, &(counter = {}));
         decode(counted, runs);
         for (int sixth = 0; sixth <= 6; sixth++) {
@@ -130,17 +130,17 @@ static void aborts(llama_model * model, bool from_the_start) {
             CHECK(process(context, runs) == 2);
             for (const Run & run : runs) CHECK(last_position(context, run.sequence) == run.from - 1);
         }
-        CHECK(decode(context, runs) == decode(calm, runs));
+        CHECK(decode(context, runs) == decode(undisturbed, runs));
     }
-    // Taking tokens back, copying and going on without the callback all find the state where it lies now.
+    // Rollback, copying and decoding without the callback all find the state in its current slot.
     llama_set_abort_callback(context.get(), nullptr, nullptr);
-    for (const auto * each : {&calm, &context}) {
+    for (const auto * each : {&undisturbed, &context}) {
         if (llama_n_rs_seq(each->get()) > 0) CHECK(llama_memory_seq_rm(llama_get_memory(each->get()), 0, 14, -1));
         CHECK(llama_memory_seq_rm(llama_get_memory(each->get()), 1, -1, -1));
         llama_memory_seq_cp(llama_get_memory(each->get()), 0, 1, -1, -1);
     }
-    const llama_pos next = last_position(calm, 0) + 1;
-    for (llama_seq_id sequence : {0, 1}) CHECK(decode(context, {{sequence, next, next + 2}}) == decode(calm, {{sequence, next, next + 2}}));
+    const llama_pos next = last_position(undisturbed, 0) + 1;
+    for (llama_seq_id sequence : {0, 1}) CHECK(decode(context, {{sequence, next, next + 2}}) == decode(undisturbed, {{sequence, next, next + 2}}));
 }
 
 // A graph fails near its end, on an index that is out of range, when the states have been overwritten.

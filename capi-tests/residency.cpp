@@ -10,7 +10,7 @@
 
 constexpr size_t MIB = 1 << 20;
 
-// Stands in for a system that promises memory and then refuses it.
+// Stands in for a system that reports free memory and then refuses it.
 static bool refuses_large_allocations = false;
 
 extern "C" void * mmap(void * address, size_t size, int protection, int flags, int descriptor, off_t offset) noexcept {

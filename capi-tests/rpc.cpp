@@ -80,7 +80,7 @@ static void two_servers_share_a_model_by_layers_or_by_tensors() {
     }
 }
 
-// The signal comes when the first layer's first nodes have been sent. The other server, which has the output, is well.
+// The signal comes when the first layer's first nodes have been sent. The other server, which has the output, stays up.
 static void a_lost_server_fails_the_decode(int signal, llama_split_mode mode, bool alone) {
     setenv("GUANACO_RPC_TIMEOUT", signal == SIGSTOP ? "2" : "300", true);
     const Server victim, other;
@@ -125,14 +125,14 @@ static void a_lost_server_fails_every_transfer() {
     Bytes whole, sequence;
     size_t n_tokens;
     llama_token token;
-    const Floats direction(WIDTH * N_LAYERS, 0.5f);
+    const Floats direction(N_EMBD * N_LAYER, 0.5f);
     const auto get = [](Remote & remote, llama_state_seq_flags flags) {
         Bytes state(llama_state_seq_get_size_ext(remote.context.get(), 0, flags));
         state.resize(llama_state_seq_get_data_ext(remote.context.get(), state.data(), state.size(), 0, flags));
         return state;
     };
     write_gguf("lora.gguf", metadata("llama", {{"general.type", std::string("adapter")}, {"adapter.type", std::string("lora")}}), {
-        {"blk.0.attn_output.weight.lora_a", seeded("a", {WIDTH, 2})}, {"blk.0.attn_output.weight.lora_b", seeded("b", {2, WIDTH})},
+        {"blk.0.attn_output.weight.lora_a", seeded("a", {N_EMBD, 2})}, {"blk.0.attn_output.weight.lora_b", seeded("b", {2, N_EMBD})},
     });
     const std::vector<std::pair<std::string, std::function<bool(Remote &)>>> calls{
         {"get", [&](Remote & it) {
@@ -150,7 +150,7 @@ static void a_lost_server_fails_every_transfer() {
         {"seq_cp", [&](Remote & it) { return llama_memory_seq_cp(llama_get_memory(it.context.get()), 0, 1, -1, -1), errors.empty(); }},
         {"model_save", [&](Remote & it) { return llama_model_save_to_file(it.model.get(), "saved"), errors.empty(); }},
         {"adapter", [&](Remote & it) { return llama_adapter_lora_init(it.model.get(), "lora.gguf") != nullptr; }},
-        {"control vector", [&](Remote & it) { return llama_set_adapter_cvec(it.context.get(), direction.data(), direction.size(), WIDTH, 1, 2) == 0; }},
+        {"control vector", [&](Remote & it) { return llama_set_adapter_cvec(it.context.get(), direction.data(), direction.size(), N_EMBD, 1, 2) == 0; }},
         {"context", [&](Remote & it) { return bool(llama_context_ptr(llama_init_from_model(it.model.get(), small_params()))); }},
     };
     for (const auto & [name, call] : calls) {
@@ -201,7 +201,7 @@ static void signals_and_reconnections_do_not_extend_the_timeout() {
     unsetenv("GUANACO_RPC_TIMEOUT");
     signal(SIGUSR1, [](int) {});
     std::atomic<bool> is_done{false};
-    std::thread pest([&, victim = pthread_self()] {
+    std::thread signaller([&, victim = pthread_self()] {
         while (!is_done) usleep(50000), pthread_kill(victim, SIGUSR1);
     });
     remote.server.send(SIGSTOP);
@@ -210,7 +210,7 @@ static void signals_and_reconnections_do_not_extend_the_timeout() {
     size_t free = 0, total = 0;
     for (int attempt = 0; attempt < 1000; attempt++) ggml_backend_dev_memory(remote.server.device, &free, &total);
     is_done = true;
-    pest.join();
+    signaller.join();
     CHECK(status == -3 && total == 0);
     kill(remote.server.process, SIGCONT);
     while (total == 0) usleep(10000), ggml_backend_dev_memory(remote.server.device, &free, &total);
@@ -221,17 +221,17 @@ static void signals_and_reconnections_do_not_extend_the_timeout() {
 static void a_forked_child_spares_its_parent() {
     Remote remote;
     const Floats expected = decode(remote.context, {{0, 8, 9}});
-    const std::function<bool()> deeds[] = {
+    const std::function<bool()> actions[] = {
         [&] { return process(remote.context, {{0, 8, 12, 1}}) == -3; },
         [&] { return !llama_state_save_file(remote.context.get(), "saved", nullptr, 0); },
         [&] { return llama_memory_clear(llama_get_memory(remote.context.get()), true), true; },
         [&] { return remote.context.reset(), remote.model.reset(), true; },
         [&] { return decode(start(load_on({remote.server.device}, remote.path).get()), {{0, 0, 9}}).back() == expected.back(); },
     };
-    for (const auto & deed : deeds) {
+    for (const auto & action : actions) {
         CHECK(llama_memory_seq_rm(llama_get_memory(remote.context.get()), 0, 8, -1));
         const pid_t child = fork();
-        if (child == 0) exit(!deed());
+        if (child == 0) exit(!action());
         int status = 0;
         CHECK(waitpid(child, &status, 0) == child && status == 0);
         CHECK(decode(remote.context, {{0, 8, 9}}) == expected);
@@ -245,12 +245,12 @@ int main(int argc, char ** argv) {
         {"two", two_servers_share_a_model_by_layers_or_by_tensors},
         {"killed alone", [] { a_lost_server_fails_the_decode(SIGKILL, LLAMA_SPLIT_MODE_LAYER, true); }},
         {"killed first", [] { a_lost_server_fails_the_decode(SIGKILL, LLAMA_SPLIT_MODE_LAYER, false); }},
-        {"killed slice", [] { a_lost_server_fails_the_decode(SIGKILL, LLAMA_SPLIT_MODE_TENSOR, false); }},
+        {"killed shard", [] { a_lost_server_fails_the_decode(SIGKILL, LLAMA_SPLIT_MODE_TENSOR, false); }},
         {"killed before a transfer", a_lost_server_fails_every_transfer},
         {"killed while loading", a_lost_server_fails_the_load},
         {"killed before the logits", [] { lost_results_fail_the_decode(false, LLAMA_POOLING_TYPE_NONE); }},
         {"killed before the embeddings", [] { lost_results_fail_the_decode(true, LLAMA_POOLING_TYPE_NONE); }},
-        {"killed before the mean", [] { lost_results_fail_the_decode(true, LLAMA_POOLING_TYPE_MEAN); }},
+        {"killed before mean pooling", [] { lost_results_fail_the_decode(true, LLAMA_POOLING_TYPE_MEAN); }},
         {"forked", a_forked_child_spares_its_parent},
         {"stalled", [] { a_lost_server_fails_the_decode(SIGSTOP, LLAMA_SPLIT_MODE_LAYER, false); }},
         {"stalled under signals", signals_and_reconnections_do_not_extend_the_timeout},

@@ -1,4 +1,4 @@
-// Chains, custom samplers, and samplers inside the graph.
+// Chains, custom samplers, and backend samplers, which run inside the graph.
 #include "support/runs.h"
 
 static llama_sampler_ptr chain(std::initializer_list<llama_sampler *> members) {
@@ -13,7 +13,7 @@ static std::vector<llama_token> draw(const llama_sampler_ptr & sampler, const ll
     return tokens;
 }
 
-// A context that has read one token, with a sampler in its graph if one is given.
+// A context that has decoded one token, with a backend sampler if one is given.
 static llama_context_ptr prompted(llama_sampler * attached = nullptr) {
     llama_context_ptr context = start(plain_model());
     CHECK(!attached || llama_set_sampler(context.get(), 0, attached));

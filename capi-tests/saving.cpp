@@ -39,7 +39,7 @@ static const std::string & state() {
     return bytes;
 }
 
-// Permissions do not bind root.
+// Permissions do not apply to root.
 static void as_ordinary_user(const std::function<void()> & test) {
     state();
     char folder[] = "/tmp/saving-XXXXXX";

@@ -1,4 +1,4 @@
-// Random series of calls on one context, held against a simple model of its memory: a list of tokens for each sequence.
+// Random series of calls on one context, checked against a simple model of its KV cache: the tokens of each sequence.
 //
 // Whatever has been done to a sequence, its next logits must be those of a new context that is given the list.
 #include <optional>
@@ -26,7 +26,7 @@ using Sequences = std::array<Sequence, N_SEQUENCES>;
 struct Subject {
     llama_model * model;
     bool unified;
-    // With one layer, a key depends on its token and position alone. So its past may be cut and moved.
+    // With one layer, a key depends on its token and position alone. So tokens may be removed and K-shifted.
     bool editable;
 };
 
@@ -130,11 +130,11 @@ private:
         Sequence & sequence = sequences[id];
         const size_t kept = below(sequence.tokens.size() + 1);
         if (!llama_memory_seq_rm(memory, id, sequence.first + kept, -1)) {
-            // A recurrent state cannot go back.
+            // A recurrent state cannot be rolled back.
             return CHECK(kept > 0 && (llama_model_is_recurrent(subject.model) || llama_model_is_hybrid(subject.model)));
         }
         sequence.tokens.resize(kept);
-        // A saved state has only the last window. A caller who goes back beyond that has to start again.
+        // A saved state has only the last SWA window. A caller who rolls back beyond that has to start again.
         const llama_pos window = llama_model_n_swa(subject.model), oldest = llama_memory_seq_pos_min(memory, id);
         if (window > 0 && (oldest < 0 || oldest > std::max(0, sequence.end() - window))) {
             CHECK(llama_memory_seq_rm(memory, id, -1, -1));
@@ -241,7 +241,7 @@ static void walk(const std::string & name, const Blueprint & blueprint, bool edi
 
 int main(int argc, char ** argv) {
     Tests tests{{"edited", [] { walk("one-layer", {"llama", {{".block_count", 1}}}, true); }}};
-    // Attention, with a window, a recurrent state, and both.
+    // Full attention, SWA, a recurrent state, and a hybrid.
     for (const std::string name : {"llama", "gemma3", "mamba", "lfm2"}) tests.emplace_back(name, [=] { walk(name, blueprints().at(name), false); });
     return run_tests(tests, argc, argv);
 }

@@ -4,7 +4,7 @@
 
 static const float UNEVEN[16] = {1, 3};
 
-// Enough heads and hidden units for both devices to have some.
+// n_head and n_ff are large enough for both devices to get a shard.
 static std::string wide(const std::string & name, ggml_type type = GGML_TYPE_F32) {
     Blueprint blueprint = blueprints().at(name);
     blueprint.settings = blueprint.settings + Settings{{".attention.head_count", 8}, {".attention.head_count_kv", 4},
@@ -35,7 +35,7 @@ static void layers_are_divided_in_proportion() {
 }
 
 // The simulated devices compute as late as they may, so inputs that are overwritten too soon would show.
-static void micro_batches_overlap_in_a_pipeline() {
+static void ubatches_overlap_in_a_pipeline() {
     for (const std::string name : {"llama", "gemma3", "mamba2", "qwen3moe"}) {
         const auto run = [](const llama_model_ptr & model) {
             const auto context = start(model.get(), [](auto & params) { exact(params), params.n_ubatch = 8; });
@@ -75,7 +75,7 @@ static void overrides_move_tensors_between_devices_and_to_the_host() {
     CHECK(log.size(devices[1], "model buffer") == 1.5);
 }
 
-static void slices_need_no_gathering_and_half_the_memory() {
+static void shards_need_no_gathering_and_half_the_memory() {
     for (const std::string name : {"llama", "qwen3", "phi3", "gemma3", "qwen3moe", "gpt-oss"}) {
         const std::string path = wide(name);
         const Log whole;
@@ -90,13 +90,13 @@ static void slices_need_no_gathering_and_half_the_memory() {
     }
 }
 
-static void slices_may_be_uneven_and_quantized_and_their_state_moves() {
+static void shards_may_be_uneven_and_quantized_and_their_state_moves() {
     const std::string path = wide("llama", GGML_TYPE_Q8_0);
-    const auto whole = load(path), sliced = load_on(test_devices(), path, [](auto & params) {
+    const auto whole = load(path), sharded = load_on(test_devices(), path, [](auto & params) {
         by_tensors(params), params.tensor_split = UNEVEN;
     });
     const auto quantized = [](auto & params) { params.type_k = params.type_v = GGML_TYPE_Q8_0; };
-    CHECK(near(converse(start(whole.get(), quantized)), converse(start(sliced.get(), quantized)), 0.05));
+    CHECK(near(converse(start(whole.get(), quantized)), converse(start(sharded.get(), quantized)), 0.05));
 
     const auto run = [](const llama_context_ptr & from, const llama_context_ptr & to) {
         converse(from);
@@ -110,8 +110,8 @@ static void slices_may_be_uneven_and_quantized_and_their_state_moves() {
         return decode(to, {{2, 24, 27}});
     };
     const Floats expected = run(start(whole.get()), start(whole.get()));
-    CHECK(near(expected, run(start(whole.get()), start(sliced.get())), 0.05));
-    CHECK(near(expected, run(start(sliced.get()), start(whole.get())), 0.05));
+    CHECK(near(expected, run(start(whole.get()), start(sharded.get())), 0.05));
+    CHECK(near(expected, run(start(sharded.get()), start(whole.get())), 0.05));
 }
 
 static void every_decoder_can_be_split_by_tensors() {
@@ -135,7 +135,7 @@ static void every_decoder_can_be_split_by_tensors() {
 }
 
 // This is what llama-fit-params relies on.
-static void a_model_without_weights_foretells_its_memory() {
+static void no_alloc_predicts_the_buffer_sizes() {
     const std::string path = blueprints().at("qwen3moe").write("qwen3moe");
     for (const bool has_cache : {false, true}) {
         const auto sizes = [&](bool no_alloc) {
@@ -160,11 +160,11 @@ static void a_model_without_weights_foretells_its_memory() {
 int main(int argc, char ** argv) {
     return run_tests({
         {"layers", layers_are_divided_in_proportion},
-        {"pipeline", micro_batches_overlap_in_a_pipeline},
+        {"pipeline", ubatches_overlap_in_a_pipeline},
         {"overrides", overrides_move_tensors_between_devices_and_to_the_host},
-        {"slices", slices_need_no_gathering_and_half_the_memory},
-        {"uneven", slices_may_be_uneven_and_quantized_and_their_state_moves},
+        {"shards", shards_need_no_gathering_and_half_the_memory},
+        {"uneven", shards_may_be_uneven_and_quantized_and_their_state_moves},
         {"decoders", every_decoder_can_be_split_by_tensors},
-        {"memory", a_model_without_weights_foretells_its_memory},
+        {"memory", no_alloc_predicts_the_buffer_sizes},
     }, argc, argv);
 }

@@ -1,4 +1,4 @@
-// The conventions by which text and tokens cross the boundary.
+// Buffer sizes and errors of the functions that tokenize, detokenize and apply chat templates.
 #include <climits>
 
 #include "support/models.h"
@@ -33,7 +33,7 @@ static void a_short_buffer_gives_the_size() {
     CHECK(llama_detokenize(vocab(), tokens.data(), 3, text, 7, false, true) == 7 && text == std::string("<s> a a"));
 }
 
-static void mistakes_get_an_answer() {
+static void bad_arguments_return_errors() {
     const llama_token beyond = 6;
     char text[8];
     CHECK(llama_tokenize(vocab(), "a", -1, nullptr, 0, false, false) == INT_MIN && logged("out of range"));
@@ -58,7 +58,7 @@ static void a_prompt_is_cut_to_its_buffer() {
 int main(int argc, char ** argv) {
     return run_tests({
         {"a short buffer gives the size", a_short_buffer_gives_the_size},
-        {"mistakes get an answer", mistakes_get_an_answer},
+        {"bad arguments return errors", bad_arguments_return_errors},
         {"a prompt is cut to its buffer", a_prompt_is_cut_to_its_buffer},
     }, argc, argv);
 }

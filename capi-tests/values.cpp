@@ -1,4 +1,4 @@
-// Logits and embeddings of the forms that real files have, against llama.cpp's.
+// Logits and embeddings of the variants that real files have, against llama.cpp's.
 #include "support/runs.h"
 
 const Recorded RECORDED = {
@@ -13,11 +13,11 @@ static std::pair<std::string, std::function<void()>> decoder(std::string name, B
 
 static void fused_projections() {
     Weights weights = Blueprint().weights();
-    for (int layer = 0; layer < N_LAYERS; layer++) {
+    for (int layer = 0; layer < N_LAYER; layer++) {
         const std::string prefix = "blk." + std::to_string(layer) + ".attn_";
         Floats rows;
         for (const char * part : {"q", "k", "v"}) rows = rows + weights.extract(prefix + part + ".weight").mapped().values;
-        weights[prefix + "qkv.weight"] = {{WIDTH, 2 * WIDTH, 1, 1}, rows};
+        weights[prefix + "qkv.weight"] = {{N_EMBD, 2 * N_EMBD, 1, 1}, rows};
     }
     write_gguf("fused.gguf", Blueprint().header(), weights);
     CHECK(near(converse(start(load("fused.gguf").get())), converse(start(plain_model()))));
@@ -41,19 +41,19 @@ static void pooling() {
         });
         CHECK(process(context, {{2, 0, 9}, {0, 0, 14, 1}, {1, 0, 9, 2}}) == 0);
         Floats all;
-        const size_t width = type == LLAMA_POOLING_TYPE_RANK ? 1 : WIDTH;
+        const size_t width = type == LLAMA_POOLING_TYPE_RANK ? 1 : N_EMBD;
         for (llama_seq_id sequence : {0, 1, 2}) all = all + floats(llama_get_embeddings_seq(context.get(), sequence), width);
         expect_recorded(RECORDED, "pooling " + std::to_string(type), all);
     }
 }
 
-static void mean_across_micro_batches() {
+static void mean_pooling_across_ubatches() {
     const auto mean = [](uint32_t n_ubatch) {
         const auto context = start(plain_model(), [&](auto & params) {
             params.embeddings = true, params.pooling_type = LLAMA_POOLING_TYPE_MEAN, params.n_ubatch = n_ubatch;
         });
         CHECK(process(context, {{0, 0, 5}, {1, 0, 30, 1}}) == 0);
-        return floats(llama_get_embeddings_seq(context.get(), 1), WIDTH);
+        return floats(llama_get_embeddings_seq(context.get(), 1), N_EMBD);
     };
     CHECK(near(mean(64), mean(8)));
 }
@@ -99,6 +99,6 @@ int main(int argc, char ** argv) {
         {"pooling", pooling},
         {"encoder and decoder", encoder_and_decoder},
         {"rank without a classifier", rank_without_a_classifier},
-        {"mean across micro-batches", mean_across_micro_batches},
+        {"mean pooling across ubatches", mean_pooling_across_ubatches},
     }, argc, argv);
 }

@@ -35,7 +35,7 @@ static bool attempt(const Bytes & input) {
         if (tokens.empty()) break;
         const llama_token token = tokens[choice * tokens.size() / 256];
         llama_sampler_accept(sampler.get(), token);
-        // What was allowed is accepted. The text that sets a trigger off was not yet held to the grammar.
+        // What was allowed is accepted. The text that fires a trigger was not yet constrained by the grammar.
         CHECK(errors.empty() || !trigger.empty());
         if (llama_vocab_is_eog(vocab(), token)) break;
     }

@@ -1,7 +1,7 @@
 // A model's header, through loading and making a context to the first batches.
 //
 // If the header lists tensors, it is loaded as a file. If not, the weights take whatever shapes the metadata implies,
-// as in a file whose author took care that everything adds up.
+// as in a file whose tensors all agree with its metadata.
 #include "../capi-tests/support/architectures.h"
 #include "support/headers.h"
 

@@ -1,4 +1,4 @@
-// What a client sends after its greeting. The server is a thread of this process, on the loopback interface.
+// What a client sends after HELLO. The server is a thread of this process, on the loopback interface.
 #include <arpa/inet.h>
 #include <ggml-rpc.h>
 
@@ -10,7 +10,7 @@
 #include "support/requests.h"
 
 // The line that the server logs last about a client.
-static std::promise<std::string> farewell;
+static std::promise<std::string> last_log_line;
 
 static int connect_to(const sockaddr_in & address) {
     const int connection = socket(AF_INET, SOCK_STREAM, 0);
@@ -29,7 +29,7 @@ static const sockaddr_in & server() {
         socklen_t size = sizeof address;
         CHECK(bind(holder, (sockaddr *) &address, size) == 0 && getsockname(holder, (sockaddr *) &address, &size) == 0);
         ggml_log_set([](ggml_log_level, const char * text, void *) {
-            if (strstr(text, "closed the connection of") || strstr(text, "has left")) std::exchange(farewell, {}).set_value(text);
+            if (strstr(text, "closed the connection of") || strstr(text, "has left")) std::exchange(last_log_line, {}).set_value(text);
         }, nullptr);
         std::thread([endpoint = "127.0.0.1:" + std::to_string(ntohs(address.sin_port))] {
             ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
@@ -42,7 +42,7 @@ static const sockaddr_in & server() {
 }
 
 // A client may take the machine's memory. Here it asks for little, or for more than there is.
-static void moderate(Request & request) {
+static void limit_allocation(Request & request) {
     if (request.command != ALLOCATE || request.body.size() != 12) return;
     const auto size = unpack<uint64_t>(request.body, 4);
     if (size < 1ull << 50) request.body.replace(4, 8, pack(size % (1 << 20)));
@@ -50,13 +50,13 @@ static void moderate(Request & request) {
 
 static bool attempt(const Bytes & input) {
     Conversation conversation(input);
-    for (Request & request : conversation.requests) moderate(request);
+    for (Request & request : conversation.requests) limit_allocation(request);
     // An unknown command has the server hang up first, so that no port is left waiting.
     const bool is_cut = !conversation.rest.empty();
     if (!is_cut) conversation.requests.push_back({255, ""});
     const Bytes sent = Request{HELLO, Bytes(24, 0)}.bytes() + conversation.bytes();
 
-    std::future<std::string> last_line = farewell.get_future();
+    std::future<std::string> last_line = last_log_line.get_future();
     int connection;
     for (int tries = 0; (connection = connect_to(server())) < 0; usleep(10000)) CHECK(++tries < 1000);
     send(connection, sent.data(), sent.size(), MSG_NOSIGNAL);
@@ -102,12 +102,12 @@ static Bytes computation(ggml_tensor * result) {
 }
 
 static Bytes transfers() {
-    const Description a = describe(any({8, 4})), b = describe(any({8, 4})), product = describe(OP(mul_mat, any({8, 4}), any({8, 4})));
+    const Description a = describe(any({8, 4})), b = describe(any({8, 4})), mul_mat_result = describe(OP(mul_mat, any({8, 4}), any({8, 4})));
     Conversation conversation;
     conversation.requests = {
         {COUNT_DEVICES, ""}, {GET_MEMORY, pack(0)}, {GET_ALIGNMENT, pack(0)}, {GET_MAX_SIZE, pack(0)},
         {ALLOCATE, pack(0, ggml_used_mem(c))}, {GET_BASE, pack(FIRST_BUFFER)}, {INIT_TENSOR, pack(a)},
-        {GET_ALLOC_SIZE, pack(0, product, a, b) + Bytes((GGML_MAX_SRC - 2) * sizeof(Description), 0)},
+        {GET_ALLOC_SIZE, pack(0, mul_mat_result, a, b) + Bytes((GGML_MAX_SRC - 2) * sizeof(Description), 0)},
         {FILL, pack(a, 4ull, 8ull, '\1')}, {SET, pack(a, true, 4ull) + "data"}, {SET_FROM_CACHE, pack(a, 0ull, 1ull)},
         {SET_ROWS, pack(a, 4ull, 4ull, 2ull, 32ull) + "two rows"}, {GET_ROWS, pack(a, 4ull, 4ull, 2ull, 32ull)},
         {COPY_TENSOR, pack(a, b)}, {GET, pack(b, 0ull, 128ull)},

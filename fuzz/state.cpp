@@ -1,4 +1,4 @@
-// A saved state. The first byte chooses the kind of memory, and the second what the rest is restored as.
+// A saved state. The first byte chooses the model and its KV-cache layout, and the second what the rest is restored as.
 #include "../capi-tests/support/architectures.h"
 #include "support/target.h"
 
@@ -35,7 +35,7 @@ struct Subject {
     Bytes at_first;
 };
 
-// Narrow models, so that a state is mostly structure and not keys and values.
+// A small n_embd, so that a state is mostly structure and not keys and values.
 static const std::vector<Subject> & subjects() {
     static const std::vector<Subject> all = [] {
         std::vector<Subject> all;
@@ -66,7 +66,7 @@ static bool attempt(const Bytes & input) {
     const auto & [context, at_first] = subjects()[uint8_t(input[0]) % subjects().size()];
     const bool restored = restore(context, Form(uint8_t(input[1]) % N_FORMS), input.substr(2));
     if (restored) {
-        // Whatever was let in can be used, edited, saved and restored.
+        // Whatever was accepted can be used, edited, saved and restored.
         const llama_memory_t memory = llama_get_memory(context.get());
         llama_token token = 1;
         llama_decode(context.get(), llama_batch_get_one(&token, 1));

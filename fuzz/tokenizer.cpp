@@ -40,7 +40,7 @@ static std::vector<Bytes> seeds() {
                             "tekken-num3 nemotron-3.5-embed gpt-4o tiny_aya youtu flint deepseek-llm deepseek-coder deepseek-v3");
     for (std::string pre; pres >> pre;) files.push_back(vocabulary("gpt2", pre));
 
-    // A character map: the size of its trie, a trie that takes "a" to the first replacement, and that replacement.
+    // A precompiled charsmap: the size of its trie, a trie that takes "a" to the first replacement, and that replacement.
     std::vector<uint32_t> map(1 + 256 + 1);
     map[0] = 1024, map[1 + 'a'] = 'a' | 1 << 8 | 1 << 10, map[1 + ('a' ^ 1)] = 1u << 31, map.back() = 'b';
     files.push_back(vocabulary("t5"));

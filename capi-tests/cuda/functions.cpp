@@ -6,7 +6,7 @@
 #include <ggml-cpu.h>
 #include <ggml-cuda.h>
 
-// A back end, with two tensors on its card.
+// A backend, with two tensors on its card.
 struct Card {
     ggml_backend_ptr backend;
     ggml_context_ptr context{ggml_init({1 << 20, nullptr, true})};
@@ -29,7 +29,7 @@ struct Card {
     }
 };
 
-static void figures() {
+static void device_properties() {
     CHECK(ggml_backend_cuda_get_device_count() == 2 && ggml_backend_cuda_reg() == ggml_backend_reg_by_name(GGML_CUDA_NAME));
     char name[32];
     ggml_backend_cuda_get_device_description(1, name, sizeof name);
@@ -106,7 +106,7 @@ int main(int argc, char ** argv) {
     if (getenv("ONLY_COUNT")) return printf("%d devices", ggml_backend_cuda_get_device_count()) < 0;
     setenv("GGML_CUDA_P2P", "1", true);
     return run_tests({
-        {"figures", figures},
+        {"device properties", device_properties},
         {"a replay is one launch", a_replay_is_one_launch},
         {"peer copy", peer_copy},
         {"allreduce", allreduce},

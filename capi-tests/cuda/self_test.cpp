@@ -5,12 +5,12 @@
 
 #include <filesystem>
 
-// Two operands of the tensor cores' instruction change places.
+// Two operands of the tensor cores' instruction are swapped.
 const std::string WRONG_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_MATRIX_UNIT' MOCK_CUDA_OLD='(right).x, (right).y' MOCK_CUDA_NEW='(right).y, (right).x'";
 const std::string WRONG_ROPE = "MOCK_CUDA_FAULTY='y * sine' MOCK_CUDA_OLD='- y * sine' MOCK_CUDA_NEW='+ y * sine'";
 const std::string FATAL_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_MATRIX_UNIT'";
 
-// Whether a device multiplies a prompt by an F16 identity matrix correctly.
+// Whether a device multiplies a batch of activations by an F16 identity matrix correctly.
 static bool multiplies_correctly(ggml_backend_dev_t device) {
     const int n = 64;
     const ggml_backend_ptr backend(ggml_backend_dev_init(device, nullptr));

@@ -49,18 +49,18 @@ static Job tokenizing(const std::string & family, const std::string & unit) {
     return [=](int size) {
         std::string text;
         while (int(text.size()) < size) text += unit;
-        return [text, words = vocab(family)] { CHECK(llama_tokenize(words, text.data(), text.size(), nullptr, 0, true, true) < -1); };
+        return [text, vocab_ptr = vocab(family)] { CHECK(llama_tokenize(vocab_ptr, text.data(), text.size(), nullptr, 0, true, true) < -1); };
     };
 }
 
 // Reads a grammar, and takes one token after another from those that it allows.
-static void follow(const llama_vocab * words, const std::string & grammar, const std::string & text) {
-    const llama_sampler_ptr sampler(llama_sampler_init_grammar(words, grammar.c_str(), "root"));
+static void follow(const llama_vocab * vocab_ptr, const std::string & grammar, const std::string & text) {
+    const llama_sampler_ptr sampler(llama_sampler_init_grammar(vocab_ptr, grammar.c_str(), "root"));
     CHECK(sampler);
-    const llama_token first_byte = llama_vocab_n_tokens(words) - 256;
+    const llama_token first_byte = llama_vocab_n_tokens(vocab_ptr) - 256;
     for (const char byte : text) {
         std::vector<llama_token_data> candidates;
-        for (llama_token token = 0; token < llama_vocab_n_tokens(words); token++) candidates.push_back({token, 0, 0});
+        for (llama_token token = 0; token < llama_vocab_n_tokens(vocab_ptr); token++) candidates.push_back({token, 0, 0});
         llama_token_data_array array{candidates.data(), candidates.size(), -1, false};
         llama_sampler_apply(sampler.get(), &array);
         CHECK(candidates[first_byte + byte].logit == 0);
@@ -72,23 +72,23 @@ static std::function<void()> many_rules(int size) {
     std::string grammar = "root ::= (r0", rules;
     for (int rule = 1; rule < size; rule++) grammar += " | r" + std::to_string(rule);
     for (int rule = 0; rule < size; rule++) rules += "r" + std::to_string(rule) + " ::= \"key" + std::to_string(rule) + ":\" [0-9]+ \",\"\n";
-    return [words = vocab("llama"), grammar = grammar + ")*\n" + rules] { follow(words, grammar, "key12:345,key7:1,key99:0,"); };
+    return [vocab_ptr = vocab("llama"), grammar = grammar + ")*\n" + rules] { follow(vocab_ptr, grammar, "key12:345,key7:1,key99:0,"); };
 }
 
 static std::function<void()> deep_grammar(int size) {
     const std::string grammar = "root ::= " + std::string(size, '(') + "\"a\"" + std::string(size, ')');
-    return [words = vocab("llama"), grammar] { follow(words, grammar, "a"); };
+    return [vocab_ptr = vocab("llama"), grammar] { follow(vocab_ptr, grammar, "a"); };
 }
 
 static std::function<void()> deep_text(int size) {
-    return [words = vocab("llama"), size] { follow(words, "root ::= \"[\" root? \"]\"", std::string(size, '[') + std::string(size, ']')); };
+    return [vocab_ptr = vocab("llama"), size] { follow(vocab_ptr, "root ::= \"[\" root? \"]\"", std::string(size, '[') + std::string(size, ']')); };
 }
 
-// A lazy grammar that is never woken.
+// A lazy grammar that is never triggered.
 static std::function<void()> before_a_trigger(int size) {
-    return [words = vocab("llama"), size] {
+    return [vocab_ptr = vocab("llama"), size] {
         const char * pattern = "(<tool_call>|<function=)";
-        const llama_sampler_ptr sampler(llama_sampler_init_grammar_lazy_patterns(words, "root ::= .*", "root", &pattern, 1, nullptr, 0));
+        const llama_sampler_ptr sampler(llama_sampler_init_grammar_lazy_patterns(vocab_ptr, "root ::= .*", "root", &pattern, 1, nullptr, 0));
         for (int count = 0; count < size; count++) llama_sampler_accept(sampler.get(), 5 + count % 5);
     };
 }
@@ -107,7 +107,7 @@ static llama_context_ptr open(llama_model * model, int n_sequences, int n_tokens
     });
 }
 
-static Job prompting(llama_model * model) {
+static Job prefill(llama_model * model) {
     return [=](int size) {
         return [=] {
             const auto context = open(model, 1, size);
@@ -132,23 +132,24 @@ static Job serving(bool unified) {
 
 static void print_table() {
     Blueprint windowed{"gemma3", {{".attention.sliding_window", 256}, {".attention.sliding_window_pattern", 4}}};
-    const llama_model_ptr only_windows = load(windowed.write("only-windows"));
+    const llama_model_ptr swa_model = load(windowed.write("only-windows"));
     const std::tuple<const char *, int, Job> jobs[] = {
-        {"reading a GGUF header, keys", 10000, many_keys},
-        {"tokenizing, BPE, bytes", 1000000, tokenizing("gpt2", "ab a 12 ba ")},
-        {"tokenizing, BPE, bytes in one word", 1000000, tokenizing("gpt2", "ab")},
-        {"tokenizing, SentencePiece, bytes in one word", 1000000, tokenizing("llama", "ab")},
-        {"tokenizing, Unigram, bytes in one word", 1000000, tokenizing("t5", "ab")},
-        {"a grammar, rules", 1000, many_rules},
-        {"a grammar, nested groups", 10000, deep_grammar},
-        {"text under a grammar, nested brackets", 1000, deep_text},
-        {"text before a trigger pattern, tokens", 4096, before_a_trigger},
-        {"a prompt, tokens under a window", 4096, prompting(only_windows.get())},
-        {"a prompt, tokens under full attention", 4096, prompting(plain_model())},
-        {"sequences, each in its own cache", 25, serving(false)},
-        {"sequences, in a unified cache", 25, serving(true)},
+        // The job and its unit, as the rows of docs/limits.md have them.
+        {"reading a GGUF header | keys", 10000, many_keys},
+        {"tokenizing, BPE | bytes", 1000000, tokenizing("gpt2", "ab a 12 ba ")},
+        {"tokenizing one word, BPE | bytes", 1000000, tokenizing("gpt2", "ab")},
+        {"tokenizing one word, SPM | bytes", 1000000, tokenizing("llama", "ab")},
+        {"tokenizing one word, UGM | bytes", 1000000, tokenizing("t5", "ab")},
+        {"a grammar | rules", 1000, many_rules},
+        {"a grammar | nested groups", 10000, deep_grammar},
+        {"text under a grammar | nested brackets", 1000, deep_text},
+        {"text before a trigger pattern | tokens", 4096, before_a_trigger},
+        {"prefill with SWA | tokens", 4096, prefill(swa_model.get())},
+        {"prefill with full attention | tokens", 4096, prefill(plain_model())},
+        {"a KV-cache stream for each sequence | sequences", 25, serving(false)},
+        {"a unified KV cache | sequences", 25, serving(true)},
     };
-    printf("| job and unit | size | time | memory | size | time | memory |\n| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n");
+    printf("| job | unit | size | time | memory | size | time | memory |\n| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |\n");
     for (const auto & [name, size, job] : jobs) {
         printf("| %s |", name);
         measure(job, size), measure(job, 10 * size);

@@ -220,13 +220,13 @@ inline std::map<std::string, Blueprint> blueprints() {
     all["seed_oss"].renamed = {"ffn_norm", "post_attention_norm"};
     all["gemma4"].added = all["lfm3"].added = all["lfm3 deciding"].added = {{"rope_freqs.weight", {32}}};
     all["mistral-large4"].added = {{"rope_freqs.weight", {16}}};
-    all["gemma3n"].added = {{"blk.20.attn_k.weight", {WIDTH, 64}}, {"blk.20.attn_v.weight", {WIDTH, 64}}, {"blk.20.attn_k_norm.weight", {64}}};
+    all["gemma3n"].added = {{"blk.20.attn_k.weight", {N_EMBD, 64}}, {"blk.20.attn_v.weight", {N_EMBD, 64}}, {"blk.20.attn_k_norm.weight", {64}}};
     all["phi2"].added = all["phimoe"].added = {{"output.bias", {N_VOCAB}}};
-    all["phimoe"].added["output_norm.bias"] = {WIDTH};
+    all["phimoe"].added["output_norm.bias"] = {N_EMBD};
     all["bailingmoe2"].without += "|attn_[qkv]\\.";
     for (const std::string layer : {"blk.0.", "blk.1.", "blk.2."}) {
-        for (const char * name : {"attn_norm.bias", "ffn_norm.bias", "attn_output.bias"}) all["phimoe"].added[layer + name] = {WIDTH};
-        all["bailingmoe2"].added[layer + "attn_qkv.weight"] = {WIDTH, 2 * WIDTH};
+        for (const char * name : {"attn_norm.bias", "ffn_norm.bias", "attn_output.bias"}) all["phimoe"].added[layer + name] = {N_EMBD};
+        all["bailingmoe2"].added[layer + "attn_qkv.weight"] = {N_EMBD, 2 * N_EMBD};
     }
     return all;
 }

@@ -92,7 +92,7 @@ inline void expect_recorded(const Recorded & recorded, const std::string & name,
     if (!recorded.count(name)) throw Failure{"nothing is recorded for " + name};
     const double tolerance = error * root_mean_square(values);
     for (size_t at = 0; at < found.size(); at++) {
-        if (!(std::abs(found[at] - recorded.at(name)[at]) <= tolerance)) throw Failure{name + " differs from its record"};
+        if (!(std::abs(found[at] - recorded.at(name)[at]) <= tolerance)) throw Failure{name + " differs from its recorded values"};
     }
 }
 

@@ -43,7 +43,7 @@ inline void keep_experts_on_host(llama_model_params & params) {
     params.tensor_buft_overrides = overrides;
 }
 
-// All in F32, so that rounding does not decide which experts are picked.
+// An F32 KV cache and no flash attention, so that rounding does not decide which experts are picked.
 inline void exact(llama_context_params & params) {
     params.type_k = params.type_v = GGML_TYPE_F32;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;

@@ -8,7 +8,7 @@
 
 #include "check.h"
 
-constexpr int N_VOCAB = 96, WIDTH = 128, N_LAYERS = 3;
+constexpr int N_VOCAB = 96, N_EMBD = 128, N_LAYER = 3;
 
 // An int is written as U32, and a long as I32.
 using Setting = std::variant<int, long, double, bool, std::string, std::vector<int>, std::vector<bool>, std::vector<uint64_t>,
@@ -30,7 +30,7 @@ inline Weight seeded(const std::string & name, std::vector<int64_t> shape) {
     static const std::regex factor("norm(?!.*\\.bias$)|scale$|^rope_|time_mix_ln.weight"), table("embd|token_types"), rate("ssm_a$");
     shape.resize(GGML_MAX_DIMS, 1);
     Floats values(shape[0] * shape[1] * shape[2] * shape[3]);
-    // A state decays only if its rate is negative.
+    // An SSM's state decays only if ssm_a is negative.
     const float middle = std::regex_search(name, rate) ? -1 : std::regex_search(name, factor);
     const float spread = shape[1] == 1 ? 0.2f : std::regex_search(name, table) ? 0.5f : std::sqrt(3.0f / shape[0]);
     Random random(name);
@@ -142,8 +142,8 @@ struct Blueprint {
             {"tokenizer.ggml.model", std::string("no_vocab")},
             {".vocab_size", N_VOCAB},
             {".context_length", 1024},
-            {".embedding_length", WIDTH},
-            {".block_count", N_LAYERS},
+            {".embedding_length", N_EMBD},
+            {".block_count", N_LAYER},
             {".feed_forward_length", 96},
             {".attention.head_count", 2},
             {".attention.head_count_kv", 1},
@@ -191,7 +191,7 @@ inline llama_model * plain_model() {
     return model.get();
 }
 
-// Gemma 3 with a window of 16 in two layers of the three.
+// Gemma 3 with a sliding window of 16 in two layers of the three.
 inline llama_model * window_model() {
     const Blueprint blueprint{"gemma3", {{".attention.sliding_window", 16}, {".attention.sliding_window_pattern", 3}}};
     static const llama_model_ptr model = load(blueprint.write("window"));

@@ -57,12 +57,12 @@ inline int sections[4] = {3, 2, 2, 1};
 inline int64_t image_shape[4] = {7, 6, 3, 2};
 inline const Shape heads = {32, 2, 6};
 
-inline ggml_tensor * rope(int mode, int width) {
+inline ggml_tensor * rope(int mode, int n_dims) {
     if (mode < GGML_ROPE_TYPE_MROPE) {
-        return OP(rope_ext, any({24, 3, 5}), below(900, {5}), positive({12}), width, mode, 64, 1e4f, 0.25f, 0.7f,
+        return OP(rope_ext, any({24, 3, 5}), below(900, {5}), positive({12}), n_dims, mode, 64, 1e4f, 0.25f, 0.7f,
               1.1f, 32.f, 1.f);
     }
-    return OP(rope_multi, any({16, 3, 5}), below(900, {20}), nullptr, width, sections, mode, 64, 1e4f, 1.f, 0.f, 1.f,
+    return OP(rope_multi, any({16, 3, 5}), below(900, {20}), nullptr, n_dims, sections, mode, 64, 1e4f, 1.f, 0.f, 1.f,
           32.f, 1.f);
 }
 

@@ -8,7 +8,7 @@ enum llama_decision_order { QUESTION = 2, OPTION = 4 };
 bool llama_batch_ext_set_decision_order(llama_batch_ext * batch, int32_t index, llama_decision_order order);
 bool llama_batch_ext_set_decision_group(llama_batch_ext * batch, int32_t index, int32_t group);
 
-// All in F32, so that rounding does not decide which experts or keys are picked.
+// An F32 KV cache and no flash attention, so that rounding does not decide which experts or keys are picked.
 inline void exactly(llama_context_params & params) {
     params.n_seq_max = 1, params.n_ctx = 256, params.type_k = params.type_v = GGML_TYPE_F32;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
@@ -48,7 +48,7 @@ inline Floats results(llama_model * model, const Blueprint & blueprint, Configur
     });
     if (blueprint.settings.count(".attention.causal") || !llama_get_memory(context.get())) return embeddings(model, configure);
     if (llama_model_has_encoder(model)) CHECK(process(context, {{0, 0, 30, 1}}, LLAMA_PROCESS_TYPE_ENCODE) == 0);
-    // DeepSeek 4 sums up runs of 128 tokens.
+    // DeepSeek 4 compresses its KV in blocks of 128 tokens.
     const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(model)), prompt = blueprint.architecture == "deepseek4" ? 126 : 24;
     Floats logits;
     for (const Run & run : {Run{0, 0, prompt}, Run{0, prompt, prompt + 1}, Run{0, prompt + 1, prompt + 4}}) {

@@ -32,7 +32,7 @@ struct Run {
     int text = 0;
 };
 
-// Processes the runs as one batch, in which every entry is an output.
+// Processes the runs as one batch, in which every token is an output.
 inline int process(const llama_context_ptr & context, const std::vector<Run> & runs, llama_process_type type = LLAMA_PROCESS_TYPE_DECODE) {
     const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
     for (const Run & run : runs) {
@@ -61,7 +61,7 @@ inline Floats operator+(Floats first, const Floats & second) {
     return first;
 }
 
-// The logits of a prompt, of single steps, and of steps beside a second sequence.
+// The logits of a prefill, of single-token decodes, and of a batch with a second sequence.
 inline Floats converse(const llama_context_ptr & context) {
     Floats logits = decode(context, {{0, 0, 24}});
     for (llama_pos at = 24; at < 27; at++) logits = logits + decode(context, {{0, at, at + 1}});

@@ -94,8 +94,8 @@ private:
                 const uint32_t old = gguf_get_val_u32(header, key);
                 if (below(8)) return gguf_set_val_u32(header, name.c_str(), count(old));
                 // One value for each layer.
-                std::vector<uint32_t> values(N_LAYERS, old);
-                values[below(N_LAYERS)] = count(old);
+                std::vector<uint32_t> values(N_LAYER, old);
+                values[below(N_LAYER)] = count(old);
                 return gguf_set_arr_data(header, name.c_str(), GGUF_TYPE_UINT32, values.data(), values.size());
             }
             case GGUF_TYPE_FLOAT32: return gguf_set_val_f32(header, name.c_str(), number());

@@ -13,7 +13,7 @@
 
 using Bytes = std::string;
 
-// Hands one input to the library, and throws if a promise is broken. Returns whether the input was accepted.
+// Hands one input to the library, and throws if an invariant is broken. Returns whether the input was accepted.
 static bool attempt(const Bytes & input);
 
 // Inputs to start from. All must be accepted.
@@ -56,7 +56,7 @@ inline llama_model_ptr load_vocabulary(const Bytes & header) {
     return load(MemoryFile(header).path, params);
 }
 
-// The library turns a panic into an error. Here that is a fault too.
+// The library turns a panic into an error. Here that is a failure too.
 inline bool attempt_without_panic(const Bytes & input) {
     errors.clear();
     const bool accepted = attempt(input);
