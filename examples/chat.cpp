@@ -18,7 +18,7 @@ public:
         if (!model) throw std::runtime_error("cannot load the model");
         vocab = llama_model_get_vocab(model.get());
         llama_context_params params = llama_context_default_params();
-        params.n_ctx = 0;  // All that the model was trained on. The cache takes memory only as it fills.
+        params.n_ctx = 0;  // The training context size. The KV cache takes memory only as it fills.
         context.reset(llama_init_from_model(model.get(), params));
         if (!context) throw std::runtime_error("cannot make a context");
 
@@ -33,7 +33,7 @@ public:
         Tokens tokens = tokenize(transcript());
         std::string reply;
         for (;;) {
-            read(tokens);
+            decode(tokens);
             const llama_token token = llama_sampler_sample(sampler.get(), context.get(), -1);
             if (token == LLAMA_TOKEN_NULL || llama_vocab_is_eog(vocab, token)) break;
             std::string piece(-std::min(0, llama_token_to_piece(vocab, token, nullptr, 0, 0, false)), '\0');
@@ -63,16 +63,16 @@ private:
         return tokens;
     }
 
-    // Brings the memory up to `tokens`. What it holds already is kept as far as the two agree.
-    void read(Tokens & tokens) {
-        size_t kept = std::mismatch(held.begin(), held.end(), tokens.begin(), tokens.end() - 1).first - held.begin();
+    // Makes the KV cache hold `tokens`: keeps the common prefix, and decodes the rest.
+    void decode(Tokens & tokens) {
+        size_t kept = std::mismatch(cached.begin(), cached.end(), tokens.begin(), tokens.end() - 1).first - cached.begin();
         llama_memory_seq_rm(llama_get_memory(context.get()), 0, kept, -1);
         for (size_t count; kept < tokens.size(); kept += count) {
             count = std::min<size_t>(tokens.size() - kept, llama_n_batch(context.get()));
             const int status = llama_decode(context.get(), llama_batch_get_one(&tokens[kept], count));
             if (status != 0) throw std::runtime_error(status == 1 ? "the context is full" : "cannot decode");
         }
-        held = tokens;
+        cached = tokens;
     }
 
     llama_model_ptr model;
@@ -80,7 +80,7 @@ private:
     llama_sampler_ptr sampler;
     const llama_vocab * vocab;
     std::vector<std::string> turns;
-    Tokens held;
+    Tokens cached;
 };
 
 int main(int argc, char ** argv) try {

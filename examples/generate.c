@@ -39,7 +39,7 @@ int main(int argc, char ** argv) {
     require(model, "cannot load the model");
     const struct llama_vocab * vocab = llama_model_get_vocab(model);
 
-    // With no room to write to, the answer is minus the number of tokens.
+    // Without a buffer, llama_tokenize returns minus the number of tokens.
     char * text = format_prompt(model, argc == 3 ? argv[2] : "Why do llamas hum?");
     const int n_prompt = -llama_tokenize(vocab, text, strlen(text), NULL, 0, true, true);
     require(n_prompt > 0, "the prompt has no tokens");

@@ -89,7 +89,7 @@ def generate(path: bytes, prompt: bytes) -> None:
         sys.exit("cannot load the model")
     vocab = llama.llama_model_get_vocab(model)
 
-    # With no room to write to, the answer is minus the number of tokens.
+    # Without a buffer, llama_tokenize returns minus the number of tokens.
     count = -llama.llama_tokenize(vocab, prompt, len(prompt), None, 0, True, False)
     if not 0 < count < 2**31:
         sys.exit("the prompt has no tokens")

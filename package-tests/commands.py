@@ -32,15 +32,18 @@ def gpu_backend(file, family, entry="ggml_backend_init", description="app", flag
 def imitate_llama_cpp(folder, version="1.0.0", linked=None):
     """Libraries with llama.cpp's names and links, whose functions only say that they are not ours.
 
-    `linked` is a backend for its libggml: the word in its file's name, the word in its entry's, and its own name.
+    `linked` is a backend for its libggml: the NAME of libggml-NAME.so, that of ggml_backend_NAME_reg, and its own.
     """
     folder.mkdir(parents=True)
-    needed, major = [], version.split(".")[0]
+    needed = []
+    major = version.split(".")[0]
     for name in ["ggml-base", "ggml-cpu", "ggml", "llama"]:
         if name == "ggml" and linked:
-            file, entry = folder / f"libggml-{linked[0]}.so.{major}", f"ggml_backend_{linked[1]}_reg"
+            file = folder / f"libggml-{linked[0]}.so.{major}"
+            entry = f"ggml_backend_{linked[1]}_reg"
             needed.append(gpu_backend(file, linked[2], entry, flags=["-Wl,-rpath,$ORIGIN", needed[0]]))
-        file, soname = folder / f"lib{name}.so.{version}", f"lib{name}.so.{major}"
+        file = folder / f"lib{name}.so.{version}"
+        soname = f"lib{name}.so.{major}"
         flags = ["-shared", "-fPIC", f"-DIS_{name.upper().replace('-', '_')}", f"-Wl,-soname,{soname},-rpath,$ORIGIN"]
         run("cc", *flags, HERE / "programs/imitation.c", "-Wl,--no-as-needed", *needed, "-o", file)
         (folder / soname).symlink_to(file.name)

@@ -86,7 +86,7 @@ def main() -> None:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_model.write(Path(folder, "tiny.gguf"))
-        # The server's own cache of prompts would grow to 8 GiB. At 1 MiB it is full within the first round.
+        # The server's own prompt cache would grow to 8 GiB. At 1 MiB it is full within the first round.
         flags = f"--host 127.0.0.1 --port {port} --parallel {SLOTS} --threads 1 --cache-ram 1 --verbosity 1 --offline"
         command = [options.guanaco, "run", "--", options.llama_server, "--model", str(model), *flags.split()]
         with subprocess.Popen(command) as server:

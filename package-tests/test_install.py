@@ -37,7 +37,8 @@ def test_pkg_config(prefix, model, answer, tmp_path):
         run("cc", source, *shlex.split(flags), "-o", tmp_path / package)
         return tmp_path / package
 
-    generate, only_ggml = build(ROOT / "examples/generate.c", "llama"), build(HERE / "programs/only_ggml.c", "ggml")
+    generate = build(ROOT / "examples/generate.c", "llama")
+    only_ggml = build(HERE / "programs/only_ggml.c", "ggml")
     assert run(generate, model, "Hi", LD_LIBRARY_PATH=prefix / "lib").stdout.startswith(answer)
     assert run(only_ggml, LD_LIBRARY_PATH=prefix / "lib").stdout == "49\n"
 

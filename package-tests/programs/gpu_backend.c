@@ -1,4 +1,4 @@
-// Stands for a GPU backend that only lists its device. Macros give its FAMILY, its ENTRY and the device's DESCRIPTION.
+// A mock GPU backend that only lists its device. Macros give its FAMILY, its ENTRY and the device's DESCRIPTION.
 // With HIDE_THE_APPS_GPU set, the app's has no device.
 #include <stdlib.h>
 #include <string.h>

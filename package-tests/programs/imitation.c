@@ -1,4 +1,4 @@
-// Stands for llama.cpp's libraries, and for a CPU plug-in of its. A macro chooses which.
+// A mock of llama.cpp's libraries, and of its CPU plug-in. A macro chooses which.
 #include <stdlib.h>
 
 #ifndef OWNER

@@ -24,12 +24,12 @@ PREFIX = Path(__file__).resolve().parent
 LIB = PREFIX / "lib"
 COMMAND = PREFIX / "bin" / "guanaco"
 
-# Each comes after the one that it needs.
+# Each comes after the one that it depends on.
 _SONAMES = ("libggml.so.1", "libggml-base.so.1", "libggml-cpu.so.1", "libggml-rpc.so.1", "libllama.so.1")
 
 
 def _loaded(name: str) -> int | None:
-    """The handle of a library, if the process has it already."""
+    """The handle of a library, if it is already loaded."""
     try:
         return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)._handle
     except OSError:
@@ -41,7 +41,7 @@ def load() -> ctypes.CDLL:
     """Loads libllama, through which libggml's functions are found too.
 
     A library that is loaded later and needs either, such as libmtmd, gets these and not its own copies.
-    Raises RuntimeError if the process already has others of the same sonames.
+    Raises RuntimeError if the process already has other libraries with the same sonames.
     """
     for soname in _SONAMES:
         if _loaded(soname) not in (None, _loaded(str(LIB / soname))):
@@ -91,7 +91,7 @@ def activate() -> None:
 
     Raises RuntimeError if that is too late, or if the binding was made for another release than llama.cpp 1.0.0.
     """
-    # A child process inherits the variable, and so may have imported the binding on our library.
+    # A child process inherits the variable, and so may have imported the binding on our libllama.
     if "llama_cpp" in sys.modules and os.environ.get("LLAMA_CPP_LIB_PATH") != str(LIB):
         raise RuntimeError("call guanaco.activate() before importing llama_cpp")
     folder = _binding_folder()
