@@ -57,7 +57,7 @@ inline std::map<std::string, Blueprint> blueprints() {
         {".attention.relative_clip", 3.0}, {".attention.log_scale_floor", 8}, {".attention.log_scale_alpha", 0.1}, {".attn_res.block_size", 2},
         {".activation.situ_beta", 2.0}, {".activation.situ_linear_beta", 3.0}, {".vocab_size_unpadded", N_VOCAB},
     };
-    Counts spelling(N_VOCAB);
+    Counts token_map(N_VOCAB);
     for (int token = 0; token < N_VOCAB; token++) token_map[token] = token / 2;
     const Settings t5 = dense + Settings{{".attention.relative_buckets_count", 32}};
 
