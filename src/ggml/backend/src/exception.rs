@@ -7,7 +7,7 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use ggml_abi::ggml_status;
-pub use ggml_exception::{Exception, MayThrow, catch, throw};
+pub use ggml_exception::{Exception, MayThrow, always_unwinding, catch, throw};
 
 use crate::{Status, error};
 

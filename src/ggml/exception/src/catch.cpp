@@ -20,6 +20,14 @@ extern "C" void guanaco_try(void (*body)(void *), void (*caught)(void *, const c
     }
 }
 
+extern "C" void guanaco_rethrow(void (*body)(void *), void * state) {
+    try {
+        body(state);
+    } catch (...) {
+        throw;
+    }
+}
+
 extern "C" [[noreturn]] void guanaco_throw(const char * message) {
     throw std::runtime_error(message);
 }

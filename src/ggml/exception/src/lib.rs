@@ -14,6 +14,7 @@ unsafe extern "C-unwind" {
         caught: unsafe extern "C" fn(*mut c_void, *const c_char, bool),
         state: *mut c_void,
     );
+    fn guanaco_rethrow(body: unsafe extern "C-unwind" fn(*mut c_void), state: *mut c_void);
     fn guanaco_throw(message: *const c_char) -> !;
 }
 
@@ -41,30 +42,44 @@ impl Exception {
     }
 }
 
+/// A closure on its way through C++, and its result on the way back.
+struct Call<T, F> {
+    body: Option<F>,
+    outcome: Option<Result<T, Exception>>,
+}
+
+impl<T, F: FnOnce() -> T> Call<T, F> {
+    unsafe extern "C-unwind" fn run(call: *mut c_void) {
+        // SAFETY: the C++ function passes on its pointer to a `Call` of this type, which nothing else uses meanwhile.
+        let call = unsafe { &mut *call.cast::<Self>() };
+        call.outcome = call.body.take().map(|body| Ok(body()));
+    }
+
+    unsafe extern "C" fn caught(call: *mut c_void, message: *const c_char, is_out_of_memory: bool) {
+        // SAFETY: `what()` gives a C string that lasts as long as its exception.
+        let message = unsafe { CStr::from_ptr(message) }.to_string_lossy().into_owned();
+        // SAFETY: it is the pointer that `run` got, and `run` has ended.
+        unsafe { (*call.cast::<Self>()).outcome = Some(Err(Exception { message, is_out_of_memory })) };
+    }
+}
+
 /// Runs `body` in a C++ `try` block. A panic passes the block, unless the program is handling an exception of its own:
 /// then C++ ends the process.
 pub fn catch<T, F: FnOnce() -> T>(body: F) -> Result<T, Exception> {
-    struct State<T, F> {
-        body: Option<F>,
-        outcome: Option<Result<T, Exception>>,
-    }
+    let mut call = Call { body: Some(body), outcome: None };
+    // SAFETY: both functions are for a `Call` of this type.
+    unsafe { guanaco_try(Call::<T, F>::run, Call::<T, F>::caught, (&raw mut call).cast()) };
+    call.outcome.expect("the body either returned or threw")
+}
 
-    unsafe extern "C-unwind" fn run<T, F: FnOnce() -> T>(state: *mut c_void) {
-        // SAFETY: `guanaco_try` passes on the pointer to the state below, which nothing else uses meanwhile.
-        let state = unsafe { &mut *state.cast::<State<T, F>>() };
-        state.outcome = state.body.take().map(|body| Ok(body()));
-    }
-
-    unsafe extern "C" fn caught<T, F>(state: *mut c_void, message: *const c_char, is_out_of_memory: bool) {
-        // SAFETY: as in `run`, and `what()` gives a C string that lasts as long as its exception.
-        let (state, message) = unsafe { (&mut *state.cast::<State<T, F>>(), CStr::from_ptr(message)) };
-        state.outcome = Some(Err(Exception { message: message.to_string_lossy().into_owned(), is_out_of_memory }));
-    }
-
-    let mut state = State { body: Some(body), outcome: None };
-    // SAFETY: both functions are for a state of this type.
-    unsafe { guanaco_try(run::<T, F>, caught::<T, F>, (&raw mut state).cast()) };
-    state.outcome.expect("the body either returned or threw")
+/// Runs `body` in a `try` block that rethrows everything. Its destructors then run on a panic even if the caller is C:
+/// without a handler somewhere, the unwinder ends the process before it has run any.
+#[inline]
+pub fn always_unwinding<T, F: FnOnce() -> T>(body: F) -> T {
+    let mut call = Call { body: Some(body), outcome: None };
+    // SAFETY: the function is for a `Call` of this type.
+    unsafe { guanaco_rethrow(Call::<T, F>::run, (&raw mut call).cast()) };
+    call.outcome.and_then(Result::ok).expect("the body returned")
 }
 
 /// Runs `body`, and gives back an exception that it [raised](Exception::raise). Any other panic goes on.

@@ -6,6 +6,7 @@ use proc_macro::{Delimiter, Group, TokenStream, TokenTree};
 #[proc_macro_attribute]
 pub fn export(_arguments: TokenStream, function: TokenStream) -> TokenStream {
     let parse = |code: &str| code.parse::<TokenStream>().expect("it is valid Rust");
+    let group = |delimiter, tokens| TokenTree::Group(Group::new(delimiter, tokens));
     let mut signature: Vec<TokenTree> = function.into_iter().collect();
     let Some(TokenTree::Group(body)) = signature.pop() else { panic!("only a function can be exported") };
     let name = signature.iter().map(TokenTree::to_string).skip_while(|token| token != "fn").nth(1);
@@ -13,6 +14,13 @@ pub fn export(_arguments: TokenStream, function: TokenStream) -> TokenStream {
 
     let mut statements = parse(&format!("let _guard = ::ggml_backend::abort::PanicGuard::new({name:?});"));
     statements.extend(body.stream());
+    // An `extern "C"` function stops a panic itself, so the guard's destructor runs without a `try` block.
+    if signature.iter().any(|token| token.to_string() == r#""C-unwind""#) {
+        let mut closure = parse("||");
+        closure.extend([group(Delimiter::Brace, statements)]);
+        statements = parse("::ggml_backend::exception::always_unwinding");
+        statements.extend([group(Delimiter::Parenthesis, closure)]);
+    }
     let mut guarded = Group::new(Delimiter::Brace, statements);
     guarded.set_span(body.span());
 
