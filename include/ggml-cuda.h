@@ -18,26 +18,26 @@ extern "C" {
 // `ggml-cuda.h`.
 //
 
-// The family of CUDA devices. It is empty without NVIDIA's driver or NVRTC.
+// The registration of the CUDA devices. It is empty without NVIDIA's driver or NVRTC.
 ggml_backend_reg_t ggml_backend_cuda_reg(void);
 
-// Starts a back end on a device, or returns NULL.
+// Starts a backend on a device, or returns NULL.
 ggml_backend_t ggml_backend_cuda_init(int device);
 
 bool ggml_backend_is_cuda(ggml_backend_t backend);
 
 int ggml_backend_cuda_get_device_count(void);
 
-// Writes the card's name, cut to fit. It is empty if there is no such device.
+// Writes the device's name, cut to fit. It is empty if there is no such device.
 //
 // # Safety
 // `description` must have room for `description_size` bytes.
 void ggml_backend_cuda_get_device_description(int device, char *description, size_t description_size);
 
-// Stores the card's free and total bytes, or zeros if there is no such device.
+// Stores the device's free and total bytes, or zeros if there is no such device.
 void ggml_backend_cuda_get_device_memory(int device, size_t *free, size_t *total);
 
-// A card's own memory, or NULL if there is no such device.
+// A device's own memory, or NULL if there is no such device.
 ggml_backend_buffer_type_t ggml_backend_cuda_buffer_type(int device);
 
 // Pinned memory, which the first device copies from and to without staging. NULL if there is no device.
@@ -53,7 +53,7 @@ bool ggml_backend_cuda_register_host_buffer(void *buffer, size_t size);
 // Waits for the first device, and unpins memory. It ignores an address that is not registered.
 void ggml_backend_cuda_unregister_host_buffer(void *buffer);
 
-// Waits for the back ends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
+// Waits for the backends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
 // and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape, and no device is lost.
 //
 // # Safety

@@ -14,10 +14,10 @@ extern "C" {
 // `ggml-metal.h`.
 //
 
-// The family of Metal devices. It is empty but on Apple silicon.
+// The registration of the Metal devices. It is empty except on Apple silicon.
 ggml_backend_reg_t ggml_backend_metal_reg(void);
 
-// Starts a back end on the first device, or returns NULL.
+// Starts a backend on the first device, or returns NULL.
 ggml_backend_t ggml_backend_metal_init(void);
 
 bool ggml_backend_is_metal(ggml_backend_t backend);
@@ -26,7 +26,7 @@ bool ggml_backend_is_metal(ggml_backend_t backend);
 // `GGML_STATUS_ABORTED`.
 //
 // # Safety
-// The callback must take `user_data` on any thread that computes, and must not use the back end.
+// The callback must take `user_data` on any thread that computes, and must not use the backend.
 void ggml_backend_metal_set_abort_callback(ggml_backend_t backend, ggml_abort_callback abort_callback, void *user_data);
 
 // Whether the GPU is of one of Apple's families, such as 7 for the M1's.

@@ -17,10 +17,10 @@ extern "C" {
 // `ggml-vulkan.h`.
 //
 
-// The family of Vulkan devices. It is empty without a loader or a driver.
+// The registration of the Vulkan devices. It is empty without a loader or a driver.
 ggml_backend_reg_t ggml_backend_vk_reg(void);
 
-// Starts a back end on a device, or returns NULL.
+// Starts a backend on a device, or returns NULL.
 ggml_backend_t ggml_backend_vk_init(size_t dev_num);
 
 bool ggml_backend_is_vk(ggml_backend_t backend);

@@ -10,12 +10,12 @@ def doctor(prefix, *words, **options):
     return run(prefix / "bin/guanaco", "doctor", *words, CUDA_VISIBLE_DEVICES="", GGML_VK_VISIBLE_DEVICES="", **options)
 
 
-def test_each_absent_back_end_has_a_reason_and_the_cpu_is_checked(prefix):
+def test_each_absent_backend_has_a_reason_and_the_cpu_is_checked(prefix):
     report = doctor(prefix).stdout
     assert re.search(r"^CUDA +no device\n +CUDA is absent: ", report, re.MULTILINE)
     assert re.search(r"^Vulkan +no device\n +.*GGML_VK_VISIBLE_DEVICES is empty$", report, re.MULTILINE)
     assert re.search(r"^Metal +no device: it needs macOS$", report, re.MULTILINE)
-    assert re.search(r"product, Q4_K, 80 tokens +ok", report)
+    assert re.search(r"mul_mat, Q4_K, 80 tokens +ok", report)
     assert re.search(r"memory bandwidth +[\d.]+ GB/s", report)
     assert report.endswith("all is well\n")
 

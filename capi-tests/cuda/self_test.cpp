@@ -6,9 +6,9 @@
 #include <filesystem>
 
 // Two operands of the tensor cores' instruction are swapped.
-const std::string WRONG_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_MATRIX_UNIT' MOCK_CUDA_OLD='(right).x, (right).y' MOCK_CUDA_NEW='(right).y, (right).x'";
+const std::string WRONG_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_TENSOR_CORES' MOCK_CUDA_OLD='(right).x, (right).y' MOCK_CUDA_NEW='(right).y, (right).x'";
 const std::string WRONG_ROPE = "MOCK_CUDA_FAULTY='y * sine' MOCK_CUDA_OLD='- y * sine' MOCK_CUDA_NEW='+ y * sine'";
-const std::string FATAL_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_MATRIX_UNIT'";
+const std::string FATAL_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_TENSOR_CORES'";
 
 // Whether a device multiplies a batch of activations by an F16 identity matrix correctly.
 static bool multiplies_correctly(ggml_backend_dev_t device) {
@@ -48,7 +48,7 @@ struct Report {
     std::vector<std::string> log;
     std::string outcome;
 
-    // Whether each of the two cards has one line, with these words.
+    // Whether each of the two GPUs has one line, with these words.
     bool logs(const std::string & words) const {
         return log.size() == 2 && std::all_of(log.begin(), log.end(), [&](auto & line) { return line.find(words) != line.npos; });
     }
@@ -66,7 +66,7 @@ static Report run(const std::string & cache, const std::string & variables = "")
     return report;
 }
 
-static void a_sound_card_is_tested_once_for_each_driver() {
+static void a_sound_gpu_is_tested_once_for_each_driver() {
     const Report first = run("sound");
     CHECK(first.outcome == "tested now\nright\n" && first.log.empty());
     CHECK(run("sound").outcome == "not tested\nright\n");
@@ -89,14 +89,14 @@ static void another_wrong_kernel_leaves_no_device() {
     }
 }
 
-static void tensor_cores_that_lose_the_card_are_tried_once() {
+static void tensor_cores_that_lose_the_gpu_are_tried_once() {
     const Report first = run("fatal", FATAL_TENSOR_CORES);
     CHECK(first.outcome == "tested now\nabsent\n" && first.logs("lost in the self-test"));
     const Report second = run("fatal", FATAL_TENSOR_CORES);
     CHECK(second.outcome == "not tested\nright\n" && second.logs("does without tensor cores"));
 }
 
-static void a_card_that_is_lost_otherwise_is_tested_again() {
+static void a_gpu_that_is_lost_otherwise_is_tested_again() {
     const Report first = run("lost", "MOCK_CUDA_FAULTY='y * sine'");
     CHECK(first.outcome == "not tested\nabsent\n" && first.logs("the device is lost"));
     CHECK(run("lost").outcome == "tested now\nright\n");
@@ -105,10 +105,10 @@ static void a_card_that_is_lost_otherwise_is_tested_again() {
 int main(int argc, char ** argv) {
     if (argc > 1 && argv[1] == std::string("--report")) return report();
     return run_tests({
-        {"self-test of a sound card", a_sound_card_is_tested_once_for_each_driver},
+        {"self-test of a sound GPU", a_sound_gpu_is_tested_once_for_each_driver},
         {"self-test of wrong tensor cores", wrong_tensor_cores_are_not_used},
         {"self-test of another wrong kernel", another_wrong_kernel_leaves_no_device},
-        {"self-test of tensor cores that lose the card", tensor_cores_that_lose_the_card_are_tried_once},
-        {"self-test of a lost card", a_card_that_is_lost_otherwise_is_tested_again},
+        {"self-test of tensor cores that lose the GPU", tensor_cores_that_lose_the_gpu_are_tried_once},
+        {"self-test of a lost GPU", a_gpu_that_is_lost_otherwise_is_tested_again},
     }, argc, argv);
 }

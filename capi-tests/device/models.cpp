@@ -2,20 +2,20 @@
 #include "../support/device.h"
 #include "../support/runs.h"
 
-static llama_model_ptr offloaded(const std::string & path, int layers = -1) {
+static llama_model_ptr offloaded(const std::string & path, int n_gpu_layers = -1) {
     ggml_backend_dev_t devices[] = {device(), nullptr};
     llama_model_params params = llama_model_default_params();
     params.devices = devices;
-    params.n_gpu_layers = layers;
+    params.n_gpu_layers = n_gpu_layers;
     llama_model_ptr model(llama_model_load_from_file(path.c_str(), params));
     CHECK(model);
     return model;
 }
 
 // Counts the nodes that ran elsewhere, but for the lookup of the tokens' embeddings.
-static bool count_strays(ggml_tensor * node, bool is_asking, void * strays) {
+static bool count_off_device(ggml_tensor * node, bool is_asking, void * n_off_device) {
     const bool is_here = ggml_backend_buffer_get_type(node->buffer) == ggml_backend_dev_buffer_type(device());
-    if (is_asking && !is_here && !node->view_src && node->op != GGML_OP_GET_ROWS) ++*static_cast<int *>(strays);
+    if (is_asking && !is_here && !node->view_src && node->op != GGML_OP_GET_ROWS) ++*static_cast<int *>(n_off_device);
     return !is_asking;
 }
 
@@ -23,13 +23,13 @@ using Change = std::function<void(llama_context_params &)>;
 
 static std::pair<std::string, std::function<void()>> decoder(std::string name, Blueprint blueprint, double tolerance, Change change = {}) {
     return {name, [=] {
-        int strays = 0;
+        int n_off_device = 0;
         const Floats found = converse(start(offloaded(blueprint.write(name)).get(), [&](auto & params) {
             if (change) change(params);
-            params.cb_eval = count_strays, params.cb_eval_user_data = &strays;
+            params.cb_eval = count_off_device, params.cb_eval_user_data = &n_off_device;
         }));
         CHECK(near(converse(start(load(blueprint.write(name)).get(), change)), found, tolerance));
-        CHECK(strays == 0);
+        CHECK(n_off_device == 0);
     }};
 }
 
@@ -38,7 +38,7 @@ static void some_layers() {
     CHECK(near(expected, converse(start(offloaded("plain.gguf", 2).get()))));
 }
 
-static void shifted_cache() {
+static void k_shift() {
     const auto run = [](llama_model * model) {
         const auto context = start(model);
         decode(context, {{0, 0, 20}});
@@ -61,16 +61,16 @@ static void state_moves_to_the_cpu() {
     CHECK(near(decode(target, {{0, 20, 21}}), decode(source, {{0, 20, 21}})));
 }
 
-static std::vector<llama_token> sampled(llama_model * model, int & strays) {
+static std::vector<llama_token> sampled(llama_model * model, int & n_off_device) {
     const llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
-    for (llama_sampler * link : {llama_sampler_init_top_k(20), llama_sampler_init_top_p(0.9f, 1),
+    for (llama_sampler * sampler : {llama_sampler_init_top_k(20), llama_sampler_init_top_p(0.9f, 1),
                                  llama_sampler_init_min_p(0.05f, 1), llama_sampler_init_temp(0.7f), llama_sampler_init_dist(5)}) {
-        llama_sampler_chain_add(chain.get(), link);
+        llama_sampler_chain_add(chain.get(), sampler);
     }
     llama_sampler_seq_config config = {0, chain.get()};
     const auto context = start(model, [&](auto & params) {
         params.samplers = &config, params.n_samplers = 1;
-        params.cb_eval = count_strays, params.cb_eval_user_data = &strays;
+        params.cb_eval = count_off_device, params.cb_eval_user_data = &n_off_device;
     });
     std::vector<llama_token> tokens = {7};
     while (tokens.size() < 9) {
@@ -82,10 +82,10 @@ static std::vector<llama_token> sampled(llama_model * model, int & strays) {
 }
 
 static void backend_sampling() {
-    int on_the_cpu = 0, strays = 0;
+    int on_the_cpu = 0, n_off_device = 0;
     const auto expected = sampled(plain_model(), on_the_cpu);
-    CHECK(sampled(offloaded("plain.gguf").get(), strays) == expected);
-    CHECK(on_the_cpu > 0 && strays == 0);
+    CHECK(sampled(offloaded("plain.gguf").get(), n_off_device) == expected);
+    CHECK(on_the_cpu > 0 && n_off_device == 0);
 }
 
 static void invariant_logits() {
@@ -104,14 +104,14 @@ int main(int argc, char ** argv) {
     if (getenv("GUANACO_GPU_INVARIANT")) return run_tests({{"invariant logits", invariant_logits}}, argc, argv);
     const std::string usual = Blueprint().without;
     return run_tests({
-        decoder("halves", {"llama", {}, usual, GGML_TYPE_F16}, 0.005),
+        decoder("f16", {"llama", {}, usual, GGML_TYPE_F16}, 0.005),
         decoder("quantized", {"qwen3", {}, usual, GGML_TYPE_Q4_0}, 0.05, [](auto & params) {
             params.type_k = params.type_v = GGML_TYPE_Q8_0, params.kv_unified = true;
         }),
         decoder("experts without flash attention", {"llama", {{".expert_count", 4}, {".expert_used_count", 2}}}, 0.005,
                 [](auto & params) { params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED; }),
         {"some layers", some_layers},
-        {"shifted cache", shifted_cache},
+        {"K-shift", k_shift},
         {"state moves to the CPU", state_moves_to_the_cpu},
         {"backend sampling", backend_sampling},
     }, argc, argv);

@@ -91,7 +91,7 @@ static void queued_work_keeps_its_order() {
     CHECK(contents(pinned.b) == counting(1000, 122));
 }
 
-static void back_ends_wait_for_each_other() {
+static void backends_wait_for_each_other() {
     const Tensors first(1 << 18), second(1 << 18);
     const auto sender = open_backend(), receiver = open_backend();
     const ggml_backend_event_ptr event(ggml_backend_event_new(device()));
@@ -139,7 +139,7 @@ int main(int argc, char ** argv) {
         {"large tensors", large_tensors},
         {"odd ranges", odd_ranges},
         {"queued work keeps its order", queued_work_keeps_its_order},
-        {"back ends wait for each other", back_ends_wait_for_each_other},
+        {"backends wait for each other", backends_wait_for_each_other},
         {"imported memory", imported_memory},
         {"failures are returned", failures_are_returned},
     }, argc, argv);

@@ -1,19 +1,25 @@
 // A function for each instruction of PTX that NVRTC has no name for. kernels/emulator/cuda.h has their twins in C++.
 #if defined(__CUDACC_RTC__)
 
-inline float low_half(uint bits) {
+// The launch's dynamic shared memory, which is DYNAMIC_SHARED_BYTES long.
+inline Four<uint> * dynamic_shared() {
+    extern __shared__ Four<uint> dynamic_shared_memory[];
+    return dynamic_shared_memory;
+}
+
+inline float low_f16(uint bits) {
     float value;
     asm("{ .reg .f16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low; }" : "=f"(value) : "r"(bits));
     return value;
 }
 
-inline float high_half(uint bits) {
+inline float high_f16(uint bits) {
     float value;
     asm("{ .reg .f16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, high; }" : "=f"(value) : "r"(bits));
     return value;
 }
 
-inline uint pack_halves(float low, float high) {
+inline uint pack_f16(float low, float high) {
     uint bits;
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
@@ -24,7 +30,7 @@ inline uint pack_halves(float low, float high) {
     return bits;
 }
 
-inline int dot_bytes(uint a, uint b, int sum) {
+inline int dot_int8(uint a, uint b, int sum) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
 }

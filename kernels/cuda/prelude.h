@@ -46,8 +46,8 @@ inline uint look_up_bytes(uvec4 table, uint codes) {
     return __byte_perm(low, high, 0x3210u | ((nibbles & 0x8888u) >> 1));
 }
 
-#if defined(USES_MATRIX_UNIT)
-// A fragment is 16 by 16, in four squares of 8 by 8. Of each, a thread has two neighbours in line LANE / 4.
+#if defined(USES_TENSOR_CORES)
+// A fragment is 16 by 16, in four squares of 8 by 8. Of each, a thread has two neighbours in row LANE / 4.
 // The squares of Left go down first, and those of Right along K first.
 typedef uvec4 Left;
 typedef uvec4 Right;
@@ -64,7 +64,7 @@ inline void multiply_add(vec4 & sums, Left left, uint first, uint second) {
 #endif
 }
 
-inline uvec4 multiply_bytes(Left left, Right right, uint side, uint start) {
+inline uvec4 mma_int8(Left left, Right right, uint side, uint start) {
     uvec4 sums(start);
 #if __CUDA_ARCH__ >= 800
     mma_m16n8k32_s8(sums, left, right[2u * side], right[2u * side + 1u]);
@@ -83,7 +83,7 @@ inline void store_sums(Sums sums, float * to, uint stride) {
     }
 }
 
-// Each thread names one of the 32 lines of the four squares.
+// Each thread names one of the 32 rows of the four squares.
 #define LOAD_LEFT(left, array, first, stride) left = ldmatrix_x4(&array[(first) + LANE % 16u * (stride) + LANE / 16u])
 #define LOAD_RIGHT_BY_COLUMNS(right, array, first, stride) \
     right = ldmatrix_x4(&array[(first) + (LANE / 16u * 8u + LANE % 8u) * (stride) + LANE / 8u % 2u])

@@ -14,10 +14,10 @@ inline unsigned this_lane() { return this_thread->local.x % 32; }
 
 // A value of each thread of the subgroup.
 template <typename T> struct Gathered {
-    static_assert(sizeof(T) <= sizeof(Offers::of_lane[0]));
-    const Offers * offers;
-    explicit Gathered(T mine) : offers(this_thread->meet(&mine, sizeof(T))) {}
-    const T & operator[](unsigned lane) const { return *reinterpret_cast<const T *>(offers->of_lane[lane]); }
+    static_assert(sizeof(T) <= sizeof(LaneValues::of_lane[0]));
+    const LaneValues * lane_values;
+    explicit Gathered(T mine) : lane_values(this_thread->exchange(&mine, sizeof(T))) {}
+    const T & operator[](unsigned lane) const { return *reinterpret_cast<const T *>(lane_values->of_lane[lane]); }
 };
 
 // Only for the types that the two languages have them for, so that a call that mixes types is refused.

@@ -8,6 +8,7 @@
 #define gridDim this_thread->grid
 #define __syncthreads this_thread->synchronize
 #define __cvta_global_to_generic(address) reinterpret_cast<void *>(address)
+#define dynamic_shared() static_cast<Four<uint> *>(this_thread->dynamic_shared_memory)
 #define __expf __builtin_expf
 #define __popc __builtin_popcount
 
@@ -24,14 +25,14 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     return bytes;
 }
 
-inline float low_half(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
-inline float high_half(unsigned bits) { return low_half(bits >> 16); }
+inline float low_f16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
+inline float high_f16(unsigned bits) { return low_f16(bits >> 16); }
 
-inline unsigned pack_halves(float low, float high) {
+inline unsigned pack_f16(float low, float high) {
     return __builtin_bit_cast(unsigned short, _Float16(low)) | unsigned(__builtin_bit_cast(unsigned short, _Float16(high))) << 16;
 }
 
-inline int dot_bytes(unsigned a, unsigned b, int sum) {
+inline int dot_int8(unsigned a, unsigned b, int sum) {
     for (unsigned shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
     return sum;
 }
@@ -40,11 +41,11 @@ inline int dot_bytes(unsigned a, unsigned b, int sum) {
 // transposed, of that column.
 template <typename Words> Words ldmatrix(const Words * row, bool is_transposed) {
     const Gathered rows(reinterpret_cast<const unsigned short *>(&row->x));
-    const unsigned line = this_lane() / 4, place = this_lane() % 4 * 2;
+    const unsigned line = this_lane() / 4, first = this_lane() % 4 * 2;
     unsigned words[4];
     for (unsigned i = 0; i < 4; i++) {
-        words[i] = is_transposed ? rows[8 * i + place][line] | unsigned(rows[8 * i + place + 1][line]) << 16
-                                 : rows[8 * i + line][place] | unsigned(rows[8 * i + line][place + 1]) << 16;
+        words[i] = is_transposed ? rows[8 * i + first][line] | unsigned(rows[8 * i + first + 1][line]) << 16
+                                 : rows[8 * i + line][first] | unsigned(rows[8 * i + line][first + 1]) << 16;
     }
     // No thread may go on to write before all have read.
     Gathered(0);
@@ -53,44 +54,44 @@ template <typename Words> Words ldmatrix(const Words * row, bool is_transposed) 
 #define ldmatrix_x4(row) ldmatrix(row, false)
 #define ldmatrix_x4_trans(row) ldmatrix(row, true)
 
-// A register holds neighbours along K: two halves or four bytes. Four threads hold a row of A or a column of B.
+// A register holds neighbours along K: two f16 or four int8 values. Four threads hold a row of A or a column of B.
 // A's registers are for rows 0 to 7, rows 8 to 15, and then both again for the second half of K, as B's second is.
 struct Factors {
     unsigned a[4], b[2];
 };
 
 // Element i of C is in row lane / 4, eight lower from i = 2 on, and in column lane % 4 * 2 + i % 2.
-template <typename T, typename Step> T accumulate(T sum, unsigned i, const Gathered<Factors> & all, unsigned halves, Step step) {
+template <typename T, typename Step> T accumulate(T sum, unsigned i, const Gathered<Factors> & all, unsigned n_halves, Step step) {
     const unsigned row = this_lane() / 4, column = this_lane() % 4 * 2 + i % 2;
-    for (unsigned half = 0; half < halves; half++) {
+    for (unsigned half = 0; half < n_halves; half++) {
         for (unsigned k = 0; k < 4; k++) sum = step(all[4 * row + k].a[2 * half + i / 2], all[4 * column + k].b[half], sum);
     }
     return sum;
 }
 
-inline float dot_halves(unsigned a, unsigned b, float sum) {
-    return sum + low_half(a) * low_half(b) + high_half(a) * high_half(b);
+inline float dot_f16(unsigned a, unsigned b, float sum) {
+    return sum + low_f16(a) * low_f16(b) + high_f16(a) * high_f16(b);
 }
 
 #if __CUDA_ARCH__ >= 800
 template <typename C, typename A> void mma_m16n8k16_f16(C & c, A a, unsigned b0, unsigned b1) {
     const Gathered all(Factors{{a.x, a.y, a.z, a.w}, {b0, b1}});
-    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 2, dot_halves);
+    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 2, dot_f16);
 }
 
 template <typename A> void mma_m16n8k32_s8(A & c, A a, unsigned b0, unsigned b1) {
     const Gathered all(Factors{{a.x, a.y, a.z, a.w}, {b0, b1}});
-    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(int(c[i]), i, all, 2, dot_bytes);
+    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(int(c[i]), i, all, 2, dot_int8);
 }
 #else
 template <typename C> void mma_m16n8k8_f16(C & c, unsigned a0, unsigned a1, unsigned b) {
     const Gathered all(Factors{{a0, a1}, {b}});
-    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 1, dot_halves);
+    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 1, dot_f16);
 }
 
 inline void mma_m8n8k16_s8(unsigned & c0, unsigned & c1, unsigned a, unsigned b) {
     const Gathered all(Factors{{a}, {b}});
-    c0 = accumulate(int(c0), 0, all, 1, dot_bytes);
-    c1 = accumulate(int(c1), 1, all, 1, dot_bytes);
+    c0 = accumulate(int(c0), 0, all, 1, dot_int8);
+    c1 = accumulate(int(c1), 1, all, 1, dot_int8);
 }
 #endif

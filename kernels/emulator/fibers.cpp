@@ -14,6 +14,7 @@
 #include <filesystem>
 #include <fstream>
 #include <mutex>
+#include <vector>
 
 using Clock = std::chrono::steady_clock;
 
@@ -27,24 +28,24 @@ struct EmulatedKernel {
 
 namespace {
 
-constexpr unsigned SUBGROUP = 32, MOST_THREADS = 1024;
+constexpr unsigned SUBGROUP = 32, MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 128 << 10;
 // Most kernels run for less time than it takes to optimize them. The results are the same either way.
 constexpr auto WORTH_OPTIMIZING = std::chrono::milliseconds(150);
-// Why a thread has stopped, unless it is at a meeting. Then it is the size of its offer.
+// Why a thread has stopped, unless it is at an exchange. Then it is the size of its value.
 constexpr unsigned AT_THE_END = 1000, AT_A_BARRIER = 1001;
 
 struct Fiber {
-    jmp_buf place;
+    jmp_buf registers;
     unsigned reason;
     bool exists;
-} fibers[MOST_THREADS];
+} fibers[MAX_THREADS];
 
 jmp_buf scheduler;
 Thread current;
-// Two, since a thread brings its next offer while others still read the last ones.
-Offers offers[2];
-unsigned meetings;
+// Two, since a thread stores its next value while others still read the last ones.
+LaneValues lane_values[2];
+unsigned n_exchanges;
 const EmulatedKernel * running;
 const void * arguments;
 
@@ -56,12 +57,12 @@ const void * arguments;
 void stop(unsigned reason) {
     Fiber & fiber = fibers[current.local.x];
     fiber.reason = reason;
-    if (!_setjmp(fiber.place)) _longjmp(scheduler, 1);
+    if (!_setjmp(fiber.registers)) _longjmp(scheduler, 1);
 }
 
-const Offers * meet(const void * offer, unsigned size) {
-    Offers * all = &offers[meetings % 2];
-    memcpy(all->of_lane[current.local.x % SUBGROUP], offer, size);
+const LaneValues * exchange(const void * value, unsigned size) {
+    LaneValues * all = &lane_values[n_exchanges % 2];
+    memcpy(all->of_lane[current.local.x % SUBGROUP], value, size);
     stop(size);
     return all;
 }
@@ -74,7 +75,7 @@ void live() {
 [[gnu::noinline]] unsigned resume(unsigned local) {
     Fiber & fiber = fibers[current.local.x = local];
     if (_setjmp(scheduler)) return fiber.reason;
-    if (fiber.exists) _longjmp(fiber.place, 1);
+    if (fiber.exists) _longjmp(fiber.registers, 1);
     fiber.exists = true;
     static ucontext_t start;
     getcontext(&start);
@@ -85,10 +86,10 @@ void live() {
 }
 
 unsigned run_subgroup(unsigned first) {
-    for (;; meetings++) {
+    for (;; n_exchanges++) {
         const unsigned reason = resume(first);
         for (unsigned lane = 1; lane < SUBGROUP; lane++) {
-            if (resume(first + lane) != reason) fail("the threads of a subgroup part ways");
+            if (resume(first + lane) != reason) fail("the threads of a subgroup diverge");
         }
         if (reason >= AT_THE_END) return reason;
     }
@@ -148,16 +149,19 @@ EmulatedKernel * emulator_kernel(const char * source, const char * options) {
     return load(*kernel, std::filesystem::exists(path + ".fast.so")) ? kernel : nullptr;
 }
 
-void emulator_launch(EmulatedKernel * kernel, const unsigned grid[2], unsigned threads, const void * parameters) {
+void emulator_launch(EmulatedKernel * kernel, const unsigned grid[2], unsigned threads, unsigned dynamic_shared_bytes,
+                     const void * parameters) {
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     running = kernel, arguments = parameters;
-    if (threads > MOST_THREADS || threads % SUBGROUP != 0 || grid[0] * grid[1] == 0) fail("no GPU takes this launch");
-    current = {{grid[0], grid[1]}, {}, {}, [] { stop(AT_A_BARRIER); }, meet};
+    if (threads > MAX_THREADS || threads % SUBGROUP != 0 || grid[0] * grid[1] == 0) fail("no GPU takes this launch");
+    std::vector<unsigned char> dynamic_shared(dynamic_shared_bytes);
+    current = {{grid[0], grid[1]}, {}, {}, [] { stop(AT_A_BARRIER); }, exchange, dynamic_shared.data()};
     for (unsigned group = 0; group < grid[0] * grid[1]; group++) {
         if (!kernel->is_optimized && kernel->spent > WORTH_OPTIMIZING && !load(*kernel, true)) fail("it is not optimized");
         const auto start = Clock::now();
         current.group = {group % grid[0], group / grid[0]};
+        dynamic_shared.assign(dynamic_shared_bytes, 0xff);
         run_group(threads, group % 2);
         kernel->spent += Clock::now() - start;
     }

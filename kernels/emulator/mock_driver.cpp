@@ -1,9 +1,9 @@
-// A stand-in for libcuda with two cards, of the compute capability that MOCK_CUDA_CAPABILITY gives. It keeps only the
+// A stand-in for libcuda with two devices, of the compute capability that MOCK_CUDA_CAPABILITY gives. It keeps only the
 // promises of NVIDIA's manual: work is done as late as possible, and a graph's nodes in any order that its edges allow.
 // A call that the manual forbids ends the process.
 //
 // Variables make it faulty, for the kernels whose text has MOCK_CUDA_FAULTY in it. They are compiled with MOCK_CUDA_NEW
-// in place of MOCK_CUDA_OLD, or if those are not set, launching one loses its card.
+// in place of MOCK_CUDA_OLD, or if those are not set, launching one loses its device.
 #include "fibers.h"
 
 #include <sys/mman.h>
@@ -21,18 +21,23 @@
 #define LOCKED const std::lock_guard lock(mutex)
 #define IN_A_CONTEXT LOCKED; DEMAND(!contexts.empty())
 
+// For the tests, which check which kernel has run.
+int mock_dynamic_shared_launches;
+
 namespace {
 
-constexpr int CARDS = 2, OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712;
-constexpr size_t CARD_BYTES = size_t(4) << 30, PAGE = 64 << 10;
+constexpr int N_DEVICES = 2, OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712;
+constexpr size_t DEVICE_BYTES = size_t(4) << 30, PAGE = 64 << 10;
+// The most shared memory that a kernel may opt in to, as on compute capability 8.6.
+constexpr int MAX_SHARED_BYTES = 99 << 10;
 
 struct Context {
     bool is_lost = false;
-} cards[CARDS];
+} devices[N_DEVICES];
 thread_local std::vector<Context *> contexts;
 std::mutex mutex;
 
-// Tests free their back ends as the process ends, so this is never destroyed.
+// Tests free their backends as the process ends, so this is never destroyed.
 auto & ranges = *new std::map<char *, size_t>;
 
 bool is_known(char * start, size_t size) {
@@ -42,7 +47,7 @@ bool is_known(char * start, size_t size) {
 
 // Fresh memory holds NaNs, and a page that faults follows it.
 int allocate(char ** start, size_t size) {
-    if (size > CARD_BYTES) return OUT_OF_MEMORY;
+    if (size > DEVICE_BYTES) return OUT_OF_MEMORY;
     const size_t padded = (size + 255) / 256 * 256, whole = (size + PAGE - 1) / PAGE * PAGE;
     char * pages = static_cast<char *>(mmap(nullptr, whole + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     if (pages == MAP_FAILED || mprotect(pages, whole, PROT_READ | PROT_WRITE) != 0) return OUT_OF_MEMORY;
@@ -88,7 +93,8 @@ struct Function {
     Context * context;
     EmulatedKernel * kernel;
     size_t parameter_bytes;
-    bool loses_the_card;
+    bool loses_the_device;
+    unsigned max_dynamic_shared_bytes = 48 << 10;
 };
 
 // CUDA_KERNEL_NODE_PARAMS.
@@ -99,11 +105,13 @@ struct Launch {
 
     std::function<void()> step() const {
         DEMAND(function->context == contexts.back() && !extra && function->parameter_bytes <= 4096);
-        DEMAND(grid[1] <= 65535 && grid[2] == 1 && block[1] * block[2] == 1 && shared_bytes == 0);
+        DEMAND(grid[1] <= 65535 && grid[2] == 1 && block[1] * block[2] == 1);
+        DEMAND(shared_bytes <= function->max_dynamic_shared_bytes);
         const char * first = static_cast<char *>(arguments[0]);
         return [*this, parameters = std::vector(first, first + function->parameter_bytes)] {
-            function->context->is_lost |= function->loses_the_card;
-            emulator_launch(function->kernel, grid, block[0], parameters.data());
+            function->context->is_lost |= function->loses_the_device;
+            emulator_launch(function->kernel, grid, block[0], shared_bytes, parameters.data());
+            mock_dynamic_shared_launches += shared_bytes > 0;
         };
     }
 };
@@ -137,24 +145,25 @@ int mock_graph_launches;
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int * version) { return *version = atoi(getenv("MOCK_CUDA_VERSION") ?: "13000"), 0; }
 int cuGetErrorString(int, const char ** text) { return *text = "the mock refuses", 0; }
-int cuDeviceGetCount(int * count) { return *count = CARDS, 0; }
-int cuDeviceGet(int * card, int index) { return *card = index, 0; }
-int cuDeviceGetName(char * name, int len, int card) { return snprintf(name, len, "Mock card %d", card), 0; }
-int cuDeviceGetPCIBusId(char * id, int len, int card) { return snprintf(id, len, "0000:0%X:00.0", 10 + card), 0; }
-int cuDeviceTotalMem_v2(size_t * bytes, int) { return *bytes = CARD_BYTES, 0; }
+int cuDeviceGetCount(int * count) { return *count = N_DEVICES, 0; }
+int cuDeviceGet(int * device, int index) { return *device = index, 0; }
+int cuDeviceGetName(char * name, int len, int device) { return snprintf(name, len, "Mock GPU %d", device), 0; }
+int cuDeviceGetPCIBusId(char * id, int len, int device) { return snprintf(id, len, "0000:0%X:00.0", 10 + device), 0; }
+int cuDeviceTotalMem_v2(size_t * bytes, int) { return *bytes = DEVICE_BYTES, 0; }
 
 int cuDeviceGetAttribute(int * value, int attribute, int) {
     const int capability = atoi(getenv("MOCK_CUDA_CAPABILITY"));
-    // The number of cores, whether it is integrated, and the two parts of the capability.
-    return *value = std::map<int, int>{{16, 16}, {18, 0}, {75, capability / 10}, {76, capability % 10}}.at(attribute), 0;
+    // The number of cores, whether it is integrated, the two parts of the capability, and the shared memory.
+    const std::map<int, int> values{{16, 16}, {18, 0}, {75, capability / 10}, {76, capability % 10}, {97, MAX_SHARED_BYTES}};
+    return *value = values.at(attribute), 0;
 }
 
-int cuDevicePrimaryCtxRetain(Context ** context, int card) { return *context = &cards[card], 0; }
+int cuDevicePrimaryCtxRetain(Context ** context, int device) { return *context = &devices[device], 0; }
 int cuCtxPushCurrent_v2(Context * context) { return contexts.push_back(context), 0; }
 int cuCtxPopCurrent_v2(Context ** context) { IN_A_CONTEXT; return *context = contexts.back(), contexts.pop_back(), 0; }
 int cuCtxEnablePeerAccess(Context * peer, unsigned flags) { IN_A_CONTEXT; DEMAND(peer != contexts.back() && !flags); return 0; }
 
-int cuMemGetInfo_v2(size_t * free, size_t * total) { IN_A_CONTEXT; return *free = *total = CARD_BYTES, 0; }
+int cuMemGetInfo_v2(size_t * free, size_t * total) { IN_A_CONTEXT; return *free = *total = DEVICE_BYTES, 0; }
 int cuMemAlloc_v2(char ** start, size_t size) { IN_A_CONTEXT; return allocate(start, size); }
 int cuMemHostAlloc(char ** start, size_t size, unsigned) { IN_A_CONTEXT; return allocate(start, size); }
 int cuMemFree_v2(char * start) { IN_A_CONTEXT; return release(start); }
@@ -202,6 +211,14 @@ int cuModuleLoadData(Function ** module, const char * image) {
 int cuModuleGetFunction(Function ** function, Function * module, const char * name) {
     DEMAND(name == std::string("entry"));
     return *function = module, 0;
+}
+
+int cuFuncSetAttribute(Function * function, int attribute, int value) {
+    constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, PREFERRED_SHARED_MEMORY_CARVEOUT = 9;
+    IN_A_CONTEXT;
+    if (attribute == PREFERRED_SHARED_MEMORY_CARVEOUT) return DEMAND(value >= 0 && value <= 100), 0;
+    DEMAND(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= MAX_SHARED_BYTES);
+    return function->max_dynamic_shared_bytes = value, 0;
 }
 
 int cuLaunchKernel(Function * function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth,

@@ -5,8 +5,8 @@ struct Index {
     unsigned x, y;
 };
 
-// What each thread of a subgroup has brought to a meeting.
-struct Offers {
+// What each thread of a subgroup has contributed to an exchange, such as a shuffle.
+struct LaneValues {
     alignas(16) unsigned char of_lane[32][32];
 };
 
@@ -15,8 +15,9 @@ struct Thread {
     Index grid, group, local;
     // Waits for the group.
     void (*synchronize)();
-    // Waits for the subgroup, all of which must bring as many bytes. The answer lasts until the next meeting.
-    const Offers * (*meet)(const void * offer, unsigned size);
+    // Waits for the subgroup, all of which must contribute as many bytes. The result lasts until the next exchange.
+    const LaneValues * (*exchange)(const void * value, unsigned size);
+    void * dynamic_shared_memory;
 };
 
 // Each kernel defines these.

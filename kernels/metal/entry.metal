@@ -14,13 +14,13 @@ static_assert(sizeof(Kernel::Memory) + 4u * THREADS / SUBGROUP <= 32768u, "a thr
 
 [[max_total_threads_per_threadgroup(THREADS)]]
 kernel void entry(constant Parameters & p [[buffer(0)]],
-                  uint2 place [[threadgroup_position_in_grid]],
+                  uint2 group_id [[threadgroup_position_in_grid]],
                   uint2 grid [[threadgroups_per_grid]],
                   uint subgroup [[simdgroup_index_in_threadgroup]],
                   uint lane [[thread_index_in_simdgroup]]) {
     threadgroup Kernel::Memory s;
     threadgroup float per_subgroup[THREADS / SUBGROUP];
-    uint group = place.y * grid.x + place.x;
+    uint group = group_id.y * grid.x + group_id.x;
     if (group >= p.groups) return;
     Kernel body(p, s, per_subgroup, group, subgroup * SUBGROUP + lane);
     body.compute();

@@ -1,15 +1,15 @@
 // Floats narrower than 32 bits. All round to the nearest, with ties to even, which not every GPU's own conversion does.
 
-uint to_half(float value) {
+uint to_f16(float value) {
     uint bits = as_uint(value) & 0x7fffffffu;
     uint normal = (bits - 0x38000000u + 0xfffu + ((bits >> 13) & 1u)) >> 13;
-    // At one half, a float's last place is worth that of a subnormal half.
+    // At 0.5, an f32's ulp is that of a subnormal f16.
     uint subnormal = as_uint(as_float(bits) + 0.5f) - 0x3f000000u;
     uint magnitude = bits > 0x7f800000u ? 0x7e00u : bits < 0x38800000u ? subnormal : min(normal, 0x7c00u);
     return magnitude | ((as_uint(value) >> 16) & 0x8000u);
 }
 
-uint to_bfloat(float value) {
+uint to_bf16(float value) {
     uint bits = as_uint(value);
     return (bits & 0x7fffffffu) > 0x7f800000u ? (bits >> 16) | 0x40u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
 }

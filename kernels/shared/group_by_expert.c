@@ -1,5 +1,5 @@
-// Sorts the rows of an expert product by their expert, for which a group each counts and lists them. After the last
-// expert come the rows that have none. BOUNDS gets each one's start and end in MEMBERS.
+// Sorts the rows of a MUL_MAT_ID's result by expert. Each group counts and lists one expert's rows, and the last group
+// those whose id is out of range. BOUNDS gets each expert's start and end in MEMBERS.
 #include "reduce.h"
 #include "tensor.h"
 
@@ -17,7 +17,7 @@ void compute() {
         mine += expert == GROUP ? 1.0f : 0.0f;
     }
     uint start = uint(group_sum(earlier));
-    uint next = start + uint(group_prefix(mine));
+    uint next = start + uint(group_exclusive_sum(mine));
     for (uint row = LOCAL; row < rows; row += THREADS) {
         if (expert_of(row) == GROUP) put_index(MEMBERS, uvec4(next++, 0u, 0u, 0u), row);
     }

@@ -57,13 +57,13 @@ float round_away(float x) {
     return abs(x - whole) < 0.5f ? whole : whole + (x < 0.0f ? -1.0f : 1.0f);
 }
 
-struct Turn {
+struct SinCos {
     float sine;
     float cosine;
 };
 
-// The built-in functions need hold only within half a turn of zero.
-Turn turn_by(float angle) {
+// The built-in functions need be accurate only from -pi to pi.
+SinCos sin_cos(float angle) {
     float quarters = floor(angle * 0.63661977f + 0.5f);
     float rest = fma(quarters, -7.5497899e-8f, fma(quarters, -4.8375130e-4f, fma(quarters, -1.5703125f, angle)));
     float x = rest * rest;
@@ -71,10 +71,10 @@ Turn turn_by(float angle) {
     float cosine = 1.0f + x * (-0.5f + x * (1.0f / 24.0f + x * (-1.0f / 720.0f + x / 40320.0f)));
     uint quarter = uint(int(quarters));
     float side = (quarter & 2u) == 0u ? 1.0f : -1.0f;
-    Turn turn;
-    turn.sine = side * ((quarter & 1u) == 0u ? sine : cosine);
-    turn.cosine = side * ((quarter & 1u) == 0u ? cosine : -sine);
-    return turn;
+    SinCos rotation;
+    rotation.sine = side * ((quarter & 1u) == 0u ? sine : cosine);
+    rotation.cosine = side * ((quarter & 1u) == 0u ? cosine : -sine);
+    return rotation;
 }
 
 // What a head multiplies the mask by: 1 without ALiBi.

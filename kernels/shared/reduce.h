@@ -39,7 +39,7 @@ float group_max(float value) {
 }
 
 // The sum over the threads before this one.
-float group_prefix(float value) {
+float group_exclusive_sum(float value) {
     float before = 0.0f;
     UNROLL for (uint reach = 1u; reach < SUBGROUP; reach *= 2u) {
         float other = shuffle_xor(value, reach);

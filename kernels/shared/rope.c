@@ -1,34 +1,35 @@
-// Rotary position embedding, a pair to a thread. With CACHE_ROWS the result is a cache, and a token goes to its row.
+// RoPE, with a thread for each pair. With CACHE_ROWS the result is a KV cache, and each token is written to its row.
 #include "tensor.h"
 
-// Which of a token's positions turns a pair, and the power of the ratio that it is turned by.
-struct Dial {
+// Which of a token's M-RoPE positions rotates a pair, and the power of theta_scale that gives its frequency.
+struct Frequency {
     uint axis;
     uint power;
 };
 
-Dial dial_of(uint pair) {
-    Dial dial;
-    dial.axis = 0u;
-    dial.power = pair;
+Frequency frequency_of(uint pair) {
+    Frequency frequency;
+    frequency.axis = 0u;
+    frequency.power = pair;
 #if defined(SECTIONS)
-    uint place = pair % (SECTIONS.x + SECTIONS.y + SECTIONS.z + SECTIONS.w);
+    uint sector = pair % (SECTIONS.x + SECTIONS.y + SECTIONS.z + SECTIONS.w);
 #if defined(INTERLEAVED)
-    uint turn = place % 3u;
-    dial.axis = place / 3u < (turn == 0u ? SECTIONS.x : turn == 1u ? SECTIONS.y : SECTIONS.z) ? turn : 3u;
+    uint section = sector % 3u;
+    uint section_len = section == 0u ? SECTIONS.x : section == 1u ? SECTIONS.y : SECTIONS.z;
+    frequency.axis = sector / 3u < section_len ? section : 3u;
 #else
     UNROLL for (uint axis = 0u; axis < 3u; axis++) {
-        if (dial.axis == axis && place >= SECTIONS[axis]) {
-            place -= SECTIONS[axis];
-            dial.axis++;
+        if (frequency.axis == axis && sector >= SECTIONS[axis]) {
+            sector -= SECTIONS[axis];
+            frequency.axis++;
         }
     }
 #if defined(VISION)
-    dial.power = place;
+    frequency.power = sector;
 #endif
 #endif
 #endif
-    return dial;
+    return frequency;
 }
 
 void store_at(uvec4 at, float value) {
@@ -44,25 +45,25 @@ void compute() {
     uvec4 ne = with_x(HEADS.ne, divide_up(HEADS.ne.x, 2u));
     uint index = GROUP * THREADS + LOCAL;
     if (index >= count_of(ne)) return;
-    uvec4 at = place_of(index, ne);
+    uvec4 at = coords_of(index, ne);
     uint pair = at.x;
-    if (pair >= p.pairs) {
-        // The values on both sides of the turned ones stay as they are.
+    if (pair >= p.n_pairs) {
+        // The values on both sides of the rotated ones stay as they are.
         for (uint i = 2u * pair; i < min(2u * pair + 2u, HEADS.ne.x); i++) {
-            at.x = i - 2u * p.pairs < p.offset ? i - 2u * p.pairs : i;
+            at.x = i - 2u * p.n_pairs < p.offset ? i - 2u * p.n_pairs : i;
             store_at(at, get(HEADS, at));
         }
         return;
     }
 
-    Dial dial = dial_of(pair);
-    float position = float(int(get_index(POSITIONS, uvec4(dial.axis * ne.z + at.z, 0u, 0u, 0u))));
-    float angle = position * exp2(p.log_ratio * float(dial.power));
-    if (is_present(DIVISORS)) angle /= get(DIVISORS, uvec4(pair, 0u, 0u, 0u));
-    float share = p.extrapolation * (1.0f - clamp((float(pair) - p.ramp_start) / p.ramp_len, 0.0f, 1.0f));
-    Turn turn = turn_by(p.interpolation * angle * (1.0f - share) + angle * share);
-    float cosine = turn.cosine * p.cosine_factor;
-    float sine = turn.sine * p.sine_factor;
+    Frequency frequency = frequency_of(pair);
+    float position = float(int(get_index(POSITIONS, uvec4(frequency.axis * ne.z + at.z, 0u, 0u, 0u))));
+    float theta = position * exp2(p.log2_theta_scale * float(frequency.power));
+    if (is_present(FREQ_FACTORS)) theta /= get(FREQ_FACTORS, uvec4(pair, 0u, 0u, 0u));
+    float ramp_mix = p.ext_factor * (1.0f - clamp((float(pair) - p.ramp_start) / p.ramp_len, 0.0f, 1.0f));
+    SinCos rotation = sin_cos(p.freq_scale * theta * (1.0f - ramp_mix) + theta * ramp_mix);
+    float cosine = rotation.cosine * p.cosine_factor;
+    float sine = rotation.sine * p.sine_factor;
 
     uvec4 first = with_x(at, p.offset + (p.gap == 1u ? 2u * pair : pair));
     uvec4 second = with_x(at, first.x + p.gap);

@@ -2,10 +2,10 @@
 #include "floats.h"
 #include "math.h"
 #if defined(DECODERS)
-#include "blocks.h"
+#include "dequantize.h"
 #endif
 
-// A dimension of length 1 has stride 0, so it repeats by itself.
+// A dimension of length 1 has stride 0, so it broadcasts.
 struct Tensor {
     Address data;
     uvec4 ne;
@@ -39,15 +39,15 @@ uint count_of(uvec4 ne) {
     return ne.x * ne.y * ne.z * ne.w;
 }
 
-// The coordinates of an element, by its place in their order.
-uvec4 place_of(uint index, uvec4 ne) {
+// The coordinates of an element, by its index in row-major order.
+uvec4 coords_of(uint index, uvec4 ne) {
     uint row = index / ne.x;
     uint plane = row / ne.y;
     return uvec4(index % ne.x, row % ne.y, plane % ne.z, plane / ne.z);
 }
 
-uvec4 place_of_row(uint row, uvec4 ne) {
-    return place_of(row, uvec4(1u, ne.y, ne.z, ne.w));
+uvec4 coords_of_row(uint row, uvec4 ne) {
+    return coords_of(row, uvec4(1u, ne.y, ne.z, ne.w));
 }
 
 uvec4 with_x(uvec4 at, uint x) {
@@ -72,7 +72,7 @@ float get_in_row(Tensor tensor, Address row, uint x) {
     }
 #endif
     Address address = row + Address(x) * tensor.nb.x;
-    if (tensor.type == F16) return low_half(load16(address));
+    if (tensor.type == F16) return low_f16(load16(address));
     if (tensor.type == BF16) return as_float(load16(address) << 16);
 #if defined(USES_F8_E4M3)
     if (tensor.type == F8_E4M3) return from_e4m3(load8(address));
@@ -97,9 +97,9 @@ uint get_index(Tensor tensor, uvec4 at) {
 void put(Tensor tensor, uvec4 at, float value) {
     Address address = address_at(tensor, at);
     if (tensor.type == F16) {
-        store16(address, to_half(value));
+        store16(address, to_f16(value));
     } else if (tensor.type == BF16) {
-        store16(address, to_bfloat(value));
+        store16(address, to_bf16(value));
 #if defined(USES_F8_E4M3)
     } else if (tensor.type == F8_E4M3) {
         store8(address, to_e4m3(value));

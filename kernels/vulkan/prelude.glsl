@@ -7,7 +7,7 @@
 #extension GL_EXT_shader_explicit_arithmetic_types : require
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
-#if defined(USES_MATRIX_UNIT)
+#if defined(USES_TENSOR_CORES)
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #endif
@@ -54,16 +54,16 @@ layout(buffer_reference, buffer_reference_align = 16) buffer Bits128 { uvec4 val
 #define as_float uintBitsToFloat
 #define as_uint floatBitsToUint
 #define bit_count(bits) uint(bitCount(bits))
-#define low_half(bits) unpackHalf2x16(bits).x
-#define high_half(bits) unpackHalf2x16(bits).y
-#define pack_halves(low, high) packHalf2x16(vec2(low, high))
-#define dot_bytes(a, b, sum) (dotPacked4x8EXT(int(a), int(b)) + (sum))
+#define low_f16(bits) unpackHalf2x16(bits).x
+#define high_f16(bits) unpackHalf2x16(bits).y
+#define pack_f16(low, high) packHalf2x16(vec2(low, high))
+#define dot_int8(a, b, sum) (dotPacked4x8EXT(int(a), int(b)) + (sum))
 #define shuffle_xor subgroupShuffleXor
 
-#if defined(USES_MATRIX_UNIT)
-#define Left coopmat<float16_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
-#define Right coopmat<float16_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+#if defined(USES_TENSOR_CORES)
+#define Left coopmat<float16_t, gl_ScopeSubgroup, MMA_M, MMA_K, gl_MatrixUseA>
+#define Right coopmat<float16_t, gl_ScopeSubgroup, MMA_K, MMA_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, MMA_M, MMA_N, gl_MatrixUseAccumulator>
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 

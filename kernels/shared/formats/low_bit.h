@@ -3,7 +3,7 @@
 #if defined(USES_Q1_0)
 Run decode_Q1_0(Address row, uint group, uint part) {
     Address block = row + 18u * (group / 4u);
-    float scale = half_at(block);
+    float scale = f16_at(block);
     return run_of(spread_bits(load16(block + (2u + group % 4u * 4u + 2u * part))), 2.0f * scale, -scale);
 }
 #endif
@@ -11,7 +11,7 @@ Run decode_Q1_0(Address row, uint group, uint part) {
 #if defined(USES_Q2_0)
 Run decode_Q2_0(Address row, uint group, uint part) {
     Address block = row + 18u * (group / 2u);
-    float scale = half_at(block);
+    float scale = f16_at(block);
     uint word = unaligned32(block + (2u + group % 2u * 8u + 4u * part));
     uvec4 bytes = uvec4(word, word >> 8, word >> 16, word >> 24) & 255u;
     return run_of(pairs_of(bytes | (bytes << 6u) | (bytes << 12u) | (bytes << 18u), 0u), scale, -scale);
@@ -21,7 +21,7 @@ Run decode_Q2_0(Address row, uint group, uint part) {
 #if defined(USES_TQ2_0)
 Run decode_TQ2_0(Address row, uint group, uint part) {
     Address block = row + 66u * (group / 8u);
-    float scale = half_at(block + 64u);
+    float scale = f16_at(block + 64u);
     return run_of(pairs_of(unaligned128(block + (group % 8u / 4u * 32u + 16u * part)), group % 4u), scale, -scale);
 }
 #endif
@@ -36,7 +36,7 @@ uvec4 ternary_digits(uvec4 bytes, uvec4 powers) {
 
 Run decode_TQ1_0(Address row, uint group, uint part) {
     Address block = row + 54u * (group / 8u);
-    float scale = half_at(block + 52u);
+    float scale = f16_at(block + 52u);
     uint i = group % 8u * 2u + part;
     if (i == 15u) return run_of(ternary_digits(uvec4(unaligned32(block + 48u)), uvec4(1u, 3u, 9u, 27u)), scale, -scale);
     uint digit = i < 10u ? i / 2u : i - 10u;

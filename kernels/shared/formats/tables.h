@@ -3,7 +3,7 @@
 #if defined(USES_IQ4_NL)
 Run decode_IQ4_NL(Address row, uint group, uint part) {
     Address block = row + 18u * group;
-    return run_of(look_up(IQ4_VALUES, nibbles_of(unaligned128(block + 2u), part)), half_at(block), 0.0f);
+    return run_of(look_up(IQ4_VALUES, nibbles_of(unaligned128(block + 2u), part)), f16_at(block), 0.0f);
 }
 #endif
 
@@ -14,7 +14,7 @@ Run decode_IQ4_XS(Address row, uint group, uint part) {
     uint head = load32(block);
     uint multiple = ((load32(block + 4u) >> (4u * g)) & 15u) | (((head >> (16u + 2u * g)) & 3u) << 4);
     uvec4 codes = look_up(IQ4_VALUES, nibbles_of(words_at(block + (8u + 16u * g)), part));
-    return run_of(codes, low_half(head) * (float(multiple) - 32.0f), 0.0f);
+    return run_of(codes, low_f16(head) * (float(multiple) - 32.0f), 0.0f);
 }
 #endif
 

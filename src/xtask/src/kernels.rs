@@ -12,6 +12,7 @@ use crate::tools::{cxx, empty_folder, files, make, root, run, target, with_dist}
 use crate::{Result, link, test};
 
 const NVRTC_PACKAGE: &str = "nvidia-cuda-nvrtc==13.5.79";
+const DRIVER_KERNEL_TEST: &str = "driver-kernel-test";
 const APPLE: &str = "aarch64-apple-darwin";
 
 struct Job {
@@ -85,13 +86,24 @@ impl Emulator {
         Ok(Self { metal_plugin: link::plugin_into(&emulator_path(""), "emulator", &[fibers])?, sources, cache })
     }
 
-    /// A program of `capi-tests`, on a mock card of some compute capability or else on Metal's kernels.
+    /// A program of `capi-tests`, on a mock GPU of some compute capability or else on Metal's kernels.
     fn job(&self, source: &str, capability: Option<u32>, word: Option<&str>, variable: Option<&str>) -> Result<Job> {
+        self.job_of(link::program(&root().join("capi-tests").join(source))?, source, capability, word, variable)
+    }
+
+    fn job_of(
+        &self,
+        program: PathBuf,
+        title: &str,
+        capability: Option<u32>,
+        word: Option<&str>,
+        variable: Option<&str>,
+    ) -> Result<Job> {
         let device = capability.map_or("Metal".into(), |number| format!("sm_{number}"));
-        let name = [Some(source), Some(&device), word, variable].into_iter().flatten().collect::<Vec<_>>().join(" ");
+        let name = [Some(title), Some(&device), word, variable].into_iter().flatten().collect::<Vec<_>>().join(" ");
         let folder = emulator_path("scratch").join(name.replace('/', " "));
         empty_folder(&folder)?;
-        let mut command = Command::new(link::program(&root().join("capi-tests").join(source))?);
+        let mut command = Command::new(program);
         with_dist(&mut command).args(word).current_dir(folder).envs(variable.map(|name| (name, "1")));
         command.env("EMULATOR_SOURCES", &self.sources).env("EMULATOR_CACHE", &self.cache);
         command.env("GGML_VK_VISIBLE_DEVICES", "").env("GUANACO_KERNEL_CACHE", emulator_path("images"));
@@ -117,7 +129,7 @@ impl Emulator {
         ];
         test::build_ahead(&programs.map(|source| root().join("capi-tests").join(source)));
         let [graphs, models, transfers, functions, self_test] = programs;
-        [
+        let mut jobs = vec![
             self.job(graphs, None, word, None),
             self.job(graphs, Some(90), word, None),
             self.job(models, None, word, None),
@@ -127,10 +139,18 @@ impl Emulator {
             self.job(functions, Some(90), word, None),
             self.job(self_test, Some(90), word, None),
             // Turing has smaller instructions for its tensor cores.
-            self.job(graphs, Some(75), word.or(Some("product")), None),
-        ]
-        .into_iter()
-        .collect()
+            self.job(graphs, Some(75), word.or(Some("mul_mat")), None),
+        ];
+        if word.is_none_or(|word| DRIVER_KERNEL_TEST.contains(word)) {
+            jobs.push(self.job_of(
+                target("release").join(DRIVER_KERNEL_TEST),
+                DRIVER_KERNEL_TEST,
+                Some(90),
+                None,
+                None,
+            ));
+        }
+        jobs.into_iter().collect()
     }
 }
 

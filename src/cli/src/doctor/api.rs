@@ -8,30 +8,12 @@ use std::{ptr, thread};
 use anyhow::{Context as _, Result, ensure};
 use ggml_abi::*;
 use libloading::Library;
+use llama_abi::{llama_batch, llama_context_params, llama_model_params};
 
 pub const LIBLLAMA: &str = if cfg!(target_os = "macos") { "libllama.1.dylib" } else { "libllama.so.1" };
 
 pub type Context = *mut ggml_context;
 pub type Pointer = *mut c_void;
-
-/// `llama_model_params`: the fields that are changed here, and the rest of its size.
-#[repr(C)]
-pub struct ModelParams {
-    pub devices: *const ggml_backend_dev_t,
-    _rest: [u64; 9],
-}
-
-/// `llama_context_params`, likewise.
-#[repr(C, align(8))]
-pub struct ContextParams {
-    pub n_ctx: u32,
-    _between: [u32; 6],
-    pub n_threads: [c_int; 2],
-    _rest: [u32; 35],
-}
-
-#[repr(C)]
-pub struct Batch([u64; 7]);
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
@@ -95,28 +77,31 @@ functions! {
     fn ggml_flash_attn_ext(Context, Tensor, Tensor, Tensor, Tensor, f32, f32, f32) -> Tensor;
 
     fn llama_log_set(ggml_log_callback, Pointer);
-    fn llama_model_default_params() -> ModelParams;
-    fn llama_model_load_from_file(*const c_char, ModelParams) -> Pointer;
+    fn llama_model_default_params() -> llama_model_params;
+    fn llama_model_load_from_file(*const c_char, llama_model_params) -> Pointer;
     fn llama_model_free(Pointer);
-    fn llama_context_default_params() -> ContextParams;
-    fn llama_init_from_model(Pointer, ContextParams) -> Pointer;
+    fn llama_context_default_params() -> llama_context_params;
+    fn llama_init_from_model(Pointer, llama_context_params) -> Pointer;
     fn llama_free(Pointer);
     fn llama_get_memory(Pointer) -> Pointer;
     fn llama_memory_clear(Pointer, bool);
-    fn llama_batch_get_one(*mut i32, i32) -> Batch;
-    fn llama_decode(Pointer, Batch) -> i32;
+    fn llama_batch_get_one(*mut i32, i32) -> llama_batch;
+    fn llama_decode(Pointer, llama_batch) -> i32;
     fn llama_get_logits_ith(Pointer, i32) -> *const f32;
 }
 
 /// An object of the libraries, with the function that frees it.
-pub struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+pub struct Owned<T> {
+    object: *mut T,
+    free: unsafe extern "C" fn(*mut T),
+}
 
 impl<T> Owned<T> {
     /// # Safety
     /// The object must be null, or the caller's to free in this way.
     pub unsafe fn new(object: *mut T, free: unsafe extern "C" fn(*mut T), failure: &'static str) -> Result<Self> {
         ensure!(!object.is_null(), failure);
-        Ok(Self(object, free))
+        Ok(Self { object, free })
     }
 }
 
@@ -124,20 +109,20 @@ impl<T> Deref for Owned<T> {
     type Target = *mut T;
 
     fn deref(&self) -> &*mut T {
-        &self.0
+        &self.object
     }
 }
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: as promised to `new`.
-        unsafe { self.1(self.0) }
+        // SAFETY: the caller of `new` promised that the object is ours to free in this way.
+        unsafe { (self.free)(self.object) }
     }
 }
 
 pub type Backend = Owned<c_void>;
 
-pub fn threads() -> c_int {
+pub fn n_threads() -> c_int {
     thread::available_parallelism().map_or(1, |count| count.get() as c_int)
 }
 
@@ -146,12 +131,12 @@ pub struct Device<'a> {
     pub raw: ggml_backend_dev_t,
     pub name: String,
     pub description: String,
-    pub family: String,
+    pub backend_name: String,
 }
 
 impl<'a> Device<'a> {
     pub fn all(api: &'a Api) -> Vec<Self> {
-        // SAFETY: each index is below the count. Devices, their families and their names last.
+        // SAFETY: each index is below the count. Devices, their registrations and their names last.
         unsafe {
             (api.ggml_backend_load_all)();
             let text = |text| CStr::from_ptr(text).to_string_lossy().trim().to_owned();
@@ -160,19 +145,20 @@ impl<'a> Device<'a> {
                 raw,
                 name: text((api.ggml_backend_dev_name)(raw)),
                 description: text((api.ggml_backend_dev_description)(raw)),
-                family: text((api.ggml_backend_reg_name)((api.ggml_backend_dev_backend_reg)(raw))),
+                backend_name: text((api.ggml_backend_reg_name)((api.ggml_backend_dev_backend_reg)(raw))),
             };
             (0..(api.ggml_backend_dev_count)()).map(|index| device((api.ggml_backend_dev_get)(index))).collect()
         }
     }
 
     pub fn is_cpu(&self) -> bool {
-        self.family == "CPU"
+        self.backend_name == "CPU"
     }
 
     /// Free and total bytes.
     pub fn memory(&self) -> [usize; 2] {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the device is valid.
         unsafe { (self.api.ggml_backend_dev_memory)(self.raw, &mut free, &mut total) };
         [free, total]
@@ -180,12 +166,12 @@ impl<'a> Device<'a> {
 
     pub fn start(&self) -> Result<Backend> {
         let api = self.api;
-        // SAFETY: the device is valid, and only the CPU's back end is given threads.
+        // SAFETY: the device is valid, and only the CPU's backend is given threads.
         unsafe {
             let backend = (api.ggml_backend_dev_init)(self.raw, ptr::null());
-            let backend = Owned::new(backend, api.ggml_backend_free, "the back end does not start")?;
+            let backend = Owned::new(backend, api.ggml_backend_free, "the backend does not start")?;
             if self.is_cpu() {
-                (api.ggml_backend_cpu_set_n_threads)(*backend, threads());
+                (api.ggml_backend_cpu_set_n_threads)(*backend, n_threads());
             }
             Ok(backend)
         }
@@ -194,7 +180,7 @@ impl<'a> Device<'a> {
 
 /// The CPU with its plain operators, which share no kernel with the fast ones.
 pub fn plain_cpu(api: &Api) -> Result<Backend> {
-    // SAFETY: the back end is the CPU's.
+    // SAFETY: the backend is the CPU's.
     unsafe {
         let backend = Owned::new((api.ggml_backend_cpu_init)(), api.ggml_backend_free, "the CPU does not start")?;
         (api.ggml_backend_cpu_set_use_ref)(*backend, true);

@@ -16,29 +16,31 @@ const TRIAL: Duration = Duration::from_millis(100);
 /// Operators that do little but read rows. Which is fastest depends on the device.
 const READERS: [fn(&Builder, usize) -> Tensor; 3] = [
     |b, rows| op!(b, ggml_sum_rows, b.blank(ggml_type::F32, &[ROW_BYTES / 4, rows])),
-    |b, rows| product(b, ggml_type::F32, rows),
-    |b, rows| product(b, ggml_type::F16, rows),
+    |b, rows| mul_mat(b, ggml_type::F32, rows),
+    |b, rows| mul_mat(b, ggml_type::F16, rows),
 ];
 
-fn product(b: &Builder, ty: ggml_type, rows: usize) -> Tensor {
+fn mul_mat(b: &Builder, ty: ggml_type, rows: usize) -> Tensor {
     let len = ROW_BYTES / ty.block_bytes();
     op!(b, ggml_mul_mat, b.blank(ty, &[len, rows]), b.blank(ggml_type::F32, &[len]))
 }
 
 /// The best rate of any reader, in bytes a second.
 pub fn measure(device: &Device) -> Result<f64> {
-    let (backend, rows) = (device.start()?, (BYTES.min(device.memory()[0] / 2) / ROW_BYTES).max(1));
+    let backend = device.start()?;
+    let [free, _] = device.memory();
+    let rows = (BYTES.min(free / 2) / ROW_BYTES).max(1);
     let mut best = None;
     for reader in READERS {
         let builder = Builder::new(device.api)?;
         let result = reader(&builder, rows);
-        let Some(placed) = builder.place(result, &backend)? else { continue };
+        let Some(graph) = builder.allocate(result, &backend)? else { continue };
         let seconds_each = |times: usize| {
             let start = Instant::now();
-            placed.run(times).map(|()| start.elapsed().as_secs_f64() / times as f64)
+            graph.run(times).map(|()| start.elapsed().as_secs_f64() / times as f64)
         };
         // The first run compiles the kernel, and the second tells how many fit in a trial.
-        placed.run(1)?;
+        graph.run(1)?;
         let once = seconds_each(1)?;
         let times = (TRIAL.as_secs_f64() / once) as usize;
         let fastest = (0..times.min(3)).try_fold(once, |fastest, _| seconds_each(times).map(|it| fastest.min(it)))?;

@@ -1,6 +1,6 @@
 //! Timing the seeded model on a device.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::io::Seek;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
@@ -8,12 +8,12 @@ use std::{env, ptr, slice};
 
 use anyhow::{Context, Result, ensure};
 
-use super::api::{Api, Device, Owned, Pointer, threads};
-use super::model::{self, Mix, VOCABULARY};
+use super::api::{Api, Device, Owned, n_threads};
+use super::model::{self, FileType, N_VOCAB};
 
 /// A slow device is given fewer tokens than these.
-const LONGEST_PROMPT: usize = 512;
-const MOST_GENERATED: usize = 128;
+const MAX_PROMPT_LEN: usize = 512;
+const MAX_GENERATED: usize = 128;
 const SECONDS_OF_GENERATION: f64 = 3.0;
 
 pub struct Speed {
@@ -36,31 +36,33 @@ impl Speed {
 
 struct Session<'a> {
     api: &'a Api,
-    context: Pointer,
+    context: &'a Owned<c_void>,
 }
 
 impl Session<'_> {
     /// The seconds until the logits of some more tokens have arrived.
     fn decode(&self, count: usize) -> Result<f64> {
-        let (api, mut tokens) = (self.api, Vec::from_iter((0..count).map(|at| (at * 7919 % VOCABULARY) as i32)));
+        let api = self.api;
+        let mut tokens: Vec<_> = (0..count).map(|at| (at * 7919 % N_VOCAB) as i32).collect();
         let start = Instant::now();
         // SAFETY: the context is valid, and the tokens outlive the call. There is a logit for each of the vocabulary.
         unsafe {
-            let status = (api.llama_decode)(self.context, (api.llama_batch_get_one)(tokens.as_mut_ptr(), count as i32));
+            let status =
+                (api.llama_decode)(**self.context, (api.llama_batch_get_one)(tokens.as_mut_ptr(), count as i32));
             ensure!(status == 0, "llama_decode returned {status}");
-            let logits = (api.llama_get_logits_ith)(self.context, -1);
+            let logits = (api.llama_get_logits_ith)(**self.context, -1);
             let seconds = start.elapsed().as_secs_f64();
             let are_numbers =
-                !logits.is_null() && slice::from_raw_parts(logits, VOCABULARY).iter().all(|it| it.is_finite());
+                !logits.is_null() && slice::from_raw_parts(logits, N_VOCAB).iter().all(|it| it.is_finite());
             ensure!(are_numbers, "the logits are not numbers");
             Ok(seconds)
         }
     }
 
-    /// The same from an empty cache.
+    /// The same from an empty KV cache.
     fn begin_with(&self, count: usize) -> Result<f64> {
         // SAFETY: the context is valid.
-        unsafe { (self.api.llama_memory_clear)((self.api.llama_get_memory)(self.context), false) };
+        unsafe { (self.api.llama_memory_clear)((self.api.llama_get_memory)(**self.context), false) };
         self.decode(count)
     }
 
@@ -68,38 +70,41 @@ impl Session<'_> {
     fn speed(&self, weight_bytes: usize) -> Result<Speed> {
         self.begin_with(1)?;
         let first = self.decode(1)?.min(self.decode(1)?);
-        let count = ((SECONDS_OF_GENERATION / first) as usize).clamp(1, MOST_GENERATED);
+        let count = ((SECONDS_OF_GENERATION / first) as usize).clamp(1, MAX_GENERATED);
         let generation = count as f64 / (0..count).map(|_| self.decode(1)).sum::<Result<f64>>()?;
 
-        // A prompt goes at ten times that rate or more.
-        let prompt_len = ((10.0 * generation) as usize).next_power_of_two().clamp(16, LONGEST_PROMPT);
+        // Prefill goes at ten times that rate or more.
+        let prompt_len = ((10.0 * generation) as usize).next_power_of_two().clamp(16, MAX_PROMPT_LEN);
         self.begin_with(prompt_len)?;
         let prompt = prompt_len as f64 / self.begin_with(prompt_len)?.min(self.begin_with(prompt_len)?);
         Ok(Speed { weight_bytes, prompt_len, prompt, generation })
     }
 }
 
-pub fn measure(device: &Device, mix: &Mix) -> Result<Speed> {
+pub fn measure(device: &Device, file_type: &FileType) -> Result<Speed> {
     // The file has no name, so nothing is left of it if the command is interrupted.
     let written = || -> Result<_> {
         let mut file = tempfile::tempfile()?;
-        let weight_bytes = model::write(mix, &file)?;
+        let weight_bytes = model::write(file_type, &file)?;
         // On macOS, whoever opens it again shares this position.
         file.rewind()?;
         Ok((file, weight_bytes))
     };
     let (file, weight_bytes) = written().with_context(|| format!("cannot write to {}", env::temp_dir().display()))?;
-    let (api, path) = (device.api, CString::new(format!("/dev/fd/{}", file.as_raw_fd()))?);
-    let devices = [if device.is_cpu() { ptr::null_mut() } else { device.raw }, ptr::null_mut()];
+    let api = device.api;
+    let path = CString::new(format!("/dev/fd/{}", file.as_raw_fd()))?;
+    let mut devices = [if device.is_cpu() { ptr::null_mut() } else { device.raw }, ptr::null_mut()];
     // SAFETY: the list ends with null. The context is freed before its model.
     unsafe {
         let mut params = (api.llama_model_default_params)();
-        params.devices = devices.as_ptr();
+        params.devices = devices.as_mut_ptr();
         let model = (api.llama_model_load_from_file)(path.as_ptr(), params);
         let model = Owned::new(model, api.llama_model_free, "the model does not load")?;
         let mut params = (api.llama_context_default_params)();
-        (params.n_ctx, params.n_threads) = (LONGEST_PROMPT as u32, [threads(); 2]);
+        params.n_ctx = MAX_PROMPT_LEN as u32;
+        params.n_threads = n_threads();
+        params.n_threads_batch = n_threads();
         let context = Owned::new((api.llama_init_from_model)(*model, params), api.llama_free, "there is no context")?;
-        Session { api, context: *context }.speed(weight_bytes)
+        Session { api, context: &context }.speed(weight_bytes)
     }
 }

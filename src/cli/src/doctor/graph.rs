@@ -34,8 +34,8 @@ pub struct Builder<'a> {
     operands: RefCell<Vec<(Tensor, Vec<u8>)>>,
 }
 
-/// A graph in a back end's memory.
-pub struct Placed<'a> {
+/// A graph in a backend's memory.
+pub struct AllocatedGraph<'a> {
     _memory: Owned<c_void>,
     builder: Builder<'a>,
     backend: &'a Backend,
@@ -57,7 +57,8 @@ impl<'a> Builder<'a> {
     }
 
     pub fn any(&self, ty: ggml_type, shape: &[usize]) -> Tensor {
-        let (tensor, mut operands) = (self.blank(ty, shape), self.operands.borrow_mut());
+        let tensor = self.blank(ty, shape);
+        let mut operands = self.operands.borrow_mut();
         let bytes = seeded(ty, shape.iter().product(), operands.len() as u64, 1.0);
         operands.push((tensor, bytes));
         tensor
@@ -71,8 +72,8 @@ impl<'a> Builder<'a> {
         tensor
     }
 
-    /// `None` if the back end does not have the last operator.
-    pub fn place(self, result: Tensor, backend: &'a Backend) -> Result<Option<Placed<'a>>> {
+    /// `None` if the backend does not have the last operator.
+    pub fn allocate(self, result: Tensor, backend: &'a Backend) -> Result<Option<AllocatedGraph<'a>>> {
         let api = self.api;
         // SAFETY: all tensors are the context's, and each operand's bytes have its size.
         unsafe {
@@ -87,16 +88,16 @@ impl<'a> Builder<'a> {
             for (tensor, bytes) in self.operands.take() {
                 (api.ggml_backend_tensor_set)(tensor, bytes.as_ptr(), 0, bytes.len());
             }
-            Ok(Some(Placed { _memory: memory, builder: self, backend, graph, result }))
+            Ok(Some(AllocatedGraph { _memory: memory, builder: self, backend, graph, result }))
         }
     }
 }
 
-impl Placed<'_> {
+impl AllocatedGraph<'_> {
     /// Computes the graph some times in a row, and waits for that.
     pub fn run(&self, times: usize) -> Result<()> {
         let api = self.builder.api;
-        // SAFETY: the graph's tensors are in the back end's memory.
+        // SAFETY: the graph's tensors are in the backend's memory.
         let is_done = unsafe {
             let compute = |_| (api.ggml_backend_graph_compute_async)(**self.backend, self.graph).get();
             let is_done = (0..times).map(compute).all(|status| status == Some(ggml_status::SUCCESS));
@@ -109,7 +110,8 @@ impl Placed<'_> {
 
     /// The result must be contiguous.
     pub fn result(&self) -> Vec<f32> {
-        let (ty, mut bytes) = (self.result.ty(), vec![0; self.result.n_bytes()]);
+        let ty = self.result.ty();
+        let mut bytes = vec![0; self.result.n_bytes()];
         // SAFETY: that is the tensor's size.
         unsafe { (self.builder.api.ggml_backend_tensor_get)(self.result, bytes.as_mut_ptr(), 0, bytes.len()) };
         if ty == ggml_type::I32 {

@@ -1,4 +1,4 @@
-//! `guanaco doctor`: which back ends work on this machine, and how fast.
+//! `guanaco doctor`: which backends work on this machine, and how fast.
 
 mod api;
 mod bandwidth;
@@ -20,10 +20,10 @@ use indicatif::HumanBytes;
 
 use crate::output::outln;
 
-/// Our GPU back ends: the name that each registers, and the one that people and its plug-in's file use.
-const GPU_FAMILIES: [(&str, &str); 3] = [("CUDA", "CUDA"), ("Vulkan", "Vulkan"), ("MTL", "Metal")];
+/// Our GPU backends: the name that each registers, and the one that people and its plug-in's file use.
+const GPU_BACKENDS: [(&str, &str); 3] = [("CUDA", "CUDA"), ("Vulkan", "Vulkan"), ("MTL", "Metal")];
 
-/// List the back ends, say why any is absent, and check and time each device
+/// List the backends, say why any is absent, and check and time each device
 #[derive(clap::Args)]
 pub struct Doctor {
     /// Also run a seeded model of 1.2 billion weights. It takes 2.5 GB of the temporary folder
@@ -53,24 +53,28 @@ fn explain(failure: &anyhow::Error) -> String {
     errors.fold(format!("FAILED: {failure:#}"), |text, (_, line)| format!("{text}\n    {line}"))
 }
 
-/// Says what each back end has found. The plug-ins give their reasons to the log as they start.
-fn list_families(devices: &[Device], folder: &Path, log: &[(Option<ggml_log_level>, String)]) {
-    let names = |family: &str| -> Vec<_> {
-        devices.iter().filter(|device| device.family == family).map(|device| device.name.as_str()).collect()
+/// Says what each backend has found. The plug-ins give their reasons to the log as they start.
+fn list_backends(devices: &[Device], folder: &Path, log: &[(Option<ggml_log_level>, String)]) {
+    let names = |backend_name: &str| -> Vec<_> {
+        devices.iter().filter(|device| device.backend_name == backend_name).map(|device| device.name.as_str()).collect()
     };
-    let mut families = GPU_FAMILIES.to_vec();
+    let mut backends = GPU_BACKENDS.to_vec();
     for device in devices {
-        if !families.iter().any(|family| family.0 == device.family) {
-            families.push((&device.family, &device.family));
+        if !backends.iter().any(|(name, _)| *name == device.backend_name) {
+            backends.push((&device.backend_name, &device.backend_name));
         }
     }
-    for (family, title) in families {
-        let (found, file) = (names(family).join(", "), format!("libggml-{}{DLL_SUFFIX}", title.to_lowercase()));
-        let state = match () {
-            _ if !found.is_empty() => found,
-            _ if title == "Metal" && !cfg!(target_os = "macos") => "no device: it needs macOS".into(),
-            _ if !folder.join(&file).exists() => format!("no device: {file} is not in {}", folder.display()),
-            _ => "no device".into(),
+    for (backend_name, title) in backends {
+        let found = names(backend_name).join(", ");
+        let file = format!("libggml-{}{DLL_SUFFIX}", title.to_lowercase());
+        let state = if !found.is_empty() {
+            found
+        } else if title == "Metal" && !cfg!(target_os = "macos") {
+            "no device: it needs macOS".into()
+        } else if !folder.join(&file).exists() {
+            format!("no device: {file} is not in {}", folder.display())
+        } else {
+            "no device".into()
         };
         outln!("{title:<8}{state}");
         let is_about_it = |line: &str| {
@@ -81,7 +85,7 @@ fn list_families(devices: &[Device], folder: &Path, log: &[(Option<ggml_log_leve
         for (level, line) in log {
             let is_remark = match level {
                 Some(ggml_log_level::INFO) => false,
-                Some(ggml_log_level::DEBUG) => names(family).is_empty(),
+                Some(ggml_log_level::DEBUG) => names(backend_name).is_empty(),
                 _ => true,
             };
             if is_remark && is_about_it(line) {
@@ -106,7 +110,7 @@ impl Doctor {
         unsafe { (api.llama_log_set)(Some(keep), ptr::null_mut()) };
         let mut devices = Device::all(&api);
         let log = take_log();
-        list_families(&devices, &folder, &log);
+        list_backends(&devices, &folder, &log);
         if let Some(name) = &self.device {
             devices.retain(|device| device.name.eq_ignore_ascii_case(name));
             ensure!(!devices.is_empty(), "there is no device {name}");
@@ -131,9 +135,13 @@ impl Doctor {
         }
         let measured = report("memory bandwidth", bandwidth::measure(device), |rate| format!("{:.1} GB/s", rate / 1e9));
         let Some(bandwidth) = measured else { return false };
-        for mix in model::MIXES.iter().filter(|_| self.bench) {
+        if !self.bench {
+            return is_well;
+        }
+        for file_type in &model::FILE_TYPES {
             let describe = |speed: &bench::Speed| speed.describe(bandwidth);
-            is_well &= report(&format!("1B model in {}", mix.name), bench::measure(device, mix), describe).is_some();
+            is_well &= report(&format!("1B model in {}", file_type.name), bench::measure(device, file_type), describe)
+                .is_some();
         }
         is_well
     }

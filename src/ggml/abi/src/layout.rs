@@ -77,6 +77,20 @@ impl Layout {
         i1 * self.nb[1] + i2 * self.nb[2] + i3 * self.nb[3]
     }
 
+    /// Bytes from the first element to the block that holds the element with these indices.
+    #[inline]
+    pub fn offset(self, [i0, i1, i2, i3]: [usize; 4]) -> usize {
+        i0 / self.ty.block_len() * self.nb[0] + self.row_offset([i1, i2, i3])
+    }
+
+    /// `nb`, with 0 for each dimension that has only one element or block. Any index then broadcasts along it.
+    #[inline]
+    pub fn broadcast_strides(self) -> [usize; 4] {
+        let mut n_blocks = self.ne;
+        n_blocks[0] /= self.ty.block_len();
+        std::array::from_fn(|dim| if n_blocks[dim] > 1 { self.nb[dim] } else { 0 })
+    }
+
     /// Dimensions up to the last that is longer than 1. A scalar has one.
     #[inline]
     pub fn n_dims(self) -> usize {

@@ -23,7 +23,7 @@ pub use base::*;
 pub use c_enum::{CEnum, Enumeration};
 pub use cpu::*;
 pub use gguf::*;
-pub use handles::{Graph, Handle, Name, OpParam, Slot, Tensor};
+pub use handles::{Graph, Handle, Name, Slot, Tensor};
 pub use internal::*;
 pub use layout::Layout;
 pub use opaque::*;

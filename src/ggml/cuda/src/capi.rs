@@ -19,17 +19,17 @@ fn device(index: c_int) -> Option<Device> {
     ggml_backend_cuda_reg().device(index.try_into().ok()?)
 }
 
-/// The family of CUDA devices. It is empty without NVIDIA's driver or NVRTC.
+/// The registration of the CUDA devices. It is empty without NVIDIA's driver or NVRTC.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_cuda_reg() -> Registration {
-    static FAMILY: LazyLock<Registration> = LazyLock::new(|| {
+    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| {
         plugin::share_log();
-        ggml_gpu::family(c"CUDA", &GUID, crate::adapter::adapters)
+        ggml_gpu::registration(c"CUDA", &GUID, crate::adapter::adapters)
     });
-    *FAMILY
+    *REGISTRATION
 }
 
-/// Starts a back end on a device, or returns NULL.
+/// Starts a backend on a device, or returns NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_cuda_init(device: c_int) -> Option<Backend> {
     self::device(device)?.init(None).map(Owned::release)
@@ -37,7 +37,7 @@ pub extern "C" fn ggml_backend_cuda_init(device: c_int) -> Option<Backend> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_is_cuda(backend: Option<Backend>) -> bool {
-    plugin::is_marked(backend, &GUID)
+    plugin::has_guid(backend, &GUID)
 }
 
 #[unsafe(no_mangle)]
@@ -45,7 +45,7 @@ pub extern "C" fn ggml_backend_cuda_get_device_count() -> c_int {
     ggml_backend_cuda_reg().device_count() as c_int
 }
 
-/// Writes the card's name, cut to fit. It is empty if there is no such device.
+/// Writes the device's name, cut to fit. It is empty if there is no such device.
 ///
 /// # Safety
 /// `description` must have room for `description_size` bytes.
@@ -55,11 +55,11 @@ pub unsafe extern "C" fn ggml_backend_cuda_get_device_description(
     description: *mut c_char,
     description_size: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives room for `description_size` bytes.
     unsafe { plugin::describe(self::device(device), description, description_size) }
 }
 
-/// Stores the card's free and total bytes, or zeros if there is no such device.
+/// Stores the device's free and total bytes, or zeros if there is no such device.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_cuda_get_device_memory(
     device: c_int,
@@ -69,7 +69,7 @@ pub extern "C" fn ggml_backend_cuda_get_device_memory(
     plugin::report_memory(self::device(device), free, total);
 }
 
-/// A card's own memory, or NULL if there is no such device.
+/// A device's own memory, or NULL if there is no such device.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_cuda_buffer_type(device: c_int) -> Option<BufferType> {
     self::device(device).map(Device::buffer_type)
@@ -88,10 +88,13 @@ pub extern "C" fn ggml_backend_cuda_host_buffer_type() -> Option<BufferType> {
 /// The memory must stay valid until it is unregistered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_backend_cuda_register_host_buffer(buffer: *mut c_void, size: usize) -> bool {
-    let first = device(0).filter(|_| crate::is_set("GGML_CUDA_REGISTER_HOST") && !buffer.is_null());
+    let Some(first) = device(0) else { return false };
+    if !plugin::is_set("GGML_CUDA_REGISTER_HOST") || buffer.is_null() {
+        return false;
+    }
     let bytes = ptr::slice_from_raw_parts_mut(buffer.cast(), size);
-    // SAFETY: the caller's promise.
-    let Some(pinned) = first.and_then(|first| unsafe { first.wrap_host_memory(bytes, size) }) else { return false };
+    // SAFETY: the caller keeps the memory valid until it is unregistered, which drops the buffer.
+    let Some(pinned) = (unsafe { first.wrap_host_memory(bytes, size) }) else { return false };
     REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).insert(buffer.addr(), pinned);
     true
 }
@@ -102,7 +105,7 @@ pub extern "C" fn ggml_backend_cuda_unregister_host_buffer(buffer: *mut c_void) 
     REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).remove(&buffer.addr());
 }
 
-/// Waits for the back ends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
+/// Waits for the backends, and replaces the tensor of each by the sum of all, which the host computes. Returns false
 /// and changes nothing unless the tensors are allocated, contiguous, F32 and of one shape, and no device is lost.
 ///
 /// # Safety
@@ -116,7 +119,7 @@ pub unsafe extern "C" fn ggml_backend_cuda_allreduce_tensor(
     if backends.is_null() || tensors.is_null() {
         return false;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives `n_backends` entries in each array.
     let members =
         unsafe { slice::from_raw_parts(backends, n_backends).iter().zip(slice::from_raw_parts(tensors, n_backends)) };
     let members: Option<Vec<_>> = members.map(|(&backend, &tensor)| backend.zip(tensor)).collect();
@@ -129,14 +132,19 @@ fn add_up(members: &[(Backend, Tensor)]) -> Option<()> {
         let is_allocated = Buffer::of(tensor).is_some() && !tensor.data().is_null();
         is_allocated && tensor.ty() == ggml_type::F32 && tensor.is_contiguous() && tensor.ne() == first.ne()
     };
-    members.iter().all(|member| fits(member.1)).then_some(())?;
+    if !members.iter().all(|&(_, tensor)| fits(tensor)) {
+        return None;
+    }
     let zeros = || {
-        let (mut values, len) = (Vec::new(), first.n_bytes() / size_of::<f32>());
+        let len = first.n_elements();
+        let mut values = Vec::new();
         values.try_reserve_exact(len).ok()?;
         values.resize(len, 0f32);
         Some(values)
     };
-    let (mut sums, mut terms, all) = (zeros()?, zeros()?, || Rows::one(0, first.n_bytes()));
+    let mut sums = zeros()?;
+    let mut terms = zeros()?;
+    let all = || Rows::one(0, first.n_bytes());
     for &(backend, tensor) in members {
         backend.synchronize();
         // SAFETY: the vector is as long as the tensor.
@@ -144,9 +152,13 @@ fn add_up(members: &[(Backend, Tensor)]) -> Option<()> {
         if backend.has_failed() {
             return None;
         }
-        sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += term);
+        for (sum, term) in sums.iter_mut().zip(&terms) {
+            *sum += term;
+        }
     }
-    // SAFETY: as above.
-    members.iter().for_each(|member| unsafe { write_rows(member.1, sums.as_ptr().cast(), all()) });
+    for &(_, tensor) in members {
+        // SAFETY: the vector is as long as the tensor.
+        unsafe { write_rows(tensor, sums.as_ptr().cast(), all()) };
+    }
     Some(())
 }

@@ -34,8 +34,9 @@ pub fn check(code: CUresult) -> Result {
 /// The call must store one if it succeeds.
 pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut value = MaybeUninit::uninit();
-    // SAFETY: the caller's promise.
-    check(call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
+    check(call(value.as_mut_ptr()))?;
+    // SAFETY: the call has succeeded, and the caller promises that it then stores a value.
+    Ok(unsafe { value.assume_init() })
 }
 
 /// An object of the driver's.
@@ -43,7 +44,7 @@ pub struct Handle<T>(pub *mut T);
 
 // SAFETY: the driver may be called from any thread. Graphs are the exception, and only one queue uses each.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: the driver locks its objects, except graphs, each of which only one queue uses.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Clone for Handle<T> {
@@ -65,7 +66,7 @@ impl Context {
 
     /// Makes this the thread's context for a while. The program may have one of its own.
     pub fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        // SAFETY: the context is valid.
+        // SAFETY: a primary context that has been retained is never released.
         check(unsafe { cuCtxPushCurrent_v2(self.0) })?;
         let outcome = work();
         // SAFETY: the call stores the context that was pushed. It can fail only as the work has.

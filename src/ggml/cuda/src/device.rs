@@ -1,15 +1,16 @@
-//! An open card.
+//! An open device.
 
+use std::ffi::c_int;
 use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::*;
 use ggml_backend::debug;
-use ggml_gpu::Source;
-use ggml_gpu::disk_cache::Entry;
-use ggml_gpu::driver::{Error, Gpu, Place, Result};
+use ggml_gpu::disk_cache::CacheFile;
+use ggml_gpu::driver::{Error, Gpu, MemoryKind, Result};
+use ggml_gpu::{LaunchAttributes, Source};
 
-use crate::adapter::Card;
-use crate::context::{Context, Handle, output};
+use crate::adapter::PhysicalDevice;
+use crate::context::{Context, Handle, check, output};
 use crate::memory::Allocation;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::queue::Stream;
@@ -29,30 +30,49 @@ pub struct Device {
     target: Target,
 }
 
-/// Lets a card and those that were opened before it reach each other's memory. Without that, the driver passes their
+#[derive(Clone, Copy)]
+struct Peer {
+    device: CUdevice,
+    context: Context,
+}
+
+/// Lets a device and those that were opened before it reach each other's memory. Without that, the driver passes their
 /// copies through the host.
-fn join_peers(card: CUdevice, context: Context) {
-    static OPEN: Mutex<Vec<(CUdevice, Context)>> = Mutex::new(Vec::new());
+fn join_peers(new: Peer) {
+    static OPEN: Mutex<Vec<Peer>> = Mutex::new(Vec::new());
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     for &other in open.iter() {
-        for (from, to) in [((card, context), other), (other, (card, context))] {
-            // SAFETY: both contexts are valid.
-            if let Err(cause) = from.1.call(|| unsafe { cuCtxEnablePeerAccess(to.1.0, 0) }) {
-                debug!("CUDA card {} cannot reach card {}: {cause}", from.0, to.0);
+        for [from, to] in [[new, other], [other, new]] {
+            // SAFETY: both are primary contexts, which are never released.
+            if let Err(cause) = from.context.call(|| unsafe { cuCtxEnablePeerAccess(to.context.0, 0) }) {
+                debug!("CUDA device {} cannot reach device {}: {cause}", from.device, to.device);
             }
         }
     }
-    open.push((card, context));
+    open.push(new);
+}
+
+fn function_attributes(attributes: LaunchAttributes) -> Vec<(CUfunction_attribute, c_int)> {
+    use CUfunction_attribute::*;
+    let mut values = Vec::new();
+    // Without this, a launch fails if its static and dynamic shared memory exceed 48 KiB together.
+    if attributes.dynamic_shared_bytes > 0 {
+        values.push((CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, attributes.dynamic_shared_bytes as c_int));
+    }
+    if let Some(percent) = attributes.shared_carveout_percent {
+        values.push((CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent.into()));
+    }
+    values
 }
 
 impl Device {
-    pub fn open(card: &Card) -> Result<Self> {
-        let context = card.context()?;
+    pub fn open(device: &PhysicalDevice) -> Result<Self> {
+        let context = device.context()?;
         // On request, since some mainboards offer it and then lose the data.
-        if crate::is_set("GGML_CUDA_P2P") {
-            join_peers(card.handle, context);
+        if ggml_gpu::plugin::is_set("GGML_CUDA_P2P") {
+            join_peers(Peer { device: device.handle, context });
         }
-        Ok(Self { context, compiler: card.compiler, target: card.target })
+        Ok(Self { context, compiler: device.compiler, target: device.target })
     }
 }
 
@@ -61,24 +81,28 @@ impl Gpu for Device {
     type Pipeline = Function;
     type Queue = Stream;
 
-    fn allocate(&'static self, size: usize, place: Place) -> Result<Allocation> {
-        Allocation::new(self.context, size, place)
+    fn allocate(&'static self, size: usize, kind: MemoryKind) -> Result<Allocation> {
+        Allocation::new(self.context, size, kind)
     }
 
     unsafe fn import(&'static self, memory: *mut [u8]) -> Result<Allocation> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory valid until the result is dropped.
         unsafe { Allocation::register(self.context, memory) }
     }
 
     fn compile(&'static self, source: &Source) -> Result<Function> {
         let text = source.text(PRELUDE) + ENTRY;
-        let image = Entry::new(&format!("NVRTC {:?} {:?}\n{text}", self.compiler.version, self.target))
+        let image = CacheFile::new(&format!("NVRTC {:?} {:?}\n{text}", self.compiler.version, self.target))
             .read_or(|| self.compiler.compile(&text, self.target, &[]).map(|(image, _)| image))
             .map_err(|cause| Error::Other(format!("{} does not compile: {cause}", source.file)))?;
         // SAFETY: the image is NVRTC's, and each call stores its result. The module is never unloaded.
         self.context.enter(|| unsafe {
             let module = output(|module| cuModuleLoadData(module, image.as_ptr().cast()))?;
-            output(|function| cuModuleGetFunction(function, module, c"entry".as_ptr())).map(Handle)
+            let function = output(|function| cuModuleGetFunction(function, module, c"entry".as_ptr()))?;
+            for (attribute, value) in function_attributes(source.attributes) {
+                check(cuFuncSetAttribute(function, attribute, value))?;
+            }
+            Ok(Handle(function))
         })
     }
 
@@ -86,7 +110,7 @@ impl Gpu for Device {
         Stream::new(self.context)
     }
 
-    /// All cards share one space of addresses, and a stream can wait for an event of any.
+    /// All devices share one space of addresses, and a stream can wait for an event of any.
     fn reaches(&self, _: &Self) -> bool {
         true
     }

@@ -1,4 +1,4 @@
-//! The CUDA back end: a driver for `ggml-gpu`, on CUDA's driver API and NVRTC. Both are loaded at run time.
+//! The CUDA backend: a driver for `ggml-gpu`, on CUDA's driver API and NVRTC. Both are loaded at run time.
 
 mod adapter;
 mod capi;
@@ -13,9 +13,4 @@ mod recording;
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> Option<ggml_backend::Registration> {
     ggml_gpu::plugin::if_it_has_devices(capi::ggml_backend_cuda_reg())
-}
-
-/// Whether a variable is set to anything but 0.
-fn is_set(variable: &str) -> bool {
-    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }

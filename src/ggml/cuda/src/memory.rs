@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use cudarc::driver::sys::*;
-use ggml_gpu::driver::{Memory, Place, Result};
+use ggml_gpu::driver::{Memory, MemoryKind, Result};
 
 use crate::context::{Context, Handle, check, output};
 
@@ -23,10 +23,10 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    pub fn new(context: Context, size: usize, place: Place) -> Result<Self> {
+    pub fn new(context: Context, size: usize, kind: MemoryKind) -> Result<Self> {
         // SAFETY: each call stores its result.
         context.enter(|| unsafe {
-            if place == Place::Device {
+            if kind == MemoryKind::Device {
                 let address = output(|address| cuMemAlloc_v2(address, size))?;
                 return Ok(Self { context, origin: Origin::Device, address, size });
             }
@@ -39,8 +39,9 @@ impl Allocation {
     /// # Safety
     /// The memory stays valid until the result is dropped.
     pub unsafe fn register(context: Context, bytes: *mut [u8]) -> Result<Self> {
-        let (host, size) = (bytes.cast::<c_void>(), bytes.len());
-        // SAFETY: the caller's promise.
+        let host = bytes.cast::<c_void>();
+        let size = bytes.len();
+        // SAFETY: the caller keeps the memory valid until the result is dropped, which unregisters it.
         context.enter(|| unsafe {
             let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
             // A mapped file can be pinned only for reading.
@@ -51,7 +52,7 @@ impl Allocation {
         })
     }
 
-    /// What a copy knows a byte by. For registered memory, kernels may have another address.
+    /// The address of a byte for copies. For registered memory, kernels may have another address.
     pub fn unified_address(&self, offset: usize) -> CUdeviceptr {
         self.host().map_or(self.address, |host| host.expose_provenance() as u64) + offset as u64
     }
@@ -76,7 +77,7 @@ impl Memory for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: no queued work uses the memory any more.
+        // SAFETY: whoever queued work on the memory promised to keep it until that was done.
         self.context.release(|| unsafe {
             match self.origin {
                 Origin::Device => cuMemFree_v2(self.address),

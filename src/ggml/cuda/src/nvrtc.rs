@@ -1,4 +1,4 @@
-//! NVIDIA's compiler. cudarc would load only the version that it was built for, and the choice depends on the card.
+//! NVIDIA's compiler. cudarc would load only the version that it was built for, and the choice depends on the device.
 
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::{env, ptr};
@@ -29,12 +29,12 @@ pub struct Nvrtc {
 pub enum Target {
     /// Machine code for a compute capability.
     Real(c_int),
-    /// PTX, which the driver translates for a card that is newer than the compiler.
+    /// PTX, which the driver translates for a device that is newer than the compiler.
     Virtual(c_int),
 }
 
 /// Where a major version may be.
-pub fn places(major: c_int) -> Vec<OsString> {
+pub fn search_paths(major: c_int) -> Vec<OsString> {
     match env::var_os("GUANACO_NVRTC").filter(|path| !path.is_empty()) {
         Some(chosen) => vec![chosen],
         None if cfg!(windows) => vec![format!("nvrtc64_{major}0_0.dll").into()],
@@ -46,7 +46,9 @@ impl Nvrtc {
     pub fn load(path: &OsStr) -> Result<Self, Failure> {
         // SAFETY: the system's NVRTC, or the one that the user names, is trusted.
         let library = unsafe { Library::new(path) }?;
-        let (mut major, mut minor, mut count) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut count = 0;
         call!(library, "nvrtcVersion", &mut major => *mut c_int, &mut minor => *mut c_int)?;
         call!(library, "nvrtcGetNumSupportedArchs", &mut count => *mut c_int)?;
         let mut architectures = vec![0; count.try_into()?];
@@ -54,10 +56,10 @@ impl Nvrtc {
         Ok(Self { library, version: [major, minor], architectures })
     }
 
-    /// `None` if the card is too old for this version.
+    /// `None` if the device is too old for this version.
     pub fn target(&self, capability: c_int) -> Option<Target> {
         let nearest = self.architectures.iter().copied().filter(|&known| known <= capability).max()?;
-        // Machine code runs on later cards of the same major version.
+        // Machine code runs on later devices of the same major version.
         Some(if nearest / 10 == capability / 10 { Target::Real(nearest) } else { Target::Virtual(nearest) })
     }
 
@@ -70,13 +72,15 @@ impl Nvrtc {
         let usual = [&architecture, "--std=c++17", "--device-as-default-execution-space"];
         let options = usual.iter().chain(options).map(|&option| CString::new(option)).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (text, mut program) = (CString::new(text)?, ptr::null_mut());
+        let text = CString::new(text)?;
+        let mut program = ptr::null_mut();
 
         call!(self.library, "nvrtcCreateProgram", &mut program => *mut Program, text.as_ptr() => *const c_char,
             c"kernel.cu".as_ptr() => *const c_char, 0 => c_int, ptr::null() => *const c_void, ptr::null() => *const c_void)?;
         let outcome = call!(self.library, "nvrtcCompileProgram", program => Program, options.len() as c_int => c_int,
             options.as_ptr() => *const *const c_char);
-        let (image, log) = (outcome.and_then(|()| self.read(program, kind)), self.read(program, "ProgramLog"));
+        let image = outcome.and_then(|()| self.read(program, kind));
+        let log = self.read(program, "ProgramLog");
         call!(self.library, "nvrtcDestroyProgram", &mut program => *mut Program)?;
 
         let log = String::from_utf8_lossy(&log?).trim_end_matches(['\0', '\n']).to_owned();

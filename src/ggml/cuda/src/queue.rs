@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::*;
-use ggml_gpu::driver::{Fence, Memory, Queue, Result, Spot, Wave};
+use ggml_gpu::driver::{ConcurrentSet, Fence, Memory, MemoryPtr, Queue, Result};
 
 use crate::context::{Context, Handle, check, output};
 use crate::device::{Device, Function};
@@ -27,45 +27,47 @@ impl Stream {
 
 impl Queue<Device> for Stream {
     type Recording = Recording;
-    type Fence = Mark;
+    type Fence = EventFence;
 
-    fn record(&mut self, waves: &[Wave<Function>]) -> Result<Recording> {
-        Ok(Recording::new(self.context, waves))
+    fn record(&mut self, sets: &[ConcurrentSet<Function>]) -> Result<Recording> {
+        Ok(Recording::new(self.context, sets))
     }
 
-    fn run(&mut self, recording: &Recording) -> Result {
-        self.context.enter(|| recording.run(self.handle))
+    unsafe fn run(&mut self, recording: &Recording) -> Result {
+        // SAFETY: the caller keeps the recording and the memory that it addresses until the work is done.
+        self.context.enter(|| unsafe { recording.run(self.handle) })
     }
 
-    fn copy(&mut self, from: Spot<Allocation>, to: Spot<Allocation>, len: usize) -> Result {
-        let [from, to] = [from, to].map(|spot| spot.memory.unified_address(spot.offset));
-        // SAFETY: both ranges lie in memory that the driver knows, and that outlasts the queued work.
+    unsafe fn copy(&mut self, from: MemoryPtr<Allocation>, to: MemoryPtr<Allocation>, len: usize) -> Result {
+        let [from, to] = [from, to].map(|ptr| ptr.memory.unified_address(ptr.offset));
+        // SAFETY: the caller promises that both ranges lie in their memory, which outlasts the copy.
         self.context.call(|| unsafe { cuMemcpyAsync(to, from, len, self.handle.0) })
     }
 
-    fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
-        // SAFETY: as for a copy.
+    unsafe fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
+        // SAFETY: the range is the whole memory, which the caller keeps until the work is done.
         self.context.call(|| unsafe { cuMemsetD8Async(memory.address(), value, memory.size(), self.handle.0) })
     }
 
-    fn mark(&mut self) -> Result<Mark> {
+    fn mark(&mut self) -> Result<EventFence> {
         // SAFETY: the first call stores its result, and the stream is valid.
         self.context.enter(|| unsafe {
             let handle = output(|event| cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
             let event = Event { context: self.context, handle: Handle(handle) };
-            check(cuEventRecord(handle, self.handle.0)).map(|()| Mark(event.into()))
+            check(cuEventRecord(handle, self.handle.0)).map(|()| EventFence(event.into()))
         })
     }
 
-    fn wait(&mut self, fence: &Mark) -> Result {
-        // SAFETY: both are valid. The driver keeps an event that is destroyed until it has been passed.
+    fn wait(&mut self, fence: &EventFence) -> Result {
+        // SAFETY: `self` and the fence own the handles. The driver keeps an event that is destroyed until it has been
+        // passed.
         self.context.call(|| unsafe { cuStreamWaitEvent(self.handle.0, fence.0.handle.0, 0) })
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
+        // SAFETY: this is the only owner of the handle.
         self.context.release(|| unsafe { cuStreamDestroy_v2(self.handle.0) });
     }
 }
@@ -77,17 +79,17 @@ struct Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
+        // SAFETY: this is the only owner of the handle.
         self.context.release(|| unsafe { cuEventDestroy_v2(self.handle.0) });
     }
 }
 
 #[derive(Clone)]
-pub struct Mark(Arc<Event>);
+pub struct EventFence(Arc<Event>);
 
-impl Fence for Mark {
+impl Fence for EventFence {
     fn wait(&self) -> Result {
-        // SAFETY: the event is valid.
+        // SAFETY: the fence keeps the event alive.
         self.0.context.call(|| unsafe { cuEventSynchronize(self.0.handle.0) })
     }
 }

@@ -1,22 +1,24 @@
-//! Launches that are replayed. A CUDA graph costs more to build than its launches do, so it is built for the second run.
+//! Launches that are replayed. A CUDA graph costs more to build than its launches do, so it is built for the second
+//! run.
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys::*;
-use ggml_gpu::driver::{Result, Wave};
+use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Result};
 
 use crate::context::{Context, Handle, check, output};
 use crate::device::Function;
 
-/// Two waves that would need more edges than this meet in an empty node.
-const MOST_EDGES: usize = 16;
+/// Two sets that would need more edges than this meet in an empty node.
+const MAX_EDGES: usize = 16;
 
 struct Kernel {
     function: Function,
     grid: [u32; 2],
     threads: u32,
+    dynamic_shared_bytes: u32,
     parameters: Vec<u8>,
 }
 
@@ -29,7 +31,7 @@ enum State {
 
 pub struct Recording {
     context: Context,
-    waves: Vec<Vec<Kernel>>,
+    sets: Vec<Vec<Kernel>>,
     state: Cell<State>,
 }
 
@@ -39,9 +41,12 @@ impl Kernel {
         [self.parameters.as_ptr().cast_mut().cast()]
     }
 
-    fn launch(&self, stream: Handle<CUstream_st>) -> Result {
-        let ([x, y], arguments) = (self.grid, &mut self.arguments());
-        // SAFETY: the parameters are those that the function was compiled for.
+    /// # Safety
+    /// The memory that the parameters address must last until the kernel has run.
+    unsafe fn launch(&self, stream: Handle<CUstream_st>) -> Result {
+        let [x, y] = self.grid;
+        let mut arguments = self.arguments();
+        // SAFETY: the parameters are those that the function was compiled for, and the caller keeps what they address.
         check(unsafe {
             cuLaunchKernel(
                 self.function.0,
@@ -51,7 +56,7 @@ impl Kernel {
                 self.threads,
                 1,
                 1,
-                0,
+                self.dynamic_shared_bytes,
                 stream.0,
                 arguments.as_mut_ptr(),
                 ptr::null_mut(),
@@ -69,63 +74,73 @@ impl Kernel {
             blockDimX: self.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: self.dynamic_shared_bytes,
             kernelParams: arguments.as_mut_ptr(),
             extra: ptr::null_mut(),
             kern: ptr::null_mut(),
             ctx: ptr::null_mut(),
         };
         let first = if after.is_empty() { ptr::null() } else { after.as_ptr() };
-        // SAFETY: as for a launch. The nodes are the graph's, and the call stores the new one.
+        // SAFETY: the driver copies the function's parameters. The nodes are the graph's, and the call stores the new
+        // one.
         unsafe { output(|added| cuGraphAddKernelNode_v2(added, graph.0, first, after.len(), &node)) }
     }
 }
 
 impl Recording {
-    pub fn new(context: Context, waves: &[Wave<Function>]) -> Self {
-        let kernels = |wave: &Wave<Function>| {
-            let kernels = wave.iter().map(|&(launch, &function)| Kernel {
-                function,
+    pub fn new(context: Context, sets: &[ConcurrentSet<Function>]) -> Self {
+        let kernels = |set: &ConcurrentSet<Function>| {
+            let kernels = set.iter().map(|&CompiledLaunch { launch, pipeline }| Kernel {
+                function: *pipeline,
+                dynamic_shared_bytes: launch.source.attributes.dynamic_shared_bytes as u32,
                 grid: launch.grid,
                 threads: launch.source.threads as u32,
                 parameters: launch.parameters.clone(),
             });
             kernels.collect()
         };
-        Self { context, waves: waves.iter().map(kernels).collect(), state: State::New.into() }
+        Self { context, sets: sets.iter().map(kernels).collect(), state: State::New.into() }
     }
 
     fn instantiate(&self, graph: Handle<CUgraph_st>) -> Result<Handle<CUgraphExec_st>> {
         let mut before = Vec::new();
-        for wave in &self.waves {
-            if before.len() > 1 && wave.len() > 1 && before.len() * wave.len() > MOST_EDGES {
+        for set in &self.sets {
+            if before.len() > 1 && set.len() > 1 && before.len() * set.len() > MAX_EDGES {
                 // SAFETY: the nodes are the graph's, and the call stores the new one.
                 before =
                     vec![unsafe { output(|node| cuGraphAddEmptyNode(node, graph.0, before.as_ptr(), before.len())) }?];
             }
-            before = wave.iter().map(|kernel| kernel.add_to(graph, &before)).collect::<Result<_>>()?;
+            before = set.iter().map(|kernel| kernel.add_to(graph, &before)).collect::<Result<_>>()?;
         }
         // SAFETY: the call stores its result.
         unsafe { output(|executable| cuGraphInstantiateWithFlags(executable, graph.0, 0)) }.map(Handle)
     }
 
     /// The context must be the thread's.
-    pub fn run(&self, stream: Handle<CUstream_st>) -> Result {
+    ///
+    /// # Safety
+    /// The recording and the memory that it addresses must last until the work is done.
+    pub unsafe fn run(&self, stream: Handle<CUstream_st>) -> Result {
         match self.state.get() {
-            State::HasRun if self.waves.iter().flatten().nth(1).is_some() => {
+            State::HasRun if self.sets.iter().flatten().nth(1).is_some() => {
                 // SAFETY: the call stores its result.
                 let graph = unsafe { output(|graph| cuGraphCreate(graph, 0)) }?;
                 let executable = self.instantiate(Handle(graph));
                 // SAFETY: the executable graph is a copy.
                 self.context.release(|| unsafe { cuGraphDestroy(graph) });
                 self.state.set(State::Graph(executable?));
-                self.run(stream)
+                // SAFETY: the caller keeps the recording and its memory.
+                unsafe { self.run(stream) }
             }
             State::New | State::HasRun => {
                 self.state.set(State::HasRun);
-                self.waves.iter().flatten().try_for_each(|kernel| kernel.launch(stream))
+                for kernel in self.sets.iter().flatten() {
+                    // SAFETY: the caller keeps the memory that the recording addresses.
+                    unsafe { kernel.launch(stream) }?;
+                }
+                Ok(())
             }
-            // SAFETY: both are valid.
+            // SAFETY: the caller keeps the recording, which owns the graph, and the memory that it addresses.
             State::Graph(executable) => check(unsafe { cuGraphLaunch(executable.0, stream.0) }),
         }
     }
@@ -134,7 +149,7 @@ impl Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         if let State::Graph(executable) = self.state.get() {
-            // SAFETY: it has run, and is not used again.
+            // SAFETY: whoever ran the recording promised to keep it until the work was done.
             self.context.release(|| unsafe { cuGraphExecDestroy(executable.0) });
         }
     }

@@ -12,39 +12,45 @@ use ggml_gpu::driver::*;
 
 unsafe extern "C" {
     fn emulator_kernel(text: *const c_char, options: *const c_char) -> *mut c_void;
-    fn emulator_launch(kernel: *mut c_void, grid: &[u32; 2], threads: u32, parameters: *const u8);
+    fn emulator_launch(
+        kernel: *mut c_void,
+        grid: &[u32; 2],
+        threads: u32,
+        dynamic_shared_bytes: u32,
+        parameters: *const u8,
+    );
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> ggml_backend::Registration {
     ggml_gpu::plugin::share_log();
-    ggml_gpu::family(c"Emulated", b"guanaco: emulate", || vec![Chip(facts())])
+    ggml_gpu::registration(c"Emulated", b"guanaco: emulate", || vec![PhysicalDevice(properties())])
 }
 
-fn facts() -> Facts {
-    Facts {
+fn properties() -> Properties {
+    Properties {
         description: c"Metal's kernels on the CPU".into(),
         driver: "the emulator".into(),
         pci_address: None,
         is_integrated: false,
         maps_files: true,
-        largest_allocation: BYTES,
+        max_allocation: BYTES,
         limits: language::LIMITS,
     }
 }
 
 const BYTES: usize = 4 << 30;
 
-struct Chip(Facts);
+struct PhysicalDevice(Properties);
 
 /// The device, its queues and their fences.
 #[derive(Clone)]
 struct Emulator;
 
-impl Adapter for Chip {
+impl Adapter for PhysicalDevice {
     type Gpu = Emulator;
 
-    fn facts(&self) -> &Facts {
+    fn properties(&self) -> &Properties {
         &self.0
     }
 
@@ -57,19 +63,19 @@ impl Adapter for Chip {
     }
 }
 
-struct Bytes {
+struct Allocation {
     address: usize,
     size: usize,
     _owned: Vec<u128>,
 }
 
-impl Bytes {
+impl Allocation {
     fn at(&self, offset: usize) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.address + offset)
     }
 }
 
-impl Memory for Bytes {
+impl Memory for Allocation {
     fn address(&self) -> u64 {
         self.address as u64
     }
@@ -84,18 +90,18 @@ impl Memory for Bytes {
 }
 
 impl Gpu for Emulator {
-    type Memory = Bytes;
+    type Memory = Allocation;
     type Pipeline = usize;
     type Queue = Self;
 
-    fn allocate(&'static self, size: usize, _: Place) -> Result<Bytes> {
+    fn allocate(&'static self, size: usize, _: MemoryKind) -> Result<Allocation> {
         // Fresh memory holds NaNs.
         let mut words = if size <= BYTES { vec![u128::MAX; size / 16] } else { return Err(Error::OutOfMemory) };
-        Ok(Bytes { address: words.as_mut_ptr().expose_provenance(), size, _owned: words })
+        Ok(Allocation { address: words.as_mut_ptr().expose_provenance(), size, _owned: words })
     }
 
-    unsafe fn import(&'static self, memory: *mut [u8]) -> Result<Bytes> {
-        Ok(Bytes { address: memory.expose_provenance(), size: memory.len(), _owned: Vec::new() })
+    unsafe fn import(&'static self, memory: *mut [u8]) -> Result<Allocation> {
+        Ok(Allocation { address: memory.expose_provenance(), size: memory.len(), _owned: Vec::new() })
     }
 
     fn compile(&'static self, source: &Source) -> Result<usize> {
@@ -110,32 +116,48 @@ impl Gpu for Emulator {
     }
 }
 
+struct Dispatch {
+    kernel: usize,
+    grid: [u32; 2],
+    threads: u32,
+    parameters: Vec<u8>,
+}
+
 impl Queue<Self> for Emulator {
-    type Recording = Vec<(usize, [u32; 2], u32, Vec<u8>)>;
+    type Recording = Vec<Dispatch>;
     type Fence = Self;
 
-    /// A wave runs backwards, which shows if its order matters.
-    fn record(&mut self, waves: &[Wave<usize>]) -> Result<Self::Recording> {
-        let launches = waves.iter().flat_map(|wave| wave.iter().rev());
-        Ok(launches.map(|&(it, &kernel)| (kernel, it.grid, it.source.threads as u32, it.parameters.clone())).collect())
+    /// A set runs backwards, which shows if its order matters.
+    fn record(&mut self, sets: &[ConcurrentSet<usize>]) -> Result<Self::Recording> {
+        let launches = sets.iter().flat_map(|set| set.iter().rev());
+        let dispatches = launches.map(|&CompiledLaunch { launch, pipeline }| Dispatch {
+            kernel: *pipeline,
+            grid: launch.grid,
+            threads: launch.source.threads as u32,
+            parameters: launch.parameters.clone(),
+        });
+        Ok(dispatches.collect())
     }
 
-    fn run(&mut self, recording: &Self::Recording) -> Result {
-        for (kernel, grid, threads, parameters) in recording {
-            // SAFETY: the parameters are those that the kernel was compiled for.
-            unsafe { emulator_launch(ptr::with_exposed_provenance_mut(*kernel), grid, *threads, parameters.as_ptr()) };
+    unsafe fn run(&mut self, recording: &Self::Recording) -> Result {
+        for Dispatch { kernel, grid, threads, parameters } in recording {
+            // SAFETY: the parameters are those that the kernel was compiled for, and the caller keeps what they
+            // address.
+            unsafe {
+                emulator_launch(ptr::with_exposed_provenance_mut(*kernel), grid, *threads, 0, parameters.as_ptr())
+            };
         }
         Ok(())
     }
 
-    fn copy(&mut self, from: Spot<Bytes>, to: Spot<Bytes>, len: usize) -> Result {
-        // SAFETY: both ranges lie in their memory.
+    unsafe fn copy(&mut self, from: MemoryPtr<Allocation>, to: MemoryPtr<Allocation>, len: usize) -> Result {
+        // SAFETY: the caller promises that both ranges lie in their memory.
         unsafe { ptr::copy(from.memory.at(from.offset), to.memory.at(to.offset), len) };
         Ok(())
     }
 
-    fn fill(&mut self, memory: &Bytes, value: u8) -> Result {
-        // SAFETY: that is its size.
+    unsafe fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
+        // SAFETY: the range is the whole memory.
         unsafe { memory.at(0).write_bytes(value, memory.size) };
         Ok(())
     }

@@ -14,9 +14,9 @@ fn folder() -> Option<PathBuf> {
 }
 
 /// One file of the cache.
-pub struct Entry(Option<PathBuf>);
+pub struct CacheFile(Option<PathBuf>);
 
-impl Entry {
+impl CacheFile {
     /// `key` must name all that the contents depend on: the source, the compiler and its target.
     pub fn new(key: &str) -> Self {
         Self(folder().map(|folder| folder.join(format!("{:032x}", xxh3_128(key.as_bytes())))))
@@ -52,8 +52,8 @@ mod tests {
     #[test]
     fn a_damaged_file_is_made_again() {
         let path = env::temp_dir().join(format!("guanaco-kernel-{}", process::id()));
-        let entry = Entry(Some(path.clone()));
-        let read_or = |contents: &[u8]| entry.read_or(|| Ok::<_, ()>(contents.to_vec())).unwrap();
+        let file = CacheFile(Some(path.clone()));
+        let read_or = |contents: &[u8]| file.read_or(|| Ok::<_, ()>(contents.to_vec())).unwrap();
         assert_eq!(read_or(b"first"), b"first");
         assert_eq!(read_or(b"second"), b"first");
         fs::write(&path, &fs::read(&path).unwrap()[1..]).unwrap();

@@ -1,8 +1,12 @@
-//! What a back end must do with its API.
+//! What a backend must do with its API.
 
 use std::ffi::CString;
 
-use crate::{Launch, Source};
+use ggml_abi::Tensor;
+use ggml_ops::Op;
+
+use crate::lower::{Lowering, Output};
+use crate::{KernelFile, Launch, Source};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -19,26 +23,28 @@ pub enum Error {
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
-/// What kernels are shaped by.
+/// The limits that lowering chooses kernels and their sizes by.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The threads that run in step: a power of two from 4 to 128.
+    /// The threads of a subgroup, or warp: a power of two from 4 to 128.
     pub subgroup: usize,
-    /// In a group: at least 256.
+    /// The most threads in a group: at least 256.
     pub threads: usize,
-    /// For a group: at least 32 KiB.
+    /// The most static shared memory of a group: at least 32 KiB.
     pub shared_bytes: usize,
-    /// Along one side of a launch's grid.
+    /// The most dynamic shared memory of a group whose kernel has no static shared memory. 0 if the driver has none.
+    pub dynamic_shared_bytes: usize,
+    /// The most groups along one side of a launch's grid.
     pub groups: usize,
     /// The groups that can run side by side, roughly.
     pub cores: usize,
-    /// M, N and K of the matrix unit's products of halves, if the prelude has one. Each is 8 or 16.
-    pub matrix: Option<[usize; 3]>,
-    /// Whether the prelude has `multiply_bytes` too.
-    pub multiplies_bytes: bool,
+    /// M, N and K of the tensor cores' f16 multiplication, if the prelude has one. Each is 8 or 16.
+    pub tensor_cores: Option<[usize; 3]>,
+    /// Whether the prelude has `mma_int8` too.
+    pub has_int8_tensor_cores: bool,
 }
 
-pub struct Facts {
+pub struct Properties {
     pub description: CString,
     /// Names the versions of the driver and of the compiler. When it changes, the device is tested again.
     pub driver: String,
@@ -47,7 +53,7 @@ pub struct Facts {
     pub is_integrated: bool,
     /// Whether [`Gpu::import`] takes a mapped file, and computing from one is as fast as from a copy.
     pub maps_files: bool,
-    pub largest_allocation: usize,
+    pub max_allocation: usize,
     pub limits: Limits,
 }
 
@@ -55,17 +61,34 @@ pub struct Facts {
 pub trait Adapter: Send + Sync + 'static {
     type Gpu: Gpu;
 
-    fn facts(&self) -> &Facts;
+    fn properties(&self) -> &Properties;
 
     /// Free and total bytes.
     fn memory(&self) -> (usize, usize);
 
     /// Called once at most.
     fn open(&self) -> Result<Self::Gpu>;
+
+    /// The kernels that the driver has for this device, beside the shared ones.
+    fn driver_kernels(&self) -> Option<&dyn DriverKernels> {
+        None
+    }
+}
+
+/// A driver's own kernels. Each node is offered to them before the shared kernels.
+pub trait DriverKernels: Sync {
+    /// The files that its calls name and include. When one changes, the device is self-tested again.
+    fn files(&self) -> &'static [KernelFile];
+
+    /// Pushes the launches that compute a node into `output`, or returns `None`, which drops any that it has pushed.
+    ///
+    /// A node is offered with the longest epilogue first, and last with none. The result of an element-wise operator or
+    /// a norm may have the memory of an operand. This is also asked for `supports_op`, with made-up addresses.
+    fn lower(&self, lowering: &mut Lowering, op: Op<Tensor>, output: &Output) -> Option<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum MemoryKind {
     Device,
     /// Pinned host memory, which the device can copy from and to by itself.
     Host,
@@ -78,7 +101,7 @@ pub trait Gpu: Sized + Send + Sync + 'static {
     type Queue: Queue<Self>;
 
     /// The size is a multiple of 16, and not 0.
-    fn allocate(&'static self, size: usize, place: Place) -> Result<Self::Memory>;
+    fn allocate(&'static self, size: usize, kind: MemoryKind) -> Result<Self::Memory>;
 
     /// Lets kernels use the caller's memory. The result may start before it, at a page's start.
     ///
@@ -97,41 +120,53 @@ pub trait Gpu: Sized + Send + Sync + 'static {
     }
 }
 
-/// Dropping it frees it. No queued work uses it then.
+/// Dropping it frees it. Whoever gives a [`Queue`] work on it promises to keep it until that work is done.
 pub trait Memory: Send + Sync + 'static {
-    /// What kernels know the first byte by. It is not 0.
+    /// The device address of the first byte. It is not 0.
     fn address(&self) -> u64;
 
-    /// What the host knows the first byte by, if it can read and write there.
+    /// The host address of the first byte, if the host can read and write there.
     fn host(&self) -> Option<*mut u8>;
 
     fn size(&self) -> usize;
 }
 
-/// A byte of some memory.
-pub struct Spot<'a, M> {
+/// A position in some memory.
+pub struct MemoryPtr<'a, M> {
     pub memory: &'a M,
     pub offset: usize,
 }
 
-/// Launches that may run together, each with its compiled kernel.
-pub type Wave<'a, P> = Vec<(&'a Launch, &'static P)>;
+/// A launch with its compiled kernel.
+pub struct CompiledLaunch<'a, P: 'static> {
+    pub launch: &'a Launch,
+    pub pipeline: &'static P,
+}
 
-/// Work that is done in the order in which it is given. It need not start before the next `run` or `mark`. A queue is
-/// idle when it is dropped.
+/// Launches that may run concurrently, and in any order.
+pub type ConcurrentSet<'a, P> = Vec<CompiledLaunch<'a, P>>;
+
+/// Work that is done in the order in which it is given. It need not start before the next `run` or `mark`.
 pub trait Queue<G: Gpu>: Send + 'static {
-    /// It is dropped only after it has run.
     type Recording: Send;
     type Fence: Fence;
 
-    /// Prepares waves to be run any number of times. Each sees all that those before it wrote.
-    fn record(&mut self, waves: &[Wave<G::Pipeline>]) -> Result<Self::Recording>;
+    /// Prepares launches to be run any number of times. Each set sees all that those before it wrote.
+    fn record(&mut self, sets: &[ConcurrentSet<G::Pipeline>]) -> Result<Self::Recording>;
 
-    fn run(&mut self, recording: &Self::Recording) -> Result;
+    /// # Safety
+    /// The recording must be this queue's. It, the queue, and all memory that its launches address must last until a
+    /// fence behind the work has been passed.
+    unsafe fn run(&mut self, recording: &Self::Recording) -> Result;
 
-    fn copy(&mut self, from: Spot<G::Memory>, to: Spot<G::Memory>, len: usize) -> Result;
+    /// # Safety
+    /// Both ranges must lie in their memory. That and the queue must last until a fence behind the copy has been
+    /// passed.
+    unsafe fn copy(&mut self, from: MemoryPtr<G::Memory>, to: MemoryPtr<G::Memory>, len: usize) -> Result;
 
-    fn fill(&mut self, memory: &G::Memory, value: u8) -> Result;
+    /// # Safety
+    /// The memory and the queue must last until a fence behind the work has been passed.
+    unsafe fn fill(&mut self, memory: &G::Memory, value: u8) -> Result;
 
     /// Starts all work so far, and gives a fence behind it.
     fn mark(&mut self) -> Result<Self::Fence>;
@@ -141,6 +176,6 @@ pub trait Queue<G: Gpu>: Send + 'static {
 }
 
 pub trait Fence: Clone + Send + Sync + 'static {
-    /// Returns when it has been passed, and the host sees all that was written before it.
+    /// Returns when the fence has been passed, and the host sees all that was written before it.
     fn wait(&self) -> Result;
 }

@@ -1,4 +1,4 @@
-//! The grids of the I-formats, as kernels find them in device memory.
+//! The grids of the I-quants, as kernels find them in device memory.
 
 use std::sync::LazyLock;
 

@@ -1,9 +1,10 @@
-//! What the GPU back ends share.
+//! What the GPU backends share.
 //!
-//! [`lower`] turns a graph into launches of the kernels in `kernels/shared`, in waves that need no barrier within.
-//! [`family`] builds ggml's devices, buffers and back ends on that. A back end itself is only a [`driver`]: it
-//! allocates memory, compiles a [`Source`] under its prelude, and queues work.
+//! [`lower`] turns a graph into kernel launches, in sets that may run concurrently. [`registration`] builds ggml's
+//! devices, buffers and backends on that. A backend itself is only a [`driver`]: it allocates memory, compiles a
+//! [`Source`] under its prelude, and queues work. It may also [lower nodes itself](driver::DriverKernels).
 
+mod barriers;
 pub mod disk_cache;
 pub mod driver;
 mod grids;
@@ -13,8 +14,8 @@ pub mod plugin;
 mod runtime;
 mod source;
 mod view;
-mod waves;
 
-pub use launch::Launch;
-pub use runtime::{family, with_queue};
-pub use source::Source;
+pub use launch::{Call, Launch};
+pub use runtime::{registration, with_queue};
+pub use source::{KernelFile, LaunchAttributes, Source};
+pub use view::View;

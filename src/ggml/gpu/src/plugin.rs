@@ -22,12 +22,12 @@ pub fn share_log() {
 }
 
 /// What `ggml_backend_init` returns. Programs take a registered backend for one that computes: llama-bench names it.
-pub fn if_it_has_devices(family: Registration) -> Option<Registration> {
-    (family.device_count() > 0).then_some(family)
+pub fn if_it_has_devices(registration: Registration) -> Option<Registration> {
+    (registration.device_count() > 0).then_some(registration)
 }
 
-pub fn is_marked(backend: Option<Backend>, guid: &ggml_guid) -> bool {
-    // SAFETY: a back end's guid is null or lasts as long as it does.
+pub fn has_guid(backend: Option<Backend>, guid: &ggml_guid) -> bool {
+    // SAFETY: a backend's guid is null or lasts as long as it does.
     backend.is_some_and(|backend| unsafe { backend.guid().as_ref() } == Some(guid))
 }
 
@@ -37,9 +37,9 @@ pub fn is_marked(backend: Option<Backend>, guid: &ggml_guid) -> bool {
 /// `text` must be null or have room for `size` bytes.
 pub unsafe fn describe(device: Option<Device>, text: *mut c_char, size: usize) {
     let description = device.as_ref().map_or(&[][..], |device| device.description().to_bytes());
-    if let Some(room) = size.checked_sub(1).filter(|_| !text.is_null()) {
-        let len = description.len().min(room);
-        // SAFETY: the caller's promise.
+    if size > 0 && !text.is_null() {
+        let len = description.len().min(size - 1);
+        // SAFETY: the caller gives room for `size` bytes, and `len` is less.
         unsafe {
             text.copy_from_nonoverlapping(description.as_ptr().cast(), len);
             text.add(len).write(0);
@@ -49,7 +49,16 @@ pub unsafe fn describe(device: Option<Device>, text: *mut c_char, size: usize) {
 
 /// Stores a device's free and total bytes, or zeros for no device.
 pub fn report_memory(device: Option<Device>, free: Option<&mut usize>, total: Option<&mut usize>) {
-    let figures = device.map_or((0, 0), Device::memory);
-    free.into_iter().for_each(|free| *free = figures.0);
-    total.into_iter().for_each(|total| *total = figures.1);
+    let (free_bytes, total_bytes) = device.map_or((0, 0), Device::memory);
+    if let Some(free) = free {
+        *free = free_bytes;
+    }
+    if let Some(total) = total {
+        *total = total_bytes;
+    }
+}
+
+/// Whether an environment variable is set to anything but 0.
+pub fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }

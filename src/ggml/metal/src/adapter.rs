@@ -3,7 +3,7 @@
 use std::ffi::CString;
 
 use ggml_backend::warn;
-use ggml_gpu::driver::{Adapter, Facts, Result};
+use ggml_gpu::driver::{Adapter, Properties, Result};
 use objc2::rc::autoreleasepool;
 use objc2_foundation::NSProcessInfo;
 use objc2_metal::{MTLCopyAllDevices, MTLDevice, MTLGPUFamily};
@@ -12,16 +12,16 @@ use crate::Object;
 use crate::device::Device;
 use crate::language::LIMITS;
 
-pub struct Chip {
+pub struct PhysicalDevice {
     raw: Object<dyn MTLDevice>,
-    facts: Facts,
+    properties: Properties,
 }
 
-pub fn adapters() -> Vec<Chip> {
-    autoreleasepool(|_| MTLCopyAllDevices().into_iter().filter_map(Chip::new).collect())
+pub fn adapters() -> Vec<PhysicalDevice> {
+    autoreleasepool(|_| MTLCopyAllDevices().into_iter().filter_map(PhysicalDevice::new).collect())
 }
 
-impl Chip {
+impl PhysicalDevice {
     fn new(raw: Object<dyn MTLDevice>) -> Option<Self> {
         let name = raw.name().to_string();
         // The first brings SIMD-group matrices, and the second GPU addresses.
@@ -29,7 +29,7 @@ impl Chip {
             warn!("Metal is not used on {name}: the kernels need Apple silicon and macOS 13");
             return None;
         }
-        let facts = Facts {
+        let properties = Properties {
             description: CString::new(name).unwrap_or_default(),
             // The driver and the compiler are part of the system.
             driver: NSProcessInfo::processInfo().operatingSystemVersionString().to_string(),
@@ -37,18 +37,18 @@ impl Chip {
             // It is, but programs that are written for llama.cpp look for Metal among the others.
             is_integrated: false,
             maps_files: true,
-            largest_allocation: raw.maxBufferLength(),
+            max_allocation: raw.maxBufferLength(),
             limits: LIMITS,
         };
-        Some(Self { raw, facts })
+        Some(Self { raw, properties })
     }
 }
 
-impl Adapter for Chip {
+impl Adapter for PhysicalDevice {
     type Gpu = Device;
 
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
     fn memory(&self) -> (usize, usize) {

@@ -12,17 +12,17 @@ use crate::device::Device;
 
 static GUID: ggml_guid = *b"guanaco: Metal  ";
 
-/// The family of Metal devices. It is empty but on Apple silicon.
+/// The registration of the Metal devices. It is empty except on Apple silicon.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_metal_reg() -> Registration {
-    static FAMILY: LazyLock<Registration> = LazyLock::new(|| {
+    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| {
         plugin::share_log();
-        ggml_gpu::family(c"MTL", &GUID, crate::adapter::adapters)
+        ggml_gpu::registration(c"MTL", &GUID, crate::adapter::adapters)
     });
-    *FAMILY
+    *REGISTRATION
 }
 
-/// Starts a back end on the first device, or returns NULL.
+/// Starts a backend on the first device, or returns NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_metal_init() -> Option<Backend> {
     ggml_backend_metal_reg().device(0)?.init(None).map(Owned::release)
@@ -30,21 +30,24 @@ pub extern "C" fn ggml_backend_metal_init() -> Option<Backend> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_is_metal(backend: Option<Backend>) -> bool {
-    plugin::is_marked(backend, &GUID)
+    plugin::has_guid(backend, &GUID)
 }
 
 /// The callback is asked before each graph. If it returns true, the graph is not computed and its status is
 /// `GGML_STATUS_ABORTED`.
 ///
 /// # Safety
-/// The callback must take `user_data` on any thread that computes, and must not use the back end.
+/// The callback must take `user_data` on any thread that computes, and must not use the backend.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_backend_metal_set_abort_callback(
     backend: Option<Backend>,
     abort_callback: ggml_abort_callback,
     user_data: *mut c_void,
 ) {
-    with_queue::<Device, _>(backend, |queue| queue.abort = (abort_callback, user_data));
+    with_queue::<Device, _>(backend, |queue| {
+        queue.abort_callback = abort_callback;
+        queue.abort_data = user_data;
+    });
 }
 
 /// Whether the GPU is of one of Apple's families, such as 7 for the M1's.

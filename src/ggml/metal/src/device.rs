@@ -1,13 +1,13 @@
 //! An open GPU.
 
 use ggml_gpu::Source;
-use ggml_gpu::driver::{Error, Gpu, Place, Result};
+use ggml_gpu::driver::{Error, Gpu, MemoryKind, Result};
 use objc2::rc::{Retained, autoreleasepool};
 use objc2_foundation::{NSError, NSString, ns_string};
 use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLDevice, MTLLanguageVersion, MTLLibrary};
 
 use crate::memory::{Allocation, Buffers};
-use crate::queue::Line;
+use crate::queue::CommandQueue;
 use crate::{Object, language};
 
 pub type Pipeline = Object<dyn MTLComputePipelineState>;
@@ -30,7 +30,8 @@ impl Device {
         let library = self.raw.newLibraryWithSource_options_error(&text, Some(&options)).map_err(describe)?;
         let function = library.newFunctionWithName(ns_string!("entry")).ok_or("it has no entry point")?;
         let pipeline = self.raw.newComputePipelineStateWithFunction_error(&function).map_err(describe)?;
-        let (threads, subgroup) = (pipeline.maxTotalThreadsPerThreadgroup(), pipeline.threadExecutionWidth());
+        let threads = pipeline.maxTotalThreadsPerThreadgroup();
+        let subgroup = pipeline.threadExecutionWidth();
         if threads < source.threads || subgroup != language::LIMITS.subgroup {
             return Err(format!("it can have {threads} threads in SIMD groups of {subgroup}"));
         }
@@ -41,14 +42,14 @@ impl Device {
 impl Gpu for Device {
     type Memory = Allocation;
     type Pipeline = Pipeline;
-    type Queue = Line;
+    type Queue = CommandQueue;
 
-    fn allocate(&'static self, size: usize, _: Place) -> Result<Allocation> {
+    fn allocate(&'static self, size: usize, _: MemoryKind) -> Result<Allocation> {
         Allocation::new(self, size)
     }
 
     unsafe fn import(&'static self, memory: *mut [u8]) -> Result<Allocation> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory valid until the result is dropped.
         unsafe { Allocation::over(self, memory) }
     }
 
@@ -57,7 +58,7 @@ impl Gpu for Device {
             .map_err(|cause| Error::Other(format!("{} does not compile: {cause}", source.file)))
     }
 
-    fn queue(&'static self) -> Result<Line> {
-        Line::new(self)
+    fn queue(&'static self) -> Result<CommandQueue> {
+        CommandQueue::new(self)
     }
 }

@@ -1,4 +1,4 @@
-//! What Metal's kernels are made of. The emulator shares this file.
+//! The prelude and the limits of Metal's kernels. The emulator shares this file.
 
 use ggml_gpu::Source;
 use ggml_gpu::driver::Limits;
@@ -11,10 +11,11 @@ pub const LIMITS: Limits = Limits {
     subgroup: 32,
     threads: 1024,
     shared_bytes: 32 << 10,
+    dynamic_shared_bytes: 0,
     groups: 65535,
     cores: 32,
-    matrix: Some([8; 3]),
-    multiplies_bytes: false,
+    tensor_cores: Some([8; 3]),
+    has_int8_tensor_cores: false,
 };
 
 pub fn text(source: &Source) -> String {

@@ -1,4 +1,4 @@
-//! The Metal back end: a driver for `ggml-gpu`, on Metal 3 and Apple silicon. Off macOS this crate is empty.
+//! The Metal backend: a driver for `ggml-gpu`, on Metal 3 and Apple silicon. Off macOS this crate is empty.
 //!
 //! Kernels reach memory by GPU addresses. All of it is shared with the host, so mapped weights are not copied.
 #![cfg(target_os = "macos")]

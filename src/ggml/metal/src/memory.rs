@@ -20,7 +20,7 @@ pub struct Buffer {
 
 // SAFETY: only a buffer's contents change, and queues order that.
 unsafe impl Send for Buffer {}
-// SAFETY: as above.
+// SAFETY: a shared buffer is only asked for its address and length, which never change.
 unsafe impl Sync for Buffer {}
 
 /// A device's buffers, by their GPU addresses.
@@ -75,7 +75,8 @@ impl Allocation {
             return Err(Error::Other(format!("a buffer can have {largest} bytes at most")));
         }
         let buffer = Buffer { raw: new().ok_or(Error::OutOfMemory)?, size };
-        let (address, host) = (buffer.raw.gpuAddress(), buffer.raw.contents().as_ptr().expose_provenance());
+        let address = buffer.raw.gpuAddress();
+        let host = buffer.raw.contents().as_ptr().expose_provenance();
         device.buffers.lock().insert(address, buffer.clone());
         Ok(Self { device, buffer, address, host })
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use ggml_abi::ggml_abort_callback;
-use ggml_gpu::driver::{Error, Fence, Memory, Queue, Result, Spot, Wave};
+use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Error, Fence, Memory, MemoryPtr, Queue, Result};
 use objc2::rc::autoreleasepool;
 use objc2::runtime::ProtocolObject;
 use objc2_foundation::NSRange;
@@ -14,8 +14,8 @@ use crate::device::{Device, Pipeline};
 use crate::memory::Allocation;
 use crate::{Object, capture};
 
-/// The GPU starts on this many waves while the host encodes the rest.
-const FIRST_WAVES: usize = 16;
+/// The GPU starts on this many concurrent sets while the host encodes the rest.
+const FIRST_SETS: usize = 16;
 
 type Commands = Object<dyn MTLCommandBuffer>;
 
@@ -28,12 +28,12 @@ struct Dispatch {
 
 /// A command buffer runs only once, so this is encoded anew each time.
 pub struct Recording {
-    waves: Vec<Vec<Dispatch>>,
+    sets: Vec<Vec<Dispatch>>,
     /// Of all operands, in order. Their buffers may be freed and others take their place.
     addresses: Vec<u64>,
 }
 
-pub struct Line {
+pub struct CommandQueue {
     pub device: &'static Device,
     raw: Object<dyn MTLCommandQueue>,
     open: Option<Commands>,
@@ -42,18 +42,19 @@ pub struct Line {
     /// It counts the marks that have been passed.
     event: Object<dyn MTLEvent>,
     marks: u64,
-    pub abort: (ggml_abort_callback, *mut c_void),
+    pub abort_callback: ggml_abort_callback,
+    pub abort_data: *mut c_void,
     pub captures_next_run: bool,
 }
 
 // SAFETY: one thread at a time may encode into a command buffer, and whoever sets the callback allows any thread.
-unsafe impl Send for Line {}
+unsafe impl Send for CommandQueue {}
 
 fn refusal() -> Error {
     Error::Other("Metal refuses to take commands".into())
 }
 
-impl Line {
+impl CommandQueue {
     pub fn new(device: &'static Device) -> Result<Self> {
         Ok(Self {
             device,
@@ -62,7 +63,8 @@ impl Line {
             committed: Vec::new(),
             event: device.raw.newEvent().ok_or_else(refusal)?,
             marks: 0,
-            abort: (None, std::ptr::null_mut()),
+            abort_callback: None,
+            abort_data: std::ptr::null_mut(),
             captures_next_run: false,
         })
     }
@@ -86,10 +88,13 @@ impl Line {
 
     fn commit(&mut self) {
         self.committed.retain(|commands| commands.status() != MTLCommandBufferStatus::Completed);
-        self.committed.extend(self.open.take().inspect(|commands| commands.commit()));
+        if let Some(commands) = self.open.take() {
+            commands.commit();
+            self.committed.push(commands);
+        }
     }
 
-    fn dispatch(&mut self, waves: &[Vec<Dispatch>], addresses: &[u64]) -> Result {
+    fn dispatch(&mut self, sets: &[Vec<Dispatch>], addresses: &[u64]) -> Result {
         let buffers = self.device.buffers.holding(addresses);
         self.encode(|commands| {
             let encoder = commands.computeCommandEncoderWithDispatchType(MTLDispatchType::Concurrent)?;
@@ -98,11 +103,11 @@ impl Line {
                 let usage = MTLResourceUsage::Read | MTLResourceUsage::Write;
                 encoder.useResource_usage(ProtocolObject::from_ref(&*buffer.raw), usage);
             }
-            for (index, wave) in waves.iter().enumerate() {
+            for (index, set) in sets.iter().enumerate() {
                 if index > 0 {
                     encoder.memoryBarrierWithScope(MTLBarrierScope::Buffers);
                 }
-                for Dispatch { pipeline, grid, threads, parameters } in wave {
+                for Dispatch { pipeline, grid, threads, parameters } in set {
                     encoder.setComputePipelineState(pipeline);
                     // SAFETY: these are the parameters that the pipeline was compiled for, and Metal copies them.
                     unsafe {
@@ -119,14 +124,14 @@ impl Line {
     }
 }
 
-impl Queue<Device> for Line {
+impl Queue<Device> for CommandQueue {
     type Recording = Recording;
-    type Fence = Mark;
+    type Fence = EventFence;
 
-    fn record(&mut self, waves: &[Wave<Pipeline>]) -> Result<Recording> {
+    fn record(&mut self, sets: &[ConcurrentSet<Pipeline>]) -> Result<Recording> {
         let size = |width: usize, height: usize| MTLSize { width, height, depth: 1 };
-        let dispatches = |wave: &Wave<Pipeline>| {
-            let dispatches = wave.iter().map(|&(launch, pipeline)| Dispatch {
+        let dispatches = |set: &ConcurrentSet<Pipeline>| {
+            let dispatches = set.iter().map(|&CompiledLaunch { launch, pipeline }| Dispatch {
                 pipeline,
                 grid: size(launch.grid[0] as usize, launch.grid[1] as usize),
                 threads: size(launch.source.threads, 1),
@@ -134,32 +139,36 @@ impl Queue<Device> for Line {
             });
             dispatches.collect()
         };
-        let mut addresses: Vec<_> = waves.iter().flatten().flat_map(|(launch, _)| &launch.addresses).copied().collect();
+        let mut addresses: Vec<_> = sets.iter().flatten().flat_map(|it| &it.launch.addresses).copied().collect();
         addresses.sort_unstable();
         addresses.dedup();
-        Ok(Recording { waves: waves.iter().map(dispatches).collect(), addresses })
+        Ok(Recording { sets: sets.iter().map(dispatches).collect(), addresses })
     }
 
-    fn run(&mut self, recording: &Recording) -> Result {
+    unsafe fn run(&mut self, recording: &Recording) -> Result {
         // SAFETY: whoever set the callback promised that it takes its data.
-        if self.abort.0.is_some_and(|wants_to_stop| unsafe { wants_to_stop(self.abort.1) }) {
+        if self.abort_callback.is_some_and(|wants_to_stop| unsafe { wants_to_stop(self.abort_data) }) {
             return Err(Error::Aborted);
         }
         // A capture takes only the command buffers that are made during it.
-        let capture = std::mem::take(&mut self.captures_next_run).then(|| {
+        let mut capture = None;
+        if std::mem::take(&mut self.captures_next_run) {
             self.commit();
-            capture::start(&self.raw)
-        });
-        let (first, rest) = recording.waves.split_at(recording.waves.len().min(FIRST_WAVES));
-        let mut parts = [first, rest].into_iter().filter(|waves| !waves.is_empty());
-        let outcome = parts.try_for_each(|waves| self.dispatch(waves, &recording.addresses));
-        capture.flatten().inspect(|manager| manager.stopCapture());
+            capture = capture::start(&self.raw);
+        }
+        let (first, rest) = recording.sets.split_at(recording.sets.len().min(FIRST_SETS));
+        let mut parts = [first, rest].into_iter().filter(|sets| !sets.is_empty());
+        let outcome = parts.try_for_each(|sets| self.dispatch(sets, &recording.addresses));
+        if let Some(manager) = capture {
+            manager.stopCapture();
+        }
         outcome
     }
 
-    fn copy(&mut self, from: Spot<Allocation>, to: Spot<Allocation>, len: usize) -> Result {
-        let (source, target) = (&from.memory.buffer.raw, &to.memory.buffer.raw);
-        // SAFETY: both ranges lie in their buffers. Apple's GPUs take any offset and length.
+    unsafe fn copy(&mut self, from: MemoryPtr<Allocation>, to: MemoryPtr<Allocation>, len: usize) -> Result {
+        let source = &from.memory.buffer.raw;
+        let target = &to.memory.buffer.raw;
+        // SAFETY: the caller promises that both ranges lie in their buffers. Apple's GPUs take any offset and length.
         self.blit(|encoder| unsafe {
             encoder.copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size(
                 source,
@@ -171,11 +180,11 @@ impl Queue<Device> for Line {
         })
     }
 
-    fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
+    unsafe fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
         self.blit(|encoder| encoder.fillBuffer_range_value(&memory.buffer.raw, NSRange::new(0, memory.size()), value))
     }
 
-    fn mark(&mut self) -> Result<Mark> {
+    fn mark(&mut self) -> Result<EventFence> {
         let (event, value) = (self.event.clone(), self.marks + 1);
         self.encode(|commands| {
             commands.encodeSignalEvent_value(&event, value);
@@ -183,10 +192,10 @@ impl Queue<Device> for Line {
         })?;
         self.marks = value;
         self.commit();
-        Ok(Mark { event, value, commands: self.committed.clone() })
+        Ok(EventFence { event, value, commands: self.committed.clone() })
     }
 
-    fn wait(&mut self, fence: &Mark) -> Result {
+    fn wait(&mut self, fence: &EventFence) -> Result {
         self.encode(|commands| {
             commands.encodeWaitForEvent_value(&fence.event, fence.value);
             Some(())
@@ -195,7 +204,7 @@ impl Queue<Device> for Line {
 }
 
 #[derive(Clone)]
-pub struct Mark {
+pub struct EventFence {
     event: Object<dyn MTLEvent>,
     value: u64,
     /// All that may still run or have failed.
@@ -203,11 +212,11 @@ pub struct Mark {
 }
 
 // SAFETY: any thread may wait for a command buffer that is committed.
-unsafe impl Send for Mark {}
-// SAFETY: as above.
-unsafe impl Sync for Mark {}
+unsafe impl Send for EventFence {}
+// SAFETY: several threads may wait for a committed command buffer at once.
+unsafe impl Sync for EventFence {}
 
-impl Fence for Mark {
+impl Fence for EventFence {
     fn wait(&self) -> Result {
         autoreleasepool(|_| {
             self.commands.iter().try_for_each(|commands| {

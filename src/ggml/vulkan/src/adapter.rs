@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{CStr, CString};
 
 use ash::{ext, khr, nv, vk};
-use ggml_gpu::driver::{Adapter, Facts, Limits, Result};
+use ggml_gpu::driver::{Adapter, Limits, Properties, Result};
 
 use crate::device::Device;
 use crate::instance::Api;
@@ -12,10 +12,10 @@ use crate::instance::Api;
 /// For a device that does not say how many cores it has.
 const USUAL_CORES: usize = 64;
 
-pub struct Physical {
+pub struct PhysicalDevice {
     pub api: &'static Api,
     pub handle: vk::PhysicalDevice,
-    pub facts: Facts,
+    pub properties: Properties,
     pub uuid: [u8; vk::UUID_SIZE],
     pub is_software: bool,
     pub pushed_bytes: usize,
@@ -23,8 +23,9 @@ pub struct Physical {
     pub sets_subgroup: bool,
     /// Of the host memory that it can import, if any.
     pub import_alignment: Option<usize>,
-    /// The family of queues that it computes on, and their number.
-    pub queues: (u32, u32),
+    /// The queue family that it computes on, and how many of its queues are used.
+    pub queue_family: u32,
+    pub n_queues: u32,
     pub extensions: Vec<CString>,
 }
 
@@ -55,13 +56,13 @@ impl Features {
         ]
     }
 
-    pub fn for_matrices(&mut self) -> [&mut vk::Bool32; 3] {
+    pub fn for_coopmat(&mut self) -> [&mut vk::Bool32; 3] {
         [&mut self.matrix.cooperative_matrix, &mut self.v12.shader_float16, &mut self.v12.vulkan_memory_model]
     }
 }
 
-/// The largest product of halves into floats that the kernels can be built on.
-fn matrix_shape(api: &Api, handle: vk::PhysicalDevice) -> Option<[usize; 3]> {
+/// The largest cooperative matrix shape, for f16 with f32 sums, that the kernels can be built on.
+fn coopmat_shape(api: &Api, handle: vk::PhysicalDevice) -> Option<[usize; 3]> {
     let functions = khr::cooperative_matrix::Instance::new(&api.entry, &api.instance);
     // SAFETY: the caller has seen that the device has the extension.
     let shapes = unsafe { functions.get_physical_device_cooperative_matrix_properties(handle) }.ok()?;
@@ -74,7 +75,7 @@ fn matrix_shape(api: &Api, handle: vk::PhysicalDevice) -> Option<[usize; 3]> {
     sides.filter(|sides| sides.iter().all(|side| [8, 16].contains(side))).max()
 }
 
-impl Physical {
+impl PhysicalDevice {
     /// Gives the reason if the kernels cannot run on the device.
     pub fn new(api: &'static Api, handle: vk::PhysicalDevice) -> std::result::Result<Self, String> {
         // SAFETY: the handle is the instance's.
@@ -134,18 +135,19 @@ impl Physical {
             threads = threads.min(v13.max_compute_workgroup_subgroups.saturating_mul(subgroup));
         }
         let is_software = basics.device_type == vk::PhysicalDeviceType::CPU;
-        // A software driver only emulates the matrix unit, which is slower than doing without.
-        let has_matrices = env::var_os("GGML_VK_DISABLE_COOPMAT").is_none()
+        // A software driver only emulates tensor cores, which is slower than doing without.
+        let has_coopmat = env::var_os("GGML_VK_DISABLE_COOPMAT").is_none()
             && (!is_software || env::var_os("GUANACO_VK_EMULATED_COOPMAT").is_some())
-            && features.for_matrices().iter().all(|is_offered| **is_offered == vk::TRUE);
+            && features.for_coopmat().iter().all(|is_offered| **is_offered == vk::TRUE);
         let limits = Limits {
             subgroup: subgroup as usize,
             threads: 1 << threads.clamp(1, 1024).ilog2(),
             shared_bytes: basics.limits.max_compute_shared_memory_size as usize,
+            dynamic_shared_bytes: 0,
             groups: basics.limits.max_compute_work_group_count[..2].iter().min().map_or(1, |&count| count as usize),
             cores: if cores.shader_sm_count > 0 { cores.shader_sm_count as usize } else { USUAL_CORES },
-            matrix: has_matrices.then(|| matrix_shape(api, handle)).flatten(),
-            multiplies_bytes: false,
+            tensor_cores: if has_coopmat { coopmat_shape(api, handle) } else { None },
+            has_int8_tensor_cores: false,
         };
         if !v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE) || subgroup < 4 {
             return Err(lacks("shuffles among four threads"));
@@ -157,35 +159,31 @@ impl Physical {
         // A family that does not draw is not held up by the desktop.
         let computing = (0..).zip(&families).filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
         let family = computing.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS));
-        let queues =
-            family.map(|(index, family)| (index, family.queue_count.min(4))).ok_or_else(|| lacks("a compute queue"))?;
+        let (queue_family, family) = family.ok_or_else(|| lacks("a compute queue"))?;
         let address =
             format!("{:04x}:{:02x}:{:02x}.{:x}", pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
-        let facts = Facts {
+        let properties = Properties {
             description,
             driver: format!("Vulkan {:?}", (basics.pipeline_cache_uuid, basics.device_id, basics.driver_version)),
             pci_address: CString::new(address).ok().filter(|_| has(ext::pci_bus_info::NAME)),
             is_integrated: basics.device_type == vk::PhysicalDeviceType::INTEGRATED_GPU,
             // Most drivers import only memory that is anonymous and writable.
             maps_files: false,
-            largest_allocation: v11
-                .max_memory_allocation_size
-                .min(v13.max_buffer_size)
-                .try_into()
-                .unwrap_or(usize::MAX),
+            max_allocation: v11.max_memory_allocation_size.min(v13.max_buffer_size).try_into().unwrap_or(usize::MAX),
             limits,
         };
         Ok(Self {
             api,
             handle,
-            facts,
+            properties,
             uuid: v11.device_uuid,
             is_software,
             pushed_bytes: basics.limits.max_push_constants_size as usize,
             sets_subgroup,
             import_alignment: Some(imports.min_imported_host_pointer_alignment as usize)
                 .filter(|&alignment| alignment > 0),
-            queues,
+            queue_family,
+            n_queues: family.queue_count.min(4),
             extensions,
         })
     }
@@ -195,14 +193,14 @@ impl Physical {
     }
 }
 
-impl Adapter for Physical {
+impl Adapter for PhysicalDevice {
     type Gpu = Device;
 
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
-    /// Of the largest heap on a card, and of all heaps on an integrated device.
+    /// Of the largest heap on a discrete GPU, and of all heaps on an integrated device.
     fn memory(&self) -> (usize, usize) {
         let mut budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
         let mut properties = vk::PhysicalDeviceMemoryProperties2::default();
@@ -214,8 +212,9 @@ impl Adapter for Physical {
         unsafe { self.api.instance.get_physical_device_memory_properties2(self.handle, &mut properties) };
         let memory = properties.memory_properties;
         let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-        let usable = heaps
-            .filter(|(_, heap)| self.facts.is_integrated || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let usable = heaps.filter(|(_, heap)| {
+            self.properties.is_integrated || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL)
+        });
         let figures = usable.map(|(index, heap)| {
             let free = if has_budgets {
                 budgets.heap_budget[index].saturating_sub(budgets.heap_usage[index])
@@ -224,9 +223,10 @@ impl Adapter for Physical {
             };
             (free as usize, heap.size as usize)
         });
-        match self.facts.is_integrated {
-            true => figures.fold((0, 0), |sums, (free, total)| (sums.0 + free, sums.1 + total)),
-            false => figures.max_by_key(|&(_, total)| total).unwrap_or_default(),
+        if self.properties.is_integrated {
+            figures.fold((0, 0), |(free, total), (more_free, more)| (free + more_free, total + more))
+        } else {
+            figures.max_by_key(|&(_, total)| total).unwrap_or_default()
         }
     }
 

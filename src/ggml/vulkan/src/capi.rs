@@ -13,17 +13,17 @@ fn device(index: impl TryInto<usize>) -> Option<Device> {
     ggml_backend_vk_reg().device(index.try_into().ok()?)
 }
 
-/// The family of Vulkan devices. It is empty without a loader or a driver.
+/// The registration of the Vulkan devices. It is empty without a loader or a driver.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_vk_reg() -> Registration {
-    static FAMILY: LazyLock<Registration> = LazyLock::new(|| {
+    static REGISTRATION: LazyLock<Registration> = LazyLock::new(|| {
         plugin::share_log();
-        ggml_gpu::family(c"Vulkan", &GUID, crate::instance::adapters)
+        ggml_gpu::registration(c"Vulkan", &GUID, crate::instance::adapters)
     });
-    *FAMILY
+    *REGISTRATION
 }
 
-/// Starts a back end on a device, or returns NULL.
+/// Starts a backend on a device, or returns NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_vk_init(dev_num: usize) -> Option<Backend> {
     device(dev_num)?.init(None).map(Owned::release)
@@ -31,7 +31,7 @@ pub extern "C" fn ggml_backend_vk_init(dev_num: usize) -> Option<Backend> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_is_vk(backend: Option<Backend>) -> bool {
-    plugin::is_marked(backend, &GUID)
+    plugin::has_guid(backend, &GUID)
 }
 
 #[unsafe(no_mangle)]
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn ggml_backend_vk_get_device_description(
     description: *mut c_char,
     description_size: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives room for `description_size` bytes.
     unsafe { plugin::describe(self::device(device), description, description_size) }
 }
 

@@ -5,22 +5,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ash::{ext, khr, vk};
 use ggml_gpu::Source;
-use ggml_gpu::driver::{Gpu, Place, Result};
+use ggml_gpu::driver::{Gpu, MemoryKind, Result};
 
 use crate::Checked;
-use crate::adapter::{Features, Physical};
+use crate::adapter::{Features, PhysicalDevice};
 use crate::memory::Allocation;
 use crate::pipeline;
-use crate::queue::Line;
+use crate::queue::CommandQueue;
 
 /// Parameters up to this size are pushed, if the device has the room. Larger ones are read from memory.
-const MOST_PUSHED_BYTES: usize = 256;
+const MAX_PUSHED_BYTES: usize = 256;
 
 pub struct Device {
     pub raw: ash::Device,
     pub imports: Option<(ext::external_memory_host::Device, usize)>,
     pub memory_types: vk::PhysicalDeviceMemoryProperties,
-    pub largest_allocation: usize,
+    pub max_allocation: usize,
     pub is_integrated: bool,
     pub family: u32,
     pub layout: vk::PipelineLayout,
@@ -33,14 +33,21 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn open(physical: &Physical) -> Result<Self> {
-        let (instance, limits, (family, count)) = (&physical.api.instance, physical.facts.limits, physical.queues);
+    pub fn open(physical: &PhysicalDevice) -> Result<Self> {
+        let instance = &physical.api.instance;
+        let limits = physical.properties.limits;
+        let family = physical.queue_family;
+        let count = physical.n_queues;
         let mut features = Features::default();
-        features.required().into_iter().for_each(|(_, is_enabled)| *is_enabled = vk::TRUE);
+        for (_, is_enabled) in features.required() {
+            *is_enabled = vk::TRUE;
+        }
         let mut extensions = vec![ext::external_memory_host::NAME, khr::portability_subset::NAME];
         extensions.retain(|name| physical.has(name));
-        if limits.matrix.is_some() {
-            features.for_matrices().into_iter().for_each(|is_enabled| *is_enabled = vk::TRUE);
+        if limits.tensor_cores.is_some() {
+            for is_enabled in features.for_coopmat() {
+                *is_enabled = vk::TRUE;
+            }
             extensions.push(khr::cooperative_matrix::NAME);
         }
         let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
@@ -49,10 +56,10 @@ impl Device {
         let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&extensions);
         info = info.enabled_features(&features.core).push_next(&mut features.v11);
         info = info.push_next(&mut features.v12).push_next(&mut features.v13);
-        if limits.matrix.is_some() {
+        if limits.tensor_cores.is_some() {
             info = info.push_next(&mut features.matrix);
         }
-        let pushed_bytes = physical.pushed_bytes.min(MOST_PUSHED_BYTES);
+        let pushed_bytes = physical.pushed_bytes.min(MAX_PUSHED_BYTES);
         let pushed = [vk::PushConstantRange {
             stage_flags: vk::ShaderStageFlags::COMPUTE,
             offset: 0,
@@ -68,13 +75,13 @@ impl Device {
                     .import_alignment
                     .map(|alignment| (ext::external_memory_host::Device::new(instance, &raw), alignment)),
                 memory_types: instance.get_physical_device_memory_properties(physical.handle),
-                largest_allocation: physical.facts.largest_allocation,
-                is_integrated: physical.facts.is_integrated,
+                max_allocation: physical.properties.max_allocation,
+                is_integrated: physical.properties.is_integrated,
                 family,
                 layout: raw.create_pipeline_layout(&layout, None).checked()?,
                 pushed_bytes,
                 subgroup: physical.sets_subgroup.then_some(limits.subgroup as u32),
-                compiler: physical.facts.driver.clone(),
+                compiler: physical.properties.driver.clone(),
                 queues: (0..count).map(|index| Mutex::new(raw.get_device_queue(family, index))).collect(),
                 next_queue: AtomicUsize::new(0),
                 raw,
@@ -86,14 +93,14 @@ impl Device {
 impl Gpu for Device {
     type Memory = Allocation;
     type Pipeline = vk::Pipeline;
-    type Queue = Line;
+    type Queue = CommandQueue;
 
-    fn allocate(&'static self, size: usize, place: Place) -> Result<Allocation> {
-        Allocation::new(self, size, place)
+    fn allocate(&'static self, size: usize, kind: MemoryKind) -> Result<Allocation> {
+        Allocation::new(self, size, kind)
     }
 
     unsafe fn import(&'static self, memory: *mut [u8]) -> Result<Allocation> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory valid until the result is dropped.
         unsafe { Allocation::import(self, memory) }
     }
 
@@ -101,7 +108,7 @@ impl Gpu for Device {
         pipeline::build(self, source)
     }
 
-    fn queue(&'static self) -> Result<Line> {
-        Line::new(self, &self.queues[self.next_queue.fetch_add(1, Ordering::Relaxed) % self.queues.len()])
+    fn queue(&'static self) -> Result<CommandQueue> {
+        CommandQueue::new(self, &self.queues[self.next_queue.fetch_add(1, Ordering::Relaxed) % self.queues.len()])
     }
 }

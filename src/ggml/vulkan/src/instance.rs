@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use ash::{Entry, Instance, khr, vk};
 use ggml_backend::{debug, warn};
 
-use crate::adapter::Physical;
+use crate::adapter::PhysicalDevice;
 
 /// `GGML_VK_MAX_DEVICES`.
-const MOST_DEVICES: usize = 16;
+const MAX_DEVICES: usize = 16;
 
 pub struct Api {
     pub entry: Entry,
@@ -33,7 +33,7 @@ fn start() -> Result<Api, Box<dyn std::error::Error>> {
 }
 
 /// The devices that `GGML_VK_VISIBLE_DEVICES` numbers, or else every GPU once.
-pub fn adapters() -> Vec<Physical> {
+pub fn adapters() -> Vec<PhysicalDevice> {
     static API: LazyLock<Option<Api>> =
         LazyLock::new(|| start().inspect_err(|cause| debug!("Vulkan is absent: no loader or driver ({cause})")).ok());
     let chosen = env::var("GGML_VK_VISIBLE_DEVICES").ok();
@@ -50,27 +50,28 @@ pub fn adapters() -> Vec<Physical> {
     if all.is_empty() {
         debug!("Vulkan is absent: the drivers show no device");
     }
-    let mut adapters: Vec<Physical> = Vec::new();
+    let mut adapters: Vec<PhysicalDevice> = Vec::new();
     if let Some(numbers) = numbers {
         for number in numbers {
             let handle = number.parse().ok().and_then(|index: usize| all.get(index));
-            let found =
-                handle.ok_or(format!("there are {} devices", all.len())).and_then(|&handle| Physical::new(api, handle));
+            let found = handle
+                .ok_or(format!("there are {} devices", all.len()))
+                .and_then(|&handle| PhysicalDevice::new(api, handle));
             adapters.extend(found.inspect_err(|cause| warn!("GGML_VK_VISIBLE_DEVICES names '{number}', but {cause}")));
         }
     } else {
         for (index, &handle) in all.iter().enumerate() {
-            match Physical::new(api, handle) {
+            match PhysicalDevice::new(api, handle) {
                 Ok(found) if found.is_software => {
                     debug!("Vulkan device {index} is a software driver: GGML_VK_VISIBLE_DEVICES={index} would use it")
                 }
-                // Two drivers may offer one card.
+                // Two drivers may offer one GPU.
                 Ok(found) if adapters.iter().any(|known| known.uuid == found.uuid) => {}
                 Ok(found) => adapters.push(found),
                 Err(cause) => warn!("Vulkan device {index} is not used: {cause}"),
             }
         }
     }
-    adapters.truncate(MOST_DEVICES);
+    adapters.truncate(MAX_DEVICES);
     adapters
 }

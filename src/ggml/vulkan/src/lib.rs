@@ -1,4 +1,4 @@
-//! The Vulkan back end: a driver for `ggml-gpu`, on Vulkan 1.3.
+//! The Vulkan backend: a driver for `ggml-gpu`, on Vulkan 1.3.
 //!
 //! Kernels reach memory by device addresses, so there are no descriptors, and no binding limits a tensor's size.
 

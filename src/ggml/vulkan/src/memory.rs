@@ -3,7 +3,7 @@
 use std::ptr;
 
 use ash::vk;
-use ggml_gpu::driver::{Error, Memory, Place, Result};
+use ggml_gpu::driver::{Error, Memory, MemoryKind, Result};
 
 use crate::Checked;
 use crate::device::Device;
@@ -23,28 +23,29 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    pub fn new(device: &'static Device, size: usize, place: Place) -> Result<Self> {
-        let wishes: &[Flags] = match place {
-            Place::Host => &[VISIBLE | Flags::HOST_CACHED, VISIBLE],
-            Place::Device if device.is_integrated => &[VISIBLE | Flags::DEVICE_LOCAL, VISIBLE],
-            Place::Device => &[Flags::DEVICE_LOCAL],
+    pub fn new(device: &'static Device, size: usize, kind: MemoryKind) -> Result<Self> {
+        let preferences: &[Flags] = match kind {
+            MemoryKind::Host => &[VISIBLE | Flags::HOST_CACHED, VISIBLE],
+            MemoryKind::Device if device.is_integrated => &[VISIBLE | Flags::DEVICE_LOCAL, VISIBLE],
+            MemoryKind::Device => &[Flags::DEVICE_LOCAL],
         };
-        Self::with_wishes(device, size, wishes)
+        Self::with_preferences(device, size, preferences)
     }
 
     /// For what the host writes once and kernels read often.
     pub fn for_constants(device: &'static Device, size: usize) -> Result<Self> {
-        Self::with_wishes(device, size, &[VISIBLE | Flags::DEVICE_LOCAL, VISIBLE])
+        Self::with_preferences(device, size, &[VISIBLE | Flags::DEVICE_LOCAL, VISIBLE])
     }
 
     /// Memory with the first of these properties that there is room in. It is mapped if the last asks for that.
-    fn with_wishes(device: &'static Device, size: usize, wishes: &[Flags]) -> Result<Self> {
+    fn with_preferences(device: &'static Device, size: usize, preferences: &[Flags]) -> Result<Self> {
         let mut this = Self::without_memory(device, size, false)?;
         // SAFETY: the buffer is valid.
         let needs = unsafe { device.raw.get_buffer_memory_requirements(this.buffer) };
-        let mut types = wishes.iter().filter_map(|&wish| device.first_type(needs.memory_type_bits, wish, needs.size));
+        let mut types =
+            preferences.iter().filter_map(|&wanted| device.first_type(needs.memory_type_bits, wanted, needs.size));
         types.find(|&index| this.bind(needs.size, index, None).is_ok()).ok_or(Error::OutOfMemory)?;
-        if wishes.iter().all(|wish| wish.contains(VISIBLE)) {
+        if preferences.iter().all(|wanted| wanted.contains(VISIBLE)) {
             // SAFETY: the memory is visible to the host, and not yet mapped.
             let host = unsafe { device.raw.map_memory(this.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty()) };
             this.host = Some(host.checked()?.expose_provenance());
@@ -59,7 +60,8 @@ impl Allocation {
         let (functions, alignment) = device.imports.as_ref().ok_or_else(refusal)?;
         let start = bytes.cast::<std::ffi::c_void>().map_addr(|address| address - address % alignment);
         let size = (bytes.addr() + bytes.len().max(1)).next_multiple_of(*alignment) - start.addr();
-        let (mut this, mut offered) = (Self::without_memory(device, size, true)?, Default::default());
+        let mut this = Self::without_memory(device, size, true)?;
+        let mut offered = Default::default();
         // SAFETY: the pointer is aligned, and lies in the same page as valid memory.
         let needs = unsafe {
             let ask = functions.fp().get_memory_host_pointer_properties_ext;
@@ -75,8 +77,8 @@ impl Allocation {
     }
 
     fn without_memory(device: &'static Device, size: usize, is_imported: bool) -> Result<Self> {
-        if size > device.largest_allocation {
-            return Err(Error::Other(format!("a buffer can have {} bytes at most", device.largest_allocation)));
+        if size > device.max_allocation {
+            return Err(Error::Other(format!("a buffer can have {} bytes at most", device.max_allocation)));
         }
         type Usage = vk::BufferUsageFlags;
         let usage = Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
@@ -111,10 +113,10 @@ impl Allocation {
 
 impl Device {
     /// Drivers list the types with the fewest properties first.
-    fn first_type(&self, allowed: u32, wish: Flags, size: u64) -> Option<u32> {
+    fn first_type(&self, allowed: u32, wanted: Flags, size: u64) -> Option<u32> {
         let fits = |&(index, ty): &(u32, &vk::MemoryType)| {
             allowed >> index & 1 == 1
-                && ty.property_flags.contains(wish)
+                && ty.property_flags.contains(wanted)
                 && self.memory_types.memory_heaps[ty.heap_index as usize].size >= size
         };
         (0..).zip(self.memory_types.memory_types_as_slice()).find(fits).map(|(index, _)| index)
@@ -137,7 +139,7 @@ impl Memory for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: no queued work uses them, and a null handle is ignored.
+        // SAFETY: whoever queued work on the memory promised to keep it until that was done. A null handle is ignored.
         unsafe {
             self.device.raw.destroy_buffer(self.buffer, None);
             self.device.raw.free_memory(self.memory, None);

@@ -1,10 +1,10 @@
-//! A line of work on one of the device's queues, which lines may share. A timeline semaphore counts its submissions.
+//! A command queue. Several may share one `VkQueue`, so each counts its submissions with its own timeline semaphore.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ash::vk;
-use ggml_gpu::driver::{Fence, Queue, Result, Spot, Wave};
+use ggml_gpu::driver::{ConcurrentSet, Fence, MemoryPtr, Queue, Result};
 
 use crate::Checked;
 use crate::device::Device;
@@ -24,14 +24,15 @@ impl Drop for Timeline {
 }
 
 #[derive(Clone)]
-pub struct Point {
+pub struct TimelinePoint {
     timeline: Arc<Timeline>,
     value: u64,
 }
 
-impl Fence for Point {
+impl Fence for TimelinePoint {
     fn wait(&self) -> Result {
-        let (semaphores, values) = ([self.timeline.raw], [self.value]);
+        let semaphores = [self.timeline.raw];
+        let values = [self.value];
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         // SAFETY: the semaphore is a timeline of this device.
         unsafe { self.timeline.device.raw.wait_semaphores(&info, u64::MAX) }.checked()
@@ -42,26 +43,26 @@ impl Fence for Point {
 #[derive(Default)]
 struct Batch {
     transfers: Option<Commands>,
-    awaited: Vec<Point>,
+    awaited: Vec<TimelinePoint>,
 }
 
-pub struct Line {
+pub struct CommandQueue {
     device: &'static Device,
     queue: &'static Mutex<vk::Queue>,
-    last: Point,
+    last: TimelinePoint,
     open: Batch,
     /// The last of them ends at `last`.
     submitted: VecDeque<Batch>,
     spare: Vec<Commands>,
 }
 
-impl Line {
+impl CommandQueue {
     pub fn new(device: &'static Device, queue: &'static Mutex<vk::Queue>) -> Result<Self> {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         // SAFETY: timelines are enabled.
         let raw =
             unsafe { device.raw.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut kind), None) };
-        let last = Point { timeline: Arc::new(Timeline { device, raw: raw.checked()? }), value: 0 };
+        let last = TimelinePoint { timeline: Arc::new(Timeline { device, raw: raw.checked()? }), value: 0 };
         Ok(Self { device, queue, last, open: Batch::default(), submitted: VecDeque::new(), spare: Vec::new() })
     }
 
@@ -82,12 +83,15 @@ impl Line {
     /// Submits the open batch, and then these.
     fn submit(&mut self, more: &[Commands]) -> Result {
         let mut batch = std::mem::take(&mut self.open);
-        batch.transfers.iter_mut().try_for_each(Commands::end)?;
+        if let Some(transfers) = &mut batch.transfers {
+            transfers.end()?;
+        }
         let buffers: Vec<_> = batch.transfers.iter().chain(more).map(|commands| commands.raw).collect();
         let (awaited, values): (Vec<_>, Vec<_>) =
             batch.awaited.iter().map(|point| (point.timeline.raw, point.value)).unzip();
         let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; awaited.len()];
-        let (signalled, next) = ([self.last.timeline.raw], [self.last.value + 1]);
+        let signalled = [self.last.timeline.raw];
+        let next = [self.last.value + 1];
         let mut waits = vk::TimelineSemaphoreSubmitInfo::default().wait_semaphore_values(&values);
         let mut signal = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&next);
         let mut infos = vec![vk::SubmitInfo::default(); buffers.len().max(1)];
@@ -118,27 +122,27 @@ impl Line {
     }
 }
 
-impl Queue<Device> for Line {
+impl Queue<Device> for CommandQueue {
     type Recording = Recording;
-    type Fence = Point;
+    type Fence = TimelinePoint;
 
-    fn record(&mut self, waves: &[Wave<vk::Pipeline>]) -> Result<Recording> {
-        Recording::new(self.device, waves)
+    fn record(&mut self, sets: &[ConcurrentSet<vk::Pipeline>]) -> Result<Recording> {
+        Recording::new(self.device, sets)
     }
 
-    fn run(&mut self, recording: &Recording) -> Result {
+    unsafe fn run(&mut self, recording: &Recording) -> Result {
         self.submit(&recording.parts)
     }
 
-    fn copy(&mut self, from: Spot<Allocation>, to: Spot<Allocation>, len: usize) -> Result {
+    unsafe fn copy(&mut self, from: MemoryPtr<Allocation>, to: MemoryPtr<Allocation>, len: usize) -> Result {
         let region = vk::BufferCopy { src_offset: from.offset as u64, dst_offset: to.offset as u64, size: len as u64 };
-        // SAFETY: the buffer is recording, and the caller keeps both ranges in their memory.
+        // SAFETY: the buffer is recording. The caller promises that both ranges lie in memory that outlasts the copy.
         unsafe { self.device.raw.cmd_copy_buffer(self.transfers()?, from.memory.buffer, to.memory.buffer, &[region]) };
         Ok(())
     }
 
-    fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
-        // SAFETY: the buffer is recording.
+    unsafe fn fill(&mut self, memory: &Allocation, value: u8) -> Result {
+        // SAFETY: the buffer is recording, and the caller keeps the memory until the work is done.
         unsafe {
             self.device.raw.cmd_fill_buffer(
                 self.transfers()?,
@@ -151,7 +155,7 @@ impl Queue<Device> for Line {
         Ok(())
     }
 
-    fn mark(&mut self) -> Result<Point> {
+    fn mark(&mut self) -> Result<TimelinePoint> {
         if self.open.transfers.is_some() || !self.open.awaited.is_empty() {
             self.submit(&[])?;
         }
@@ -159,7 +163,7 @@ impl Queue<Device> for Line {
     }
 
     /// Transfers that are not yet submitted wait too. That is harmless, since a fence's own work is submitted.
-    fn wait(&mut self, fence: &Point) -> Result {
+    fn wait(&mut self, fence: &TimelinePoint) -> Result {
         match self.open.awaited.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &fence.timeline)) {
             Some(known) => known.value = known.value.max(fence.value),
             None => self.open.awaited.push(fence.clone()),

@@ -1,7 +1,7 @@
 //! Command buffers.
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use ggml_gpu::driver::{Error, Memory, Result, Wave};
+use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Error, Memory, Result};
 
 use crate::Checked;
 use crate::device::Device;
@@ -63,7 +63,8 @@ impl Commands {
 
 impl Drop for Commands {
     fn drop(&mut self) {
-        // SAFETY: the buffer is not pending.
+        // SAFETY: the buffer is not pending: a queue keeps its own until they have run, and so must whoever runs a
+        // recording.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) }
     }
 }
@@ -75,34 +76,39 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn new(device: &'static Device, waves: &[Wave<vk::Pipeline>]) -> Result<Self> {
+    pub fn new(device: &'static Device, sets: &[ConcurrentSet<vk::Pipeline>]) -> Result<Self> {
         let room = |bytes: &[u8]| if bytes.len() > device.pushed_bytes { bytes.len().next_multiple_of(64) } else { 0 };
-        let spilled_bytes: usize = waves.iter().flatten().map(|(launch, _)| room(&launch.parameters)).sum();
+        let spilled_bytes: usize = sets.iter().flatten().map(|it| room(&it.launch.parameters)).sum();
         let spilled = (spilled_bytes > 0).then(|| Allocation::for_constants(device, spilled_bytes)).transpose()?;
-        let (mut parts, mut offset, mut rest) = (Vec::new(), 0, waves);
+        let mut parts = Vec::new();
+        let mut offset = 0;
+        let mut rest = sets;
         while !rest.is_empty() {
             let mut commands = Commands::new(device)?;
             commands.begin(vk::CommandBufferUsageFlags::SIMULTANEOUS_USE)?;
             commands.follow_all();
             let mut launches = 0;
             while launches < LAUNCHES_EACH
-                && let Some(wave) = rest.split_off_first()
+                && let Some(set) = rest.split_off_first()
             {
                 if launches > 0 {
                     let stage = Stage::COMPUTE_SHADER;
                     commands
                         .barrier((stage, Access::SHADER_WRITE), (stage, Access::SHADER_READ | Access::SHADER_WRITE));
                 }
-                launches += wave.len();
-                for (launch, pipeline) in wave {
-                    let (mut pushed, address);
-                    pushed = launch.parameters.as_slice();
-                    if let Some(memory) = spilled.as_ref().filter(|_| room(pushed) > 0) {
+                launches += set.len();
+                for CompiledLaunch { launch, pipeline } in set {
+                    let address;
+                    let mut pushed = launch.parameters.as_slice();
+                    if let Some(memory) = &spilled
+                        && room(pushed) > 0
+                    {
                         let host = memory.host().ok_or(Error::OutOfMemory)?;
                         // SAFETY: the memory has room for all that are spilled.
                         unsafe { host.add(offset).copy_from_nonoverlapping(pushed.as_ptr(), pushed.len()) };
                         address = (memory.address() + offset as u64).to_ne_bytes();
-                        (offset, pushed) = (offset + room(pushed), &address);
+                        offset += room(pushed);
+                        pushed = &address;
                     }
                     // SAFETY: the buffer is recording, and the pipeline has the device's layout.
                     unsafe {

@@ -6,7 +6,6 @@ mod file_type;
 mod operator_options;
 mod operators;
 mod reporting;
-mod rope;
 mod tensor;
 mod threads;
 
@@ -16,6 +15,5 @@ pub use file_type::*;
 pub use operator_options::*;
 pub use operators::*;
 pub use reporting::*;
-pub use rope::*;
 pub use tensor::*;
 pub use threads::*;

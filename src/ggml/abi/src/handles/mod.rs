@@ -10,7 +10,7 @@ mod tensor;
 
 pub use graph::{Graph, Slot};
 pub use name::Name;
-pub use tensor::{OpParam, Tensor};
+pub use tensor::Tensor;
 
 /// Declares a handle: a non-null pointer to `$raw` that can be copied, compared and sent to other threads.
 /// `Option<Handle>` has the layout of a nullable pointer.

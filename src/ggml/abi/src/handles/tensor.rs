@@ -10,46 +10,6 @@ handle! {
     pub struct Tensor(ggml_tensor);
 }
 
-/// What one slot of `op_params` can hold.
-pub trait OpParam: Copy {
-    fn from_slot(slot: i32) -> Self;
-    fn to_slot(self) -> i32;
-}
-
-macro_rules! op_params {
-    ($($ty:ty: $from:expr, $to:expr;)+) => {$(
-        impl OpParam for $ty {
-            #[inline]
-            fn from_slot(slot: i32) -> Self {
-                $from(slot)
-            }
-
-            #[inline]
-            fn to_slot(self) -> i32 {
-                $to(self)
-            }
-        }
-    )+};
-}
-
-op_params! {
-    i32: i32::from, i32::from;
-    u32: i32::cast_unsigned, u32::cast_signed;
-    usize: |slot| i32::cast_unsigned(slot) as usize, |value| value as i32;
-    f32: |slot| f32::from_bits(i32::cast_unsigned(slot)), |value| f32::to_bits(value).cast_signed();
-    bool: |slot| slot != 0, i32::from;
-}
-
-impl<E: Enumeration> OpParam for CEnum<E> {
-    fn from_slot(slot: i32) -> Self {
-        Self::from_raw(slot)
-    }
-
-    fn to_slot(self) -> i32 {
-        self.raw()
-    }
-}
-
 impl Tensor {
     /// A copy of the whole struct.
     #[inline]
@@ -105,24 +65,6 @@ impl Tensor {
         field!(self.op_params)
     }
 
-    /// One slot of `op_params`.
-    #[inline]
-    pub fn param<T: OpParam>(self, index: usize) -> T {
-        T::from_slot(field!(self.op_params[index]))
-    }
-
-    /// `N` slots of `op_params`, from `first` on.
-    #[inline]
-    pub fn params<T: OpParam, const N: usize>(self, first: usize) -> [T; N] {
-        std::array::from_fn(|index| self.param(first + index))
-    }
-
-    /// The enumerator in a slot of `op_params`, unless the slot holds none.
-    #[inline]
-    pub fn enum_param<E: Enumeration>(self, index: usize) -> Option<E> {
-        E::from_int(self.param(index))
-    }
-
     /// The function of a custom operator, with its settings.
     ///
     /// # Safety
@@ -136,13 +78,13 @@ impl Tensor {
     /// `None` unless the operator is `UNARY`.
     #[inline]
     pub fn unary_op(self) -> Option<ggml_unary_op> {
-        if self.op() == ggml_op::UNARY { self.enum_param(0) } else { None }
+        if self.op() == ggml_op::UNARY { ggml_unary_op::from_int(self.op_params()[0]) } else { None }
     }
 
     /// `None` unless the operator is `GLU`.
     #[inline]
     pub fn glu_op(self) -> Option<ggml_glu_op> {
-        if self.op() == ggml_op::GLU { self.enum_param(0) } else { None }
+        if self.op() == ggml_op::GLU { ggml_glu_op::from_int(self.op_params()[0]) } else { None }
     }
 
     /// The operator's name, or that of the function for `UNARY` and `GLU`.
@@ -222,12 +164,6 @@ impl Tensor {
     pub fn set_src(self, index: usize, src: Option<Tensor>) {
         // SAFETY: a handle's struct is valid, and so is the source.
         unsafe { (*self.as_ptr()).src[index] = Self::ptr_or_null(src) };
-    }
-
-    #[inline]
-    pub fn set_param(self, index: usize, value: impl OpParam) {
-        // SAFETY: a handle's struct is valid, and a backend checks a node before it computes it.
-        unsafe { (*self.as_ptr()).op_params[index] = value.to_slot() };
     }
 
     #[inline]

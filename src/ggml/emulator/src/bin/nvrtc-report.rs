@@ -1,4 +1,4 @@
-//! Compiles kernels' texts with NVRTC, as the back end does, and reports those that spill registers or use a stack.
+//! Compiles kernels' texts with NVRTC, as the backend does, and reports those that spill registers or use a stack.
 //!
 //! `nvrtc-report LIBNVRTC CAPABILITY FILE...`. A warning is a failure.
 
@@ -24,7 +24,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let compiler = nvrtc::Nvrtc::load(library.as_ref())?;
     let target = compiler.target(capability.parse()?).ok_or("this NVRTC does not know that capability")?;
-    let (mut spilling, mut most_registers) = (0, 0);
+    let mut spilling = 0;
+    let mut most_registers = 0;
     for file in files {
         let (_, log) = compiler.compile(&fs::read_to_string(file)?, target, &OPTIONS).inspect_err(|cause| {
             eprintln!("{file}: {cause}");

@@ -1,206 +1,281 @@
-//! From nodes to launches.
+//! Lowering: from a graph's nodes to kernel launches.
 //!
-//! A function here gives `None` for what the kernels cannot do. So a device supports a node if lowering it works.
+//! A function here returns `None` for what the kernels cannot do, so a device supports a node if lowering it works.
+//! A driver's own kernels are tried first, and the shared kernels are the fallback.
 
-mod attention;
-mod copies;
-mod formula;
+mod argsort;
+mod conv;
+mod copy;
+mod dsv4_hc;
+mod epilogue;
+mod flash_attn;
 mod fusion;
-mod images;
-mod products;
+mod mul_mat;
+mod rearrange;
 mod recurrent;
+mod reductions;
 mod rope;
-mod rows;
-mod sorting;
 #[cfg(test)]
 pub(crate) mod tests;
+mod topk_moe;
 
 use std::collections::VecDeque;
 
-use formula::Output;
+pub use epilogue::Output;
 use fusion::Step;
-use ggml_abi::{Graph, Tensor, ggml_op, ggml_tensor_flag, ggml_type};
-use products::Form;
+use ggml_abi::{Graph, Tensor, ggml_sort_order, ggml_tensor_flag, ggml_type};
+use ggml_ops::{Cont, Cpy, Map, Op, Sleep};
+use mul_mat::ConvertedActivations;
 
-use crate::driver::Limits;
-use crate::launch::Call;
-use crate::view::View;
-use crate::{Launch, waves};
+use crate::driver::{DriverKernels, Limits};
+use crate::{Call, Launch, View, barriers};
 
-/// Steps take scratch memory one after another, so that neighbours need no barrier, and start again past this much.
-const SCRATCH_RING: usize = 16 << 20;
+/// Steps take scratch memory one after another, so that neighbours need no barrier, and wrap around past this much.
+const SCRATCH_RING_BYTES: usize = 16 << 20;
 
 /// What a graph is lowered for.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub(crate) struct Target {
     pub limits: Limits,
     /// Whether to use only kernels whose arithmetic does not depend on the batch.
     pub is_invariant: bool,
+    pub driver_kernels: Option<&'static dyn DriverKernels>,
 }
 
 /// Where things are in device memory.
-pub struct Addresses<'a> {
+pub(crate) struct Addresses<'a> {
     /// `None` for a tensor that the device cannot reach.
     pub of_tensor: &'a dyn Fn(Tensor) -> Option<u64>,
     pub grids: u64,
     pub scratch: u64,
 }
 
-pub struct Plan {
-    pub waves: Vec<Vec<Launch>>,
+pub(crate) struct Plan {
+    /// The launches of a set may run concurrently. A barrier stands between sets.
+    pub sets: Vec<Vec<Launch>>,
     /// How much the launches use from the scratch address on.
     pub scratch_bytes: usize,
 }
 
-pub fn has_work(node: &Tensor) -> bool {
+pub(crate) fn has_work(node: &Tensor) -> bool {
     !node.op().is_empty() && !node.is_empty() && node.has_flag(ggml_tensor_flag::COMPUTE)
+}
+
+/// For `?` on a condition that a kernel needs.
+fn require(holds: bool) -> Option<()> {
+    holds.then_some(())
+}
+
+/// The bits of a signed parameter, for a kernel whose unsigned arithmetic wraps.
+fn as_uint(value: i32) -> usize {
+    value.cast_unsigned() as usize
 }
 
 impl Target {
     pub fn supports(&self, node: Tensor) -> bool {
         const SOMEWHERE: u64 = 1 << 20;
+        if node.op().is_empty() || node.is_empty() {
+            return true;
+        }
         let of_tensor = |tensor: Tensor| Some(SOMEWHERE + tensor.view_offs() as u64);
         let addresses = Addresses { of_tensor: &of_tensor, grids: SOMEWHERE, scratch: SOMEWHERE };
-        node.op().is_empty() || node.is_empty() || Lowering::new(self, &addresses).step(&Step::alone(node)).is_some()
+        Lowering::new(self, &addresses).first_possible(&[Step::alone(node)]).is_some()
     }
 
-    /// Lowers some neighbouring nodes of a graph, or gives the first that cannot be.
+    /// Lowers consecutive nodes of a graph. The error is the first node that cannot be lowered.
     pub fn plan(&self, graph: Graph, nodes: &[Tensor], addresses: &Addresses) -> Result<Plan, Tensor> {
         let mut lowering = Lowering::new(self, addresses);
         let mut rest: VecDeque<_> = nodes.iter().copied().filter(has_work).collect();
         while let Some(&node) = rest.front() {
-            let mut choices = Step::choices(graph, rest.make_contiguous(), self).into_iter();
-            let step = choices.find(|step| step.is_safe(addresses) && lowering.step(step).is_some()).ok_or(node)?;
-            step.remove_from(&mut rest);
+            let candidates = Step::candidates(graph, rest.make_contiguous(), self);
+            lowering.first_possible(&candidates).ok_or(node)?.remove_from(&mut rest);
         }
-        let finish =
-            |wave: Vec<Call>| wave.into_iter().map(|call| call.finish(&self.limits, addresses.grids)).collect();
-        let waves = waves::arrange(lowering.calls).into_iter().map(finish).collect();
-        Ok(Plan { waves, scratch_bytes: lowering.scratch_bytes })
+        let finish = |set: Vec<Call>| set.into_iter().map(|call| call.finish(&self.limits, addresses.grids)).collect();
+        let sets = barriers::concurrent_sets(lowering.calls).into_iter().map(finish).collect();
+        Ok(Plan { sets, scratch_bytes: lowering.scratch_bytes })
     }
 
-    /// Has the operands of each fused step kept until its end, so that its result does not take their memory.
+    /// Has the allocator keep the inputs of each fused step until its end, so that its result does not overwrite them.
     pub fn protect_fusions(&self, graph: Graph, keep: &mut dyn FnMut(Tensor, Tensor)) {
         let mut rest: VecDeque<_> = graph.nodes().iter().copied().filter(has_work).collect();
         while !rest.is_empty() {
-            let step = Step::choices(graph, rest.make_contiguous(), self).swap_remove(0);
+            let step = Step::candidates(graph, rest.make_contiguous(), self).swap_remove(0);
             if let [_, .., last] = step.nodes[..] {
-                step.inputs().for_each(|(_, input)| keep(input.owner(), last));
+                for input in step.inputs() {
+                    keep(input.tensor.owner(), last);
+                }
             }
             step.remove_from(&mut rest);
         }
     }
 }
 
-struct Lowering<'a> {
-    limits: &'a Limits,
-    is_invariant: bool,
+/// The launches of a graph so far. Its public methods are for [`DriverKernels`].
+pub struct Lowering<'a> {
+    pub limits: &'a Limits,
+    /// Whether to use only kernels whose arithmetic does not depend on the batch.
+    pub is_invariant: bool,
+    driver_kernels: Option<&'static dyn DriverKernels>,
     addresses: &'a Addresses<'a>,
     calls: Vec<Call>,
     scratch_used: usize,
     scratch_bytes: usize,
-    /// Tokens that an earlier product has converted, and their copies.
-    converted: Vec<(View, Form, View)>,
-    /// The result of the last call, if its kernel can also round it for a product.
-    roundable: Option<View>,
+    converted: Vec<ConvertedActivations>,
+    /// The result of the last call, if its kernel can also quantize it to int8 for a mul_mat.
+    quantizable: Option<View>,
 }
 
 impl<'a> Lowering<'a> {
     fn new(target: &'a Target, addresses: &'a Addresses<'a>) -> Self {
-        let (limits, is_invariant, calls, converted) = (&target.limits, target.is_invariant, Vec::new(), Vec::new());
-        Self { limits, is_invariant, addresses, calls, scratch_used: 0, scratch_bytes: 0, converted, roundable: None }
+        Self {
+            limits: &target.limits,
+            is_invariant: target.is_invariant,
+            driver_kernels: target.driver_kernels,
+            addresses,
+            calls: Vec::new(),
+            scratch_used: 0,
+            scratch_bytes: 0,
+            converted: Vec::new(),
+            quantizable: None,
+        }
     }
 
-    fn view(&self, tensor: Tensor) -> Option<View> {
+    /// `None` for a tensor that the device cannot reach.
+    pub fn view(&self, tensor: Tensor) -> Option<View> {
         self.addresses.view(tensor)
     }
 
-    fn operands<const N: usize>(&self, node: Tensor) -> Option<[View; N]> {
-        (0..N).map(|index| self.view(node.src(index)?)).collect::<Option<Vec<_>>>()?.try_into().ok()
+    /// For a source that may be absent. The outer `None` is for one that the device cannot reach.
+    pub fn optional_view(&self, tensor: Option<Tensor>) -> Option<Option<View>> {
+        match tensor {
+            Some(tensor) => self.view(tensor).map(Some),
+            None => Some(None),
+        }
     }
 
-    /// An operand that may be absent. The outer `None` is for one that is out of reach.
-    fn optional(&self, node: Tensor, index: usize) -> Option<Option<View>> {
-        node.src(index).map_or(Some(None), |source| self.view(source).map(Some))
-    }
-
-    /// Memory that lasts for this step.
-    fn scratch(&mut self, ty: ggml_type, ne: [usize; 4]) -> View {
+    /// Device memory that lasts for this step.
+    pub fn scratch(&mut self, ty: ggml_type, ne: [usize; 4]) -> View {
         let view = View::contiguous(ty, self.addresses.scratch + self.scratch_used as u64, ne);
-        self.scratch_used += ty.row_bytes(view.len()).next_multiple_of(256);
+        self.scratch_used += ty.row_bytes(view.n_elements()).next_multiple_of(256);
         self.scratch_bytes = self.scratch_bytes.max(self.scratch_used);
         view
     }
 
-    fn push(&mut self, call: Call) -> Option<()> {
-        call.is_possible().then_some(())?;
-        self.converted.retain(|(source, ..)| !call.overwrites(&source.bytes()));
-        self.roundable = None;
-        self.calls.extend((!call.is_empty()).then_some(call));
+    /// Adds a launch, or returns `None` if the device cannot make it.
+    pub fn push(&mut self, call: Call) -> Option<()> {
+        require(call.is_possible(self.limits))?;
+        self.converted.retain(|converted| !call.overwrites(&converted.source.bytes()));
+        self.quantizable = None;
+        if !call.is_empty() {
+            self.calls.push(call);
+        }
         Some(())
     }
 
-    /// A kernel with a thread for each element of the result.
+    /// A kernel that ends in `each_element.h`, with a thread for each element of the result.
     fn each_element(&mut self, call: Call, output: &Output) -> Option<()> {
-        self.push(output.attach(call).items(output.view.len()))?;
-        self.roundable = Some(output.view).filter(|result| result.len() > 0);
+        self.push(output.attach(call).items(output.view.n_elements()))?;
+        if !output.view.is_empty() {
+            self.quantizable = Some(output.view);
+        }
         Some(())
     }
 
-    /// Adds a step's calls, or none of them.
-    fn step(&mut self, step: &Step) -> Option<()> {
-        if self.scratch_used > SCRATCH_RING {
+    /// Lowers the first of the candidates that the driver's kernels can compute, or else that the shared ones can.
+    fn first_possible<'s>(&mut self, candidates: &'s [Step]) -> Option<&'s Step> {
+        if self.scratch_used > SCRATCH_RING_BYTES {
             self.scratch_used = 0;
             self.converted.clear();
         }
-        let before = self.calls.len();
-        let outcome = step.lower(self);
-        if outcome.is_none() {
-            self.calls.truncate(before);
-            self.converted.clear();
-            self.roundable = None;
+        let addresses = self.addresses;
+        let mut safe = candidates.iter().filter(|step| step.is_safe(addresses));
+        if let Some(kernels) = self.driver_kernels
+            && let Some(step) = safe.clone().find(|step| self.attempt(|this| step.lower_by_driver(this, kernels)))
+        {
+            return Some(step);
         }
-        outcome
+        safe.find(|step| self.attempt(|this| step.lower(this)))
     }
 
-    /// A node that is not element-wise. Only those that [`fusion`] chains from may have a formula in `output`.
-    fn node(&mut self, node: Tensor, output: &Output) -> Option<()> {
-        use ggml_op::*;
+    /// Keeps all the calls that `lower` adds if it succeeds, and none if it does not.
+    fn attempt(&mut self, lower: impl FnOnce(&mut Self) -> Option<()>) -> bool {
+        let n_calls = self.calls.len();
+        let scratch_used = self.scratch_used;
+        if lower(self).is_some() {
+            return true;
+        }
+        // A driver declines most nodes outright, which must not cost the shared kernels their conversions.
+        if self.calls.len() != n_calls || self.scratch_used != scratch_used {
+            self.calls.truncate(n_calls);
+            self.converted.clear();
+            self.quantizable = None;
+        }
+        false
+    }
+
+    /// An operator that is not element-wise. Only those that [`fusion`] chains from have an epilogue in `output`.
+    fn shared_kernel(&mut self, op: Op<Tensor>, output: &Output) -> Option<()> {
         let result = output.view;
-        match node.op() {
-            MUL_MAT | MUL_MAT_ID => self.product(node, None, output),
-            OUT_PROD => self.outer_product(node, output),
-            SOLVE_TRI => self.solve(node, result),
-            FLASH_ATTN_EXT => self.attention(node, result),
-            LIGHTNING_INDEXER => self.index_cells(node, output),
-            TOP_K_MASK => self.mask_all_but_picked(node, result),
-            ROPE | ROPE_BACK => self.rope(node, result, None),
+        match op {
+            Op::MulMat(_) | Op::MulMatId(_) => self.mul_mat(op, None, output),
+            Op::OutProd(op) => self.out_prod(op, output),
+            Op::SolveTri(op) => self.solve_tri(op, result),
+            Op::FlashAttnExt(op) => self.flash_attn(op, result),
+            Op::LightningIndexer(op) => self.lightning_indexer(op, output),
+            Op::TopKMask(op) => self.top_k_mask(op, result),
+            Op::Rope(op) => self.rope(op, rope::Direction::Forward, result, None),
+            Op::RopeBack(op) => self.rope(op, rope::Direction::Back, result, None),
 
-            NORM | RMS_NORM | L2_NORM | GROUP_NORM => self.norm(node, output),
-            SOFT_MAX => self.soft_max(node, result),
-            SUM | SUM_ROWS | MEAN | CUMSUM | ARGMAX | COUNT_EQUAL => self.reduce(node, result),
-            ARGSORT | TOP_K => self.sort(node, result),
+            Op::RmsNorm(op) => self.norm(op, None, output),
+            Op::Norm(op) => self.norm(op, Some("SUBTRACTS_MEAN"), output),
+            Op::L2Norm(op) => self.norm(op, Some("L2_NORM"), output),
+            Op::GroupNorm(op) => self.group_norm(op, output),
+            Op::SoftMax(op) => self.soft_max(op, result),
+            Op::Sum(op) => self.sum(self.view(op.a)?, result),
+            Op::SumRows(op) => self.sum_rows(self.view(op.a)?, result, 1),
+            Op::Mean(op) => self.sum_rows(self.view(op.a)?, result, op.a.ne()[0]),
+            Op::Cumsum(op) => self.cumsum(self.view(op.a)?, result),
+            Op::Argmax(op) => self.argmax(self.view(op.a)?, result),
+            Op::CountEqual(op) => self.count_equal(op, result),
+            Op::Argsort(op) => self.argsort(self.view(op.a)?, op.order, false, result),
+            Op::TopK(op) => self.argsort(self.view(op.a)?, ggml_sort_order::DESC, true, result),
 
-            // The back end does the waiting of SLEEP.
-            DUP | CPY | CONT | SLEEP => self.copy(self.view(node.src(0)?)?, result),
-            CONCAT => self.concatenate(node, result),
-            SET | ACC => self.update_window(node, result),
-            REPEAT => self.repeat(node, result),
-            GET_ROWS => self.get_rows(node, output),
-            SET_ROWS => self.set_rows(node, result),
-            PAD | PAD_REFLECT_1D | ROLL | TRI | DIAG | WIN_PART | WIN_UNPART | GET_REL_POS | ADD_REL_POS | ARANGE
-            | TIMESTEP_EMBEDDING => self.rearrange(node, output),
+            // For SLEEP, the backend does the waiting.
+            Op::Dup(Map { a })
+            | Op::Cont(Cont { a, .. })
+            | Op::Cpy(Cpy { src: a, .. })
+            | Op::Sleep(Sleep { a, .. }) => self.cpy(self.view(a)?, result),
+            Op::Concat(op) => self.concat(op, result),
+            Op::Set(op) => self.set(op, result),
+            Op::Acc(op) => self.acc(op, result),
+            Op::Repeat(op) => self.repeat(self.view(op.a)?, result),
+            Op::GetRows(op) => self.get_rows(op, output),
+            Op::SetRows(op) => self.set_rows(op, result),
 
-            IM2COL | IM2COL_3D => self.image_to_columns(node, result),
-            CONV_2D | CONV_3D => self.convolve(node, result),
-            COL2IM_1D | CONV_TRANSPOSE_1D | CONV_TRANSPOSE_2D | CONV_2D_DW | SSM_CONV | POOL_1D | POOL_2D => {
-                self.slide_window(node, output)
+            Op::Im2col(op) => self.im2col(self.patches_of_im2col(op, result)?, result),
+            Op::Im2col3d(op) => self.im2col(self.patches_of_im2col_3d(op, result)?, result),
+            Op::Col2im1d(op) => self.col2im_1d(op, output),
+            Op::Conv2d(op) => self.conv_2d(op, result),
+            Op::Conv3d(op) => self.conv_3d(op, result),
+            Op::Conv2dDw(op) => self.conv_2d_dw(op, output),
+            Op::ConvTranspose1d(op) => self.conv_transpose_1d(op, result),
+            Op::ConvTranspose2d(op) => {
+                self.conv_transpose(self.view(op.kernel)?, self.view(op.input)?, op.stride, result)
             }
-            UPSCALE => self.resample(node, output),
+            Op::Pool1d(op) => self.pool(op.input, op.pool, output),
+            Op::Pool2d(op) => self.pool(op.input, op.pool, output),
+            Op::Upscale(op) => self.upscale(op, output),
 
-            SSM_SCAN | RWKV_WKV6 | RWKV_WKV7 | GATED_LINEAR_ATTN | GATED_DELTA_NET => self.scan(node, result),
-            DSV4_HC_COMB | DSV4_HC_PRE | DSV4_HC_POST => self.mix_streams(node, output),
-            _ => None,
+            Op::SsmConv(op) => self.ssm_conv(op, output),
+            Op::SsmScan(op) => self.ssm_scan(op, result),
+            Op::GatedDeltaNet(op) => self.gated_delta_net(op, result),
+            Op::RwkvWkv6(op) => self.rwkv_wkv6(op, result),
+            Op::RwkvWkv7(op) => self.rwkv_wkv7(op, result),
+            Op::GatedLinearAttn(op) => self.gated_linear_attn(op, result),
+            Op::Dsv4HcComb(op) => self.dsv4_hc_comb(op, result),
+            Op::Dsv4HcPre(op) => self.dsv4_hc_pre(op, output),
+            Op::Dsv4HcPost(op) => self.dsv4_hc_post(op, output),
+            _ => self.rearrange(op, output),
         }
     }
 }
@@ -209,6 +284,6 @@ impl Addresses<'_> {
     fn view(&self, tensor: Tensor) -> Option<View> {
         // An empty tensor may have no memory, but it must not pass for an absent one.
         let address = if tensor.is_empty() { self.grids + 16 } else { (self.of_tensor)(tensor)? };
-        Some(View { ty: tensor.ty(), address, ne: tensor.ne(), nb: tensor.nb() })
+        Some(View { layout: tensor.layout(), address })
     }
 }

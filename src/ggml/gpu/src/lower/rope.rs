@@ -1,44 +1,60 @@
-//! Rotary position embedding.
+//! RoPE: rotary position embedding.
 
-use ggml_abi::*;
+use ggml_abi::{GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_NORMAL, GGML_ROPE_TYPE_VISION, Tensor, ggml_type};
+use ggml_ops::Rope;
 
-use super::Lowering;
-use crate::launch::Call;
-use crate::view::View;
+use super::{Lowering, as_uint};
+use crate::{Call, View};
+
+#[derive(PartialEq)]
+pub enum Direction {
+    Forward,
+    Back,
+}
 
 impl Lowering<'_> {
-    /// With `cache_rows` the result is a cache, in which those are the tokens' rows.
-    pub(super) fn rope(&mut self, node: Tensor, result: View, cache_rows: Option<Tensor>) -> Option<()> {
-        let [heads, positions] = self.operands(node)?;
-        let (width, mode, offset) = (node.param::<usize>(1), node.param::<i32>(2), node.param::<usize>(15));
-        let [base, interpolation, extrapolation, mut magnitude, fast, slow]: [f32; 6] = node.params(5);
-        let pairs = if mode == GGML_ROPE_TYPE_VISION { width } else { width / 2 };
-        let mut ramp = [0.0; 2];
-        if extrapolation != 0.0 {
-            magnitude *= 1.0 + 0.1 * interpolation.recip().ln();
-            ramp = yarn_ramp(width as i32, node.param(4), base, [fast, slow], !node.param::<bool>(3));
+    /// With `cache_rows` the result is a KV cache, in which those are the tokens' rows.
+    pub(super) fn rope(
+        &mut self,
+        op: Rope<Tensor>,
+        direction: Direction,
+        result: View,
+        cache_rows: Option<Tensor>,
+    ) -> Option<()> {
+        let heads = self.view(op.a)?;
+        let params = op.params;
+        let is_vision = params.mode == GGML_ROPE_TYPE_VISION;
+        let n_pairs = if is_vision { params.n_dims } else { params.n_dims / 2 };
+        let mut mscale = params.attn_factor;
+        let mut corr_dims = [0.0; 2];
+        if params.ext_factor != 0.0 {
+            mscale *= 1.0 + 0.1 * params.freq_scale.recip().ln();
+            corr_dims = params.yarn_corr_dims();
         }
+        let [ramp_start, ramp_end] = corr_dims;
         let mut call = Call::new("rope.c")
             .reads("HEADS", heads)
-            .reads_indices("POSITIONS", positions)
-            .may_read("DIVISORS", self.optional(node, 2)?, ggml_type::F32)
+            .reads_indices("POSITIONS", self.view(op.positions)?)
+            .may_read("FREQ_FACTORS", self.optional_view(op.freq_factors)?, ggml_type::F32)
             .writes("RESULT", result)
-            .when(mode & GGML_ROPE_TYPE_MROPE != 0, |call| call.vector("SECTIONS", node.params(11)))
-            .when(mode == GGML_ROPE_TYPE_IMROPE, |call| call.flag("INTERLEAVED"))
-            .when(mode == GGML_ROPE_TYPE_VISION, |call| call.flag("VISION"))
-            .count("pairs", pairs)
-            .count("offset", offset)
-            .count("gap", if mode == GGML_ROPE_TYPE_NORMAL { 1 } else { pairs })
-            .number("log_ratio", base.powf(-2.0 / width as f32).log2())
-            .number("interpolation", interpolation)
-            .number("extrapolation", extrapolation)
-            .number("ramp_start", ramp[0])
-            .number("ramp_len", (ramp[1] - ramp[0]).max(0.001))
-            .number("cosine_factor", magnitude)
-            .number("sine_factor", if node.op() == ggml_op::ROPE_BACK { -magnitude } else { magnitude });
+            .flag_if(params.mode == GGML_ROPE_TYPE_IMROPE, "INTERLEAVED")
+            .flag_if(is_vision, "VISION")
+            .uint("n_pairs", n_pairs)
+            .uint("offset", params.offset)
+            .uint("gap", if params.mode == GGML_ROPE_TYPE_NORMAL { 1 } else { n_pairs })
+            .float("log2_theta_scale", params.freq_base.powf(-2.0 / params.n_dims as f32).log2())
+            .float("freq_scale", params.freq_scale)
+            .float("ext_factor", params.ext_factor)
+            .float("ramp_start", ramp_start)
+            .float("ramp_len", (ramp_end - ramp_start).max(0.001))
+            .float("cosine_factor", mscale)
+            .float("sine_factor", if direction == Direction::Back { -mscale } else { mscale });
+        if params.is_mrope() {
+            call = call.uvec4("SECTIONS", params.sections.map(as_uint));
+        }
         if let Some(rows) = cache_rows {
             call = call.reads_indices("CACHE_ROWS", self.view(rows)?);
         }
-        self.push(call.items(heads.ne[0].div_ceil(2) * heads.rows()))
+        self.push(call.items(heads.ne[0].div_ceil(2) * heads.n_rows()))
     }
 }

@@ -1,4 +1,4 @@
-//! A back end: graphs are recorded once, and replayed for as long as nothing in them moves.
+//! A backend: graphs are recorded once, and replayed for as long as nothing in them moves.
 
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
@@ -9,43 +9,44 @@ use ggml_abi::{Graph, Tensor, ggml_op, ggml_status};
 use ggml_backend::implement::{BackendImpl, EventImpl};
 use ggml_backend::transfer::{Rows, read_rows, write_rows};
 use ggml_backend::{Backend, Event, Status, debug, error};
+use ggml_ops::Sleep;
 use rustc_hash::FxHashMap;
 
 use super::buffer::{Location, address_on};
-use super::card::Card;
 use super::lock;
+use super::open_device::OpenDevice;
 use super::stream::{FenceOf, Stream};
-use crate::driver::{Error, Fence, Gpu, Memory, Place, Queue, Result, Spot};
+use crate::driver::{Error, Fence, Gpu, Memory, MemoryKind, MemoryPtr, Queue, Result};
 use crate::lower::{Addresses, Target, has_work};
 
 /// A model whose experts are on the host has a few graphs for each layer.
-const MOST_RECORDINGS: usize = 1024;
+const MAX_RECORDINGS: usize = 1024;
 /// The words of all their keys, which bounds the memory that large graphs take.
-const MOST_KEY_WORDS: usize = 1 << 20;
+const MAX_KEY_WORDS: usize = 1 << 20;
 
 struct Recordings<G: Gpu> {
     by_key: FxHashMap<Vec<u64>, <G::Queue as Queue<G>>::Recording>,
     key_words: usize,
-    /// They all use it.
+    /// The scratch memory that all recordings use.
     scratch: Option<G::Memory>,
 }
 
-pub struct Runner<G: Gpu> {
-    card: &'static Card<G>,
+pub struct GpuBackend<G: Gpu> {
+    device: &'static OpenDevice<G>,
     target: Target,
     stream: Arc<Mutex<Stream<G>>>,
     recordings: Mutex<Recordings<G>>,
 }
 
-impl<G: Gpu> Runner<G> {
-    pub fn new(card: &'static Card<G>, target: Target) -> Result<Self> {
+impl<G: Gpu> GpuBackend<G> {
+    pub fn new(device: &'static OpenDevice<G>, target: Target) -> Result<Self> {
         let recordings = Recordings { by_key: FxHashMap::default(), key_words: 0, scratch: None };
-        Ok(Self { card, target, stream: card.new_stream()?, recordings: recordings.into() })
+        Ok(Self { device, target, stream: device.new_stream()?, recordings: recordings.into() })
     }
 
     /// Gives the stream work, which follows all that buffers have been told to do.
     fn queue<T>(&self, work: impl FnOnce(&mut Stream<G>) -> Result<T>) -> Result<T> {
-        let written = lock(&self.card.transfers).mark()?;
+        let written = lock(&self.device.transfers).mark()?;
         let mut stream = lock(&self.stream);
         stream.wait(written)?;
         work(&mut stream)
@@ -56,7 +57,7 @@ impl<G: Gpu> Runner<G> {
         let mut key = vec![graph.uid()];
         for &node in nodes.iter().filter(|node| has_work(node)) {
             for tensor in node.sources().chain([node]) {
-                key.push(address_on(self.card, tensor).unwrap_or(0));
+                key.push(address_on(self.device, tensor).unwrap_or(0));
                 if graph.uid() == 0 {
                     let kinds = [tensor.ty() as usize, tensor.op() as usize, tensor.flags() as usize];
                     let ties = [tensor.as_ptr().addr(), graph.use_count(tensor), graph.use_count(tensor.owner())];
@@ -86,12 +87,12 @@ impl<G: Gpu> Runner<G> {
         nodes: &[Tensor],
         recordings: &mut Recordings<G>,
     ) -> Result<<G::Queue as Queue<G>>::Recording> {
-        let card = self.card;
+        let device = self.device;
         let plan = loop {
-            let (scratch, room) =
-                recordings.scratch.as_ref().map_or((0, 0), |memory| (memory.address(), memory.size()));
+            let scratch = recordings.scratch.as_ref().map_or(0, Memory::address);
+            let room = recordings.scratch.as_ref().map_or(0, Memory::size);
             let addresses =
-                Addresses { of_tensor: &|tensor| address_on(card, tensor), grids: card.grids.address(), scratch };
+                Addresses { of_tensor: &|tensor| address_on(device, tensor), grids: device.grids.address(), scratch };
             let plan = self.target.plan(graph, nodes, &addresses).map_err(|node| {
                 Error::Other(format!(
                     "{} of {node:?} is not supported, or an operand is elsewhere",
@@ -103,143 +104,163 @@ impl<G: Gpu> Runner<G> {
             }
             self.forget(recordings)?;
             recordings.scratch = None;
-            recordings.scratch = Some(card.gpu.allocate(plan.scratch_bytes.next_multiple_of(4 << 20), Place::Device)?);
+            recordings.scratch =
+                Some(device.gpu.allocate(plan.scratch_bytes.next_multiple_of(4 << 20), MemoryKind::Device)?);
         };
-        let (launches, barriers) = (plan.waves.iter().map(Vec::len).sum::<usize>(), plan.waves.len().saturating_sub(1));
+        let launches: usize = plan.sets.iter().map(Vec::len).sum();
+        let barriers = plan.sets.len().saturating_sub(1);
         if launches > 8 {
             debug!(
                 "{}: {launches} launches and {barriers} barriers for {} nodes",
-                card.name.to_string_lossy(),
+                device.name.to_string_lossy(),
                 nodes.len()
             );
         }
-        let waves = card.with_pipelines(&plan.waves)?;
-        lock(&self.stream).queue().record(&waves)
+        let sets = device.with_pipelines(&plan.sets)?;
+        lock(&self.stream).queue().record(&sets)
     }
 
     fn run(&self, graph: Graph, nodes: &[Tensor]) -> Result {
-        let (key, mut recordings) = (self.key(graph, nodes), lock(&self.recordings));
+        let key = self.key(graph, nodes);
+        let mut recordings = lock(&self.recordings);
         if key.len() == 1 {
             return Ok(());
         }
         if !recordings.by_key.contains_key(&key) {
-            if recordings.by_key.len() >= MOST_RECORDINGS || recordings.key_words >= MOST_KEY_WORDS {
+            if recordings.by_key.len() >= MAX_RECORDINGS || recordings.key_words >= MAX_KEY_WORDS {
                 self.forget(&mut recordings)?;
             }
             let recording = self.prepare(graph, nodes, &mut recordings)?;
             recordings.key_words += key.len();
             recordings.by_key.insert(key.clone(), recording);
         }
-        self.queue(|stream| stream.queue().run(&recordings.by_key[&key]))
+        // SAFETY: the key holds the addresses that the tensors have now, and dropping their buffers waits for the
+        // stream. So do `forget` and `drop`, before the recording or the scratch memory goes.
+        self.queue(|stream| unsafe { stream.queue().run(&recordings.by_key[&key]) })
     }
 
     /// Computes a graph and waits for it. A failure is the caller's to log.
     pub fn run_to_the_end(&self, graph: Graph) -> Result {
         let outcome = self.run(graph, graph.nodes()).and_then(|()| lock(&self.stream).synchronize());
         if let Err(Error::Lost(_)) = outcome {
-            self.card.fail_quietly();
+            self.device.fail_quietly();
         }
         outcome
     }
 
     fn location(&self, tensor: Tensor) -> Option<Location<G>> {
-        Location::of(tensor).filter(|location| ptr::eq(location.card, self.card))
+        Location::of(tensor).filter(|location| ptr::eq(location.device, self.device))
     }
 }
 
-/// Gives a driver the queue of a back end, if that is one of its own.
+/// Gives a driver the queue of a backend, if that is one of its own.
 pub fn with_queue<G: Gpu, T>(backend: Option<Backend>, action: impl FnOnce(&mut G::Queue) -> T) -> Option<T> {
-    Some(action(lock(&backend?.downcast::<Runner<G>>()?.stream).queue()))
+    Some(action(lock(&backend?.downcast::<GpuBackend<G>>()?.stream).queue()))
 }
 
-impl<G: Gpu> BackendImpl for Runner<G> {
+impl<G: Gpu> BackendImpl for GpuBackend<G> {
     fn name(&self) -> &CStr {
-        &self.card.name
+        &self.device.name
     }
 
     fn compute(&self, graph: Graph) -> Status {
         let sleeps = |node: &Tensor| node.op() == ggml_op::SLEEP && has_work(node);
-        if self.card.has_failed() {
+        if self.device.has_failed() {
             return Err(ggml_status::FAILED);
         }
         let outcome = graph.nodes().split_inclusive(sleeps).try_for_each(|nodes| {
             self.run(graph, nodes)?;
-            if let Some(sleep) = nodes.last().filter(|node| sleeps(node)) {
+            if let Some(sleep) = nodes.last()
+                && sleeps(sleep)
+            {
                 lock(&self.stream).synchronize()?;
-                thread::sleep(Duration::from_micros(sleep.param::<i32>(0).max(0) as u64));
+                let microseconds = Sleep::decode(*sleep).map_or(0, |op| op.microseconds.max(0));
+                thread::sleep(Duration::from_micros(microseconds as u64));
             }
             Ok(())
         });
         outcome.map_err(|cause| {
             match cause {
                 Error::Aborted => return ggml_status::ABORTED,
-                Error::Lost(_) => self.card.fail(&cause),
-                _ => error!("{} cannot compute a graph: {cause}", self.card.name.to_string_lossy()),
+                Error::Lost(_) => self.device.fail(&cause),
+                _ => error!("{} cannot compute a graph: {cause}", self.device.name.to_string_lossy()),
             }
             if matches!(cause, Error::OutOfMemory) { ggml_status::ALLOC_FAILED } else { ggml_status::FAILED }
         })
     }
 
     fn synchronize(&self) {
-        lock(&self.stream).synchronize().unwrap_or_else(|cause| self.card.fail(&cause));
+        lock(&self.stream).synchronize().unwrap_or_else(|cause| self.device.fail(&cause));
     }
 
     fn has_failed(&self) -> bool {
-        self.card.has_failed()
+        self.device.has_failed()
     }
 
     unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: *const [u8]) {
-        let Some(to) = self.location(tensor).filter(|_| !bytes.is_empty()) else {
+        let location = if bytes.is_empty() { None } else { self.location(tensor) };
+        let Some(location) = location else {
             self.synchronize();
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller lends the bytes for reading.
             return unsafe { write_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())) };
         };
-        self.card.attempt(|| {
-            self.queue(|stream| match self.card.find_pinned(bytes) {
+        let to = location.ptr(offset, bytes.len());
+        self.device.attempt(|| {
+            self.queue(|stream| match self.device.find_pinned(bytes) {
                 Some((memory, from)) => {
-                    stream.queue().copy(Spot { memory: &memory, offset: from }, to.spot(offset), bytes.len())
+                    // SAFETY: `find_pinned` and `ptr` have checked the ranges. Dropping either buffer waits for the
+                    // stream.
+                    unsafe { stream.queue().copy(MemoryPtr { memory: &memory, offset: from }, to, bytes.len()) }
                 }
-                // SAFETY: the caller's promise.
-                None => stream.upload(to.spot(offset), unsafe { &*bytes }),
+                // SAFETY: the caller lends the bytes, `ptr` has checked the range, and dropping its buffer waits.
+                None => unsafe { stream.upload(to, &*bytes) },
             })
         });
     }
 
     unsafe fn read_async(&self, tensor: Tensor, offset: usize, bytes: *mut [u8]) {
-        let Some(from) = self.location(tensor).filter(|_| !bytes.is_empty()) else {
+        let location = if bytes.is_empty() { None } else { self.location(tensor) };
+        let Some(location) = location else {
             self.synchronize();
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller lends the bytes for writing.
             return unsafe { read_rows(tensor, bytes.cast(), Rows::one(offset, bytes.len())) };
         };
-        let outcome = self.card.attempt(|| {
-            self.queue(|stream| match self.card.find_pinned(bytes) {
+        let from = location.ptr(offset, bytes.len());
+        let outcome = self.device.attempt(|| {
+            self.queue(|stream| match self.device.find_pinned(bytes) {
                 Some((memory, to)) => {
-                    stream.queue().copy(from.spot(offset), Spot { memory: &memory, offset: to }, bytes.len())
+                    // SAFETY: `find_pinned` and `ptr` have checked the ranges. Dropping either buffer waits for the
+                    // stream.
+                    unsafe { stream.queue().copy(from, MemoryPtr { memory: &memory, offset: to }, bytes.len()) }
                 }
-                // SAFETY: the caller's promise.
-                None => stream.download(from.spot(offset), unsafe { &mut *bytes }),
+                // SAFETY: the caller lends the bytes, `ptr` has checked the range, and dropping its buffer waits.
+                None => unsafe { stream.download(from, &mut *bytes) },
             })
         });
         if outcome.is_none() {
-            // SAFETY: the caller's promise. As floats these bytes are NaN.
+            // SAFETY: the caller lends the bytes for writing. As floats these bytes are NaN.
             unsafe { (*bytes).fill(0xff) };
         }
     }
 
     fn copy_async(&self, from: Backend, src: Tensor, dst: Tensor) -> bool {
         let Some(sender) = from.downcast::<Self>() else { return false };
-        // What a failed card holds must be read as NaN, and not copied.
-        if !sender.card.gpu.reaches(self.card.gpu) || sender.card.has_failed() {
+        // What a failed device holds must be read as NaN, and not copied.
+        if !sender.device.gpu.reaches(self.device.gpu) || sender.device.has_failed() {
             return false;
         }
-        let (Some(source), Some(target)) = (sender.location(src), self.location(dst)) else { return false };
+        let Some(source) = sender.location(src) else { return false };
+        let Some(target) = self.location(dst) else { return false };
+        let len = src.n_bytes();
         // The sender copies, so that its later work cannot overwrite the source too soon.
-        self.card.attempt(|| {
+        self.device.attempt(|| {
             let is_free = self.queue(Stream::mark)?;
             let has_arrived = sender.queue(|stream| {
                 stream.wait(is_free)?;
-                if src.n_bytes() > 0 {
-                    stream.queue().copy(source.spot(0), target.spot(0), src.n_bytes())?;
+                if len > 0 {
+                    // SAFETY: `ptr` checks both ranges. Dropping the source's buffer waits for this stream, and
+                    // dropping the target's waits for the receiver's, which follows this one.
+                    unsafe { stream.queue().copy(source.ptr(0, len), target.ptr(0, len), len) }?;
                 }
                 stream.mark()
             })?;
@@ -249,19 +270,19 @@ impl<G: Gpu> BackendImpl for Runner<G> {
     }
 
     fn record(&self, event: Event) {
-        match event.downcast::<Marker<G>>() {
-            Some(marker) => {
-                *lock(&marker.0) =
-                    self.card.attempt(|| self.queue(Stream::mark)).flatten().map(|fence| (self.card, fence))
+        match event.downcast::<GpuEvent<G>>() {
+            Some(event) => {
+                let fence = self.device.attempt(|| self.queue(Stream::mark)).flatten();
+                *lock(&event.recorded) = fence.map(|fence| (self.device, fence));
             }
             None => self.synchronize(),
         }
     }
 
     fn wait(&self, event: Event) {
-        match event.downcast::<Marker<G>>().and_then(|marker| lock(&marker.0).clone()) {
-            Some((card, fence)) if card.gpu.reaches(self.card.gpu) && !card.has_failed() => {
-                self.card.attempt(|| lock(&self.stream).wait(Some(fence)));
+        match event.downcast::<GpuEvent<G>>().and_then(|event| lock(&event.recorded).clone()) {
+            Some((device, fence)) if device.gpu.reaches(self.device.gpu) && !device.has_failed() => {
+                self.device.attempt(|| lock(&self.stream).wait(Some(fence)));
             }
             _ => event.synchronize(),
         }
@@ -272,20 +293,22 @@ impl<G: Gpu> BackendImpl for Runner<G> {
     }
 }
 
-impl<G: Gpu> Drop for Runner<G> {
+impl<G: Gpu> Drop for GpuBackend<G> {
     fn drop(&mut self) {
         self.synchronize();
     }
 }
 
-/// An event: the fence that was last recorded, if work was pending then.
-pub struct Marker<G: Gpu>(pub Mutex<Option<(&'static Card<G>, FenceOf<G>)>>);
+pub struct GpuEvent<G: Gpu> {
+    /// The fence that was last recorded and its device, if work was pending then.
+    pub recorded: Mutex<Option<(&'static OpenDevice<G>, FenceOf<G>)>>,
+}
 
-impl<G: Gpu> EventImpl for Marker<G> {
+impl<G: Gpu> EventImpl for GpuEvent<G> {
     fn synchronize(&self) {
-        let recorded = lock(&self.0).clone();
-        if let Some((card, fence)) = recorded {
-            card.attempt(|| fence.wait());
+        let recorded = lock(&self.recorded).clone();
+        if let Some((device, fence)) = recorded {
+            device.attempt(|| fence.wait());
         }
     }
 }

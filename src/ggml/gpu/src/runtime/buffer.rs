@@ -8,16 +8,17 @@ use ggml_abi::{Tensor, ggml_status};
 use ggml_backend::implement::{BufferImpl, BufferTypeImpl};
 use ggml_backend::{Buffer, BufferType, Owned, Status, error, host, warn};
 
-use super::card::Card;
-use super::device::Socket;
+use super::device::LazyDevice;
 use super::lock;
-use crate::driver::{Adapter, Gpu, Memory, Place, Queue, Spot};
+use super::open_device::OpenDevice;
+use crate::driver::{Adapter, Gpu, Memory, MemoryKind, MemoryPtr, Queue};
 
 /// What memory controllers fetch at once.
 const ALIGNMENT: usize = 128;
 
-pub struct Block<G: Gpu> {
-    pub card: &'static Card<G>,
+/// Dropping it waits for all work on its device, so queued work never outlives its memory.
+pub struct GpuBuffer<G: Gpu> {
+    pub device: &'static OpenDevice<G>,
     memory: Arc<G::Memory>,
     /// What a tensor's `data` is if it starts where the memory does.
     origin: usize,
@@ -27,7 +28,7 @@ pub struct Block<G: Gpu> {
 
 /// Where a tensor is.
 pub struct Location<G: Gpu> {
-    pub card: &'static Card<G>,
+    pub device: &'static OpenDevice<G>,
     memory: Arc<G::Memory>,
     offset: usize,
 }
@@ -36,72 +37,88 @@ impl<G: Gpu> Location<G> {
     /// `None` unless the tensor is in a buffer of this driver's.
     pub fn of(tensor: Tensor) -> Option<Self> {
         let buffer = Buffer::of(tensor)?;
-        let block = buffer.downcast::<Block<G>>()?;
-        Some(Self { card: block.card, memory: block.memory.clone(), offset: block.offset_of(tensor) })
+        let buffer = buffer.downcast::<GpuBuffer<G>>()?;
+        Some(Self { device: buffer.device, memory: buffer.memory.clone(), offset: buffer.offset_of(tensor) })
     }
 
-    pub fn spot(&self, offset: usize) -> Spot<'_, G::Memory> {
-        Spot { memory: &self.memory, offset: self.offset + offset }
+    /// The start of `len` bytes of the tensor. It panics unless they lie in the memory.
+    pub fn ptr(&self, offset: usize, len: usize) -> MemoryPtr<'_, G::Memory> {
+        checked_ptr(&self.memory, self.offset + offset, len)
     }
 }
 
-/// What the kernels of a card know a tensor by.
-pub fn address_on<G: Gpu>(card: &Card<G>, tensor: Tensor) -> Option<u64> {
+fn checked_ptr<M: Memory>(memory: &M, offset: usize, len: usize) -> MemoryPtr<'_, M> {
+    assert!(len <= memory.size().saturating_sub(offset), "a tensor lies outside its buffer");
+    MemoryPtr { memory, offset }
+}
+
+/// The address of a tensor, if it is on this device.
+pub fn address_on<G: Gpu>(device: &OpenDevice<G>, tensor: Tensor) -> Option<u64> {
     let buffer = Buffer::of(tensor)?;
-    let block = buffer.downcast::<Block<G>>().filter(|block| ptr::eq(block.card, card))?;
-    Some(block.memory.address() + block.offset_of(tensor) as u64)
+    let buffer = buffer.downcast::<GpuBuffer<G>>().filter(|buffer| ptr::eq(buffer.device, device))?;
+    Some(buffer.memory.address() + buffer.offset_of(tensor) as u64)
 }
 
-impl<G: Gpu> Block<G> {
+impl<G: Gpu> GpuBuffer<G> {
     /// # Safety
     /// The memory stays valid while the buffer is in use.
-    pub unsafe fn wrap(card: &'static Card<G>, ty: BufferType, bytes: *mut [u8]) -> Option<Owned<Buffer>> {
-        // SAFETY: the caller's promise.
-        let memory = unsafe { card.gpu.import(bytes) };
+    pub unsafe fn wrap(device: &'static OpenDevice<G>, ty: BufferType, bytes: *mut [u8]) -> Option<Owned<Buffer>> {
+        // SAFETY: the caller keeps the memory valid while the buffer, which owns the import, is in use.
+        let memory = unsafe { device.gpu.import(bytes) };
         let memory = memory
-            .inspect_err(|cause| warn!("{} cannot use host memory: {cause}", card.name.to_string_lossy()))
+            .inspect_err(|cause| warn!("{} cannot use host memory: {cause}", device.name.to_string_lossy()))
             .ok()?;
-        let block = Self {
-            card,
+        let buffer = Self {
+            device,
             origin: memory.host()?.addr(),
             base: bytes.expose_provenance(),
             size: bytes.len(),
             memory: memory.into(),
         };
-        card.note_pinned(&block.memory);
-        Some(Buffer::new(ty, bytes.len(), block))
+        device.note_pinned(&buffer.memory);
+        Some(Buffer::new(ty, bytes.len(), buffer))
     }
 
     fn offset_of(&self, tensor: Tensor) -> usize {
         tensor.data().addr().wrapping_sub(self.origin)
     }
 
-    fn spot(&self, tensor: Tensor, offset: usize) -> Spot<'_, G::Memory> {
-        Spot { memory: &self.memory, offset: self.offset_of(tensor) + offset }
+    /// The start of `len` bytes of a tensor. It panics unless they lie in the memory.
+    fn ptr(&self, tensor: Tensor, offset: usize, len: usize) -> MemoryPtr<'_, G::Memory> {
+        checked_ptr(&self.memory, self.offset_of(tensor) + offset, len)
     }
 }
 
-impl<G: Gpu> BufferImpl for Block<G> {
+impl<G: Gpu> BufferImpl for GpuBuffer<G> {
     fn base(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.base)
     }
 
     fn write(&self, tensor: Tensor, offset: usize, bytes: &[u8]) {
-        let to = self.spot(tensor, offset);
+        let to = self.ptr(tensor, offset, bytes.len());
         match self.memory.host() {
-            // SAFETY: the range lies in the tensor, which lies in the memory.
+            // SAFETY: `ptr` has checked that the range lies in the memory.
             Some(host) => unsafe { ptr::copy(bytes.as_ptr(), host.add(to.offset), bytes.len()) },
-            None => self.card.attempt(|| lock(&self.card.transfers).upload(to, bytes)).unwrap_or_default(),
+            None => {
+                // SAFETY: `ptr` has checked the range, and dropping this buffer waits for the stream.
+                self.device.attempt(|| unsafe { lock(&self.device.transfers).upload(to, bytes) });
+            }
         }
     }
 
     fn read(&self, tensor: Tensor, offset: usize, bytes: &mut [u8]) {
-        let from = self.spot(tensor, offset);
+        let from = self.ptr(tensor, offset, bytes.len());
         // Memory that the host shares outlives the device, but holds what its lost work has left.
-        if let Some(host) = self.memory.host().filter(|_| !self.card.has_failed()) {
-            // SAFETY: the range lies in the tensor, which lies in the memory.
-            unsafe { ptr::copy(host.add(from.offset), bytes.as_mut_ptr(), bytes.len()) }
-        } else if self.card.attempt(|| lock(&self.card.transfers).download(from, bytes)).is_none() {
+        if let Some(host) = self.memory.host()
+            && !self.device.has_failed()
+        {
+            // SAFETY: `ptr` has checked that the range lies in the memory.
+            unsafe { ptr::copy(host.add(from.offset), bytes.as_mut_ptr(), bytes.len()) };
+            return;
+        }
+        // SAFETY: `ptr` has checked the range, and dropping this buffer waits for the stream.
+        let outcome = self.device.attempt(|| unsafe { lock(&self.device.transfers).download(from, bytes) });
+        if outcome.is_none() {
             // As floats these are NaN, which cannot pass for a result.
             bytes.fill(0xff);
         }
@@ -112,17 +129,20 @@ impl<G: Gpu> BufferImpl for Block<G> {
             // SAFETY: the buffer lies in the memory.
             Some(host) => unsafe { host.add(self.base - self.origin).write_bytes(value, self.size) },
             None => {
-                self.card.attempt(|| lock(&self.card.transfers).queue().fill(&self.memory, value)).unwrap_or_default()
+                // SAFETY: dropping this buffer waits for the stream.
+                self.device.attempt(|| unsafe { lock(&self.device.transfers).queue().fill(&self.memory, value) });
             }
         }
     }
 
     fn copy(&self, src: Tensor, dst: Tensor) -> bool {
-        let Some(from) = Location::<G>::of(src).filter(|from| ptr::eq(from.card, self.card)) else { return false };
-        self.card.attempt(|| {
-            let mut transfers = lock(&self.card.transfers);
-            if src.n_bytes() > 0 {
-                transfers.queue().copy(from.spot(0), self.spot(dst, 0), src.n_bytes())?;
+        let Some(from) = Location::<G>::of(src).filter(|from| ptr::eq(from.device, self.device)) else { return false };
+        self.device.attempt(|| {
+            let mut transfers = lock(&self.device.transfers);
+            let len = src.n_bytes();
+            if len > 0 {
+                // SAFETY: `ptr` checks both ranges, and dropping either buffer waits for the stream.
+                unsafe { transfers.queue().copy(from.ptr(0, len), self.ptr(dst, 0, len), len) }?;
             }
             transfers.synchronize()
         });
@@ -130,33 +150,33 @@ impl<G: Gpu> BufferImpl for Block<G> {
     }
 
     fn synchronize(&self) -> Status {
-        self.card.attempt(|| lock(&self.card.transfers).synchronize()).ok_or(ggml_status::FAILED)
+        self.device.attempt(|| lock(&self.device.transfers).synchronize()).ok_or(ggml_status::FAILED)
     }
 }
 
-impl<G: Gpu> Drop for Block<G> {
+impl<G: Gpu> Drop for GpuBuffer<G> {
     fn drop(&mut self) {
-        self.card.drain();
+        self.device.drain();
     }
 }
 
-pub struct Kind<A: Adapter> {
-    pub socket: &'static Socket<A>,
+pub struct GpuBufferType<A: Adapter> {
+    pub lazy: &'static LazyDevice<A>,
     pub name: CString,
-    pub place: Place,
+    pub kind: MemoryKind,
 }
 
-impl<A: Adapter> BufferTypeImpl for Kind<A> {
+impl<A: Adapter> BufferTypeImpl for GpuBufferType<A> {
     fn name(&self) -> &CStr {
         &self.name
     }
 
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
-        let card = self.socket.card()?;
+        let device = self.lazy.open_or_log()?;
         let padded = size.checked_add(ALIGNMENT).and_then(|size| size.checked_next_multiple_of(16))?;
-        let memory = match card.gpu.allocate(padded, self.place) {
+        let memory = match device.gpu.allocate(padded, self.kind) {
             Ok(memory) => Arc::new(memory),
-            Err(cause) if self.place == Place::Host => {
+            Err(cause) if self.kind == MemoryKind::Host => {
                 warn!("cannot pin {size} bytes, so copies will be slower: {cause}");
                 return host::buffer_type().alloc(size);
             }
@@ -165,11 +185,18 @@ impl<A: Adapter> BufferTypeImpl for Kind<A> {
                 return None;
             }
         };
-        let origin = match self.place {
-            Place::Device => memory.address() as usize,
-            Place::Host => memory.host().inspect(|_| card.note_pinned(&memory))?.expose_provenance(),
+        let origin = match self.kind {
+            MemoryKind::Device => memory.address() as usize,
+            MemoryKind::Host => {
+                device.note_pinned(&memory);
+                memory.host()?.expose_provenance()
+            }
         };
-        Some(Buffer::new(this, size, Block { card, memory, origin, base: origin.next_multiple_of(ALIGNMENT), size }))
+        Some(Buffer::new(
+            this,
+            size,
+            GpuBuffer { device, memory, origin, base: origin.next_multiple_of(ALIGNMENT), size },
+        ))
     }
 
     fn alignment(&self) -> usize {
@@ -177,10 +204,10 @@ impl<A: Adapter> BufferTypeImpl for Kind<A> {
     }
 
     fn max_size(&self) -> usize {
-        if self.is_host() { usize::MAX } else { self.socket.adapter.facts().largest_allocation - 2 * ALIGNMENT }
+        if self.is_host() { usize::MAX } else { self.lazy.adapter.properties().max_allocation - 2 * ALIGNMENT }
     }
 
     fn is_host(&self) -> bool {
-        self.place == Place::Host
+        self.kind == MemoryKind::Host
     }
 }

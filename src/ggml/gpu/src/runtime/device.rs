@@ -8,31 +8,37 @@ use ggml_abi::{Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_guid, 
 use ggml_backend::implement::{DeviceImpl, EventImpl, RegistrationImpl};
 use ggml_backend::{Backend, Buffer, BufferType, Device, Owned, Registration, error};
 
-use super::backend::{Marker, Runner};
-use super::buffer::{Block, Kind};
-use super::card::Card;
+use super::backend::{GpuBackend, GpuEvent};
+use super::buffer::{GpuBuffer, GpuBufferType};
+use super::open_device::OpenDevice;
 use super::self_test;
-use crate::driver::{Adapter, Limits, Place, Result};
+use crate::driver::{Adapter, Limits, MemoryKind, Result};
 use crate::lower::Target;
 
-/// Makes a family of devices. `list` finds them on first use, and those that pass the self-test are offered. `guid`
-/// marks its backends.
-pub fn family<A: Adapter>(name: &'static CStr, guid: &'static ggml_guid, list: fn() -> Vec<A>) -> Registration {
-    Registration::new(Family { name, guid, list, usable_limits: self_test::usable_limits, devices: OnceLock::new() })
+/// Makes the registration of a driver's devices. `list` finds them on first use, and those that pass the self-test are
+/// offered. `guid` marks its backends.
+pub fn registration<A: Adapter>(name: &'static CStr, guid: &'static ggml_guid, list: fn() -> Vec<A>) -> Registration {
+    Registration::new(GpuRegistration {
+        name,
+        guid,
+        list,
+        usable_limits: self_test::usable_limits,
+        devices: OnceLock::new(),
+    })
 }
 
 /// For a driver that computes nothing.
 #[cfg(test)]
-pub fn untested_family<A: Adapter>(list: fn() -> Vec<A>) -> Registration {
-    let usable_limits = |socket: &Socket<A>| Some(socket.adapter.facts().limits);
-    Registration::new(Family { name: c"Idle", guid: &[0; 16], list, usable_limits, devices: OnceLock::new() })
+pub fn untested_registration<A: Adapter>(list: fn() -> Vec<A>) -> Registration {
+    let usable_limits = |lazy: &LazyDevice<A>| Some(lazy.adapter.properties().limits);
+    Registration::new(GpuRegistration { name: c"Idle", guid: &[0; 16], list, usable_limits, devices: OnceLock::new() })
 }
 
-struct Family<A: Adapter> {
+struct GpuRegistration<A: Adapter> {
     name: &'static CStr,
     guid: &'static ggml_guid,
     list: fn() -> Vec<A>,
-    usable_limits: fn(&'static Socket<A>) -> Option<Limits>,
+    usable_limits: fn(&'static LazyDevice<A>) -> Option<Limits>,
     devices: OnceLock<Vec<Device>>,
 }
 
@@ -40,7 +46,7 @@ fn joined(name: &CStr, suffix: impl std::fmt::Display) -> CString {
     CString::new(format!("{}{suffix}", name.to_string_lossy())).unwrap_or_default()
 }
 
-impl<A: Adapter> RegistrationImpl for Family<A> {
+impl<A: Adapter> RegistrationImpl for GpuRegistration<A> {
     fn name(&self) -> &CStr {
         self.name
     }
@@ -50,9 +56,14 @@ impl<A: Adapter> RegistrationImpl for Family<A> {
             let mut devices = Vec::new();
             for adapter in (self.list)() {
                 let name = joined(self.name, devices.len());
-                let socket = &*Box::leak(Box::new(Socket { adapter, family: self.name, name, card: OnceLock::new() }));
-                if let Some(limits) = (self.usable_limits)(socket) {
-                    devices.push(self.device(this, socket, limits, devices.len()));
+                let lazy = &*Box::leak(Box::new(LazyDevice {
+                    adapter,
+                    backend_name: self.name,
+                    name,
+                    device: OnceLock::new(),
+                }));
+                if let Some(limits) = (self.usable_limits)(lazy) {
+                    devices.push(self.device(this, lazy, limits, devices.len()));
                 }
             }
             devices
@@ -60,17 +71,17 @@ impl<A: Adapter> RegistrationImpl for Family<A> {
     }
 }
 
-impl<A: Adapter> Family<A> {
-    fn device(&self, this: Registration, socket: &'static Socket<A>, limits: Limits, index: usize) -> Device {
+impl<A: Adapter> GpuRegistration<A> {
+    fn device(&self, this: Registration, lazy: &'static LazyDevice<A>, limits: Limits, index: usize) -> Device {
         let variable = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
         let is_invariant = variable("GUANACO_GPU_INVARIANT").is_some_and(|value| value > 0);
         let device = GpuDevice {
-            socket,
-            target: Target { limits, is_invariant },
+            lazy,
+            target: Target { limits, is_invariant, driver_kernels: lazy.adapter.driver_kernels() },
             guid: self.guid,
             host_name: joined(self.name, if index == 0 { "_Host".into() } else { format!("{index}_Host") }),
-            least_offloaded: variable("GGML_OP_OFFLOAD_MIN_BATCH").unwrap_or(32),
-            kinds: Default::default(),
+            min_offload_batch: variable("GGML_OP_OFFLOAD_MIN_BATCH").unwrap_or(32),
+            buffer_types: Default::default(),
         };
         let device = Device::new(this, device);
         // Wrapping host memory needs the type, but is not told the handle to make it with.
@@ -80,70 +91,73 @@ impl<A: Adapter> Family<A> {
 }
 
 /// A device that is opened when it is first needed.
-pub struct Socket<A: Adapter> {
+pub struct LazyDevice<A: Adapter> {
     pub adapter: A,
-    pub family: &'static CStr,
+    pub backend_name: &'static CStr,
     pub name: CString,
-    card: OnceLock<Result<Card<A::Gpu>>>,
+    device: OnceLock<Result<OpenDevice<A::Gpu>>>,
 }
 
-impl<A: Adapter> Socket<A> {
-    pub fn open(&self) -> Result<&Card<A::Gpu>> {
-        let open = || self.adapter.open().and_then(|gpu| Card::new(self.name.clone(), gpu));
-        self.card.get_or_init(open).as_ref().map_err(Clone::clone)
+impl<A: Adapter> LazyDevice<A> {
+    pub fn open(&self) -> Result<&OpenDevice<A::Gpu>> {
+        let open = || self.adapter.open().and_then(|gpu| OpenDevice::new(self.name.clone(), gpu));
+        self.device.get_or_init(open).as_ref().map_err(Clone::clone)
     }
 
-    /// Logs why, if it cannot be opened.
-    pub fn card(&self) -> Option<&Card<A::Gpu>> {
+    pub fn open_or_log(&self) -> Option<&OpenDevice<A::Gpu>> {
         self.open().inspect_err(|cause| error!("cannot open {}: {cause}", self.name.to_string_lossy())).ok()
     }
 
     pub fn is_lost(&self) -> bool {
-        matches!(self.card.get(), Some(Ok(card)) if card.has_failed())
+        matches!(self.device.get(), Some(Ok(device)) if device.has_failed())
     }
 }
 
 struct GpuDevice<A: Adapter> {
-    socket: &'static Socket<A>,
+    lazy: &'static LazyDevice<A>,
     target: Target,
     guid: &'static ggml_guid,
     host_name: CString,
     /// From this many tokens on, a node is worth copying its weights for.
-    least_offloaded: usize,
-    /// By [`Place`].
-    kinds: [OnceLock<BufferType>; 2],
+    min_offload_batch: usize,
+    /// By [`MemoryKind`].
+    buffer_types: [OnceLock<BufferType>; 2],
 }
 
 impl<A: Adapter> GpuDevice<A> {
-    fn kind_for(&self, this: Device, place: Place, name: &CStr) -> BufferType {
-        let make = || BufferType::new(Some(this), Kind { socket: self.socket, name: name.into(), place });
-        *self.kinds[place as usize].get_or_init(make)
+    fn buffer_type_for(&self, this: Device, kind: MemoryKind, name: &CStr) -> BufferType {
+        let make = || BufferType::new(Some(this), GpuBufferType { lazy: self.lazy, name: name.into(), kind });
+        *self.buffer_types[kind as usize].get_or_init(make)
     }
 }
 
 impl<A: Adapter> DeviceImpl for GpuDevice<A> {
     fn name(&self) -> &CStr {
-        &self.socket.name
+        &self.lazy.name
     }
 
     fn description(&self) -> &CStr {
-        &self.socket.adapter.facts().description
+        &self.lazy.adapter.properties().description
     }
 
     fn id(&self) -> Option<&CStr> {
-        self.socket.adapter.facts().pci_address.as_deref()
+        self.lazy.adapter.properties().pci_address.as_deref()
     }
 
     fn memory(&self) -> (usize, usize) {
-        self.socket.adapter.memory()
+        self.lazy.adapter.memory()
     }
 
     fn kind(&self) -> ggml_backend_dev_type {
-        if self.socket.adapter.facts().is_integrated { ggml_backend_dev_type::IGPU } else { ggml_backend_dev_type::GPU }
+        if self.lazy.adapter.properties().is_integrated {
+            ggml_backend_dev_type::IGPU
+        } else {
+            ggml_backend_dev_type::GPU
+        }
     }
 
     fn capabilities(&self) -> ggml_backend_dev_caps {
-        let buffer_from_host_ptr = self.socket.adapter.facts().maps_files;
+        let buffer_from_host_ptr = self.lazy.adapter.properties().maps_files;
         ggml_backend_dev_caps {
             r#async: true,
             host_buffer: true,
@@ -155,20 +169,23 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
 
     fn init(&self, this: Device, _params: Option<&CStr>) -> Option<Owned<Backend>> {
         let report = |cause: &_| error!("cannot start a queue on {}: {cause}", self.name().to_string_lossy());
-        Some(Backend::new(this, self.guid, Runner::new(self.socket.card()?, self.target).inspect_err(report).ok()?))
+        let backend = GpuBackend::new(self.lazy.open_or_log()?, self.target).inspect_err(report).ok()?;
+        Some(Backend::new(this, self.guid, backend))
     }
 
     fn buffer_type(&self, this: Device) -> BufferType {
-        self.kind_for(this, Place::Device, self.name())
+        self.buffer_type_for(this, MemoryKind::Device, self.name())
     }
 
     fn host_buffer_type(&self, this: Device) -> Option<BufferType> {
-        Some(self.kind_for(this, Place::Host, &self.host_name))
+        Some(self.buffer_type_for(this, MemoryKind::Host, &self.host_name))
     }
 
     unsafe fn wrap_host_memory(&self, memory: *mut [u8], _max_tensor_size: usize) -> Option<Owned<Buffer>> {
-        // SAFETY: the caller's promise.
-        unsafe { Block::wrap(self.socket.card()?, *self.kinds[Place::Device as usize].get()?, memory) }
+        let device = self.lazy.open_or_log()?;
+        let buffer_type = *self.buffer_types[MemoryKind::Device as usize].get()?;
+        // SAFETY: the caller keeps the memory valid while the buffer is in use.
+        unsafe { GpuBuffer::wrap(device, buffer_type, memory) }
     }
 
     fn supports(&self, node: Tensor) -> bool {
@@ -180,16 +197,16 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
     }
 
     fn wants_offload(&self, node: Tensor) -> bool {
-        let tokens = match node.op() {
+        let n_tokens = match node.op() {
             ggml_op::GET_ROWS => 0,
             ggml_op::MUL_MAT => node.ne()[1],
             ggml_op::MUL_MAT_ID | ggml_op::ROPE | ggml_op::ROPE_BACK => node.ne()[2],
             _ => node.n_rows(),
         };
-        tokens >= self.least_offloaded.max(1)
+        n_tokens >= self.min_offload_batch.max(1)
     }
 
     fn new_event(&self) -> Option<Box<dyn EventImpl>> {
-        Some(Box::new(Marker::<A::Gpu>(Mutex::new(None))))
+        Some(Box::new(GpuEvent::<A::Gpu> { recorded: Mutex::new(None) }))
     }
 }

@@ -1,9 +1,9 @@
-//! ggml's devices, buffers and back ends, on any driver.
+//! ggml's devices, buffers and backends, on any driver.
 
 mod backend;
 mod buffer;
-mod card;
 mod device;
+mod open_device;
 mod self_test;
 mod stream;
 #[cfg(test)]
@@ -12,7 +12,7 @@ mod tests;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::with_queue;
-pub use device::family;
+pub use device::registration;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,6 @@
 //! Before a device is offered, its main kernels are compared with the CPU.
 //!
-//! The kernels are compiled by the user's driver for the user's card, and a fault of either gives wrong numbers without
+//! The kernels are compiled by the user's driver for the user's GPU, and a fault of either gives wrong numbers without
 //! any error. The verdict is kept on disk, so only the first process pays for it.
 
 mod cases;
@@ -8,11 +8,11 @@ mod cases;
 use ggml_backend::{BufferType, transfer, warn};
 use ggml_core::{Context, alloc, graph};
 
-use super::backend::Runner;
-use super::buffer::Kind;
-use super::device::Socket;
-use crate::disk_cache::Entry;
-use crate::driver::{Adapter, Error, Limits, Place};
+use super::backend::GpuBackend;
+use super::buffer::GpuBufferType;
+use super::device::LazyDevice;
+use crate::disk_cache::CacheFile;
+use crate::driver::{Adapter, Error, Limits, MemoryKind};
 use crate::lower::Target;
 use crate::source;
 
@@ -59,45 +59,48 @@ impl Failure {
 }
 
 fn without_tensor_cores(limits: Limits) -> Limits {
-    Limits { matrix: None, multiplies_bytes: false, ..limits }
+    Limits { tensor_cores: None, has_int8_tensor_cores: false, ..limits }
 }
 
 /// The limits within which a device computes correctly. `None`, after one line in the log, if it does not.
-pub fn usable_limits<A: Adapter>(socket: &'static Socket<A>) -> Option<Limits> {
-    let facts = socket.adapter.facts();
-    let device = (&facts.description, &facts.pci_address, &facts.driver, facts.limits);
-    let key = format!("self-test {} {:x} {device:?}", env!("CARGO_PKG_VERSION"), source::fingerprint());
-    let description = facts.description.to_string_lossy();
-    let family = socket.family.to_string_lossy();
-    match verdict(socket, &Entry::new(&key)) {
+pub fn usable_limits<A: Adapter>(lazy: &'static LazyDevice<A>) -> Option<Limits> {
+    let properties = lazy.adapter.properties();
+    let device = (&properties.description, &properties.pci_address, &properties.driver, properties.limits);
+    let driver_files = lazy.adapter.driver_kernels().map(|kernels| kernels.files()).unwrap_or_default();
+    let key = format!("self-test {} {:x} {device:?}", env!("CARGO_PKG_VERSION"), source::fingerprint(driver_files));
+    let description = properties.description.to_string_lossy();
+    let backend_name = lazy.backend_name.to_string_lossy();
+    match verdict(lazy, &CacheFile::new(&key)) {
         // Faulty tensor cores may have taken the device with them. The next process will not try them.
-        Verdict::TensorCoresFailed(cause) if socket.is_lost() => {
-            warn!("{family} is not used on {description}, which was lost in the self-test: {cause}");
+        Verdict::TensorCoresFailed(cause) if lazy.is_lost() => {
+            warn!("{backend_name} is not used on {description}, which was lost in the self-test: {cause}");
             None
         }
-        Verdict::Passed => Some(facts.limits),
+        Verdict::Passed => Some(properties.limits),
         Verdict::TensorCoresFailed(cause) => {
-            warn!("{family} does without tensor cores on {description}, since they failed the self-test: {cause}");
-            Some(without_tensor_cores(facts.limits))
+            warn!(
+                "{backend_name} does without tensor cores on {description}, since they failed the self-test: {cause}"
+            );
+            Some(without_tensor_cores(properties.limits))
         }
         Verdict::Failed(cause) => {
-            warn!("{family} is not used on {description}, which failed the self-test: {cause}");
+            warn!("{backend_name} is not used on {description}, which failed the self-test: {cause}");
             None
         }
     }
 }
 
-/// Runs the test, unless the entry has its verdict. What another try may change, such as a full card, is not kept.
-fn verdict<A: Adapter>(socket: &'static Socket<A>, entry: &Entry) -> Verdict {
-    if let Some(known) = entry.read().as_deref().and_then(Verdict::decode) {
+/// Runs the test, unless the cache has its verdict. What another try may change, such as a lack of memory, is not kept.
+fn verdict<A: Adapter>(lazy: &'static LazyDevice<A>, cached: &CacheFile) -> Verdict {
+    if let Some(known) = cached.read().as_deref().and_then(Verdict::decode) {
         return known;
     }
-    let limits = socket.adapter.facts().limits;
-    let verdict = match compare(socket, without_tensor_cores(limits), cases::all) {
+    let limits = lazy.adapter.properties().limits;
+    let verdict = match compare(lazy, without_tensor_cores(limits), cases::all) {
         Err(failure @ Failure::Driver(_)) => return Verdict::Failed(failure.first_line()),
         Err(failure) => Verdict::Failed(failure.first_line()),
-        Ok(()) if limits.matrix.is_none() => Verdict::Passed,
-        Ok(()) => match compare(socket, limits, cases::for_tensor_cores) {
+        Ok(()) if limits.tensor_cores.is_none() => Verdict::Passed,
+        Ok(()) => match compare(lazy, limits, cases::for_tensor_cores) {
             Ok(()) => Verdict::Passed,
             Err(failure @ Failure::Driver(Error::OutOfMemory)) => {
                 return Verdict::TensorCoresFailed(failure.first_line());
@@ -105,17 +108,17 @@ fn verdict<A: Adapter>(socket: &'static Socket<A>, entry: &Entry) -> Verdict {
             Err(failure) => Verdict::TensorCoresFailed(failure.first_line()),
         },
     };
-    entry.write(verdict.encode().as_bytes());
+    cached.write(verdict.encode().as_bytes());
     verdict
 }
 
 /// All cases are one graph, so that their kernels are compiled in parallel.
 fn compare<A: Adapter>(
-    socket: &'static Socket<A>,
+    lazy: &'static LazyDevice<A>,
     limits: Limits,
     add_cases: fn(&mut cases::Builder),
 ) -> Result<(), Failure> {
-    let card = socket.open()?;
+    let device = lazy.open()?;
     let context = Context::new(1 << 20, true).ok_or(Error::OutOfMemory)?;
     let mut builder = cases::Builder::new(*context);
     add_cases(&mut builder);
@@ -124,11 +127,15 @@ fn compare<A: Adapter>(
         graph::expand(graph, case.result);
     }
 
-    let memory = BufferType::new(None, Kind { socket, name: socket.name.clone(), place: Place::Device });
+    let memory = BufferType::new(None, GpuBufferType { lazy, name: lazy.name.clone(), kind: MemoryKind::Device });
     let buffer = alloc::allocate_context(*context, memory).ok_or(Error::OutOfMemory)?;
     // With one core, small operands already get the large tiles, and attention is split.
-    let target = Target { limits: Limits { cores: 1, ..limits }, is_invariant: false };
-    let runner = Runner::new(card, target)?;
+    let target = Target {
+        limits: Limits { cores: 1, ..limits },
+        is_invariant: false,
+        driver_kernels: lazy.adapter.driver_kernels(),
+    };
+    let backend = GpuBackend::new(device, target)?;
     // Twice, since a driver may replay a graph in another way than it first runs it.
     for _ in 0..2 {
         // As floats these bytes are NaN, so a result that is not written shows.
@@ -136,11 +143,11 @@ fn compare<A: Adapter>(
         for operand in &builder.operands {
             transfer::write(operand.tensor, 0, &operand.bytes);
         }
-        runner.run_to_the_end(graph)?;
+        backend.run_to_the_end(graph)?;
         for case in &builder.cases {
             let mut bytes = vec![0; case.result.n_bytes()];
             transfer::read(case.result, 0, &mut bytes);
-            card.check()?;
+            device.check()?;
             let error = case.error(&bytes);
             if error.is_nan() || error > case.tolerance {
                 return Err(Failure::Wrong { case: case.name.clone(), error, tolerance: case.tolerance });

@@ -1,11 +1,11 @@
-//! A queue, with the staging memory that it needs to reach ordinary host memory.
+//! A GPU stream: a queue, with the staging memory that it needs to reach pageable host memory.
 
 use std::ptr;
 
-use crate::driver::{Error, Fence, Gpu, Memory, Place, Queue, Result, Spot};
+use crate::driver::{Error, Fence, Gpu, Memory, MemoryKind, MemoryPtr, Queue, Result};
 
 /// There are two, so that the host fills one while the device empties the other.
-const STAGE_BYTES: usize = 8 << 20;
+const STAGING_BYTES: usize = 8 << 20;
 
 pub type FenceOf<G> = <<G as Gpu>::Queue as Queue<G>>::Fence;
 
@@ -17,7 +17,7 @@ fn as_lost(cause: Error) -> Error {
     }
 }
 
-struct Stage<G: Gpu> {
+struct StagingBuffer<G: Gpu> {
     memory: G::Memory,
     host: usize,
     used: usize,
@@ -28,7 +28,7 @@ pub struct Stream<G: Gpu> {
     gpu: &'static G,
     queue: G::Queue,
     /// The first is being filled.
-    stages: [Option<Stage<G>>; 2],
+    staging: [Option<StagingBuffer<G>>; 2],
     /// A fence behind all work, unless there is none or some came after it.
     last: Option<FenceOf<G>>,
     has_unmarked_work: bool,
@@ -36,7 +36,7 @@ pub struct Stream<G: Gpu> {
 
 impl<G: Gpu> Stream<G> {
     pub fn new(gpu: &'static G) -> Result<Self> {
-        Ok(Self { gpu, queue: gpu.queue()?, stages: [None, None], last: None, has_unmarked_work: false })
+        Ok(Self { gpu, queue: gpu.queue()?, staging: [None, None], last: None, has_unmarked_work: false })
     }
 
     /// The queue, to give work to.
@@ -58,67 +58,89 @@ impl<G: Gpu> Stream<G> {
     }
 
     pub fn synchronize(&mut self) -> Result {
-        self.mark()?.map_or(Ok(()), |fence| fence.wait().map_err(as_lost))?;
+        if let Some(fence) = self.mark()? {
+            fence.wait().map_err(as_lost)?;
+        }
         self.last = None;
-        self.stages.iter_mut().flatten().for_each(|stage| (stage.used, stage.last_use) = (0, None));
+        for buffer in self.staging.iter_mut().flatten() {
+            buffer.used = 0;
+            buffer.last_use = None;
+        }
         Ok(())
     }
 
-    /// Takes room in the first stage, and gives its offset.
+    /// Takes room in the first staging buffer, and gives its offset.
     fn reserve(&mut self, len: usize) -> Result<usize> {
-        if self.stages[0].as_ref().is_some_and(|stage| stage.used + len > STAGE_BYTES) {
+        if self.staging[0].as_ref().is_some_and(|buffer| buffer.used + len > STAGING_BYTES) {
             let fence = self.mark()?;
-            self.stages.swap(0, 1);
-            self.stages[1].iter_mut().for_each(|full| (full.used, full.last_use) = (0, fence.clone()));
+            self.staging.swap(0, 1);
+            if let Some(full) = &mut self.staging[1] {
+                full.used = 0;
+                full.last_use = fence;
+            }
         }
-        let stage = match &mut self.stages[0] {
-            Some(stage) => stage,
+        let buffer = match &mut self.staging[0] {
+            Some(buffer) => buffer,
             absent => {
-                let memory = self.gpu.allocate(STAGE_BYTES, Place::Host)?;
+                let memory = self.gpu.allocate(STAGING_BYTES, MemoryKind::Host)?;
                 let host = memory.host().ok_or(Error::OutOfMemory)?.expose_provenance();
-                absent.insert(Stage { memory, host, used: 0, last_use: None })
+                absent.insert(StagingBuffer { memory, host, used: 0, last_use: None })
             }
         };
-        stage.last_use.take().map_or(Ok(()), |fence| fence.wait())?;
-        let offset = stage.used;
-        stage.used += len.next_multiple_of(64);
+        if let Some(fence) = buffer.last_use.take() {
+            fence.wait()?;
+        }
+        let offset = buffer.used;
+        buffer.used += len.next_multiple_of(64);
         Ok(offset)
     }
 
-    /// Runs `action` on fresh room in a stage, given as the device and as the host know it.
+    /// Runs `action` on fresh room in a staging buffer, given by its device and host addresses.
     fn staged<T>(
         &mut self,
         len: usize,
-        action: impl FnOnce(&mut G::Queue, Spot<G::Memory>, *mut u8) -> Result<T>,
+        action: impl FnOnce(&mut G::Queue, MemoryPtr<G::Memory>, *mut u8) -> Result<T>,
     ) -> Result<T> {
         let offset = self.reserve(len)?;
-        let stage = self.stages[0].as_ref().ok_or(Error::OutOfMemory)?;
+        let buffer = self.staging[0].as_ref().ok_or(Error::OutOfMemory)?;
         self.has_unmarked_work = true;
         action(
             &mut self.queue,
-            Spot { memory: &stage.memory, offset },
-            ptr::with_exposed_provenance_mut(stage.host + offset),
+            MemoryPtr { memory: &buffer.memory, offset },
+            ptr::with_exposed_provenance_mut(buffer.host + offset),
         )
     }
 
     /// Queues a write. The bytes are no longer needed when it returns.
-    pub fn upload(&mut self, to: Spot<G::Memory>, bytes: &[u8]) -> Result {
-        for (offset, piece) in (to.offset..).step_by(STAGE_BYTES).zip(bytes.chunks(STAGE_BYTES)) {
-            self.staged(piece.len(), |queue, stage, host| {
+    ///
+    /// # Safety
+    /// The range must lie in its memory, which must last until the stream has been synchronized.
+    pub unsafe fn upload(&mut self, to: MemoryPtr<G::Memory>, bytes: &[u8]) -> Result {
+        for (offset, piece) in (to.offset..).step_by(STAGING_BYTES).zip(bytes.chunks(STAGING_BYTES)) {
+            self.staged(piece.len(), |queue, buffer, host| {
                 // SAFETY: the room is this long, and the device is done with it.
                 unsafe { ptr::copy_nonoverlapping(piece.as_ptr(), host, piece.len()) };
-                queue.copy(stage, Spot { offset, ..to }, piece.len())
+                // SAFETY: the stream keeps its staging buffers, and the caller keeps the target, in which the range
+                // lies.
+                unsafe { queue.copy(buffer, MemoryPtr { offset, ..to }, piece.len()) }
             })?;
         }
         Ok(())
     }
 
     /// Reads after the work so far, and waits for that.
-    pub fn download(&mut self, from: Spot<G::Memory>, bytes: &mut [u8]) -> Result {
-        for (offset, piece) in (from.offset..).step_by(STAGE_BYTES).zip(bytes.chunks_mut(STAGE_BYTES)) {
+    ///
+    /// # Safety
+    /// As for [`Self::upload`], since after an error the copy may still be queued.
+    pub unsafe fn download(&mut self, from: MemoryPtr<G::Memory>, bytes: &mut [u8]) -> Result {
+        for (offset, piece) in (from.offset..).step_by(STAGING_BYTES).zip(bytes.chunks_mut(STAGING_BYTES)) {
             let len = piece.len();
-            let host =
-                self.staged(len, |queue, stage, host| queue.copy(Spot { offset, ..from }, stage, len).map(|()| host))?;
+            let host = self.staged(len, |queue, buffer, host| {
+                // SAFETY: the stream keeps its staging buffers, and the caller keeps the source, in which the range
+                // lies.
+                unsafe { queue.copy(MemoryPtr { offset, ..from }, buffer, len) }?;
+                Ok(host)
+            })?;
             self.synchronize()?;
             // SAFETY: the room is this long, and the device has filled it.
             unsafe { ptr::copy_nonoverlapping(host, piece.as_mut_ptr(), len) };

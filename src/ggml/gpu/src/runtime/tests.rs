@@ -19,14 +19,14 @@ thread_local! {
 }
 
 /// A driver that computes nothing.
-struct Idle(Facts);
+struct Idle(Properties);
 #[derive(Clone)]
 struct Nothing;
 
 impl Adapter for Idle {
     type Gpu = Nothing;
 
-    fn facts(&self) -> &Facts {
+    fn properties(&self) -> &Properties {
         &self.0
     }
 
@@ -43,7 +43,7 @@ impl Adapter for Idle {
 struct Pages {
     address: usize,
     size: usize,
-    place: Place,
+    kind: MemoryKind,
 }
 
 impl Memory for Pages {
@@ -52,7 +52,7 @@ impl Memory for Pages {
     }
 
     fn host(&self) -> Option<*mut u8> {
-        (self.place == Place::Host).then(|| std::ptr::with_exposed_provenance_mut(self.address))
+        (self.kind == MemoryKind::Host).then(|| std::ptr::with_exposed_provenance_mut(self.address))
     }
 
     fn size(&self) -> usize {
@@ -65,9 +65,9 @@ impl Gpu for Nothing {
     type Pipeline = ();
     type Queue = Nothing;
 
-    fn allocate(&self, size: usize, place: Place) -> Result<Pages> {
+    fn allocate(&self, size: usize, kind: MemoryKind) -> Result<Pages> {
         ANSWER.get()()?;
-        Ok(Pages { address: vec![0u128; size / 16].leak().as_mut_ptr().expose_provenance(), size, place })
+        Ok(Pages { address: vec![0u128; size / 16].leak().as_mut_ptr().expose_provenance(), size, kind })
     }
 
     unsafe fn import(&self, _: *mut [u8]) -> Result<Pages> {
@@ -87,20 +87,20 @@ impl Queue<Nothing> for Nothing {
     type Recording = ();
     type Fence = Nothing;
 
-    fn record(&mut self, _: &[Wave<()>]) -> Result {
+    fn record(&mut self, _: &[ConcurrentSet<()>]) -> Result {
         RECORDINGS.set(RECORDINGS.get() + 1);
         Ok(())
     }
 
-    fn run(&mut self, (): &()) -> Result {
+    unsafe fn run(&mut self, (): &()) -> Result {
         ANSWER.get()()
     }
 
-    fn copy(&mut self, _: Spot<Pages>, _: Spot<Pages>, _: usize) -> Result {
+    unsafe fn copy(&mut self, _: MemoryPtr<Pages>, _: MemoryPtr<Pages>, _: usize) -> Result {
         Ok(())
     }
 
-    fn fill(&mut self, _: &Pages, _: u8) -> Result {
+    unsafe fn fill(&mut self, _: &Pages, _: u8) -> Result {
         Ok(())
     }
 
@@ -119,8 +119,8 @@ impl Fence for Nothing {
     }
 }
 
-/// A quantized product on a device of its own. It needs scratch memory.
-struct Product {
+/// A quantized mul_mat on a device of its own. It needs scratch memory.
+struct MulMat {
     backend: Owned<Backend>,
     graph: Graph,
     buffer: Owned<Buffer>,
@@ -128,33 +128,38 @@ struct Product {
 }
 
 fn idle_adapters() -> Vec<Idle> {
-    vec![Idle(Facts {
-        description: c"a card".into(),
+    vec![Idle(Properties {
+        description: c"a GPU".into(),
         driver: String::new(),
         pci_address: None,
         is_integrated: false,
         maps_files: false,
-        largest_allocation: 1 << 30,
+        max_allocation: 1 << 30,
         limits: crate::lower::tests::LIMITS,
     })]
 }
 
-fn product() -> Product {
-    let device = super::device::untested_family(idle_adapters).device(0).unwrap();
-    let (context, buffer) = (Context::new(1 << 20, true).unwrap(), device.buffer_type().alloc(4096).unwrap());
-    let [weights, tokens] = [ggml_type::Q8_0, ggml_type::F32].map(|ty| context.tensor(ty, [32, 1, 1, 1]));
+fn mul_mat() -> MulMat {
+    let device = super::device::untested_registration(idle_adapters).device(0).unwrap();
+    let context = Context::new(1 << 20, true).unwrap();
+    let buffer = device.buffer_type().alloc(4096).unwrap();
+    let [weights, activations] = [ggml_type::Q8_0, ggml_type::F32].map(|ty| context.tensor(ty, [32, 1, 1, 1]));
     let graph = context.graph(8, false);
-    graph::expand(graph, context.mul_mat(weights, tokens));
-    (0..).zip(context.tensors()).for_each(|(index, tensor)| buffer.place(tensor, 256 * index).unwrap());
-    Product { backend: device.init(None).unwrap(), graph, buffer, context }
+    graph::expand(graph, context.mul_mat(weights, activations));
+    for (index, tensor) in context.tensors().enumerate() {
+        buffer.place(tensor, 256 * index).unwrap();
+    }
+    MulMat { backend: device.init(None).unwrap(), graph, buffer, context }
 }
 
 #[test]
 fn a_graph_is_recorded_again_only_when_it_moves() {
-    let Product { backend, graph, buffer, context: _context } = product();
-    (0..3).for_each(|_| backend.compute(graph).unwrap());
+    let MulMat { backend, graph, buffer, context: _context } = mul_mat();
+    for _ in 0..3 {
+        backend.compute(graph).unwrap();
+    }
     assert_eq!(RECORDINGS.get(), 1);
-    // SAFETY: the place lies in the buffer.
+    // SAFETY: the new address lies in the buffer.
     unsafe { graph.nodes()[0].set_storage(buffer.as_ptr(), buffer.base().wrapping_add(2048)) };
     backend.compute(graph).unwrap();
     assert_eq!(RECORDINGS.get(), 2);
@@ -162,82 +167,82 @@ fn a_graph_is_recorded_again_only_when_it_moves() {
 
 #[test]
 fn a_lack_of_memory_fails_one_graph() {
-    let product = product();
+    let mul_mat = mul_mat();
     ANSWER.set(|| Err(Error::OutOfMemory));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::ALLOC_FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::ALLOC_FAILED));
     ANSWER.set(|| Ok(()));
-    assert_eq!(product.backend.compute(product.graph), Ok(()));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Ok(()));
 }
 
 #[test]
 fn a_lost_device_fails_every_graph_and_reads_as_nan() {
-    let product = product();
-    product.backend.compute(product.graph).unwrap();
+    let mul_mat = mul_mat();
+    mul_mat.backend.compute(mul_mat.graph).unwrap();
     ANSWER.set(|| Err(Error::Lost("unplugged".into())));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED));
     ANSWER.set(|| Ok(()));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED));
     let mut bytes = [0; 4];
-    transfer::read(product.graph.nodes()[0], 0, &mut bytes);
+    transfer::read(mul_mat.graph.nodes()[0], 0, &mut bytes);
     assert!(f32::from_ne_bytes(bytes).is_nan());
 }
 
 #[test]
 fn every_transfer_reports_a_lost_device() {
-    fn tensor(product: &Product, index: usize) -> ggml_abi::Tensor {
-        product.context.tensors().nth(index).unwrap()
+    fn tensor(mul_mat: &MulMat, index: usize) -> ggml_abi::Tensor {
+        mul_mat.context.tensors().nth(index).unwrap()
     }
-    type Transfer = fn(&Product);
+    type Transfer = fn(&MulMat);
     let transfers: [(&str, Transfer); 7] = [
-        ("read", |product| transfer::read(tensor(product, 1), 0, &mut [0; 4])),
-        ("write", |product| transfer::write(tensor(product, 1), 0, &[0; 4])),
-        ("clear", |product| product.buffer.clear(0)),
-        ("copy", |product| transfer::copy(tensor(product, 1), tensor(product, 3))),
-        ("queued copy", |product| {
-            transfer::copy_async(*product.backend, *product.backend, tensor(product, 1), tensor(product, 3));
-            product.backend.synchronize();
+        ("read", |mul_mat| transfer::read(tensor(mul_mat, 1), 0, &mut [0; 4])),
+        ("write", |mul_mat| transfer::write(tensor(mul_mat, 1), 0, &[0; 4])),
+        ("clear", |mul_mat| mul_mat.buffer.clear(0)),
+        ("copy", |mul_mat| transfer::copy(tensor(mul_mat, 1), tensor(mul_mat, 3))),
+        ("queued copy", |mul_mat| {
+            transfer::copy_async(*mul_mat.backend, *mul_mat.backend, tensor(mul_mat, 1), tensor(mul_mat, 3));
+            mul_mat.backend.synchronize();
         }),
-        ("compute", |product| assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED))),
-        ("event", |product| {
-            let event = product.buffer.buffer_type().device().unwrap().new_event().unwrap();
-            product.backend.compute_async(product.graph).unwrap();
-            product.backend.record(*event);
+        ("compute", |mul_mat| assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED))),
+        ("event", |mul_mat| {
+            let event = mul_mat.buffer.buffer_type().device().unwrap().new_event().unwrap();
+            mul_mat.backend.compute_async(mul_mat.graph).unwrap();
+            mul_mat.backend.record(*event);
             event.synchronize();
         }),
     ];
     for (name, transfer) in transfers {
         WAITING.set(|| Ok(()));
-        let product = product();
-        let target = product.context.tensor_like(tensor(&product, 1));
-        product.buffer.place(target, 2048).unwrap();
-        assert!(product.buffer.synchronize().is_ok() && !product.backend.has_failed());
+        let mul_mat = mul_mat();
+        let target = mul_mat.context.tensor_like(tensor(&mul_mat, 1));
+        mul_mat.buffer.place(target, 2048).unwrap();
+        assert!(mul_mat.buffer.synchronize().is_ok() && !mul_mat.backend.has_failed());
         WAITING.set(|| Err(Error::Lost("unplugged".into())));
-        transfer(&product);
-        assert_eq!(product.buffer.synchronize(), Err(ggml_status::FAILED), "{name}");
+        transfer(&mul_mat);
+        assert_eq!(mul_mat.buffer.synchronize(), Err(ggml_status::FAILED), "{name}");
         WAITING.set(|| Ok(()));
-        assert!(product.buffer.synchronize().is_err() && product.backend.has_failed(), "{name}");
+        assert!(mul_mat.buffer.synchronize().is_err() && mul_mat.backend.has_failed(), "{name}");
     }
 }
 
 #[test]
 fn a_write_that_could_not_be_started_fails_the_device() {
-    let product = product();
-    transfer::write(product.graph.nodes()[0], 0, &[0; 4]);
+    let mul_mat = mul_mat();
+    transfer::write(mul_mat.graph.nodes()[0], 0, &[0; 4]);
     STARTING.set(|| Err(Error::OutOfMemory));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED));
     STARTING.set(|| Ok(()));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED));
 }
 
 #[test]
 fn shared_memory_of_a_lost_device_reads_as_nan() {
-    let product = product();
-    let pinned = product.buffer.buffer_type().device().unwrap().host_buffer_type().unwrap().alloc(256).unwrap();
-    let tensor = product.context.tensor(ggml_type::F32, [1; 4]);
+    let mul_mat = mul_mat();
+    let pinned = mul_mat.buffer.buffer_type().device().unwrap().host_buffer_type().unwrap().alloc(256).unwrap();
+    let tensor = mul_mat.context.tensor(ggml_type::F32, [1; 4]);
     pinned.place(tensor, 0).unwrap();
     transfer::write(tensor, 0, &1f32.to_ne_bytes());
     ANSWER.set(|| Err(Error::Lost("unplugged".into())));
-    assert_eq!(product.backend.compute(product.graph), Err(ggml_status::FAILED));
+    assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED));
     let mut bytes = [0; 4];
     transfer::read(tensor, 0, &mut bytes);
     assert!(f32::from_ne_bytes(bytes).is_nan() && pinned.synchronize().is_err());

@@ -104,7 +104,11 @@ fn damage(node: Tensor, random: &mut Random) {
         4 => fields.data = other.data().wrapping_add(random.below(3) * 2).cast(),
         5 => return node.set_src(random.below(7), (other != node && dim > 0).then_some(other)),
         6 => return node.set_op(ggml_op::from_int(random.below(110) as i32).unwrap_or(DUP)),
-        _ => return node.set_param(random.below(16) >> random.below(3), number),
+        _ => {
+            let mut slots = node.op_params();
+            slots[random.below(16) >> random.below(3)] = number;
+            return node.set_op_params(slots);
+        }
     }
     // SAFETY: the tensor is only described to a server, which checks it.
     unsafe { tensor.as_ptr().write(fields) };

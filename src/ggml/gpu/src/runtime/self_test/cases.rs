@@ -14,7 +14,7 @@ const F16_ERROR: f64 = 4e-3;
 const INT8_ERROR: f64 = 2e-2;
 
 /// It fills more than half of a large tile, and is no multiple of any tile's side.
-const PROMPT_TOKENS: usize = 70;
+const PREFILL_TOKENS: usize = 70;
 
 pub struct Operand {
     pub tensor: Tensor,
@@ -58,7 +58,7 @@ pub struct Builder {
 
 pub fn all(builder: &mut Builder) {
     builder.heavy_operators(1);
-    builder.heavy_operators(PROMPT_TOKENS);
+    builder.heavy_operators(PREFILL_TOKENS);
     builder.get_rows();
     builder.rms_norm();
     builder.swiglu();
@@ -68,7 +68,7 @@ pub fn all(builder: &mut Builder) {
 }
 
 pub fn for_tensor_cores(builder: &mut Builder) {
-    builder.heavy_operators(PROMPT_TOKENS);
+    builder.heavy_operators(PREFILL_TOKENS);
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -114,7 +114,7 @@ impl Builder {
         self.cases.push(Case { name: name.into(), result, tolerance, expected });
     }
 
-    /// Those that have one kernel for generation, and another for prompts.
+    /// Those that have one kernel for decode, and another for prefill.
     fn heavy_operators(&mut self, n_tokens: usize) {
         for ty in [F16, Q8_0, Q4_K, Q6_K] {
             self.mul_mat(ty, n_tokens);
@@ -137,33 +137,33 @@ impl Builder {
     fn mul_mat_id(&mut self, n_tokens: usize) {
         const LEN: usize = 256;
         const N_ROWS: usize = 72;
-        const N_USED: usize = 2;
+        const N_EXPERT_USED: usize = 2;
         let (experts, expert_values) = self.seeded(Q4_0, [LEN, N_ROWS, 4, 1]);
         let (activations, activation_values) = self.seeded(F32, [LEN, 1, n_tokens, 1]);
-        let (ids, id_values) = self.indices(4, [N_USED, n_tokens, 1, 1]);
+        let (ids, id_values) = self.indices(4, [N_EXPERT_USED, n_tokens, 1, 1]);
         let mut expected = Vec::new();
         for (slot, &id) in id_values.iter().enumerate() {
-            let column = &activation_values[slot / N_USED * LEN..][..LEN];
+            let column = &activation_values[slot / N_EXPERT_USED * LEN..][..LEN];
             expected.extend(expert_values.chunks(LEN).skip(id * N_ROWS).take(N_ROWS).map(|row| dot(row, column)));
         }
         let name = format!("mul_mat_id with a batch of {n_tokens}");
         self.expect(name, self.context.mul_mat_id(experts, activations, ids), expected, INT8_ERROR);
     }
 
-    /// Two query heads share one KV head.
+    /// GQA: two query heads share one KV head.
     fn flash_attention(&mut self, n_tokens: usize) {
         const HEAD_DIM: usize = 128;
         const N_KV: usize = 256;
-        const N_HEADS: usize = 2;
+        const N_HEAD: usize = 2;
         const SCALE: f32 = 0.3;
-        let (q, q_values) = self.seeded(F32, [HEAD_DIM, n_tokens, N_HEADS, 1]);
+        let (q, q_values) = self.seeded(F32, [HEAD_DIM, n_tokens, N_HEAD, 1]);
         let (k, k_values) = self.seeded(F16, [HEAD_DIM, N_KV, 1, 1]);
         let (v, v_values) = self.seeded(F16, [HEAD_DIM, N_KV, 1, 1]);
         let (mask, mask_values) = self.seeded(F16, [N_KV, n_tokens, 1, 1]);
         let mut expected = vec![0.0; q_values.len()];
         for (row, output) in expected.chunks_mut(HEAD_DIM).enumerate() {
-            let token = row / N_HEADS;
-            let query = &q_values[(row % N_HEADS * n_tokens + token) * HEAD_DIM..][..HEAD_DIM];
+            let token = row / N_HEAD;
+            let query = &q_values[(row % N_HEAD * n_tokens + token) * HEAD_DIM..][..HEAD_DIM];
             let keys = k_values.chunks(HEAD_DIM).zip(&mask_values[token * N_KV..]);
             let scores: Vec<_> = keys.map(|(key, bias)| SCALE * dot(key, query) + bias).collect();
             for (weight, values) in soft_max(&scores).into_iter().zip(v_values.chunks(HEAD_DIM)) {
