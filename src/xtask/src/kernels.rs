@@ -190,6 +190,8 @@ fn metal_lint() -> Result<Job> {
     let path = env::var_os("PATH").unwrap_or_default();
     command.env("PATH", env::join_paths([tools.clone()].into_iter().chain(env::split_paths(&path)))?);
     command.env("RUSTC", tools.join("rustc")).env_remove("CARGO").current_dir(root());
+    // It keeps ggml-exception from compiling its C++, which would need a compiler for macOS.
+    command.env("DOCS_RS", "1");
     command.args(["clippy", "--quiet", "--locked", "--package", "ggml-metal", "--target", APPLE, "--target-dir"]);
     command.arg(target("others")).args(["--", "-D", "warnings"]);
     Ok(Job { name: format!("clippy ggml-metal {APPLE}"), command })
