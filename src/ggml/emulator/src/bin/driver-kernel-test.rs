@@ -78,13 +78,16 @@ fn n_own_launches() -> i32 {
 /// Checks `sum_rows(rms_norm(x) * x)`, and returns how many launches were of the driver's kernel. The graph is run
 /// twice, since the second run is a CUDA graph.
 fn check_norm(device: Device, n_embd: usize) -> i32 {
-    let context = Context::new(1 << 20, true).unwrap();
+    // SAFETY: its tensors and graph stay in this function.
+    let context = unsafe { Context::new(1 << 20, true).unwrap().aliased() };
     let x = context.tensor(ggml_type::F32, [n_embd, 1, 1, 1]);
     let result = context.sum_rows(context.binary(ggml_op::MUL, context.rms_norm(x, EPS, New), x, New));
     let graph = context.graph(8, false);
     graph::expand(graph, result);
-    let _buffer = alloc::allocate_context(*context, device.buffer_type()).unwrap();
-    let backend = device.init(None).unwrap();
+    // SAFETY: the tensors are not used after the buffer is dropped, as this function returns.
+    let _buffer = unsafe { alloc::allocate_context(*context, device.buffer_type()) }.unwrap();
+    // SAFETY: the handle is not copied.
+    let backend = unsafe { device.init(None).unwrap().aliased() };
     let before = n_own_launches();
     for period in [5, 9] {
         let values: Vec<f32> = (0..n_embd).map(|at| (at % period) as f32).collect();

@@ -24,7 +24,8 @@ const TARGET: Target = Target { limits: LIMITS, is_invariant: false, driver_kern
 
 /// The kernels of each concurrent set. Every tensor has memory of its own, unless `build` gives it another's.
 fn kernels_for(target: Target, build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
-    let context = Context::new(8 << 20, false).unwrap();
+    // SAFETY: only the names of kernels leave this function.
+    let context = unsafe { Context::new(8 << 20, false).unwrap().aliased() };
     let result = build(*context);
     let graph = context.graph(64, false);
     graph::expand(graph, result);

@@ -120,6 +120,8 @@ fn compare<A: Adapter>(
 ) -> Result<(), Failure> {
     let device = lazy.open()?;
     let context = Context::new(1 << 20, true).ok_or(Error::OutOfMemory)?;
+    // SAFETY: its tensors and graph are used only by locals below, which are dropped first.
+    let context = unsafe { context.aliased() };
     let mut builder = cases::Builder::new(*context);
     add_cases(&mut builder);
     let graph = context.graph(256, false);
@@ -128,7 +130,8 @@ fn compare<A: Adapter>(
     }
 
     let memory = BufferType::new(None, GpuBufferType { lazy, name: lazy.name.clone(), kind: MemoryKind::Device });
-    let buffer = alloc::allocate_context(*context, memory).ok_or(Error::OutOfMemory)?;
+    // SAFETY: the tensors are not used after the buffer is dropped, as this function returns.
+    let buffer = unsafe { alloc::allocate_context(*context, memory) }.ok_or(Error::OutOfMemory)?;
     // With one core, small operands already get the large tiles, and attention is split.
     let target = Target {
         limits: Limits { cores: 1, ..limits },

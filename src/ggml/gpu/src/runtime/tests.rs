@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use ggml_abi::{Graph, ggml_status, ggml_type};
-use ggml_backend::{Backend, Buffer, Owned, transfer};
+use ggml_backend::{Aliased, Backend, Buffer, transfer};
 use ggml_core::{Context, graph};
 
 use crate::Source;
@@ -121,10 +121,10 @@ impl Fence for Nothing {
 
 /// A quantized mul_mat on a device of its own. It needs scratch memory.
 struct MulMat {
-    backend: Owned<Backend>,
+    backend: Aliased<Backend>,
     graph: Graph,
-    buffer: Owned<Buffer>,
-    context: Owned<Context>,
+    buffer: Aliased<Buffer>,
+    context: Aliased<Context>,
 }
 
 fn idle_adapters() -> Vec<Idle> {
@@ -141,15 +141,19 @@ fn idle_adapters() -> Vec<Idle> {
 
 fn mul_mat() -> MulMat {
     let device = super::device::untested_registration(idle_adapters).device(0).unwrap();
-    let context = Context::new(1 << 20, true).unwrap();
-    let buffer = device.buffer_type().alloc(4096).unwrap();
+    // SAFETY: each test keeps the `MulMat`, which owns it, for as long as it uses the tensors and the graph.
+    let context = unsafe { Context::new(1 << 20, true).unwrap().aliased() };
+    // SAFETY: the `MulMat` owns it together with the tensors in it.
+    let buffer = unsafe { device.buffer_type().alloc(4096).unwrap().aliased() };
     let [weights, activations] = [ggml_type::Q8_0, ggml_type::F32].map(|ty| context.tensor(ty, [32, 1, 1, 1]));
     let graph = context.graph(8, false);
     graph::expand(graph, context.mul_mat(weights, activations));
     for (index, tensor) in context.tensors().enumerate() {
         buffer.place(tensor, 256 * index).unwrap();
     }
-    MulMat { backend: device.init(None).unwrap(), graph, buffer, context }
+    // SAFETY: no test keeps a copy of the handle.
+    let backend = unsafe { device.init(None).unwrap().aliased() };
+    MulMat { backend, graph, buffer, context }
 }
 
 #[test]
@@ -205,6 +209,8 @@ fn every_transfer_reports_a_lost_device() {
         ("compute", |mul_mat| assert_eq!(mul_mat.backend.compute(mul_mat.graph), Err(ggml_status::FAILED))),
         ("event", |mul_mat| {
             let event = mul_mat.buffer.buffer_type().device().unwrap().new_event().unwrap();
+            // SAFETY: the event is not used after this closure.
+            let event = unsafe { event.aliased() };
             mul_mat.backend.compute_async(mul_mat.graph).unwrap();
             mul_mat.backend.record(*event);
             event.synchronize();
@@ -238,6 +244,8 @@ fn a_write_that_could_not_be_started_fails_the_device() {
 fn shared_memory_of_a_lost_device_reads_as_nan() {
     let mul_mat = mul_mat();
     let pinned = mul_mat.buffer.buffer_type().device().unwrap().host_buffer_type().unwrap().alloc(256).unwrap();
+    // SAFETY: the tensor in it is not used after this test.
+    let pinned = unsafe { pinned.aliased() };
     let tensor = mul_mat.context.tensor(ggml_type::F32, [1; 4]);
     pinned.place(tensor, 0).unwrap();
     transfer::write(tensor, 0, &1f32.to_ne_bytes());
