@@ -265,6 +265,8 @@ static void a_full_disk_loses_no_file() {
 }
 
 int main(int argc, char ** argv) {
+    // The arena of a thread that has ended keeps its address space, from which malloc would serve a capped process.
+    mallopt(M_ARENA_MAX, 1);
     Tests tests{{"a full disk loses no file", a_full_disk_loses_no_file}};
     // Valgrind itself needs the address space that a cap takes away.
     if (!under_valgrind()) {

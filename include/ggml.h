@@ -3,7 +3,7 @@
 // Tensors, and graphs of operations on them.
 //
 // A function such as `ggml_add` computes nothing: it returns a tensor that records the operation. A graph puts such
-// tensors in order, and a back end computes it. These functions cannot fail, so a wrong shape or a full context
+// tensors in order, and a backend computes it. These functions cannot fail, so a wrong shape or a full context
 // aborts, after the callback of `ggml_set_abort_callback`. Shapes are written with the fastest-varying dimension first.
 
 #pragma once

@@ -1,4 +1,4 @@
-// The CPU back end, and computing a graph without a back end.
+// The CPU backend, and computing a graph without a backend.
 
 #pragma once
 

@@ -99,7 +99,7 @@ impl DeviceImpl for Mock {
         let record = self.record.clone();
         let link_rate = self.options.link_rate;
         let link_free = Instant::now().into();
-        Some(Backend::new(this, b"a mock back end.", MockBackend { queue, record, link_rate, link_free }))
+        Some(Backend::new(this, b"the mock backend", MockBackend { queue, record, link_rate, link_free }))
     }
 
     fn buffer_type(&self, this: Device) -> BufferType {

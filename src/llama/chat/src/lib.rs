@@ -4,7 +4,7 @@
 //! use llama_chat::{Message, Template};
 //!
 //! let template = Template::find(b"chatml").unwrap();
-//! let prompt = template.apply(&[Message { role: b"user", text: b"Hi" }], true);
+//! let prompt = template.apply(&[Message { role: b"user", content: b"Hi" }], true);
 //! assert_eq!(prompt, b"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 //! ```
 #![forbid(unsafe_code)]
