@@ -995,7 +995,8 @@ bool llama_supports_gpu_offload(void);
 // Whether ggml has its RPC backend.
 bool llama_supports_rpc(void);
 
-// Each backend's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
+// Guanaco's release and each backend's features, as `Guanaco : VERSION = 0.1.0 | CPU : AVX2 = 1 | ...`. The text lasts as
+// long as the library.
 const char *llama_print_system_info(void);
 
 //

@@ -127,7 +127,7 @@ def test_a_backend_that_cannot_load_is_named(guanaco, tmp_path):
     (tmp_path / "lib/libggml-cuda.so.1").unlink()
     result = run(guanaco, "run", program)
     assert result.stdout.splitlines() == GUANACOS
-    assert "cannot load the app's own backends: libggml-cuda.so.1" in result.stderr
+    assert "cannot find libggml-cuda.so.1, which the app's own libggml needs" in result.stderr
 
 
 def test_the_imports_of_a_linked_backend_are_checked(guanaco, tmp_path):

@@ -73,17 +73,17 @@ def test_the_apps_cpu_plug_in_is_not_started(guanaco, tmp_path):
     assert guanaco("run", program).stdout == OURS
 
 
-@pytest.mark.parametrize("version, named", [("0.0.9222", "libllama.so.0"), ("1.2.0", "libllama.so.1.2.0")])
-def test_another_release_is_refused(guanaco, tmp_path, version, named):
+@pytest.mark.parametrize("version, named", [("0.0.9222", "libllama.so.0"), ("1.2.0", "libllama.so.1")])
+def test_an_unknown_release_is_refused(guanaco, tmp_path, version, named):
     program = app(tmp_path / "app", version=version)
     for words in [("check", program), ("run", program), ("check", tmp_path / "app/libllama.so")]:
         result = guanaco(*words, fails=True)
         assert not result.stdout and "another release" in result.stderr and named in result.stderr
 
 
-def test_another_release_keeps_its_libraries_under_a_script(guanaco, tmp_path):
+def test_an_unknown_release_keeps_its_libraries_under_a_script(guanaco, tmp_path):
     result = guanaco("run", "--", "sh", "-c", '"$0"', app(tmp_path / "app", version="0.0.9222"))
-    assert result.stdout == THEIRS and "libllama.so.0 is not of llama.cpp 1.0.0" in result.stderr
+    assert result.stdout == THEIRS and "keeps its own libraries" in result.stderr and "libllama.so.0" in result.stderr
 
 
 def test_a_missing_import_is_named(guanaco, tmp_path):

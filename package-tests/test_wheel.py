@@ -2,6 +2,7 @@
 
 import sys
 
+import mock_releases
 import pytest
 from commands import HERE, ROOT, TARGET, VERSION, imitate_llama_cpp, run
 
@@ -27,12 +28,16 @@ def programs(tmp_path_factory):
     return install(folder / "environment", wheel)
 
 
+def write_modules(lib):
+    for name, line in BINDING.items():
+        (lib.parent / name).write_text(f"import os\nfrom ctypes import CDLL\nown = {str(lib)!r}\n{line}")
+
+
 def binding(folder, version="1.0.0", linked=None):
     lib = imitate_llama_cpp(folder / "llama_cpp/lib", version, linked)
     libraries = ["-L", lib, "-lllama", "-lggml", "-lggml-base", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
     run("cc", "-shared", "-fPIC", HERE / "programs/which.c", *libraries, "-o", lib / "libmtmd.so")
-    for name, line in BINDING.items():
-        (lib.parent / name).write_text(f"import os\nfrom ctypes import CDLL\nown = {str(lib)!r}\n{line}")
+    write_modules(lib)
     return folder
 
 
@@ -71,6 +76,26 @@ llama_cpp.mtmd_cpp.mtmd.main(1, None)
 
 
 @pytest.mark.parametrize("is_under_run", [False, True])
+def test_a_binding_of_an_earlier_release(programs, model, tmp_path, is_under_run):
+    lib = tmp_path / "llama_cpp/lib"
+    library = mock_releases.libraries(lib, "llama-cpp-python-0.3.34")
+    source = HERE / "programs/release_app.c"
+    run("cc", "-shared", "-fPIC", "-I", lib, source, library, "-Wl,-rpath,$ORIGIN", "-o", lib / "libmtmd.so")
+    write_modules(lib)
+    use = f"""
+import ctypes, guanaco
+guanaco.activate()
+import llama_cpp, llama_cpp._ggml, llama_cpp.mtmd_cpp
+llama_cpp.llama.guanaco_version, llama_cpp.llama.llama_n_vocab
+llama_cpp.mtmd_cpp.mtmd.main(2, (ctypes.c_char_p * 2)(b"", {bytes(model)!r}))
+assert "lib/libllama.so.0" not in open("/proc/self/maps").read()
+"""
+    script = f"{use}\nimport subprocess, sys\nsubprocess.run([sys.executable, '-c', {use!r}], check=True)"
+    launcher = [programs / "guanaco", "run"] if is_under_run else []
+    assert run(*launcher, programs / "python", "-c", script, cwd=tmp_path).stdout == mock_releases.EXPECTED * 2
+
+
+@pytest.mark.parametrize("is_under_run", [False, True])
 def test_a_binding_keeps_its_gpu_backend(programs, tmp_path, is_under_run):
     listing = """
 import ctypes, llama_cpp
@@ -91,7 +116,7 @@ print(llama_cpp.llama.ggml_backend_dev_description(ctypes.c_void_p(llama_cpp.lla
     [
         ("import llama_cpp", "1.0.0", "before importing llama_cpp"),
         ("import ctypes; ctypes.CDLL('llama_cpp/lib/libggml.so')", "1.0.0", "another libggml.so.1 is already loaded"),
-        ("", "0.0.9222", "another release of llama.cpp (libllama.so.0)"),
+        ("", "0.0.9222", "another release of llama.cpp"),
     ],
 )
 def test_activating_refuses_a_mix(programs, tmp_path, before, version, words):

@@ -25,6 +25,12 @@ enum Command {
     Doctor(doctor::Doctor),
     #[cfg(target_os = "linux")]
     Run(swap::Run),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Probe(swap::Probe),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Verdict(swap::Verdict),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +42,10 @@ fn main() -> ExitCode {
         Command::Doctor(doctor) => doctor.run(),
         #[cfg(target_os = "linux")]
         Command::Run(run) => run.run(),
+        #[cfg(target_os = "linux")]
+        Command::Probe(probe) => probe.run(),
+        #[cfg(target_os = "linux")]
+        Command::Verdict(verdict) => verdict.run(),
     };
     outcome.inspect_err(|error| errln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -17,6 +17,7 @@ pub enum Part {
     Ggml,
     Llama,
     Redirect,
+    Translate,
     Command,
     Vulkan,
     Cuda,
@@ -30,7 +31,7 @@ impl Part {
     pub const ALL: &[Self] = if IS_MACOS {
         &[Self::Ggml, Self::Llama, Self::Command, Self::Metal]
     } else {
-        &[Self::Ggml, Self::Llama, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda]
+        &[Self::Ggml, Self::Llama, Self::Translate, Self::Redirect, Self::Command, Self::Vulkan, Self::Cuda]
     };
 
     fn package(self) -> &'static str {
@@ -38,6 +39,7 @@ impl Part {
             Self::Ggml => "ggml-capi",
             Self::Llama => "llama-capi",
             Self::Redirect => "guanaco-redirect",
+            Self::Translate => "guanaco-translate",
             Self::Command => "guanaco",
             Self::Vulkan => "ggml-vulkan",
             Self::Cuda => "ggml-cuda",
@@ -56,6 +58,7 @@ impl Part {
                 link::ggml_placeholder()?;
                 link::library("llama")
             }
+            Self::Translate => link::translator(),
             Self::Vulkan => link::plugin("vulkan"),
             Self::Cuda => link::plugin("cuda"),
             Self::Metal => link::plugin("metal"),

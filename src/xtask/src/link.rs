@@ -16,7 +16,17 @@ pub const GGML_ALIASES: [&str; 3] = ["ggml-base", "ggml-cpu", "ggml-rpc"];
 /// `_Z` and a digit start the C++ functions of the global namespace. Rust's mangled names start with `_ZN`.
 const GGML_EXPORTS: [&str; 7] =
     ["ggml_*", "gguf_*", "quantize_*", "dequantize_*", "iq2xs_*", "iq3xs_*", "_Z[0-9][0-9]gguf_*"];
-const LLAMA_EXPORTS: [&str; 4] = ["llama_*", "guanaco_version", "_Z[0-9]*llama_*", "_Z[0-9]*llm_*"];
+const LLAMA_EXPORTS: [&str; 6] =
+    ["llama_*", "guanaco_version", "guanaco_model_describe", "guanaco_model_usage", "_Z[0-9]*llama_*", "_Z[0-9]*llm_*"];
+const TRANSLATOR_EXPORTS: [&str; 7] = [
+    "llama_*",
+    "ggml_*",
+    "_Z[0-9]*llama_*",
+    "_Z[0-9]*llm_*",
+    "_Z[0-9]*unicode_*",
+    "_ZNK*16memory_breakdownEv",
+    "__cxa_call_terminate",
+];
 
 pub fn path(name: &str) -> PathBuf {
     target("dist/lib").join(versioned_name(name))
@@ -24,7 +34,10 @@ pub fn path(name: &str) -> PathBuf {
 
 /// Compiles the C++ files in a crate's `shim` folder.
 pub fn compile_shim(name: &str) -> Result<Vec<PathBuf>> {
-    let shim = &root().join(format!("src/{name}/capi/shim"));
+    compile_folder(name, &root().join(format!("src/{name}/capi/shim")))
+}
+
+fn compile_folder(name: &str, shim: &Path) -> Result<Vec<PathBuf>> {
     let include = root().join("include");
     let headers = [files(&include, &["h"])?, files(shim, &["h"])?].concat();
     let compile = |source: PathBuf| {
@@ -45,6 +58,32 @@ pub fn library(name: &str) -> Result {
     };
     linker.make(&path(name))?;
     add_link(&plain_name(name), &versioned_name(name))
+}
+
+/// Links the translating library. The folder `guanaco` beside it gets a forwarder to it under each name that earlier
+/// releases gave their libraries, for a process that has no hook.
+pub fn translator() -> Result {
+    let name = "guanaco_translate";
+    let file = target("dist/lib").join(plain_name(name));
+    let objects = compile_folder(name, &root().join("src/translate/shim"))?;
+    let mut linker = Linker::with_soname(name, &plain_name(name), "")
+        .with_objects(&objects, target(format!("release/lib{name}.a")))
+        .exporting(&TRANSLATOR_EXPORTS)?;
+    for library in ["llama", "ggml"] {
+        // It needs each by its path too. If the app's library has our soname, that name leads back to this library.
+        let by_path = target("shim").join(versioned_name(library));
+        let soname = format!("$ORIGIN/{}", versioned_name(library));
+        Linker::with_soname(library, &soname, "").forwarding_to(None).make(&by_path)?;
+        linker = linker.depending_on(&by_path).depending_on(&path(library));
+    }
+    linker.no_undefined().make(&file)?;
+    for library in ["llama", "ggml", "ggml-base", "ggml-cpu"] {
+        for soname in [plain_name(library), format!("{}.0", plain_name(library))] {
+            let forwarder = target("dist/lib/guanaco").join(&soname);
+            Linker::with_soname(library, &soname, "/..").forwarding_to(Some(&file)).make(&forwarder)?;
+        }
+    }
+    Ok(())
 }
 
 /// Links a plug-in from the crate `ggml-NAME`. libggml finds it by its plain name, and programs by the other.

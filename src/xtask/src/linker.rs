@@ -29,13 +29,17 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(name: &str) -> Self {
+        Self::with_soname(name, &versioned_name(name), "")
+    }
+
+    /// On Linux, `to_libraries` leads from the library's folder to those that it needs.
+    pub fn with_soname(name: &str, soname: &str, to_libraries: &str) -> Self {
         let mut command = cxx();
-        let soname = versioned_name(name);
         if IS_MACOS {
             command.args(["-dynamiclib", "-Wl,-rpath,@loader_path,-compatibility_version,1,-current_version,1"]);
             command.arg(format!("-Wl,-install_name,@rpath/{soname}")).arg("-L").arg(target("dist/lib"));
         } else {
-            command.args(["-shared", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]).arg(format!("-Wl,-soname,{soname}"));
+            command.arg("-shared").arg(format!("-Wl,--enable-new-dtags,-rpath,$ORIGIN{to_libraries},-soname,{soname}"));
         }
         Self { name: name.into(), command, inputs: Vec::new() }
     }

@@ -43,7 +43,9 @@ fn run(arguments: &[&str]) -> Result {
         ["dist", "--only", "ggml"] => dist::build(&[Part::Ggml]),
         ["dist", "--only", "llama"] => dist::build(&[Part::Llama]),
         ["dist", "--only", "guanaco"] if linker::IS_MACOS => dist::build(&[Part::Command]),
-        ["dist", "--only", "guanaco"] => dist::build(&[Part::Redirect, Part::Command]),
+        ["dist", "--only", "guanaco"] => {
+            dist::build(&[Part::Ggml, Part::Llama, Part::Translate, Part::Redirect, Part::Command])
+        }
         ["dist", "--only", "vulkan"] => dist::build(&[Part::Ggml, Part::Vulkan]),
         ["dist", "--only", "cuda"] => dist::build(&[Part::Ggml, Part::Cuda]),
         ["dist", "--only", "metal"] => dist::build(&[Part::Ggml, Part::Metal]),

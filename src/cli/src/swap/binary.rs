@@ -1,7 +1,9 @@
 //! An ELF file's dependencies, imports and exports.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::env;
+use std::ffi::OsString;
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -46,9 +48,20 @@ impl Binary {
     }
 }
 
+/// `LD_LIBRARY_PATH`, after one more folder.
+pub fn library_path_with(folder: &Path) -> Result<OsString> {
+    let others = env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+    let others = others.iter().flat_map(env::split_paths).filter_map(|other| path::absolute(other).ok());
+    Ok(env::join_paths([folder.to_owned()].into_iter().chain(others))?)
+}
+
 /// Where the loader finds each library that a file needs, directly or not. It loads them, and runs none of their code.
-pub fn resolve_libraries(path: &Path) -> Result<HashMap<String, PathBuf>> {
+/// It looks in `folder` too.
+pub fn resolve_libraries(path: &Path, folder: Option<&Path>) -> Result<HashMap<String, PathBuf>> {
     let mut ldd = Command::new("ldd");
+    if let Some(folder) = folder {
+        ldd.env("LD_LIBRARY_PATH", library_path_with(folder)?);
+    }
     let listing = ldd.arg(path).env("LC_ALL", "C").env_remove("LD_AUDIT").output().context("cannot run ldd")?;
     let text = String::from_utf8_lossy(&listing.stdout);
     let stderr = String::from_utf8_lossy(&listing.stderr);

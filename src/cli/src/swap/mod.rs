@@ -1,6 +1,7 @@
 //! `guanaco check` and `guanaco run`: running a program that was built for llama.cpp on our libraries.
 
 mod binary;
+mod probe;
 mod survey;
 
 use std::env;
@@ -11,30 +12,57 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use guanaco_redirect::{HOOK, SONAMES};
-use survey::Survey;
+use binary::Binary;
+use guanaco_redirect::{HOOK, Role, SONAMES, STRICT_VARIABLE, TRANSLATOR};
+pub use probe::Probe;
+use survey::{Survey, Swap};
 
 use crate::output::{errln, outln};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Say whether a program or library that was built for llama.cpp will run on Guanaco. Nothing of it is run
+/// Say whether a program or library that was built for llama.cpp will run on Guanaco.
 #[derive(clap::Args)]
 pub struct Check {
     /// A path, or the name of a program in PATH
     program_or_library: PathBuf,
 }
 
-/// Run a program that was built for llama.cpp 1.0.0 on Guanaco's libraries, whatever its RPATH says
+/// Run a program that was built for llama.cpp on Guanaco's libraries, whatever its RPATH says
 #[derive(clap::Args)]
 pub struct Run {
+    /// End any process that would keep its own libraries
+    #[arg(long)]
+    strict: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command_line: Vec<OsString>,
 }
 
+/// Print `replace`, `translate [RELEASE]` or `keep REASON`, for the hook of `run` and for `guanaco.activate()`
+#[derive(clap::Args)]
+pub struct Verdict {
+    /// One of llama.cpp's libraries
+    library: PathBuf,
+    /// The program or library that has asked for it
+    requester: Option<PathBuf>,
+}
+
 fn library_folder() -> Result<PathBuf> {
-    crate::installation::library_folder(SONAMES.into_iter().chain([HOOK]))
+    crate::installation::library_folder(SONAMES.into_iter().chain([HOOK, TRANSLATOR]))
+}
+
+fn prefers_guanaco_gpus() -> bool {
+    env::var_os("GUANACO_GPU_BACKEND").is_some_and(|choice| choice.eq_ignore_ascii_case("guanaco"))
+}
+
+/// How an app's libraries are replaced, in words that follow those of their replacement.
+fn translation(swap: Swap) -> String {
+    match swap {
+        Swap::Direct => String::new(),
+        Swap::Translated(Some(release)) => format!(", with the interface of llama.cpp {release}"),
+        Swap::Translated(None) => ", with the interface of another release of ggml".into(),
+    }
 }
 
 /// Finds a program as a shell does.
@@ -54,7 +82,7 @@ impl Check {
     pub fn run(self) -> Result<()> {
         let given = self.program_or_library;
         let path = if given.exists() { Path::new(".").join(&given) } else { locate(&given)? };
-        let survey = Survey::of(&path, &library_folder()?)?;
+        let survey = Survey::of(&path, &library_folder()?, None)?;
         survey.refuse_if_unfit(&given)?;
         if survey.replaced.is_empty() {
             bail!(
@@ -66,11 +94,37 @@ impl Check {
             outln!("it keeps its own {family} backend");
         }
         outln!(
-            "{} will run on Guanaco {VERSION}, which replaces {} and has all {} functions that it imports from them",
+            "{} will run on Guanaco {VERSION}, which replaces {} and has all {} functions that it imports from them{}",
             given.display(),
             Vec::from_iter(survey.replaced).join(", "),
-            survey.n_imports
+            survey.n_imports,
+            translation(survey.swap)
         );
+        Ok(())
+    }
+}
+
+impl Verdict {
+    fn swap(&self) -> Result<Swap> {
+        let folder = library_folder()?;
+        let needs_llama_cpp = |path: &&Path| {
+            let needed = Binary::read_library(path).map(|binary| binary.needed).unwrap_or_default();
+            needed.iter().any(|name| Role::of(name) != Role::Unrelated)
+        };
+        // One that opens the library by `dlopen` shows no imports.
+        let subject = self.requester.as_deref().filter(needs_llama_cpp).unwrap_or(&self.library);
+        let survey = Survey::of(subject, &folder, self.library.parent())?;
+        survey.refuse_if_unfit(subject)?;
+        Ok(survey.swap)
+    }
+
+    pub fn run(self) -> Result<()> {
+        match self.swap() {
+            Ok(Swap::Direct) => outln!("replace"),
+            Ok(Swap::Translated(None)) => outln!("translate"),
+            Ok(Swap::Translated(Some(release))) => outln!("translate {release}"),
+            Err(reason) => outln!("keep {reason:#}"),
+        }
         Ok(())
     }
 }
@@ -81,7 +135,7 @@ impl Run {
         let (given, arguments) = self.command_line.split_first().context("name a program")?;
         let path = locate(given.as_ref())?;
         let folder = library_folder()?;
-        let survey = Survey::of(&path, &folder)?;
+        let survey = Survey::of(&path, &folder, None)?;
         survey.refuse_if_unfit(given.as_ref())?;
 
         let others = env::var_os("LD_AUDIT").unwrap_or_default();
@@ -91,9 +145,14 @@ impl Run {
         let hooks = env::join_paths(others.chain([folder.join(HOOK)]))
             .with_context(|| format!("the loader cannot take a path with a colon: {}", folder.display()))?;
 
-        let what = if survey.replaced.is_empty() { "any llama.cpp 1.0.0 that is loaded by " } else { "" };
-        errln!("guanaco: running {what}{} on Guanaco {VERSION} ({})", given.display(), folder.display());
-        let error = Command::new(&path).arg0(given).args(arguments).env("LD_AUDIT", hooks).exec();
+        let what = if survey.replaced.is_empty() { "any llama.cpp that is loaded by " } else { "" };
+        let how = translation(survey.swap);
+        errln!("guanaco: running {what}{} on Guanaco {VERSION} ({}){how}", given.display(), folder.display());
+        let mut program = Command::new(&path);
+        if self.strict {
+            program.env(STRICT_VARIABLE, "1");
+        }
+        let error = program.arg0(given).args(arguments).env("LD_AUDIT", hooks).exec();
         Err(error).with_context(|| format!("cannot run {}", path.display()))
     }
 }

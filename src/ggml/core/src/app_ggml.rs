@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use ggml_abi::ggml_backend_init_t;
 use ggml_backend::{info, warn};
-use ggml_os::{APP_GGML_END, APP_GGML_REQUEST, Library};
+use ggml_os::{APP_GGML_REQUEST, Library, ask_hook};
 
 use crate::Registry;
 use crate::plugins::start_backend;
@@ -52,13 +52,6 @@ fn load_aliases() {
     }
 }
 
-/// The libggml that the hook of `guanaco run` has replaced.
-fn ask_hook() -> Option<PathBuf> {
-    // SAFETY: no file can have this path, nor the one that the hook gives for it.
-    let error = unsafe { Library::open(APP_GGML_REQUEST.as_ref()) }.err()?.to_string();
-    error.split_once(APP_GGML_END).map(|(path, _)| path.into())
-}
-
 /// The files of the backends that a libggml was linked with, but for those that we replace.
 #[cfg(target_os = "linux")]
 fn linked_backends(libggml: &Path) -> std::io::Result<Vec<PathBuf>> {
@@ -97,7 +90,7 @@ impl AppGgml {
     /// The code of its backends runs, so it must be trusted to be of llama.cpp 1.0.0.
     pub unsafe fn open() -> Option<Self> {
         let named = || env::var_os("GUANACO_APP_GGML").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let path = ask_hook().or_else(named)?;
+        let path = ask_hook(APP_GGML_REQUEST).map(PathBuf::from).or_else(named)?;
         let folder = path.parent().filter(|folder| !is_own_folder(folder))?.to_owned();
         let files =
             linked_backends(&path).inspect_err(|error| warn!("cannot read {}: {error}", path.display())).ok()?;

@@ -66,8 +66,26 @@ pub enum PluginError {
     Unsupported,
     #[error("it has API version {0}, and this library has version {GGML_BACKEND_API_VERSION}")]
     Version(c_int),
+    #[error("it is built for an earlier release of llama.cpp, which numbers ggml's operators differently")]
+    EarlierRelease,
     #[error("{0}")]
     Threw(#[from] ggml_exception::Exception),
+}
+
+/// The API version does not tell: v0.7 to v0.9 report ours. The libggml-base that a plug-in needs does.
+#[cfg(target_os = "linux")]
+fn is_for_earlier_release(plugin: &Path) -> bool {
+    let Ok(ggml_os::Dependencies { needed, folders }) = ggml_os::Dependencies::read(plugin) else { return false };
+    needed.iter().filter(|name| name.starts_with("libggml-base") && *name != "libggml-base.so.1").any(|name| {
+        // Removing this operator changed the numbers last.
+        let has_add1 = folders.iter().find_map(|folder| ggml_os::file_exports(&folder.join(name), "ggml_add1").ok());
+        has_add1.unwrap_or(true)
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_for_earlier_release(_: &Path) -> bool {
+    false
 }
 
 /// A library that is closed when dropped.
@@ -77,7 +95,10 @@ impl Library {
     /// # Safety
     /// The library's code runs, so it must be trusted to keep the plug-in interface.
     unsafe fn open(path: &Path) -> Result<Self, PluginError> {
-        // SAFETY: the caller's promise. Once anything of it is in use, it is never dropped.
+        if is_for_earlier_release(path) {
+            return Err(PluginError::EarlierRelease);
+        }
+        // SAFETY: the caller trusts the library. Once anything of it is in use, it is never dropped.
         Ok(Self(unsafe { ggml_os::Library::open(path) }?))
     }
 
@@ -146,7 +167,7 @@ unsafe fn start_plugin(path: &Path) -> Result<Registration, PluginError> {
     Ok(registration)
 }
 
-/// Starts the best of a registration's plug-ins among some files.
+/// Starts the best of a backend's plug-ins among some files.
 ///
 /// # Safety
 /// As for [`Library::open`], for every `libggml-*.so` among them.
@@ -156,7 +177,7 @@ unsafe fn start_best(family: &str, files: &[PathBuf]) -> Option<Registration> {
     // SAFETY: it is one of those files.
     match unsafe { start_plugin(&path) } {
         Ok(registration) => return Some(registration),
-        Err(error @ (PluginError::Version(_) | PluginError::Threw(_))) => {
+        Err(error @ (PluginError::Version(_) | PluginError::EarlierRelease | PluginError::Threw(_))) => {
             warn!("cannot load {}: {error}", path.display())
         }
         // A missing driver is no fault.

@@ -1,4 +1,4 @@
-//! What a shared library needs, read from its file without loading it.
+//! What a shared library needs and exports, read from its file without loading it.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,8 +16,7 @@ pub struct Dependencies {
 
 impl Dependencies {
     pub fn read(library: &Path) -> io::Result<Self> {
-        // SAFETY: a library must not change while a program that uses it runs, as the loader assumes too.
-        let file = unsafe { Mmap::map(&File::open(library)?) }?;
+        let file = map(library)?;
         let elf = Elf::parse(&file).map_err(io::Error::other)?;
         let origin = library.parent().unwrap_or(library);
         let expand = |entry: &str| match entry.strip_prefix("$ORIGIN").or(entry.strip_prefix("${ORIGIN}")) {
@@ -32,4 +31,18 @@ impl Dependencies {
             folders: [listed(&elf.rpaths), from_variable, listed(&elf.runpaths), vec![origin.into()]].concat(),
         })
     }
+}
+
+/// Whether a library defines a symbol.
+pub fn exports(elf: &Elf, name: &str) -> bool {
+    elf.dynsyms.iter().any(|symbol| !symbol.is_import() && elf.dynstrtab.get_at(symbol.st_name) == Some(name))
+}
+
+pub fn file_exports(library: &Path, name: &str) -> io::Result<bool> {
+    Ok(exports(&Elf::parse(&map(library)?).map_err(io::Error::other)?, name))
+}
+
+fn map(library: &Path) -> io::Result<Mmap> {
+    // SAFETY: a library must not change while a program that uses it runs, as the loader assumes too.
+    unsafe { Mmap::map(&File::open(library)?) }
 }

@@ -105,7 +105,8 @@ pub extern "C" fn llama_supports_rpc() -> bool {
     })
 }
 
-/// Each backend's features, as `CPU : AVX2 = 1 | ...`. The text lasts as long as the library.
+/// Guanaco's release and each backend's features, as `Guanaco : VERSION = 0.1.0 | CPU : AVX2 = 1 | ...`. The text lasts as
+/// long as the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn llama_print_system_info() -> *const c_char {
     static ANSWERS: Mutex<Vec<CString>> = Mutex::new(Vec::new());
@@ -114,8 +115,10 @@ pub extern "C" fn llama_print_system_info() -> *const c_char {
             registry.features()?.iter().map(|(name, value)| format!("{name} = {value} | ")).collect();
         Some(format!("{} : {features}", registry.name()))
     };
-    let text =
-        guard(CString::default(), || Ok(CString::new(Registry::all().filter_map(describe).collect::<String>())?));
+    let text = guard(CString::default(), || {
+        let backends: String = Registry::all().filter_map(describe).collect();
+        Ok(CString::new(format!("Guanaco : VERSION = {} | {backends}", env!("CARGO_PKG_VERSION")))?)
+    });
     let mut answers = ANSWERS.lock().unwrap_or_else(PoisonError::into_inner);
     if answers.last() != Some(&text) {
         answers.push(text);

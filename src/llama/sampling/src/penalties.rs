@@ -89,6 +89,7 @@ impl Sampler for Penalties {
     }
 
     fn backend_sampler(&mut self) -> Option<BackendSampler<'_>> {
-        Some(BackendSampler::Penalties(self))
+        // Callers that were built for an earlier llama.cpp do not give the vocabulary's size.
+        if self.n_vocab > 0 { Some(BackendSampler::Penalties(self)) } else { None }
     }
 }

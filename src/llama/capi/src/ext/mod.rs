@@ -3,6 +3,7 @@
 //! Its tools call these. None is in our headers, and the names here stay hidden.
 
 mod quantize;
+mod translation;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;

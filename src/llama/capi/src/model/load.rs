@@ -83,6 +83,26 @@ pub unsafe extern "C" fn llama_model_load_from_splits(
     })
 }
 
+/// # Safety
+/// The metadata must be null or live.
+unsafe fn header_of(metadata: *mut gguf_context) -> Result<Header> {
+    ensure!(!metadata.is_null(), "the metadata is NULL");
+    // SAFETY: the metadata is live.
+    let mut bytes = vec![0u8; unsafe { sys::gguf_get_meta_size(metadata) }];
+    // SAFETY: the buffer has the size that ggml asked for.
+    unsafe { sys::gguf_get_meta_data(metadata, bytes.as_mut_ptr().cast()) };
+    Header::parse(&bytes).context("the metadata")
+}
+
+/// A model without data that has just the tensors that the metadata lists.
+///
+/// # Safety
+/// The metadata must be null or live, and the pointers in `params` as its fields say.
+pub(crate) unsafe fn describe(metadata: *mut gguf_context, params: llama_model_params) -> Result<Handle<llama_model>> {
+    // SAFETY: the caller vouches for both.
+    unsafe { load(ModelFile::from_description(header_of(metadata)?), &llama_model_params { no_alloc: true, ..params }) }
+}
+
 /// Makes a model from metadata alone, and lets `set_tensor_data` fill each weight. A weight is F32, unless the
 /// metadata lists a tensor of its name with another type.
 #[unsafe(no_mangle)]
@@ -93,14 +113,11 @@ pub unsafe extern "C" fn llama_model_init_from_user(
     params: llama_model_params,
 ) -> Handle<llama_model> {
     guard(Handle::NULL, || {
-        ensure!(!metadata.is_null(), "the metadata is NULL");
         let fill = required(set_tensor_data, "set_tensor_data")?.may_throw();
-        // SAFETY: the metadata is live, the callback came with its pointer, and the buffer has the size that ggml asked for.
+        // SAFETY: the metadata is null or live, and the callback came with its pointer.
         unsafe {
-            let mut bytes = vec![0u8; sys::gguf_get_meta_size(metadata)];
-            sys::gguf_get_meta_data(metadata, bytes.as_mut_ptr().cast());
             let model = load(
-                ModelFile::from_header(Header::parse(&bytes).context("the metadata")?),
+                ModelFile::from_header(header_of(metadata)?),
                 &llama_model_params { use_extra_bufts: false, ..params },
             )?;
             let weights = model.get().map(|model| model.inner.weights()).unwrap_or_default();

@@ -48,7 +48,12 @@ impl StateFile {
             let [magic, version] = seq_id.map_or(SESSION_FILE, |_| SEQUENCE_FILE);
             let kind = seq_id.map_or("a whole state", |_| "a sequence's state");
             ensure!(input.get::<u32>()? == magic, "it is not {kind}");
-            input.expect(version, "the version")?;
+            let found = input.get::<u32>()?;
+            ensure!(
+                found == version,
+                "its format has version {found}, and Guanaco reads only version {version}. The file is left as it is: \
+                 evaluate its prompt again, and save that"
+            );
             let count = input.get::<u32>()? as usize;
             let tokens = input.bytes(4 * count)?.chunks_exact(4).map(bytemuck::pod_read_unaligned).collect();
             let header_len = map.len() - input.rest.len();

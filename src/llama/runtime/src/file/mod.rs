@@ -39,6 +39,8 @@ pub struct ModelFile {
     pub(crate) shards: Vec<Shard>,
     tensors: Vec<FileTensor>,
     indices: HashMap<String, usize>,
+    /// Whether a weight that the header does not list is made up, and not missing.
+    pub(crate) is_synthetic: bool,
 }
 
 fn split_number(header: &Header, key: &str) -> Option<usize> {
@@ -90,7 +92,12 @@ impl ModelFile {
 
     /// A model whose tensors have no data. Those that the header lists only give their types.
     pub fn from_header(header: Header) -> Self {
-        Self { header, shards: Vec::new(), tensors: Vec::new(), indices: HashMap::new() }
+        Self { header, shards: Vec::new(), tensors: Vec::new(), indices: HashMap::new(), is_synthetic: true }
+    }
+
+    /// A model that has just the tensors that the header lists, without their data.
+    pub fn from_description(header: Header) -> Self {
+        Self { is_synthetic: false, ..Self::from_header(header) }
     }
 
     fn open_first(path: &Path) -> Result<Self> {
@@ -101,7 +108,7 @@ impl ModelFile {
     }
 
     fn from_shard(shard: Shard, header: Header) -> Result<Self> {
-        let mut model = Self::from_header(Header::default());
+        let mut model = Self::from_description(Header::default());
         model.add(shard, &header)?;
         Ok(Self { header, ..model })
     }

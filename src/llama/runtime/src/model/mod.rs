@@ -135,8 +135,8 @@ impl Model {
         let architecture =
             Architecture::from_name(name).with_context(|| format!("the architecture '{name}' is unknown"))?;
 
-        let synthetic = self.file.shards.is_empty();
-        let listed = if synthetic { self.file.header.tensors() } else { &[] };
+        let synthetic = self.file.is_synthetic;
+        let listed = if self.file.shards.is_empty() { self.file.header.tensors() } else { &[] };
         let specs = listed.iter().map(|info| TensorSpec::new(info.name.to_string(), info.ty, info.ne));
         let specs = specs.chain(self.file.tensors().iter().map(|tensor| tensor.spec.clone()));
         let tensors: HashMap<_, _> = specs.map(|spec| (spec.name.clone(), spec)).collect();
@@ -259,6 +259,11 @@ impl Model {
     /// The devices other than the CPU that the model may use.
     pub fn devices(&self) -> &[ggml_client::Device] {
         self.body.as_ref().map_or(&[], |body| &body.devices.accelerators)
+    }
+
+    /// The bytes of each buffer of weights.
+    pub fn buffer_sizes(&self) -> Vec<(ggml_client::BufferType, usize)> {
+        self.storages().iter().map(|storage| (storage.buffer_type(), storage.bytes())).collect()
     }
 
     pub(crate) fn storages(&self) -> Vec<&Storage> {
