@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from commands import HERE, TARGET, gpu_backend, run
-from mock_releases import EXPECTED, RELEASES, app
+from mock_releases import EXPECTED, RELEASES, app, libraries
 
 
 @pytest.fixture
@@ -30,6 +30,16 @@ def test_each_release_is_recognised_and_translated(guanaco, model, tmp_path, rel
 def test_the_name_of_the_file_does_not_decide(guanaco, model, tmp_path, soname):
     program = app(tmp_path, "b7700", soname=soname)
     assert guanaco("run", "--strict", "sh", "-c", '"$0" "$1"', program, model).stdout == EXPECTED
+
+
+def test_a_renamed_libllama_is_swapped_or_keeps_its_libggml(guanaco, tmp_path):
+    own_ggml = libraries(tmp_path, "b9222", soname="libggml.so.0")
+    script = "import ctypes, sys; print(hasattr(ctypes.CDLL(sys.argv[1]), 'guanaco_version'))"
+    for name, is_swapped in [("old-llama.so", True), ("engine.so", False)]:
+        flags = ["-I", tmp_path, "-Wl,-soname,libllama.so.0,-rpath,$ORIGIN,--no-as-needed", own_ggml]
+        run("cc", "-shared", "-fPIC", HERE / "programs/release.c", *flags, "-o", tmp_path / name)
+        result = guanaco("run", sys.executable, "-c", script, tmp_path / name)
+        assert result.stdout == f"{is_swapped}\n" and ("keeps its own libraries" in result.stderr) != is_swapped
 
 
 def test_an_unknown_layout_is_refused(guanaco, model, tmp_path):
@@ -100,8 +110,8 @@ print([ggml.ggml_backend_reg_name(ctypes.c_void_p(registration)) for registratio
 
 def test_the_internals_that_node_llama_cpp_imports(prefix, tmp_path):
     lib = prefix / "lib"
-    libraries = [lib / "libguanaco_translate.so", "-Xlinker", "-rpath", "-Xlinker", lib]
-    run("c++", "-std=c++17", HERE / "programs/internals.cpp", *libraries, "-o", tmp_path / "internals")
+    flags = [lib / "libguanaco_translate.so", "-Xlinker", "-rpath", "-Xlinker", lib]
+    run("c++", "-std=c++17", HERE / "programs/internals.cpp", *flags, "-o", tmp_path / "internals")
     run(tmp_path / "internals")
 
 

@@ -69,14 +69,21 @@ fn soname(file: &Path) -> Option<String> {
     }
 }
 
+/// Only files with such names are read, since some libraries are vast.
+fn suggests_llama_cpp(name: &str) -> bool {
+    ["llama", "ggml", "whisper"].iter().any(|word| name.contains(word))
+}
+
 /// The file that the loader is to open when `requester` asks for `wanted`, which is a name or a path.
 ///
 /// # Safety
 /// `requester` must be the link map of a loaded object.
 unsafe fn replacement(wanted: &Path, requester: *mut LinkMap) -> Option<PathBuf> {
     let name = wanted.file_name()?.to_str()?;
-    let role = Role::of(name);
     let is_name = wanted.as_os_str() == name;
+    // A file that is opened by its path may have been renamed.
+    let inner_name = if !is_name && suggests_llama_cpp(name) { soname(wanted) } else { None };
+    let role = Role::of(inner_name.as_deref().unwrap_or(name));
     let is_runtime = is_name && [LIBSTDCXX, "libgcc_s.so.1"].contains(&name);
     if role == Role::Unrelated && !is_runtime {
         return None;
@@ -141,14 +148,13 @@ unsafe extern "C" fn la_objsearch(name: *const c_char, cookie: *mut *mut LinkMap
     path.and_then(|path| CString::new(path).ok()).map_or(name, |path| path.into_raw())
 }
 
-/// Reports an object that has llama.cpp linked into it. Only one whose name suggests that is read, as some are vast.
+/// Reports an object that has llama.cpp linked into it.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn la_objopen(object: *mut LinkMap, _namespace: c_long, _cookie: *mut c_void) -> c_uint {
     // SAFETY: the loader passes the link map of the object that it has just loaded.
     let path = unsafe { &*object }.path();
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let is_suspect =
-        Role::of(&name) == Role::Unrelated && ["llama", "ggml", "whisper"].iter().any(|word| name.contains(word));
+    let is_suspect = Role::of(&name) == Role::Unrelated && suggests_llama_cpp(&name);
     if is_suspect && map(&path).is_ok_and(|bytes| has_static_ggml(&bytes)) {
         report_kept(&format!("llama.cpp is linked into {name} statically, so there is no library to replace"));
     }

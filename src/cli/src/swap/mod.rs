@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use binary::Binary;
 use guanaco_redirect::{HOOK, Role, SONAMES, STRICT_VARIABLE, TRANSLATOR};
 pub use probe::Probe;
@@ -107,12 +107,20 @@ impl Check {
 impl Verdict {
     fn swap(&self) -> Result<Swap> {
         let folder = library_folder()?;
-        let needs_llama_cpp = |path: &&Path| {
-            let needed = Binary::read_library(path).map(|binary| binary.needed).unwrap_or_default();
-            needed.iter().any(|name| Role::of(name) != Role::Unrelated)
-        };
-        // One that opens the library by `dlopen` shows no imports.
-        let subject = self.requester.as_deref().filter(needs_llama_cpp).unwrap_or(&self.library);
+        let mut subject = &self.library;
+        if let Some(requester) = &self.requester
+            && let Ok(binary) = Binary::read_library(requester)
+        {
+            ensure!(
+                !binary.exports.contains("llama_decode"),
+                "{} is a libllama that has been loaded under another name, and needs its own libggml",
+                requester.display()
+            );
+            // One that opens the library by `dlopen` shows no imports.
+            if binary.needed.iter().any(|name| Role::of(name) != Role::Unrelated) {
+                subject = requester;
+            }
+        }
         let survey = Survey::of(subject, &folder, self.library.parent())?;
         survey.refuse_if_unfit(subject)?;
         Ok(survey.swap)
