@@ -1,10 +1,11 @@
 //! Which of a program's libraries are llama.cpp's, and the `LD_AUDIT` hook that makes the dynamic loader load ours.
+#![cfg(target_os = "linux")]
 
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[cfg(target_env = "gnu")]
 mod audit;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[cfg(target_env = "gnu")]
 mod search;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[cfg(target_env = "gnu")]
 mod verdict;
 
 use std::fs::File;
