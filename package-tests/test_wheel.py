@@ -1,5 +1,6 @@
 """The Python package, in an environment of its own."""
 
+import re
 import sys
 
 import mock_releases
@@ -21,11 +22,16 @@ def install(folder, package, **variables):
 
 
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
+def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--wheel-dir", folder, ROOT)
-    [wheel] = folder.glob(f"guanaco-{VERSION}-py3-none-linux_*.whl")
-    return install(folder / "environment", wheel)
+    [wheel] = folder.glob(f"guanaco_llm-{VERSION}-py3-none-*.whl")
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def programs(wheel):
+    return install(wheel.parent / "environment", wheel)
 
 
 def write_modules(lib):
@@ -49,6 +55,16 @@ def assert_works(programs, model, answer):
 
 def test_a_wheel(programs, model, answer):
     assert_works(programs, model, answer)
+
+
+def test_the_manylinux_tag_is_true(wheel, programs):
+    promised = int(re.findall(r"-manylinux_2_(\d+)_", wheel.name)[0])
+    [package] = programs.parent.glob("lib/*/site-packages/guanaco")
+    headers = run("objdump", "--private-headers", package / "bin/guanaco", *package.glob("lib/*.so*")).stdout
+    assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", headers)) <= promised
+    needed = {name.removeprefix("$ORIGIN/") for name in re.findall(r"NEEDED +(\S+)", headers)}
+    outside = {name.split(".")[0] for name in needed if not (package / "lib" / name).exists() and "ld-" not in name}
+    assert outside <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
 
 
 @pytest.mark.from_git
