@@ -85,6 +85,10 @@ impl SeqCells {
         self.changed_from(at);
     }
 
+    fn last_pos(&self) -> Option<i32> {
+        self.positions.last().map(|last| last.pos)
+    }
+
     fn changed_from(&mut self, at: usize) {
         let known = self.n_contiguous.min(at);
         self.n_contiguous = known + (known..self.cells.len()).take_while(|&at| self.cells[at] as usize == at).count();
@@ -170,15 +174,22 @@ impl KvCells {
 
     /// How many of a sequence's first cells have left the sliding window of its last token.
     pub fn n_expired(&self, seq_id: usize) -> usize {
-        let positions = &self.seqs[seq_id].positions;
-        self.swa.zip(positions.last()).map_or(0, |(swa, last)| swa.visible_range(positions, last.pos.into()).start)
+        let seq = &self.seqs[seq_id];
+        seq.last_pos().map_or(0, |last| self.n_expired_at(seq, last))
+    }
+
+    fn n_expired_at(&self, seq: &SeqCells, pos: i32) -> usize {
+        self.swa.map_or(0, |swa| swa.visible_range(&seq.positions, pos.into()).start)
+    }
+
+    fn seqs_of(&self, stream: usize) -> impl Iterator<Item = usize> + Clone + use<> {
+        (stream..self.n_seqs()).step_by(self.n_streams())
     }
 
     /// Frees cells until a stream has `needed`, by evicting as few expired tokens as it can.
     pub fn make_room(&mut self, stream: usize, needed: usize) -> bool {
         while let Some(lacking @ 1..) = needed.checked_sub(self.n_free(stream)) {
-            let seq_ids = (stream..self.n_seqs()).step_by(self.n_streams());
-            match seq_ids.map(|seq_id| (self.n_expired(seq_id), seq_id)).max() {
+            match self.seqs_of(stream).map(|seq_id| (self.n_expired(seq_id), seq_id)).max() {
                 Some((expired @ 1.., seq_id)) => self.remove_at(seq_id, 0..expired.min(lacking)),
                 _ => return false,
             }
@@ -200,12 +211,56 @@ impl KvCells {
         if self.n_needed(ubatches).into_iter().enumerate().all(|(stream, needed)| needed <= self.n_free(stream)) {
             return true;
         }
-        if self.swa.is_none() {
-            return false;
+        let Some(swa) = self.swa else { return false };
+        // Whichever cells the earlier ubatches evict, the next can have all but those that are then in a window.
+        let mut last_pos: Vec<Option<i32>> = self.seqs.iter().map(SeqCells::last_pos).collect();
+        let mut added: Vec<&BatchToken> = Vec::new();
+        for ubatch in ubatches {
+            let mut n_needed = self.n_needed(std::slice::from_ref(ubatch));
+            for token in &added {
+                n_needed[self.stream_of(token.seq_id())] += 1;
+            }
+            let fits = |(stream, &needed): (usize, &usize)| needed == 0 || self.can_free(stream, needed, &last_pos);
+            if !n_needed.iter().enumerate().all(fits) {
+                return false;
+            }
+            for token in &ubatch.tokens {
+                for seq_id in token.seq_ids.iter() {
+                    last_pos[seq_id] = last_pos[seq_id].max(Some(token.positions[0]));
+                }
+            }
+            added.extend(&ubatch.tokens);
+            added.retain(|token| {
+                let is_visible = |last: i32| swa.visible_range(&[token.position()], last.into()).start == 0;
+                token.seq_ids.iter().filter_map(|seq_id| last_pos[seq_id]).any(is_visible)
+            });
         }
-        // What a sliding window frees depends on the ubatches before, so they are tried on a copy.
-        let mut trial = self.clone();
-        ubatches.iter().all(|ubatch| trial.find_slot(ubatch).is_some())
+        true
+    }
+
+    /// Whether [`make_room`](Self::make_room) will succeed for a sequence's stream, once that sequence is removed.
+    pub fn has_room_in_place_of(&self, seq_id: usize, needed: usize) -> bool {
+        let mut last_pos: Vec<Option<i32>> = self.seqs.iter().map(SeqCells::last_pos).collect();
+        last_pos[seq_id] = None;
+        self.can_free(self.stream_of(seq_id), needed, &last_pos)
+    }
+
+    /// Whether a stream has `needed` cells that no sequence sees from its `last_pos`. One without any sees nothing.
+    fn can_free(&self, stream: usize, needed: usize, last_pos: &[Option<i32>]) -> bool {
+        let visible_cells = |seq_id: usize| {
+            let seq = &self.seqs[seq_id];
+            last_pos[seq_id].map_or(&[][..], |last| &seq.cells[self.n_expired_at(seq, last)..])
+        };
+        let windows = self.seqs_of(stream).map(visible_cells);
+        if needed <= self.n_free(stream) || windows.clone().map(<[u32]>::len).sum::<usize>() + needed <= self.size {
+            return true;
+        }
+        // That sum counts a shared cell several times.
+        let mut is_visible = vec![false; self.stream(stream).len()];
+        for &index in windows.flatten() {
+            is_visible[index as usize] = true;
+        }
+        is_visible.iter().filter(|&&it| it).count() + needed <= self.size
     }
 
     /// Finds a free cell for each token of a ubatch and fills it. Returns the cells, counting through all streams.
@@ -363,6 +418,17 @@ impl KvCells {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::batch::tests::batch_of;
+    use crate::memory::ALL_POSITIONS;
+
+    /// Seeded numbers below a limit.
+    fn generator() -> impl FnMut(usize) -> usize {
+        let mut seed = 1u64;
+        move |limit| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (seed >> 33) as usize % limit
+        }
+    }
 
     fn append(cells: &mut KvCells, seq_id: usize, position: i32) -> Option<u32> {
         let cell = Cell {
@@ -383,6 +449,44 @@ mod tests {
     }
 
     #[test]
+    fn room_is_foreseen_as_trying_would_find_it() {
+        let mut random = generator();
+        let mut n_refused = 0;
+        for round in 0..90 {
+            let swa = [Some(Swa::Sliding(5)), Some(Swa::Chunked(6)), None][round % 3];
+            let mut cells = if round % 2 == 0 { KvCells::new(18, 1, swa) } else { KvCells::new(8, 4, swa) };
+            for _ in 0..40 {
+                let seq_id = random(4);
+                let needed = random(16);
+                let mut trial = cells.clone();
+                trial.seq_rm(seq_id, &ALL_POSITIONS);
+                if random(5) == 0 && cells.n_streams() == 1 {
+                    cells = trial;
+                    cells.share(random(4), seq_id, &ALL_POSITIONS);
+                    continue;
+                }
+                let fits = trial.make_room(cells.stream_of(seq_id), needed);
+                assert_eq!(cells.has_room_in_place_of(seq_id, needed), fits);
+
+                let seq_ids: Vec<i32> = (0..1 + random(12)).map(|_| ((seq_id + random(2)) % 4) as i32).collect();
+                let mut batch = batch_of(&seq_ids.chunks(1).map(|seq_id| (seq_id, 0)).collect::<Vec<_>>());
+                batch.continue_sequences(|seq_id| cells.seqs[seq_id].last_pos()).unwrap();
+                let ubatches = batch.split(1 + random(5), false).unwrap();
+                let mut trial = cells.clone();
+                let fits = ubatches.iter().all(|ubatch| trial.find_slot(ubatch).is_some());
+                assert_eq!(cells.has_room(&ubatches), fits);
+                if fits {
+                    cells = trial;
+                } else {
+                    cells.seq_rm(seq_id, &ALL_POSITIONS);
+                    n_refused += 1;
+                }
+            }
+        }
+        assert!((300..3000).contains(&n_refused), "{n_refused}");
+    }
+
+    #[test]
     fn moved_tokens_await_a_k_shift() {
         let mut cells = KvCells::new(8, 2, None);
         for position in 0..6 {
@@ -397,11 +501,7 @@ mod tests {
 
     #[test]
     fn cells_and_sequences_agree_after_any_operations() {
-        let mut seed = 1u64;
-        let mut random = |limit: usize| {
-            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            (seed >> 33) as usize % limit
-        };
+        let mut random = generator();
         let mut cells = KvCells::new(64, 1, None);
         for _ in 0..5000 {
             let seq_id = random(4);

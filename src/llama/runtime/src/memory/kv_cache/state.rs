@@ -11,25 +11,23 @@ use crate::memory::state_io::Payload;
 use crate::memory::{ALL_POSITIONS, Reader, Writer};
 
 pub struct SavedKvCache<'a> {
-    /// The cell metadata as it will be.
-    cells: KvCells,
+    /// The sequence that it replaces, or `None` for all.
+    seq_id: Option<usize>,
     streams: Vec<SavedStream<'a>>,
 }
 
 struct SavedStream<'a> {
     stream: usize,
-    /// The cells that the data goes to.
-    cells: Vec<u32>,
+    cells: Vec<Cell>,
     /// One for each K and V tensor.
     payloads: Vec<Payload<'a>>,
 }
 
 impl SavedKvCache<'_> {
-    /// Whether both will have each token in the same cell.
+    /// Whether both have the same tokens, so that two caches with the same cells will go on having the same.
     pub fn has_same_cells(&self, other: &Self) -> bool {
-        let key = |cell: &Cell| (cell.position, cell.token, cell.seq_ids);
-        (0..self.cells.n_streams())
-            .all(|stream| self.cells.stream(stream).iter().map(key).eq(other.cells.stream(stream).iter().map(key)))
+        let is_same = |(a, b): (&SavedStream<'_>, &SavedStream<'_>)| a.stream == b.stream && a.cells == b.cells;
+        self.streams.len() == other.streams.len() && self.streams.iter().zip(&other.streams).all(is_same)
     }
 }
 
@@ -92,10 +90,7 @@ pub fn write(cache: &KvCache, out: &mut Writer<'_>, seq_id: Option<usize>) -> Re
 
 /// With a `seq_id`, the state's one sequence replaces that one, whichever stream it was saved from.
 pub fn read<'a>(cache: &KvCache, input: &mut Reader<'a>, seq_id: Option<usize>) -> Result<SavedKvCache<'a>> {
-    let mut cells = if seq_id.is_some() { cache.cells.clone() } else { cache.cells.emptied() };
-    if let Some(seq_id) = seq_id {
-        cells.seq_rm(seq_id, &ALL_POSITIONS);
-    }
+    let cells = &cache.cells;
     let n_streams = input.get::<u32>()? as usize;
     let own = cells.n_streams();
     ensure!(seq_id.is_some() || n_streams == own, "the state has {n_streams} streams, and this context {own}");
@@ -107,9 +102,9 @@ pub fn read<'a>(cache: &KvCache, input: &mut Reader<'a>, seq_id: Option<usize>) 
         }
         ensure!(seq_id.is_none() || streams.is_empty(), "the state has more than one sequence");
         let stream = seq_id.map_or(stream, |seq_id| cells.stream_of(seq_id));
-        ensure!(cells.make_room(stream, n_cells), "the state has {n_cells} tokens, and there is no room for so many");
+        let fits = seq_id.map_or(n_cells <= cells.size, |seq_id| cells.has_room_in_place_of(seq_id, n_cells));
+        ensure!(fits, "the state has {n_cells} tokens, and there is no room for so many");
         let metadata = (0..n_cells).map(|_| read_cell(cache, input, stream, seq_id)).collect::<Result<Vec<_>>>()?;
-        let indices = cells.insert_all(stream, &metadata);
         for (value, what) in layout(cache) {
             input.expect(value, what)?;
         }
@@ -119,9 +114,9 @@ pub fn read<'a>(cache: &KvCache, input: &mut Reader<'a>, seq_id: Option<usize>) 
             input.expect(size_field(tensor), "the size of a token")?;
             payloads.push(input.cells(tensor, n_cells)?);
         }
-        streams.push(SavedStream { stream, cells: indices, payloads });
+        streams.push(SavedStream { stream, cells: metadata, payloads });
     }
-    Ok(SavedKvCache { cells, streams })
+    Ok(SavedKvCache { seq_id, streams })
 }
 
 fn read_cell(cache: &KvCache, input: &mut Reader<'_>, stream: usize, seq_id: Option<usize>) -> Result<Cell> {
@@ -143,12 +138,17 @@ fn read_cell(cache: &KvCache, input: &mut Reader<'_>, stream: usize, seq_id: Opt
 }
 
 pub fn apply(cache: &mut KvCache, saved: SavedKvCache<'_>) -> Result<()> {
+    match saved.seq_id {
+        Some(seq_id) => cache.cells.seq_rm(seq_id, &ALL_POSITIONS),
+        None => cache.cells = cache.cells.emptied(),
+    }
     for SavedStream { stream, cells, payloads } in saved.streams {
+        assert!(cache.cells.make_room(stream, cells.len()), "the room was checked");
+        let indices = cache.cells.insert_all(stream, &cells);
+        cache.note_written();
         for (tensor, payload) in cache.kv_tensors().zip(payloads) {
-            payload.write(tensor, stream, &cells)?;
+            payload.write(tensor, stream, &indices)?;
         }
     }
-    cache.cells = saved.cells;
-    cache.note_written();
     Ok(())
 }
