@@ -6,7 +6,6 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ggml_abi::{Tensor as Raw, ggml_cgraph, ggml_context, ggml_init_params, ggml_tensor, ggml_tensor_flag};
-use memmap2::MmapMut;
 
 use crate::tensor::padded;
 use crate::{Clock, Device, Error, Result, Storage, Stored, Tensor, Type, sys};
@@ -16,19 +15,26 @@ const MAX_TENSORS: usize = 1 << 20;
 /// The most tensors that one operator makes.
 const TENSORS_PER_OPERATOR: usize = 2;
 
-/// A no_alloc `ggml_context`, for tensor metadata only, in memory that is committed as it fills.
+/// The unit of a context's memory, with the alignment that ggml requires.
+#[repr(C, align(16))]
+struct Block([u8; 16]);
+
+/// A no_alloc `ggml_context`, for tensor metadata only.
 pub(crate) struct Arena {
     pub(crate) raw: NonNull<ggml_context>,
-    _memory: MmapMut,
+    /// Only its capacity is used. It is on the heap and not mapped, so that a graph gets the pages of an earlier one:
+    /// faulting in new ones would take as long as building it.
+    _memory: Vec<Block>,
 }
 
 impl Arena {
     pub(crate) fn new(n_tensors: usize, other_bytes: usize) -> Result<Self> {
         let bytes = (n_tensors + 1).saturating_mul(sys::ggml_tensor_overhead()).saturating_add(other_bytes);
         let out_of_memory = || Error::OutOfMemory { buffer_type: "host".into(), bytes };
-        let mut memory = MmapMut::map_anon(bytes).map_err(|_| out_of_memory())?;
+        let mut memory = Vec::<Block>::new();
+        memory.try_reserve_exact(bytes.div_ceil(size_of::<Block>())).map_err(|_| out_of_memory())?;
         let params = ggml_init_params { mem_size: bytes, mem_buffer: memory.as_mut_ptr().cast(), no_alloc: true };
-        // SAFETY: the memory is aligned to a page, and outlives the context.
+        // SAFETY: the memory is aligned and outlives the context, and ggml reads none of it that it has not written.
         let raw = NonNull::new(unsafe { sys::ggml_init(params) }).ok_or_else(out_of_memory)?;
         Ok(Self { raw, _memory: memory })
     }
