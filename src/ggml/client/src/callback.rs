@@ -46,11 +46,12 @@ pub(crate) struct Guarded<F>(Mutex<State<F>>);
 struct State<F> {
     callback: Callback<F>,
     thrown: Option<Exception>,
+    n_calls: usize,
 }
 
 impl<F: Copy + MayThrow> Guarded<F> {
     pub fn new(callback: Callback<F>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { callback, thrown: None })))
+        Arc::new(Self(Mutex::new(State { callback, thrown: None, n_calls: 0 })))
     }
 
     fn state(&self) -> MutexGuard<'_, State<F>> {
@@ -58,7 +59,12 @@ impl<F: Copy + MayThrow> Guarded<F> {
     }
 
     pub fn replace(&self, callback: Callback<F>) {
-        *self.state() = State { callback, thrown: None };
+        *self.state() = State { callback, thrown: None, n_calls: 0 };
+    }
+
+    /// How often it has been called since it was set.
+    pub fn n_calls(&self) -> usize {
+        self.state().n_calls
     }
 
     /// Takes the exception that was thrown since the last check.
@@ -80,6 +86,7 @@ impl<F: Copy + MayThrow> Guarded<F> {
         let this = unsafe { &*this.cast::<Self>() };
         let callback = Some(this.state()).filter(|state| state.thrown.is_none())?.callback;
         let function = callback.function?.may_throw();
+        this.state().n_calls += 1;
         catch(|| call(function, callback.data)).map_err(|exception| this.state().thrown = Some(exception)).ok()
     }
 }

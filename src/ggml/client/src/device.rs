@@ -166,6 +166,16 @@ impl Device {
         rows.map(|rows| rows()).filter(|&rows| rows > 0)
     }
 
+    /// Whether the device says that a token's results are the same bits in any batch. llama.cpp's do not.
+    pub fn is_batch_invariant(self) -> bool {
+        type Ask = unsafe extern "C" fn(ggml_backend_dev_t) -> bool;
+        // SAFETY: that is the function's type, and the device is one of its registration's.
+        unsafe {
+            let ask = self.registry().and_then(|it| it.proc_address::<Ask>(c"guanaco_dev_is_batch_invariant"));
+            ask.is_some_and(|ask| ask(self.as_ptr()))
+        }
+    }
+
     /// The row-split buffer type, which divides each matrix's rows among the backend's devices in these proportions.
     pub fn split_buffer_type(self, shares: &[f32]) -> Option<BufferType> {
         type Split = unsafe extern "C-unwind" fn(i32, *const f32) -> ggml_backend_buffer_type_t;

@@ -55,6 +55,7 @@ struct Backend {
     set_abort: Option<SetAbort>,
     /// Only Guanaco's backends offer it. llama.cpp's end the process when a transfer fails.
     has_failed: Option<HasFailed>,
+    is_batch_invariant: bool,
 }
 
 impl Drop for Backend {
@@ -102,6 +103,7 @@ impl Backends {
                     set_pool: registry.and_then(|it| it.proc_address(c"ggml_backend_cpu_set_threadpool")),
                     set_abort: registry.and_then(|it| it.proc_address(c"ggml_backend_set_abort_callback")),
                     has_failed: registry.and_then(|it| it.proc_address(c"guanaco_backend_has_failed")),
+                    is_batch_invariant: device.is_batch_invariant(),
                 })
             }
         };
@@ -129,6 +131,11 @@ impl Backends {
         // SAFETY: the backend is live.
         let has_failed = |backend: &&Backend| backend.has_failed.is_some_and(|ask| unsafe { ask(backend.raw) });
         self.iter().find(has_failed).map_or(Ok(()), |backend| Err(Error::DeviceFailed(backend.device.to_string())))
+    }
+
+    /// Whether every device is [batch invariant](Device::is_batch_invariant).
+    pub fn are_batch_invariant(&self) -> bool {
+        self.iter().all(|backend| backend.is_batch_invariant)
     }
 
     /// Whether any of the devices can compute a node.
@@ -413,6 +420,21 @@ impl Scheduler {
                 unsafe { set_abort(backend.raw, function, data) };
             }
         }
+    }
+
+    /// How often the abort callback has been called since it was [set](Self::set_abort_callback).
+    pub fn n_abort_polls(&self) -> usize {
+        self.backends.0.abort.n_calls()
+    }
+
+    /// Calls the abort callback up to `n_polls` times, and fails as a graph would if it asks to stop or throws.
+    pub fn poll_abort_callback(&mut self, n_polls: usize) -> Result<()> {
+        let abort = &self.backends.0.abort;
+        let (function, data) = abort.trampoline();
+        // SAFETY: the trampoline gets its own pointer, whose target is live.
+        let should_stop = function.is_some_and(|function| (0..n_polls).any(|_| unsafe { function(data) }));
+        abort.check()?;
+        if should_stop { Err(Error::Aborted) } else { Ok(()) }
     }
 
     /// Starts the loaded graph. A device may still be at work when this returns. An exception from the eval callback,

@@ -41,6 +41,7 @@ impl RegistrationImpl for CpuRegistration {
             b"ggml_backend_dev_get_extra_bufts" => extra_buffer_types as _,
             b"ggml_backend_get_features" => feature_list as _,
             b"guanaco_repack_row_chunk" => repack_row_chunk as _,
+            b"guanaco_dev_is_batch_invariant" => is_batch_invariant as _,
             _ => ptr::null_mut(),
         }
     }
@@ -68,6 +69,10 @@ extern "C" fn feature_list(_: Registration) -> *const ggml_backend_feature {
 /// A repacked tensor may be set in pieces, and that is fastest in multiples of this many rows.
 extern "C" fn repack_row_chunk() -> i64 {
     PANEL_ROWS as i64
+}
+
+extern "C" fn is_batch_invariant(_: Device) -> bool {
+    true
 }
 
 struct CpuDevice {
