@@ -9,6 +9,7 @@ mod batch;
 mod context;
 mod defaults;
 mod file;
+mod lookahead;
 mod memory;
 mod model;
 mod moe_cache;

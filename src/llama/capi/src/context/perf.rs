@@ -44,6 +44,11 @@ pub extern "C" fn llama_perf_context_print(ctx: Option<&llama_context>) {
     line("eval time", rate(data.t_eval_ms, data.n_eval, "runs"));
     line("total time", format!("{total:10.2} ms / {:5} tokens", data.n_p_eval.saturating_add(data.n_eval)));
     line("graphs reused", format!("{:10}", data.n_reused));
+    if let Some(timings) = ctx.and_then(|_| guard(None, || locked(ctx, |runtime| Ok(Some(runtime.timings())))))
+        && timings.n_guesses > 0
+    {
+        line("lookahead", format!("{:10} of {} guesses accepted", timings.n_guesses_accepted, timings.n_guesses));
+    }
 }
 
 /// Starts counting anew.

@@ -1,5 +1,7 @@
 //! Building a context's graphs, and reusing the last one while its key stays the same.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use ggml_client::{Callback, Device, Graph, Stored};
 use llama_models::blocks::CachedExperts;
@@ -174,11 +176,13 @@ impl Context {
             self.stopwatch.timings.n_reused += 1;
             return Ok(());
         }
+        let started = Instant::now();
         self.loaded = None;
         let (graph, (ports, sampled)) =
             self.build(&graph_key, true, |graph, ports| self.build_sampling(graph, ports, &sampler_seqs))?;
         self.scheduler.load(graph)?;
         self.loaded = Some(LoadedGraph { key: graph_key, sampler_seqs, ports, sampled });
+        self.stopwatch.build_time += started.elapsed();
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! A context: one model with its own KV cache, backends and outputs.
 
 mod graphs;
+mod lookahead;
 mod outputs;
 mod params;
 mod process;
@@ -21,6 +22,7 @@ use ggml_client::{BufferType, Callback, Graph, Scheduler, SchedulerParams, Threa
 use graphs::LoadedGraph;
 use llama_models::blocks::Pooling;
 use llama_models::{Encoded, Options, Site, Traits};
+use lookahead::Lookahead;
 pub use outputs::Outputs;
 pub use params::{ContextParams, FlashAttention, Sizes};
 pub use process::ProcessError;
@@ -60,6 +62,7 @@ pub struct Context {
     draft_links: DraftLinks,
     encoded: Encoded,
     outputs: Outputs,
+    lookahead: Lookahead,
     /// The data of the states that were saved on the devices, by the id that each was saved under.
     snapshots: HashMap<i32, Snapshot>,
     /// What the compute buffers would take, if the model was loaded with no_alloc.
@@ -151,26 +154,36 @@ impl Context {
     }
 
     pub fn set_abort_callback(&mut self, abort: Callback<unsafe extern "C" fn(*mut c_void) -> bool>) {
+        // Guesses that were computed without a callback do not know how often to call one.
+        if !self.is_abortable() && abort.parts().0.is_some() {
+            self.lookahead.interrupt();
+        }
         self.abort = abort;
+    }
+
+    /// For a setting that changes a token's results.
+    fn discard_graph_and_guesses(&mut self) {
+        self.loaded = None;
+        self.lookahead.interrupt();
     }
 
     pub fn set_embeddings(&mut self, wanted: bool) {
         if std::mem::replace(&mut self.options.embeddings, wanted) != wanted {
-            self.loaded = None;
+            self.discard_graph_and_guesses();
         }
     }
 
     /// The adapters must be this model's.
     pub fn set_loras(&mut self, loras: Vec<(Arc<Lora>, f32)>) {
         if self.adapters.set_loras(loras) {
-            self.loaded = None;
+            self.discard_graph_and_guesses();
         }
     }
 
     /// Adds a vector after each of `layers`. `vectors` has one for each layer from the second on.
     pub fn set_control_vector(&mut self, vectors: &[f32], layers: RangeInclusive<i32>) -> Result<()> {
         self.adapters.set_control_vector(&self.model, vectors, layers)?;
-        self.loaded = None;
+        self.discard_graph_and_guesses();
         Ok(())
     }
 

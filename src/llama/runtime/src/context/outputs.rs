@@ -9,6 +9,7 @@ use llama_models::{KeptStates, Options, Ports, SeqSet, Ubatch};
 
 use super::graphs::LoadedGraph;
 use super::sampling::SampledRow;
+use crate::lookahead::MAX_TOKENS;
 use crate::storage::log_size;
 
 /// Rows of floats in host memory.
@@ -55,6 +56,18 @@ impl OutputBuffer {
         let start = self.buffers.last()?.host_address()?;
         Some(start.cast::<f32>().wrapping_add(row * self.width))
     }
+
+    /// Makes a row of another buffer this one's first. That row must have arrived, and this one been reserved.
+    fn copy_row_from(&mut self, source: &Self, row: usize) {
+        let Some(from) = source.row(row) else { return };
+        self.present = true;
+        let to = self.row(0).expect("the row was reserved");
+        let has_rows =
+            |it: &Self, n_rows: usize| it.buffers.last().is_some_and(|it| it.shape()[0] >= n_rows * self.width);
+        assert!(self.width == source.width && has_rows(self, 1) && has_rows(source, row + 1));
+        // SAFETY: both rows lie inside their buffers, which differ, and no transfer to either is under way.
+        unsafe { to.copy_from_nonoverlapping(from, self.width) };
+    }
 }
 
 #[derive(Default)]
@@ -63,6 +76,9 @@ pub struct Outputs {
     n_vocab: usize,
     logits: OutputBuffer,
     embeddings: OutputBuffer,
+    /// The rows of the last ubatch with guesses. The caller sees only copies, so its pointers stay the same.
+    lookahead_logits: OutputBuffer,
+    lookahead_embeddings: OutputBuffer,
     /// The hidden states that are kept for a draft.
     states: OutputBuffer,
     /// For each entry of the batch, its row if it is an output that has been computed.
@@ -292,5 +308,48 @@ impl Outputs {
     pub fn all_token_ids(&mut self) -> &mut [i32] {
         self.all_token_ids.extend(self.all_token_ids.len() as i32..self.n_vocab as i32);
         &mut self.all_token_ids
+    }
+}
+
+/// The results of a token and the guesses after it.
+impl Outputs {
+    pub(super) fn reserve_lookahead_rows(&mut self, ports: &Ports) -> Result<()> {
+        for (buffer, port) in
+            [(&mut self.lookahead_logits, ports.logits), (&mut self.lookahead_embeddings, ports.embeddings)]
+        {
+            buffer.present = false;
+            if let Some(port) = port {
+                buffer.reserve(port.shape[0], MAX_TOKENS, self.pinned)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts to fetch them.
+    pub(super) fn collect_lookahead_rows(&mut self, scheduler: &mut Scheduler, ports: &Ports, n_rows: usize) {
+        for (buffer, port) in
+            [(&mut self.lookahead_logits, ports.logits), (&mut self.lookahead_embeddings, ports.embeddings)]
+        {
+            if let Some(port) = port {
+                buffer.download(scheduler, port, 0, n_rows);
+            }
+        }
+    }
+
+    /// Like [`has_nan`](Self::has_nan), for the `n_rows` that were collected. They must have arrived.
+    pub(super) fn has_nan_in_lookahead_rows(&self, n_rows: usize) -> bool {
+        assert!(n_rows <= MAX_TOKENS);
+        let mut rows =
+            (0..n_rows).filter_map(|row| self.lookahead_logits.row(row).or(self.lookahead_embeddings.row(row)));
+        // SAFETY: the buffers have `MAX_TOKENS` rows, to which no transfer is under way.
+        rows.any(|row| unsafe { row.read() }.is_nan())
+    }
+
+    /// Makes one of them the output of a batch of one token. It must have arrived.
+    pub(super) fn present_lookahead_row(&mut self, row: usize) {
+        self.logits.copy_row_from(&self.lookahead_logits, row);
+        self.embeddings.copy_row_from(&self.lookahead_embeddings, row);
+        self.rows[0] = Some(0);
+        self.n_rows = 1;
     }
 }

@@ -2,6 +2,7 @@
 //! prefill and for decode.
 
 use anyhow::{Result, ensure};
+use ggml_client::Threads;
 use llama_models::{Encoded, InputSource, MemoryView, SeqSet, Stage, Ubatch};
 
 use super::Context;
@@ -29,22 +30,29 @@ pub enum ProcessError {
 
 impl From<anyhow::Error> for ProcessError {
     fn from(error: anyhow::Error) -> Self {
-        use ggml_client::Error::{Aborted, Exception, NoComputeBuffers, OutOfMemory};
         match error.downcast_ref() {
-            Some(Aborted) => Self::Aborted,
-            Some(NoComputeBuffers | OutOfMemory { .. }) => Self::OutOfMemory(error),
-            Some(Exception(exception)) if exception.is_out_of_memory => Self::OutOfMemory(error),
+            Some(ggml_client::Error::Aborted) => Self::Aborted,
+            _ if Self::is_out_of_memory(&error) => Self::OutOfMemory(error),
             _ => Self::Failed(error),
         }
     }
 }
 
 /// Runs `body`, in which an exception from a backend or a callback becomes an error like any other.
-fn or_exception(body: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(super) fn or_exception<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     ggml_client::catch_raised(body).map_err(ggml_client::Error::Exception)?
 }
 
 impl ProcessError {
+    pub(super) fn is_out_of_memory(error: &anyhow::Error) -> bool {
+        use ggml_client::Error::{Exception, NoComputeBuffers, OutOfMemory};
+        match error.downcast_ref() {
+            Some(NoComputeBuffers | OutOfMemory { .. }) => true,
+            Some(Exception(exception)) => exception.is_out_of_memory,
+            _ => false,
+        }
+    }
+
     /// For an error from before a batch has started: it is the batch's fault, unless memory or a device failed.
     pub fn before_start(error: anyhow::Error) -> Self {
         if error.is::<ggml_client::Error>() { error.into() } else { Self::Invalid(error) }
@@ -111,6 +119,10 @@ impl Context {
         }
         self.outputs.begin(&ubatches);
         self.scheduler.set_abort_callback(self.abort);
+        if let Some(token) = self.lookahead_token(stage, &ubatches) {
+            return Ok(self.decode_with_lookahead(&ubatches[0], token)?);
+        }
+        self.lookahead.interrupt();
         for ubatch in &ubatches {
             self.process_ubatch(stage, ubatch)?;
         }
@@ -183,7 +195,7 @@ impl Context {
         self.check_sampling(stage, batch)
     }
 
-    fn process_ubatch(&mut self, stage: Stage, ubatch: &Ubatch) -> Result<()> {
+    pub(super) fn process_ubatch(&mut self, stage: Stage, ubatch: &Ubatch) -> Result<()> {
         if let Err(error) = or_exception(|| self.prepare(stage, ubatch)) {
             if let Some(memory) = self.writable_memory(stage) {
                 memory.retract(ubatch);
@@ -226,7 +238,8 @@ impl Context {
         Ok(())
     }
 
-    fn compute(&mut self, stage: Stage, ubatch: &Ubatch) -> Result<()> {
+    /// Fills the inputs of the loaded graph, and starts it.
+    pub(super) fn run_graph(&mut self, stage: Stage, ubatch: &Ubatch, threads: Threads) -> Result<()> {
         let loaded = self.loaded.as_ref().expect("the ubatch was prepared");
         let memory = self.memory.as_ref().map_or(&NoMemory as &dyn MemoryView, |memory| memory);
         let source = InputSource {
@@ -240,11 +253,16 @@ impl Context {
             fill(&mut self.scheduler, &source);
         }
         self.fill_sampler_inputs(&loaded.sampler_seqs);
-        self.scheduler.set_threads(self.threads[usize::from(ubatch.tokens.len() > 1)]);
+        self.scheduler.set_threads(threads);
         let allows_cpu_share = !self.adapters.has_loras();
         self.scheduler
             .compute_with(&mut |weight_copy| upload_experts(self.moe_cache.as_mut(), allows_cpu_share, weight_copy))?;
+        Ok(())
+    }
 
+    fn compute(&mut self, stage: Stage, ubatch: &Ubatch) -> Result<()> {
+        self.run_graph(stage, ubatch, self.threads[usize::from(ubatch.tokens.len() > 1)])?;
+        let loaded = self.loaded.as_ref().expect("the ubatch was prepared");
         if let Some(port) = loaded.ports.encoded {
             let seq_ids = ubatch.outputs.iter().map(|&entry| ubatch.tokens[entry].seq_ids).collect();
             self.encoded = Encoded { rows: self.scheduler.read(port)?, seq_ids };

@@ -9,7 +9,7 @@ use ggml_client::{Backends, BufferType, Device, Graph, Op, Scheduler, SchedulerP
 use llama_models::blocks::Pooling;
 use llama_models::{Columns, Drafting, GraphKey, Options, RopeOptions, RopeScaling, SeqGroup, Site, Stage};
 
-use super::{Context, ContextParams, DraftLinks, FlashAttention, Outputs, Sizes, Stopwatch};
+use super::{Context, ContextParams, DraftLinks, FlashAttention, Lookahead, Outputs, Sizes, Stopwatch};
 use crate::memory::{MemoryParams, PADDING};
 use crate::model::SplitMode;
 use crate::moe_cache::MoeCache;
@@ -73,6 +73,7 @@ impl Context {
             draft_links,
             encoded: Default::default(),
             outputs: Outputs::new(pinned, model.hparams.n_vocab),
+            lookahead: Lookahead::new(),
             snapshots: Default::default(),
             no_alloc_compute_sizes: Vec::new(),
             reserved_graph: None,

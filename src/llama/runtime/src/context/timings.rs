@@ -1,6 +1,7 @@
 //! How long a context has spent on prefill (prompts) and on decode (single tokens).
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use ggml_client::time_us;
 
@@ -17,8 +18,11 @@ pub struct Timings {
     pub decode: i64,
     pub n_prefill_tokens: usize,
     pub n_decode_tokens: usize,
-    /// Ubatches that reused the graph before.
+    /// Ubatches for which no graph was built.
     pub n_reused: usize,
+    /// The tokens that lookahead has computed, and how many of them the caller then decoded.
+    pub n_guesses: usize,
+    pub n_guesses_accepted: usize,
     /// Graphs for which the compute buffers were reallocated: of the size of the one before, and of another.
     pub n_reallocations: [i32; 2],
 }
@@ -31,6 +35,8 @@ struct PendingWork {
 
 pub(super) struct Stopwatch {
     pub timings: Timings,
+    /// What building and allocating graphs has taken so far.
+    pub build_time: Duration,
     timed: bool,
     pending: Option<PendingWork>,
     has_run: bool,
@@ -38,7 +44,8 @@ pub(super) struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(timed: bool, [start, load]: [i64; 2]) -> Self {
-        Self { timings: Timings { start, load, ..Timings::default() }, timed, pending: None, has_run: false }
+        let timings = Timings { start, load, ..Timings::default() };
+        Self { timings, build_time: Duration::ZERO, timed, pending: None, has_run: false }
     }
 
     pub fn start(&mut self, n_tokens: usize) {

@@ -78,6 +78,7 @@ impl Context {
         self.moe_cache = None;
         self.trainer = Some(Trainer { optimizer, example_len, n_ubatch });
         self.model.set_n_ctx_train(example_len);
+        self.model.mark_trained();
         self.loaded = None;
         Ok(())
     }

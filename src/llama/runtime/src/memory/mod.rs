@@ -4,6 +4,7 @@
 //! [compressed KV](compressed_kv). [`Memory`] applies each operation to all that the model has.
 
 mod compressed_kv;
+mod guesses;
 mod kv_cache;
 mod kv_tensor;
 mod part;
@@ -18,6 +19,7 @@ use std::ops::{Range, RangeInclusive};
 use anyhow::{Context, Result, ensure};
 use compressed_kv::CompressedKv;
 use ggml_client::{Backing, BufferType, Storage, Stored, Type};
+pub(crate) use guesses::GuessCells;
 pub(crate) use kv_cache::PADDING;
 use kv_cache::{KShift, KvCache, KvLocation};
 use llama_models::{
@@ -80,6 +82,10 @@ pub struct Memory {
     n_seqs: usize,
     /// Whether a token has a height and width as well as a position.
     is_mrope: bool,
+    /// Counts the changes to the sequences.
+    revision: u64,
+    /// Whether a caller has been given the tensors.
+    is_exposed: bool,
 }
 
 /// A K-shift of one of the KV caches.
@@ -108,6 +114,8 @@ impl Memory {
             stale_nan: StaleNan::default(),
             n_seqs: params.n_seq_max,
             is_mrope: network.traits.n_positions() > 1,
+            revision: 0,
+            is_exposed: false,
         };
         if !memory.is_recurrent() {
             memory.n_seqs = memory.kv_caches[0].cells.n_seqs();
@@ -133,6 +141,12 @@ impl Memory {
         let recurrent_state = self.recurrent_state.iter_mut().map(|part| part as &mut dyn MemoryPart);
         let compressed_kv = self.compressed_kv.iter_mut().map(|part| part as &mut dyn MemoryPart);
         recurrent_state.chain(compressed_kv).chain(self.kv_caches.iter_mut().map(|part| part as &mut dyn MemoryPart))
+    }
+
+    /// The parts, for an operation that may change a sequence.
+    fn parts_to_edit(&mut self) -> impl Iterator<Item = &mut dyn MemoryPart> {
+        self.revision += 1;
+        self.parts_mut()
     }
 
     pub(crate) fn n_seqs(&self) -> usize {
@@ -182,7 +196,7 @@ impl Memory {
     /// Removes all sequences. With `data`, the tensors are zeroed too, which gives host pages back.
     pub fn clear(&mut self, data: bool) {
         self.stale_nan.note_freed();
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.clear();
         }
         if data {
@@ -206,8 +220,13 @@ impl Memory {
     }
 
     fn seq_rm_unchecked(&mut self, seq_id: usize, positions: &Positions) {
+        // Some programs remove what follows their last token before every decode, which must not void the guesses.
+        let has_none = |cache: &KvCache| cache.cells.cells_within(seq_id, positions).is_empty();
+        if !self.is_recurrent() && self.kv_caches.iter().all(has_none) {
+            return;
+        }
         self.stale_nan.note_freed();
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.seq_rm(seq_id, positions);
         }
     }
@@ -230,7 +249,7 @@ impl Memory {
             return Ok(());
         }
         self.stale_nan.note_copy(src, dst);
-        let copied = self.parts_mut().try_for_each(|part| part.seq_cp(src, dst, positions));
+        let copied = self.parts_to_edit().try_for_each(|part| part.seq_cp(src, dst, positions));
         if copied.is_err() {
             for part in self.parts_mut() {
                 part.mark_lost(dst);
@@ -255,7 +274,7 @@ impl Memory {
     pub fn seq_shift(&mut self, seq_id: usize, positions: &Positions, new_pos: impl Fn(i32) -> i32) -> Result<()> {
         self.check_seq_shift()?;
         self.stale_nan.note_freed();
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.seq_shift(seq_id, positions, &new_pos);
         }
         Ok(())
@@ -297,7 +316,7 @@ impl Memory {
 
     /// Gives a ubatch its cells, and returns each KV cache's attention nodes.
     pub(crate) fn admit(&mut self, ubatch: &Ubatch) -> Vec<Vec<Span>> {
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.admit(ubatch);
         }
         self.spans(ubatch)
@@ -318,7 +337,7 @@ impl Memory {
     /// Takes back the last ubatch, whose graph did not start.
     pub(crate) fn retract(&mut self, ubatch: &Ubatch) {
         self.stale_nan.note_freed();
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.retract(ubatch);
         }
     }
@@ -338,7 +357,7 @@ impl Memory {
     /// Zeroes the NaN that removed tokens may have left. The devices must be idle.
     pub(crate) fn zero_unused(&mut self) -> Result<()> {
         let suspects = self.stale_nan.suspects();
-        for part in self.parts_mut() {
+        for part in self.parts_to_edit() {
             part.zero_unused(suspects)?;
         }
         let has_cells = |&seq_id: &usize| self.kv_parts().any(|cache| cache.seq_pos_range(seq_id).is_some());
@@ -352,6 +371,7 @@ impl Memory {
 impl Memory {
     /// The tensors for a caller to work on: all, or those of the parts that hold any token.
     pub fn expose(&mut self, only_in_use: bool) -> Vec<Stored> {
+        self.is_exposed = true;
         for part in self.parts_mut() {
             part.mark_exposed();
         }

@@ -89,6 +89,7 @@ impl Memory {
     /// If a device fails to take the data, the sequences are half written, so they are removed.
     pub(crate) fn state_apply(&mut self, saved: SavedMemory<'_>) -> Result<()> {
         let seq_ids = selected_seqs(saved.seq_id, self.n_seqs);
+        self.revision += 1;
         self.stale_nan.note_freed();
         let result = self.apply_parts(saved).and_then(|()| self.synchronize());
         if result.is_err() {

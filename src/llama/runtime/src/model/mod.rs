@@ -74,6 +74,8 @@ pub struct Model {
     /// When the load began, and how long it took.
     pub(crate) load_times_us: [i64; 2],
     n_ctx_train: AtomicUsize,
+    /// Whether any context may change the weights.
+    is_trained: AtomicBool,
     body: Option<Body>,
 }
 
@@ -120,6 +122,7 @@ impl Model {
             rotates_kv_cache: AtomicBool::new(true),
             load_times_us: [started, 0],
             n_ctx_train: AtomicUsize::new(0),
+            is_trained: AtomicBool::new(false),
             body: None,
         };
         if !params.vocab_only {
@@ -226,6 +229,14 @@ impl Model {
 
     pub(crate) fn set_n_ctx_train(&self, positions: usize) {
         self.n_ctx_train.store(positions, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_trained(&self) -> bool {
+        self.is_trained.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_trained(&self) {
+        self.is_trained.store(true, Ordering::Relaxed);
     }
 
     /// Each use of a weight that is no constant.

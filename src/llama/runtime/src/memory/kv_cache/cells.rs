@@ -145,6 +145,12 @@ impl KvCells {
         self.size - self.streams[stream].cells.len() + self.streams[stream].free.len()
     }
 
+    /// A stream's free cells, in the order in which they are taken.
+    pub fn free_cells(&self, stream: usize) -> impl Iterator<Item = u32> {
+        let Stream { cells, free } = &self.streams[stream];
+        free.iter().copied().chain(cells.len() as u32..self.size as u32)
+    }
+
     pub fn history(&self, seq_id: usize) -> History<'_> {
         let SeqCells { positions, cells, n_contiguous } = &self.seqs[seq_id];
         History {
@@ -309,6 +315,19 @@ impl KvCells {
                 self.remove_at(seq_id, at..at + 1);
             }
         }
+    }
+
+    /// Lists a cell that is in use as a token's too, at the end of its sequence. The cell itself does not change.
+    pub fn push_borrowed(&mut self, token: &BatchToken, index: u32) {
+        self.seqs[token.seq_id()].insert(token.position(), index);
+    }
+
+    /// Undoes [`push_borrowed`](Self::push_borrowed), which must come before any other change.
+    pub fn pop_borrowed(&mut self, seq_id: usize) {
+        let seq = &mut self.seqs[seq_id];
+        seq.positions.pop();
+        seq.cells.pop();
+        seq.changed_from(seq.cells.len());
     }
 
     fn remove_at(&mut self, seq_id: usize, range: Range<usize>) {

@@ -1,9 +1,10 @@
 //! The KV cache: K and V tensors with a cell for each token.
 //!
 //! [`cells`] has the cell metadata and `find_slot`, [`spans`] says which cells attention reads, [`k_shift`] rotates the
-//! keys of moved tokens, and [`state`] has the saved format.
+//! keys of moved tokens, [`guesses`] has cells for lookahead, and [`state`] has the saved format.
 
 mod cells;
+mod guesses;
 mod k_shift;
 mod spans;
 mod state;
@@ -13,6 +14,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 use cells::{Cell, KvCells};
 use ggml_client::{Stored, TensorSpec, Type};
+pub use guesses::GuessCell;
 pub use k_shift::KShift;
 use llama_models::blocks::Rope;
 use llama_models::{KvLayer, KvView, Rotation, SeqSet, Ubatch};
@@ -51,6 +53,8 @@ pub struct KvCache {
     is_mrope: bool,
     /// Whether saved states name each cell's token.
     saves_tokens: bool,
+    /// Whether a graph reads nothing of a token's cell but its K and V, and gives the same bits wherever that lies.
+    can_borrow_cells: bool,
     /// For each stream, how many of its first cells may hold anything but zeros.
     n_written: Vec<usize>,
 }
@@ -161,6 +165,7 @@ impl KvCache {
             v_rot_size,
             is_mrope,
             saves_tokens: is_mrope || traits.memory.reads_past_tokens,
+            can_borrow_cells: params.can_list_cells && !traits.memory.reads_past_tokens,
         })
     }
 
