@@ -8,6 +8,7 @@
 mod bits;
 mod block;
 pub mod codebooks;
+mod expansion;
 pub mod floats;
 pub mod formats;
 mod search;
@@ -16,6 +17,7 @@ use ggml_abi::ggml_type;
 
 pub use block::Block;
 use block::Encode;
+pub use expansion::Expansion;
 
 /// Evaluates `$body` with `$block` naming the [`Block`] of the type `$ty`, or `$otherwise` if it is not quantized.
 #[macro_export]

@@ -2,7 +2,7 @@
 
 use ggml_abi::ggml_type::*;
 use ggml_abi::{Enumeration, ggml_type};
-use ggml_quant::{Block, InvalidData, can_encode, decode, encode, validate, with_block};
+use ggml_quant::{Block, Expansion, InvalidData, can_encode, decode, encode, validate, with_block};
 
 const LEN: usize = 8192;
 
@@ -225,4 +225,18 @@ fn validation_names_the_first_bad_block() {
     }
     assert_eq!(validate(Q4_0, &[0; 19]), Err(InvalidData::PartialBlock { ty: Q4_0, bytes: 19 }));
     assert_eq!(validate(I32, &[0xff; 8]), Ok(()));
+}
+
+/// There are enough blocks to reach every point of the largest grid.
+#[test]
+fn expanded_blocks_contract_to_the_same_bytes() {
+    for ty in [IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S] {
+        let expansion = Expansion::of(ty).unwrap();
+        let blocks = random_bytes(400 * ty.block_bytes(), 7);
+        let mut expanded = vec![0; 400 * expansion.block_bytes];
+        let mut contracted = vec![0; blocks.len()];
+        (expansion.expand)(&blocks, &mut expanded);
+        (expansion.contract)(&expanded, &mut contracted);
+        assert!(contracted == blocks, "{ty}");
+    }
 }

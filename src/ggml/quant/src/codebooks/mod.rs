@@ -26,6 +26,11 @@ impl<const DIM: usize, const POINTS: usize> Grid<DIM, POINTS> {
         }
         Self { points, levels }
     }
+
+    /// Points are in ascending order, with the last coordinate as the most significant.
+    pub(crate) fn index_of(&self, point: [i8; DIM]) -> Option<usize> {
+        self.points.binary_search_by(|other| other.iter().rev().cmp(point.iter().rev())).ok()
+    }
 }
 
 /// The grid of IQ1_S and IQ1_M.

@@ -8,8 +8,9 @@ use ggml_abi::ggml_type;
 use crate::bits::{Fields, spread};
 use crate::block::{Block, Encode, layout};
 use crate::codebooks::{IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID, even_signs};
+use crate::expansion::GridBlock;
 use crate::floats::Half;
-use crate::search::{Lattice, Signs};
+use crate::search::{Lattice, LatticeFit, Signs};
 
 /// What an odd multiple of the block's scale is worth.
 const UNIT: f32 = 0.125;
@@ -84,14 +85,31 @@ impl Block for IQ2_XXS {
 
     #[inline(always)]
     fn scale(&self, group: usize) -> f32 {
-        odd_multiple(self.scale.get() * UNIT, self.groups[group].word.multiple())
+        odd_multiple(self.scale.get() * UNIT, self.multiple(group))
     }
 }
 
 impl Encode for IQ2_XXS {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
         static LATTICE: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&IQ2_XXS_GRID, Signs::Even, UNIT));
-        let fit = LATTICE.fit::<8>(values, importance);
+        Self::from_fit(&LATTICE.fit(values, importance))
+    }
+}
+
+impl GridBlock<8> for IQ2_XXS {
+    const CODE_BITS: usize = 3;
+    const RANK_SHIFT: u32 = 4;
+
+    fn block_scale(&self) -> Half {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn multiple(&self, group: usize) -> u8 {
+        self.groups[group].word.multiple()
+    }
+
+    fn from_fit(fit: &LatticeFit<8>) -> Self {
         let groups = array::from_fn(|group| PointsAndSigns {
             points: array::from_fn(|i| fit.points_low[4 * group + i]),
             word: SignsAndScale::new(&fit.signs[4 * group..], fit.multiples[group]),
@@ -115,14 +133,31 @@ impl Block for IQ2_XS {
 
     #[inline(always)]
     fn scale(&self, group: usize) -> f32 {
-        odd_multiple(self.scale.get() * UNIT, Fields::<4, 1>::get(&self.multiples, group))
+        odd_multiple(self.scale.get() * UNIT, self.multiple(group))
     }
 }
 
 impl Encode for IQ2_XS {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
         static LATTICE: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&IQ2_XS_GRID, Signs::Even, UNIT));
-        let fit = LATTICE.fit::<16>(values, importance);
+        Self::from_fit(&LATTICE.fit(values, importance))
+    }
+}
+
+impl GridBlock<16> for IQ2_XS {
+    const CODE_BITS: usize = 3;
+    const RANK_SHIFT: u32 = 4;
+
+    fn block_scale(&self) -> Half {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn multiple(&self, group: usize) -> u8 {
+        Fields::<4, 1>::get(&self.multiples, group)
+    }
+
+    fn from_fit(fit: &LatticeFit<16>) -> Self {
         let vectors = array::from_fn(|i| [fit.points_low[i], fit.points_high[i] | fit.signs[i] << 1]);
         Self { scale: fit.scale, vectors, multiples: Fields::<4, 1>::pack(&fit.multiples, 0) }
     }
@@ -143,14 +178,31 @@ impl Block for IQ2_S {
 
     #[inline(always)]
     fn scale(&self, group: usize) -> f32 {
-        odd_multiple(self.scale.get() * UNIT, Fields::<4, 1>::get(&self.multiples, group))
+        odd_multiple(self.scale.get() * UNIT, self.multiple(group))
     }
 }
 
 impl Encode for IQ2_S {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
         static LATTICE: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&IQ2_S_GRID, Signs::Free, UNIT));
-        let fit = LATTICE.fit::<16>(values, importance);
+        Self::from_fit(&LATTICE.fit(values, importance))
+    }
+}
+
+impl GridBlock<16> for IQ2_S {
+    const CODE_BITS: usize = 3;
+    const RANK_SHIFT: u32 = 4;
+
+    fn block_scale(&self) -> Half {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn multiple(&self, group: usize) -> u8 {
+        Fields::<4, 1>::get(&self.multiples, group)
+    }
+
+    fn from_fit(fit: &LatticeFit<16>) -> Self {
         Self {
             scale: fit.scale,
             points_low: array::from_fn(|i| fit.points_low[i]),

@@ -9,8 +9,9 @@ use super::iq2::{SignsAndScale, odd_multiple, signed_vectors};
 use crate::bits::Fields;
 use crate::block::{Block, Encode, layout};
 use crate::codebooks::{IQ3_S_GRID, IQ3_XXS_GRID};
+use crate::expansion::GridBlock;
 use crate::floats::Half;
-use crate::search::{Lattice, Signs};
+use crate::search::{Lattice, LatticeFit, Signs};
 
 layout! {
     /// Points of eight bits, and seven signs for each eight values.
@@ -39,7 +40,7 @@ impl Block for IQ3_XXS {
 
     #[inline(always)]
     fn scale(&self, group: usize) -> f32 {
-        odd_multiple(self.scale.get() * Self::UNIT, self.words[group].multiple())
+        odd_multiple(self.scale.get() * Self::UNIT, self.multiple(group))
     }
 }
 
@@ -47,7 +48,24 @@ impl Encode for IQ3_XXS {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
         static LATTICE: LazyLock<Lattice<4>> =
             LazyLock::new(|| Lattice::new(&IQ3_XXS_GRID, Signs::Even, IQ3_XXS::UNIT));
-        let fit = LATTICE.fit::<8>(values, importance);
+        Self::from_fit(&LATTICE.fit(values, importance))
+    }
+}
+
+impl GridBlock<8> for IQ3_XXS {
+    const CODE_BITS: usize = 4;
+    const RANK_SHIFT: u32 = 3;
+
+    fn block_scale(&self) -> Half {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn multiple(&self, group: usize) -> u8 {
+        self.words[group].multiple()
+    }
+
+    fn from_fit(fit: &LatticeFit<8>) -> Self {
         let words = array::from_fn(|group| SignsAndScale::new(&fit.signs[4 * group..], fit.multiples[group]));
         Self { scale: fit.scale, points: fit.points_low, words }
     }
@@ -69,14 +87,31 @@ impl Block for IQ3_S {
 
     #[inline(always)]
     fn scale(&self, group: usize) -> f32 {
-        odd_multiple(self.scale.get(), Fields::<4, 1>::get(&self.multiples, group))
+        odd_multiple(self.scale.get(), self.multiple(group))
     }
 }
 
 impl Encode for IQ3_S {
     fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
         static LATTICE: LazyLock<Lattice<4>> = LazyLock::new(|| Lattice::new(&IQ3_S_GRID, Signs::Free, 1.0));
-        let fit = LATTICE.fit::<8>(values, importance);
+        Self::from_fit(&LATTICE.fit(values, importance))
+    }
+}
+
+impl GridBlock<8> for IQ3_S {
+    const CODE_BITS: usize = 4;
+    const RANK_SHIFT: u32 = 1;
+
+    fn block_scale(&self) -> Half {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn multiple(&self, group: usize) -> u8 {
+        Fields::<4, 1>::get(&self.multiples, group)
+    }
+
+    fn from_fit(fit: &LatticeFit<8>) -> Self {
         Self {
             scale: fit.scale,
             points_low: fit.points_low,

@@ -6,7 +6,7 @@ mod lattice;
 mod levels;
 mod scale;
 
-pub use lattice::{Lattice, Signs};
+pub use lattice::{Lattice, LatticeFit, Signs};
 pub use levels::{NonLinear, Uniform};
 pub use scale::{GroupFit, fit_block, fit_group};
 
