@@ -75,9 +75,9 @@ static void fusing_and_repacking_change_no_bit() {
     }
 }
 
-static void repacked_weights_are_set_and_read_in_any_pieces() {
+static void set_and_read_in_pieces(ggml_type type, int length) {
     Bench bench;
-    ggml_tensor * weights = bench.matrix(GGML_TYPE_Q5_0, 96, 53, true);
+    ggml_tensor * weights = bench.matrix(type, length, 53, true);
     std::vector<char> expected(ggml_nbytes(weights)), found(expected.size());
     std::generate(expected.begin(), expected.end(), [&] { return 100 * bench.random(); });
     for (size_t start = 0, length = 1; start < expected.size(); start += length, length *= 3) {
@@ -86,6 +86,56 @@ static void repacked_weights_are_set_and_read_in_any_pieces() {
     ggml_backend_tensor_get(weights, &found[0], 0, 1000);
     ggml_backend_tensor_get(weights, &found[1000], 1000, found.size() - 1000);
     CHECK(found == expected);
+}
+
+static void repacked_weights_are_set_and_read_in_any_pieces() {
+    set_and_read_in_pieces(GGML_TYPE_Q5_0, 96);
+    set_and_read_in_pieces(GGML_TYPE_IQ3_XXS, 512);
+}
+
+// IQ3_S is stored with its codebook expanded, so its rows do not lie where the strides say.
+static void expanded_weights_serve_views_and_experts() {
+    const auto use = [](bool is_repacked) {
+        Bench bench;
+        ggml_context * c = bench.c;
+        ggml_tensor * weights = bench.matrix(GGML_TYPE_IQ3_S, 256, 80, is_repacked);
+        ggml_tensor * rows = ggml_reshape_3d(c, ggml_get_rows(c, weights, bench.ids({79, 17})), 256, 2, 1);
+        ggml_tensor * experts = ggml_view_3d(c, weights, 256, 32, 2, weights->nb[1], 32 * weights->nb[1], 16 * weights->nb[1]);
+        return bench.compute(ggml_mul_mat_id(c, experts, rows, bench.ids({1, 0})));
+    };
+    CHECK(!use(false).empty() && use(true) == use(false));
+}
+
+// The table of states after a gated delta net on two sequences, and then the outputs.
+static Floats delta_net(const std::vector<int> & from, const std::vector<int> & to, bool keeps_every_node, bool reads_states = false) {
+    const int head_dim = 32, n_head = 2, n_tokens = 19, n_seqs = 2, state_len = head_dim * head_dim * n_head;
+    Bench bench;
+    ggml_context * c = bench.c;
+    const auto operand = [&](int length) {
+        ggml_tensor * values = bench.matrix(GGML_TYPE_F32, length, n_head * n_tokens * n_seqs);
+        return ggml_reshape_4d(c, ggml_scale(c, values, 0.2f), length, n_head, n_tokens, n_seqs);
+    };
+    ggml_tensor * table = bench.matrix(GGML_TYPE_F32, state_len, 5);
+    ggml_tensor * q = operand(head_dim), * k = operand(head_dim), * v = operand(head_dim), * gate = operand(1), * beta = operand(1);
+    ggml_tensor * before = ggml_reshape_4d(c, ggml_get_rows(c, table, bench.ids(from)), head_dim, head_dim, n_head, n_seqs);
+    ggml_tensor * result = ggml_gated_delta_net(c, q, k, v, gate, beta, before, to.size() / n_seqs);
+    ggml_tensor * states = ggml_view_2d(c, result, state_len, to.size(), 4 * state_len, ggml_nbytes(v));
+    ggml_tensor * stored = ggml_reshape_1d(c, ggml_set_rows(c, table, states, bench.ids(to)), 5 * state_len);
+    ggml_tensor * read = ggml_view_1d(c, result, ggml_nelements(reads_states ? result : v), 0);
+    return bench.compute(ggml_concat(c, stored, read, 0), keeps_every_node);
+}
+
+static void advancing_states_in_their_table_changes_no_bit() {
+    using Rows = std::vector<int>;
+    // In place, elsewhere, with snapshots, from a shared state, and swapped.
+    for (const auto & [from, to] : std::vector<std::pair<Rows, Rows>>{
+             {{0, 3}, {0, 3}}, {{0, 1}, {2, 4}}, {{1, 2}, {0, 2, 1, 3}}, {{0, 0}, {0, 1}}, {{0, 1}, {1, 0}}}) {
+        for (const bool reads_states : {false, true}) {
+            const Floats expected = delta_net(from, to, true, reads_states);
+            CHECK(!expected.empty() && delta_net(from, to, false, reads_states) == expected);
+        }
+    }
+    CHECK(delta_net({0, 1}, {0, 5}, false).empty());
 }
 
 static void repacked_weights_serve_any_operator() {
@@ -154,6 +204,8 @@ int main(int argc, char ** argv) {
     return run_tests({
         {"fusing and repacking change no bit", fusing_and_repacking_change_no_bit},
         {"repacked weights are set and read in any pieces", repacked_weights_are_set_and_read_in_any_pieces},
+        {"expanded weights serve views and experts", expanded_weights_serve_views_and_experts},
+        {"advancing states in their table changes no bit", advancing_states_in_their_table_changes_no_bit},
         {"repacked weights serve any operator", repacked_weights_serve_any_operator},
         {"F32 precision does not quantize activations", f32_precision_does_not_quantize_activations},
         {"the hadamard hint matches mul_mat", the_hadamard_hint_matches_mul_mat},

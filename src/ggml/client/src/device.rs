@@ -201,6 +201,13 @@ impl Device {
         }
     }
 
+    /// Whether [`Self::init_numa`] has found several NUMA nodes.
+    pub fn is_numa(self) -> bool {
+        let Some(registry) = self.registry() else { return false };
+        // SAFETY: that is the function's type.
+        unsafe { registry.proc_address::<extern "C" fn() -> bool>(c"ggml_backend_cpu_is_numa") }.is_some_and(|it| it())
+    }
+
     pub fn supports(self, node: crate::Tensor<'_>) -> bool {
         query!(ggml_backend_dev_supports_op(self, node.raw))
     }
@@ -241,6 +248,11 @@ impl BufferType {
 
     pub fn alignment(self) -> usize {
         query!(ggml_backend_buft_get_alignment(self))
+    }
+
+    /// The bytes that a tensor would take in this kind of memory.
+    pub fn alloc_size(self, tensor: &Stored) -> usize {
+        query!(ggml_backend_buft_get_alloc_size(self, tensor.as_ptr()))
     }
 }
 

@@ -151,6 +151,7 @@ throwing! {
     pub fn ggml_backend_buft_name(buft: Buft) -> *const c_char;
     pub fn ggml_backend_buft_get_device(buft: Buft) -> Dev;
     pub fn ggml_backend_buft_get_alignment(buft: Buft) -> usize;
+    pub fn ggml_backend_buft_get_alloc_size(buft: Buft, tensor: *const ggml_tensor) -> usize;
     pub fn ggml_backend_buft_is_host(buft: Buft) -> bool;
     pub fn ggml_backend_buft_alloc_buffer(buft: Buft, size: usize) -> Buffer;
     pub fn ggml_backend_alloc_ctx_tensors_from_buft(context: Context, buft: Buft) -> Buffer;

@@ -87,6 +87,7 @@ unsafe fn compute(step: &Step, use_ref: bool, workers: &Workers) {
             Step::MulMats(ref nodes) => mul_mat::compute(MulMats::Separate(nodes), use_ref, workers),
             Step::MulMatGlu { gate, up, glu } => mul_mat::compute(MulMats::Gated { gate, up, glu }, use_ref, workers),
             Step::RmsNormMul { norm, mul } => ops::norm::rms_norm_mul(&Node::new(mul, workers), norm),
+            Step::InPlaceScan(nodes) => nodes.compute(workers),
             Step::Unpack(node) => compute_unpacked(node, use_ref, workers),
         }
     }

@@ -4,6 +4,8 @@ use ggml_abi::{Graph, Tensor, ggml_op, ggml_tensor_flag, ggml_type};
 use ggml_ops::{Binary, GetRows, Glu, Norm, Op};
 
 use crate::mul_mat::nodes::{self as mul_mat, Sources};
+use crate::ops::InPlaceScan;
+use crate::system::is_numa;
 use crate::{attention, ops, repack};
 
 /// How many steps further on a `mul_mat` with the same activations is looked for.
@@ -29,6 +31,7 @@ pub enum Step {
         norm: Tensor,
         mul: Tensor,
     },
+    InPlaceScan(InPlaceScan),
     /// A node that needs the ordinary layout of a repacked source.
     Unpack(Tensor),
 }
@@ -59,6 +62,7 @@ impl Step {
             | Self::MulMatGlu { glu: node, .. }
             | Self::RmsNormMul { mul: node, .. } => node,
             Self::MulMats(ref nodes) => nodes[nodes.len() - 1],
+            Self::InPlaceScan(nodes) => nodes.set_rows,
         }
     }
 
@@ -68,6 +72,7 @@ impl Step {
             Self::MulMats(nodes) => nodes.len(),
             Self::MulMatGlu { .. } => 3,
             Self::RmsNormMul { .. } => 2,
+            Self::InPlaceScan(nodes) => nodes.nodes().count(),
             _ => 1,
         }
     }
@@ -106,7 +111,9 @@ pub fn make(graph: Graph, fuses: bool) -> Result<Vec<Step>, Tensor> {
         let rest = &mut unfused[next..];
         let step = fuse_mul_mat_glu(graph, rest)
             .or_else(|| fuse_rms_norm_mul(graph, rest))
-            .or_else(|| fuse_mul_mats(rest))
+            .or_else(|| fuse_scan(graph, rest))
+            // Sharing out the rows of several matrices together would give NUMA nodes other rows than they hold.
+            .or_else(|| if is_numa() { None } else { fuse_mul_mats(rest) })
             .unwrap_or_else(|| std::mem::replace(&mut rest[0], Step::MulMats(Vec::new())));
         next += step.n_nodes();
         steps.push(step);
@@ -119,7 +126,7 @@ fn is_intermediate(graph: Graph, node: Tensor) -> bool {
     graph.use_count(node) == 1 && node.view_src().is_none() && !node.has_flag(ggml_tensor_flag::OUTPUT)
 }
 
-fn overlap(a: Tensor, b: Tensor) -> bool {
+pub fn overlap(a: Tensor, b: Tensor) -> bool {
     a.data() < b.data().wrapping_add(b.n_bytes()) && b.data() < a.data().wrapping_add(a.n_bytes())
 }
 
@@ -154,6 +161,17 @@ fn fuse_rms_norm_mul(graph: Graph, steps: &[Step]) -> Option<Step> {
         // The allocator may have given the `MUL` memory that the norm's input had.
         && (!overlap(input, mul) || (input.data() == mul.data() && input.same_layout(mul)));
     is_fusable.then_some(Step::RmsNormMul { norm, mul })
+}
+
+fn fuse_scan(graph: Graph, steps: &[Step]) -> Option<Step> {
+    let nodes = match *steps {
+        [Step::Op(get_rows), Step::Op(scan), Step::Op(set_rows), ..] if get_rows.op() == ggml_op::GET_ROWS => {
+            InPlaceScan::new(graph, Some(get_rows), scan, set_rows)
+        }
+        [Step::Op(scan), Step::Op(set_rows), ..] => InPlaceScan::new(graph, None, scan, set_rows),
+        _ => None,
+    };
+    nodes.map(Step::InPlaceScan)
 }
 
 /// Joins a `mul_mat` with later ones of the same activations, which it moves to the front of `steps`.

@@ -1,22 +1,23 @@
 //! `CPU_REPACK`: the buffer type that stores weights as panels, on huge pages.
 //!
-//! Panels hold the same bytes as their rows, so offsets and strides keep their meaning from one panel to the next. Only
-//! a tensor's last panel is padded.
+//! A tensor's offsets and strides stay those of its ordinary layout. Only its last panel is padded.
 
 use std::ffi::CStr;
+use std::hint::black_box;
 use std::ops::Range;
-use std::slice;
+use std::ptr;
 use std::sync::OnceLock;
 
 use ggml_abi::{Tensor, ggml_type};
 use ggml_backend::implement::{BufferImpl, BufferTypeImpl};
 use ggml_backend::{Buffer, BufferType, Device, Owned, error};
-use ggml_simd::{PANEL_ROWS, STEP};
-use memmap2::MmapRaw;
+use ggml_simd::{PANEL_ROWS, STEP, STREAMS};
+use memmap2::{MmapMut, MmapRaw};
 
 use crate::isa::kernels;
 use crate::mul_mat::{Format, Upcoming, Weights};
 use crate::scratch::map_anonymous;
+use crate::system::is_numa;
 use crate::threads::{ThreadPool, Workers};
 
 static TYPE: OnceLock<BufferType> = OnceLock::new();
@@ -35,7 +36,7 @@ pub fn format_of(tensor: Tensor) -> Option<Format> {
     let [len, rows, ..] = tensor.ne();
     let fits = len.is_multiple_of(STEP) && (rows.is_multiple_of(PANEL_ROWS) || tensor.is_matrix());
     let is_packable = fits && tensor.ty() != ggml_type::F32 && tensor.is_contiguous() && !tensor.is_empty();
-    if is_packable { Format::new(tensor.ty(), kernels()) } else { None }
+    if is_packable { Some(Format::new(tensor.ty(), kernels())?.repacked(kernels())) } else { None }
 }
 
 pub fn is_repacked(tensor: Tensor) -> bool {
@@ -53,33 +54,63 @@ pub fn is_whole_panels(tensor: Tensor) -> bool {
         && (2..4).all(|dim| ne[dim] == 1 || starts_a_panel(nb[dim]))
 }
 
-/// Fills `panels`, which has room for whole ones, from rows.
-pub fn pack(rows: &Weights, panels: &mut [u8], workers: &Workers) {
-    let size = PANEL_ROWS * rows.row_bytes();
-    let blocks = rows.len / rows.format.kernels.layout.block_len;
+/// Fills `panels`, which has room for whole ones in the repacked `format`, from contiguous rows of `len` weights.
+pub fn pack(format: Format, rows: &[u8], len: usize, panels: &mut [u8], workers: &Workers) {
+    let row_bytes = format.ty.row_bytes(len);
+    let stride = format.row_bytes(len);
+    let size = PANEL_ROWS * stride;
+    let blocks = len / format.kernels.layout.block_len;
     workers.for_each_chunk(panels, size, size / 4, |index, panel, scratch| {
-        let first_row = index * PANEL_ROWS;
-        let next = rows.bytes.as_ptr().wrapping_add((first_row + PANEL_ROWS) * rows.stride);
-        let mut prefetch = Upcoming::new(next, size).spread_over(rows.len / STEP);
-        rows.panel(first_row, 0..blocks, panel, scratch.slices([size])[0], &mut prefetch);
+        let [expanded, padded] = scratch.slices([size; 2]);
+        let mut bytes = &rows[index * PANEL_ROWS * row_bytes..rows.len().min((index + 1) * PANEL_ROWS * row_bytes)];
+        let n_rows = bytes.len() / row_bytes;
+        let mut prefetch = Upcoming::new(bytes.as_ptr_range().end, bytes.len()).spread_over(len / STEP);
+        if let Some(expansion) = format.expansion {
+            (expansion.expand)(bytes, expanded);
+            bytes = expanded;
+        }
+        let weights = Weights { format, bytes, stride, rows: n_rows, len, is_packed: false };
+        weights.panel(0, 0..blocks, panel, padded, &mut prefetch);
     });
 }
 
-/// All rows of a repacked tensor, as one matrix.
+/// Where some rows of a repacked tensor lie. The first starts a panel, `offset` bytes into the ordinary layout.
+fn memory_of(owner: Tensor, format: Format, offset: usize, rows: usize) -> *mut [u8] {
+    let stride = format.row_bytes(owner.ne()[0]);
+    let start = owner.data().wrapping_add(offset / owner.row_bytes() * stride);
+    ptr::slice_from_raw_parts_mut(start, rows.next_multiple_of(PANEL_ROWS) * stride)
+}
+
+/// Some rows of a repacked tensor as a matrix, from `offset` bytes into its ordinary layout.
 ///
 /// # Safety
-/// The tensor must own its memory, and nothing may write to it during `'a`.
-unsafe fn all_rows<'a>(owner: Tensor, format: Format) -> Weights<'a> {
-    // SAFETY: the buffer gave the tensor this much room.
-    let bytes = unsafe { slice::from_raw_parts(owner.data(), RepackBufferType.alloc_size(owner)) };
-    Weights { format, bytes, stride: owner.row_bytes(), rows: owner.n_rows(), len: owner.ne()[0], is_packed: true }
+/// The tensor must own its memory, and nothing may write to it during `'a`. The rows must be the tensor's, and the first
+/// must start a panel.
+pub unsafe fn panels<'a>(owner: Tensor, offset: usize, rows: usize) -> Weights<'a> {
+    let format = format_of(owner).expect("the tensor is repacked");
+    let len = owner.ne()[0];
+    // SAFETY: the buffer gave the tensor room for whole panels.
+    let bytes = unsafe { &*memory_of(owner, format, offset, rows) };
+    Weights { format, bytes, stride: format.row_bytes(len), rows, len, is_packed: true }
+}
+
+/// Has the threads that read a panel in decode write to it first, which puts its pages on their NUMA node. No value
+/// changes.
+fn touch_as_in_decode(panels: &mut [u8], panel_bytes: usize, workers: &Workers) {
+    const PAGE: usize = 4096;
+    const NANOS_PER_PAGE: usize = 1000;
+    let stream_bytes = (panels.len() / panel_bytes).div_ceil(STREAMS) * panel_bytes;
+    for stream in panels.chunks_mut(stream_bytes) {
+        workers.for_each_chunk(stream, PAGE, NANOS_PER_PAGE, |_, page, _| page[0] = black_box(page[0]));
+    }
 }
 
 /// Copies out bytes of the ordinary layout, from `start` on.
 fn unpack(panels: &Weights, start: usize, mut bytes: &mut [u8]) {
-    let mut spare = vec![0; panels.stride];
-    let mut row = start / panels.stride;
-    let mut skipped = start % panels.stride;
+    let row_bytes = panels.format.ty.row_bytes(panels.len);
+    let mut spare = vec![0; row_bytes];
+    let mut row = start / row_bytes;
+    let mut skipped = start % row_bytes;
     while !bytes.is_empty() {
         let rest = &panels.row(row, &mut spare)[skipped..];
         let (piece, later) = bytes.split_at_mut(rest.len().min(bytes.len()));
@@ -98,9 +129,9 @@ impl BufferTypeImpl for RepackBufferType {
     }
 
     fn alloc(&self, this: BufferType, size: usize) -> Option<Owned<Buffer>> {
-        let memory = map_anonymous(size)
-            .inspect_err(|cause| error!("cannot allocate {size} bytes for weights: {cause}"))
-            .ok()?;
+        // A huge page would put the rows of several NUMA nodes on one.
+        let memory = if is_numa() { MmapMut::map_anon(size) } else { map_anonymous(size) };
+        let memory = memory.inspect_err(|cause| error!("cannot allocate {size} bytes for weights: {cause}")).ok()?;
         Some(Buffer::new(this, size, RepackBuffer { memory: memory.into(), pool: ThreadPool::default() }))
     }
 
@@ -110,7 +141,7 @@ impl BufferTypeImpl for RepackBufferType {
 
     fn alloc_size(&self, tensor: Tensor) -> usize {
         match format_of(tensor) {
-            Some(_) => tensor.n_rows().next_multiple_of(PANEL_ROWS) * tensor.row_bytes(),
+            Some(format) => tensor.n_rows().next_multiple_of(PANEL_ROWS) * format.row_bytes(tensor.ne()[0]),
             None => tensor.n_bytes(),
         }
     }
@@ -124,13 +155,15 @@ struct RepackBuffer {
 impl RepackBuffer {
     /// Replaces the panels that start at `start` with rows of the ordinary layout.
     fn store(&self, owner: Tensor, format: Format, start: usize, bytes: &[u8]) {
-        let stride = owner.row_bytes();
-        let rows = Weights { format, bytes, stride, rows: bytes.len() / stride, len: owner.ne()[0], is_packed: false };
+        let workers = self.pool.workers(usize::MAX);
+        if start == 0 && is_numa() {
+            // SAFETY: the tensor has room for whole panels, and nobody uses a tensor while it is set.
+            let all = unsafe { &mut *memory_of(owner, format, 0, owner.n_rows()) };
+            touch_as_in_decode(all, PANEL_ROWS * format.row_bytes(owner.ne()[0]), &workers);
+        }
         // SAFETY: the rows are the tensor's, whose room covers whole panels, and nobody reads what is being set.
-        let panels = unsafe {
-            slice::from_raw_parts_mut(owner.data().add(start), rows.rows.next_multiple_of(PANEL_ROWS) * stride)
-        };
-        pack(&rows, panels, &self.pool.workers(usize::MAX));
+        let panels = unsafe { &mut *memory_of(owner, format, start, bytes.len() / owner.row_bytes()) };
+        pack(format, bytes, owner.ne()[0], panels, &workers);
     }
 }
 
@@ -159,7 +192,7 @@ impl BufferImpl for RepackBuffer {
                 let mut rows = vec![0; panel.len()];
                 let len = rest.len().min(panel.end - start);
                 // SAFETY: the panels are read before they are written.
-                unpack(&unsafe { all_rows(owner, format) }, panel.start, &mut rows);
+                unpack(&unsafe { panels(owner, 0, owner.n_rows()) }, panel.start, &mut rows);
                 rows[start - panel.start..][..len].copy_from_slice(&rest[..len]);
                 self.store(owner, format, panel.start, &rows);
                 len
@@ -170,10 +203,11 @@ impl BufferImpl for RepackBuffer {
     }
 
     fn read(&self, tensor: Tensor, offset: usize, bytes: &mut [u8]) {
+        let owner = tensor.owner();
         // SAFETY: the range lies in the tensor, and nobody writes what is being read.
         unsafe {
-            match format_of(tensor.owner()) {
-                Some(format) => unpack(&all_rows(tensor.owner(), format), tensor.view_offs() + offset, bytes),
+            match format_of(owner) {
+                Some(_) => unpack(&panels(owner, 0, owner.n_rows()), tensor.view_offs() + offset, bytes),
                 None => bytes.as_mut_ptr().copy_from(tensor.data().add(offset), bytes.len()),
             }
         }

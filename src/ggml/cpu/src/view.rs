@@ -192,6 +192,10 @@ impl<'a> Row<'a> {
         Self { len: range.len(), data: self.data.wrapping_add(skipped * self.stride), ..self }
     }
 
+    pub fn address(self) -> usize {
+        self.data.addr()
+    }
+
     /// The first element, `len` times.
     pub fn stretched(self, len: usize) -> Self {
         Self { len, stride: 0, ..self.slice(0..1) }

@@ -19,14 +19,17 @@ mod panel;
 mod portable;
 mod prefetch;
 mod rows;
+mod scan;
 mod table;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use formats::{Codebook, WeightFormat};
 pub use mul_mat::direct::ACTIVATIONS_PER_READ;
+pub use mul_mat::streamed::{MAX_STREAMED, PanelSums, Panels, Unpacked};
 pub use mul_mat::{MulMatKernels, Quantization, STEP, Strided, StridedMut, TILE_ROWS};
 pub use panel::{BlockLayout, PANEL_ROWS};
-pub use prefetch::{Prefetch, STREAMS};
-pub use rows::SoftMaxStats;
+pub use prefetch::{Prefetch, STREAMS, Streams};
+pub use rows::{SoftMaxStats, TRANSPOSED};
+pub use scan::{Decay, DeltaNetTokens, SCAN_ROWS, SsmTokens};
 pub use table::{InstructionSet, Kernels};

@@ -6,7 +6,7 @@
 //! kilobytes at a time when they are multiplied straight from a mapped file.
 
 use crate::mul_mat::STEP;
-use crate::prefetch::Prefetch;
+use crate::prefetch::{LINE, Prefetch, request_near};
 use crate::vectors::Vectors;
 
 pub const PANEL_ROWS: usize = 16;
@@ -24,7 +24,7 @@ pub struct BlockLayout {
 
 impl BlockLayout {
     pub(crate) const fn new(block_len: usize, head: usize, words: usize, tail: usize) -> Self {
-        assert!(block_len.is_multiple_of(STEP) && words >= 4);
+        assert!(block_len.is_multiple_of(STEP) && words >= 4 && head <= 4 && tail <= 4);
         Self { block_len, block_bytes: head + 4 * words + tail, head, tail }
     }
 
@@ -56,35 +56,69 @@ pub(crate) fn pack<S: Vectors>(
     panel: &mut [u8],
     prefetch: &mut Prefetch,
 ) {
-    let BlockLayout { block_len, block_bytes, head, tail } = layout;
-    let words_end = block_bytes - tail;
-    let short = layout.short_field();
     let mut cursor = *prefetch;
-    for (index, block) in panel.chunks_exact_mut(PANEL_ROWS * block_bytes).enumerate() {
-        let rows = &rows[index * block_bytes..];
-        for _ in 0..block_len / STEP {
-            cursor.step();
-        }
-        // A vector's rows are finished first: at some strides, all sixteen do not fit one set of the cache.
-        for v in 0..PANEL_ROWS / S::LANES {
-            for group in 0..(words_end - head).div_ceil(16) {
-                // The last four words may overlap the four before them.
-                let offset = (head + 16 * group).min(words_end - 16);
-                let columns = s.load_columns(&rows[v * S::LANES * stride + offset..], stride);
-                for word in 0..4 {
-                    s.store(columns[word], &mut block[PANEL_ROWS * (offset + 4 * word) + v * S::BYTES..]);
-                }
+    for (index, block) in panel.chunks_exact_mut(PANEL_ROWS * layout.block_bytes).enumerate() {
+        cursor.advance(layout.block_len / STEP);
+        pack_block(s, layout, &rows[index * layout.block_bytes..], stride, block);
+    }
+    *prefetch = cursor;
+}
+
+/// Fills one block of a panel from the first block of each row.
+#[inline(always)]
+pub(crate) fn pack_block<S: Vectors>(s: S, layout: BlockLayout, rows: &[u8], stride: usize, block: &mut [u8]) {
+    let BlockLayout { block_bytes, head, tail, .. } = layout;
+    let words_end = block_bytes - tail;
+    assert!(stride <= isize::MAX as usize / PANEL_ROWS && rows.len() >= (PANEL_ROWS - 1) * stride + block_bytes);
+    // A vector's rows are finished first: at some strides, all sixteen do not fit one set of the cache.
+    for v in 0..PANEL_ROWS / S::LANES {
+        let rows_from = |offset: usize, width: usize| {
+            let start = v * S::LANES * stride + offset;
+            // SAFETY: each row has a whole block, as asserted above, and the callers' words lie in it.
+            unsafe { rows.get_unchecked(start..start + (S::LANES - 1) * stride + width) }
+        };
+        if head > 0 {
+            let first = s.load_columns(rows_from(0, 16), stride)[0];
+            if head == 1 {
+                s.store_i8(s.shift_right_signed(s.shift_left(first, 24), 24), &mut block[v * S::LANES..]);
+            }
+            for field in 0..head / 2 {
+                s.store_u16(s.shift_right(first, 16 * field), &mut block[2 * (PANEL_ROWS * field + v * S::LANES)..]);
             }
         }
-        for field in 0..(head + tail) / short {
-            let offset = field * short + if head == 0 { words_end } else { 0 };
-            for row in 0..PANEL_ROWS {
-                block[PANEL_ROWS * offset + row * short..][..short]
-                    .copy_from_slice(&rows[row * stride + offset..][..short]);
+        if tail > 0 {
+            let last = s.load_columns(rows_from(block_bytes - 16, 16), stride)[3];
+            for field in 0..tail / 2 {
+                let shorts = &mut block[PANEL_ROWS * (words_end + 2 * field) + 2 * v * S::LANES..];
+                s.store_u16(s.shift_right(last, 8 * (4 - tail) + 16 * field), shorts);
+            }
+        }
+        let block = &mut block[v * S::BYTES..];
+        // The widest loads that fit, since those take the fewest shuffles.
+        let n_lines = (words_end - head) / 64;
+        for offset in (0..n_lines).map(|line| head + 64 * line) {
+            for row in v * S::LANES..(v + 1) * S::LANES {
+                request_near(rows.as_ptr().wrapping_add(row * stride + offset + LINE + block_bytes));
+            }
+            s.transpose_line(rows_from(offset, 64), stride, &mut block[PANEL_ROWS * offset..], 4 * PANEL_ROWS);
+        }
+        let mut offset = head + 64 * n_lines;
+        if words_end - offset >= 32 {
+            let columns = s.load_eight_columns(rows_from(offset, 32), stride);
+            for word in 0..8 {
+                s.store(columns[word], &mut block[PANEL_ROWS * (offset + 4 * word)..]);
+            }
+            offset += 32;
+        }
+        for group in 0..(words_end - offset).div_ceil(16) {
+            // The last four words may overlap the four before them.
+            let offset = (offset + 16 * group).min(words_end - 16);
+            let columns = s.load_columns(rows_from(offset, 16), stride);
+            for word in 0..4 {
+                s.store(columns[word], &mut block[PANEL_ROWS * (offset + 4 * word)..]);
             }
         }
     }
-    *prefetch = cursor;
 }
 
 /// One block of as many of a panel's rows as fill a vector. Offsets are bytes of the format's own block.

@@ -1,6 +1,7 @@
 //! Software prefetching while a kernel computes.
 
-const LINE: usize = 64;
+/// Bytes of a cache line.
+pub const LINE: usize = 64;
 /// A core reads several runs of memory side by side a quarter faster than it reads one.
 pub const STREAMS: usize = 4;
 /// Rates are in fractions of a line.
@@ -46,9 +47,36 @@ impl Prefetch {
     }
 }
 
-/// Hides a loop's count from the compiler, which would unroll the loop in every kernel.
+/// A position in [`STREAMS`] runs of memory, for kernels that prefetch at a rate that is known when they are compiled.
+/// Unlike [`Prefetch`] it needs no branches.
+#[derive(Clone, Copy)]
+pub struct Streams {
+    pub next: *const u8,
+    /// From one stream to the next.
+    pub gap: usize,
+}
+
+impl Streams {
+    #[inline(always)]
+    pub fn advanced(self, bytes: usize) -> Self {
+        Self { next: self.next.wrapping_add(bytes), ..self }
+    }
+
+    /// Requests one of `parts` equal parts of the next `len` bytes of each stream.
+    #[inline(always)]
+    pub(crate) fn request_part(self, len: usize, part: usize, parts: usize) {
+        let lines = len.div_ceil(LINE);
+        for line in (lines * part).div_ceil(parts)..(lines * (part + 1)).div_ceil(parts) {
+            for stream in 0..STREAMS {
+                request(self.next.wrapping_add(stream * self.gap + line * LINE));
+            }
+        }
+    }
+}
+
+/// Hides a value from the compiler, which would unroll the loop that it is in.
 #[inline(always)]
-fn opaque(mut value: usize) -> usize {
+pub(crate) fn opaque(mut value: usize) -> usize {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: there is no instruction.
     unsafe {
@@ -57,8 +85,9 @@ fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// Prefetches a line to the L2 cache, which can have more requests to memory open than the L1 cache.
 #[inline(always)]
-fn request(address: *const u8) {
+pub(crate) fn request(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch cannot fault.
     unsafe {
@@ -68,6 +97,22 @@ fn request(address: *const u8) {
     // SAFETY: a prefetch cannot fault.
     unsafe {
         core::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Prefetches a line to the L1 cache.
+#[inline(always)]
+pub(crate) fn request_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        core::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }

@@ -1,4 +1,4 @@
-//! Kernels over single rows: `f16` conversion, and the softmax of attention.
+//! Kernels over ordinary rows: `f16` conversion, transposition, and the softmax of attention.
 
 use half::f16;
 
@@ -52,6 +52,28 @@ pub fn f16_to_tile<S: Vectors>(rows: Strided, tile: &mut [u8]) {
     )
 }
 
+/// The columns that are transposed at a time: a cache line of `f32`.
+pub const TRANSPOSED: usize = 16;
+
+pub fn transpose<S: Vectors>(rows: Strided, columns: &mut [f32]) {
+    S::enter(
+        #[inline(always)]
+        move |s| {
+            assert!(columns.len().is_multiple_of(TRANSPOSED * TRANSPOSED));
+            let n_rows = columns.len() / TRANSPOSED;
+            let columns: &mut [u8] = bytemuck::cast_slice_mut(columns);
+            for first in (0..n_rows).step_by(S::LANES) {
+                s.transpose_line(
+                    &rows.bytes[first * rows.stride..],
+                    rows.stride,
+                    &mut columns[4 * first..],
+                    4 * n_rows,
+                );
+            }
+        },
+    )
+}
+
 /// What an online softmax keeps of a run of scores, to merge it with others.
 #[derive(Clone, Copy)]
 pub struct SoftMaxStats {
@@ -82,7 +104,7 @@ pub fn soft_max_terms<S: Vectors>(scores: &mut [f32], mask: &[u8], scale: f32, s
             let lowered_by = s.splat_float(-highest.max(f32::MIN));
             let mut total = s.splat_float(0.0);
             for scores in scores.chunks_exact_mut(S::BYTES) {
-                let weight = exp_of_negative(s, s.add_float(s.load_float(scores), lowered_by));
+                let weight = exp(s, s.add_float(s.load_float(scores), lowered_by));
                 total = s.add_float(total, weight);
                 s.store_float(weight, scores);
             }
@@ -110,10 +132,10 @@ fn flip_negative(ordered: i32) -> f32 {
     f32::from_bits(ordered as u32 ^ ((ordered >> 31) as u32 >> 1))
 }
 
-/// `exp(x)` for `x <= 0`, to within 3e-7 of itself. Below `exp(-64)` it is zero, which spares the products that
+/// `exp(x)` for `x <= 88`, to within 3e-7 of itself. Below `exp(-64)` it is zero, which spares the products that
 /// follow from subnormal numbers.
 #[inline(always)]
-fn exp_of_negative<S: Vectors>(s: S, x: S::Float) -> S::Float {
+pub(crate) fn exp<S: Vectors>(s: S, x: S::Float) -> S::Float {
     const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let power = s.round(s.mul_float(x, s.splat_float(core::f32::consts::LOG2_E)));
     let mut rest = x;

@@ -1,8 +1,9 @@
 //! The table of kernels for an instruction set.
 
-use crate::formats::{WeightFormat, floats, i_quants, k_quants, legacy, low_bit, mapped_nibbles};
+use crate::formats::{WeightFormat, expanded, floats, i_quants, k_quants, legacy, low_bit, mapped_nibbles};
 use crate::mul_mat::{MulMatKernels, RowKernel, Strided, direct, float, integer, super_block};
 use crate::rows::{self, SoftMaxStats};
+use crate::scan::{self, DeltaNetTokens, SsmTokens};
 use crate::vectors::Vectors;
 
 /// The instruction sets that this target has kernels for, from the plainest to the fastest.
@@ -35,11 +36,17 @@ pub struct Kernels {
     pub f32_to_f16: fn(floats: &[f32], f16_bytes: &mut [u8]),
     /// Fills each line of a float tile from the first 32 `f16` of a row.
     pub f16_to_tile: fn(rows: Strided, tile: &mut [u8]),
+    /// Fills [`rows::TRANSPOSED`] equal parts of `columns` from the first that many `f32` of each row. The number of rows
+    /// must be a multiple of it too.
+    pub transpose: fn(rows: Strided, columns: &mut [f32]),
     /// What filling a tile by `f16_to_tile` and multiplying it does, for a few activation rows. The prefetch advances
     /// once for each row and each [`direct::ACTIVATIONS_PER_READ`] activation rows.
     pub weighted_sum_f16: RowKernel,
     /// The softmax of a run of attention scores, before its division.
     pub soft_max_terms: fn(scores: &mut [f32], mask: &[u8], scale: f32, slope: f32) -> SoftMaxStats,
+    /// Advances the rows of a recurrent state, and writes an output for each row and token.
+    pub ssm_scan: fn(state: &mut [f32], &SsmTokens, outputs: &mut [f32]),
+    pub gated_delta_net: fn(state: &mut [f32], &DeltaNetTokens, outputs: &mut [f32]),
 }
 
 impl Kernels {
@@ -71,8 +78,11 @@ impl Kernels {
             f16_to_f32: rows::f16_to_f32::<S>,
             f32_to_f16: rows::f32_to_f16::<S>,
             f16_to_tile: rows::f16_to_tile::<S>,
+            transpose: rows::transpose::<S>,
             weighted_sum_f16: direct::weighted_sum_f16::<S>,
             soft_max_terms: rows::soft_max_terms::<S>,
+            ssm_scan: scan::ssm_scan::<S>,
+            gated_delta_net: scan::gated_delta_net::<S>,
         }
     }
 }
@@ -94,5 +104,6 @@ fn mul_mat<S: Vectors>(format: WeightFormat) -> &'static MulMatKernels {
         integer low_bit: Q1_0 Q2_0;
         super_block low_bit: TQ1_0 TQ2_0;
         super_block i_quants: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
+        super_block expanded: IQ2_EXPANDED IQ3_XXS_EXPANDED IQ3_S_EXPANDED;
     }
 }

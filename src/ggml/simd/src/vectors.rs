@@ -41,6 +41,8 @@ pub trait Vectors: Copy + 'static {
     const INT8_ACTIVATIONS: usize;
     /// The same for a float `mul_mat`.
     const FLOAT_ACTIVATIONS: usize;
+    /// Up to this many int8 activation rows, streaming the weights is faster than unpacking tiles.
+    const MAX_STREAMED: usize;
     /// What must be added to signed weights before [`Self::dot`]: 128 where it takes only unsigned ones, else 0.
     const SIGNED_BIAS: i32;
     /// Whether [`Self::dot`] is as fast with signed weights as with small unsigned ones.
@@ -63,6 +65,8 @@ pub trait Vectors: Copy + 'static {
     fn load_f16(self, bytes: &[u8]) -> Self::Float;
     /// Stores each lane, which must fit, as an `i8`.
     fn store_i8(self, value: Self::Int, bytes: &mut [u8]);
+    /// Stores the low half of each lane.
+    fn store_u16(self, value: Self::Int, bytes: &mut [u8]);
     fn store_f16(self, value: Self::Float, bytes: &mut [u8]);
     /// The first four words of `LANES` rows that lie `stride` bytes apart, with one row in each lane.
     fn load_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 4];
@@ -97,6 +101,8 @@ pub trait Vectors: Copy + 'static {
     fn split_f16(self, a: Self::Int) -> [Self::Float; 2];
     fn add_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn mul_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// The sums of neighbouring lanes, in order: those of `a` and then those of `b`.
+    fn add_neighbours(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn max_float(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
@@ -116,6 +122,7 @@ pub trait Vectors: Copy + 'static {
         start: [u32; T],
     ) -> [[Self::Int; V]; T];
 
+    /// [`Self::load_columns`] of eight words.
     #[inline(always)]
     fn load_eight_columns(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
         let [a, b, c, d] = self.load_columns(rows, stride);
@@ -123,16 +130,33 @@ pub trait Vectors: Copy + 'static {
         [a, b, c, d, e, f, g, h]
     }
 
-    /// Turns the first 16 `f16` of `LANES` rows into what [`Self::f16_column`] reads.
+    /// [`Self::load_columns`] of a cache line of each row, stored to `columns` at a distance of `gap` bytes.
     #[inline(always)]
-    fn stage_f16(self, rows: &[u8], stride: usize) -> [Self::Int; 8] {
-        self.load_eight_columns(rows, stride)
+    fn transpose_line(self, rows: &[u8], stride: usize, columns: &mut [u8], gap: usize) {
+        for group in 0..4 {
+            let words = self.load_columns(&rows[16 * group..], stride);
+            for word in 0..4 {
+                self.store(words[word], &mut columns[(4 * group + word) * gap..]);
+            }
+        }
     }
 
-    /// One of the 16 columns, with a row in each lane.
+    /// Turns the first 32 `f16` of `LANES` rows into the 16 vectors that [`Self::f16_column`] reads.
     #[inline(always)]
-    fn f16_column(self, staged: &[Self::Int; 8], column: usize) -> Self::Float {
-        self.split_f16(staged[column / 2])[column % 2]
+    fn stage_f16(self, rows: &[u8], stride: usize, staged: &mut [u8]) {
+        self.transpose_line(rows, stride, staged, Self::BYTES);
+    }
+
+    /// One of the 32 columns, with a row in each lane.
+    #[inline(always)]
+    fn f16_column(self, staged: &[u8], column: usize) -> Self::Float {
+        self.split_f16(self.load(&staged[column / 2 * Self::BYTES..]))[column % 2]
+    }
+
+    /// Makes the compiler have a sum at this point, where it would put the additions off and spill their terms.
+    #[inline(always)]
+    fn pinned(self, sum: Self::Float) -> Self::Float {
+        sum
     }
 
     /// Each lane plus its neighbour. Only a set that [bounds pairs](Self::BOUNDS_PAIRS) needs it.
@@ -141,7 +165,7 @@ pub trait Vectors: Copy + 'static {
     }
 
     /// [`Self::dot`] of a step of 8-bit weights, where each quad's products count `multipliers(activation, quad)`
-    /// times: two equal `i16`. Only a set that bounds pairs needs it.
+    /// times: two equal `i16`, which are the same for each pair of quads. Only a set that bounds pairs needs it.
     fn multiplied_dot<const V: usize, const T: usize>(
         self,
         _weights: impl Fn(usize, usize) -> Self::Int,

@@ -234,7 +234,7 @@ impl<'a> Workspace<'a> {
             };
             let scores = StridedMut { bytes: bytemuck::cast_slice_mut(&mut self.scores[first..]), stride: 4 * SEGMENT };
             let piece = upcoming.piece(first / TILE_ROWS, SEGMENT / TILE_ROWS);
-            weights.multiply_tile(0, queries, block.len(), scores, &mut self.staging, piece);
+            weights.multiply_tile(0, queries, block.len(), scores, &mut self.staging, Some(piece));
         }
     }
 

@@ -13,7 +13,7 @@ mod weights;
 use std::ops::Range;
 
 use ggml_abi::ggml_type;
-use ggml_simd::{PANEL_ROWS, STREAMS, Strided, StridedMut, TILE_ROWS};
+use ggml_simd::{PANEL_ROWS, PanelSums, STREAMS, Strided, StridedMut, TILE_ROWS};
 pub use weights::{Format, Staging, Upcoming, Weights};
 
 use crate::isa::kernels;
@@ -58,7 +58,9 @@ impl Part<'_> {
     /// Whether reading the weights takes longer than multiplying them, as in decode, so that they are read in several
     /// streams.
     fn is_streamed(&self) -> bool {
-        self.activations.len() == 1 && !self.is_exact && self.matrices().all(|matrix| matrix.is_packed)
+        let is_streamed =
+            |matrix: &Weights| matrix.is_packed && self.activations.len() <= matrix.format.kernels.max_streamed;
+        !self.is_exact && self.matrices().all(is_streamed)
     }
 
     /// A rough time for all of the part's work: reading the weights, and multiplying.
@@ -149,7 +151,7 @@ pub fn multiply(parts: &[Part], operands: &impl Operands, workers: &Workers) {
                 let own =
                     items.start.saturating_sub(work.items.start)..items.end.min(work.items.end) - work.items.start;
                 if work.part.is_streamed() {
-                    work.multiply_panels(own, &prepared, operands)
+                    work.multiply_panels(own, &prepared, operands, scratch)
                 } else {
                     work.multiply_tiles(own, &prepared, operands, scratch)
                 }
@@ -175,32 +177,33 @@ impl<'a> PartItems<'a> {
         Self { index, part, items: first..*items, n_blocks }
     }
 
-    /// Decode. The matrix is cut into [`STREAMS`] runs of panels, and an item is one panel of each.
-    fn multiply_panels(&self, items: Range<usize>, prepared: &Prepared, operands: &impl Operands) {
+    /// Decode and small batches. The matrix is cut into [`STREAMS`] runs of panels, and an item is one panel of each.
+    fn multiply_panels(
+        &self,
+        items: Range<usize>,
+        prepared: &Prepared,
+        operands: &impl Operands,
+        scratch: &mut Scratch,
+    ) {
         let part = self.part;
-        let activation = self.part.activations.start;
         let gap = self.items.len();
         let rows = part.weights.rows;
-        let [mut sums, mut gates, mut gated] = [[[0.0; PANEL_ROWS]; STREAMS]; 3];
+        let [sums, gates, gated] = scratch.slices::<PanelSums, 3>([part.activations.len(); 3]);
         for item in items {
-            let panels = (rows.div_ceil(PANEL_ROWS) - item).div_ceil(gap);
-            let multiply = |matrix: &Weights, sums: &mut [_; STREAMS]| {
-                matrix.multiply_panels(
-                    item,
-                    gap,
-                    prepared.starting_at(activation, matrix.format).bytes,
-                    &mut sums[..panels],
-                );
+            let multiply = |matrix: &Weights, sums: &mut [PanelSums]| {
+                matrix.multiply_panels(item, gap, prepared.starting_at(part.activations.start, matrix.format), sums);
             };
-            multiply(&part.weights, &mut sums);
-            let mut results = &sums;
+            multiply(&part.weights, sums);
+            let mut results = &*sums;
             if let Some(matrix) = &part.gates {
-                multiply(matrix, &mut gates);
-                operands.glu(gates.as_flattened(), sums.as_flattened(), gated.as_flattened_mut());
-                results = &gated;
+                multiply(matrix, gates);
+                operands.glu(bytemuck::cast_slice(gates), bytemuck::cast_slice(sums), bytemuck::cast_slice_mut(gated));
+                results = gated;
             }
-            for (first_row, results) in (item * PANEL_ROWS..rows).step_by(gap * PANEL_ROWS).zip(results) {
-                operands.write(self.index, activation, first_row, &results[..PANEL_ROWS.min(rows - first_row)]);
+            for (activation, PanelSums(panels)) in part.activations.clone().zip(results) {
+                for (first_row, results) in (item * PANEL_ROWS..rows).step_by(gap * PANEL_ROWS).zip(panels) {
+                    operands.write(self.index, activation, first_row, &results[..PANEL_ROWS.min(rows - first_row)]);
+                }
             }
         }
     }
@@ -228,7 +231,6 @@ impl<'a> PartItems<'a> {
             let activations = boundary(block)..boundary(block + 1);
             let mut multiply = |matrix: &Weights, sums: &mut [u8]| {
                 let format = part.format(matrix);
-                let upcoming = matrix.after(first_row);
                 let (matrix, first_row) = if format.ty == matrix.format.ty {
                     (*matrix, first_row)
                 } else {
@@ -236,7 +238,7 @@ impl<'a> PartItems<'a> {
                 };
                 let values = prepared.starting_at(activations.start, format);
                 let sums = StridedMut { bytes: sums, stride: 4 * TILE_ROWS };
-                matrix.multiply_tile(first_row, values, activations.len(), sums, &mut staging, upcoming);
+                matrix.multiply_tile(first_row, values, activations.len(), sums, &mut staging, None);
             };
             let used = 4 * TILE_ROWS * activations.len();
             multiply(&part.weights, sums);

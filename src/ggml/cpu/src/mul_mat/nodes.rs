@@ -4,7 +4,6 @@ use std::slice;
 
 use ggml_abi::{CEnum, Layout, Tensor, ggml_op, ggml_prec, ggml_type};
 use ggml_ops::{Glu, MulMat, MulMatId};
-use ggml_simd::PANEL_ROWS;
 
 use super::{Format, Operands, Part, Weights, multiply, plain};
 use crate::failure::checked_index;
@@ -235,13 +234,15 @@ pub unsafe fn compute(mul_mats: MulMats, use_ref: bool, workers: &Workers) {
 /// `'a`.
 pub unsafe fn weights<'a>(tensor: Tensor, [i2, i3]: [usize; 2]) -> Weights<'a> {
     let layout = tensor.layout();
-    let format = Format::new(layout.ty, kernels()).expect("the type can be multiplied");
+    let offset = layout.row_offset([0, i2, i3]);
     let [len, rows, ..] = layout.ne;
+    if repack::is_repacked(tensor) {
+        // SAFETY: the caller has promised whole panels that nothing writes to.
+        return unsafe { repack::panels(tensor.owner(), tensor.view_offs() + offset, rows) };
+    }
+    let format = Format::new(layout.ty, kernels()).expect("the type can be multiplied");
     let stride = layout.nb[1];
-    let is_packed = repack::is_repacked(tensor);
-    let size =
-        if is_packed { rows.next_multiple_of(PANEL_ROWS) * stride } else { (rows - 1) * stride + layout.row_bytes() };
-    // SAFETY: the matrix lies in the tensor, and a repacked one has room for whole panels.
-    let bytes = unsafe { slice::from_raw_parts(tensor.data().add(layout.row_offset([0, i2, i3])), size) };
-    Weights { format, bytes, stride, rows, len, is_packed }
+    // SAFETY: the matrix lies in the tensor.
+    let bytes = unsafe { slice::from_raw_parts(tensor.data().add(offset), (rows - 1) * stride + layout.row_bytes()) };
+    Weights { format, bytes, stride, rows, len, is_packed: false }
 }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use ggml_abi::{Enumeration, ggml_type};
-use ggml_simd::STEP;
+use ggml_simd::{MAX_STREAMED, STEP};
 
 use super::*;
 use crate::isa::Isa;
@@ -59,10 +59,11 @@ fn random_rows(random: &mut Random, ty: ggml_type, values: usize) -> Vec<u8> {
     bytes
 }
 
-fn each_format(mut check: impl FnMut(Format, &str)) {
+/// Calls `check` with each format, what it is repacked to, and their name.
+fn each_format(mut check: impl FnMut(Format, Format, &str)) {
     for isa in Isa::all() {
         for format in ggml_type::ALL.iter().filter_map(|&ty| Format::new(ty, &isa.kernels)) {
-            check(format, &format!("{} on {}", format.ty, isa.name));
+            check(format, format.repacked(&isa.kernels), &format!("{} on {}", format.ty, isa.name));
         }
     }
 }
@@ -70,9 +71,10 @@ fn each_format(mut check: impl FnMut(Format, &str)) {
 #[test]
 fn kernels_agree_with_the_plain_twin_and_with_each_other() {
     let mut random = Random::new(1);
-    each_format(|format, name| {
+    each_format(|format, repacked, name| {
         let block_len = format.ty.block_len();
-        for (rows, least_len, n_activations) in [(1, 1, 2), (47, 70, 13), (32, 800, 7), (19, 256, 1), (133, 32, 2)] {
+        let cases = [(1, 1, 2), (47, 70, MAX_STREAMED + 1), (32, 800, 7), (19, 256, 1), (133, 32, 2)];
+        for (rows, least_len, n_activations) in cases {
             let len = usize::next_multiple_of(least_len, block_len);
             let bytes = random_rows(&mut random, format.ty, rows * len);
             let activations = random.floats(n_activations * len);
@@ -96,9 +98,10 @@ fn kernels_agree_with_the_plain_twin_and_with_each_other() {
             };
             assert_eq!(alone(mapped), together, "{name}: one row at a time");
             if len.is_multiple_of(STEP) {
-                let mut panels = vec![0; rows.next_multiple_of(16) * stride];
-                pack(&mapped, &mut panels, &ThreadPool::default().workers(1));
-                let packed = Weights { bytes: &panels, is_packed: true, ..mapped };
+                let mut panels = vec![0; rows.next_multiple_of(16) * repacked.row_bytes(len)];
+                pack(repacked, &bytes, len, &mut panels, &ThreadPool::default().workers(1));
+                let stride = repacked.row_bytes(len);
+                let packed = Weights { format: repacked, bytes: &panels, stride, is_packed: true, ..mapped };
                 assert_eq!(mul_mat(packed, &activations, 2, false), together, "{name}: repacked");
                 assert_eq!(alone(packed), together, "{name}: repacked, one row at a time");
                 assert_eq!(packed.row(rows - 1, &mut vec![0; stride]), mapped.row(rows - 1, &mut []), "{name}");
@@ -107,10 +110,36 @@ fn kernels_agree_with_the_plain_twin_and_with_each_other() {
     });
 }
 
+/// Long rows of floats are read from the first cache line that they fill.
+#[test]
+fn a_batch_of_any_size_gives_the_same_bits_wherever_the_rows_start() {
+    let mut random = Random::new(3);
+    let rows = TILE_ROWS;
+    let len = 512;
+    let activations = random.floats((MAX_STREAMED + 1) * len);
+    each_format(|format, _, name| {
+        if !matches!(
+            format.ty,
+            ggml_type::F32 | ggml_type::F16 | ggml_type::F8_E4M3 | ggml_type::Q4_0 | ggml_type::Q6_K
+        ) {
+            return;
+        }
+        let bytes = random_rows(&mut random, format.ty, rows * len);
+        let weights = Weights { format, bytes: &bytes, stride: format.row_bytes(len), rows, len, is_packed: false };
+        let expected = mul_mat(weights, &activations, 1, false);
+        for n_activations in 1..=MAX_STREAMED {
+            let shifted = [&vec![0; 4 * n_activations], &bytes[..]].concat();
+            let weights = Weights { bytes: &shifted[4 * n_activations..], ..weights };
+            let actual = mul_mat(weights, &activations[..n_activations * len], 1, false);
+            assert_eq!(actual, expected[..n_activations * rows], "{name}, {n_activations} rows");
+        }
+    });
+}
+
 /// The largest weights by the largest values is where sums in 16 bits would overflow.
 #[test]
 fn extreme_integers_do_not_overflow() {
-    each_format(|format, name| {
+    each_format(|format, _, name| {
         let rows = 16;
         let len = 256;
         let mut bytes = vec![0; format.ty.row_bytes(rows * len)];
@@ -130,7 +159,7 @@ fn extreme_integers_do_not_overflow() {
 #[test]
 fn a_nan_in_an_activation_row_reaches_its_results_alone() {
     let mut random = Random::new(2);
-    each_format(|format, name| {
+    each_format(|format, _, name| {
         let bytes = random_rows(&mut random, format.ty, 256);
         let mut activations = random.floats(512);
         activations[7] = f32::NAN;

@@ -4,18 +4,18 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use ggml_abi::ggml_type;
-use ggml_quant::codebooks;
+use ggml_quant::{Expansion, codebooks};
 use ggml_simd::{
-    ACTIVATIONS_PER_READ, Codebook, Kernels, MulMatKernels, PANEL_ROWS, Prefetch, STEP, STREAMS, Strided, StridedMut,
-    TILE_ROWS, WeightFormat,
+    Codebook, Kernels, MulMatKernels, PANEL_ROWS, PanelSums, Panels, Prefetch, STEP, STREAMS, Streams, Strided,
+    StridedMut, TILE_ROWS, Unpacked, WeightFormat,
 };
 
 use crate::convert;
 
 /// About how much of the L1 cache a tile takes.
 const TILE_BYTES: usize = 24 << 10;
-/// How far decode prefetches packed weights in each stream, unless a panel's blocks are longer: enough
-/// to cover the latency of memory.
+/// How far decode prefetches packed weights in each stream, past the block that it multiplies: enough to cover the
+/// latency of memory.
 const PREFETCH_DISTANCE: usize = 1536;
 
 /// The kernels for one type of weights.
@@ -24,6 +24,8 @@ pub struct Format {
     pub ty: ggml_type,
     pub kernels: &'static MulMatKernels,
     codebook: &'static Codebook,
+    /// How the type's blocks become those that the kernels read, if the two differ.
+    pub expansion: Option<&'static Expansion>,
 }
 
 impl Format {
@@ -39,7 +41,27 @@ impl Format {
         }
         let format = same_name!(F32 F16 BF16 F8_E4M3 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
             MXFP4 NVFP4 Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
-        Some(Self { ty, kernels: (kernels.mul_mat)(format), codebook: codebook(ty) })
+        Some(Self { ty, kernels: (kernels.mul_mat)(format), codebook: codebook(ty), expansion: None })
+    }
+
+    /// The format that this one is repacked to. Looking up a codebook would take most of decode's time, so that is done
+    /// once.
+    pub fn repacked(self, kernels: &Kernels) -> Self {
+        let expanded = match self.ty {
+            ggml_type::IQ2_XXS | ggml_type::IQ2_XS | ggml_type::IQ2_S => WeightFormat::IQ2_EXPANDED,
+            ggml_type::IQ3_XXS => WeightFormat::IQ3_XXS_EXPANDED,
+            ggml_type::IQ3_S => WeightFormat::IQ3_S_EXPANDED,
+            _ => return self,
+        };
+        Self { kernels: (kernels.mul_mat)(expanded), expansion: Expansion::of(self.ty), ..self }
+    }
+
+    /// Bytes that a row of `len` weights takes.
+    pub fn row_bytes(self, len: usize) -> usize {
+        match self.expansion {
+            Some(expansion) => len / self.ty.block_len() * expansion.block_bytes,
+            None => self.ty.row_bytes(len),
+        }
     }
 
     /// Bytes of a prepared activation row of `len` values: an odd number of cache lines, so that neighbouring
@@ -122,6 +144,10 @@ impl Upcoming {
         Self { start: self.start.wrapping_add(index * len), len, ..self }
     }
 
+    fn streams(self) -> Option<Streams> {
+        (self.len > 0).then_some(Streams { next: self.start, gap: self.gap })
+    }
+
     pub fn spread_over(self, steps: usize) -> Prefetch {
         Prefetch::new(self.start, self.gap, self.len, steps)
     }
@@ -142,18 +168,27 @@ pub struct Weights<'a> {
 
 impl<'a> Weights<'a> {
     pub fn row_bytes(&self) -> usize {
-        self.format.ty.row_bytes(self.len)
+        self.format.row_bytes(self.len)
     }
 
-    /// A row in its own format, from `spare` if it has to be put together.
+    /// A row as its type lays it out, from `spare` if it has to be put together.
     pub fn row<'b>(&'b self, row: usize, spare: &'b mut [u8]) -> &'b [u8] {
-        let len = self.row_bytes();
+        let Format { ty, kernels, expansion, .. } = self.format;
         if !self.is_packed {
-            return &self.bytes[row * self.stride..][..len];
+            return &self.bytes[row * self.stride..][..self.row_bytes()];
         }
-        let panel = &self.bytes[row / PANEL_ROWS * PANEL_ROWS * len..][..PANEL_ROWS * len];
-        self.format.kernels.layout.extract_row(panel, row % PANEL_ROWS, &mut spare[..len]);
-        &spare[..len]
+        let panel = &self.bytes[row / PANEL_ROWS * PANEL_ROWS * self.stride..][..PANEL_ROWS * self.stride];
+        let blocks = &mut spare[..ty.row_bytes(self.len)];
+        if let Some(expansion) = expansion {
+            let expanded = &mut [0; Expansion::MAX_BLOCK_BYTES][..expansion.block_bytes];
+            for (packed, block) in panel.chunks(PANEL_ROWS * expanded.len()).zip(blocks.chunks_mut(ty.block_bytes())) {
+                kernels.layout.extract_row(packed, row % PANEL_ROWS, expanded);
+                (expansion.contract)(expanded, block);
+            }
+        } else {
+            kernels.layout.extract_row(panel, row % PANEL_ROWS, blocks);
+        }
+        blocks
     }
 
     /// The tile at `first_row` as rows of `f32`, in `memory`, which has room for one row more.
@@ -167,37 +202,73 @@ impl<'a> Weights<'a> {
         Weights { format: floats, bytes, stride, rows, len: self.len, is_packed: false }
     }
 
-    /// The tile after the one at `first_row`, unless the rows lie far apart.
-    pub fn after(&self, first_row: usize) -> Upcoming {
-        let start = self.bytes.as_ptr().wrapping_add((first_row + TILE_ROWS) * self.stride);
-        if self.stride > 2 * self.row_bytes() {
-            Upcoming::NOTHING
-        } else {
-            Upcoming::new(start, TILE_ROWS * self.stride)
-        }
+    /// The `n_rows` rows after those at `first_row`, unless rows lie far apart.
+    fn after(&self, first_row: usize, n_rows: usize) -> Upcoming {
+        let start = self.bytes.as_ptr().wrapping_add((first_row + n_rows) * self.stride);
+        if self.stride > 2 * self.row_bytes() { Upcoming::NOTHING } else { Upcoming::new(start, n_rows * self.stride) }
     }
 
-    /// Sets the sums of one prepared activation row with packed panels: number `first`, and every `gap`th after it.
-    pub fn multiply_panels(&self, first: usize, gap: usize, activation: &[u8], sums: &mut [[f32; PANEL_ROWS]]) {
+    /// Sets the sums of a few prepared activation rows with packed panels: number `first`, and every `gap`th after it.
+    pub fn multiply_panels(&self, first: usize, gap: usize, activations: Strided, sums: &mut [PanelSums]) {
         let Format { kernels, codebook, .. } = self.format;
         let size = PANEL_ROWS * self.stride;
-        let steps = self.len / STEP;
-        let panels = Strided { bytes: &self.bytes[first * size..], stride: gap * size };
-        let start =
-            panels.bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE.max(PANEL_ROWS * kernels.layout.block_bytes + 256));
-        let mut prefetch = Prefetch::new(start, panels.stride, size, steps * sums.len());
-        sums.fill([0.0; PANEL_ROWS]);
-        (kernels.multiply_panels)(
-            panels,
+        let bytes = &self.bytes[first * size..];
+        let distance = PANEL_ROWS * kernels.layout.block_bytes + PREFETCH_DISTANCE;
+        let panels = Panels {
+            bytes,
+            gap: gap * size,
+            count: (self.rows.div_ceil(PANEL_ROWS) - first).div_ceil(gap),
+            n_blocks: self.len / kernels.layout.block_len,
+            unpacked: None,
             codebook,
-            &activation[..steps * kernels.activation_step_bytes],
-            sums,
-            &mut prefetch,
-        );
+            upcoming: Streams { next: bytes.as_ptr().wrapping_add(distance), gap: gap * size },
+        };
+        sums.fill(PanelSums::ZERO);
+        (kernels.multiply_panels)(panels, activations, sums);
+    }
+
+    /// [`Self::multiply_tile`] for a few activation rows and a whole tile that is not packed.
+    fn stream_tile(
+        &self,
+        first_row: usize,
+        activations: Strided,
+        n_activations: usize,
+        sums: StridedMut,
+        staging: &mut Staging,
+        upcoming: Option<Upcoming>,
+    ) {
+        let Format { kernels, codebook, .. } = self.format;
+        let totals: &mut [PanelSums] =
+            bytemuck::cast_slice_mut(&mut staging.tile[..n_activations * size_of::<PanelSums>()]);
+        for half in 0..2 {
+            let first_row = first_row + half * PANEL_ROWS;
+            let bytes = &self.bytes[first_row * self.stride..];
+            let upcoming = upcoming.map_or_else(|| self.after(first_row, PANEL_ROWS), |all| all.piece(half, 2));
+            let panel = Panels {
+                bytes,
+                gap: 0,
+                count: 1,
+                n_blocks: self.len / kernels.layout.block_len,
+                unpacked: Some(Unpacked { row_stride: self.stride, block: staging.panel }),
+                codebook,
+                // The kernel always prefetches, and an address that is not mapped would cost a walk of the page tables.
+                upcoming: upcoming.streams().unwrap_or(Streams { next: bytes.as_ptr(), gap: 0 }),
+            };
+            for PanelSums([first, ..]) in totals.iter_mut() {
+                first.fill(0.0);
+            }
+            (kernels.multiply_panels)(panel, activations, totals);
+            for (activation, PanelSums([first, ..])) in totals.iter().enumerate() {
+                let start = activation * sums.stride + 4 * half * PANEL_ROWS;
+                sums.bytes[start..][..4 * PANEL_ROWS].copy_from_slice(bytemuck::bytes_of(first));
+            }
+        }
     }
 
     /// Sets [`TILE_ROWS`] sums for each of `n_activations` prepared activation rows: its dot products with the rows
     /// from `first_row` on, which must start a tile. The sums of rows past the last are unspecified.
+    ///
+    /// Without `upcoming`, the rows that follow are prefetched.
     pub fn multiply_tile(
         &self,
         first_row: usize,
@@ -205,29 +276,13 @@ impl<'a> Weights<'a> {
         n_activations: usize,
         sums: StridedMut,
         staging: &mut Staging,
-        upcoming: Upcoming,
+        upcoming: Option<Upcoming>,
     ) {
         let Format { kernels, codebook, .. } = self.format;
         let is_whole_rows = !self.is_packed && self.len.is_multiple_of(STEP) && first_row + TILE_ROWS <= self.rows;
-        if let Some(multiply) = kernels.multiply_rows
-            && is_whole_rows
-            && n_activations <= 2 * ACTIVATIONS_PER_READ
-        {
-            // Long rows are sixteen streams that the CPU follows by itself.
-            let upcoming = if self.row_bytes() < 4 << 10 { upcoming } else { Upcoming::NOTHING };
-            let mut prefetch = upcoming.spread_over(2 * self.len / STEP * n_activations.div_ceil(ACTIVATIONS_PER_READ));
-            for skipped in [0, PANEL_ROWS] {
-                let rows = Strided { bytes: &self.bytes[(first_row + skipped) * self.stride..], stride: self.stride };
-                multiply(
-                    rows,
-                    self.len,
-                    activations,
-                    n_activations,
-                    StridedMut { bytes: &mut sums.bytes[4 * skipped..], ..sums },
-                    &mut prefetch,
-                );
-            }
-            return;
+        let is_long_enough = self.format.ty.is_quantized() || self.row_bytes() >= 64;
+        if is_whole_rows && is_long_enough && n_activations <= kernels.max_streamed {
+            return self.stream_tile(first_row, activations, n_activations, sums, staging, upcoming);
         }
         for activation in 0..n_activations {
             sums.bytes[activation * sums.stride..][..4 * TILE_ROWS].fill(0);
@@ -242,25 +297,7 @@ impl<'a> Weights<'a> {
             |block: usize| &activations.bytes[block * steps_per_block * kernels.activation_step_bytes..];
         let runs = |run: usize| (0..blocks).step_by(run.max(1)).map(move |first| first..blocks.min(first + run));
 
-        if n_activations == 1 {
-            let mut prefetch = upcoming.spread_over(packing_steps + 2 * steps);
-            let run = if self.is_packed { blocks } else { TILE_BYTES / tile_block_bytes };
-            for (row, sums) in panels.zip(sums.bytes.chunks_exact_mut(4 * PANEL_ROWS)) {
-                for run in runs(run) {
-                    let panel = self.panel(row, run.clone(), staging.panel, staging.padded_rows, &mut prefetch);
-                    let activation =
-                        &activation_from(run.start)[..run.len() * steps_per_block * kernels.activation_step_bytes];
-                    (kernels.multiply_panels)(
-                        Strided { bytes: panel, stride: 0 },
-                        codebook,
-                        activation,
-                        bytemuck::cast_slice_mut(sums),
-                        &mut prefetch,
-                    );
-                }
-            }
-            return;
-        }
+        let upcoming = upcoming.unwrap_or_else(|| self.after(first_row, TILE_ROWS));
         let mut prefetch =
             upcoming.spread_over(packing_steps + 2 * steps + kernels.prefetch_steps(steps, n_activations));
         for run in runs(TILE_BYTES / tile_block_bytes) {

@@ -1,16 +1,20 @@
 //! Operators that copy elements, and at most convert their type.
 
-use ggml_abi::{Layout, Tensor};
+use ggml_abi::{Layout, Tensor, ggml_type};
 use ggml_ops::{Acc, Concat, GetRows, Region, Repeat, Set, SetRows, WinPart, WinUnpart};
+use ggml_simd::{Strided, TRANSPOSED};
 
 use super::math;
 use super::node::{Cost, Node, PIECE};
+use crate::isa::kernels;
 use crate::repack;
 use crate::threads::Workers;
 use crate::view::View;
 
 /// Rows with gaps are copied in tiles of this many rows and columns, so that each cache line is fetched once.
-const TILE: [usize; 2] = [16, 64];
+const TILE: [usize; 2] = [TRANSPOSED, 64];
+/// Finding a row costs as much as copying this many elements one by one.
+const SHORT_ROW: usize = 8;
 
 /// Copies elements in their order, between any shapes, strides and types.
 ///
@@ -46,23 +50,53 @@ pub unsafe fn copy<'a>(mut source: View<'a>, mut target: View<'a>, workers: &Wor
         });
     }
 
+    let has_blocks = source.ty.is_quantized() || target.ty.is_quantized();
+    let [len, n1, ..] = source.ne;
+    let has_short_rows = len < SHORT_ROW && n1 > len;
+    if !has_blocks && (has_short_rows || is_transposed(&target) && n1 >= SHORT_ROW) {
+        [source, target] = [source, target].map(|view| view.transpose());
+    }
+
+    let [len, n1, n2, n3] = source.ne;
     let has_gaps = [source, target].iter().any(|view| view.row([0; 3]).has_gaps());
-    let is_tiled = has_gaps && !source.ty.is_quantized() && !target.ty.is_quantized();
-    let [height, width] = if is_tiled { TILE } else { [1, 4 * PIECE] };
-    let [len, ..] = source.ne;
-    let tiles_per_row = len.div_ceil(width);
-    let rows = source.n_rows();
+    let [height, width] = match (has_gaps && !has_blocks, n1 < SHORT_ROW) {
+        (true, false) => TILE,
+        (true, true) => [n1, PIECE / SHORT_ROW],
+        (false, _) => [1, 4 * PIECE],
+    };
+    let has_kernel = source.ty == ggml_type::F32 && is_transposed(&source) && [height, width] == TILE;
+    let n_across = len.div_ceil(width);
+    let n_down = n1.div_ceil(height);
     let cost = if has_gaps || target.ty != source.ty { Cost::HEAVY.times(2) } else { Cost::LIGHT };
-    workers.for_each(rows.div_ceil(height) * tiles_per_row, cost.nanos(height * len.min(width)), |tiles, scratch| {
-        let [spare] = scratch.slices([width]);
-        for (row, column) in tiles.map(|tile| (tile / tiles_per_row * height, tile % tiles_per_row * width)) {
-            let columns = column..len.min(column + width);
-            for at in source.row_indices(row..rows.min(row + height)) {
+    workers.for_each(n_across * n_down * n2 * n3, cost.nanos(height * len.min(width)), |tiles, scratch| {
+        let [spare] = scratch.slices([height * width]);
+        for tile in tiles {
+            let [column, row, matrix] = [tile % n_across, tile / n_across % n_down, tile / n_across / n_down];
+            let columns = column * width..len.min((column + 1) * width);
+            let rows = row * height..n1.min((row + 1) * height);
+            let [i2, i3] = [matrix % n2, matrix / n2];
+            let to = |i1| target.row([i1, i2, i3]).slice(columns.clone());
+            if has_kernel && rows.len() == TRANSPOSED && columns.len().is_multiple_of(TRANSPOSED) {
+                let bytes = &source.bytes_from([rows.start, i2, i3])[columns.start * source.nb[0]..];
+                let staged = &mut spare[..TRANSPOSED * columns.len()];
+                (kernels().transpose)(Strided { bytes, stride: source.nb[0] }, staged);
+                for (i1, values) in rows.zip(staged.chunks_exact(columns.len())) {
+                    // SAFETY: each tile is handed out once, and the caller keeps the source apart.
+                    unsafe { to(i1).write(values) };
+                }
+                continue;
+            }
+            for i1 in rows {
                 // SAFETY: each tile is handed out once, and the caller keeps the source apart.
-                unsafe { target.row(at).slice(columns.clone()).assign(source.row(at).slice(columns.clone()), spare) };
+                unsafe { to(i1).assign(source.row([i1, i2, i3]).slice(columns.clone()), spare) };
             }
         }
     });
+}
+
+/// Whether a view's columns are contiguous, and its rows are not.
+fn is_transposed(view: &View) -> bool {
+    view.nb[1] == view.ty.block_bytes() && view.row([0; 3]).has_gaps()
 }
 
 impl Node<'_> {

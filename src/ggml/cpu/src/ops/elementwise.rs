@@ -115,7 +115,7 @@ pub fn unary(node: &Node, op: &Unary<Tensor>) {
         SILU => map!(node, HEAVY, op.a, |x| math::silu(x)),
         EXP => map!(node, HEAVY, op.a, |x| math::exp(x)),
         EXPM1 => map!(node, HEAVY, op.a, |x| math::expm1(x)),
-        SOFTPLUS => map_scalar(node, op.a, math::softplus),
+        SOFTPLUS => map!(node, HEAVY, op.a, |x| math::softplus(x)),
         XIELU => {
             let XieluParams { alpha_n, alpha_p, beta, eps } = op.xielu;
             map!(node, HEAVY, op.a, |x| {

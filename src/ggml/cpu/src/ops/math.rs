@@ -80,10 +80,12 @@ pub fn gelu_erf(x: f32) -> f32 {
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
-/// Not vectorized: it is used once for a head, not for each value.
+/// `ln(1 + exp(x))`, with the logarithm as the series of `2 atanh(z)`.
 #[inline(always)]
 pub fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
+    let small = exp(-x.abs());
+    let z = small / (2.0 + small);
+    x.max(0.0) + z * polynomial(z * z, [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0])
 }
 
 /// The sine and the cosine, within 2e-7 for angles up to 2^31.
@@ -190,9 +192,12 @@ mod tests {
             let exact = f64::from(x);
             assert!(close(exp(x), exact.exp()) && close(expm1(x), exact.exp_m1()), "exp({x})");
             assert!(close(tanh(x), exact.tanh()), "tanh({x})");
+            assert!(close(softplus(x), exact.exp().ln_1p()), "softplus({x})");
         }
         assert_eq!([f32::NEG_INFINITY, 0.0, 88.8, f32::INFINITY].map(exp), [0.0, 1.0, f32::INFINITY, f32::INFINITY]);
-        assert!(exp(88.7).is_finite() && exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());
+        assert!(
+            exp(88.7).is_finite() && exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan() && softplus(f32::NAN).is_nan()
+        );
     }
 
     #[test]

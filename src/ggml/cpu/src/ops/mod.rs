@@ -29,6 +29,7 @@ mod upscale;
 use ggml_abi::{Tensor, ggml_op_hint, ggml_type};
 use ggml_ops::{Conv2d, Conv3d, MulMat, Op};
 pub use node::Node;
+pub use recurrent::InPlaceScan;
 
 use crate::isa::kernels;
 use crate::mul_mat::Format;
@@ -141,11 +142,9 @@ pub fn compute(node: &Node) {
         Op::Upscale(op) => upscale::upscale(node, op),
 
         Op::SsmConv(op) => ssm_conv::ssm_conv(node, op),
-        Op::SsmScan(op) => recurrent::ssm_scan(node, op),
-        Op::RwkvWkv6(op) => recurrent::rwkv_wkv6(node, op),
-        Op::RwkvWkv7(op) => recurrent::rwkv_wkv7(node, op),
-        Op::GatedLinearAttn(op) => recurrent::gated_linear_attn(node, op),
-        Op::GatedDeltaNet(op) => recurrent::gated_delta_net(node, op),
+        op @ (Op::SsmScan(_) | Op::RwkvWkv6(_) | Op::RwkvWkv7(_) | Op::GatedLinearAttn(_) | Op::GatedDeltaNet(_)) => {
+            recurrent::compute(node, op)
+        }
         Op::Dsv4HcComb(op) => hyper_connections::dsv4_hc_comb(node, op),
         Op::Dsv4HcPre(op) => hyper_connections::dsv4_hc_pre(node, op),
         Op::Dsv4HcPost(op) => hyper_connections::dsv4_hc_post(node, op),

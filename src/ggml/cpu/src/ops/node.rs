@@ -153,6 +153,11 @@ impl<'a> Node<'a> {
                 *view = view.reshaped([view.n_elements(), 1, 1, 1]);
             }
         }
+        if result.ne[0] == 1 {
+            for view in operands.iter_mut().chain([&mut result]) {
+                *view = view.transpose();
+            }
+        }
         let len = result.ne[0];
         let pieces = len.div_ceil(PIECE);
         self.workers.for_each(result.n_rows() * pieces, cost.nanos(len.min(PIECE)), |items, scratch| {

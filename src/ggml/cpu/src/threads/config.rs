@@ -22,6 +22,17 @@ pub fn distribute_over_nodes(nodes: Vec<Vec<usize>>) {
     let _ = NUMA_NODES.set(permitted.collect());
 }
 
+/// Which of a loop's equal shares a thread starts on. Each NUMA node has neighbouring shares, so it reads the same
+/// weights however many threads there are.
+pub(super) fn share_of(thread: usize, n_threads: usize) -> usize {
+    share_among_nodes(thread, n_threads, NUMA_NODES.get().map_or(1, |nodes| nodes.len().max(1)))
+}
+
+fn share_among_nodes(thread: usize, n_threads: usize, n_nodes: usize) -> usize {
+    let node = thread % n_nodes;
+    node * (n_threads / n_nodes) + node.min(n_threads % n_nodes) + thread / n_nodes
+}
+
 #[derive(Clone, Debug)]
 pub struct PoolConfig {
     /// What the pool's owner asked for, which may be more than it gets.
@@ -100,4 +111,12 @@ impl PoolConfig {
         }
         scheduling::set_priority(self.priority);
     }
+}
+
+#[test]
+fn each_node_has_neighbouring_shares() {
+    let shares = |n_threads, n_nodes| (0..n_threads).map(move |thread| share_among_nodes(thread, n_threads, n_nodes));
+    assert!(shares(3, 1).eq([0, 1, 2]));
+    assert!(shares(5, 2).eq([0, 3, 1, 4, 2]));
+    assert!(shares(2, 4).eq([0, 1]));
 }

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 use std::{hint, mem, process, ptr};
 
-use super::config::PoolConfig;
+use super::config::{PoolConfig, share_of};
 use crate::scratch::Scratch;
 
 pub type Task<'a> = &'a (dyn Fn(Range<usize>, &mut Scratch) + Sync);
@@ -104,8 +104,9 @@ impl WorkerThreads {
         let workers = &shared.workers[..n_threads];
         for (index, worker) in workers.iter().enumerate() {
             let Share { next, end } = &worker.share.0;
-            next.store(count * index / n_threads, Relaxed);
-            end.store(count * (index + 1) / n_threads, Relaxed);
+            let share = share_of(index, n_threads);
+            next.store(count * share / n_threads, Relaxed);
+            end.store(count * (share + 1) / n_threads, Relaxed);
         }
         if shared.is_paused.load(Relaxed) {
             shared.is_paused.store(false, Relaxed);

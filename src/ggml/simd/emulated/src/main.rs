@@ -50,28 +50,31 @@ fn multiply(
     }
     let mut prepared = [[0; STRIDE]; MAX_ACTIVATIONS];
     let mut alone = Sums::default();
-    for ((activation, prepared), alone) in activations.iter().zip(&mut prepared).zip(&mut alone) {
+    for (activation, prepared) in activations.iter().zip(&mut prepared) {
         (mul_mat.prepare)(activation, prepared);
-        let panels = Strided { bytes: &panels, stride: size };
-        let activation = &prepared[..steps * mul_mat.activation_step_bytes];
-        let mut streams = [[0.0; PANEL_ROWS]; STREAMS];
-        (mul_mat.multiply_panels)(panels, codebook, activation, cast_slice_mut(alone), &mut none);
-        (mul_mat.multiply_panels)(panels, codebook, activation, &mut streams, &mut none);
-        assert_eq!(streams[2..].as_flattened(), alone);
     }
+    let activations = Strided { bytes: prepared.as_flattened(), stride: STRIDE };
+    let mut block = [0; PANEL_ROWS * 256];
+    let n_blocks = LEN / mul_mat.layout.block_len;
+    let upcoming = Streams { next: rows.as_ptr(), gap: 0 };
     for count in 1..=MAX_ACTIVATIONS {
-        let activations = Strided { bytes: prepared.as_flattened(), stride: STRIDE };
-        let mut together = Sums::default();
-        let sums = StridedMut { bytes: bytes_of_mut(&mut together), stride: 4 * TILE_ROWS };
+        let mut packed = [PanelSums::ZERO; MAX_ACTIVATIONS];
+        let all = Panels { bytes: &panels, gap: size, count: STREAMS, n_blocks, unpacked: None, codebook, upcoming };
+        (mul_mat.multiply_panels)(all, activations, &mut packed[..count]);
+        alone[count - 1].copy_from_slice(packed[count - 1].0[2..].as_flattened());
+
+        let mut mapped = [PanelSums::ZERO; MAX_ACTIVATIONS];
+        let unpacked = Some(Unpacked { row_stride: STRIDE, block: &mut block });
+        let first = Panels { bytes: rows, gap: 0, count: 1, n_blocks, unpacked, codebook, upcoming };
+        (mul_mat.multiply_panels)(first, activations, &mut mapped[..count]);
+
+        let mut tiled = Sums::default();
+        let sums = StridedMut { bytes: bytes_of_mut(&mut tiled), stride: 4 * TILE_ROWS };
         (mul_mat.multiply_tile)(tile, activations, count, sums, &mut none);
-        assert_eq!(together[..count], alone[..count]);
-        if let Some(multiply) = mul_mat.multiply_rows {
-            for sums in together.iter_mut() {
-                sums[..PANEL_ROWS].fill(0.0);
-            }
-            let sums = StridedMut { bytes: bytes_of_mut(&mut together), stride: 4 * TILE_ROWS };
-            multiply(Strided { bytes: rows, stride: STRIDE }, LEN, activations, count, sums, &mut none);
-            assert_eq!(together[..count], alone[..count]);
+        for at in 0..count {
+            assert_eq!(packed[at].0[..2].as_flattened(), alone[at]);
+            assert_eq!(mapped[at].0[0], alone[at][..PANEL_ROWS]);
+            assert_eq!(tiled[at], alone[at]);
         }
     }
     alone
@@ -91,6 +94,24 @@ fn row_kernels(kernels: &Kernels, values: &[f32; LEN]) -> [f32; LEN] {
     let sums = StridedMut { bytes: cast_slice_mut(&mut results[288..]), stride: 4 * TILE_ROWS };
     (kernels.weighted_sum_f16)(rows, 9, weights, 5, sums, &mut { Prefetch::NOTHING });
     results[256..258].copy_from_slice(&[max, sum / 128.0]);
+    results
+}
+
+/// A transposed matrix as a state, after two tokens of each recurrence, and the outputs of those.
+fn scan_kernels(kernels: &Kernels, values: &[[f32; LEN]; MAX_ACTIVATIONS]) -> [f32; 2 * LEN] {
+    const D_STATE: usize = LEN / SCAN_ROWS;
+    let rows = |operand: usize, len: usize| Strided { bytes: bytemuck::cast_slice(&values[operand]), stride: 4 * len };
+    let mut results = [0.0; 2 * LEN];
+    let (state, outputs) = results.split_at_mut(LEN);
+    let outputs = outputs.as_chunks_mut::<{ 2 * SCAN_ROWS }>().0;
+    (kernels.transpose)(rows(0, TRANSPOSED), state);
+    let [x, b, c, decay] = [1, 2, 3, 4].map(|operand| rows(operand, D_STATE));
+    let dt = Strided { bytes: bytemuck::cast_slice(&[0.3f32; SCAN_ROWS]), stride: 0 };
+    for (decay, outputs) in [Decay::Shared(&[0.5, 0.9]), Decay::PerValue(&values[5])].into_iter().zip(&mut *outputs) {
+        (kernels.ssm_scan)(state, &SsmTokens { d_state: D_STATE, dt, x, b, c, decay }, outputs);
+    }
+    let tokens = DeltaNetTokens { d_state: D_STATE, q: b, k: c, v: x, beta: dt, decay, scale: 0.5 };
+    (kernels.gated_delta_net)(state, &tokens, &mut outputs[2]);
     results
 }
 
@@ -128,6 +149,7 @@ fn run() {
     }
     for kernels in fast.iter() {
         assert_near(&row_kernels(kernels, &activations[0]), &row_kernels(&plain, &activations[0]));
+        assert_near(&scan_kernels(kernels, &activations), &scan_kernels(&plain, &activations));
     }
     let _ = writeln!(machine::console(), "every kernel agrees");
 }

@@ -40,6 +40,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
     const LANES: usize = 4;
     const INT8_ACTIVATIONS: usize = 4;
     const FLOAT_ACTIVATIONS: usize = 8;
+    const MAX_STREAMED: usize = 4;
     const SIGNED_BIAS: i32 = 0;
     const PREFERS_SIGNED: bool = true;
 
@@ -105,6 +106,8 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
             let narrow = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts)));
             bytes[..4].copy_from_slice(&vget_lane_u32::<0>(narrow).to_ne_bytes());
         };
+        fn store_u16(value: int32x4_t, bytes: &mut [u8]) -> () =
+            bytes[..8].copy_from_slice(&vget_lane_u64::<0>(vreinterpret_u64_s16(vmovn_s32(value))).to_ne_bytes());
         fn store_f16(value: float32x4_t, bytes: &mut [u8]) -> () =
             bytes[..8].copy_from_slice(bytemuck::bytes_of(&f32_to_f16(value)));
         fn look_up(table: [u8; 16], index: int32x4_t) -> int32x4_t =
@@ -139,6 +142,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Vectors for Generation<DOTPROD, I8MM
             [f16_to_f32(vmovn_s32(a)), f16_to_f32(vshrn_n_s32::<16>(a))];
         fn add_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
         fn mul_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
+        fn add_neighbours(a: float32x4_t, b: float32x4_t) -> float32x4_t = vpaddq_f32(a, b);
         fn max_float(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn select_less(a: float32x4_t, b: float32x4_t, then: float32x4_t, otherwise: float32x4_t) -> float32x4_t =

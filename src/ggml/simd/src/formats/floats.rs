@@ -12,15 +12,15 @@ pub trait Floats: 'static {
     /// The weight at `index` of each lane's word.
     fn weight<S: Vectors>(s: S, word: S::Int, index: usize) -> S::Float;
 
-    /// Turns eight words of as many rows as a vector has lanes into what [`Self::column`] reads.
+    /// Turns a cache line of as many rows as a vector has lanes into the 16 vectors that [`Self::column`] reads.
     #[inline(always)]
-    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize) -> [S::Int; 8] {
-        s.load_eight_columns(rows, stride)
+    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize, staged: &mut [u8]) {
+        s.transpose_line(rows, stride, staged, S::BYTES);
     }
 
     #[inline(always)]
-    fn column<S: Vectors>(s: S, staged: &[S::Int; 8], column: usize) -> S::Float {
-        Self::weight(s, staged[column / Self::PER_WORD], column % Self::PER_WORD)
+    fn column<S: Vectors>(s: S, staged: &[u8], column: usize) -> S::Float {
+        Self::weight(s, s.load(&staged[column / Self::PER_WORD * S::BYTES..]), column % Self::PER_WORD)
     }
 }
 
@@ -46,12 +46,12 @@ impl Floats for F16 {
     }
 
     #[inline(always)]
-    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize) -> [S::Int; 8] {
-        s.stage_f16(rows, stride)
+    fn stage<S: Vectors>(s: S, rows: &[u8], stride: usize, staged: &mut [u8]) {
+        s.stage_f16(rows, stride, staged);
     }
 
     #[inline(always)]
-    fn column<S: Vectors>(s: S, staged: &[S::Int; 8], column: usize) -> S::Float {
+    fn column<S: Vectors>(s: S, staged: &[u8], column: usize) -> S::Float {
         s.f16_column(staged, column)
     }
 }

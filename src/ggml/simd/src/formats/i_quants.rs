@@ -53,7 +53,9 @@ const fn signed_levels(magnitudes: &[u8], bias: i32) -> [u8; 16] {
     table
 }
 
-const TWO_BIT_LEVELS: [u8; 16] = signed_levels(&[8, 25, 43], 43);
+pub(super) const TWO_BIT_LEVELS: [u8; 16] = signed_levels(&[8, 25, 43], IQ2_XS::BIAS);
+pub(super) const IQ3_XXS_LEVELS: [u8; 16] = signed_levels(&[4, 12, 20, 28, 36, 44, 52, 62], IQ3_XXS::BIAS);
+pub(super) const IQ3_S_LEVELS: [u8; 16] = signed_levels(&[1, 3, 5, 7, 9, 11, 13, 15], IQ3_S::BIAS);
 /// Eight times -1, 0 and 1, plus or minus the shift of an eighth, plus 9.
 const ONE_BIT_LEVELS: [u8; 16] = [2, 10, 18, 0, 0, 0, 0, 0, 0, 8, 16, 0, 0, 0, 0, 0];
 
@@ -131,7 +133,7 @@ fn bit_mask<S: Vectors>(s: S, word: S::Int, bit: usize) -> S::Int {
 
 /// `2 * level + 1`.
 #[inline(always)]
-fn odd<S: Vectors>(s: S, level: S::Int) -> S::Int {
+pub(super) fn odd<S: Vectors>(s: S, level: S::Int) -> S::Int {
     s.or(s.shift_left(level, 1), s.splat(1))
 }
 
@@ -239,9 +241,8 @@ impl Quantized for IQ3_XXS {
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
-        let levels = const { signed_levels(&[4, 12, 20, 28, 36, 44, 52, 62], Self::BIAS) };
         let signs = packed_signs(s, block.word(66 + 4 * step));
-        from_fours(s, codebook, levels, quads!(s, quad => block.bits(2 + 8 * step, 8 * quad, 8)), signs)
+        from_fours(s, codebook, IQ3_XXS_LEVELS, quads!(s, quad => block.bits(2 + 8 * step, 8 * quad, 8)), signs)
     }
 }
 
@@ -268,11 +269,10 @@ impl Quantized for IQ3_S {
 
     #[inline(always)]
     fn integers<S: Vectors>(s: S, block: Block<S>, step: usize, codebook: &Codebook) -> [S::Int; 8] {
-        let levels = const { signed_levels(&[1, 3, 5, 7, 9, 11, 13, 15], Self::BIAS) };
         let ninth_bits = block.bits(66, 8 * step, 8);
         let indices =
             quads!(s, quad => s.or(block.bits(2 + 8 * step, 8 * quad, 8), s.bits(ninth_bits, quad, 8, 0x100)));
-        from_fours(s, codebook, levels, indices, block.word(74 + 4 * step))
+        from_fours(s, codebook, IQ3_S_LEVELS, indices, block.word(74 + 4 * step))
     }
 }
 

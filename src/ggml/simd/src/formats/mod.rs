@@ -4,6 +4,7 @@
 //! [`crate::mul_mat`] are built from that. Formats keep four neighbouring weights in the four bytes of a word, or
 //! nearly so, which is the operand that every CPU's dot-product instruction wants.
 
+pub mod expanded;
 pub mod floats;
 pub mod i_quants;
 pub mod k_quants;
@@ -32,7 +33,8 @@ macro_rules! formats {
 }
 
 formats!(F32 F16 BF16 F8_E4M3 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4
-    Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
+    Q1_0 Q2_0 TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S
+    IQ2_EXPANDED IQ3_XXS_EXPANDED IQ3_S_EXPANDED);
 
 /// What the arithmetic needs to know of a format. Formats that agree on it share one tile kernel.
 pub trait Arithmetic: 'static {

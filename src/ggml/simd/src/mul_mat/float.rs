@@ -1,5 +1,7 @@
 //! `mul_mat` of float weights with `f32` activation rows. A tile is one line of [`TILE_ROWS`] `f32` for each position.
 
+use super::direct::{ACTIVATIONS_PER_READ, multiply_rows};
+use super::streamed::{PanelSums, Panels};
 use super::{MulMatKernels, Quantization, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::Codebook;
 use crate::formats::floats::Floats;
@@ -26,7 +28,7 @@ pub const fn kernels<S: Vectors, F: Floats>() -> MulMatKernels {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
-        multiply_rows: Some(super::direct::multiply_rows::<S, F>),
+        max_streamed: 2 * ACTIVATIONS_PER_READ,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S>,
         activations_per_pass: S::FLOAT_ACTIVATIONS,
@@ -34,66 +36,96 @@ pub const fn kernels<S: Vectors, F: Floats>() -> MulMatKernels {
     }
 }
 
-fn multiply_panels<S: Vectors, F: Floats>(
-    panels: Strided,
-    _: &Codebook,
-    activation: &[u8],
-    sums: &mut [[f32; PANEL_ROWS]],
-    prefetch: &mut Prefetch,
-) {
-    // A sum is one chain of additions, so it takes several panels at once to hide their latency.
-    if let Ok(sums) = <&mut [_; STREAMS]>::try_from(&mut *sums) {
-        return multiply_side_by_side::<S, F, STREAMS>(panels, activation, sums, prefetch);
+fn multiply_panels<S: Vectors, F: Floats>(mut panels: Panels, activations: Strided, sums: &mut [PanelSums]) {
+    if let Some(unpacked) = panels.unpacked.take() {
+        return multiply_rows::<S, F>(&panels, unpacked, activations, sums);
     }
-    for (index, sums) in sums.iter_mut().enumerate() {
-        let panel = Strided { bytes: &panels.bytes[index * panels.stride..], ..panels };
-        multiply_side_by_side::<S, F, 1>(panel, activation, core::array::from_mut(sums), prefetch);
+    // A sum is one chain of additions, so a single activation row takes several panels at once to hide their latency.
+    if sums.len() == 1 && panels.count == STREAMS {
+        return multiply_side_by_side::<S, F, STREAMS, 1>(
+            &panels,
+            rows(activations, 0, 4 * STEP * panels.n_blocks),
+            sums,
+        );
     }
+    for_each_run!(first, T in sums.len(), ACTIVATIONS_PER_READ => {
+        let activations = rows::<T>(activations, first, 4 * STEP * panels.n_blocks);
+        multiply_side_by_side::<S, F, 1, T>(&panels, activations, &mut sums[first..])
+    });
 }
 
+/// Multiplies `P` panels at a time by `T` activation rows.
 #[inline(always)]
-fn multiply_side_by_side<S: Vectors, F: Floats, const P: usize>(
-    panels: Strided,
-    activation: &[u8],
-    sums: &mut [[f32; PANEL_ROWS]; P],
-    prefetch: &mut Prefetch,
+fn multiply_side_by_side<S: Vectors, F: Floats, const P: usize, const T: usize>(
+    panels: &Panels,
+    activations: [&[u8]; T],
+    sums: &mut [PanelSums],
 ) {
     S::enter(
         #[inline(always)]
         move |s| {
             const WORD: usize = 4 * PANEL_ROWS;
-            let mut cursor = *prefetch;
-            let values = activation.chunks_exact(4 * F::PER_WORD);
-            let panels = rows::<P>(panels, 0, values.len() * WORD);
-            let mut totals = [[s.splat_float(0.0); 4]; P];
-            for p in 0..P {
-                for v in 0..PANEL_ROWS / S::LANES {
-                    totals[p][v] = s.load_float(&bytemuck::bytes_of(&sums[p])[v * S::BYTES..]);
+            let size = PANEL_ROWS * F::LAYOUT.block_bytes;
+            let sums = &mut sums[..T];
+            let mut upcoming = panels.upcoming;
+            for index in 0..panels.n_blocks {
+                let mut values = activations;
+                for t in 0..T {
+                    values[t] = &activations[t][4 * STEP * index..][..4 * STEP];
                 }
-            }
-            for (word, values) in values.enumerate() {
-                if word.is_multiple_of(STEP / F::PER_WORD / P) {
-                    cursor.step();
-                }
-                for p in 0..P {
-                    let words = &panels[p].as_chunks::<WORD>().0[word];
-                    for v in 0..PANEL_ROWS / S::LANES {
-                        let weights = Block::new(s, words, v).word(0);
-                        for index in 0..F::PER_WORD {
-                            let value = s.as_float(s.splat(word_at(values, 4 * index)));
-                            totals[p][v] = s.mul_add(F::weight(s, weights, index), value, totals[p][v]);
+                for first in (0..panels.count).step_by(P) {
+                    let blocks =
+                        rows::<P>(Strided { bytes: &panels.bytes[index * size..], stride: panels.gap }, first, size);
+                    let mut totals = [[[s.splat_float(0.0); 4]; T]; P];
+                    for p in 0..P {
+                        for t in 0..T {
+                            for v in 0..PANEL_ROWS / S::LANES {
+                                totals[p][t][v] = s.load_float(sums[t].vector::<S>(first + p, v));
+                            }
+                        }
+                    }
+                    // Four words of each panel take up as many cache lines.
+                    for four in 0..STEP / F::PER_WORD / 4 {
+                        upcoming.request_part(P * WORD, 0, 1);
+                        upcoming = upcoming.advanced(P * WORD);
+                        unroll!(word < 4 => {
+                            let word = 4 * four + word;
+                            for p in 0..P {
+                                add_word::<S, F, T>(s, &blocks[p][word * WORD..][..WORD], values, word, &mut totals[p]);
+                            }
+                        });
+                    }
+                    for p in 0..P {
+                        for t in 0..T {
+                            for v in 0..PANEL_ROWS / S::LANES {
+                                s.store_float(totals[p][t][v], sums[t].vector::<S>(first + p, v));
+                            }
                         }
                     }
                 }
             }
-            for p in 0..P {
-                for v in 0..PANEL_ROWS / S::LANES {
-                    s.store_float(totals[p][v], &mut bytemuck::bytes_of_mut(&mut sums[p])[v * S::BYTES..]);
-                }
-            }
-            *prefetch = cursor;
         },
     )
+}
+
+/// Adds the products of word number `word` of a step, for each of a panel's rows.
+#[inline(always)]
+fn add_word<S: Vectors, F: Floats, const T: usize>(
+    s: S,
+    words: &[u8],
+    values: [&[u8]; T],
+    word: usize,
+    totals: &mut [[S::Float; 4]; T],
+) {
+    for v in 0..PANEL_ROWS / S::LANES {
+        for index in 0..F::PER_WORD {
+            let weights = F::weight(s, Block::new(s, words, v).word(0), index);
+            for t in 0..T {
+                let value = s.as_float(s.splat(word_at(values[t], 4 * (word * F::PER_WORD + index))));
+                totals[t][v] = s.mul_add(weights, value, totals[t][v]);
+            }
+        }
+    }
 }
 
 fn unpack<S: Vectors, F: Floats>(panel: &[u8], _: &Codebook, tile: &mut [u8], half: usize, prefetch: &mut Prefetch) {

@@ -1,6 +1,7 @@
 //! `mul_mat` of weights whose groups have float scales, such as Q4_0, with activation rows quantized to int8 a step at
 //! a time.
 
+use super::streamed::{Activations, PanelBlock, PanelSums, Panels, for_each_block};
 use super::{MulMatKernels, Quantization, STEP, Strided, StridedMut, Sums, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, FloatScales, Quantized};
 use crate::panel::{self, Block, PANEL_ROWS};
@@ -62,7 +63,7 @@ pub const fn kernels<S: Vectors, F: FloatScales>() -> MulMatKernels {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
-        multiply_rows: None,
+        max_streamed: S::MAX_STREAMED,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
         activations_per_pass: S::INT8_ACTIVATIONS,
@@ -222,53 +223,77 @@ pub(super) fn operands<S: Vectors, F: Quantized>(
     integers
 }
 
-fn multiply_panels<S: Vectors, F: FloatScales>(
-    panels: Strided,
-    codebook: &Codebook,
-    activation: &[u8],
-    sums: &mut [[f32; PANEL_ROWS]],
-    prefetch: &mut Prefetch,
-) {
+fn multiply_panels<S: Vectors, F: FloatScales>(panels: Panels, activations: Strided, sums: &mut [PanelSums]) {
     S::enter(
         #[inline(always)]
         move |s| {
+            let codebook = panels.codebook;
             let steps = F::LAYOUT.block_len / STEP;
-            let step_bytes = activation_step_bytes::<S, F::Arithmetic>();
-            let mut cursor = *prefetch;
-            let block_bytes = PANEL_ROWS * F::LAYOUT.block_bytes;
-            for (index, activation) in activation.chunks_exact(steps * step_bytes).enumerate() {
-                for (panel, totals) in sums.iter_mut().enumerate() {
-                    let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
-                    for step in 0..steps {
-                        cursor.step();
-                        let activation = [&activation[step * step_bytes..][..step_bytes]];
-                        for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
-                            let block = Block::new(s, bytes, v);
-                            let integers = operands::<S, F>(s, block, step, codebook);
-                            let mut sum = [[s.load_float(total)]];
-                            for group in 0..groups::<F::Arithmetic>() {
-                                let in_block = step * groups::<F::Arithmetic>() + group;
-                                accumulate::<S, F::Arithmetic, 1, 1>(
-                                    s,
-                                    &mut sum,
-                                    group,
-                                    activation,
-                                    #[inline(always)]
-                                    |quad, _| integers[quad],
-                                    #[inline(always)]
-                                    |_| F::scale(s, block, in_block),
-                                    #[inline(always)]
-                                    |_| F::minimum(s, block, in_block),
-                                );
-                            }
-                            s.store_float(sum[0][0], total);
+            let len = panels.n_blocks * steps * activation_step_bytes::<S, F::Arithmetic>();
+            let activations = Activations::new(activations, sums.len(), len);
+            for_each_block(
+                s,
+                F::LAYOUT,
+                panels,
+                #[inline(always)]
+                |at| {
+                    for v in 0..PANEL_ROWS / S::LANES {
+                        for step in 0..steps {
+                            at.prefetch::<S>(v, step);
+                            multiply_step::<S, F>(s, &at, v, step, codebook, activations, sums);
                         }
                     }
-                }
-            }
-            *prefetch = cursor;
+                },
+            )
         },
     )
+}
+
+/// Adds one step of one vector of a panel's rows to the sums of every activation row.
+#[inline(always)]
+fn multiply_step<S: Vectors, F: FloatScales>(
+    s: S,
+    at: &PanelBlock,
+    vector: usize,
+    step: usize,
+    codebook: &Codebook,
+    activations: Activations,
+    sums: &mut [PanelSums],
+) {
+    let groups = groups::<F::Arithmetic>();
+    let block = Block::new(s, at.bytes, vector);
+    let integers = operands::<S, F>(s, block, step, codebook);
+    let mut scales = [s.splat_float(0.0); 2];
+    let mut minimums = scales;
+    for group in 0..groups {
+        scales[group] = F::scale(s, block, step * groups + group);
+        minimums[group] = F::minimum(s, block, step * groups + group);
+    }
+    let step_bytes = activation_step_bytes::<S, F::Arithmetic>();
+    let offset = (at.index * (F::LAYOUT.block_len / STEP) + step) * step_bytes;
+    activations.part(offset, step_bytes).for_each(
+        sums,
+        #[inline(always)]
+        |activation, sums| {
+            let total = sums.vector::<S>(at.panel, vector);
+            let mut sum = [[s.load_float(total)]];
+            for group in 0..groups {
+                accumulate::<S, F::Arithmetic, 1, 1>(
+                    s,
+                    &mut sum,
+                    group,
+                    [activation],
+                    #[inline(always)]
+                    |quad, _| integers[quad],
+                    #[inline(always)]
+                    |_| scales[group],
+                    #[inline(always)]
+                    |_| minimums[group],
+                );
+            }
+            s.store_float(sum[0][0], total);
+        },
+    );
 }
 
 fn unpack<S: Vectors, F: FloatScales>(

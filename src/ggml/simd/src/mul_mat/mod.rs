@@ -1,13 +1,16 @@
 //! The kernels of `mul_mat`: a matrix of weights times rows of activations.
 //!
-//! In decode, the one row of activations is multiplied straight from a panel, since that is bound by memory. In
+//! A few rows of activations, as in decode, are multiplied straight from panels, since that is bound by memory. In
 //! prefill, two panels are unpacked into a *tile*, which fits the L1 cache and no longer depends on the format, and the
 //! tile is multiplied by every activation row. Both ways do the same arithmetic for each output.
 
 pub mod direct;
 pub mod float;
 pub mod integer;
+pub mod streamed;
 pub mod super_block;
+
+use streamed::{PanelSums, Panels};
 
 use crate::formats::Codebook;
 use crate::panel::{BlockLayout, PANEL_ROWS};
@@ -48,7 +51,6 @@ impl Quantization {
     pub const MAX_MULTIPLIER: u32 = 256;
 }
 
-type PanelKernel = fn(panels: Strided, &Codebook, activation: &[u8], sums: &mut [[f32; PANEL_ROWS]], &mut Prefetch);
 pub type RowKernel = fn(rows: Strided, len: usize, activations: Strided, count: usize, sums: StridedMut, &mut Prefetch);
 
 /// The kernels of one weight format on one instruction set. Sums are `f32`, and every kernel adds to them, so a row
@@ -67,12 +69,10 @@ pub struct MulMatKernels {
     pub prepare: fn(activation: &[f32], prepared: &mut [u8]),
     /// Fills a panel, or a run of its blocks, from sixteen rows.
     pub pack: fn(rows: Strided, panel: &mut [u8], &mut Prefetch),
-    /// Multiplies a panel for each entry of `sums` by all of `activation`. The prefetch advances once for each step of
-    /// each.
-    pub multiply_panels: PanelKernel,
-    /// For floats: sets [`PANEL_ROWS`] sums for each activation row from as many rows, of whole steps. The prefetch
-    /// advances once for each step and each [`direct::ACTIVATIONS_PER_READ`] activation rows.
-    pub multiply_rows: Option<RowKernel>,
+    /// Multiplies by one activation row for each entry of `sums`, of which there are at most [`Self::max_streamed`].
+    pub multiply_panels: fn(Panels, activations: Strided, sums: &mut [PanelSums]),
+    /// Up to this many activation rows, `multiply_panels` is faster than a tile.
+    pub max_streamed: usize,
     /// Fills the first (0) or second (1) half of a tile's rows. The prefetch advances once for each step.
     pub unpack: fn(panel: &[u8], &Codebook, tile: &mut [u8], half: usize, &mut Prefetch),
     /// Adds to [`TILE_ROWS`] sums for each of `count` activation rows. The prefetch advances [`Self::prefetch_steps`]

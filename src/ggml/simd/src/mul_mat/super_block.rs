@@ -3,6 +3,7 @@
 //! weights.
 
 use super::integer::{self, groups, max_abs, round, scale_of};
+use super::streamed::{Activations, MAX_STREAMED, PanelBlock, PanelSums, Panels, for_each_block};
 use super::{MulMatKernels, Quantization, STEP, Strided, StridedMut, TILE_ROWS, for_each_run, rows};
 use crate::formats::{Arithmetic, Codebook, IntegerScales};
 use crate::panel::{self, Block, PANEL_ROWS};
@@ -58,7 +59,7 @@ pub const fn kernels<S: Vectors, F: IntegerScales>() -> MulMatKernels {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
-        multiply_rows: None,
+        max_streamed: S::MAX_STREAMED,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S, F::Arithmetic>,
         activations_per_pass: S::INT8_ACTIVATIONS,
@@ -167,61 +168,109 @@ fn advance_prefetch<S: Vectors>(cursor: &mut Prefetch, step: usize) {
     }
 }
 
-fn multiply_panels<S: Vectors, F: IntegerScales>(
-    panels: Strided,
-    codebook: &Codebook,
-    activation: &[u8],
-    sums: &mut [[f32; PANEL_ROWS]],
-    prefetch: &mut Prefetch,
-) {
+fn multiply_panels<S: Vectors, F: IntegerScales>(panels: Panels, activations: Strided, sums: &mut [PanelSums]) {
     S::enter(
         #[inline(always)]
         move |s| {
-            let mut cursor = *prefetch;
-            let block_bytes = PANEL_ROWS * F::LAYOUT.block_bytes;
-            let groups = groups::<F::Arithmetic>();
-            let quads = F::Arithmetic::GROUP / 4;
-            for (index, activation) in activation.chunks_exact(ACTIVATION_BLOCK).enumerate() {
-                for (panel, totals) in sums.iter_mut().enumerate() {
-                    let bytes = &panels.bytes[panel * panels.stride + index * block_bytes..][..block_bytes];
-                    for (v, total) in bytemuck::bytes_of_mut(totals).chunks_exact_mut(S::BYTES).enumerate() {
-                        let block = Block::new(s, bytes, v);
-                        let mut dots = [[s.splat(0)]];
-                        for_each_step::<F>(
-                            #[inline(always)]
-                            |step| {
-                                advance_prefetch::<S>(&mut cursor, step);
-                                let integers = operands::<S, F>(s, block, step, codebook);
-                                for group in 0..groups {
-                                    let scale = s.scale_operand(F::scale(s, block, step * groups + group));
-                                    s.add_scaled_dot(
-                                        F::Arithmetic::BOUND,
-                                        quads,
-                                        #[inline(always)]
-                                        |quad, _| integers[group * quads + quad],
-                                        #[inline(always)]
-                                        |_| scale,
-                                        [&activation[step * STEP + 4 * group * quads..]],
-                                        &mut dots,
-                                    );
-                                }
-                            },
-                        );
-                        finish::<S, F::Arithmetic>(
-                            s,
-                            dots[0][0],
-                            #[inline(always)]
-                            |word| offsets::<S, F>(s, block, word),
-                            factors::<S, F>(s, block),
-                            activation,
-                            total,
-                        );
+            let codebook = panels.codebook;
+            let mut dots = [s.splat(0); MAX_STREAMED];
+            let dots = &mut dots[..sums.len()];
+            let activations = Activations::new(activations, sums.len(), panels.n_blocks * ACTIVATION_BLOCK);
+            for_each_block(
+                s,
+                F::LAYOUT,
+                panels,
+                #[inline(always)]
+                |at| {
+                    let activations = activations.part(at.index * ACTIVATION_BLOCK, ACTIVATION_BLOCK);
+                    for v in 0..PANEL_ROWS / S::LANES {
+                        dot_block::<S, F>(s, &at, v, codebook, activations, dots);
+                        finish_block::<S, F>(s, &at, v, activations, dots, sums);
                     }
-                }
-            }
-            *prefetch = cursor;
+                },
+            )
         },
     )
+}
+
+/// Adds the scaled dot products of one vector of a panel's rows to each activation row's entry of `dots`.
+#[inline(always)]
+fn dot_block<S: Vectors, F: IntegerScales>(
+    s: S,
+    at: &PanelBlock,
+    vector: usize,
+    codebook: &Codebook,
+    activations: Activations,
+    dots: &mut [S::Int],
+) {
+    let groups = groups::<F::Arithmetic>();
+    let quads = F::Arithmetic::GROUP / 4;
+    let block = Block::new(s, at.bytes, vector);
+    for_each_step::<F>(
+        #[inline(always)]
+        |step| {
+            at.prefetch::<S>(vector, step);
+            let integers = operands::<S, F>(s, block, step, codebook);
+            let mut scales = [s.splat(0); 2];
+            for group in 0..groups {
+                scales[group] = s.scale_operand(F::scale(s, block, step * groups + group));
+            }
+            activations.for_each(
+                dots,
+                #[inline(always)]
+                |activation, dot| {
+                    let mut sum = [[*dot]];
+                    for group in 0..groups {
+                        s.add_scaled_dot(
+                            F::Arithmetic::BOUND,
+                            quads,
+                            #[inline(always)]
+                            |quad, _| integers[group * quads + quad],
+                            #[inline(always)]
+                            |_| scales[group],
+                            [&activation[step * STEP + 4 * group * quads..]],
+                            &mut sum,
+                        );
+                    }
+                    *dot = sum[0][0];
+                },
+            );
+        },
+    );
+}
+
+/// Adds each activation row's entry of `dots` to its sums, and zeroes it.
+#[inline(always)]
+fn finish_block<S: Vectors, F: IntegerScales>(
+    s: S,
+    at: &PanelBlock,
+    vector: usize,
+    activations: Activations,
+    dots: &mut [S::Int],
+    sums: &mut [PanelSums],
+) {
+    let block = Block::new(s, at.bytes, vector);
+    let factors = factors::<S, F>(s, block);
+    let mut words = [s.splat(0); 8];
+    unroll!(word < offset_words::<F::Arithmetic>() => { words[word] = offsets::<S, F>(s, block, word) });
+    let mut dots = dots.iter_mut();
+    activations.for_each(
+        sums,
+        #[inline(always)]
+        |activation, sums| {
+            let dot = core::mem::replace(dots.next().expect("each activation row has a dot product"), s.splat(0));
+            let total = sums.vector::<S>(at.panel, vector);
+            finish::<S, F::Arithmetic>(
+                s,
+                dot,
+                #[inline(always)]
+                |word| words[word],
+                factors,
+                activation,
+                total,
+            );
+        },
+    );
 }
 
 fn unpack<S: Vectors, F: IntegerScales>(

@@ -46,6 +46,7 @@ impl Vectors for Portable {
     const LANES: usize = 4;
     const INT8_ACTIVATIONS: usize = 1;
     const FLOAT_ACTIVATIONS: usize = 4;
+    const MAX_STREAMED: usize = 4;
     const SIGNED_BIAS: i32 = 0;
     const PREFERS_SIGNED: bool = true;
 
@@ -81,6 +82,7 @@ impl Vectors for Portable {
         fn as_float(bits: Int) -> Float = f32::from_bits(bits[i]);
         fn add_float(a: Float, b: Float) -> Float = a[i] + b[i];
         fn mul_float(a: Float, b: Float) -> Float = a[i] * b[i];
+        fn add_neighbours(a: Float, b: Float) -> Float = [a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]][i];
         fn max_float(a: Float, b: Float) -> Float = a[i].max(b[i]);
         // Not fused: without the instruction, that is a library call.
         fn mul_add(a: Float, b: Float, c: Float) -> Float = a[i] * b[i] + c[i];
@@ -101,6 +103,10 @@ impl Vectors for Portable {
     #[inline]
     fn store_i8(self, value: Int, bytes: &mut [u8]) {
         bytes[..4].copy_from_slice(&value.map(|lane| lane as u8));
+    }
+
+    fn store_u16(self, value: Int, bytes: &mut [u8]) {
+        bytes[..8].copy_from_slice(value.map(|lane| (lane as u16).to_ne_bytes()).as_flattened());
     }
 
     fn store_f16(self, value: Float, bytes: &mut [u8]) {

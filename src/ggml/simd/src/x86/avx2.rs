@@ -23,6 +23,22 @@ fn keep_in_register(mut value: __m256i) -> __m256i {
     value
 }
 
+/// Transposes four by four words in each half of four vectors.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose_halves([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
+    let ab_low = _mm256_unpacklo_epi32(a, b);
+    let ab_high = _mm256_unpackhi_epi32(a, b);
+    let cd_low = _mm256_unpacklo_epi32(c, d);
+    let cd_high = _mm256_unpackhi_epi32(c, d);
+    [
+        _mm256_unpacklo_epi64(ab_low, cd_low),
+        _mm256_unpackhi_epi64(ab_low, cd_low),
+        _mm256_unpacklo_epi64(ab_high, cd_high),
+        _mm256_unpackhi_epi64(ab_high, cd_high),
+    ]
+}
+
 impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     type Int = __m256i;
     type Float = __m256;
@@ -30,6 +46,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
     const LANES: usize = 8;
     const INT8_ACTIVATIONS: usize = if VNNI { 6 } else { 4 };
     const FLOAT_ACTIVATIONS: usize = 6;
+    const MAX_STREAMED: usize = 12;
     const SIGNED_BIAS: i32 = 128;
     const BOUNDS_PAIRS: bool = !VNNI;
     const PREFERS_SIGNED: bool = false;
@@ -71,46 +88,68 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
                 let row = rows.as_ptr().add(first * stride);
                 halves[first] = _mm256_loadu2_m128i(row.add(4 * stride).cast(), row.cast());
             }
-            let [a, b, c, d] = halves;
-            let ab_low = _mm256_unpacklo_epi32(a, b);
-            let ab_high = _mm256_unpackhi_epi32(a, b);
-            let cd_low = _mm256_unpacklo_epi32(c, d);
-            let cd_high = _mm256_unpackhi_epi32(c, d);
-            [
-                _mm256_unpacklo_epi64(ab_low, cd_low),
-                _mm256_unpackhi_epi64(ab_low, cd_low),
-                _mm256_unpacklo_epi64(ab_high, cd_high),
-                _mm256_unpackhi_epi64(ab_high, cd_high),
-            ]
+            transpose_halves(halves)
         }
     }
 
-    /// Transposes within each half of the registers, since crossing them is slow. Vector `n` has columns `n` and `n +
-    /// 8`.
+    /// Loads whole vectors, since loads are scarcer than shuffles.
     #[inline(always)]
-    fn stage_f16(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
+    fn load_eight_columns(self, rows: &[u8], stride: usize) -> [__m256i; 8] {
         assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 32);
         // SAFETY: `self` proves the instructions, and the assertion covers 32 bytes of each of the 8 rows.
         unsafe {
-            let mut lines = [self.splat(0); 8];
-            for row in 0..8 {
-                lines[row] = _mm256_loadu_si256(rows.as_ptr().add(row * stride).cast());
+            let mut halves = [[_mm256_setzero_si256(); 4]; 2];
+            for first in 0..4 {
+                let upper = _mm256_loadu_si256(rows.as_ptr().add(first * stride).cast());
+                let lower = _mm256_loadu_si256(rows.as_ptr().add((first + 4) * stride).cast());
+                let crossed = keep_in_register(_mm256_permute2x128_si256::<0x21>(upper, lower));
+                halves[0][first] = _mm256_blend_epi32::<0xF0>(upper, crossed);
+                halves[1][first] = _mm256_blend_epi32::<0xF0>(crossed, lower);
             }
-            // Three perfect shuffles transpose eight by eight.
-            for _ in 0..3 {
-                let before = lines;
-                for row in 0..4 {
-                    lines[2 * row] = keep_in_register(_mm256_unpacklo_epi16(before[row], before[row + 4]));
-                    lines[2 * row + 1] = keep_in_register(_mm256_unpackhi_epi16(before[row], before[row + 4]));
-                }
-            }
-            lines
+            bytemuck::cast([transpose_halves(halves[0]), transpose_halves(halves[1])])
         }
     }
 
     #[inline(always)]
-    fn f16_column(self, staged: &[__m256i; 8], column: usize) -> __m256 {
-        self.load_f16(&bytemuck::bytes_of(&staged[column % 8])[column / 8 * 16..])
+    fn transpose_line(self, rows: &[u8], stride: usize, columns: &mut [u8], gap: usize) {
+        for half in 0..2 {
+            let words = self.load_eight_columns(&rows[32 * half..], stride);
+            for word in 0..8 {
+                self.store(words[word], &mut columns[(8 * half + word) * gap..]);
+            }
+        }
+    }
+
+    /// Transposes within each half of the registers, since crossing them is slow. Of each eight vectors, number `n` has
+    /// columns `n` and `n + 8`.
+    #[inline(always)]
+    fn stage_f16(self, rows: &[u8], stride: usize, staged: &mut [u8]) {
+        assert!(stride <= isize::MAX as usize / 8 && rows.len() >= 7 * stride + 64);
+        for half in 0..2 {
+            let mut lines = [self.splat(0); 8];
+            // SAFETY: `self` proves the instructions, and the assertion covers 64 bytes of each of the 8 rows.
+            unsafe {
+                for row in 0..8 {
+                    lines[row] = _mm256_loadu_si256(rows.as_ptr().add(row * stride + 32 * half).cast());
+                }
+                // Three perfect shuffles transpose eight by eight.
+                for _ in 0..3 {
+                    let before = lines;
+                    for row in 0..4 {
+                        lines[2 * row] = keep_in_register(_mm256_unpacklo_epi16(before[row], before[row + 4]));
+                        lines[2 * row + 1] = keep_in_register(_mm256_unpackhi_epi16(before[row], before[row + 4]));
+                    }
+                }
+            }
+            for vector in 0..8 {
+                self.store(lines[vector], &mut staged[32 * (8 * half + vector)..]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn f16_column(self, staged: &[u8], column: usize) -> __m256 {
+        self.load_f16(&staged[column / 16 * 256 + column % 8 * 32 + column / 8 % 2 * 16..])
     }
 
     #[inline(always)]
@@ -128,6 +167,12 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
             let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
             bytes[..8].copy_from_slice(&_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)).to_ne_bytes());
         };
+        fn store_u16(value: __m256i, bytes: &mut [u8]) -> () = {
+            let low = _mm256_and_si256(value, _mm256_set1_epi32(0xFFFF));
+            let shorts = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
+            bytes[..16].copy_from_slice(bytemuck::bytes_of(&shorts));
+        };
+        fn pinned(sum: __m256) -> __m256 = _mm256_castsi256_ps(keep_in_register(_mm256_castps_si256(sum)));
         fn store_f16(value: __m256, bytes: &mut [u8]) -> () =
             bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m256i) -> __m256i =
@@ -170,6 +215,10 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         fn add_float(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn mul_float(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn sum_pairs(values: __m256) -> __m256 = _mm256_add_ps(values, _mm256_permute_ps::<0b10_11_00_01>(values));
+        fn add_neighbours(a: __m256, b: __m256) -> __m256 = {
+            let sums = _mm256_add_ps(_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(sums)))
+        };
         fn max_float(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn select_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 =
@@ -234,6 +283,7 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
         for t in 0..T {
             sums[t] = [self.splat(start[t]); V];
         }
+        let mut multiplier = self.splat(0);
         unroll!(quad < 8 => {
             let mut rows = [self.splat(0); V];
             for v in 0..V {
@@ -241,7 +291,10 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
             }
             for t in 0..T {
                 let values = self.splat(word_at(activations[t], 4 * quad));
-                let multiplier = self.splat(multipliers(t, quad));
+                // Two quads have the same.
+                if T > 1 || quad.is_multiple_of(2) {
+                    multiplier = self.splat(multipliers(t, quad));
+                }
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
@@ -256,7 +309,9 @@ impl<const VNNI: bool> Vectors for Ymm<VNNI> {
 
     #[inline(always)]
     fn scale_operand(self, scale: __m256i) -> __m256i {
-        if VNNI { scale } else { self.or(self.field(scale, 0, 16), self.shift_left(scale, 16)) }
+        const LOW_HALVES: [u8; 16] = [0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13];
+        // SAFETY: `self` proves the instructions.
+        if VNNI { scale } else { unsafe { _mm256_shuffle_epi8(scale, bytemuck::cast([LOW_HALVES; 2])) } }
     }
 
     #[inline(always)]
@@ -296,6 +351,9 @@ impl<const VNNI: bool> Ymm<VNNI> {
             32..=63 => return self.add_dot_in_pairs(quads, weights, scales, activations, sums),
             _ => 1,
         };
+        if const { V * T == 1 } && run > 2 {
+            return self.add_single_dot(run, quads, weights, scales(0), activations[0], &mut sums[0][0]);
+        }
         let mut narrow = [[self.splat(0); V]; T];
         unroll!(quad < quads => {
             let mut rows = [self.splat(0); V];
@@ -315,6 +373,36 @@ impl<const VNNI: bool> Ymm<VNNI> {
                             sums[t][v] = keep_in_register(self.add(sums[t][v], self.dot_i16(narrow[t][v], scales(v))));
                         }
                     }
+                }
+            }
+        });
+    }
+
+    /// For one vector and one activation row, which add in a tree since nothing else would hide a chain's latency.
+    #[inline(always)]
+    #[allow(unused_assignments, reason = "the last copy of the unrolled body")]
+    fn add_single_dot(
+        self,
+        run: usize,
+        quads: usize,
+        weights: impl Fn(usize, usize) -> __m256i,
+        scale: __m256i,
+        activation: &[u8],
+        sum: &mut __m256i,
+    ) {
+        let mut partial = [self.splat(0); 3];
+        unroll!(quad < quads => {
+            // SAFETY: `self` proves the instructions.
+            unsafe {
+                let mut narrow = _mm256_maddubs_epi16(weights(quad, 0), self.splat(word_at(activation, 4 * quad)));
+                let depth = (quad % run).trailing_ones() as usize;
+                for level in 0..depth {
+                    narrow = keep_in_register(_mm256_add_epi16(narrow, partial[level]));
+                }
+                if quad % run == run - 1 {
+                    *sum = self.add(*sum, self.dot_i16(narrow, scale));
+                } else {
+                    partial[depth] = narrow;
                 }
             }
         });

@@ -35,6 +35,61 @@ unsafe fn gather_by_low_register(table: &[u32; 2048], index: __m512i) -> __m512i
     entries
 }
 
+/// Makes the compiler have `value` in a register at this point. Left free, it merges simple shuffles into slow ones.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn keep_in_register(mut value: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
+}
+
+/// The same, and it stays in its place among the stores.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pin(mut value: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
+/// Transposes four by four words in each quarter of four vectors.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn transpose_words([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    let ab_low = _mm512_unpacklo_epi32(a, b);
+    let ab_high = _mm512_unpackhi_epi32(a, b);
+    let cd_low = _mm512_unpacklo_epi32(c, d);
+    let cd_high = _mm512_unpackhi_epi32(c, d);
+    [
+        _mm512_unpacklo_epi64(ab_low, cd_low),
+        _mm512_unpackhi_epi64(ab_low, cd_low),
+        _mm512_unpacklo_epi64(ab_high, cd_high),
+        _mm512_unpackhi_epi64(ab_high, cd_high),
+    ]
+}
+
+/// The even quarters of `a` and `b`, and their odd ones.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn unzip_quarters(a: __m512i, b: __m512i) -> [__m512i; 2] {
+    [_mm512_shuffle_i32x4::<0b10_00_10_00>(a, b), _mm512_shuffle_i32x4::<0b11_01_11_01>(a, b)]
+}
+
+impl Avx512 {
+    /// The first 64 bytes of 16 rows.
+    #[inline(always)]
+    fn load_lines(self, rows: &[u8], stride: usize) -> [__m512i; 16] {
+        assert!(stride <= isize::MAX as usize / 16 && rows.len() >= 15 * stride + 64);
+        let mut lines = [self.splat(0); 16];
+        for row in 0..16 {
+            // SAFETY: `self` proves the instructions, and the assertion covers 64 bytes of each of the 16 rows.
+            lines[row] = unsafe { keep_in_register(_mm512_loadu_si512(rows.as_ptr().add(row * stride).cast())) };
+        }
+        lines
+    }
+}
+
 impl Vectors for Avx512 {
     type Int = __m512i;
     type Float = __m512;
@@ -42,6 +97,7 @@ impl Vectors for Avx512 {
     const LANES: usize = 16;
     const INT8_ACTIVATIONS: usize = 6;
     const FLOAT_ACTIVATIONS: usize = 8;
+    const MAX_STREAMED: usize = 16;
     const SIGNED_BIAS: i32 = 128;
     const PREFERS_SIGNED: bool = false;
 
@@ -80,18 +136,80 @@ impl Vectors for Avx512 {
                 joined = _mm512_inserti32x4::<2>(joined, _mm_loadu_si128(row.add(8 * stride).cast()));
                 quarters[first] = _mm512_inserti32x4::<3>(joined, _mm_loadu_si128(row.add(12 * stride).cast()));
             }
-            let [a, b, c, d] = quarters;
-            let ab_low = _mm512_unpacklo_epi32(a, b);
-            let ab_high = _mm512_unpackhi_epi32(a, b);
-            let cd_low = _mm512_unpacklo_epi32(c, d);
-            let cd_high = _mm512_unpackhi_epi32(c, d);
-            [
-                _mm512_unpacklo_epi64(ab_low, cd_low),
-                _mm512_unpackhi_epi64(ab_low, cd_low),
-                _mm512_unpacklo_epi64(ab_high, cd_high),
-                _mm512_unpackhi_epi64(ab_high, cd_high),
-            ]
+            transpose_words(quarters)
         }
+    }
+
+    #[inline(always)]
+    fn load_eight_columns(self, rows: &[u8], stride: usize) -> [__m512i; 8] {
+        assert!(stride <= isize::MAX as usize / 16 && rows.len() >= 15 * stride + 32);
+        // SAFETY: `self` proves the instructions, and the assertion covers 32 bytes of each of the 16 rows.
+        unsafe {
+            let mut low = [_mm512_setzero_si512(); 4];
+            let mut high = low;
+            for first in 0..4 {
+                let mut pairs = [_mm512_setzero_si512(); 2];
+                for pair in 0..2 {
+                    let row = rows.as_ptr().add((first + 8 * pair) * stride);
+                    let half = _mm512_castsi256_si512(_mm256_loadu_si256(row.cast()));
+                    pairs[pair] = _mm512_inserti64x4::<1>(half, _mm256_loadu_si256(row.add(4 * stride).cast()));
+                }
+                [low[first], high[first]] = unzip_quarters(pairs[0], pairs[1]);
+            }
+            bytemuck::cast([transpose_words(low), transpose_words(high)])
+        }
+    }
+
+    /// Reads each line once: at some strides, the lines of sixteen rows do not fit one set of the cache.
+    #[inline(always)]
+    fn transpose_line(self, rows: &[u8], stride: usize, columns: &mut [u8], gap: usize) {
+        let lines = self.load_lines(rows, stride);
+        let mut quarters = [[self.splat(0); 4]; 4];
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            for first in 0..4 {
+                let [a, b] = unzip_quarters(lines[first], lines[first + 4]);
+                let [c, d] = unzip_quarters(lines[first + 8], lines[first + 12]);
+                [quarters[0][first], quarters[2][first]] = unzip_quarters(a, c);
+                [quarters[1][first], quarters[3][first]] = unzip_quarters(b, d);
+            }
+            for group in 0..4 {
+                let words = transpose_words(quarters[group]);
+                for word in 0..4 {
+                    self.store(words[word], &mut columns[(4 * group + word) * gap..]);
+                }
+            }
+        }
+    }
+
+    /// Vectors `2n` and `2n + 1` have columns `n`, `n + 8`, `n + 16` and `n + 24`.
+    #[inline(always)]
+    fn stage_f16(self, rows: &[u8], stride: usize, staged: &mut [u8]) {
+        let mut lines = self.load_lines(rows, stride);
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            // Three perfect shuffles transpose eight by eight, in each quarter of eight vectors.
+            for first in [0, 8] {
+                for _ in 0..3 {
+                    let before = lines;
+                    for row in 0..4 {
+                        let [a, b] = [before[first + row], before[first + row + 4]];
+                        lines[first + 2 * row] = keep_in_register(_mm512_unpacklo_epi16(a, b));
+                        lines[first + 2 * row + 1] = keep_in_register(_mm512_unpackhi_epi16(a, b));
+                    }
+                }
+            }
+            let orders = [_mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15)];
+            for vector in 0..16 {
+                let columns = _mm512_permutex2var_epi64(lines[vector / 2], orders[vector % 2], lines[8 + vector / 2]);
+                self.store(columns, &mut staged[64 * vector..]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn f16_column(self, staged: &[u8], column: usize) -> __m512 {
+        self.load_f16(&staged[column % 8 * 128 + column / 8 * 32..])
     }
 
     #[inline(always)]
@@ -112,6 +230,9 @@ impl Vectors for Avx512 {
         fn load_f16(bytes: &[u8]) -> __m512 = _mm512_cvtph_ps(bytemuck::pod_read_unaligned(&bytes[..32]));
         fn store_i8(value: __m512i, bytes: &mut [u8]) -> () =
             bytes[..16].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtepi32_epi8(value)));
+        fn store_u16(value: __m512i, bytes: &mut [u8]) -> () =
+            bytes[..32].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtepi32_epi16(value)));
+        fn pinned(sum: __m512) -> __m512 = pin(sum);
         fn store_f16(value: __m512, bytes: &mut [u8]) -> () =
             bytes[..32].copy_from_slice(bytemuck::bytes_of(&_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)));
         fn look_up(table: [u8; 16], index: __m512i) -> __m512i =
@@ -147,6 +268,11 @@ impl Vectors for Avx512 {
         };
         fn add_float(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn mul_float(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn add_neighbours(a: __m512, b: __m512) -> __m512 = {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_or_si512(even, _mm512_set1_epi32(1));
+            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        };
         fn max_float(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn select_less(a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 =

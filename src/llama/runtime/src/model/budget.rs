@@ -13,26 +13,35 @@ const TYPICAL_N_UBATCH: usize = 512;
 pub(super) struct Budget {
     /// The bytes that are left for copies.
     room: usize,
+    /// The bytes that are left beside all of the weights, for copies that are larger than their originals.
+    growth: usize,
     /// Whether the weights and a context fit in memory together.
     pub model_fits: bool,
 }
 
 impl Budget {
-    /// For weights that are copied in any case.
-    pub const UNLIMITED: Self = Self { room: usize::MAX, model_fits: true };
-    pub const NONE: Self = Self { room: 0, model_fits: false };
+    pub const NONE: Self = Self { room: 0, growth: 0, model_fits: false };
 
     pub fn new(free_bytes: usize, weight_bytes: usize, context_bytes: usize) -> Self {
         let room = free_bytes.saturating_sub(context_bytes.max(free_bytes / 4));
         let model_fits = weight_bytes.saturating_add(context_bytes) <= free_bytes;
         // The weights that do not fit pass through the page cache, which needs room too.
-        Self { room: if model_fits { room } else { room / 2 }, model_fits }
+        Self { room: if model_fits { room } else { room / 2 }, growth: room.saturating_sub(weight_bytes), model_fits }
     }
 
-    /// Returns whether there was room.
-    pub fn take(&mut self, bytes: usize) -> bool {
-        let Some(left) = self.room.checked_sub(bytes) else { return false };
-        self.room = left;
+    /// For weights that are copied in any case, so that only growth counts.
+    pub fn without_mapping(self) -> Self {
+        Self { room: usize::MAX, model_fits: true, ..self }
+    }
+
+    /// Returns whether there was room for a copy of `copy_bytes`, of weights that have `bytes`.
+    pub fn take(&mut self, bytes: usize, copy_bytes: usize) -> bool {
+        // Padding to whole panels is not worth counting.
+        let added = if copy_bytes > bytes + bytes / 8 { copy_bytes - bytes } else { 0 };
+        let (Some(room), Some(growth)) = (self.room.checked_sub(copy_bytes), self.growth.checked_sub(added)) else {
+            return false;
+        };
+        *self = Self { room, growth, ..*self };
         true
     }
 }
@@ -59,13 +68,22 @@ mod tests {
 
     #[test]
     fn the_context_and_a_quarter_of_memory_stay_free() {
-        assert_eq!(Budget::new(4000, 800, 500), Budget { room: 3000, model_fits: true });
-        assert_eq!(Budget::new(1400, 800, 500), Budget { room: 900, model_fits: true });
+        assert_eq!(Budget::new(4000, 800, 500), Budget { room: 3000, growth: 2200, model_fits: true });
+        assert_eq!(Budget::new(1400, 800, 500), Budget { room: 900, growth: 100, model_fits: true });
+    }
+
+    #[test]
+    fn copies_grow_only_into_memory_that_all_weights_leave_free() {
+        for mut budget in [Budget::new(1400, 800, 500), Budget::new(1400, 800, 500).without_mapping()] {
+            assert!(budget.take(200, 280));
+            assert!(!budget.take(200, 280));
+            assert!(budget.take(200, 204));
+        }
     }
 
     #[test]
     fn a_model_that_does_not_fit_leaves_room_for_the_page_cache() {
-        assert_eq!(Budget::new(600, 800, 500), Budget { room: 50, model_fits: false });
+        assert_eq!(Budget::new(600, 800, 500), Budget { room: 50, growth: 0, model_fits: false });
         assert_eq!(Budget::new(400, 800, 500), Budget::NONE);
     }
 }

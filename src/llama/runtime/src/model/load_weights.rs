@@ -136,6 +136,11 @@ impl Copier<'_> {
                 mapping.advise(Access::Random, &source.range);
                 return Ok(());
             }
+            // A page goes to the NUMA node of the thread that reads it first, which should be the one that multiplies it.
+            Some(mapping) if item.in_place.is_some_and(Device::is_numa) => {
+                mapping.advise(Access::Random, &source.range);
+                check(self.params, source, mapping.bytes(&source.range))?;
+            }
             Some(mapping) => {
                 mapping.advise(Access::Soon, &source.range);
                 check(self.params, source, mapping.bytes(&source.range))?;
@@ -233,7 +238,7 @@ impl<'a> Allocation<'a> {
         let all_bytes: usize = items.iter().map(|item| item.file_range().len()).sum();
         if mapped_bytes <= all_bytes / NEGLIGIBLE_SHARE
             && !in_place().any(|item| item.lazy)
-            && budget.take(mapped_bytes)
+            && budget.take(mapped_bytes, mapped_bytes)
         {
             for item in &mut items {
                 item.in_place = None;

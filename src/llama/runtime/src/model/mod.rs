@@ -181,15 +181,15 @@ impl Model {
             let placement = placement::choose(definition, &self.hparams, devices, params, mapped, budget)?;
             Allocation::new(&self.file, &definition.weights, placement, params, mapped)
         };
-        if !mapped {
-            return allocate(&|_| Budget::UNLIMITED);
-        }
         let free_bytes = ggml_os::host_memory().free;
         let context_bytes = typical_context_bytes(definition, &self.hparams);
-        match allocate(&|weight_bytes| Budget::new(free_bytes, weight_bytes, context_bytes)) {
+        let adapted = |budget: Budget| if mapped { budget } else { budget.without_mapping() };
+        match allocate(&|weight_bytes| adapted(Budget::new(free_bytes, weight_bytes, context_bytes))) {
             Err(error) if is_out_of_host_memory(&error, devices) => {
-                log::warn!("llama: {error:#}, so the weights stay in the mapped file");
-                allocate(&|_| Budget::NONE)
+                if mapped {
+                    log::warn!("llama: {error:#}, so the weights stay in the mapped file");
+                }
+                allocate(&|_| adapted(Budget::NONE))
             }
             allocation => allocation,
         }

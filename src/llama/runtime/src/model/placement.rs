@@ -252,7 +252,7 @@ fn repack_within(mut budget: Budget, uses: &[WeightUse<'_>], choices: &[Choice])
         {
             weights[at].buffer_type = shared;
         } else if let Some(wanted) = wanted
-            && budget.take(weight_use.weight.bytes())
+            && budget.take(weight_use.weight.bytes(), wanted.alloc_size(weight_use.weight))
         {
             weights[at].buffer_type = wanted;
             repacked.insert(name, wanted);
