@@ -41,6 +41,12 @@ def test_arguments_and_the_exit_status_pass_through(guanaco, program):
     assert (result.returncode, result.stdout) == (3, OURS + "--help\n$HOME %s\n\n")
 
 
+def test_a_model_in_place_of_a_program_gets_advice(guanaco, model, tmp_path):
+    for given in [model, model.name, shutil.copy(model, tmp_path / "sha256-blob")]:
+        for verb in ["run", "check"]:
+            assert f"guanaco run llama-server -m {given}" in guanaco(verb, given, cwd=model.parent, fails=True).stderr
+
+
 def test_a_program_without_its_own_libraries(guanaco, program, tmp_path):
     assert guanaco("run", shutil.copy(program, tmp_path)).stdout == OURS
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+pub const LIBLLAMA: &str = if cfg!(target_os = "macos") { "libllama.1.dylib" } else { "libllama.so.1" };
+
 /// The `lib` folder beside this command's `bin`, which must have these files.
 pub fn library_folder<'a>(files: impl IntoIterator<Item = &'a str>) -> Result<PathBuf> {
     let command = env::current_exe()?.canonicalize()?;

@@ -3,7 +3,6 @@
 mod convert;
 #[cfg(unix)]
 mod doctor;
-#[cfg(unix)]
 mod installation;
 mod output;
 #[cfg(target_os = "linux")]

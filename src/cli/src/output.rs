@@ -17,7 +17,12 @@ macro_rules! errln {
     ($($arguments:tt)*) => { $crate::output::to_stderr(format_args!($($arguments)*)) };
 }
 
-pub(crate) use {errln, outln};
+/// Prints to stderr what the user should know about a result.
+macro_rules! note {
+    ($($arguments:tt)*) => { $crate::output::to_stderr(format_args!("note: {}", format_args!($($arguments)*))) };
+}
+
+pub(crate) use {errln, note, outln};
 
 pub fn to_stdout(line: Arguments) {
     match writeln!(io::stdout(), "{line}") {

@@ -1,7 +1,7 @@
 //! Maps a checkpoint's tensors to GGUF's tensor names and element order.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use ggml_abi::ggml_type;
@@ -10,10 +10,16 @@ use llama_quantize::{Shape, Source};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::architectures::{Architecture, DerivedTensor};
+use super::Unsupported;
+use super::architectures::Architecture;
+use super::edit::Grid;
+use crate::output::note;
 
-const EMBEDDING: &str = "token_embd.weight";
-const OUTPUT: &str = "output.weight";
+pub const EMBEDDING: &str = "token_embd.weight";
+pub const OUTPUT: &str = "output.weight";
+
+/// The names under which a model with a head holds its base model.
+const PREFIXES: &[&str] = &["model", "language_model", "transformer", "gpt_neox", "bert", "roberta"];
 
 /// How a tensor's data is rearranged in conversion.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,17 +27,19 @@ pub enum Transform {
     Keep,
     /// It is not needed, or is a copy of another.
     Drop,
-    /// Interleaves the two halves of each head's rows, from Neox RoPE's order to Normal's. Holds the GGUF key of the
-    /// head count.
-    PermuteForRope(&'static str),
+    /// It belongs to this part of the model, which is not converted.
+    LeaveOut(&'static str),
     Transpose,
+    /// Drops the middle dimension of a depthwise convolution, which is 1.
+    Squeeze,
     /// Takes this half of each expert's rows, from a fused gate and up projection.
     FusedHalf(usize),
     /// It is one expert's matrix, to be stacked with the others.
     Expert,
 }
 
-/// Maps one tensor name. Both names lack `.weight` or `.bias`, and have `#` for each layer or expert index.
+/// Maps one tensor name. Both names have `#` for each layer or expert index. If the checkpoint's name ends with `.weight`
+/// or `.bias`, both lack that.
 #[derive(Clone, Copy)]
 pub struct Rule {
     /// The name in the checkpoint.
@@ -57,18 +65,18 @@ struct ParsedName {
     stem: String,
     /// The layer and expert indices in it.
     indices: Vec<usize>,
-    /// `weight`, `bias`, or empty.
+    /// `.weight`, `.bias`, or empty.
     suffix: &'static str,
 }
 
 fn parse(name: &str) -> ParsedName {
     let mut words: Vec<&str> = name.split('.').collect();
-    if let Some(&("model" | "transformer" | "bert")) = words.first() {
+    while words.first().is_some_and(|word| PREFIXES.contains(word)) {
         words.remove(0);
     }
     let suffix = match words.last() {
-        Some(&("weight" | "gamma")) => "weight",
-        Some(&("bias" | "beta")) => "bias",
+        Some(&("weight" | "gamma")) => ".weight",
+        Some(&("bias" | "beta")) => ".bias",
         _ => "",
     };
     if !suffix.is_empty() {
@@ -79,7 +87,7 @@ fn parse(name: &str) -> ParsedName {
 }
 
 /// Whether a name matches a pattern, in which `#` is any number and a final `*` is anything.
-fn matches_pattern(pattern: &str, name: &str) -> bool {
+pub fn matches_pattern(pattern: &str, name: &str) -> bool {
     let mut words = name.split('.');
     let is_like =
         |part: &str| words.next().is_some_and(|word| word == part || part == "#" && word.parse::<usize>().is_ok());
@@ -94,20 +102,29 @@ pub fn arrange<'a>(
     tensors: BTreeMap<String, TensorView<'a>>,
 ) -> Result<Vec<Source<'a>>> {
     let mut targets = BTreeMap::<String, Target>::new();
+    let mut left_out = BTreeSet::new();
     for (name, view) in tensors {
         let ParsedName { stem, indices, suffix } = parse(&name);
         // Where several lists have a rule for a name, the first list wins.
         let in_list =
             |list: &&[Rule]| Vec::from_iter(list.iter().copied().filter(|rule| matches_pattern(rule.pattern, &stem)));
         let Some(rules) = architecture.tensors.iter().map(in_list).find(|rules| !rules.is_empty()) else {
-            bail!("the tensor '{name}' has no place in the architecture {}", architecture.name);
+            bail!(Unsupported(format!("the tensor '{name}' has no place in the architecture {}", architecture.name)));
         };
         for Rule { target, transform, .. } in rules.into_iter().filter(|rule| rule.transform != Transform::Drop) {
-            let target = format!("{}.{suffix}", target.replace('#', &indices.first().unwrap_or(&0).to_string()));
+            if let Transform::LeaveOut(part) = transform {
+                left_out.insert(part);
+                continue;
+            }
+            let target = format!("{}{suffix}", target.replace('#', &indices.first().unwrap_or(&0).to_string()));
             let part = if transform == Transform::Expert { indices.last().copied().unwrap_or(0) } else { 0 };
             let target = targets.entry(target).or_insert(Target { transform, parts: BTreeMap::new() });
+            ensure!(target.transform == transform, "the tensor '{name}' is there both fused and not");
             target.parts.insert(part, view.clone());
         }
+    }
+    for part in left_out {
+        note!("the {part} is left out");
     }
     if is_tied
         && !targets.contains_key(EMBEDDING)
@@ -136,15 +153,15 @@ fn check_complete(targets: &BTreeMap<String, Target>, n_layer: usize, n_embd: us
 
 /// The vocabulary size: the rows of the token embedding, which the output matrix must match.
 pub fn n_vocab(tensors: &[Source]) -> Result<usize> {
-    let n_rows = |name| tensors.iter().find(|tensor| tensor.shape.name == name).map(|tensor| tensor.shape.ne[1]);
+    let n_rows = |name| find(tensors, name).map(|tensor| tensor.shape.ne[1]);
     let n_embedded = n_rows(EMBEDDING).context("the weights have no token embedding")?;
     let n_predicted = n_rows(OUTPUT).unwrap_or(n_embedded);
     ensure!(n_predicted == n_embedded, "the token embedding has {n_embedded} rows, but lm_head has {n_predicted}");
     Ok(n_embedded)
 }
 
-pub fn has_output(tensors: &[Source]) -> bool {
-    tensors.iter().any(|tensor| tensor.shape.name == OUTPUT)
+pub fn find<'t, 'a>(tensors: &'t [Source<'a>], name: &str) -> Option<&'t Source<'a>> {
+    tensors.iter().find(|tensor| tensor.shape.name == name)
 }
 
 fn source<'a>(
@@ -157,7 +174,7 @@ fn source<'a>(
         Dtype::F32 => ggml_type::F32,
         Dtype::F16 => ggml_type::F16,
         Dtype::BF16 => ggml_type::BF16,
-        other => bail!("it is stored as {other:?}, and only F32, F16 and BF16 can be converted"),
+        other => bail!(Unsupported(format!("it is stored as {other:?}, and only F32, F16 and BF16 can be converted"))),
     };
     let shape = first.shape();
     ensure!((1..=3).contains(&shape.len()) && !shape.contains(&0), "it cannot have the shape {shape:?}");
@@ -169,17 +186,17 @@ fn source<'a>(
     let element_size = stored_as.block_bytes();
 
     let data: Box<dyn Fn() -> Cow<'a, [u8]>> = match transform {
-        Transform::PermuteForRope(key) => {
-            let n_head = count(key).unwrap_or(1);
-            let n_rows = shape[0];
-            ensure!(n_rows.is_multiple_of(2 * n_head), "its {n_rows} rows do not make {n_head} heads");
-            Box::new(move || {
-                bytes.chunks(bytes.len() / n_head).flat_map(|head| transposed(head, 2, bytes.len() / n_rows)).collect()
-            })
-        }
         Transform::Transpose if shape.len() == 2 => {
             ne.swap(0, 1);
-            Box::new(move || transposed(bytes, ne[0], element_size).into())
+            Box::new(move || {
+                let mut transposed = Vec::with_capacity(bytes.len());
+                Grid { n_outer: ne[0], n_inner: ne[1] }.transpose(bytes, &mut transposed);
+                transposed.into()
+            })
+        }
+        Transform::Squeeze if ne[1] == 1 => {
+            ne.swap(1, 2);
+            Box::new(move || bytes.into())
         }
         Transform::FusedHalf(half) => {
             ensure!(ne[1].is_multiple_of(2), "its {} rows cannot be split in two", ne[1]);
@@ -201,20 +218,9 @@ fn source<'a>(
     Ok(Source { shape: Shape { name, ty: ggml_type::F32, ne }, stored_as, file: 0, data: Box::new(move || Ok(data())) })
 }
 
-pub fn vector<'a>(DerivedTensor { name, values }: DerivedTensor) -> Source<'a> {
-    let shape = Shape { name: name.into(), ty: ggml_type::F32, ne: [values.len(), 1, 1, 1] };
-    let data = move || Ok(values.iter().flat_map(|value| value.to_le_bytes()).collect());
-    Source { shape, stored_as: ggml_type::F32, file: 0, data: Box::new(data) }
-}
-
-/// Transposes a matrix whose elements have `element_size` bytes.
-fn transposed(matrix: &[u8], n_rows: usize, element_size: usize) -> Vec<u8> {
-    let row_bytes = matrix.len() / n_rows;
-    let mut out = Vec::with_capacity(matrix.len());
-    for column in (0..row_bytes).step_by(element_size) {
-        for row in matrix.chunks(row_bytes) {
-            out.extend_from_slice(&row[column..column + element_size]);
-        }
-    }
-    out
+/// A tensor that the checkpoint does not have.
+pub fn derived<'a>(name: &str, stored_as: ggml_type, n_rows: usize, bytes: Vec<u8>) -> Source<'a> {
+    let ne = [bytes.len() / stored_as.block_bytes() / n_rows, n_rows, 1, 1];
+    let shape = Shape { name: name.into(), ty: ggml_type::F32, ne };
+    Source { shape, stored_as, file: 0, data: Box::new(move || Ok(bytes.clone().into())) }
 }

@@ -8,6 +8,7 @@ use memmap2::Mmap;
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
+use super::Unsupported;
 use super::folder::Folder;
 
 const SINGLE: &str = "model.safetensors";
@@ -21,7 +22,7 @@ impl Weights {
         if folder.find(SINGLE)?.is_none() {
             let index = folder.json(INDEX)?;
             let Some(files) = index["weight_map"].as_object() else {
-                bail!("{}; only weights in safetensors files can be converted", folder.missing(SINGLE));
+                bail!(Unsupported(format!("{}, and only safetensors files can be converted", folder.missing(SINGLE))));
             };
             names = files.values().filter_map(|name| Some(name.as_str()?.to_owned())).collect();
         }

@@ -78,9 +78,25 @@ fn locate(name: &Path) -> Result<PathBuf> {
     found.with_context(|| format!("there is no program {} in PATH", name.display()))
 }
 
+/// Other tools' `run` takes a model, so people try that here.
+fn refuse_model(given: &Path) -> Result<()> {
+    // A bare name may be that of a program in PATH, whatever file of that name is here.
+    let has_folder = given.components().count() > 1;
+    let is_model = given.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+        || has_folder && crate::convert::is_gguf(given);
+    ensure!(
+        !is_model,
+        "{0} is a model, not a program. Name one of llama.cpp's programs, and give it the model:\n  \
+         guanaco run llama-cli -m {0}\n  guanaco run llama-server -m {0}",
+        given.display()
+    );
+    Ok(())
+}
+
 impl Check {
     pub fn run(self) -> Result<()> {
         let given = self.program_or_library;
+        refuse_model(&given)?;
         let path = if given.exists() { Path::new(".").join(&given) } else { locate(&given)? };
         let survey = Survey::of(&path, &library_folder()?, None)?;
         survey.refuse_if_unfit(&given)?;
@@ -141,6 +157,7 @@ impl Run {
     /// Returns only on failure: the program replaces this process.
     pub fn run(self) -> Result<()> {
         let (given, arguments) = self.command_line.split_first().context("name a program")?;
+        refuse_model(given.as_ref())?;
         let path = locate(given.as_ref())?;
         let folder = library_folder()?;
         let survey = Survey::of(&path, &folder, None)?;

@@ -29,6 +29,7 @@ pub mod fallible;
 mod index;
 mod load;
 mod metadata;
+mod normalize;
 mod packed;
 mod partition;
 mod pre;

@@ -6,6 +6,7 @@ use crate::cache::WordCache;
 use crate::detokenize::{Escaping, TextOptions};
 use crate::encoders::{Bpe, Dna, Encoder, Plamo, Rwkv, Spm, TestHash, Ugm, Wpm};
 use crate::metadata::{Metadata, missing};
+use crate::normalize::Normalizer;
 use crate::pre::{Alphabet, PreFlags, PreTokenizer};
 use crate::tokens::Tokens;
 use crate::{Error, SpecialTokens, Token, Vocab, VocabType};
@@ -27,6 +28,7 @@ impl Vocab {
         let mut vocab = Self { vocab_type, special, len: tokens.len(), tokens, n_token_types, ..Self::default() };
         let pre = (vocab_type == VocabType::Bpe).then(|| find_pre_tokenizer(metadata, model)).transpose()?;
         vocab.read_settings(metadata, pre)?;
+        vocab.normalizer = Normalizer::load(metadata)?;
         vocab.encoder = Some(vocab.build_encoder(metadata, model, pre)?);
         if model == "hybriddna" {
             vocab.shown_texts = Some(Dna::shown_texts(&vocab.tokens));
@@ -92,6 +94,10 @@ impl Vocab {
             });
         }
         Ok(match self.vocab_type {
+            // llama.cpp has byte fallback only under this type, where it merges the pieces of a unigram model greedily.
+            VocabType::Spm if metadata.flag("guanaco.unigram", false)? => {
+                Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?)
+            }
             VocabType::Spm => Box::new(Spm::new(tokens, self.text_options.add_space_prefix)),
             VocabType::Wpm => Box::new(Wpm::load(metadata, tokens)?),
             VocabType::Ugm => Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?),

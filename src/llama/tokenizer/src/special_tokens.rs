@@ -52,6 +52,13 @@ fn find_all(tokens: &Tokens, texts: &str) -> Vec<Token> {
     texts.split(' ').filter_map(|text| tokens.find(text)).collect()
 }
 
+fn listed_tokens(metadata: Metadata, key: &str, tokens: &Tokens) -> Result<Option<Vec<Token>>, Error> {
+    let is_token = |&id: &Token| usize::try_from(id).is_ok_and(|id| id < tokens.len());
+    metadata.read(key, "an array of token ids", |value| {
+        value.as_slice::<Token>().filter(|ids| ids.iter().all(is_token)).map(<[Token]>::to_vec)
+    })
+}
+
 impl SpecialTokens {
     /// Replaces the defaults with what the file says, and corrects the attributes of the tokens concerned.
     pub(crate) fn load(&mut self, metadata: Metadata, tokens: &mut Tokens, more_eog: &str) -> Result<(), Error> {
@@ -93,7 +100,20 @@ impl SpecialTokens {
             }
         }
         self.find_eog_tokens(tokens, more_eog);
-        set_strip_attributes(metadata, tokens);
+        self.eog.extend(listed_tokens(metadata, "guanaco.eog_token_ids", tokens)?.unwrap_or_default());
+        self.eog.sort_unstable();
+        self.eog.dedup();
+
+        let lstrip = listed_tokens(metadata, "guanaco.lstrip_token_ids", tokens)?;
+        let rstrip = listed_tokens(metadata, "guanaco.rstrip_token_ids", tokens)?;
+        if lstrip.is_none() && rstrip.is_none() {
+            guess_strip_attributes(metadata, tokens);
+        }
+        for (marked, side) in [(lstrip, Attributes::LSTRIP), (rstrip, Attributes::RSTRIP)] {
+            for token in marked.unwrap_or_default() {
+                tokens.attributes[token as usize] |= side;
+            }
+        }
         Ok(())
     }
 
@@ -126,8 +146,8 @@ impl SpecialTokens {
     }
 }
 
-/// GGUF has no field for the lstrip and rstrip attributes, so they are derived from the model's name.
-fn set_strip_attributes(metadata: Metadata, tokens: &mut Tokens) {
+/// llama.cpp has no key for the lstrip and rstrip attributes, so they are derived from the model's name.
+fn guess_strip_attributes(metadata: Metadata, tokens: &mut Tokens) {
     let mentions = |text: &str, names: &[&str]| names.iter().any(|name| text.contains(name));
     let name = metadata.general("name").to_ascii_lowercase();
     let pre = metadata.string("pre").ok().flatten().unwrap_or_default();

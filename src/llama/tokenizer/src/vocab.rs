@@ -9,6 +9,7 @@ use crate::cache::WordCache;
 use crate::detokenize::TextOptions;
 use crate::encoders::{EncodeState, Encoder};
 use crate::fallible::{FallibleVec, get_or_build};
+use crate::normalize::Normalizer;
 use crate::partition::SpecialFinder;
 use crate::tokens::Tokens;
 use crate::{Attributes, Error, SpecialTokens, Token, Trie};
@@ -62,6 +63,7 @@ pub struct Vocab {
     pub(crate) tokens: Tokens,
     /// The tokens' texts for users, where they differ from those that are looked up.
     pub(crate) shown_texts: Option<Strings>,
+    pub(crate) normalizer: Normalizer,
     pub(crate) encoder: Option<Box<dyn Encoder>>,
     pub(crate) text_options: TextOptions,
     pub(crate) lazy: Lazy,
@@ -150,7 +152,8 @@ impl Vocab {
         for special in found.iter().map(Some).chain([None]) {
             let end = special.map_or(text.len(), |special| special.start as usize);
             if start < end {
-                encoder.encode(&text[start..end], self.encode_state(start == 0, cache, &mut out))?;
+                let normalized = self.normalizer.apply(&text[start..end])?;
+                encoder.encode(&normalized, self.encode_state(start == 0, cache, &mut out))?;
             }
             if let Some(special) = special {
                 out.try_push(special.token)?;

@@ -262,6 +262,29 @@ fn phi_3_special_tokens_strip_the_space_after_them() {
 }
 
 #[test]
+fn keys_of_our_own_replace_guesses_and_are_checked() {
+    let phi_3 = || {
+        let mut builder = byte_pair("gpt-2", &[]).typed(CONTROL, &["<|user|>", "<s>"]);
+        builder.header.set("general.name", "Phi-3 Mini").unwrap();
+        builder
+    };
+    let vocab = phi_3().set("guanaco.lstrip_token_ids", vec![257]).load();
+    assert_eq!(token_texts(&vocab, "<|user|> a <s> b", Specials::ALL), "<|user|>|Ġ|a|<s>|Ġ|b");
+    let steps = Strings::from_iter(["NFKC", "Lowercase", "PrefixSpace"]);
+    assert_eq!(plain(&phi_3().set("guanaco.normalizers", steps).load(), "\u{FF21}B"), "Ġ|a|b");
+
+    let faults = [
+        phi_3().set("guanaco.rstrip_token_ids", vec![258]),
+        phi_3().set("guanaco.eog_token_ids", vec![-1]),
+        phi_3().set("guanaco.normalizers", Strings::from_iter(["NFX"])),
+        phi_3().set("guanaco.normalizers", Strings::from_iter(["NFC"; 9])),
+    ];
+    for builder in faults {
+        assert!(matches!(builder.try_load(), Err(Error::BadKey { .. })));
+    }
+}
+
+#[test]
 fn special_tokens_come_from_keys_and_from_known_texts() {
     let markers = ["<|im_end|>", "<|fim_prefix|>", "<|end|>", "<|call|>", "<|return|>"];
     let vocab =

@@ -1,9 +1,10 @@
 //! Finds `tokenizer.ggml.pre` from the pre-tokenizer's regexes, so that a fine-tune with new tokens is recognised too.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use serde_json::Value as Json;
 
 use super::tokenizer_json::steps;
+use crate::convert::Unsupported;
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const EACH_DIGIT: &str = r"\p{N}";
@@ -52,9 +53,12 @@ pub fn recognize(tokenizer: &Json) -> Result<&'static str> {
     let expand =
         |short: &&str| ABBREVIATIONS.iter().fold(short.to_string(), |text, (name, part)| text.replace(name, part));
     let known = KNOWN.iter().find(|(regexes, ..)| regexes.iter().map(expand).eq(found.iter().cloned()));
-    let &(_, name, ignore_merges_name) = known.with_context(|| {
-        format!("the pre-tokenizer is not known; name it with --pre-tokenizer. It splits by: {}", found.join(" then "))
-    })?;
+    let Some(&(_, name, ignore_merges_name)) = known else {
+        let regexes = found.join(" then ");
+        bail!(Unsupported(format!(
+            "the pre-tokenizer is not known; name it with --pre-tokenizer. It splits by: {regexes}"
+        )));
+    };
     let ignores_merges = tokenizer["model"]["ignore_merges"] == true;
     Ok(if ignores_merges { ignore_merges_name.unwrap_or(name) } else { name })
 }

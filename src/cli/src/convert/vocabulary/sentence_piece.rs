@@ -46,7 +46,8 @@ pub fn read(file: &[u8]) -> Result<Vocabulary> {
     const PIECE: u32 = 1;
     const TRAINER: u32 = 2;
     const NORMALIZER: u32 = 3;
-    let mut vocabulary = Vocabulary { model: "t5", ..Vocabulary::default() };
+    let mut vocabulary = Vocabulary::default();
+    let mut is_bpe = false;
     vocabulary.set("pre", "default");
     vocabulary.set("add_space_prefix", true);
     vocabulary.set("remove_extra_whitespaces", true);
@@ -57,8 +58,10 @@ pub fn read(file: &[u8]) -> Result<Vocabulary> {
         } else if let TRAINER | NORMALIZER = section {
             for (number, field) in fields(message)? {
                 match (section, number, field) {
-                    (TRAINER, 3, Field::Integer(2)) => vocabulary.model = "llama",
+                    (TRAINER, 3, Field::Integer(2)) => is_bpe = true,
                     (TRAINER, 3, Field::Integer(3..)) => bail!("it is neither a unigram nor a BPE model"),
+                    (TRAINER, 24, Field::Integer(1)) => bail!("it has treat_whitespace_as_suffix"),
+                    (NORMALIZER, 5, Field::Integer(0)) => bail!("it does not have escape_whitespaces"),
                     (NORMALIZER, 2, Field::Bytes(map @ [_, ..])) => {
                         vocabulary.set("precompiled_charsmap", map.to_vec())
                     }
@@ -70,5 +73,10 @@ pub fn read(file: &[u8]) -> Result<Vocabulary> {
         }
     }
     ensure!(!vocabulary.tokens.is_empty(), "it has no pieces");
+    if is_bpe {
+        vocabulary.model = "llama";
+    } else {
+        vocabulary.set_unigram();
+    }
     Ok(vocabulary)
 }

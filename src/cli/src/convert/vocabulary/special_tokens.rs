@@ -1,10 +1,11 @@
-//! The ids of the special tokens, and whether BOS and EOS are added to a text.
+//! The ids of the special tokens, and whether BOS, EOS and SEP are added to a text.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value as Json;
 
-use super::Vocabulary;
-use super::tokenizer_json::step;
+use super::original::Added;
+use super::{Vocabulary, kind};
+use crate::convert::Unsupported;
 use crate::convert::config::Config;
 
 /// GGUF's name for a special token, and the names that Transformers may have for it.
@@ -17,52 +18,51 @@ const ROLES: &[(&str, &[&str])] = &[
     ("mask", &["mask"]),
 ];
 
-pub fn describe(vocabulary: &mut Vocabulary, config: &Config, tokenizer: &Json, settings: &Json) -> Result<()> {
-    let find = |vocabulary: &Vocabulary, text: &str| {
-        vocabulary.tokens.iter().find(|(_, it)| it.text == text).map(|(&id, _)| id as u32)
+/// The one token that is added at this end of each text, if any.
+fn single(vocabulary: &Vocabulary, ids: &[u32], end: &str) -> Result<Option<u32>> {
+    let [id] = *ids else {
+        ensure!(ids.is_empty(), Unsupported(format!("tokenizer.json adds {} tokens {end} every text", ids.len())));
+        return Ok(None);
     };
-    // The post-processor's template is what really adds BOS and EOS, whatever tokenizer_config.json says.
-    let template = step(&tokenizer["post_processor"], "TemplateProcessing").and_then(|step| step["single"].as_array());
-    let template_token = |role| {
-        let item = match role {
-            "bos" => template?.first()?,
-            "eos" => template?.last()?,
-            _ => return None,
-        };
-        item["SpecialToken"]["id"].as_str()
-    };
+    if id as usize >= vocabulary.tokens.len() {
+        bail!("the tokenizer adds the token {id} to every text, but the weights have no row for it");
+    }
+    Ok(Some(id))
+}
+
+/// `added` is what the post-processor adds, if it has a say. That holds whatever `settings`, which is
+/// tokenizer_config.json, says.
+pub fn describe(vocabulary: &mut Vocabulary, config: &Config, added: Option<&Added>, settings: &Json) -> Result<()> {
+    let nothing = Added::default();
+    let Added { before, after, between, .. } = added.unwrap_or(&nothing);
+    let first = single(vocabulary, before, "before")?;
+    let last = single(vocabulary, after, "after")?;
     for &(role, names) in ROLES {
+        let by_tokenizer = match role {
+            "bos" => first,
+            "eos" => last,
+            "seperator" if vocabulary.model == "bert" => last,
+            "seperator" if last.is_some() => between.last().copied(),
+            "unknown" => vocabulary.find(|token| token.kind == kind::UNKNOWN).or(vocabulary.unknown),
+            _ => None,
+        };
         let named = names
             .iter()
             .map(|name| &settings[format!("{name}_token")])
             .find_map(|it| it.as_str().or(it["content"].as_str()));
-        if let Some(text) = template_token(role).filter(|text| find(vocabulary, text).is_none()) {
-            bail!("the tokenizer adds '{text}' to every text, but the weights have no row for it");
-        }
-        let from_template = template_token(role).and_then(|text| find(vocabulary, text));
-        let from_settings = named.and_then(|text| find(vocabulary, text));
-        let from_config = config.get(&format!("{0}_token_id/0|{0}_token_id", names[0])).and_then(Json::as_u64);
-        let from_config = from_config.filter(|&id| id < vocabulary.tokens.len() as u64).map(|id| id as u32);
-        vocabulary.set_if_given(&format!("{role}_token_id"), from_template.or(from_settings).or(from_config));
-        if role == "eos" && from_template.is_some() && from_settings != from_template {
-            vocabulary.set_if_given("eot_token_id", from_settings);
+        let by_settings = named.and_then(|text| vocabulary.find(|token| token.text == text));
+        let by_config = config.ids(&format!("{}_token_id", names[0]))?.and_then(|ids| ids.first().copied());
+        let by_config = by_config.filter(|&id| (id as usize) < vocabulary.tokens.len());
+        vocabulary.set_if_given(&format!("{role}_token_id"), by_tokenizer.or(by_settings).or(by_config));
+        if role == "eos" && by_tokenizer.is_some() && by_settings != by_tokenizer {
+            vocabulary.set_if_given("eot_token_id", by_settings);
         }
     }
-    for role in ["bos", "eos"] {
-        let key = format!("add_{role}_token");
-        let default = (vocabulary.model == "gpt2").then_some(false);
-        vocabulary.set_if_given(
-            &key,
-            template.map(|_| template_token(role).is_some()).or(settings[&key].as_bool()).or(default),
-        );
+    for (key, token) in [("add_bos_token", first), ("add_eos_token", last)] {
+        vocabulary.set_if_given(key, added.map(|_| token.is_some()).or(settings[key].as_bool()));
     }
-    if vocabulary.model == "bert" {
-        // The SEP that ends the first text of a pair already separates the two.
-        vocabulary.set("add_sep_token", false);
-    }
-    if vocabulary.model == "llama" {
-        vocabulary.set_if_given("add_space_prefix", settings["add_prefix_space"].as_bool());
-    }
+    // Programs put EOS after the first text of a pair, and then SEP if this is set.
+    vocabulary.set("add_sep_token", last.is_some() && between.len() == 2);
     vocabulary.set_if_given("clean_spaces", settings["clean_up_tokenization_spaces"].as_bool());
     Ok(())
 }

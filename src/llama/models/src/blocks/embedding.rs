@@ -1,10 +1,39 @@
 //! From a ubatch to the first layer's input.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ggml_client::Tensor;
 
 use super::{Block, Norm, step};
-use crate::{GraphBuilder, InputKind, LoraWeights, Scope, Site, Weight};
+use crate::{GraphBuilder, InputKind, LoraWeights, MAX_SEQUENCES, Scope, Site, Weight};
+
+/// BERT's segment embeddings. The C API has no way to give a token's type.
+#[derive(Clone, Copy)]
+pub struct TokenTypes {
+    table: Weight,
+    /// The tokens that follow the first of these in their sequence have type 1: they are the second text of a pair.
+    /// All others have type 0.
+    separator: Option<i32>,
+}
+
+impl TokenTypes {
+    fn rows<'g>(self, builder: &GraphBuilder<'g>) -> Tensor<'g> {
+        let types = match self.separator {
+            None => builder.input("inp_token_type", [1], |_, out| out.fill(0i32)),
+            Some(separator) => builder.input("inp_token_type", [builder.n_tokens()], move |source, out| {
+                let tokens = &source.ubatch.tokens;
+                let mut first_separator = [i32::MAX; MAX_SEQUENCES];
+                for token in tokens.iter().filter(|token| token.token == Some(separator)) {
+                    let first = &mut first_separator[token.seq_id()];
+                    *first = token.positions[0].min(*first);
+                }
+                for (out, token) in out.iter_mut().zip(tokens) {
+                    *out = i32::from(token.positions[0] > first_separator[token.seq_id()]);
+                }
+            }),
+        };
+        builder.weight(self.table).get_rows(types)
+    }
+}
 
 pub struct Embedding {
     pub tokens: Weight,
@@ -12,7 +41,7 @@ pub struct Embedding {
     pub token_scale: f32,
     /// A scale for both.
     pub scale: f32,
-    pub token_types: Option<Weight>,
+    pub token_types: Option<TokenTypes>,
     pub positions: Option<Weight>,
     pub norm: Option<Norm>,
 }
@@ -41,10 +70,13 @@ impl Embedding {
         Ok(Self { positions: Some(table), ..self })
     }
 
-    /// Adds the row of the first type of token, which the C API gives no way to change.
+    /// Adds a learned row for each token's type.
     pub fn with_token_types(self, model: &Scope<'_>) -> Result<Self> {
-        let shape = [model.hparams.n_embd, model.keys.get("tokenizer.ggml.token_type_count")?];
-        Ok(Self { token_types: model.at(Site::Input).optional("token_types.weight", shape)?, ..self })
+        let n_types = model.keys.get("tokenizer.ggml.token_type_count")?;
+        let table = model.at(Site::Input).optional("token_types.weight", [model.hparams.n_embd, n_types])?;
+        let separator = model.keys.optional("tokenizer.ggml.guanaco.segment_separator_id")?;
+        ensure!(separator.is_none() || n_types >= 2, "a pair of texts needs two token types, not {n_types}");
+        Ok(Self { token_types: table.map(|table| TokenTypes { table, separator }), ..self })
     }
 
     /// The caller's embeddings, with rows of zeros for tokens. They may be wider than `n_embd`.
@@ -92,7 +124,7 @@ impl Embedding {
             }
         } * self.scale;
         if let Some(types) = self.token_types {
-            x = x + builder.weight(types).get_rows(builder.input("inp_token_type", [1], |_, out| out.fill(0i32)));
+            x = x + types.rows(builder);
         }
         if let Some(positions) = self.positions {
             x = x + builder.weight(positions).get_rows(builder.positions());

@@ -1,15 +1,14 @@
 //! UGM, SentencePiece's unigram model: of all segmentations of a text, the one with the highest sum of scores.
 
-use unicode_normalization::UnicodeNormalization;
-
 use super::charsmap::CharsMap;
 use super::score_window::ScoreWindow;
 use super::{EncodeState, Encoder};
 use crate::escape::ESCAPED_SPACE;
-use crate::fallible::{self, FallibleVec, collect_chars};
+use crate::fallible::{self, FallibleVec};
 use crate::metadata::Metadata;
+use crate::normalize::to_nfc;
 use crate::tokens::Tokens;
-use crate::unicode::{decode_lossy, first_char_len, mark};
+use crate::unicode::{decode_lossy, first_char_len};
 use crate::{Attributes, Error, Token, Trie};
 
 /// How much worse than the rarest token an unknown character scores.
@@ -117,20 +116,13 @@ impl Ugm {
     }
 }
 
-fn to_nfc(text: &[u8]) -> fallible::Result<String> {
-    /// The normalizer buffers a run of marks, and cannot be told to fail. This is the most that it takes for each.
-    const BYTES_PER_MARK: usize = 96;
-    let text = decode_lossy(text)?;
-    let longest_run = text.split(|c| !mark(c)).map(str::len).max().unwrap_or(0) / 2;
-    let mut trial = Vec::<u8>::new();
-    trial.try_reserve_exact(longest_run.saturating_mul(BYTES_PER_MARK))?;
-    drop(std::hint::black_box(trial));
-    collect_chars(text.nfc())
-}
-
 impl Encoder for Ugm {
     fn encode(&self, text: &[u8], EncodeState { tokens, unknown, out, .. }: EncodeState) -> fallible::Result<()> {
-        let text = if self.applies_nfc { self.normalize(to_nfc(text)?.as_bytes()) } else { self.normalize(text) }?;
+        let text = if self.applies_nfc {
+            self.normalize(to_nfc(&decode_lossy(text)?)?.as_bytes())
+        } else {
+            self.normalize(text)
+        }?;
         let steps = self.viterbi(&text, tokens)?;
         let start = out.len();
         let mut end = text.len();

@@ -1,54 +1,22 @@
-//! Models with an encoder.
+//! T5, Flan-T5 and mT5.
 
 use anyhow::Result;
 
+use super::settings::GELU;
 use super::{Architecture, Settings};
+use crate::convert::edit::Edit;
 use crate::convert::layout::Transform::*;
 use crate::convert::layout::{Rule, rule};
-
-pub const BERT: Architecture = Architecture {
-    name: "bert",
-    classes: &["BertForMaskedLM"],
-    base_classes: &["BertModel"],
-    settings: |settings| {
-        let config = settings.config;
-        settings.only("hidden_act", &["gelu", "gelu_new"])?;
-        settings.only("position_embedding_type", &["absolute"])?;
-        settings.counts(&[
-            ("block_count", "num_hidden_layers"),
-            ("context_length", "max_position_embeddings"),
-            ("embedding_length", "hidden_size"),
-            ("feed_forward_length", "intermediate_size"),
-            ("attention.head_count", "num_attention_heads"),
-        ])?;
-        settings.set("attention.layer_norm_epsilon", config.number("layer_norm_eps")?.unwrap_or(1e-12))?;
-        settings.set("attention.causal", false)?;
-        settings.pooling()?;
-        Ok(settings.header.set("tokenizer.ggml.token_type_count", config.count("type_vocab_size")?.unwrap_or(2))?)
-    },
-    tensors: &[&[
-        rule("embeddings.word_embeddings", "token_embd", Keep),
-        rule("embeddings.position_embeddings", "position_embd", Keep),
-        rule("embeddings.token_type_embeddings", "token_types", Keep),
-        rule("embeddings.LayerNorm", "token_embd_norm", Keep),
-        rule("embeddings.position_ids", "", Drop),
-        rule("encoder.layer.#.attention.self.query", "blk.#.attn_q", Keep),
-        rule("encoder.layer.#.attention.self.key", "blk.#.attn_k", Keep),
-        rule("encoder.layer.#.attention.self.value", "blk.#.attn_v", Keep),
-        rule("encoder.layer.#.attention.output.dense", "blk.#.attn_output", Keep),
-        rule("encoder.layer.#.attention.output.LayerNorm", "blk.#.attn_output_norm", Keep),
-        rule("encoder.layer.#.intermediate.dense", "blk.#.ffn_up", Keep),
-        rule("encoder.layer.#.output.dense", "blk.#.ffn_down", Keep),
-        rule("encoder.layer.#.output.LayerNorm", "blk.#.layer_output_norm", Keep),
-        // The pre-training heads.
-        rule("pooler.*", "", Drop),
-        rule("cls.*", "", Drop),
-    ]],
-};
 
 fn t5_encoder(settings: &mut Settings) -> Result<()> {
     let config = settings.config;
     settings.only("feed_forward_proj", &["relu", "gated-gelu"])?;
+    match config.text("feed_forward_proj")? {
+        Some("gated-gelu") => settings.only("dense_act_fn", GELU)?,
+        _ => settings.only("dense_act_fn", &["relu"])?,
+    }
+    settings.only("relative_attention_max_distance", &[128])?;
+    config.ignore("is_gated_act|scale_decoder_outputs");
     settings.counts(&[
         ("block_count", "num_layers"),
         ("embedding_length", "d_model"),
@@ -83,18 +51,38 @@ pub const T5_ENCODER: Architecture = Architecture {
     name: "t5encoder",
     classes: &[],
     base_classes: &["T5EncoderModel", "MT5EncoderModel"],
+    defaults: r#"{"relative_attention_num_buckets": 32, "tie_word_embeddings": true}"#,
     settings: t5_encoder,
     tensors: &[T5_ENCODER_TENSORS, &[rule("decoder.*", "", Drop), rule("lm_head", "", Drop)]],
 };
 
+fn t5(settings: &mut Settings) -> Result<()> {
+    t5_encoder(settings)?;
+    settings.counts(&[("decoder_block_count", "num_decoder_layers|num_layers")])?;
+    settings.set("decoder_start_token_id", settings.config.index("decoder_start_token_id")?.unwrap_or(0))
+}
+
+pub const MT5: Architecture = Architecture {
+    classes: &["MT5ForConditionalGeneration"],
+    base_classes: &["MT5Model"],
+    defaults: r#"{"relative_attention_num_buckets": 32, "feed_forward_proj": "gated-gelu"}"#,
+    settings: t5,
+    ..T5
+};
+
 pub const T5: Architecture = Architecture {
     name: "t5",
-    classes: &["T5ForConditionalGeneration", "T5WithLMHeadModel", "MT5ForConditionalGeneration"],
-    base_classes: &["T5Model", "MT5Model"],
+    classes: &["T5ForConditionalGeneration", "T5WithLMHeadModel"],
+    base_classes: &["T5Model"],
+    defaults: T5_ENCODER.defaults,
     settings: |settings| {
-        t5_encoder(settings)?;
-        settings.counts(&[("decoder_block_count", "num_decoder_layers|num_layers")])?;
-        settings.set("decoder_start_token_id", settings.config.number("decoder_start_token_id")?.unwrap_or(0.0) as u32)
+        t5(settings)?;
+        // The first T5 scales the decoder's output before its tied LM head. libllama does not, so the last norm does.
+        if settings.config.flag("scale_decoder_outputs")?.unwrap_or(settings.changes.is_tied) {
+            let scale = (settings.count("d_model")? as f32).sqrt().recip();
+            settings.changes.edit("dec.output_norm", Edit::Affine { offset: 0.0, scale });
+        }
+        Ok(())
     },
     tensors: &[
         T5_ENCODER_TENSORS,
