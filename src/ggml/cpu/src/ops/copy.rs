@@ -71,7 +71,14 @@ pub unsafe fn copy<'a>(mut source: View<'a>, mut target: View<'a>, workers: &Wor
     workers.for_each(n_across * n_down * n2 * n3, cost.nanos(height * len.min(width)), |tiles, scratch| {
         let [spare] = scratch.slices([height * width]);
         for tile in tiles {
-            let [column, row, matrix] = [tile % n_across, tile / n_across % n_down, tile / n_across / n_down];
+            // A transposed source is read along its columns.
+            let in_matrix = tile % (n_across * n_down);
+            let [column, row] = if has_kernel {
+                [in_matrix / n_down, in_matrix % n_down]
+            } else {
+                [in_matrix % n_across, in_matrix / n_across]
+            };
+            let matrix = tile / (n_across * n_down);
             let columns = column * width..len.min((column + 1) * width);
             let rows = row * height..n1.min((row + 1) * height);
             let [i2, i3] = [matrix % n2, matrix / n2];

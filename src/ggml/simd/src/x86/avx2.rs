@@ -362,12 +362,17 @@ impl<const VNNI: bool> Ymm<VNNI> {
             }
             for t in 0..T {
                 let values = self.splat(word_at(activations[t], 4 * quad));
+                // Additions that come between the multiplications take their pipes more often.
+                let mut pairs = rows;
+                for v in 0..V {
+                    // SAFETY: `self` proves the instructions.
+                    pairs[v] = unsafe { keep_in_register(_mm256_maddubs_epi16(rows[v], values)) };
+                }
                 for v in 0..V {
                     // SAFETY: `self` proves the instructions.
                     unsafe {
-                        let pairs = _mm256_maddubs_epi16(rows[v], values);
                         let is_first = quad.is_multiple_of(run);
-                        let sum = if is_first { pairs } else { _mm256_add_epi16(narrow[t][v], pairs) };
+                        let sum = if is_first { pairs[v] } else { _mm256_add_epi16(narrow[t][v], pairs[v]) };
                         narrow[t][v] = keep_in_register(sum);
                         if quad % run == run - 1 {
                             sums[t][v] = keep_in_register(self.add(sums[t][v], self.dot_i16(narrow[t][v], scales(v))));
