@@ -158,6 +158,23 @@ static void two_threads_share_a_context() {
     CHECK(llama_perf_context(context.get()).n_reused == 79);
 }
 
+// Batches take turns in more sizes than there are cached graphs. Each must give what it gives in a new context.
+static void graphs_that_come_back() {
+    const auto set_control_vector = [](const llama_context_ptr & context, int step) {
+        const Floats vector(N_EMBD, 0.1f * (step / 25));
+        CHECK(llama_set_adapter_cvec(context.get(), vector.data(), vector.size(), N_EMBD, 1, 1) == 0);
+    };
+    const auto context = start(plain_model());
+    for (int step = 0; step < 75; step++) {
+        const Run run{0, 0, step % 2 ? 1 + step % 3 : 4 + step / 2 % 11, step};
+        const auto fresh = start(plain_model());
+        set_control_vector(fresh, step);
+        if (step % 25 == 0) set_control_vector(context, step);
+        llama_memory_clear(llama_get_memory(context.get()), false);
+        CHECK(decode(context, {run}) == decode(fresh, {run}));
+    }
+}
+
 static void backend_sampling() {
     const auto chain = [] {
         llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
@@ -188,6 +205,7 @@ int main(int argc, char ** argv) {
         {"aborting", aborting},
         {"a reentrant callback", a_reentrant_callback},
         {"two threads share a context", two_threads_share_a_context},
+        {"graphs that come back", graphs_that_come_back},
         {"backend sampling", backend_sampling},
     }, argc, argv);
 }

@@ -1,6 +1,7 @@
 //! Graphs under construction.
 
 use std::cell::{Cell, RefCell};
+use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,14 +18,15 @@ const TENSORS_PER_OPERATOR: usize = 2;
 
 /// The unit of a context's memory, with the alignment that ggml requires.
 #[repr(C, align(16))]
-struct Block([u8; 16]);
+#[derive(Clone, Copy)]
+struct Block(MaybeUninit<[u8; 16]>);
 
 /// A no_alloc `ggml_context`, for tensor metadata only.
 pub(crate) struct Arena {
     pub(crate) raw: NonNull<ggml_context>,
     /// Only its capacity is used. It is on the heap and not mapped, so that a graph gets the pages of an earlier one:
     /// faulting in new ones would take as long as building it.
-    _memory: Vec<Block>,
+    memory: Vec<Block>,
 }
 
 impl Arena {
@@ -36,7 +38,18 @@ impl Arena {
         let params = ggml_init_params { mem_size: bytes, mem_buffer: memory.as_mut_ptr().cast(), no_alloc: true };
         // SAFETY: the memory is aligned and outlives the context, and ggml reads none of it that it has not written.
         let raw = NonNull::new(unsafe { sys::ggml_init(params) }).ok_or_else(out_of_memory)?;
-        Ok(Self { raw, _memory: memory })
+        Ok(Self { raw, memory })
+    }
+
+    /// A copy of what the context holds, unless there is no memory for one.
+    fn save(&self) -> Option<Vec<Block>> {
+        // SAFETY: the context is valid.
+        let len = unsafe { sys::ggml_used_mem(self.raw.as_ptr()) }.div_ceil(size_of::<Block>());
+        let mut saved = Vec::new();
+        saved.try_reserve_exact(len).ok()?;
+        // SAFETY: the used part lies inside the capacity, and a block need not be initialized.
+        saved.extend_from_slice(unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), len) });
+        Some(saved)
     }
 }
 
@@ -63,11 +76,19 @@ pub struct Graph {
     pub(crate) imported: RefCell<Vec<Storage>>,
     pub(crate) clocks: RefCell<Vec<Clock>>,
     pub(crate) pins: RefCell<Vec<(Raw, Device)>>,
-    _arena: Option<Arena>,
+    /// The context's size, and that of a tensor in it.
+    mem_size: usize,
+    tensor_overhead: usize,
+    arena: Option<Arena>,
+    /// The arena as it was before a scheduler gave the tensors memory, and the nodes other sources.
+    as_built: Option<Vec<Block>>,
 }
 
 // SAFETY: the graph owns its context and shares only `Storage`, which is `Sync`. ggml ties neither to a thread.
 unsafe impl Send for Graph {}
+
+/// A graph that a [`Scheduler`](crate::Scheduler) has checked and given back, and can load again.
+pub struct UnloadedGraph(pub(crate) Graph);
 
 /// An input or output of a graph, by which a [`Scheduler`](crate::Scheduler) finds it once the graph is built.
 #[derive(Clone, Copy)]
@@ -122,8 +143,27 @@ impl Graph {
             imported: RefCell::default(),
             clocks: RefCell::default(),
             pins: RefCell::default(),
-            _arena: arena,
+            // SAFETY: the context is valid.
+            mem_size: unsafe { sys::ggml_get_mem_size(context.as_ptr()) },
+            tensor_overhead: sys::ggml_tensor_overhead(),
+            arena,
+            as_built: None,
         }
+    }
+
+    /// Saves the finished graph, if there is memory for that.
+    pub(crate) fn save_as_built(&mut self) {
+        self.as_built = self.arena.as_ref().and_then(Arena::save);
+    }
+
+    /// Undoes all that a scheduler has done to the graph. `None` if it was not [saved](Self::save_as_built).
+    pub(crate) fn restored(mut self) -> Option<Self> {
+        let saved = self.as_built.as_ref()?;
+        let memory = self.arena.as_mut()?.memory.as_mut_ptr();
+        // SAFETY: the blocks came from this memory, so the pointers in them lead to what they did. No tensor is
+        // borrowed, since the graph is owned.
+        unsafe { memory.copy_from_nonoverlapping(saved.as_ptr(), saved.len()) };
+        Some(self)
     }
 
     fn catch_errors<T>(&self, describe: impl FnOnce(&Graph) -> T) -> std::result::Result<T, BuildError> {
@@ -140,8 +180,8 @@ impl Graph {
     fn context_with_room(&self, n_tensors: usize) -> *mut ggml_context {
         let context = self.context.as_ptr();
         // SAFETY: the context is valid.
-        let free = unsafe { sys::ggml_get_mem_size(context) - sys::ggml_used_mem(context) };
-        if free / sys::ggml_tensor_overhead() <= n_tensors + self.n_imports.get() {
+        let free = self.mem_size - unsafe { sys::ggml_used_mem(context) };
+        if free < (n_tensors + self.n_imports.get() + 1).saturating_mul(self.tensor_overhead) {
             panic::resume_unwind(Box::new(BuildError::Full));
         }
         context

@@ -30,7 +30,7 @@ pub use device::{BufferType, Device, Registry};
 pub use ggml_abi::{ggml_glu_op as Glu, ggml_op as Op, ggml_type as Type, ggml_unary_op as Unary};
 pub use ggml_exception::{Exception, MayThrow, catch, catch_raised};
 pub use ggml_ops::RopeParams;
-pub use graph::{Graph, Port};
+pub use graph::{Graph, Port, UnloadedGraph};
 pub use half::f16;
 pub use meta::ShardSpec;
 pub use ops::{AttentionParams, Clock};

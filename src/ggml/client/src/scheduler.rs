@@ -13,7 +13,7 @@ use crate::storage::synchronize_buffer;
 use crate::weight_copy::{CopyState, Dispatch, dispatch};
 use crate::{
     BufferType, Callback, CopyCallback, Device, Element, Error, Exception, Graph, Port, Result, Storage, Stored,
-    catch_raised, sys,
+    UnloadedGraph, catch_raised, sys,
 };
 
 /// The most backends that one of ggml's schedulers takes.
@@ -276,17 +276,27 @@ impl Scheduler {
         }
     }
 
+    /// Lets go of the loaded graph. Work that is under way keeps what it reads.
+    fn take_graph(&mut self) -> Option<Graph> {
+        let graph = self.graph.take()?;
+        if self.params.pipelined {
+            for storage in graph.imported.borrow().iter() {
+                self.keep(storage);
+            }
+        } else {
+            self.synchronize();
+        }
+        Some(graph)
+    }
+
+    /// Gives back the loaded graph as it was built, if it was [loaded for that](Self::load_reloadable).
+    pub fn unload(&mut self) -> Option<UnloadedGraph> {
+        self.take_graph()?.restored().map(UnloadedGraph)
+    }
+
     /// Drops the previous graph, and assigns this one's pinned nodes to their backends.
     fn begin(&mut self, graph: &Graph) {
-        if let Some(before) = self.graph.take() {
-            if self.params.pipelined {
-                for storage in before.imported.borrow().iter() {
-                    self.keep(storage);
-                }
-            } else {
-                self.synchronize();
-            }
-        }
+        self.take_graph();
         self.are_inputs_in_use = false;
         self.make_room(graph.n_tensors());
         // SAFETY: the scheduler is live.
@@ -355,6 +365,21 @@ impl Scheduler {
             return Err(Error::Operands("the graph reads tensors that have no data".into()));
         }
         self.check(&graph)?;
+        self.allocate(graph)
+    }
+
+    /// [`load`](Self::load), with a copy of the graph that lets [`unload`](Self::unload) give it back.
+    pub fn load_reloadable(&mut self, mut graph: Graph) -> Result<()> {
+        graph.save_as_built();
+        self.load(graph)
+    }
+
+    /// [`load`](Self::load), for a graph that this scheduler has held before. Its ports are still valid.
+    pub fn reload(&mut self, graph: UnloadedGraph) -> Result<()> {
+        self.allocate(graph.0)
+    }
+
+    fn allocate(&mut self, graph: Graph) -> Result<()> {
         self.begin(&graph);
         self.shared_weights.clear();
         if self.backends.iter().count() > 1 {

@@ -1,9 +1,9 @@
-//! Building a context's graphs, and reusing the last one while its key stays the same.
+//! Building a context's graphs, reusing the last one while its key stays the same, and keeping a few earlier ones.
 
 use std::time::Instant;
 
 use anyhow::Result;
-use ggml_client::{Callback, Device, Graph, Stored};
+use ggml_client::{Callback, Device, Graph, Stored, UnloadedGraph};
 use llama_models::blocks::CachedExperts;
 use llama_models::{
     BatchToken, Carried, CompressedKvLayerId, CompressedKvView, DeviceTable, GraphBuilder, GraphKey, History, Host,
@@ -21,6 +21,16 @@ use crate::moe_cache::MoeCache;
 
 /// From so many tokens on, the scheduler may move a host layer's work to a device, so nodes are not pinned.
 const MIN_OFFLOAD_TOKENS: usize = 32;
+/// Decode goes back and forth between a few graphs, as sequences come and go or lookahead makes more or fewer guesses.
+/// So many are kept, if they have at most so many tokens. Beside the work of a larger one, building it takes no time.
+const MAX_CACHED_GRAPHS: usize = 8;
+const MAX_CACHED_TOKENS: usize = 64;
+
+struct CachedGraph {
+    key: GraphKey,
+    ports: Ports,
+    graph: UnloadedGraph,
+}
 
 pub(super) struct LoadedGraph {
     key: GraphKey,
@@ -28,6 +38,8 @@ pub(super) struct LoadedGraph {
     pub sampler_seqs: Vec<Option<usize>>,
     pub ports: Ports,
     pub sampled: Vec<SampledPorts>,
+    /// The graphs before it, the latest last. Whatever makes it stale makes them stale, so they are dropped with it.
+    cached: Vec<CachedGraph>,
 }
 
 pub(super) struct GraphHost<'a> {
@@ -177,13 +189,39 @@ impl Context {
             return Ok(());
         }
         let started = Instant::now();
-        self.loaded = None;
-        let (graph, (ports, sampled)) =
-            self.build(&graph_key, true, |graph, ports| self.build_sampling(graph, ports, &sampler_seqs))?;
-        self.scheduler.load(graph)?;
-        self.loaded = Some(LoadedGraph { key: graph_key, sampler_seqs, ports, sampled });
+        let mut cached = self.unload();
+        let (ports, sampled) = match cached.iter().position(|it| it.key == graph_key) {
+            Some(index) => {
+                let CachedGraph { ports, graph, .. } = cached.remove(index);
+                self.scheduler.reload(graph)?;
+                (ports, Vec::new())
+            }
+            None => {
+                cached.drain(..cached.len().saturating_sub(MAX_CACHED_GRAPHS));
+                self.build_and_load(&graph_key, &sampler_seqs)?
+            }
+        };
+        self.loaded = Some(LoadedGraph { key: graph_key, sampler_seqs, ports, sampled, cached });
         self.stopwatch.build_time += started.elapsed();
         Ok(())
+    }
+
+    /// The cached graphs, with the loaded one if it can be loaded again.
+    fn unload(&mut self) -> Vec<CachedGraph> {
+        let Some(LoadedGraph { key, ports, mut cached, .. }) = self.loaded.take() else { return Vec::new() };
+        cached.extend(self.scheduler.unload().map(|graph| CachedGraph { key, ports, graph }));
+        cached
+    }
+
+    fn build_and_load(&mut self, key: &GraphKey, sampler_seqs: &[Option<usize>]) -> Result<(Ports, Vec<SampledPorts>)> {
+        let (graph, built) = self.build(key, true, |graph, ports| self.build_sampling(graph, ports, sampler_seqs))?;
+        // A sampler knows only the tensors of the graph that it was last built into.
+        if key.n_tokens <= MAX_CACHED_TOKENS && self.samplers.is_empty() {
+            self.scheduler.load_reloadable(graph)?;
+        } else {
+            self.scheduler.load(graph)?;
+        }
+        Ok(built)
     }
 
     /// Runs the K-shifts that `seq_add` and `seq_div` have left pending.

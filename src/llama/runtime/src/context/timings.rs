@@ -18,7 +18,7 @@ pub struct Timings {
     pub decode: i64,
     pub n_prefill_tokens: usize,
     pub n_decode_tokens: usize,
-    /// Ubatches for which no graph was built.
+    /// Ubatches that reused the graph before, or needed none.
     pub n_reused: usize,
     /// The tokens that lookahead has computed, and how many of them the caller then decoded.
     pub n_guesses: usize,
