@@ -244,18 +244,19 @@ impl<'a> Workspace<'a> {
         let steps = unmasked.span.start..unmasked.span.end.next_multiple_of(STEP);
         let is_mask_enough = attention.kv_rows.is_none() && unmasked.first_cell + steps.end <= attention.n_kv();
         let has_gaps = unmasked.is_unmasked[steps.clone()].contains(&false);
-        let mut own_mask = [[0; 2]; SEGMENT];
+        // The entries of masked cells are the same for every query.
+        let mut own_mask = unmasked.is_unmasked.map(|is_unmasked| if is_unmasked { [0; 2] } else { MASKED });
         let each = self.scores.chunks_exact_mut(SEGMENT).zip(partials.chunks_exact_mut(partial_len(attention)));
         for (query, (scores, partial)) in block.queries().zip(each) {
             let mask = match attention.mask_for(query).map(|row| &row[2 * unmasked.first_cell..]) {
                 Some(row) if is_mask_enough || !has_gaps => row,
-                row => {
-                    for cell in steps.clone() {
-                        let given = || row.map_or([0; 2], |row| [row[2 * cell], row[2 * cell + 1]]);
-                        own_mask[cell] = if unmasked.is_unmasked[cell] { given() } else { MASKED };
+                Some(row) => {
+                    for cell in steps.clone().filter(|&cell| unmasked.is_unmasked[cell]) {
+                        own_mask[cell] = [row[2 * cell], row[2 * cell + 1]];
                     }
                     own_mask.as_flattened()
                 }
+                None => own_mask.as_flattened(),
             };
             let scores = &mut scores[steps.clone()];
             let mut scale = attention.scale;

@@ -28,7 +28,7 @@ pub const fn kernels<S: Vectors, F: Floats>() -> MulMatKernels {
             )
         },
         multiply_panels: multiply_panels::<S, F>,
-        max_streamed: 2 * ACTIVATIONS_PER_READ,
+        max_streamed: ACTIVATIONS_PER_READ,
         unpack: unpack::<S, F>,
         multiply_tile: multiply_tile::<S>,
         activations_per_pass: S::FLOAT_ACTIVATIONS,
