@@ -72,6 +72,18 @@ fn sentence_piece_may_add_no_prefix_space() {
 }
 
 #[test]
+fn metaspace_adds_its_prefix_where_it_says() {
+    for (scheme, after_special_token) in [("always", 261), ("first", 260)] {
+        let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        let tokenizer = with(sentence_piece_bpe(), json!({"normalizer": null, "pre_tokenizer": metaspace}));
+        let converted = llama_with(tokenizer).convert();
+        assert_eq!(converted.tokens("a</s>a"), [1, 261, 2, after_special_token]);
+        assert_eq!(converted.tokens(" a"), [1, 261]);
+        assert!(!converted.stderr.contains("other tokens than in transformers"), "{}", converted.stderr);
+    }
+}
+
+#[test]
 fn normalizers_apply_between_special_tokens() {
     let normalized_by = |class: &str| bpe_with(json!({"normalizer": {"type": class}})).convert();
     assert_eq!(normalized_by("Lowercase").tokens("He<s>É"), [259, 263, 0xC3, 0xA9]);
@@ -130,6 +142,16 @@ fn word_piece_follows_its_settings() {
     assert_eq!(model.convert().tokens("Aa a"), [1, 3, 4, 3, 2]);
     model.json("tokenizer_config.json", json!({"do_lower_case": false}));
     assert_eq!(model.convert().tokens("Aa a"), [1, 0, 3, 2]);
+}
+
+#[test]
+fn stripping_accents_keeps_hangul_and_vowel_signs() {
+    let mut tokenizer = word_piece_tokenizer();
+    let pieces = json!({"\u{1100}": 5, "##\u{1161}": 6, "\u{915}": 7, "##\u{93E}": 8});
+    tokenizer["model"]["vocab"] = with(tokenizer["model"]["vocab"].take(), pieces);
+    let model = Model::recorded("bert", json!({}));
+    model.json("tokenizer.json", tokenizer);
+    assert_eq!(model.convert().tokens("\u{C1} \u{AC00} \u{915}\u{93E}"), [1, 3, 5, 6, 7, 8, 2]);
 }
 
 #[test]

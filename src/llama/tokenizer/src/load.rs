@@ -93,14 +93,15 @@ impl Vocab {
                 _ => Box::new(bpe),
             });
         }
+        let add_space_prefix = self.text_options.add_space_prefix && !self.normalizer.adds_space_prefix();
         Ok(match self.vocab_type {
             // llama.cpp has byte fallback only under this type, where it merges the pieces of a unigram model greedily.
             VocabType::Spm if metadata.flag("guanaco.unigram", false)? => {
-                Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?)
+                Box::new(Ugm::load(metadata, tokens, add_space_prefix)?)
             }
-            VocabType::Spm => Box::new(Spm::new(tokens, self.text_options.add_space_prefix)),
-            VocabType::Wpm => Box::new(Wpm::load(metadata, tokens)?),
-            VocabType::Ugm => Box::new(Ugm::load(metadata, tokens, self.text_options.add_space_prefix)?),
+            VocabType::Spm => Box::new(Spm::new(tokens, add_space_prefix)),
+            VocabType::Wpm => Box::new(Wpm::load(metadata, tokens, &self.normalizer)?),
+            VocabType::Ugm => Box::new(Ugm::load(metadata, tokens, add_space_prefix)?),
             VocabType::Rwkv => Box::new(Rwkv::new(self.pieces()?)?),
             VocabType::Plamo2 | VocabType::Plamo3 => {
                 Box::new(Plamo::new(tokens, self.vocab_type == VocabType::Plamo3)?)

@@ -7,15 +7,19 @@ use unicode_normalization::UnicodeNormalization;
 use crate::Error;
 use crate::fallible::{self, collect_chars, concat};
 use crate::metadata::Metadata;
-use crate::unicode::{decode_lossy, mark};
+use crate::unicode::{decode_lossy, mark, nonspacing_mark};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Step {
     Nfc,
     Nfkc,
     Lowercase,
-    /// ByteLevel's `add_prefix_space`: a space is put before a text that starts without one.
+    /// BERT's: NFD without the nonspacing marks. llama.cpp's own also drops vowel signs, and most of a Hangul syllable.
+    StripAccents,
+    /// ByteLevel's `add_prefix_space`, and Metaspace's: a space is put before a text that starts without one.
     PrefixSpace,
+    /// The same, but not after a special token.
+    FirstPrefixSpace,
 }
 
 /// What is done to each stretch of text between special tokens, before it is encoded.
@@ -31,32 +35,47 @@ impl Normalizer {
             b"NFC" => Some(Step::Nfc),
             b"NFKC" => Some(Step::Nfkc),
             b"Lowercase" => Some(Step::Lowercase),
+            b"StripAccents" => Some(Step::StripAccents),
             b"PrefixSpace" => Some(Step::PrefixSpace),
+            b"FirstPrefixSpace" => Some(Step::FirstPrefixSpace),
             _ => None,
         };
-        let expected = "a short list of NFC, NFKC, Lowercase and PrefixSpace";
+        let expected = "a short list of NFC, NFKC, Lowercase, StripAccents, PrefixSpace and FirstPrefixSpace";
         let steps = metadata.read("guanaco.normalizers", expected, |value| {
             value.as_strings().filter(|names| names.len() <= MAX_STEPS)?.iter().map(step).collect()
         })?;
         Ok(Self(steps.unwrap_or_default()))
     }
 
-    pub fn apply<'a>(&self, text: &'a [u8]) -> fallible::Result<Cow<'a, [u8]>> {
+    pub fn strips_accents(&self) -> bool {
+        self.0.contains(&Step::StripAccents)
+    }
+
+    pub fn adds_space_prefix(&self) -> bool {
+        self.0.iter().any(|step| matches!(step, Step::PrefixSpace | Step::FirstPrefixSpace))
+    }
+
+    pub fn apply<'a>(&self, text: &'a [u8], starts_text: bool) -> fallible::Result<Cow<'a, [u8]>> {
         if self.0.is_empty() {
             return Ok(text.into());
         }
         let mut text = decode_lossy(text)?;
         for step in &self.0 {
             text = match step {
-                Step::Nfc | Step::Nfkc if text.is_ascii() => text,
+                Step::Nfc | Step::Nfkc | Step::StripAccents if text.is_ascii() => text,
                 Step::Nfc => to_nfc(&text)?.into(),
                 Step::Nfkc => {
                     check_room_for_marks(&text)?;
                     collect_chars(text.nfkc())?.into()
                 }
+                Step::StripAccents => {
+                    check_room_for_marks(&text)?;
+                    collect_chars(text.nfd().filter(|&c| !nonspacing_mark(c)))?.into()
+                }
                 Step::Lowercase => collect_chars(text.chars().flat_map(char::to_lowercase))?.into(),
-                Step::PrefixSpace if text.starts_with(' ') => text,
-                Step::PrefixSpace => concat([" ", &text])?.into(),
+                Step::FirstPrefixSpace if !starts_text => text,
+                Step::PrefixSpace | Step::FirstPrefixSpace if text.starts_with(' ') => text,
+                Step::PrefixSpace | Step::FirstPrefixSpace => concat([" ", &text])?.into(),
             };
         }
         Ok(match text {

@@ -27,6 +27,10 @@ pub fn mark(c: char) -> bool {
     !c.is_ascii() && matches!(category(c), NonspacingMark | SpacingMark | EnclosingMark)
 }
 
+pub fn nonspacing_mark(c: char) -> bool {
+    !c.is_ascii() && category(c) == Category::NonspacingMark
+}
+
 #[inline(always)]
 pub fn number(c: char) -> bool {
     use Category::*;

@@ -152,7 +152,7 @@ impl Vocab {
         for special in found.iter().map(Some).chain([None]) {
             let end = special.map_or(text.len(), |special| special.start as usize);
             if start < end {
-                let normalized = self.normalizer.apply(&text[start..end])?;
+                let normalized = self.normalizer.apply(&text[start..end], start == 0)?;
                 encoder.encode(&normalized, self.encode_state(start == 0, cache, &mut out))?;
             }
             if let Some(special) = special {

@@ -74,7 +74,14 @@ pub fn describe(vocabulary: &mut Vocabulary, tokenizer: &Json, model_type: Model
             (_, ByteLevelBpe) => {}
             ("BertPreTokenizer", WordPiece) => {}
             ("Metaspace", Unigram | SentencePieceBpe) if step["replacement"] == ESCAPED_SPACE => {
-                found.adds_space_prefix |= step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
+                let scheme = &step["prepend_scheme"];
+                if scheme != "never" && step["add_prefix_space"] != false && !found.adds_space_prefix {
+                    found.adds_space_prefix = true;
+                    // SPM's own prefix also goes before a space, and after each special token.
+                    if vocabulary.model == "llama" && !found.collapses_spaces {
+                        found.own_steps.push(if scheme == "first" { "FirstPrefixSpace" } else { "PrefixSpace" });
+                    }
+                }
             }
             ("WhitespaceSplit", Unigram) => found.collapses_spaces = true,
             // These split where no token spans, which the comparison of the tokens shows.
@@ -93,15 +100,20 @@ pub fn describe(vocabulary: &mut Vocabulary, tokenizer: &Json, model_type: Model
         WordPiece => {
             vocabulary.set("normalizer.lowercase", found.lowercase);
             vocabulary.set("normalizer.strip_accents", found.strips_accents);
+            found.own_steps.extend(found.strips_accents.then_some("StripAccents"));
         }
     }
     if !found.own_steps.is_empty() {
         vocabulary.set("guanaco.normalizers", Strings::from_iter(&found.own_steps));
     }
-    // Nearly all text is in NFC already.
-    for step in found.own_steps.into_iter().filter(|&step| step != "NFC") {
-        let name = if step == "PrefixSpace" { "add_prefix_space".into() } else { format!("the normalizer {step}") };
-        vocabulary.only_in_guanaco.push(name);
+    for step in found.own_steps {
+        vocabulary.only_in_guanaco.push(match step {
+            "NFKC" | "Lowercase" => format!("the normalizer {step}"),
+            "PrefixSpace" if model_type == ByteLevelBpe => "add_prefix_space".into(),
+            "FirstPrefixSpace" => "prepend_scheme = first".into(),
+            // The others matter only in unusual text.
+            _ => continue,
+        });
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use super::{EncodeState, Encoder};
 use crate::escape::ESCAPED_SPACE;
 use crate::fallible::{self, FallibleVec, push_char};
 use crate::metadata::Metadata;
+use crate::normalize::Normalizer;
 use crate::tokens::Tokens;
 use crate::unicode::{control, decode_lossy, han, lowercase, mark, punctuation, space};
 use crate::{Error, Token, Trie};
@@ -18,9 +19,9 @@ pub struct Wpm {
 }
 
 impl Wpm {
-    pub fn load(metadata: Metadata, tokens: &Tokens) -> Result<Self, Error> {
+    pub fn load(metadata: Metadata, tokens: &Tokens, normalizer: &Normalizer) -> Result<Self, Error> {
         let lowercase = metadata.flag("normalizer.lowercase", true)?;
-        let strip_accents = metadata.flag("normalizer.strip_accents", lowercase)?;
+        let strip_accents = metadata.flag("normalizer.strip_accents", lowercase)? && !normalizer.strips_accents();
         Ok(Self { trie: Trie::new((0..).zip(tokens.texts().iter()))?, lowercase, strip_accents })
     }
 
