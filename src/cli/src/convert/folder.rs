@@ -81,7 +81,7 @@ impl Folder {
         }
     }
 
-    /// The files that the output must not replace: those that were looked up, and all others beside them but GGUF files.
+    /// What the output must not replace: the files that were looked up, and all beside them but GGUF files.
     pub fn source_files(&self) -> Result<Vec<PathBuf>> {
         let mut files = self.found.borrow().clone();
         if let Location::Disk(folder) = &self.location {

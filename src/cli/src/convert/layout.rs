@@ -38,8 +38,8 @@ pub enum Transform {
     Expert,
 }
 
-/// Maps one tensor name. Both names have `#` for each layer or expert index. If the checkpoint's name ends with `.weight`
-/// or `.bias`, both lack that.
+/// Maps one tensor name. Both names have `#` for each layer or expert index. If the checkpoint's name ends with
+/// `.weight` or `.bias`, both lack that.
 #[derive(Clone, Copy)]
 pub struct Rule {
     /// The name in the checkpoint.

@@ -103,7 +103,10 @@ impl State {
     fn listing(&self, path: &str) -> Option<Response> {
         let commit = path.split_once("/api/models/owner/tiny/tree/")?.1.split('?').next()?;
         let (_, files) = self.revision(commit).filter(|_| !self.has_no_listings)?;
-        let entry = |(path, bytes): (_, &Vec<u8>)| json!({"type": "file", "path": path, "size": bytes.len(), "oid": digest(bytes)});
+        let entry = |(path, bytes): (_, &Vec<u8>)| {
+            let size = bytes.len();
+            json!({"type": "file", "path": path, "size": size, "oid": digest(bytes)})
+        };
         let body = Json::from_iter(files.iter().map(entry)).to_string().into();
         Some(Response { status: 200, headers: String::new(), body })
     }

@@ -103,8 +103,8 @@ pub fn word_piece_tokenizer() -> Json {
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": template("[CLS] A [SEP]", "[CLS] A [SEP] B [SEP]", &[("[CLS]", 1), ("[SEP]", 2)]),
         "model": {
-            "type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
-            "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "a": 3, "##a": 4},
+            "type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100, "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "a": 3, "##a": 4},
         },
     })
 }

@@ -84,7 +84,8 @@ pub const QWEN35: Architecture = Architecture {
     base_classes: &["Qwen3_5TextModel", "Qwen3_5Model"],
     defaults: r#"{
         "head_dim": 256, "max_position_embeddings": 32768, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
-        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32
     }"#,
     settings: qwen35,
     tensors: &[TENSORS, decoder::TENSORS, decoder::QK_NORMS],

@@ -122,8 +122,8 @@ impl Settings<'_> {
         }
     }
 
-    /// Each architecture reads or refuses every key by which its class computes. A later release of transformers, or code
-    /// that comes with the model, may compute by others.
+    /// Each architecture reads or refuses every key by which its class computes. A later release of transformers, or
+    /// code that comes with the model, may compute by others.
     pub fn check_unknown_keys(&self) -> Result<()> {
         self.config.ignore(HARMLESS_KEYS);
         for (key, value) in self.config.unknown_entries("") {
