@@ -1,7 +1,6 @@
 // ggml-cuda.h, on the mock driver of kernels/emulator, which has two GPUs.
-#include "../support/check.h"
+#include "../support/mock_cuda.h"
 
-#include <dlfcn.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 #include <ggml-cuda.h>
@@ -47,7 +46,7 @@ static void device_properties() {
 }
 
 static void a_replay_is_one_launch() {
-    const int & launches = *static_cast<int *>(dlsym(dlopen("libcuda.so", RTLD_NOW), "mock_graph_launches"));
+    const int & launches = *static_cast<int *>(of_mock("mock_graph_launches"));
     const Gpu gpu(0, {1, 2, 3});
     ggml_cgraph * graph = ggml_new_graph(gpu.context.get());
     ggml_build_forward_expand(graph, gpu.result);
@@ -93,17 +92,54 @@ static void registered_memory() {
     }
 }
 
-// What this program prints when it only counts the devices.
-static std::string report_under(const std::string & variables, const std::string & program) {
-    FILE * child = popen(("ONLY_COUNT=1 " + variables + " '" + program + "' 2>&1").c_str(), "r");
-    std::string text(4096, 0);
-    text.resize(fread(text.data(), 1, text.size(), child));
-    CHECK(pclose(child) == 0);
-    return text;
+// What a child process prints: the log, the count of devices, and what it has found of the first.
+static int report() {
+    printf("%d devices", ggml_backend_cuda_get_device_count());
+    size_t free, total;
+    ggml_backend_cuda_get_device_memory(0, &free, &total);
+    if (free > 0) printf(", with free memory");
+    if (launches_with("#define USES_TENSOR_CORES") > 0) printf(", with tensor cores");
+    return 0;
+}
+
+static std::string report_under(const std::string & variables) {
+    return output_under(variables, "--report");
+}
+
+static void no_nvrtc() {
+    const std::string text = report_under("GUANACO_NVRTC=./missing");
+    CHECK(text.find("CUDA is not used: NVRTC is missing: run `pip install nvidia-cuda-nvrtc`") == 0);
+    CHECK(text.substr(text.find('\n')) == "\n0 devices");
+}
+
+static void old_gpus() {
+    for (const std::string variables : {"MOCK_CUDA_CAPABILITY=70", "MOCK_CUDA_CAPABILITY=61 GUANACO_NVRTC=./missing"}) {
+        CHECK(contains(report_under(variables), "`pip install nvidia-cuda-nvrtc-cu12`, or install the CUDA 12 toolkit\n0 devices"));
+    }
+    CHECK(contains(report_under("MOCK_CUDA_CAPABILITY=52"), "the kernels need 6.1\n0 devices"));
+}
+
+static void nvrtc_of_pip_and_conda() {
+    const std::pair<std::string, std::string> places[] = {
+        {"VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/cu13/lib"}, {"CONDA_PREFIX", "lib"}};
+    for (const auto & [variable, folder] : places) {
+        const auto prefix = std::filesystem::absolute(variable);
+        std::filesystem::create_directories(prefix / folder);
+        std::filesystem::create_symlink(getenv("GUANACO_NVRTC"), prefix / folder / "libnvrtc.so.13");
+        CHECK(contains(report_under("GUANACO_NVRTC= " + variable + "='" + prefix.string() + "'"), "2 devices"));
+    }
+}
+
+// With no kernel cache, the self-test runs what the device has.
+static void gtx_16() {
+    const std::string turing = "GUANACO_KERNEL_CACHE= MOCK_CUDA_CAPABILITY=75 MOCK_CUDA_NAME=";
+    CHECK(contains(report_under(turing + "'NVIDIA GeForce RTX 2060'"), "with tensor cores"));
+    const std::string text = report_under(turing + "'NVIDIA GeForce GTX 1660 Ti'");
+    CHECK(contains(text, "2 devices") && !contains(text, "with tensor cores"));
 }
 
 int main(int argc, char ** argv) {
-    if (getenv("ONLY_COUNT")) return printf("%d devices", ggml_backend_cuda_get_device_count()) < 0;
+    if (argc > 1 && argv[1] == std::string("--report")) return report();
     setenv("GGML_CUDA_P2P", "1", true);
     return run_tests({
         {"device properties", device_properties},
@@ -111,13 +147,10 @@ int main(int argc, char ** argv) {
         {"peer copy", peer_copy},
         {"allreduce", allreduce},
         {"registered memory", registered_memory},
-        {"no NVRTC", [&] {
-            const std::string text = report_under("GUANACO_NVRTC=./missing", argv[0]);
-            CHECK(text.find("CUDA is not used: NVRTC is missing") == 0 && text.substr(text.find('\n')) == "\n0 devices");
-        }},
-        {"old GPUs", [&] {
-            CHECK(report_under("MOCK_CUDA_CAPABILITY=70", argv[0]).find("7.0, which needs NVRTC 12\n0 devices") != std::string::npos);
-            CHECK(report_under("MOCK_CUDA_CAPABILITY=52", argv[0]).find("the kernels need 6.1\n0 devices") != std::string::npos);
-        }},
+        {"no NVRTC", no_nvrtc},
+        {"old GPUs", old_gpus},
+        {"NVRTC of pip and conda", nvrtc_of_pip_and_conda},
+        {"GTX 16", gtx_16},
+        {"integrated GPU", [] { CHECK(contains(report_under("MOCK_CUDA_INTEGRATED=1"), "with free memory")); }},
     }, argc, argv);
 }

@@ -1,13 +1,9 @@
 // The self-test of the GPU backends, on the mock driver of kernels/emulator. Each run is a process of its own.
-#include "../support/check.h"
-
-#include <dlfcn.h>
-
-#include <filesystem>
+#include "../support/mock_cuda.h"
 
 // Two operands of the tensor cores' instruction are swapped.
 const std::string WRONG_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_TENSOR_CORES' MOCK_CUDA_OLD='(right).x, (right).y' MOCK_CUDA_NEW='(right).y, (right).x'";
-const std::string WRONG_ROPE = "MOCK_CUDA_FAULTY='y * sine' MOCK_CUDA_OLD='- y * sine' MOCK_CUDA_NEW='+ y * sine'";
+const std::string WRONG_ROPE = "MOCK_CUDA_FAULTY='y * rotation.sine' MOCK_CUDA_OLD='- y * rotation.sine' MOCK_CUDA_NEW='+ y * rotation.sine'";
 const std::string FATAL_TENSOR_CORES = "MOCK_CUDA_FAULTY='#define USES_TENSOR_CORES'";
 
 // Whether a device multiplies a batch of activations by an F16 identity matrix correctly.
@@ -38,7 +34,7 @@ static int report() {
         if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) printf("log: %s", text);
     }, nullptr);
     const bool is_registered = ggml_backend_reg_by_name("CUDA");
-    const int replays = *static_cast<int *>(dlsym(dlopen("libcuda.so", RTLD_NOW), "mock_graph_launches"));
+    const int replays = *static_cast<int *>(of_mock("mock_graph_launches"));
     puts(replays > 0 ? "tested now" : "not tested");
     puts(!is_registered ? "absent" : multiplies_correctly(ggml_backend_dev_by_name("CUDA0")) ? "right" : "wrong");
     return 0;
@@ -56,7 +52,7 @@ struct Report {
 
 static Report run(const std::string & cache, const std::string & variables = "") {
     const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-    FILE * child = popen((variables + " GUANACO_KERNEL_CACHE=" + cache + " '" + self + "' --report").c_str(), "r");
+    FILE * child = popen((variables + " GUANACO_GPU_VARIANT=shared GUANACO_KERNEL_CACHE=" + cache + " '" + self + "' --report").c_str(), "r");
     Report report;
     for (char line[1000]; fgets(line, sizeof line, child);) {
         if (std::string(line).rfind("log: ", 0) == 0) report.log.push_back(line);
@@ -97,7 +93,7 @@ static void tensor_cores_that_lose_the_gpu_are_tried_once() {
 }
 
 static void a_gpu_that_is_lost_otherwise_is_tested_again() {
-    const Report first = run("lost", "MOCK_CUDA_FAULTY='y * sine'");
+    const Report first = run("lost", "MOCK_CUDA_FAULTY='y * rotation.sine'");
     CHECK(first.outcome == "not tested\nabsent\n" && first.logs("the device is lost"));
     CHECK(run("lost").outcome == "tested now\nright\n");
 }

@@ -1,7 +1,7 @@
 // CUDA's built-in names, and twins of the functions in kernels/cuda/instructions.h. Which thread holds which element
 // of a matrix is written out as in the PTX manual, and not derived from the prelude.
 #define __global__ __attribute__((visibility("hidden")))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ GROUP_VARIABLE
 #define threadIdx this_thread->local
 #define blockIdx this_thread->group
@@ -15,6 +15,16 @@
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __shfl_xor_sync(unsigned, float value, unsigned mask) { return Gathered(value)[this_lane() ^ mask]; }
+
+inline void __syncwarp() { Gathered(0); }
+
+inline bool __any_sync(unsigned, bool mine) {
+    const Gathered all(mine);
+    for (unsigned lane = 0; lane < 32; lane++) mine |= all[lane];
+    return mine;
+}
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return ((unsigned long long)high << 32 | low) >> shift % 32; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     unsigned bytes = 0;
@@ -77,6 +87,61 @@ inline float dot_f16(unsigned a, unsigned b, float sum) {
 template <typename C, typename A> void mma_m16n8k16_f16(C & c, A a, unsigned b0, unsigned b1) {
     const Gathered all(Factors{{a.x, a.y, a.z, a.w}, {b0, b1}});
     for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 2, dot_f16);
+}
+
+// A register holds one value, of which the last 13 bits are ignored.
+template <typename C, typename A> void mma_m16n8k8_tf32(C & c, A a, unsigned b0, unsigned b1) {
+    const Gathered all(Factors{{a.x, a.y, a.z, a.w}, {b0, b1}});
+    const auto step = [](unsigned a, unsigned b, float sum) { return sum + __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu); };
+    for (unsigned i = 0; i < 4; i++) c[i] = accumulate(c[i], i, all, 2, step);
+}
+
+inline unsigned opaque(unsigned value) { return value; }
+inline float fast_exp2(float x) { return exp2(x); }
+inline unsigned sub_f16x2(unsigned a, unsigned b) { return pack_f16(low_f16(a) - low_f16(b), high_f16(a) - high_f16(b)); }
+inline unsigned mul_f16x2(unsigned a, unsigned b) { return pack_f16(low_f16(a) * low_f16(b), high_f16(a) * high_f16(b)); }
+inline unsigned low_twice(unsigned pair) { return (pair & 0xffffu) * 0x10001u; }
+inline unsigned high_twice(unsigned pair) { return (pair >> 16) * 0x10001u; }
+
+inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+    return pack_f16(fma(low_f16(a), low_f16(b), low_f16(c)), fma(high_f16(a), high_f16(b), high_f16(c)));
+}
+
+// A copy spoils its target at once, and arrives only when it is waited for.
+struct Copies {
+    static constexpr unsigned CAPACITY = 256;
+    struct alignas(16) Piece {
+        unsigned words[4];
+    };
+    struct {
+        Piece * to;
+        const Piece * from;
+        unsigned commit;
+    } pending[CAPACITY];
+    unsigned n_started, n_arrived, n_commits;
+};
+
+inline Copies & copies_of_thread() {
+    static Copies of_thread[256];
+    return of_thread[threadIdx.x];
+}
+
+inline void start_copy(void * to, unsigned long long from) {
+    Copies & copies = copies_of_thread();
+    if (copies.n_started - copies.n_arrived == Copies::CAPACITY) __builtin_trap();
+    auto & copy = copies.pending[copies.n_started++ % Copies::CAPACITY];
+    copy = {static_cast<Copies::Piece *>(to), reinterpret_cast<const Copies::Piece *>(from), copies.n_commits};
+    *copy.to = {{~0u, ~0u, ~0u, ~0u}};
+}
+
+inline void commit_copies() { copies_of_thread().n_commits++; }
+
+template <unsigned PENDING> void wait_for_copies() {
+    for (Copies & copies = copies_of_thread(); copies.n_arrived != copies.n_started; copies.n_arrived++) {
+        const auto & copy = copies.pending[copies.n_arrived % Copies::CAPACITY];
+        if (copies.n_commits - copy.commit <= PENDING) break;
+        *copy.to = *copy.from;
+    }
 }
 
 template <typename A> void mma_m16n8k32_s8(A & c, A a, unsigned b0, unsigned b1) {

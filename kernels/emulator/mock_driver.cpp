@@ -4,6 +4,10 @@
 //
 // Variables make it faulty, for the kernels whose text has MOCK_CUDA_FAULTY in it. They are compiled with MOCK_CUDA_NEW
 // in place of MOCK_CUDA_OLD, or if those are not set, launching one loses its device.
+//
+// Its clock is made up. A launch that is timed computes nothing, and takes 1 microsecond if its kernel is a tuned one,
+// 10 if not, and 1000 if its text has MOCK_CUDA_SLOW in it.
+#include "mock_driver.h"
 #include "fibers.h"
 
 #include <sys/mman.h>
@@ -17,27 +21,30 @@
 #include <string>
 #include <vector>
 
-#define DEMAND(...) ((__VA_ARGS__) ? void() : (fprintf(stderr, "%s demands %s\n", __func__, #__VA_ARGS__), abort()))
 #define LOCKED const std::lock_guard lock(mutex)
 #define IN_A_CONTEXT LOCKED; DEMAND(!contexts.empty())
-
-// For the tests, which check which kernel has run.
-int mock_dynamic_shared_launches;
 
 namespace {
 
 constexpr int N_DEVICES = 2, OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712;
 constexpr size_t DEVICE_BYTES = size_t(4) << 30, PAGE = 64 << 10;
-// The most shared memory that a kernel may opt in to, as on compute capability 8.6.
-constexpr int MAX_SHARED_BYTES = 99 << 10;
+
+int setting(const char * variable, int usual) {
+    return getenv(variable) ? atoi(getenv(variable)) : usual;
+}
+
+// What a kernel may opt in to.
+int max_shared_bytes() {
+    return (setting("MOCK_CUDA_CAPABILITY", 0) == 90 ? 227 : 99) << 10;
+}
 
 struct Context {
     bool is_lost = false;
 } devices[N_DEVICES];
-thread_local std::vector<Context *> contexts;
 std::mutex mutex;
 
-// Tests free their backends as the process ends, so this is never destroyed.
+// Tests free their backends as the process ends, so these are never destroyed.
+thread_local auto & contexts = *new std::vector<Context *>;
 auto & ranges = *new std::map<char *, size_t>;
 
 bool is_known(char * start, size_t size) {
@@ -61,6 +68,27 @@ int release(char * start) {
     return munmap(start + (size + 255) / 256 * 256 - whole, whole + PAGE);
 }
 
+float microseconds;
+bool is_timing;
+// How often each kernel has run, by its text.
+auto & launches = *new std::map<std::string, int>;
+
+// It makes a stream's step of what a launch computes.
+using Launcher = std::function<std::function<void()>(std::function<void()>)>;
+
+Launcher launcher_for(const std::string & text) {
+    const char * slow = getenv("MOCK_CUDA_SLOW");
+    const float cost = slow && text.find(slow) != text.npos ? 1000 : text.find("#define IS_TUNED") != text.npos ? 1 : 10;
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    return [cost, count = &launches[text]](std::function<void()> work) {
+        return [=] {
+            microseconds += cost;
+            if (!is_timing) work(), ++*count;
+        };
+    };
+}
+
 struct Work {
     std::deque<std::function<void()>> waiting;
     size_t done = 0;
@@ -78,6 +106,8 @@ struct Stream {
 
 struct Event {
     Context * context;
+    // Absent if its timing is disabled. Such events come in pairs.
+    std::shared_ptr<float> time;
     std::shared_ptr<Work> work;
     size_t steps = 0;
 
@@ -94,6 +124,7 @@ struct Function {
     EmulatedKernel * kernel;
     size_t parameter_bytes;
     bool loses_the_device;
+    Launcher launcher;
     unsigned max_dynamic_shared_bytes = 48 << 10;
 };
 
@@ -108,11 +139,10 @@ struct Launch {
         DEMAND(grid[1] <= 65535 && grid[2] == 1 && block[1] * block[2] == 1);
         DEMAND(shared_bytes <= function->max_dynamic_shared_bytes);
         const char * first = static_cast<char *>(arguments[0]);
-        return [*this, parameters = std::vector(first, first + function->parameter_bytes)] {
+        return function->launcher([*this, parameters = std::vector(first, first + function->parameter_bytes)] {
             function->context->is_lost |= function->loses_the_device;
             emulator_launch(function->kernel, grid, block[0], shared_bytes, parameters.data());
-            mock_dynamic_shared_launches += shared_bytes > 0;
-        };
+        });
     }
 };
 
@@ -137,24 +167,37 @@ struct Graph {
 
 }
 
+int queue_library_call(void * stream, const char * text, std::function<void()> work) {
+    IN_A_CONTEXT;
+    return static_cast<Stream *>(stream)->add(launcher_for(text)(work));
+}
+
 extern "C" {
+
+// For the tests, which check which kernels have run.
+int mock_launches_with(const char * words) {
+    int count = 0;
+    for (const auto & [text, n_launches] : launches) count += text.find(words) != text.npos ? n_launches : 0;
+    return count;
+}
 
 // For the tests, which check that a graph is replayed in one launch.
 int mock_graph_launches;
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int * version) { return *version = atoi(getenv("MOCK_CUDA_VERSION") ?: "13000"), 0; }
+int cuDriverGetVersion(int * version) { return *version = setting("MOCK_CUDA_VERSION", 13000), 0; }
 int cuGetErrorString(int, const char ** text) { return *text = "the mock refuses", 0; }
 int cuDeviceGetCount(int * count) { return *count = N_DEVICES, 0; }
 int cuDeviceGet(int * device, int index) { return *device = index, 0; }
-int cuDeviceGetName(char * name, int len, int device) { return snprintf(name, len, "Mock GPU %d", device), 0; }
+int cuDeviceGetName(char * name, int len, int device) { return snprintf(name, len, "%s %d", getenv("MOCK_CUDA_NAME") ?: "Mock GPU", device), 0; }
 int cuDeviceGetPCIBusId(char * id, int len, int device) { return snprintf(id, len, "0000:0%X:00.0", 10 + device), 0; }
 int cuDeviceTotalMem_v2(size_t * bytes, int) { return *bytes = DEVICE_BYTES, 0; }
 
 int cuDeviceGetAttribute(int * value, int attribute, int) {
-    const int capability = atoi(getenv("MOCK_CUDA_CAPABILITY"));
-    // The number of cores, whether it is integrated, the two parts of the capability, and the shared memory.
-    const std::map<int, int> values{{16, 16}, {18, 0}, {75, capability / 10}, {76, capability % 10}, {97, MAX_SHARED_BYTES}};
+    constexpr int CORES = 16, INTEGRATED = 18, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97;
+    const int capability = setting("MOCK_CUDA_CAPABILITY", 0);
+    const std::map<int, int> values{{CORES, setting("MOCK_CUDA_CORES", 16)}, {INTEGRATED, setting("MOCK_CUDA_INTEGRATED", 0)},
+                                    {L2_BYTES, 4096}, {MAJOR, capability / 10}, {MINOR, capability % 10}, {SHARED_BYTES, max_shared_bytes()}};
     return *value = values.at(attribute), 0;
 }
 
@@ -163,7 +206,12 @@ int cuCtxPushCurrent_v2(Context * context) { return contexts.push_back(context),
 int cuCtxPopCurrent_v2(Context ** context) { IN_A_CONTEXT; return *context = contexts.back(), contexts.pop_back(), 0; }
 int cuCtxEnablePeerAccess(Context * peer, unsigned flags) { IN_A_CONTEXT; DEMAND(peer != contexts.back() && !flags); return 0; }
 
-int cuMemGetInfo_v2(size_t * free, size_t * total) { IN_A_CONTEXT; return *free = *total = DEVICE_BYTES, 0; }
+// On an integrated device, the page cache has taken all that was free.
+int cuMemGetInfo_v2(size_t * free, size_t * total) {
+    IN_A_CONTEXT;
+    return *total = DEVICE_BYTES, *free = setting("MOCK_CUDA_INTEGRATED", 0) ? 0 : DEVICE_BYTES, 0;
+}
+
 int cuMemAlloc_v2(char ** start, size_t size) { IN_A_CONTEXT; return allocate(start, size); }
 int cuMemHostAlloc(char ** start, size_t size, unsigned) { IN_A_CONTEXT; return allocate(start, size); }
 int cuMemFree_v2(char * start) { IN_A_CONTEXT; return release(start); }
@@ -185,13 +233,25 @@ int cuMemsetD8Async(char * to, unsigned char value, size_t size, Stream * stream
 int cuStreamCreate(Stream ** stream, unsigned) { IN_A_CONTEXT; return *stream = new Stream{contexts.back()}, 0; }
 int cuStreamDestroy_v2(Stream * stream) { IN_A_CONTEXT; return delete stream, 0; }
 int cuStreamWaitEvent(Stream * stream, Event * event, unsigned) { IN_A_CONTEXT; return stream->add(*event); }
-int cuEventCreate(Event ** event, unsigned) { IN_A_CONTEXT; return *event = new Event{contexts.back()}, 0; }
 int cuEventDestroy_v2(Event * event) { IN_A_CONTEXT; return delete event, 0; }
 int cuEventSynchronize(Event * event) { IN_A_CONTEXT; return (*event)(), event->context->is_lost ? ILLEGAL_ADDRESS : 0; }
+
+int cuEventCreate(Event ** event, unsigned flags) {
+    constexpr unsigned DISABLE_TIMING = 2;
+    IN_A_CONTEXT;
+    return *event = new Event{contexts.back(), flags & DISABLE_TIMING ? nullptr : std::make_shared<float>()}, 0;
+}
+
+int cuEventElapsedTime(float * milliseconds, Event * start, Event * end) {
+    IN_A_CONTEXT;
+    DEMAND(start->time && end->time && start->work->done >= start->steps && end->work->done >= end->steps);
+    return *milliseconds = (*end->time - *start->time) / 1000, 0;
+}
 
 int cuEventRecord(Event * event, Stream * stream) {
     IN_A_CONTEXT;
     DEMAND(event->context == stream->context);
+    if (event->time) stream->add([time = event->time] { *time = microseconds, is_timing = !is_timing; });
     event->work = stream->work, event->steps = stream->work->done + stream->work->waiting.size();
     return 0;
 }
@@ -204,7 +264,8 @@ int cuModuleLoadData(Function ** module, const char * image) {
     std::string source = text + 1;
     if (is_faulty && old) source.replace(source.find(old), strlen(old), getenv("MOCK_CUDA_NEW"));
     EmulatedKernel * kernel = emulator_kernel(source.c_str(), std::string(image, text).c_str());
-    *module = new Function{contexts.back(), kernel, strtoul(strstr(text, size) + strlen(size), nullptr, 10), is_faulty && !old};
+    const size_t parameter_bytes = strtoul(strstr(text, size) + strlen(size), nullptr, 10);
+    *module = new Function{contexts.back(), kernel, parameter_bytes, is_faulty && !old, launcher_for(source)};
     return kernel ? 0 : 200;
 }
 
@@ -217,7 +278,7 @@ int cuFuncSetAttribute(Function * function, int attribute, int value) {
     constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, PREFERRED_SHARED_MEMORY_CARVEOUT = 9;
     IN_A_CONTEXT;
     if (attribute == PREFERRED_SHARED_MEMORY_CARVEOUT) return DEMAND(value >= 0 && value <= 100), 0;
-    DEMAND(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= MAX_SHARED_BYTES);
+    DEMAND(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= max_shared_bytes());
     return function->max_dynamic_shared_bytes = value, 0;
 }
 

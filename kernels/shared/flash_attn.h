@@ -25,6 +25,14 @@ Address rows_for(Tensor rows, Work work) {
                               work.seq / (QUERIES.ne.w / rows.ne.w)));
 }
 
+// Without `kv_per_split`, splits start at fixed cells. The first 64 have 256 cells each, and then each 32 are twice as
+// long as those before, which bounds the memory of PARTIALS.
+uint first_cell_of_split(uint split) {
+    if (p.kv_per_split != 0u) return split * p.kv_per_split;
+    uint doublings = max(split / 32u, 1u) - 1u;
+    return (split - 32u * doublings) << (8u + doublings);
+}
+
 Work work_of_group() {
     uvec4 ne = QUERIES.ne;
     Work work;
@@ -36,8 +44,8 @@ Work work_of_group() {
     work.first_head = at.y * p.gqa_ratio;
     work.split = at.z;
     work.seq = at.w;
-    work.first_cell = at.z * p.kv_per_split;
-    work.end_cell = min(work.first_cell + p.kv_per_split, is_present(KV_ROWS) ? KV_ROWS.ne.x : KEYS.ne.y);
+    work.first_cell = first_cell_of_split(at.z);
+    work.end_cell = min(first_cell_of_split(at.z + 1u), is_present(KV_ROWS) ? KV_ROWS.ne.x : KEYS.ne.y);
     work.keys = rows_for(KEYS, work);
     work.values = rows_for(VALUES, work);
     return work;

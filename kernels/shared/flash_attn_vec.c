@@ -98,7 +98,7 @@ void compute() {
             Float8 value = get_float8(VALUES, work.values + Address(row) * VALUES.nb.y, LOCAL % V_CHUNKS);
             UNROLL for (uint q = 0u; q < BLOCK; q++) {
                 float weight = s.weights[q * THREADS + cell];
-                sums[q] = float8_of(sums[q].low + value.low * weight, sums[q].high + value.high * weight);
+                sums[q] = float8_of(fma4(value.low, weight, sums[q].low), fma4(value.high, weight, sums[q].high));
             }
         }
     }

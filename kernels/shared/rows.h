@@ -66,6 +66,10 @@ uvec4 get_f16x8(Tensor tensor, Address row, uint index) {
     return to_f16x8(get_float8(tensor, row, index), 1.0f);
 }
 
+vec4 fma4(vec4 a, float b, vec4 c) {
+    return vec4(fma(a.x, b, c.x), fma(a.y, b, c.y), fma(a.z, b, c.z), fma(a.w, b, c.w));
+}
+
 float dot_float8(Float8 a, Float8 b) {
     return dot(a.low, b.low) + dot(a.high, b.high);
 }

@@ -94,6 +94,12 @@ uint get_index(Tensor tensor, uvec4 at) {
     return load32(address_at(tensor, at));
 }
 
+// ADD_ID. An id of -1 adds nothing.
+float add_id_row(Tensor biases, Tensor ids, uvec4 at) {
+    uint id = get_index(ids, uvec4(at.y, at.z, 0u, 0u));
+    return id < biases.ne.y ? get(biases, uvec4(at.x, id, 0u, 0u)) : 0.0f;
+}
+
 void put(Tensor tensor, uvec4 at, float value) {
     Address address = address_at(tensor, at);
     if (tensor.type == F16) {

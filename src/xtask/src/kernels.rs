@@ -12,7 +12,7 @@ use crate::tools::{cxx, empty_folder, files, make, root, run, target, with_dist}
 use crate::{Result, link, test};
 
 const NVRTC_PACKAGE: &str = "nvidia-cuda-nvrtc==13.5.79";
-const DRIVER_KERNEL_TEST: &str = "driver-kernel-test";
+const MOCK: &str = "libcuda.so.1";
 const APPLE: &str = "aarch64-apple-darwin";
 
 struct Job {
@@ -66,11 +66,9 @@ impl Emulator {
         };
         let fibers = emulator_path("fibers.o");
         make(&fibers, &inputs, compiler("-c").arg("fibers.cpp"))?;
-        make(
-            &emulator_path("libcuda.so"),
-            &inputs,
-            compiler("-shared").args(["mock_driver.cpp", "mock_nvrtc.cpp"]).arg(&fibers),
-        )?;
+        let mocks = ["mock_driver.cpp", "mock_nvrtc.cpp", "mock_cublaslt.cpp"];
+        make(&emulator_path(MOCK), &inputs, compiler("-shared").args(mocks).arg(&fibers))?;
+        make(&emulator_path("libcuda.so"), &inputs, compiler("-shared").arg("stub_driver.cpp"))?;
 
         let mut hasher = DefaultHasher::new();
         for input in &inputs {
@@ -86,31 +84,24 @@ impl Emulator {
         Ok(Self { metal_plugin: link::plugin_into(&emulator_path(""), "emulator", &[fibers])?, sources, cache })
     }
 
-    /// A program of `capi-tests`, on a mock GPU of some compute capability or else on Metal's kernels.
-    fn job(&self, source: &str, capability: Option<u32>, word: Option<&str>, variable: Option<&str>) -> Result<Job> {
-        self.job_of(link::program(&root().join("capi-tests").join(source))?, source, capability, word, variable)
-    }
-
-    fn job_of(
-        &self,
-        program: PathBuf,
-        title: &str,
-        capability: Option<u32>,
-        word: Option<&str>,
-        variable: Option<&str>,
-    ) -> Result<Job> {
+    /// A program of `capi-tests`, on a mock GPU of some compute capability or else on Metal's kernels. A setting is
+    /// `VARIABLE=VALUE`.
+    fn job(&self, source: &str, capability: Option<u32>, word: Option<&str>, settings: &[&str]) -> Result<Job> {
+        let program = link::program(&root().join("capi-tests").join(source))?;
         let device = capability.map_or("Metal".into(), |number| format!("sm_{number}"));
-        let name = [Some(title), Some(&device), word, variable].into_iter().flatten().collect::<Vec<_>>().join(" ");
+        let name = [&[source, &device], word.as_slice(), settings].concat().join(" ");
         let folder = emulator_path("scratch").join(name.replace('/', " "));
         empty_folder(&folder)?;
         let mut command = Command::new(program);
-        with_dist(&mut command).args(word).current_dir(folder).envs(variable.map(|name| (name, "1")));
+        with_dist(&mut command).args(word).current_dir(folder);
+        command.envs(settings.iter().filter_map(|setting| setting.split_once('=')));
         command.env("EMULATOR_SOURCES", &self.sources).env("EMULATOR_CACHE", &self.cache);
         command.env("GGML_VK_VISIBLE_DEVICES", "").env("GUANACO_KERNEL_CACHE", emulator_path("images"));
         match capability {
             Some(number) => command
                 .env("LD_LIBRARY_PATH", env::join_paths([emulator_path(""), target("dist/lib")])?)
-                .env("GUANACO_NVRTC", emulator_path("libcuda.so"))
+                .env("GUANACO_NVRTC", emulator_path(MOCK))
+                .env("GUANACO_CUBLASLT", emulator_path(MOCK))
                 .env("MOCK_CUDA_CAPABILITY", number.to_string())
                 .env("MOCK_CUDA_TEXTS", emulator_path("texts"))
                 .env("TEST_DEVICES", "CUDA0"),
@@ -126,30 +117,30 @@ impl Emulator {
             "device/transfers.cpp",
             "cuda/functions.cpp",
             "cuda/self_test.cpp",
+            "cuda/variants.cpp",
+            "cuda/tuner.cpp",
+            "cuda/decode.cpp",
         ];
         test::build_ahead(&programs.map(|source| root().join("capi-tests").join(source)));
-        let [graphs, models, transfers, functions, self_test] = programs;
-        let mut jobs = vec![
-            self.job(graphs, None, word, None),
-            self.job(graphs, Some(90), word, None),
-            self.job(models, None, word, None),
-            self.job(models, Some(90), word, None),
-            self.job(models, Some(90), word, Some("GUANACO_GPU_INVARIANT")),
-            self.job(transfers, Some(90), word, None),
-            self.job(functions, Some(90), word, None),
-            self.job(self_test, Some(90), word, None),
+        let [graphs, models, transfers, functions, self_test, variants, tuner, decode] = programs;
+        let shared = "GUANACO_GPU_VARIANT=shared";
+        // No variant has this name, so each problem gets its first. The tuner's own search depends on the time.
+        let first = "GUANACO_GPU_VARIANT=first";
+        let jobs = vec![
+            self.job(variants, Some(90), word, &[]),
+            self.job(graphs, None, word, &[]),
+            self.job(graphs, Some(90), word, &[shared]),
+            self.job(models, None, word, &[]),
+            self.job(models, Some(90), word, &[shared]),
+            self.job(models, Some(90), word, &[first, "GUANACO_GPU_INVARIANT=1"]),
+            self.job(decode, Some(86), word, &[first]),
+            self.job(tuner, Some(90), word, &[]),
+            self.job(transfers, Some(90), word, &[]),
+            self.job(functions, Some(90), word, &[]),
+            self.job(self_test, Some(90), word, &[]),
             // Turing has smaller instructions for its tensor cores.
-            self.job(graphs, Some(75), word.or(Some("mul_mat")), None),
+            self.job(graphs, Some(75), word.or(Some("mul_mat")), &[]),
         ];
-        if word.is_none_or(|word| DRIVER_KERNEL_TEST.contains(word)) {
-            jobs.push(self.job_of(
-                target("release").join(DRIVER_KERNEL_TEST),
-                DRIVER_KERNEL_TEST,
-                Some(90),
-                None,
-                None,
-            ));
-        }
         jobs.into_iter().collect()
     }
 }
@@ -167,19 +158,29 @@ fn nvrtc() -> Result<PathBuf> {
     Ok(library)
 }
 
+/// Whether a kernel is a tuned one that a Q4_K_M model runs. Those come in every variant.
+fn is_hot(text: &str) -> bool {
+    let defines = |name| text.contains(&format!("#define {name}"));
+    defines("IS_TUNED") && ["USES_Q4_K", "USES_Q6_K", "HEAD_DIM"].into_iter().any(defines)
+}
+
 /// Runs the real NVRTC on each kernel source that the mock one was given.
 fn compilations() -> Result<Vec<Job>> {
     let library = nvrtc()?;
     let texts = files(&emulator_path("texts"), &["cu"])?;
-    let on_turing = |text: &&PathBuf| fs::read_to_string(text).is_ok_and(|text| text.contains("#define TILE 128u"));
+    let texts_where = |holds: fn(&str) -> bool| {
+        texts.iter().filter(|path| fs::read_to_string(path).is_ok_and(|text| holds(&text))).collect::<Vec<_>>()
+    };
     let job = |capability: &str, texts: Vec<&PathBuf>| {
         let mut command = Command::new(target("release/nvrtc-report"));
         // NVRTC would take what it has compiled before from the driver's cache, and give no figures.
         command.arg(&library).arg(capability).args(texts).env("CUDA_CACHE_DISABLE", "1");
         Job { name: format!("NVRTC sm_{capability}"), command }
     };
-    let all = || texts.iter().collect();
-    Ok(vec![job("80", all()), job("90", all()), job("75", texts.iter().filter(on_turing).collect())])
+    let mut jobs = Vec::from(["80", "90"].map(|capability| job(capability, texts.iter().collect())));
+    jobs.extend(["120", "86", "89"].map(|capability| job(capability, texts_where(is_hot))));
+    jobs.push(job("75", texts_where(|text| text.contains("#define TILE 128u"))));
+    Ok(jobs)
 }
 
 /// Clippy for macOS, with the toolchain that `.ci/other-systems` uses too.

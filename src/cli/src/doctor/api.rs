@@ -80,6 +80,8 @@ functions! {
     fn llama_model_default_params() -> llama_model_params;
     fn llama_model_load_from_file(*const c_char, llama_model_params) -> Pointer;
     fn llama_model_free(Pointer);
+    fn llama_model_get_vocab(Pointer) -> Pointer;
+    fn llama_vocab_n_tokens(Pointer) -> i32;
     fn llama_context_default_params() -> llama_context_params;
     fn llama_init_from_model(Pointer, llama_context_params) -> Pointer;
     fn llama_free(Pointer);

@@ -6,12 +6,13 @@ mod bench;
 mod graph;
 mod model;
 mod operators;
+mod tune;
 
 use std::env::consts::DLL_SUFFIX;
 use std::ffi::{CStr, c_char, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::{mem, ptr};
+use std::{env, mem, ptr};
 
 use anyhow::{Result, ensure};
 use api::{Api, Device};
@@ -29,6 +30,10 @@ pub struct Doctor {
     /// Also run a seeded model of 1.2 billion weights. It takes 2.5 GB of the temporary folder
     #[arg(long)]
     bench: bool,
+
+    /// In place of the checks, try all of CUDA's kernels on this model's shapes, keep the fastest, and print their times
+    #[arg(long, value_name = "MODEL", conflicts_with = "bench")]
+    tune: Option<PathBuf>,
 
     /// Check only this device, such as CUDA0
     #[arg(long, value_name = "NAME")]
@@ -104,6 +109,10 @@ fn report<T>(title: &str, outcome: Result<T>, describe: impl FnOnce(&T) -> Strin
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
+        if self.tune.is_some() {
+            // SAFETY: the process has no other thread yet.
+            unsafe { env::set_var(tune::VARIABLE, "1") };
+        }
         let folder = crate::installation::library_folder([api::LIBLLAMA])?;
         let api = Api::load(&folder)?;
         // SAFETY: the callback takes no data, and may be called from any thread.
@@ -114,6 +123,10 @@ impl Doctor {
         if let Some(name) = &self.device {
             devices.retain(|device| device.name.eq_ignore_ascii_case(name));
             ensure!(!devices.is_empty(), "there is no device {name}");
+        }
+        if self.tune.is_some() {
+            devices.retain(|device| device.backend_name == "CUDA");
+            ensure!(!devices.is_empty(), "there is no device to tune: only CUDA has variants of its kernels");
         }
         let failed: Vec<_> = devices.iter().filter(|device| !self.examine(device)).map(|it| it.name.as_str()).collect();
         ensure!(failed.is_empty(), "not all is well with {}", failed.join(" and "));
@@ -127,6 +140,13 @@ impl Doctor {
     fn examine(&self, device: &Device) -> bool {
         let [free, total] = device.memory().map(|bytes| HumanBytes(bytes as u64));
         outln!("\n{}: {}, {free} free of {total}", device.name, device.description);
+        if let Some(model) = &self.tune {
+            let describe = |&count: &usize| match count {
+                0 => "none: this device uses only the shared kernels".into(),
+                _ => format!("{count}, with a star at the fastest kernel for each"),
+            };
+            return report("shapes tuned", tune::search(device, model), describe).is_some();
+        }
         let mut is_well = true;
         for case in operators::cases() {
             let describe =

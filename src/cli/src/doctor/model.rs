@@ -9,7 +9,7 @@ use ggml_gguf::{Header, Writer};
 
 use super::graph::seeded;
 
-pub const N_VOCAB: usize = 128_256;
+const N_VOCAB: usize = 128_256;
 const N_LAYER: usize = 16;
 const N_EMBD: usize = 2048;
 const N_FF: usize = 8192;

@@ -3,29 +3,40 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::*;
 use ggml_backend::{debug, warn};
-use ggml_gpu::driver::{Adapter, Error, Limits, Properties, Result};
+use ggml_gpu::driver::{Adapter, DriverKernels, Error, Limits, Properties, Result};
 
+use crate::api::CUdevice_attribute::*;
+use crate::api::*;
 use crate::context::{Context, check, output};
+use crate::cublas_lt::LazyCublasLt;
 use crate::device::Device;
-use crate::nvrtc::{self, Nvrtc, Target};
+use crate::libraries::NVRTC;
+use crate::nvrtc::{Nvrtc, Target};
+use crate::tuned::TunedKernels;
 
 /// `GGML_CUDA_MAX_DEVICES`.
 const MAX_DEVICES: c_int = 16;
 /// The major versions of NVRTC that the kernels are written for, the preferred one first.
 const VERSIONS: [c_int; 2] = [13, 12];
-/// The compute capabilities that brought `dp4a` and the tensor cores' `mma`.
+/// The compute capabilities that brought `dp4a`, the tensor cores' `mma`, and `cp.async`.
 const WITH_DP4A: c_int = 61;
 const WITH_MMA: c_int = 75;
-/// Covers the static shared memory of `entry.h`, which counts against the limit of dynamic shared memory.
+const WITH_ASYNC_COPIES: c_int = 80;
+/// The oldest compute capability that NVRTC 13 compiles for.
+const OLDEST_FOR_13: c_int = 75;
+/// Words in the names of the cards with TU116 or TU117. These have `mma`, but no tensor cores to make it fast.
+const WITHOUT_TENSOR_CORES: [&str; 12] =
+    ["1630", "1650", "1660", "MX450", "MX550", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000"];
+/// Covers the static shared memory of `entry.h` and of a fused norm, which counts against the limit of dynamic shared memory.
 const ENTRY_SHARED_BYTES: usize = 256;
 
 pub struct PhysicalDevice {
     pub handle: CUdevice,
     pub compiler: &'static Nvrtc,
     pub target: Target,
+    pub cublas_lt: &'static LazyCublasLt,
+    tuned_kernels: Option<TunedKernels>,
     properties: Properties,
     /// It takes time and device memory, so it waits until it is needed.
     context: OnceLock<Result<Context>>,
@@ -33,8 +44,7 @@ pub struct PhysicalDevice {
 
 /// The devices that kernels can run on. The driver itself heeds `CUDA_VISIBLE_DEVICES`.
 pub fn adapters() -> Vec<PhysicalDevice> {
-    // SAFETY: the system's driver is trusted.
-    if !unsafe { is_culib_present() } {
+    if !has_driver() {
         debug!("CUDA is absent: there is no NVIDIA driver");
         return Vec::new();
     }
@@ -59,21 +69,39 @@ fn find() -> Result<Vec<PhysicalDevice>> {
         return Err(Error::Other(format!("the driver has CUDA {driver}: install one with CUDA 12 or later")));
     };
     let load = |&major: &c_int| {
-        let found = nvrtc::search_paths(major).into_iter().filter_map(|path| Nvrtc::load(&path).ok());
+        let found = NVRTC.search_paths(major).into_iter().filter_map(|path| Nvrtc::load(&path).ok());
         found.into_iter().find(|compiler| compiler.version[0] == major)
     };
     let compilers = majors.iter().filter_map(load).collect::<Vec<_>>().leak();
     if compilers.is_empty() {
-        let package = if newest == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
-        return Err(Error::Other(format!(
-            "NVRTC is missing: install the CUDA {newest} toolkit, or run `pip install {package}` and set GUANACO_NVRTC \
-             to the path of its libnvrtc.so.{newest}"
-        )));
+        let is_old = |index| capability_of(index).is_ok_and(|it| (WITH_DP4A..OLDEST_FOR_13).contains(&it));
+        let major = if (0..count).any(is_old) { 12 } else { newest };
+        return Err(Error::Other(format!("NVRTC is missing: {}", how_to_install(major))));
     }
     let device = |index| {
         PhysicalDevice::new(index, compilers).inspect_err(|cause| warn!("CUDA device {index} is not used: {cause}"))
     };
     Ok((0..count.min(MAX_DEVICES)).filter_map(|index| device(index).ok()).collect())
+}
+
+fn how_to_install(major: c_int) -> String {
+    let package = if major == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    format!("run `pip install {package}`, or install the CUDA {major} toolkit")
+}
+
+fn capability_of(index: c_int) -> Result<c_int> {
+    // SAFETY: each call stores its answer.
+    unsafe {
+        let handle = output(|handle| cuDeviceGet(handle, index))?;
+        let attribute = |which| output(|value| cuDeviceGetAttribute(value, which, handle));
+        Ok(10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+}
+
+fn has_tensor_cores(capability: c_int, name: &str) -> bool {
+    let lacks_them = name.split([' ', '-']).any(|word| WITHOUT_TENSOR_CORES.contains(&word));
+    capability > WITH_MMA || (capability == WITH_MMA && !lacks_them)
 }
 
 /// The API tells only the version of CUDA, which many releases of the driver share. Linux tells the release.
@@ -100,8 +128,7 @@ impl PhysicalDevice {
         };
         // SAFETY: the call stores its answer.
         let attribute = |which| unsafe { output(|value| cuDeviceGetAttribute(value, which, handle)) };
-        let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = capability_of(index)?;
         let refusal = |why: &str| {
             let name = description.to_string_lossy();
             Error::Other(format!("{name} has compute capability {}.{}, {why}", capability / 10, capability % 10))
@@ -110,7 +137,9 @@ impl PhysicalDevice {
             return Err(refusal("and the kernels need 6.1"));
         }
         let chosen = compilers.iter().find_map(|compiler| Some((compiler, compiler.target(capability)?)));
-        let (compiler, target) = chosen.ok_or_else(|| refusal("which needs NVRTC 12"))?;
+        let (compiler, target) =
+            chosen.ok_or_else(|| refusal(&format!("which needs NVRTC 12: {}", how_to_install(12))))?;
+        let has_tensor_cores = has_tensor_cores(capability, &description.to_string_lossy());
         let max_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
         let limits = Limits {
             subgroup: 32,
@@ -119,8 +148,8 @@ impl PhysicalDevice {
             dynamic_shared_bytes: max_shared_bytes.saturating_sub(ENTRY_SHARED_BYTES),
             groups: 65535,
             cores: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            tensor_cores: (capability >= WITH_MMA).then_some([16; 3]),
-            has_int8_tensor_cores: capability >= WITH_MMA && !ggml_gpu::plugin::is_set("GUANACO_CUDA_HALF_TILES"),
+            tensor_cores: has_tensor_cores.then_some([16; 3]),
+            has_int8_tensor_cores: has_tensor_cores && !ggml_gpu::plugin::is_set("GUANACO_CUDA_HALF_TILES"),
         };
         let properties = Properties {
             description,
@@ -132,7 +161,11 @@ impl PhysicalDevice {
             max_allocation: bytes,
             limits,
         };
-        Ok(Self { handle, compiler, target, properties, context: OnceLock::new() })
+        // A version that compiles for the device also has cuBLASLt's kernels for it.
+        let cublas_lt = &*Box::leak(Box::new(LazyCublasLt::new(compiler.version[0])));
+        let l2_cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize;
+        let tuned_kernels = (capability >= WITH_ASYNC_COPIES).then_some(TunedKernels { l2_cache_bytes, cublas_lt });
+        Ok(Self { handle, compiler, target, cublas_lt, tuned_kernels, properties, context: OnceLock::new() })
     }
 
     pub fn context(&self) -> Result<Context> {
@@ -154,10 +187,21 @@ impl Adapter for PhysicalDevice {
         // SAFETY: both pointers are to live locals.
         let asked =
             self.context().and_then(|context| context.call(|| unsafe { cuMemGetInfo_v2(&mut free, &mut total) }));
-        asked.map_or((0, self.properties.max_allocation), |()| (free, total))
+        match asked {
+            // The driver counts the page cache as used, which a model that has just been read fills.
+            Ok(()) if self.properties.is_integrated && cfg!(target_os = "linux") => {
+                (ggml_os::host_memory().free.min(total), total)
+            }
+            Ok(()) => (free, total),
+            Err(_) => (0, self.properties.max_allocation),
+        }
     }
 
     fn open(&self) -> Result<Device> {
         Device::open(self)
+    }
+
+    fn driver_kernels(&self) -> Option<&dyn DriverKernels> {
+        self.tuned_kernels.as_ref().map(|kernels| kernels as _)
     }
 }

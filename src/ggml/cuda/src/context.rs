@@ -1,10 +1,12 @@
 //! Calling the driver.
 
+use std::ffi::CStr;
 use std::mem::MaybeUninit;
+use std::ptr;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::*;
 use ggml_gpu::driver::{Error, Result};
+
+use crate::api::*;
 
 pub fn check(code: CUresult) -> Result {
     use CUresult::*;
@@ -22,7 +24,12 @@ pub fn check(code: CUresult) -> Result {
         | CUDA_ERROR_LAUNCH_TIMEOUT
         | CUDA_ERROR_LAUNCH_FAILED => Err(Error::Lost(format!("{code:?}"))),
         _ => {
-            let meaning = DriverError(code).error_string().map(|text| format!(": {}", text.to_string_lossy()));
+            let mut text = ptr::null();
+            // SAFETY: the call stores null or a C string that lasts.
+            let meaning = unsafe {
+                cuGetErrorString(code, &mut text);
+                (!text.is_null()).then(|| format!(": {}", CStr::from_ptr(text).to_string_lossy()))
+            };
             Err(Error::Other(format!("{code:?}{}", meaning.unwrap_or_default())))
         }
     }

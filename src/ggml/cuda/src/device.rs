@@ -1,18 +1,19 @@
 //! An open device.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use cudarc::driver::sys::*;
 use ggml_backend::debug;
 use ggml_gpu::disk_cache::CacheFile;
 use ggml_gpu::driver::{Error, Gpu, MemoryKind, Result};
 use ggml_gpu::{LaunchAttributes, Source};
 
 use crate::adapter::PhysicalDevice;
+use crate::api::*;
 use crate::context::{Context, Handle, check, output};
+use crate::cublas_lt::{self, LazyCublasLt, Multiplier};
 use crate::memory::Allocation;
-use crate::nvrtc::{Nvrtc, Target};
+use crate::nvrtc::{Nvrtc, OPTIONS, Target};
 use crate::queue::Stream;
 
 const PRELUDE: &str = concat!(
@@ -24,10 +25,17 @@ const ENTRY: &str = include_str!("../../../../kernels/cuda/entry.h");
 
 pub type Function = Handle<CUfunc_st>;
 
+pub enum Pipeline {
+    Kernel(Function),
+    CublasLt(Multiplier),
+}
+
 pub struct Device {
     pub context: Context,
     compiler: &'static Nvrtc,
     target: Target,
+    cublas_lt: &'static LazyCublasLt,
+    multiplier: OnceLock<Result<Multiplier>>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,13 +80,19 @@ impl Device {
         if ggml_gpu::plugin::is_set("GGML_CUDA_P2P") {
             join_peers(Peer { device: device.handle, context });
         }
-        Ok(Self { context, compiler: device.compiler, target: device.target })
+        let PhysicalDevice { compiler, target, cublas_lt, .. } = *device;
+        Ok(Self { context, compiler, target, cublas_lt, multiplier: OnceLock::new() })
+    }
+
+    fn multiplier(&self) -> Result<Multiplier> {
+        let library = self.cublas_lt.get().ok_or_else(|| Error::Other("cuBLASLt is missing".into()))?;
+        self.multiplier.get_or_init(|| self.context.enter(|| library.multiplier())).clone()
     }
 }
 
 impl Gpu for Device {
     type Memory = Allocation;
-    type Pipeline = Function;
+    type Pipeline = Pipeline;
     type Queue = Stream;
 
     fn allocate(&'static self, size: usize, kind: MemoryKind) -> Result<Allocation> {
@@ -90,9 +104,12 @@ impl Gpu for Device {
         unsafe { Allocation::register(self.context, memory) }
     }
 
-    fn compile(&'static self, source: &Source) -> Result<Function> {
+    fn compile(&'static self, source: &Source) -> Result<Pipeline> {
+        if source.file == cublas_lt::CALL {
+            return self.multiplier().map(Pipeline::CublasLt);
+        }
         let text = source.text(PRELUDE) + ENTRY;
-        let image = CacheFile::new(&format!("NVRTC {:?} {:?}\n{text}", self.compiler.version, self.target))
+        let image = CacheFile::new(&format!("NVRTC {:?} {:?} {OPTIONS:?}\n{text}", self.compiler.version, self.target))
             .read_or(|| self.compiler.compile(&text, self.target, &[]).map(|(image, _)| image))
             .map_err(|cause| Error::Other(format!("{} does not compile: {cause}", source.file)))?;
         // SAFETY: the image is NVRTC's, and each call stores its result. The module is never unloaded.
@@ -102,7 +119,7 @@ impl Gpu for Device {
             for (attribute, value) in function_attributes(source.attributes) {
                 check(cuFuncSetAttribute(function, attribute, value))?;
             }
-            Ok(Handle(function))
+            Ok(Pipeline::Kernel(Handle(function)))
         })
     }
 

@@ -1,13 +1,17 @@
 //! The CUDA backend: a driver for `ggml-gpu`, on CUDA's driver API and NVRTC. Both are loaded at run time.
 
 mod adapter;
+mod api;
 mod capi;
 mod context;
+mod cublas_lt;
 mod device;
+mod libraries;
 mod memory;
 mod nvrtc;
 mod queue;
 mod recording;
+mod tuned;
 
 /// What libggml calls when it loads the plug-in.
 #[unsafe(no_mangle)]

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use cudarc::driver::sys::*;
 use ggml_gpu::driver::{Memory, MemoryKind, Result};
 
+use crate::api::*;
 use crate::context::{Context, Handle, check, output};
 
 #[derive(Clone, Copy)]

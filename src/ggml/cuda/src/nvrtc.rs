@@ -1,9 +1,12 @@
 //! NVIDIA's compiler. cudarc would load only the version that it was built for, and the choice depends on the device.
 
-use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
-use std::{env, ptr};
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
+use std::ptr;
 
 use libloading::Library;
+
+/// If the compiler could fuse a product with a sum, fusing two operators would change their bits.
+pub const OPTIONS: [&str; 3] = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
 
 type Program = *mut c_void;
 type Failure = Box<dyn std::error::Error>;
@@ -33,15 +36,6 @@ pub enum Target {
     Virtual(c_int),
 }
 
-/// Where a major version may be.
-pub fn search_paths(major: c_int) -> Vec<OsString> {
-    match env::var_os("GUANACO_NVRTC").filter(|path| !path.is_empty()) {
-        Some(chosen) => vec![chosen],
-        None if cfg!(windows) => vec![format!("nvrtc64_{major}0_0.dll").into()],
-        None => ["", "/usr/local/cuda/lib64/"].map(|folder| format!("{folder}libnvrtc.so.{major}").into()).into(),
-    }
-}
-
 impl Nvrtc {
     pub fn load(path: &OsStr) -> Result<Self, Failure> {
         // SAFETY: the system's NVRTC, or the one that the user names, is trusted.
@@ -69,8 +63,8 @@ impl Nvrtc {
             Target::Real(number) => (format!("--gpu-architecture=sm_{number}"), "CUBIN"),
             Target::Virtual(number) => (format!("--gpu-architecture=compute_{number}"), "PTX"),
         };
-        let usual = [&architecture, "--std=c++17", "--device-as-default-execution-space"];
-        let options = usual.iter().chain(options).map(|&option| CString::new(option)).collect::<Result<Vec<_>, _>>()?;
+        let options = [architecture.as_str()].into_iter().chain(OPTIONS).chain(options.iter().copied());
+        let options = options.map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let text = CString::new(text)?;
         let mut program = ptr::null_mut();

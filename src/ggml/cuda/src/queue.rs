@@ -1,12 +1,13 @@
 //! Streams and events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use cudarc::driver::sys::*;
 use ggml_gpu::driver::{ConcurrentSet, Fence, Memory, MemoryPtr, Queue, Result};
 
+use crate::api::*;
 use crate::context::{Context, Handle, check, output};
-use crate::device::{Device, Function};
+use crate::device::{Device, Pipeline};
 use crate::memory::Allocation;
 use crate::recording::Recording;
 
@@ -23,19 +24,42 @@ impl Stream {
         let handle = context.enter(|| unsafe { output(|stream| cuStreamCreate(stream, flags)) })?;
         Ok(Self { context, handle: Handle(handle) })
     }
+
+    /// An event behind the work so far.
+    fn event(&self, flags: CUevent_flags) -> Result<Event> {
+        // SAFETY: the first call stores its result, and the stream is valid.
+        self.context.enter(|| unsafe {
+            let handle = output(|event| cuEventCreate(event, flags as u32))?;
+            let event = Event { context: self.context, handle: Handle(handle) };
+            check(cuEventRecord(handle, self.handle.0)).map(|()| event)
+        })
+    }
 }
 
 impl Queue<Device> for Stream {
     type Recording = Recording;
     type Fence = EventFence;
 
-    fn record(&mut self, sets: &[ConcurrentSet<Function>]) -> Result<Recording> {
-        Ok(Recording::new(self.context, sets))
+    fn record(&mut self, sets: &[ConcurrentSet<Pipeline>]) -> Result<Recording> {
+        Recording::new(self.context, sets)
     }
 
     unsafe fn run(&mut self, recording: &Recording) -> Result {
         // SAFETY: the caller keeps the recording and the memory that it addresses until the work is done.
         self.context.enter(|| unsafe { recording.run(self.handle) })
+    }
+
+    unsafe fn run_timed(&mut self, recording: &Recording) -> Result<Duration> {
+        let start = self.event(CUevent_flags::CU_EVENT_DEFAULT)?;
+        // SAFETY: the caller keeps the recording and the memory that it addresses until the work is done.
+        unsafe { self.run(recording) }?;
+        let end = self.event(CUevent_flags::CU_EVENT_DEFAULT)?;
+        // SAFETY: both events are alive, and the second call stores its result.
+        let milliseconds = self.context.enter(|| unsafe {
+            check(cuEventSynchronize(end.handle.0))?;
+            output(|time| cuEventElapsedTime(time, start.handle.0, end.handle.0))
+        })?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
     unsafe fn copy(&mut self, from: MemoryPtr<Allocation>, to: MemoryPtr<Allocation>, len: usize) -> Result {
@@ -50,12 +74,7 @@ impl Queue<Device> for Stream {
     }
 
     fn mark(&mut self) -> Result<EventFence> {
-        // SAFETY: the first call stores its result, and the stream is valid.
-        self.context.enter(|| unsafe {
-            let handle = output(|event| cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let event = Event { context: self.context, handle: Handle(handle) };
-            check(cuEventRecord(handle, self.handle.0)).map(|()| EventFence(event.into()))
-        })
+        Ok(EventFence(self.event(CUevent_flags::CU_EVENT_DISABLE_TIMING)?.into()))
     }
 
     fn wait(&mut self, fence: &EventFence) -> Result {

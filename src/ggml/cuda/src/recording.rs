@@ -1,15 +1,16 @@
 //! Launches that are replayed. A CUDA graph costs more to build than its launches do, so it is built for the second
-//! run.
+//! run. Launches among which are calls of cuBLASLt get none: those are of a prompt, and take long.
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::*;
-use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Result};
+use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Error, Result};
 
+use crate::api::*;
 use crate::context::{Context, Handle, check, output};
-use crate::device::Function;
+use crate::cublas_lt::{Gemm, Multiplier};
+use crate::device::{Function, Pipeline};
 
 /// Two sets that would need more edges than this meet in an empty node.
 const MAX_EDGES: usize = 16;
@@ -22,6 +23,11 @@ struct Kernel {
     parameters: Vec<u8>,
 }
 
+enum Step {
+    Kernel(Kernel),
+    CublasLt(Multiplier, Box<Gemm>),
+}
+
 #[derive(Clone, Copy)]
 enum State {
     New,
@@ -31,7 +37,7 @@ enum State {
 
 pub struct Recording {
     context: Context,
-    sets: Vec<Vec<Kernel>>,
+    sets: Vec<Vec<Step>>,
     state: Cell<State>,
 }
 
@@ -87,19 +93,37 @@ impl Kernel {
     }
 }
 
-impl Recording {
-    pub fn new(context: Context, sets: &[ConcurrentSet<Function>]) -> Self {
-        let kernels = |set: &ConcurrentSet<Function>| {
-            let kernels = set.iter().map(|&CompiledLaunch { launch, pipeline }| Kernel {
-                function: *pipeline,
+impl Step {
+    fn new(&CompiledLaunch { launch, pipeline }: &CompiledLaunch<Pipeline>) -> Result<Self> {
+        match (pipeline, &launch.operands[..]) {
+            (&Pipeline::Kernel(function), _) => Ok(Self::Kernel(Kernel {
+                function,
                 dynamic_shared_bytes: launch.source.attributes.dynamic_shared_bytes as u32,
                 grid: launch.grid,
                 threads: launch.source.threads as u32,
                 parameters: launch.parameters.clone(),
-            });
-            kernels.collect()
-        };
-        Self { context, sets: sets.iter().map(kernels).collect(), state: State::New.into() }
+            })),
+            (&Pipeline::CublasLt(multiplier), &[weights, activations, sums, workspace]) => {
+                Ok(Self::CublasLt(multiplier, Box::new(Gemm { weights, activations, sums, workspace })))
+            }
+            (Pipeline::CublasLt(_), _) => Err(Error::Other("cuBLASLt takes four operands".into())),
+        }
+    }
+
+    fn kernel(&self) -> Option<&Kernel> {
+        if let Self::Kernel(kernel) = self { Some(kernel) } else { None }
+    }
+}
+
+impl Recording {
+    pub fn new(context: Context, sets: &[ConcurrentSet<Pipeline>]) -> Result<Self> {
+        let sets = sets.iter().map(|set| set.iter().map(Step::new).collect()).collect::<Result<_>>()?;
+        Ok(Self { context, sets, state: State::New.into() })
+    }
+
+    fn gets_a_graph(&self) -> bool {
+        let mut steps = self.sets.iter().flatten();
+        steps.clone().nth(1).is_some() && steps.all(|step| step.kernel().is_some())
     }
 
     fn instantiate(&self, graph: Handle<CUgraph_st>) -> Result<Handle<CUgraphExec_st>> {
@@ -110,7 +134,11 @@ impl Recording {
                 before =
                     vec![unsafe { output(|node| cuGraphAddEmptyNode(node, graph.0, before.as_ptr(), before.len())) }?];
             }
-            before = set.iter().map(|kernel| kernel.add_to(graph, &before)).collect::<Result<_>>()?;
+            before = set
+                .iter()
+                .filter_map(Step::kernel)
+                .map(|kernel| kernel.add_to(graph, &before))
+                .collect::<Result<_>>()?;
         }
         // SAFETY: the call stores its result.
         unsafe { output(|executable| cuGraphInstantiateWithFlags(executable, graph.0, 0)) }.map(Handle)
@@ -122,7 +150,7 @@ impl Recording {
     /// The recording and the memory that it addresses must last until the work is done.
     pub unsafe fn run(&self, stream: Handle<CUstream_st>) -> Result {
         match self.state.get() {
-            State::HasRun if self.sets.iter().flatten().nth(1).is_some() => {
+            State::HasRun if self.gets_a_graph() => {
                 // SAFETY: the call stores its result.
                 let graph = unsafe { output(|graph| cuGraphCreate(graph, 0)) }?;
                 let executable = self.instantiate(Handle(graph));
@@ -134,9 +162,14 @@ impl Recording {
             }
             State::New | State::HasRun => {
                 self.state.set(State::HasRun);
-                for kernel in self.sets.iter().flatten() {
+                for step in self.sets.iter().flatten() {
                     // SAFETY: the caller keeps the memory that the recording addresses.
-                    unsafe { kernel.launch(stream) }?;
+                    unsafe {
+                        match step {
+                            Step::Kernel(kernel) => kernel.launch(stream)?,
+                            Step::CublasLt(multiplier, gemm) => multiplier.multiply(gemm, stream)?,
+                        }
+                    }
                 }
                 Ok(())
             }

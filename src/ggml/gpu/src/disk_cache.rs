@@ -39,6 +39,12 @@ impl CacheFile {
         }
     }
 
+    pub fn remove(&self) {
+        if let Some(path) = &self.0 {
+            let _ = fs::remove_file(path);
+        }
+    }
+
     /// The file's contents, or else what `make` gives, which is kept.
     pub fn read_or<E>(&self, make: impl FnOnce() -> Result<Vec<u8>, E>) -> Result<Vec<u8>, E> {
         self.read().map_or_else(|| make().inspect(|contents| self.write(contents)), Ok)

@@ -1,11 +1,10 @@
 //! What a backend must do with its API.
 
 use std::ffi::CString;
+use std::time::Duration;
 
-use ggml_abi::Tensor;
-use ggml_ops::Op;
-
-use crate::lower::{Lowering, Output};
+use crate::lower::Lowering;
+use crate::problem::Problem;
 use crate::{KernelFile, Launch, Source};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -21,7 +20,7 @@ pub enum Error {
     Other(String),
 }
 
-pub type Result<T = ()> = std::result::Result<T, Error>;
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 /// The limits that lowering chooses kernels and their sizes by.
 #[derive(Clone, Copy, Debug)]
@@ -75,16 +74,23 @@ pub trait Adapter: Send + Sync + 'static {
     }
 }
 
-/// A driver's own kernels. Each node is offered to them before the shared kernels.
+/// A driver's own kernels. The tuner lets a variant take a problem once it has agreed with the shared kernels on the
+/// device. The driver's queue must have [`Queue::run_timed`].
+///
+/// For batch invariance, a variant for decode must give a token the same bits in every batch. All those for mul_mat
+/// must also give the same bits as each other, and what is fused to them the same as the shared kernels.
 pub trait DriverKernels: Sync {
-    /// The files that its calls name and include. When one changes, the device is self-tested again.
+    /// The files that its calls name and include. When one changes, the device is tuned again.
     fn files(&self) -> &'static [KernelFile];
 
-    /// Pushes the launches that compute a node into `output`, or returns `None`, which drops any that it has pushed.
-    ///
-    /// A node is offered with the longest epilogue first, and last with none. The result of an element-wise operator or
-    /// a norm may have the memory of an operand. This is also asked for `supports_op`, with made-up addresses.
-    fn lower(&self, lowering: &mut Lowering, op: Op<Tensor>, output: &Output) -> Option<()>;
+    /// The size of the device's last cache, which the tuner empties before it times a variant.
+    fn cache_bytes(&self) -> usize;
+
+    /// The names of the variants that can take a problem, the one that is likely to be fastest first.
+    fn variants(&self, problem: &Problem, limits: &Limits, is_invariant: bool) -> Vec<String>;
+
+    /// Pushes the launches of one of those variants.
+    fn lower(&self, lowering: &mut Lowering, problem: &Problem, variant: &str) -> Option<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,6 +164,14 @@ pub trait Queue<G: Gpu>: Send + 'static {
     /// The recording must be this queue's. It, the queue, and all memory that its launches address must last until a
     /// fence behind the work has been passed.
     unsafe fn run(&mut self, recording: &Self::Recording) -> Result;
+
+    /// Runs a recording, waits for it, and tells how long it took on the device. Only the tuner calls it.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn run_timed(&mut self, _recording: &Self::Recording) -> Result<Duration> {
+        Err(Error::Other("the driver cannot time its work".into()))
+    }
 
     /// # Safety
     /// Both ranges must lie in their memory. That and the queue must last until a fence behind the copy has been

@@ -36,6 +36,8 @@ pub struct Launch {
     pub parameters: Vec<u8>,
     /// A byte of each piece of memory that it may use.
     pub addresses: Vec<u64>,
+    /// In the order in which they were declared, for a launch that a driver hands to a library.
+    pub operands: Vec<View>,
 }
 
 /// Builds a [`Launch`].
@@ -185,9 +187,8 @@ impl Call {
 
     /// An operand that is read eight values at a time.
     pub fn reads_rows(mut self, name: &str, view: View) -> Self {
-        let is_aligned = view.is_contiguous_rows() && view.row_alignment() == 16 && view.ne[0].is_multiple_of(8);
         self.reads.push(view.bytes());
-        self.operand(name, view, is_aligned && !view.ty.is_quantized())
+        self.operand(name, view, view.has_aligned_rows() && !view.ty.is_quantized())
             .only_if(is_scalar_type(view.ty) || is_dequantizable(view.ty))
     }
 
@@ -282,11 +283,18 @@ impl Call {
         }
         parameters.resize(parameters.len().next_multiple_of(8), 0);
         let addresses = call.operands.iter().map(|operand| operand.view.address).chain([grids]).collect();
+        let operands = call.operands.iter().map(|operand| operand.view).collect();
         let call = call.define("PARAMETERS", fields).define("PARAMETER_BYTES", parameters.len());
         let Self { file, driver_files, attributes, definitions, .. } =
             call.constant("THREADS", threads).constant("SUBGROUP", limits.subgroup);
         let height = groups.div_ceil(limits.groups);
         let grid = [groups.div_ceil(height), height].map(|side| side as u32);
-        Launch { source: Source { file, threads, attributes, driver_files, definitions }, grid, parameters, addresses }
+        Launch {
+            source: Source { file, threads, attributes, driver_files, definitions },
+            grid,
+            parameters,
+            addresses,
+            operands,
+        }
     }
 }

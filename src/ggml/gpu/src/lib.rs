@@ -2,7 +2,7 @@
 //!
 //! [`lower`] turns a graph into kernel launches, in sets that may run concurrently. [`registration`] builds ggml's
 //! devices, buffers and backends on that. A backend itself is only a [`driver`]: it allocates memory, compiles a
-//! [`Source`] under its prelude, and queues work. It may also [lower nodes itself](driver::DriverKernels).
+//! [`Source`] under its prelude, and queues work. It may also have [kernels of its own](driver::DriverKernels).
 
 mod barriers;
 pub mod disk_cache;
@@ -11,8 +11,10 @@ mod grids;
 mod launch;
 pub mod lower;
 pub mod plugin;
+pub mod problem;
 mod runtime;
 mod source;
+mod tuning;
 mod view;
 
 pub use launch::{Call, Launch};

@@ -26,7 +26,7 @@ macro_rules! files {
 const SHARED_FILES: &[KernelFile] = &files! {
     "dequantize.h" "each_element.h" "epilogue.h" "flash_attn.h" "floats.h" "formats/i_quants.h" "formats/k_quants.h"
     "formats/legacy.h" "formats/low_bit.h" "formats/tables.h" "math.h" "mul_mm/f16.h" "mul_mm/f32.h"
-    "mul_mm/fragments.h" "mul_mm/int8.h" "operand.h" "quantize.h" "reduce.h" "rows.h" "tensor.h"
+    "mul_mm/fragments.h" "mul_mm/int8.h" "operand.h" "quantize.h" "reduce.h" "rope.h" "rows.h" "tensor.h"
     "argsort.c" "conv.c" "convert_activations.c" "cpy.c" "dsv4_hc.c" "flash_attn_combine.c" "flash_attn_mma.c"
     "flash_attn_vec.c" "group_by_expert.c" "lightning_indexer.c" "mul_mat_vec.c" "mul_mm.c" "norm.c" "rearrange.c"
     "rope.c" "set_rows.c" "soft_max.c" "solve_tri.c" "ssm_conv.c" "ssm_scan.c" "sum_rows.c" "top_k_mask.c"

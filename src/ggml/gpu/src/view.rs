@@ -35,6 +35,11 @@ impl View {
         1 << (self.address as usize | nb1 | nb2 | nb3 | 16).trailing_zeros()
     }
 
+    /// Whether its rows have no gaps, start on 16 bytes and are a multiple of eight long.
+    pub fn has_aligned_rows(self) -> bool {
+        self.is_contiguous_rows() && self.row_alignment() == 16 && self.ne[0].is_multiple_of(8)
+    }
+
     pub fn with_layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
     }

@@ -1,6 +1,6 @@
 //! Compiles kernels' texts with NVRTC, as the backend does, and reports those that spill registers or use a stack.
 //!
-//! `nvrtc-report LIBNVRTC CAPABILITY FILE...`. A warning is a failure.
+//! `nvrtc-report LIBNVRTC CAPABILITY FILE...`. A warning is a failure, and so is a tuned kernel with a stack.
 
 #[allow(dead_code)]
 #[path = "../../../cuda/src/nvrtc.rs"]
@@ -25,9 +25,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let compiler = nvrtc::Nvrtc::load(library.as_ref())?;
     let target = compiler.target(capability.parse()?).ok_or("this NVRTC does not know that capability")?;
     let mut spilling = 0;
+    let mut has_failed = false;
     let mut most_registers = 0;
     for file in files {
-        let (_, log) = compiler.compile(&fs::read_to_string(file)?, target, &OPTIONS).inspect_err(|cause| {
+        let text = fs::read_to_string(file)?;
+        let (_, log) = compiler.compile(&text, target, &OPTIONS).inspect_err(|cause| {
             eprintln!("{file}: {cause}");
         })?;
         let [registers, spills, stack] =
@@ -41,6 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 "sm_{capability}: {file} has {registers} registers, {spills} bytes of spills and {stack} of stack"
             );
         }
+        has_failed |= stack > 0 && text.contains("#define IS_TUNED");
         spilling += usize::from(spills > 0);
         most_registers = most_registers.max(registers);
     }
@@ -48,5 +51,5 @@ fn main() -> Result<(), Box<dyn Error>> {
         "sm_{capability}: {} kernels compile, with up to {most_registers} registers, and {spilling} spill",
         files.len()
     );
-    Ok(())
+    if has_failed { Err("a tuned kernel spills registers, or has a stack".into()) } else { Ok(()) }
 }

@@ -1,7 +1,7 @@
 //! Operators that copy elements, and at most convert them.
 
 use ggml_abi::{Layout, Tensor, ggml_type};
-use ggml_ops::{Acc, Concat, Region, Set, SetRows};
+use ggml_ops::{Acc, Concat, Region, Set};
 
 use super::{Lowering, Output};
 use crate::{Call, View};
@@ -90,11 +90,10 @@ impl Lowering<'_> {
         self.epilogue_only(&Output::accumulating(region, self.view(op.part)?))
     }
 
-    pub(super) fn set_rows(&mut self, op: SetRows<Tensor>, table: View) -> Option<()> {
-        let rows = self.view(op.rows)?;
+    pub(super) fn set_rows(&mut self, rows: View, ids: View, table: View) -> Option<()> {
         let call = Call::new("set_rows.c")
             .reads("ROWS", rows)
-            .reads_indices("IDS", self.view(op.ids)?)
+            .reads_indices("IDS", ids)
             .quantizes("TABLE", table)
             .items(rows.n_elements() / table.ty.block_len())
             .only_if(rows.n_elements() < 1 << 31);

@@ -42,20 +42,53 @@ impl Output {
         output
     }
 
+    /// Multiplies by `factors`.
+    pub(super) fn scaled(view: View, factors: View) -> Self {
+        let mut output = Self::plain(view);
+        output.statements = format!("x = x * {};", output.element(factors));
+        output
+    }
+
+    /// For a kernel that does not compute `gate_value` itself.
+    pub(super) fn with_gate_values(mut self, gate_values: View) -> Self {
+        self.statements = format!("gate_value = {}; {}", self.element(gate_values), self.statements);
+        self
+    }
+
+    /// The same epilogue on other memory.
+    pub(crate) fn moved(&self, view: View, move_operand: impl FnMut(View) -> View) -> Self {
+        Self { view, operands: self.operands.iter().copied().map(move_operand).collect(), ..self.clone() }
+    }
+
+    /// All that it puts in a kernel's source.
+    pub(crate) fn signature(&self) -> String {
+        let types: Vec<_> = self.operands.iter().chain([&self.view]).map(|view| view.ty).collect();
+        format!("{} {types:?}", self.statements)
+    }
+
     /// Whether a kernel must store its results through `emit`.
     pub fn has_epilogue(&self) -> bool {
         !self.statements.is_empty()
     }
 
     /// Gives a call its `RESULT`, its `EPILOGUE`, and what that reads.
-    pub fn attach(&self, mut call: Call) -> Call {
+    pub fn attach(&self, call: Call) -> Call {
+        self.attach_epilogue(call, "").writes("RESULT", self.view)
+    }
+
+    /// Gives a call only the `EPILOGUE` and what that reads, with a prefix to their names.
+    pub fn attach_epilogue(&self, mut call: Call, prefix: &str) -> Call {
         for (index, &operand) in self.operands.iter().enumerate() {
-            call = call.reads(&format!("OPERAND{index}"), operand);
+            call = call.reads(&format!("{prefix}OPERAND{index}"), operand);
         }
         for (index, &scalar) in self.scalars.iter().enumerate() {
-            call = call.float(&format!("scalar{index}"), scalar);
+            call = call.float(&format!("{prefix}scalar{index}"), scalar);
         }
-        call.define("EPILOGUE", &self.statements).writes("RESULT", self.view)
+        let statements = self
+            .statements
+            .replace("OPERAND", &format!("{prefix}OPERAND"))
+            .replace("p.scalar", &format!("p.{prefix}scalar"));
+        call.define(&format!("{prefix}EPILOGUE"), statements)
     }
 
     /// The kernel's name for a tensor.

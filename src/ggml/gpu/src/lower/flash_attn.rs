@@ -11,14 +11,34 @@ const THREADS: usize = 128;
 const KV_SPLIT_STEP: usize = 128;
 const MAX_HEAD_DIM: usize = 1024;
 
-struct Kernel {
-    call: Call,
-    queries_per_group: usize,
+/// A kernel that includes `flash_attn.h`.
+pub struct AttentionKernel {
+    pub call: Call,
+    pub queries_per_group: usize,
+    pub threads: usize,
+}
+
+/// How many of the fixed KV splits cover some cells. See `first_cell_of_split` in `flash_attn.h`.
+fn n_fixed_splits(n_kv: usize) -> usize {
+    let mut n_splits = 0;
+    let mut split_len = 256;
+    while n_kv > 64 * split_len {
+        n_splits += 32;
+        split_len *= 2;
+    }
+    n_splits + n_kv.div_ceil(split_len)
+}
+
+/// GQA: the most query heads that share both a K head and a V head.
+fn gqa_ratio(op: FlashAttnExt<View>) -> Option<usize> {
+    let n_head = op.q.ne[2];
+    let share_kv = |count: &usize| [op.k, op.v].iter().all(|kv| (n_head / kv.ne[2].max(1)).is_multiple_of(*count));
+    (1..=n_head).rev().find(share_kv)
 }
 
 impl Lowering<'_> {
     /// The prefill kernel, if tensor cores can take `n_queries` that read one KV head.
-    fn flash_attn_mma(&self, n_queries: usize, head_dim_k: usize, head_dim_v: usize) -> Option<Kernel> {
+    fn flash_attn_mma(&self, n_queries: usize, head_dim_k: usize, head_dim_v: usize) -> Option<AttentionKernel> {
         let shape = self.limits.tensor_cores?;
         if n_queries <= 8 || self.is_invariant {
             return None;
@@ -32,47 +52,66 @@ impl Lowering<'_> {
         };
         let (block, strip) = [(32, 64), (32, 32), (16, 64), (16, 32)].into_iter().find(fits)?;
         let call = Call::new("flash_attn_mma.c").on_tensor_cores(shape).constant("STRIP", strip);
-        Some(Kernel { call, queries_per_group: block })
+        Some(AttentionKernel { call, queries_per_group: block, threads: THREADS })
     }
 
     /// The decode kernel, which is also the fallback.
-    fn flash_attn_vec(&self, n_queries: usize, head_dim_k: usize) -> Option<Kernel> {
+    fn flash_attn_vec(&self, n_queries: usize, head_dim_k: usize) -> Option<AttentionKernel> {
         let fits =
             |block: &usize| 4 * block * head_dim_k.next_multiple_of(8) + 40 * THREADS <= self.limits.shared_bytes;
         let block = [8, 4, 2, 1].into_iter().filter(fits).find(|&block| block < 2 * n_queries)?;
-        Some(Kernel { call: Call::new("flash_attn_vec.c"), queries_per_group: block })
+        Some(AttentionKernel { call: Call::new("flash_attn_vec.c"), queries_per_group: block, threads: THREADS })
     }
 
-    pub(super) fn flash_attn(&mut self, op: FlashAttnExt<Tensor>, result: View) -> Option<()> {
-        let q = self.view(op.q)?;
-        let k = self.view(op.k)?;
-        let v = self.view(op.v)?;
-        let sinks = self.optional_view(op.sinks)?;
-        let kv_rows = self.optional_view(op.kv_rows)?;
+    pub(super) fn flash_attn_views(&self, op: FlashAttnExt<Tensor>) -> Option<FlashAttnExt<View>> {
+        let FlashAttnExt { scale, max_bias, logit_softcap, acc_prec, n_kv_max, .. } = op;
+        Some(FlashAttnExt {
+            q: self.view(op.q)?,
+            k: self.view(op.k)?,
+            v: self.view(op.v)?,
+            mask: self.optional_view(op.mask)?,
+            sinks: self.optional_view(op.sinks)?,
+            kv_rows: self.optional_view(op.kv_rows)?,
+            scale,
+            max_bias,
+            logit_softcap,
+            acc_prec,
+            n_kv_max,
+        })
+    }
+
+    pub(super) fn flash_attn(&mut self, op: FlashAttnExt<View>, result: View) -> Option<()> {
+        let [head_dim_k, n_tokens, _, n_seqs] = op.q.ne;
+        let n_queries = n_tokens * gqa_ratio(op)?;
+        let kernel = self
+            .flash_attn_mma(n_queries, head_dim_k, op.v.ne[0])
+            .filter(|_| !self.is_invariant_decode(n_tokens * n_seqs))
+            .or_else(|| self.flash_attn_vec(n_queries, head_dim_k))?;
+        self.launch_flash_attn(kernel, op, result)
+    }
+
+    /// Pushes a kernel, and after it the one that combines its KV splits.
+    pub fn launch_flash_attn(&mut self, kernel: AttentionKernel, op: FlashAttnExt<View>, result: View) -> Option<()> {
+        let FlashAttnExt { q, k, v, mask, sinks, kv_rows, .. } = op;
         let [head_dim_k, n_tokens, n_head, n_seqs] = q.ne;
         let head_dim_v = v.ne[0];
-
-        // GQA: the most query heads that share both a K head and a V head.
-        let share_kv = |count: &usize| [k, v].iter().all(|kv| (n_head / kv.ne[2].max(1)).is_multiple_of(*count));
-        let gqa_ratio = (1..=n_head).rev().find(share_kv)?;
-        let n_queries = n_tokens * gqa_ratio;
-        let kernel = self
-            .flash_attn_mma(n_queries, head_dim_k, head_dim_v)
-            .or_else(|| self.flash_attn_vec(n_queries, head_dim_k))?;
-
-        // If there are too few groups to fill the device, the KV cells are split among more.
-        let n_groups = n_queries.div_ceil(kernel.queries_per_group) * (n_head / gqa_ratio) * n_seqs;
+        let gqa_ratio = gqa_ratio(op)?;
+        let n_groups = (n_tokens * gqa_ratio).div_ceil(kernel.queries_per_group) * (n_head / gqa_ratio) * n_seqs;
         let n_kv = kv_rows.map_or(k.ne[1], |rows| rows.ne[0]).max(1);
+
+        // Splits that start at fixed cells give the same bits in any batch, since a masked one adds exact zeros.
+        // Otherwise the KV cells are split only if there are too few groups to fill the device.
+        let has_fixed_splits = !self.is_invariant && self.is_invariant_decode(n_tokens * n_seqs);
         let max_splits = if self.is_invariant { 1 } else { (2 * self.limits.cores / n_groups).max(1) };
-        let kv_per_split = n_kv.div_ceil(max_splits).next_multiple_of(KV_SPLIT_STEP);
-        let n_splits = n_kv.div_ceil(kv_per_split);
+        let kv_per_split = if has_fixed_splits { 0 } else { n_kv.div_ceil(max_splits).next_multiple_of(KV_SPLIT_STEP) };
+        let n_splits = if has_fixed_splits { n_fixed_splits(n_kv) } else { n_kv.div_ceil(kv_per_split) };
 
         let call = kernel
             .call
             .reads_rows("QUERIES", q)
             .reads_rows("KEYS", k)
             .reads_rows("VALUES", v)
-            .may_read("MASK", self.optional_view(op.mask)?, ggml_type::F16)
+            .may_read("MASK", mask, ggml_type::F16)
             .may_read("SINKS", sinks, ggml_type::F32)
             .may_read("KV_ROWS", kv_rows, ggml_type::I32)
             .writes("RESULT", result)
@@ -84,9 +123,9 @@ impl Lowering<'_> {
             .float("scale", op.scale)
             .float("max_bias", op.max_bias)
             .float("logit_softcap", op.logit_softcap)
-            .groups(n_groups * n_splits, THREADS)
+            .groups(n_groups * n_splits, kernel.threads)
             .only_if(head_dim_k > 0 && head_dim_k.max(head_dim_v) <= MAX_HEAD_DIM);
-        if n_splits == 1 {
+        if n_splits == 1 && !has_fixed_splits {
             return self.push(call.may_read("PARTIALS", None, ggml_type::F32));
         }
         let partials = self.scratch(ggml_type::F32, [head_dim_v + 2, n_splits, result.n_rows(), 1]);

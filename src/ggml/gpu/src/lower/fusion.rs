@@ -6,14 +6,15 @@ use ggml_abi::{Graph, Tensor, ggml_op, ggml_tensor_flag, ggml_type};
 use ggml_ops::{AddId, Op, Rope, SetRows};
 
 use super::epilogue::is_elementwise;
+use super::projections::Projections;
 use super::rope::Direction;
 use super::topk_moe::TopkMoe;
 use super::{Addresses, Lowering, Target, mul_mat, require};
-use crate::driver::DriverKernels;
+use crate::problem::Problem;
 use crate::view::overlap;
 
 /// It bounds a kernel's parameters, and still adds up eight experts and a residual.
-const MAX_CHAIN_LEN: usize = 9;
+pub const MAX_CHAIN_LEN: usize = 9;
 /// How many nodes after a key's RoPE its write to the KV cache is looked for.
 const LOOKAHEAD: usize = 6;
 
@@ -25,6 +26,10 @@ enum Kind {
     /// `ROPE` and `SET_ROWS`.
     RopeToKvCache,
     TopkMoe(TopkMoe),
+    /// For the tuner, as is the next.
+    Projections(Projections),
+    /// One node that may be a [`Problem`].
+    Tuned,
 }
 
 /// Nodes that are lowered together.
@@ -70,6 +75,18 @@ impl Step {
         Self { kind: Kind::Chain, nodes: vec![node] }
     }
 
+    /// The steps for a driver's kernels that could start with the first node, the best first.
+    pub(super) fn tuned_candidates(graph: Graph, nodes: &[Tensor], target: &Target) -> Vec<Self> {
+        if target.driver_kernels.is_none() {
+            return Vec::new();
+        }
+        if matches!(nodes[0].op(), ggml_op::FLASH_ATTN_EXT | ggml_op::GATED_DELTA_NET) {
+            return vec![Self { kind: Kind::Tuned, nodes: vec![nodes[0]] }];
+        }
+        let step = |found: Projections| Self { nodes: found.nodes.clone(), kind: Kind::Projections(found) };
+        Projections::find(nodes).into_iter().map(step).filter(|step| step.hides_intermediates(graph)).collect()
+    }
+
     /// The steps that could start with the first node, the best first. The last is that node alone.
     pub(super) fn candidates(graph: Graph, nodes: &[Tensor], target: &Target) -> Vec<Self> {
         let mut candidates = Vec::new();
@@ -92,9 +109,13 @@ impl Step {
         candidates
     }
 
-    fn stored(&self) -> impl Iterator<Item = Tensor> + Clone {
-        let argsort = if let Kind::TopkMoe(routing) = &self.kind { Some(routing.argsort) } else { None };
-        self.nodes.last().copied().into_iter().chain(argsort)
+    fn stored(&self) -> Vec<Tensor> {
+        let last = self.nodes.last().copied().into_iter();
+        match &self.kind {
+            Kind::TopkMoe(routing) => last.chain([routing.argsort]).collect(),
+            Kind::Projections(projections) => projections.stored().collect(),
+            _ => last.collect(),
+        }
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = Input> {
@@ -104,7 +125,8 @@ impl Step {
 
     /// Whether nothing outside the step can see the results that it does not store.
     fn hides_intermediates(&self, graph: Graph) -> bool {
-        let is_intermediate = |node: Tensor| self.nodes.contains(&node) && self.stored().all(|stored| stored != node);
+        let stored = self.stored();
+        let is_intermediate = |node: Tensor| self.nodes.contains(&node) && !stored.contains(&node);
         let mut uses: Vec<Tensor> = Vec::new();
         for mut source in self.nodes.iter().flat_map(|node| node.sources()) {
             if !is_intermediate(origin(source)) {
@@ -136,15 +158,19 @@ impl Step {
         let preserves = |result: Tensor, input: Input| {
             let written = addresses.view(result)?;
             let read = addresses.view(input.tensor)?;
-            let is_in_place = match self.kind {
+            let is_in_place = match &self.kind {
                 Kind::Chain | Kind::GateAndUp => works_in_place(input.reader),
                 Kind::RopeToKvCache => input.reader == result,
-                Kind::TopkMoe(_) => false,
+                Kind::Projections(projections) => {
+                    projections.works_in_place(input.reader, result)
+                        || (input.reader == result && result.op() == ggml_op::SET_ROWS)
+                }
+                Kind::TopkMoe(_) | Kind::Tuned => false,
             };
             Some(!overlap(&written.bytes(), &read.bytes()) || (is_in_place && written == read))
         };
         self.nodes.len() == 1
-            || self.stored().all(|result| self.inputs().all(|input| preserves(result, input) == Some(true)))
+            || self.stored().into_iter().all(|result| self.inputs().all(|input| preserves(result, input) == Some(true)))
     }
 
     pub fn remove_from(&self, rest: &mut VecDeque<Tensor>) {
@@ -155,15 +181,6 @@ impl Step {
         }
     }
 
-    /// Offers a chain's first node to the driver, with the others as its epilogue.
-    pub(super) fn lower_by_driver(&self, lowering: &mut Lowering, kernels: &dyn DriverKernels) -> Option<()> {
-        require(matches!(self.kind, Kind::Chain))?;
-        let (&first, rest) = self.nodes.split_first()?;
-        let output = lowering.epilogue(rest, Some(first), None)?;
-        kernels.lower(lowering, Op::decode(first).ok()?, &output)
-    }
-
-    /// Lowers the step to the shared kernels.
     pub(super) fn lower(&self, lowering: &mut Lowering) -> Option<()> {
         let (&first, rest) = self.nodes.split_first()?;
         match &self.kind {
@@ -179,10 +196,13 @@ impl Step {
                 lowering.mul_mat(Op::decode(second).ok()?, Some(Op::decode(first).ok()?), &output)
             }
             Kind::RopeToKvCache => {
-                let ids = SetRows::decode(rest[0]).ok()?.ids;
-                lowering.rope(Rope::decode(first).ok()?, Direction::Forward, lowering.view(rest[0])?, Some(ids))
+                let ids = lowering.view(SetRows::decode(rest[0]).ok()?.ids)?;
+                let op = lowering.rope_views(Rope::decode(first).ok()?)?;
+                lowering.rope(op, Direction::Forward, lowering.view(rest[0])?, Some(ids))
             }
             Kind::TopkMoe(routing) => lowering.topk_moe(routing, *rest.last()?),
+            Kind::Projections(projections) => lowering.tuned(&Problem::MulMat(projections.problem(lowering)?)),
+            Kind::Tuned => lowering.tuned(&lowering.problem_of(first)?),
         }
     }
 }

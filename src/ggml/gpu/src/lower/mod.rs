@@ -1,7 +1,7 @@
 //! Lowering: from a graph's nodes to kernel launches.
 //!
 //! A function here returns `None` for what the kernels cannot do, so a device supports a node if lowering it works.
-//! A driver's own kernels are tried first, and the shared kernels are the fallback.
+//! A driver's own kernels take the problems that the tuner gives them, and the shared kernels all else.
 
 mod argsort;
 mod conv;
@@ -11,6 +11,7 @@ mod epilogue;
 mod flash_attn;
 mod fusion;
 mod mul_mat;
+mod projections;
 mod rearrange;
 mod recurrent;
 mod reductions;
@@ -18,16 +19,22 @@ mod rope;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topk_moe;
+mod tuned;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 pub use epilogue::Output;
+pub use flash_attn::AttentionKernel;
 use fusion::Step;
 use ggml_abi::{Graph, Tensor, ggml_sort_order, ggml_tensor_flag, ggml_type};
 use ggml_ops::{Cont, Cpy, Map, Op, Sleep};
 use mul_mat::ConvertedActivations;
+pub use rope::with_rope_parameters;
 
 use crate::driver::{DriverKernels, Limits};
+use crate::problem::{MAX_DECODE_TOKENS, Problem};
+use crate::tuning::Verdict;
 use crate::{Call, Launch, View, barriers};
 
 /// Steps take scratch memory one after another, so that neighbours need no barrier, and wrap around past this much.
@@ -55,7 +62,12 @@ pub(crate) struct Plan {
     pub sets: Vec<Vec<Launch>>,
     /// How much the launches use from the scratch address on.
     pub scratch_bytes: usize,
+    /// If there are any, their launches are missing.
+    pub untuned: Vec<Problem>,
 }
+
+/// What the tuner knows of a problem.
+pub(crate) type Verdicts<'a> = &'a dyn Fn(&Problem) -> Option<Arc<Verdict>>;
 
 pub(crate) fn has_work(node: &Tensor) -> bool {
     !node.op().is_empty() && !node.is_empty() && node.has_flag(ggml_tensor_flag::COMPUTE)
@@ -79,30 +91,48 @@ impl Target {
         }
         let of_tensor = |tensor: Tensor| Some(SOMEWHERE + tensor.view_offs() as u64);
         let addresses = Addresses { of_tensor: &of_tensor, grids: SOMEWHERE, scratch: SOMEWHERE };
-        Lowering::new(self, &addresses).first_possible(&[Step::alone(node)]).is_some()
+        Lowering::new(self, &addresses, &|_| None).first_possible(&[Step::alone(node)]).is_some()
     }
 
     /// Lowers consecutive nodes of a graph. The error is the first node that cannot be lowered.
-    pub fn plan(&self, graph: Graph, nodes: &[Tensor], addresses: &Addresses) -> Result<Plan, Tensor> {
-        let mut lowering = Lowering::new(self, addresses);
+    pub fn plan(
+        &self,
+        graph: Graph,
+        nodes: &[Tensor],
+        addresses: &Addresses,
+        verdicts: Verdicts,
+    ) -> Result<Plan, Tensor> {
+        let mut lowering = Lowering::new(self, addresses, verdicts);
         let mut rest: VecDeque<_> = nodes.iter().copied().filter(has_work).collect();
         while let Some(&node) = rest.front() {
-            let candidates = Step::candidates(graph, rest.make_contiguous(), self);
+            let nodes = rest.make_contiguous();
+            let mut candidates = Step::tuned_candidates(graph, nodes, self);
+            candidates.extend(Step::candidates(graph, nodes, self));
             lowering.first_possible(&candidates).ok_or(node)?.remove_from(&mut rest);
         }
-        let finish = |set: Vec<Call>| set.into_iter().map(|call| call.finish(&self.limits, addresses.grids)).collect();
-        let sets = barriers::concurrent_sets(lowering.calls).into_iter().map(finish).collect();
-        Ok(Plan { sets, scratch_bytes: lowering.scratch_bytes })
+        Ok(lowering.finish())
+    }
+
+    /// Lowers one problem by a variant of the driver's, or else by the shared kernels.
+    pub fn plan_problem(&self, problem: &Problem, variant: Option<&str>, grids: u64, scratch: u64) -> Option<Plan> {
+        let addresses = Addresses { of_tensor: &|_| None, grids, scratch };
+        let mut lowering = Lowering::new(self, &addresses, &|_| None);
+        lowering.by_variant(problem, variant)?;
+        Some(lowering.finish())
     }
 
     /// Has the allocator keep the inputs of each fused step until its end, so that its result does not overwrite them.
     pub fn protect_fusions(&self, graph: Graph, keep: &mut dyn FnMut(Tensor, Tensor)) {
         let mut rest: VecDeque<_> = graph.nodes().iter().copied().filter(has_work).collect();
         while !rest.is_empty() {
-            let step = Step::candidates(graph, rest.make_contiguous(), self).swap_remove(0);
-            if let [_, .., last] = step.nodes[..] {
-                for input in step.inputs() {
-                    keep(input.tensor.owner(), last);
+            let nodes = rest.make_contiguous();
+            let step = Step::candidates(graph, nodes, self).swap_remove(0);
+            // The tuner has not spoken yet, so either may be taken.
+            for step in Step::tuned_candidates(graph, nodes, self).first().into_iter().chain([&step]) {
+                if let [_, .., last] = step.nodes[..] {
+                    for input in step.inputs() {
+                        keep(input.tensor.owner(), last);
+                    }
                 }
             }
             step.remove_from(&mut rest);
@@ -116,6 +146,8 @@ pub struct Lowering<'a> {
     /// Whether to use only kernels whose arithmetic does not depend on the batch.
     pub is_invariant: bool,
     driver_kernels: Option<&'static dyn DriverKernels>,
+    verdicts: Verdicts<'a>,
+    untuned: Vec<Problem>,
     addresses: &'a Addresses<'a>,
     calls: Vec<Call>,
     scratch_used: usize,
@@ -126,11 +158,13 @@ pub struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(target: &'a Target, addresses: &'a Addresses<'a>) -> Self {
+    fn new(target: &'a Target, addresses: &'a Addresses<'a>, verdicts: Verdicts<'a>) -> Self {
         Self {
             limits: &target.limits,
             is_invariant: target.is_invariant,
             driver_kernels: target.driver_kernels,
+            verdicts,
+            untuned: Vec::new(),
             addresses,
             calls: Vec::new(),
             scratch_used: 0,
@@ -140,13 +174,25 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    fn finish(self) -> Plan {
+        let finish =
+            |set: Vec<Call>| set.into_iter().map(|call| call.finish(self.limits, self.addresses.grids)).collect();
+        let sets = barriers::concurrent_sets(self.calls).into_iter().map(finish).collect();
+        Plan { sets, scratch_bytes: self.scratch_bytes, untuned: self.untuned }
+    }
+
+    /// Whether this is a batch that a device with driver kernels keeps invariant, with the shared kernels too.
+    fn is_invariant_decode(&self, n_tokens: usize) -> bool {
+        self.driver_kernels.is_some() && n_tokens <= MAX_DECODE_TOKENS
+    }
+
     /// `None` for a tensor that the device cannot reach.
-    pub fn view(&self, tensor: Tensor) -> Option<View> {
+    fn view(&self, tensor: Tensor) -> Option<View> {
         self.addresses.view(tensor)
     }
 
     /// For a source that may be absent. The outer `None` is for one that the device cannot reach.
-    pub fn optional_view(&self, tensor: Option<Tensor>) -> Option<Option<View>> {
+    fn optional_view(&self, tensor: Option<Tensor>) -> Option<Option<View>> {
         match tensor {
             Some(tensor) => self.view(tensor).map(Some),
             None => Some(None),
@@ -173,7 +219,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// A kernel that ends in `each_element.h`, with a thread for each element of the result.
-    fn each_element(&mut self, call: Call, output: &Output) -> Option<()> {
+    pub fn each_element(&mut self, call: Call, output: &Output) -> Option<()> {
         self.push(output.attach(call).items(output.view.n_elements()))?;
         if !output.view.is_empty() {
             self.quantizable = Some(output.view);
@@ -181,20 +227,14 @@ impl<'a> Lowering<'a> {
         Some(())
     }
 
-    /// Lowers the first of the candidates that the driver's kernels can compute, or else that the shared ones can.
+    /// Lowers the first of the candidates that can be computed.
     fn first_possible<'s>(&mut self, candidates: &'s [Step]) -> Option<&'s Step> {
         if self.scratch_used > SCRATCH_RING_BYTES {
             self.scratch_used = 0;
             self.converted.clear();
         }
         let addresses = self.addresses;
-        let mut safe = candidates.iter().filter(|step| step.is_safe(addresses));
-        if let Some(kernels) = self.driver_kernels
-            && let Some(step) = safe.clone().find(|step| self.attempt(|this| step.lower_by_driver(this, kernels)))
-        {
-            return Some(step);
-        }
-        safe.find(|step| self.attempt(|this| step.lower(this)))
+        candidates.iter().find(|step| step.is_safe(addresses) && self.attempt(|this| step.lower(this)))
     }
 
     /// Keeps all the calls that `lower` adds if it succeeds, and none if it does not.
@@ -204,7 +244,7 @@ impl<'a> Lowering<'a> {
         if lower(self).is_some() {
             return true;
         }
-        // A driver declines most nodes outright, which must not cost the shared kernels their conversions.
+        // Many steps are declined outright, which must not cost the next ones their conversions.
         if self.calls.len() != n_calls || self.scratch_used != scratch_used {
             self.calls.truncate(n_calls);
             self.converted.clear();
@@ -220,11 +260,11 @@ impl<'a> Lowering<'a> {
             Op::MulMat(_) | Op::MulMatId(_) => self.mul_mat(op, None, output),
             Op::OutProd(op) => self.out_prod(op, output),
             Op::SolveTri(op) => self.solve_tri(op, result),
-            Op::FlashAttnExt(op) => self.flash_attn(op, result),
+            Op::FlashAttnExt(op) => self.flash_attn(self.flash_attn_views(op)?, result),
             Op::LightningIndexer(op) => self.lightning_indexer(op, output),
             Op::TopKMask(op) => self.top_k_mask(op, result),
-            Op::Rope(op) => self.rope(op, rope::Direction::Forward, result, None),
-            Op::RopeBack(op) => self.rope(op, rope::Direction::Back, result, None),
+            Op::Rope(op) => self.rope(self.rope_views(op)?, rope::Direction::Forward, result, None),
+            Op::RopeBack(op) => self.rope(self.rope_views(op)?, rope::Direction::Back, result, None),
 
             Op::RmsNorm(op) => self.norm(op, None, output),
             Op::Norm(op) => self.norm(op, Some("SUBTRACTS_MEAN"), output),
@@ -250,7 +290,7 @@ impl<'a> Lowering<'a> {
             Op::Acc(op) => self.acc(op, result),
             Op::Repeat(op) => self.repeat(self.view(op.a)?, result),
             Op::GetRows(op) => self.get_rows(op, output),
-            Op::SetRows(op) => self.set_rows(op, result),
+            Op::SetRows(op) => self.set_rows(self.view(op.rows)?, self.view(op.ids)?, result),
 
             Op::Im2col(op) => self.im2col(self.patches_of_im2col(op, result)?, result),
             Op::Im2col3d(op) => self.im2col(self.patches_of_im2col_3d(op, result)?, result),
@@ -268,7 +308,7 @@ impl<'a> Lowering<'a> {
 
             Op::SsmConv(op) => self.ssm_conv(op, output),
             Op::SsmScan(op) => self.ssm_scan(op, result),
-            Op::GatedDeltaNet(op) => self.gated_delta_net(op, result),
+            Op::GatedDeltaNet(op) => self.gated_delta_net(self.gated_delta_net_views(op)?, result),
             Op::RwkvWkv6(op) => self.rwkv_wkv6(op, result),
             Op::RwkvWkv7(op) => self.rwkv_wkv7(op, result),
             Op::GatedLinearAttn(op) => self.gated_linear_attn(op, result),

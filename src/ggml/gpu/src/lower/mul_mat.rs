@@ -13,6 +13,8 @@ const MAX_VEC_COLUMNS: usize = 8;
 const MAX_FUSED_QUANTIZE: usize = 1 << 18;
 /// What `store_int8_group` makes of 32 values.
 const INT8_GROUP_BYTES: usize = 48;
+/// F32 weights up to this size, such as a Hadamard rotation, may have a column for each head of each token.
+const MAX_PER_HEAD_WEIGHTS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum ActivationType {
@@ -38,7 +40,7 @@ pub struct Operands<T> {
 }
 
 impl Operands<Tensor> {
-    fn of(op: Op<Tensor>) -> Option<Self> {
+    pub(super) fn of(op: Op<Tensor>) -> Option<Self> {
         let (weights, activations, ids, src_prec) = match op {
             Op::MulMat(op) => (op.weights, op.activations, None, op.src_prec),
             Op::MulMatId(op) => (op.experts, op.activations, Some(op.ids), op.src_prec),
@@ -128,7 +130,11 @@ impl Lowering<'_> {
 
     pub(super) fn mul_mat_views(&mut self, operands: Operands<View>, output: &Output) -> Option<()> {
         let n_expert = operands.ids.is_some().then_some(operands.weights.ne[2]);
-        if self.is_invariant || has_few_columns(output.view.ne, n_expert) {
+        let weights = operands.weights;
+        let is_per_head = weights.ty == ggml_type::F32 && weights.n_elements() <= MAX_PER_HEAD_WEIGHTS;
+        // The columns then do not tell the batch, so every batch is taken for decode.
+        let n_tokens = if is_per_head { 1 } else { output.view.ne[if n_expert.is_some() { 2 } else { 1 }] };
+        if self.is_invariant || self.is_invariant_decode(n_tokens) || has_few_columns(output.view.ne, n_expert) {
             self.mul_mat_vec(operands, None, output)
         } else {
             self.mul_mm(operands, output)
@@ -212,7 +218,7 @@ impl Lowering<'_> {
     }
 
     /// Sorts the result's rows by expert, and gives `mul_mm` that list and each expert's range in it.
-    fn group_by_expert(&mut self, mul_mm: Call, ids: View, n_expert: usize) -> Option<Call> {
+    pub fn group_by_expert(&mut self, mul_mm: Call, ids: View, n_expert: usize) -> Option<Call> {
         let members = self.scratch(ggml_type::I32, [ids.n_elements(), 1, 1, 1]);
         let bounds = self.scratch(ggml_type::I32, [2, n_expert + 1, 1, 1]);
         let call = Call::new("group_by_expert.c")

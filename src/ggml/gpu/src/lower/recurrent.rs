@@ -48,15 +48,27 @@ impl Lowering<'_> {
         self.scan(Scan { d_state: op.states.ne()[0], n_snapshots: op.n_snapshots, ..scan }, result)
     }
 
-    pub(super) fn gated_delta_net(&mut self, op: GatedDeltaNet<Tensor>, result: View) -> Option<()> {
+    pub(super) fn gated_delta_net_views(&self, op: GatedDeltaNet<Tensor>) -> Option<GatedDeltaNet<View>> {
+        Some(GatedDeltaNet {
+            q: self.view(op.q)?,
+            k: self.view(op.k)?,
+            v: self.view(op.v)?,
+            gate: self.view(op.gate)?,
+            beta: self.view(op.beta)?,
+            state: self.view(op.state)?,
+            n_snapshots: op.n_snapshots,
+        })
+    }
+
+    pub(super) fn gated_delta_net(&mut self, op: GatedDeltaNet<View>, result: View) -> Option<()> {
         let call = Call::new("ssm_scan.c")
             .flag("GATED_DELTA_NET")
-            .reads("QUERIES", self.view(op.q)?)
-            .reads("KEYS", self.view(op.k)?)
-            .reads("VALUES", self.view(op.v)?)
-            .reads("DECAYS", self.view(op.gate)?)
-            .reads("BETA", self.view(op.beta)?);
-        let scan = Scan::new(call, self.view(op.state)?, op.v.ne());
+            .reads("QUERIES", op.q)
+            .reads("KEYS", op.k)
+            .reads("VALUES", op.v)
+            .reads("DECAYS", op.gate)
+            .reads("BETA", op.beta);
+        let scan = Scan::new(call, op.state, op.v.ne);
         let scale = 1.0 / (scan.d_state as f32).sqrt();
         self.scan(Scan { scale, n_snapshots: op.n_snapshots, ..scan }, result)
     }

@@ -11,7 +11,7 @@ const MAX_EXACT_COUNT: usize = 1 << 24;
 
 impl Lowering<'_> {
     /// The size of a group that walks a row. There are few sizes, since each is another kernel to compile.
-    pub(super) fn threads_for_row(&self, len: usize) -> usize {
+    pub fn threads_for_row(&self, len: usize) -> usize {
         let threads: usize = match len {
             ..=128 => 32,
             129..=1024 => 128,
@@ -28,8 +28,11 @@ impl Lowering<'_> {
 
     /// `variant` is the kernel's flag, and without one it is RMS norm.
     pub(super) fn norm(&mut self, op: Norm<Tensor>, variant: Option<&str>, output: &Output) -> Option<()> {
-        let rows = self.view(op.a)?;
-        let mut call = output.attach(Call::new("norm.c")).reads("ROWS", rows).float("eps", op.eps);
+        self.norm_rows(self.view(op.a)?, op.eps, variant, output)
+    }
+
+    pub(super) fn norm_rows(&mut self, rows: View, eps: f32, variant: Option<&str>, output: &Output) -> Option<()> {
+        let mut call = output.attach(Call::new("norm.c")).reads("ROWS", rows).float("eps", eps);
         if let Some(variant) = variant {
             call = call.flag(variant);
         }

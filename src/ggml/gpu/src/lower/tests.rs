@@ -1,14 +1,16 @@
 //! What is fused, and what must not be. `capi-tests/device` checks the values.
 
+use std::sync::Arc;
+
 use ggml_abi::{Tensor, ggml_glu_op, ggml_op, ggml_tensor_flag, ggml_type};
 use ggml_core::build::Target::New;
 use ggml_core::{Context, graph};
 
-use ggml_ops::Op;
-
-use super::{Addresses, Lowering, Output, Target};
+use super::{Addresses, Lowering, Target, Verdicts};
 use crate::driver::{DriverKernels, Limits};
-use crate::{Call, KernelFile, LaunchAttributes};
+use crate::problem::Problem;
+use crate::tuning::{Outcome, SHARED, Trial, Verdict};
+use crate::{Call, KernelFile};
 
 pub const LIMITS: Limits = Limits {
     subgroup: 32,
@@ -23,19 +25,19 @@ pub const LIMITS: Limits = Limits {
 const TARGET: Target = Target { limits: LIMITS, is_invariant: false, driver_kernels: None };
 
 /// The kernels of each concurrent set. Every tensor has memory of its own, unless `build` gives it another's.
-fn kernels_for(target: Target, build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
+fn kernels_for(target: Target, verdicts: Verdicts, build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
     // SAFETY: only the names of kernels leave this function.
     let context = unsafe { Context::new(8 << 20, false).unwrap().aliased() };
     let result = build(*context);
     let graph = context.graph(64, false);
     graph::expand(graph, result);
     let addresses = Addresses { of_tensor: &|tensor| Some(tensor.data().addr() as u64), grids: 256, scratch: 1 << 16 };
-    let plan = target.plan(graph, graph.nodes(), &addresses).unwrap();
+    let plan = target.plan(graph, graph.nodes(), &addresses, verdicts).unwrap();
     plan.sets.iter().map(|set| set.iter().map(|launch| launch.source.file).collect()).collect()
 }
 
 fn kernels(build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
-    kernels_for(TARGET, build)
+    kernels_for(TARGET, &|_| None, build)
 }
 
 fn floats(context: Context, len: usize, rows: usize) -> Tensor {
@@ -107,46 +109,64 @@ fn a_grid_wider_than_the_device_allows_is_folded() {
     assert_eq!(call.finish(&LIMITS, 256).grid, [50_000, 4]);
 }
 
-/// An RMS norm in two launches, the second with a row in dynamic shared memory.
-struct TwoPassNorm {
-    takes_epilogue: bool,
-}
+/// A driver whose one variant is a launch for any problem.
+struct OneLaunch;
 
-impl DriverKernels for TwoPassNorm {
+impl DriverKernels for OneLaunch {
     fn files(&self) -> &'static [KernelFile] {
-        &[KernelFile { name: "first.cu", text: "" }, KernelFile { name: "second.cu", text: "" }]
+        &[KernelFile { name: "own.cu", text: "" }]
     }
 
-    fn lower(&self, lowering: &mut Lowering, op: Op<Tensor>, output: &Output) -> Option<()> {
-        let Op::RmsNorm(op) = op else { return None };
-        let rows = lowering.view(op.a)?;
-        let sums = lowering.scratch(ggml_type::F32, [rows.n_rows(), 1, 1, 1]);
-        lowering.push(Call::of_driver(self.files(), "first.cu").reads("ROWS", rows).writes("SUMS", sums).items(1))?;
-        let call = output
-            .attach(Call::of_driver(self.files(), "second.cu"))
-            .reads("SUMS", sums)
-            .attributes(LaunchAttributes { dynamic_shared_bytes: rows.row_bytes(), ..Default::default() })
-            .only_if(self.takes_epilogue || !output.has_epilogue());
-        lowering.push(call.items(1))
+    fn cache_bytes(&self) -> usize {
+        0
+    }
+
+    fn variants(&self, _: &Problem, _: &Limits, _: bool) -> Vec<String> {
+        vec!["own".into()]
+    }
+
+    fn lower(&self, lowering: &mut Lowering, _: &Problem, _: &str) -> Option<()> {
+        lowering.push(Call::of_driver(self.files(), "own.cu").items(1))
     }
 }
 
-#[test]
-fn a_driver_lowers_what_it_can_and_the_shared_kernels_the_rest() {
-    let norm = |driver: &'static TwoPassNorm, n_embd| {
-        let build =
-            |c: Context| c.binary(ggml_op::MUL, c.rms_norm(floats(c, n_embd, 1), 1e-5, New), floats(c, n_embd, 1), New);
-        kernels_for(Target { driver_kernels: Some(driver), ..TARGET }, build).concat()
+/// The kernels of a feed-forward block, sorted. The shared ones take 10 microseconds for every problem.
+fn tuned_feed_forward(n_tokens: usize, outcome: impl Fn(&Problem) -> Outcome) -> Vec<&'static str> {
+    let verdicts = |problem: &Problem| {
+        let trials = [(SHARED, Outcome::Agreed(10.0)), ("own", outcome(problem))];
+        let trials = trials.map(|(variant, outcome)| Trial { variant: variant.into(), outcome });
+        Some(Arc::new(Verdict { trials: trials.into() }))
     };
-    let longest = LIMITS.dynamic_shared_bytes / 4;
-    assert_eq!(norm(&TwoPassNorm { takes_epilogue: true }, longest), ["first.cu", "second.cu"]);
-    assert_eq!(norm(&TwoPassNorm { takes_epilogue: false }, longest), ["first.cu", "second.cu", "rearrange.c"]);
-    assert_eq!(norm(&TwoPassNorm { takes_epilogue: true }, longest + 1), ["norm.c"]);
+    let target = Target { driver_kernels: Some(&OneLaunch), ..TARGET };
+    let mut kernels = kernels_for(target, &verdicts, |c| feed_forward(c, n_tokens)).concat();
+    kernels.sort_unstable();
+    kernels
 }
 
 #[test]
-fn a_driver_that_declines_changes_nothing() {
-    let target = Target { driver_kernels: Some(&TwoPassNorm { takes_epilogue: true }), ..TARGET };
-    let shared = kernels(|c| feed_forward(c, 40)).concat();
-    assert_eq!(kernels_for(target, |c| feed_forward(c, 40)).concat()[2..], shared[1..]);
+fn a_driver_takes_a_feed_forward_block_as_two_problems() {
+    for n_tokens in [1, 32, 40] {
+        assert_eq!(tuned_feed_forward(n_tokens, |_| Outcome::Agreed(5.0)), ["own.cu"; 2]);
+    }
+}
+
+#[test]
+fn in_decode_the_verdict_for_one_token_decides_for_every_batch() {
+    let is_for_one = |problem: &Problem| problem.n_tokens() == 1;
+    let slow_for_one = |problem: &Problem| Outcome::Agreed(if is_for_one(problem) { 20.0 } else { 1.0 });
+    let fast_for_one = |problem: &Problem| Outcome::Agreed(if is_for_one(problem) { 1.0 } else { 20.0 });
+    let shared = tuned_feed_forward(32, slow_for_one);
+    assert!(shared.contains(&"mul_mat_vec.c") && !shared.contains(&"own.cu") && !shared.contains(&"mul_mm.c"));
+    assert_eq!(tuned_feed_forward(32, fast_for_one), ["own.cu"; 2]);
+    assert!(!tuned_feed_forward(33, fast_for_one).contains(&"own.cu"));
+}
+
+#[test]
+fn in_decode_a_wrong_variant_falls_back_to_the_one_for_a_token() {
+    let only_alone = |problem: &Problem| match problem {
+        Problem::MulMat(mul_mats) if mul_mats.is_plain() && mul_mats.n_tokens() == 1 => Outcome::Agreed(1.0),
+        _ => Outcome::Failed("wrong".into()),
+    };
+    let expected = [&["norm.c"][..], &["own.cu"; 6], &["rearrange.c"; 2]].concat();
+    assert_eq!(tuned_feed_forward(2, only_alone), expected);
 }

@@ -8,16 +8,18 @@ use std::{ptr, thread};
 use ggml_abi::{Graph, Tensor, ggml_op, ggml_status};
 use ggml_backend::implement::{BackendImpl, EventImpl};
 use ggml_backend::transfer::{Rows, read_rows, write_rows};
-use ggml_backend::{Backend, Event, Status, debug, error};
+use ggml_backend::{Backend, Event, Status, debug, error, warn};
 use ggml_ops::Sleep;
 use rustc_hash::FxHashMap;
 
 use super::buffer::{Location, address_on};
 use super::lock;
 use super::open_device::OpenDevice;
-use super::stream::{FenceOf, Stream};
+use super::stream::{FenceOf, RecordingOf, Stream};
+use super::tuner::Tuner;
 use crate::driver::{Error, Fence, Gpu, Memory, MemoryKind, MemoryPtr, Queue, Result};
-use crate::lower::{Addresses, Target, has_work};
+use crate::lower::{Addresses, Target, Verdicts, has_work};
+use crate::problem::Problem;
 
 /// A model whose experts are on the host has a few graphs for each layer.
 const MAX_RECORDINGS: usize = 1024;
@@ -25,7 +27,7 @@ const MAX_RECORDINGS: usize = 1024;
 const MAX_KEY_WORDS: usize = 1 << 20;
 
 struct Recordings<G: Gpu> {
-    by_key: FxHashMap<Vec<u64>, <G::Queue as Queue<G>>::Recording>,
+    by_key: FxHashMap<Vec<u64>, RecordingOf<G>>,
     key_words: usize,
     /// The scratch memory that all recordings use.
     scratch: Option<G::Memory>,
@@ -34,14 +36,15 @@ struct Recordings<G: Gpu> {
 pub struct GpuBackend<G: Gpu> {
     device: &'static OpenDevice<G>,
     target: Target,
+    tuner: Option<Arc<Tuner>>,
     stream: Arc<Mutex<Stream<G>>>,
     recordings: Mutex<Recordings<G>>,
 }
 
 impl<G: Gpu> GpuBackend<G> {
-    pub fn new(device: &'static OpenDevice<G>, target: Target) -> Result<Self> {
+    pub fn new(device: &'static OpenDevice<G>, target: Target, tuner: Option<Arc<Tuner>>) -> Result<Self> {
         let recordings = Recordings { by_key: FxHashMap::default(), key_words: 0, scratch: None };
-        Ok(Self { device, target, stream: device.new_stream()?, recordings: recordings.into() })
+        Ok(Self { device, target, tuner, stream: device.new_stream()?, recordings: recordings.into() })
     }
 
     /// Gives the stream work, which follows all that buffers have been told to do.
@@ -81,24 +84,56 @@ impl<G: Gpu> GpuBackend<G> {
         Ok(())
     }
 
-    fn prepare(
+    /// Records some nodes. A kernel of the driver's that worked when it was tuned may not now, and then the shared
+    /// kernels serve.
+    fn prepare(&self, graph: Graph, nodes: &[Tensor], recordings: &mut Recordings<G>) -> Result<RecordingOf<G>> {
+        let all_shared = |_: &Problem| Some(Arc::default());
+        let Some(tuner) = &self.tuner else { return self.record_nodes(graph, nodes, recordings, &all_shared) };
+        match self.record_nodes(graph, nodes, recordings, &|problem| tuner.verdict(problem)) {
+            // Variants for prefill may need much scratch memory. Those for decode must stay, for batch invariance.
+            Err(Error::OutOfMemory) => self.record_nodes(graph, nodes, recordings, &|problem| {
+                if problem.is_decode() || self.target.is_invariant {
+                    tuner.verdict(problem)
+                } else {
+                    all_shared(problem)
+                }
+            }),
+            Err(Error::Other(cause)) => {
+                let recording = self.record_nodes(graph, nodes, recordings, &all_shared)?;
+                let cause = cause.lines().next().unwrap_or_default();
+                warn!("{} uses only the shared kernels from now on: {cause}", self.device.name.to_string_lossy());
+                tuner.give_up();
+                // The other recordings would give other bits.
+                self.forget(recordings)?;
+                Ok(recording)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn record_nodes(
         &self,
         graph: Graph,
         nodes: &[Tensor],
         recordings: &mut Recordings<G>,
-    ) -> Result<<G::Queue as Queue<G>>::Recording> {
+        verdicts: Verdicts,
+    ) -> Result<RecordingOf<G>> {
         let device = self.device;
         let plan = loop {
             let scratch = recordings.scratch.as_ref().map_or(0, Memory::address);
             let room = recordings.scratch.as_ref().map_or(0, Memory::size);
             let addresses =
                 Addresses { of_tensor: &|tensor| address_on(device, tensor), grids: device.grids.address(), scratch };
-            let plan = self.target.plan(graph, nodes, &addresses).map_err(|node| {
+            let plan = self.target.plan(graph, nodes, &addresses, verdicts).map_err(|node| {
                 Error::Other(format!(
                     "{} of {node:?} is not supported, or an operand is elsewhere",
                     node.op_name().to_string_lossy()
                 ))
             })?;
+            if let Some(tuner) = self.tuner.as_ref().filter(|_| !plan.untuned.is_empty()) {
+                tuner.tune(device, &plan.untuned)?;
+                continue;
+            }
             if plan.scratch_bytes <= room {
                 break plan;
             }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::{CStr, CString};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ggml_abi::{Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_guid, ggml_op};
 use ggml_backend::implement::{DeviceImpl, EventImpl, RegistrationImpl};
@@ -12,8 +12,10 @@ use super::backend::{GpuBackend, GpuEvent};
 use super::buffer::{GpuBuffer, GpuBufferType};
 use super::open_device::OpenDevice;
 use super::self_test;
+use super::tuner::{Tuner, preferred_variant};
 use crate::driver::{Adapter, Limits, MemoryKind, Result};
 use crate::lower::Target;
+use crate::tuning::SHARED;
 
 /// Makes the registration of a driver's devices. `list` finds them on first use, and those that pass the self-test are
 /// offered. `guid` marks its backends.
@@ -75,9 +77,14 @@ impl<A: Adapter> GpuRegistration<A> {
     fn device(&self, this: Registration, lazy: &'static LazyDevice<A>, limits: Limits, index: usize) -> Device {
         let variable = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
         let is_invariant = variable("GUANACO_GPU_INVARIANT").is_some_and(|value| value > 0);
+        // A driver's kernels are all for tensor cores, which may have failed the self-test.
+        let uses_driver_kernels = limits.tensor_cores.is_some() && preferred_variant().as_deref() != Some(SHARED);
+        let driver_kernels = lazy.adapter.driver_kernels().filter(|_| uses_driver_kernels);
+        let target = Target { limits, is_invariant, driver_kernels };
         let device = GpuDevice {
             lazy,
-            target: Target { limits, is_invariant, driver_kernels: lazy.adapter.driver_kernels() },
+            target,
+            tuner: driver_kernels.map(|kernels| Tuner::new(kernels, target, lazy.adapter.properties()).into()),
             guid: self.guid,
             host_name: joined(self.name, if index == 0 { "_Host".into() } else { format!("{index}_Host") }),
             min_offload_batch: variable("GGML_OP_OFFLOAD_MIN_BATCH").unwrap_or(32),
@@ -116,6 +123,7 @@ impl<A: Adapter> LazyDevice<A> {
 struct GpuDevice<A: Adapter> {
     lazy: &'static LazyDevice<A>,
     target: Target,
+    tuner: Option<Arc<Tuner>>,
     guid: &'static ggml_guid,
     host_name: CString,
     /// From this many tokens on, a node is worth copying its weights for.
@@ -169,7 +177,8 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
 
     fn init(&self, this: Device, _params: Option<&CStr>) -> Option<Owned<Backend>> {
         let report = |cause: &_| error!("cannot start a queue on {}: {cause}", self.name().to_string_lossy());
-        let backend = GpuBackend::new(self.lazy.open_or_log()?, self.target).inspect_err(report).ok()?;
+        let backend =
+            GpuBackend::new(self.lazy.open_or_log()?, self.target, self.tuner.clone()).inspect_err(report).ok()?;
         Some(Backend::new(this, self.guid, backend))
     }
 

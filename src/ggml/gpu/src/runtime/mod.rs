@@ -6,8 +6,10 @@ mod device;
 mod open_device;
 mod self_test;
 mod stream;
+mod test_bench;
 #[cfg(test)]
 mod tests;
+mod tuner;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

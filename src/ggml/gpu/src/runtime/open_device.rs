@@ -124,9 +124,14 @@ impl<G: Gpu> OpenDevice<G> {
             }
             work();
         });
+        let mut all_compiled = Ok(());
         for (source, outcome) in lock(&compiled).drain(..) {
-            pipelines.insert(source.clone(), Box::leak(Box::new(outcome?)));
+            match outcome {
+                Ok(pipeline) => _ = pipelines.insert(source.clone(), Box::leak(Box::new(pipeline))),
+                Err(cause) => all_compiled = Err(cause),
+            }
         }
+        all_compiled?;
         let with_pipeline = |launch: &'a Launch| CompiledLaunch { launch, pipeline: pipelines[&launch.source] };
         Ok(sets.iter().map(|set| set.iter().map(with_pipeline).collect()).collect())
     }

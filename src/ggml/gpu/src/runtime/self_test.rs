@@ -66,8 +66,7 @@ fn without_tensor_cores(limits: Limits) -> Limits {
 pub fn usable_limits<A: Adapter>(lazy: &'static LazyDevice<A>) -> Option<Limits> {
     let properties = lazy.adapter.properties();
     let device = (&properties.description, &properties.pci_address, &properties.driver, properties.limits);
-    let driver_files = lazy.adapter.driver_kernels().map(|kernels| kernels.files()).unwrap_or_default();
-    let key = format!("self-test {} {:x} {device:?}", env!("CARGO_PKG_VERSION"), source::fingerprint(driver_files));
+    let key = format!("self-test {} {:x} {device:?}", env!("CARGO_PKG_VERSION"), source::fingerprint(&[]));
     let description = properties.description.to_string_lossy();
     let backend_name = lazy.backend_name.to_string_lossy();
     match verdict(lazy, &CacheFile::new(&key)) {
@@ -133,12 +132,8 @@ fn compare<A: Adapter>(
     // SAFETY: the tensors are not used after the buffer is dropped, as this function returns.
     let buffer = unsafe { alloc::allocate_context(*context, memory) }.ok_or(Error::OutOfMemory)?;
     // With one core, small operands already get the large tiles, and attention is split.
-    let target = Target {
-        limits: Limits { cores: 1, ..limits },
-        is_invariant: false,
-        driver_kernels: lazy.adapter.driver_kernels(),
-    };
-    let backend = GpuBackend::new(device, target)?;
+    let target = Target { limits: Limits { cores: 1, ..limits }, is_invariant: false, driver_kernels: None };
+    let backend = GpuBackend::new(device, target, None)?;
     // Twice, since a driver may replay a graph in another way than it first runs it.
     for _ in 0..2 {
         // As floats these bytes are NaN, so a result that is not written shows.

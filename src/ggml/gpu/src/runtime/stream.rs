@@ -8,6 +8,7 @@ use crate::driver::{Error, Fence, Gpu, Memory, MemoryKind, MemoryPtr, Queue, Res
 const STAGING_BYTES: usize = 8 << 20;
 
 pub type FenceOf<G> = <<G as Gpu>::Queue as Queue<G>>::Fence;
+pub type RecordingOf<G> = <<G as Gpu>::Queue as Queue<G>>::Recording;
 
 /// When work cannot be started or waited for, writes that were accepted earlier are gone, whatever the cause.
 fn as_lost(cause: Error) -> Error {
