@@ -86,6 +86,11 @@ fn native_ftype(tensors: &[Source]) -> Ftype {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
+        // Converting needs no GPU, and starting one would compile its self-test.
+        for (name, value) in [("CUDA_VISIBLE_DEVICES", ""), ("GGML_DISABLE_VULKAN", "1")] {
+            // SAFETY: the command has started no thread yet.
+            unsafe { std::env::set_var(name, value) };
+        }
         let libllama = Libllama::open()?;
         let output = if is_gguf(&self.source) { self.requantize(&libllama)? } else { self.convert(&libllama)? };
         outln!("{}", output.display());
