@@ -14,9 +14,14 @@ use crate::vectors::Vectors;
 pub const MAX_STREAMED: usize = 16;
 
 /// One activation row's sums with each row of up to [`STREAMS`] panels.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub struct PanelSums(pub [[f32; PANEL_ROWS]; STREAMS]);
+
+// SAFETY: it is an array of floats, for which any bits will do.
+unsafe impl bytemuck::Zeroable for PanelSums {}
+// SAFETY: the same, and the array's size is a multiple of the alignment, so there is no padding.
+unsafe impl bytemuck::Pod for PanelSums {}
 
 impl PanelSums {
     pub const ZERO: Self = Self([[0.0; PANEL_ROWS]; STREAMS]);
