@@ -31,6 +31,9 @@ static void add_mul_mat() {
         const Build build = [=] { return OP(mul_mat, any({len, 150}, GGML_TYPE_Q4_K), any({len, n_tokens})); };
         all_cases.push_back({"mul_mat" + of_tokens(n_tokens), INT8_ERROR, build, "", n_tokens <= 32 ? "mul_mat" : ""});
     }
+    all_cases.push_back({"mul_mat, 2 rows for each of 20 tokens", INT8_ERROR, [] {
+        return OP(mul_mat, any({1280, 150}, GGML_TYPE_Q4_K), any({1280, 2, 20}));
+    }, FIRST, "mul_mat"});
     for (const ggml_type type : {GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_Q4_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4,
                                  GGML_TYPE_F16, GGML_TYPE_BF16}) {
         // Rows end within a span, and do not all start on 16 bytes.
@@ -45,7 +48,7 @@ static void add_mul_mat() {
         return OP(mul_mat, any({576, 21}, GGML_TYPE_Q8_0), OP(scale, any({576}), 1e6f));
     }, FIRST});
     all_cases.push_back({"mul_mat with little shared memory", INT8_ERROR, [] {
-        return OP(mul_mat, any({768, 21}, GGML_TYPE_Q6_K), any({768, 20, 2}));
+        return OP(mul_mat, any({768, 21}, GGML_TYPE_Q6_K), any({768, 33, 2}));
     }, "prefill-128rows-128columns", "", "MOCK_CUDA_CAPABILITY=86"});
 }
 

@@ -11,6 +11,8 @@ use crate::lower::Output;
 
 /// On a device with driver kernels, a token's results are the same bits in any batch of up to this many.
 pub const MAX_DECODE_TOKENS: usize = 32;
+/// A mul_mat may have a row for each of a token's residual streams. Up to this many, that does not make it prefill.
+const MAX_ROWS_PER_TOKEN: usize = 8;
 /// Larger batches are tuned as one of this size.
 pub(crate) const MAX_TUNED_TOKENS: usize = 512;
 
@@ -165,16 +167,24 @@ impl Problem {
     }
 
     pub fn is_decode(&self) -> bool {
-        self.n_tokens() <= MAX_DECODE_TOKENS
+        match self {
+            // Nothing tells which of the dimensions counts the tokens.
+            Self::MulMat(problem) if problem.ids.is_none() => {
+                problem.activations.ne[1..].iter().all(|&len| len <= MAX_DECODE_TOKENS)
+                    && problem.n_columns() <= MAX_DECODE_TOKENS * MAX_ROWS_PER_TOKEN
+            }
+            _ => self.n_tokens() <= MAX_DECODE_TOKENS,
+        }
     }
 
     /// The largest of the batches that are tuned together with this one. A driver may choose its kernels by this, but
     /// not by the batch itself or by the length of the KV cache: it would then run kernels that were never checked.
     pub fn batch_class(&self) -> usize {
+        let most_tokens = if self.is_decode() { MAX_DECODE_TOKENS } else { MAX_TUNED_TOKENS };
         match (self, self.n_tokens()) {
             (Self::MulMat(_), 1) => 1,
-            (Self::MulMat(_), n_tokens) => n_tokens.next_power_of_two().clamp(8, MAX_TUNED_TOKENS),
-            (_, n_tokens) => n_tokens.next_power_of_two().clamp(MAX_DECODE_TOKENS, MAX_TUNED_TOKENS),
+            (Self::MulMat(_), n_tokens) => n_tokens.next_power_of_two().clamp(8, most_tokens),
+            (_, n_tokens) => n_tokens.next_power_of_two().clamp(MAX_DECODE_TOKENS, most_tokens),
         }
     }
 
