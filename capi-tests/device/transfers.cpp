@@ -47,7 +47,8 @@ static void figures() {
     ggml_backend_dev_props props;
     ggml_backend_dev_get_props(device(), &props);
     CHECK(props.memory_free > 0 && props.memory_free <= props.memory_total && strlen(props.description) > 0);
-    CHECK(props.caps.async && props.caps.events && props.caps.host_buffer);
+    CHECK(props.caps.async && props.caps.events);
+    CHECK(props.caps.host_buffer == (ggml_backend_dev_host_buffer_type(device()) != nullptr));
 }
 
 // Each tensor is larger than the staging memory, and than the 128 MiB that one of Vulkan's bindings may hold.
@@ -72,7 +73,9 @@ static void odd_ranges() {
 }
 
 static void queued_work_keeps_its_order() {
-    const Tensors on_device(1000), pinned(1000, ggml_backend_dev_host_buffer_type(device()));
+    // Metal has no pinned memory.
+    const ggml_backend_buffer_type_t host = ggml_backend_dev_host_buffer_type(device());
+    const Tensors on_device(1000), pinned(1000, host ? host : ggml_backend_cpu_buffer_type());
     const auto backend = open_backend();
     const size_t size = ggml_nbytes(pinned.a);
     const Floats pageable = counting(1000, 10);

@@ -14,6 +14,9 @@ pub enum Error {
     /// The device cannot be used again.
     #[error("the device is lost ({0})")]
     Lost(String),
+    /// The system has ended queued work, as a watchdog does. Its results are lost, but no other memory is harmed.
+    #[error("the system has stopped its work ({0})")]
+    Interrupted(String),
     #[error("its abort callback asked to stop")]
     Aborted,
     #[error("{0}")]
@@ -27,7 +30,7 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 pub struct Limits {
     /// The threads of a subgroup, or warp: a power of two from 4 to 128.
     pub subgroup: usize,
-    /// The most threads in a group: at least 256.
+    /// The most threads in a group: at least 128.
     pub threads: usize,
     /// The most static shared memory of a group: at least 32 KiB.
     pub shared_bytes: usize,
@@ -67,6 +70,11 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// Called once at most.
     fn open(&self) -> Result<Self::Gpu>;
+
+    /// Whether programs are given a host buffer type. libllama puts the CPU's weights in one, and does not repack them.
+    fn offers_pinned_memory(&self) -> bool {
+        true
+    }
 
     /// The kernels that the driver has for this device, beside the shared ones.
     fn driver_kernels(&self) -> Option<&dyn DriverKernels> {
@@ -133,6 +141,11 @@ pub trait Memory: Send + Sync + 'static {
 
     /// The host address of the first byte, if the host can read and write there.
     fn host(&self) -> Option<*mut u8>;
+
+    /// Whether the host reads it past its caches, which is far slower than having the device copy it out.
+    fn is_uncached(&self) -> bool {
+        false
+    }
 
     fn size(&self) -> usize;
 }

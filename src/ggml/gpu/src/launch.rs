@@ -14,6 +14,9 @@ use crate::{KernelFile, LaunchAttributes, Source};
 /// Kernels count elements, threads and groups in 32 bits, and may step a little past the end.
 const MAX_ITEMS: usize = 0xf000_0000;
 
+/// What a thread is taken to cost in a kernel that does not count its work. It moves a few values.
+const FLOPS_PER_THREAD: usize = 128;
+
 const ABSENT: u64 = 0;
 
 const PLAIN_TYPES: [ggml_type; 7] = {
@@ -38,6 +41,8 @@ pub struct Launch {
     pub addresses: Vec<u64>,
     /// In the order in which they were declared, for a launch that a driver hands to a library.
     pub operands: Vec<View>,
+    /// An estimate of its work.
+    pub flops: u64,
 }
 
 /// Builds a [`Launch`].
@@ -47,6 +52,7 @@ pub struct Call {
     attributes: LaunchAttributes,
     threads: usize,
     groups: usize,
+    flops: u64,
     definitions: String,
     operands: Vec<Operand>,
     scalars: Vec<Scalar>,
@@ -89,6 +95,7 @@ impl Call {
             attributes: LaunchAttributes::default(),
             threads: 0,
             groups: 0,
+            flops: 0,
             definitions: String::new(),
             operands: Vec::new(),
             scalars: Vec::new(),
@@ -112,6 +119,11 @@ impl Call {
     pub fn items(self, items: usize) -> Self {
         const THREADS: usize = 128;
         self.groups(items.div_ceil(THREADS), THREADS).only_if(items < MAX_ITEMS)
+    }
+
+    /// The kernel's work is the product of these. One whose threads run long loops must say so.
+    pub fn multiply_adds(self, factors: &[usize]) -> Self {
+        Self { flops: factors.iter().fold(2, |flops, &factor| flops.saturating_mul(factor as u64)), ..self }
     }
 
     /// Without the condition, the device does not support the call.
@@ -225,7 +237,9 @@ impl Call {
     }
 
     pub(crate) fn is_possible(&self, limits: &Limits) -> bool {
-        self.is_possible && self.attributes.dynamic_shared_bytes <= limits.dynamic_shared_bytes
+        self.is_possible
+            && self.threads <= limits.threads
+            && self.attributes.dynamic_shared_bytes <= limits.dynamic_shared_bytes
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -267,6 +281,7 @@ impl Call {
     /// `grids` is the address of [`GRIDS`].
     pub(crate) fn finish(self, limits: &Limits, grids: u64) -> Launch {
         let Self { groups, threads, .. } = self;
+        let flops = self.flops.max((groups * threads * FLOPS_PER_THREAD) as u64);
         let call = self.define_types().uint("groups", groups);
         let mut fields = String::from("Address grids; ");
         let mut parameters = grids.to_le_bytes().to_vec();
@@ -295,6 +310,7 @@ impl Call {
             parameters,
             addresses,
             operands,
+            flops,
         }
     }
 }

@@ -10,6 +10,7 @@ pub mod driver;
 mod grids;
 mod launch;
 pub mod lower;
+mod parts;
 pub mod plugin;
 pub mod problem;
 mod runtime;
@@ -18,6 +19,7 @@ mod tuning;
 mod view;
 
 pub use launch::{Call, Launch};
+pub use parts::{PartSize, split_into_parts};
 pub use runtime::{registration, with_queue};
 pub use source::{KernelFile, LaunchAttributes, Source};
 pub use view::View;

@@ -124,6 +124,7 @@ impl Lowering<'_> {
             .float("max_bias", op.max_bias)
             .float("logit_softcap", op.logit_softcap)
             .groups(n_groups * n_splits, kernel.threads)
+            .multiply_adds(&[head_dim_k + head_dim_v, n_kv, n_tokens, n_head, n_seqs])
             .only_if(head_dim_k > 0 && head_dim_k.max(head_dim_v) <= MAX_HEAD_DIM);
         if n_splits == 1 && !has_fixed_splits {
             return self.push(call.may_read("PARTIALS", None, ggml_type::F32));
@@ -143,6 +144,7 @@ impl Lowering<'_> {
             .reads_rows("KEYS", self.view(op.k)?)
             .reads("WEIGHTS", self.view(op.weights)?)
             .reads("MASK", self.view(op.mask)?)
+            .multiply_adds(&[head_dim, op.q.ne()[1], output.view.n_elements()])
             .only_if((1..=MAX_HEAD_DIM).contains(&head_dim));
         self.each_element(call, output)
     }

@@ -168,6 +168,9 @@ impl Lowering<'_> {
             call = call.reads_indices("IDS", ids);
         }
         call = call.constant("TEAM", team).constant("ROWS", rows_per_team).constant("COLUMNS", n_columns);
+        // Reading a weight takes as long as multiplying it by a few columns.
+        let n_matrices = 1 + usize::from(gate_weights.is_some());
+        call = call.multiply_adds(&[n_matrices, weights.ne[0], n_rows, ne1.max(4), ne2, ne3]);
         self.push(call.uint("n_steps", n_steps).groups(n_groups, THREADS))
     }
 
@@ -177,7 +180,9 @@ impl Lowering<'_> {
         let n_subgroups = 2 * side / self.limits.subgroup;
         let subgroups_across = (n_subgroups / 2).clamp(1, side / n);
         let shared_bytes = 2 * side * 80 + 4 * n_subgroups * m * n;
-        let fits = n_subgroups / subgroups_across <= side / m && shared_bytes <= self.limits.shared_bytes;
+        let fits = n_subgroups / subgroups_across <= side / m
+            && shared_bytes <= self.limits.shared_bytes
+            && 2 * side <= self.limits.threads;
         fits.then_some(MmaTile { side, subgroups_across })
     }
 
@@ -214,7 +219,7 @@ impl Lowering<'_> {
         } else {
             call = call.reads_rows("ACTIVATIONS", activations);
         }
-        self.push(call.groups(n_tiles(side), 2 * side))
+        self.push(call.groups(n_tiles(side), 2 * side).multiply_adds(&[weights.ne[0], n_rows, ne1, ne2, ne3]))
     }
 
     /// Sorts the result's rows by expert, and gives `mul_mm` that list and each expert's range in it.
@@ -225,7 +230,7 @@ impl Lowering<'_> {
             .reads_indices("IDS", ids)
             .writes("MEMBERS", members)
             .writes("BOUNDS", bounds)
-            .groups(n_expert + 1, 256)
+            .groups(n_expert + 1, self.limits.threads.min(256))
             .only_if(ids.n_elements() < 1 << 24);
         self.push(call)?;
         Some(mul_mm.reads_indices("MEMBERS", members).reads_indices("BOUNDS", bounds))

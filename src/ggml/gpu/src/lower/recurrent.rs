@@ -131,6 +131,8 @@ impl Lowering<'_> {
             .constant("D_STATE", d_state)
             .constant("TEAM", team)
             .float("scale", scale)
+            // Each value of a state decays, is updated and is read, for every token.
+            .multiply_adds(&[3, d_state, outputs.n_elements()])
             .items(head_dim * n_head * n_seqs * team);
         self.push(call)
     }

@@ -6,7 +6,7 @@ use ggml_abi::{Tensor, ggml_glu_op, ggml_op, ggml_tensor_flag, ggml_type};
 use ggml_core::build::Target::New;
 use ggml_core::{Context, graph};
 
-use super::{Addresses, Lowering, Target, Verdicts};
+use super::{Addresses, Lowering, Plan, Target, Verdicts};
 use crate::driver::{DriverKernels, Limits};
 use crate::problem::Problem;
 use crate::tuning::{Outcome, SHARED, Trial, Verdict};
@@ -24,15 +24,20 @@ pub const LIMITS: Limits = Limits {
 };
 const TARGET: Target = Target { limits: LIMITS, is_invariant: false, driver_kernels: None };
 
-/// The kernels of each concurrent set. Every tensor has memory of its own, unless `build` gives it another's.
-fn kernels_for(target: Target, verdicts: Verdicts, build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
-    // SAFETY: only the names of kernels leave this function.
+/// Every tensor has memory of its own, unless `build` gives it another's.
+fn plan_for(target: Target, verdicts: Verdicts, build: impl FnOnce(Context) -> Tensor) -> Plan {
+    // SAFETY: the plan holds no tensor, and is never run.
     let context = unsafe { Context::new(8 << 20, false).unwrap().aliased() };
     let result = build(*context);
     let graph = context.graph(64, false);
     graph::expand(graph, result);
     let addresses = Addresses { of_tensor: &|tensor| Some(tensor.data().addr() as u64), grids: 256, scratch: 1 << 16 };
-    let plan = target.plan(graph, graph.nodes(), &addresses, verdicts).unwrap();
+    target.plan(graph, graph.nodes(), &addresses, verdicts).unwrap()
+}
+
+/// The kernels of each concurrent set.
+fn kernels_for(target: Target, verdicts: Verdicts, build: impl FnOnce(Context) -> Tensor) -> Vec<Vec<&'static str>> {
+    let plan = plan_for(target, verdicts, build);
     plan.sets.iter().map(|set| set.iter().map(|launch| launch.source.file).collect()).collect()
 }
 
@@ -107,6 +112,27 @@ fn a_mul_mat_does_not_write_over_its_own_activations() {
 fn a_grid_wider_than_the_device_allows_is_folded() {
     let call = Call::new("cpy.c").groups(200_000, 128);
     assert_eq!(call.finish(&LIMITS, 256).grid, [50_000, 4]);
+}
+
+#[test]
+fn no_group_has_more_threads_than_the_device_allows() {
+    let limits = Limits { threads: 128, cores: 1, ..LIMITS };
+    let large_tiles: fn(Context) -> Tensor = |c| feed_forward(c, 130);
+    let experts: fn(Context) -> Tensor = |c| {
+        let ids = c.tensor(ggml_type::I32, [2, 40, 1, 1]);
+        c.mul_mat_id(c.tensor(ggml_type::Q4_0, [64, 64, 4, 1]), c.tensor(ggml_type::F32, [64, 1, 40, 1]), ids)
+    };
+    for build in [large_tiles, experts] {
+        let plan = plan_for(Target { limits, ..TARGET }, &|_| None, build);
+        assert_eq!(plan.sets.iter().flatten().map(|launch| launch.source.threads).max(), Some(128));
+    }
+    assert!(!Call::new("cpy.c").groups(1, 256).is_possible(&limits));
+}
+
+#[test]
+fn a_mul_mat_counts_its_work() {
+    let plan = plan_for(TARGET, &|_| None, |c| c.mul_mat(floats(c, 512, 100), floats(c, 512, 70)));
+    assert_eq!(plan.sets[0][0].flops, 2 * 512 * 100 * 70);
 }
 
 /// A driver whose one variant is a launch for any problem.

@@ -217,7 +217,7 @@ impl<G: Gpu> BackendImpl for GpuBackend<G> {
         outcome.map_err(|cause| {
             match cause {
                 Error::Aborted => return ggml_status::ABORTED,
-                Error::Lost(_) => self.device.fail(&cause),
+                Error::Lost(_) | Error::Interrupted(_) => self.device.fail(&cause),
                 _ => error!("{} cannot compute a graph: {cause}", self.device.name.to_string_lossy()),
             }
             if matches!(cause, Error::OutOfMemory) { ggml_status::ALLOC_FAILED } else { ggml_status::FAILED }

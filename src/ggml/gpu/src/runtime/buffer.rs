@@ -1,6 +1,7 @@
 //! Buffers: in device memory, in pinned host memory, or over the caller's own.
 
 use std::ffi::{CStr, CString};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use ggml_backend::{Buffer, BufferType, Owned, Status, error, host, warn};
 use super::device::LazyDevice;
 use super::lock;
 use super::open_device::OpenDevice;
-use crate::driver::{Adapter, Gpu, Memory, MemoryKind, MemoryPtr, Queue};
+use crate::driver::{Adapter, Error, Gpu, Memory, MemoryKind, MemoryPtr, Queue, Result};
 
 /// What memory controllers fetch at once.
 const ALIGNMENT: usize = 128;
@@ -19,11 +20,18 @@ const ALIGNMENT: usize = 128;
 /// Dropping it waits for all work on its device, so queued work never outlives its memory.
 pub struct GpuBuffer<G: Gpu> {
     pub device: &'static OpenDevice<G>,
-    memory: Arc<G::Memory>,
-    /// What a tensor's `data` is if it starts where the memory does.
-    origin: usize,
+    /// In order. There is one, except over host memory that is too large for that.
+    windows: Vec<Window<G::Memory>>,
     base: usize,
     size: usize,
+}
+
+struct Window<M> {
+    memory: Arc<M>,
+    /// What a tensor's `data` is if it starts where the memory does.
+    origin: usize,
+    /// The least `data` of the tensors that it serves.
+    start: usize,
 }
 
 /// Where a tensor is.
@@ -38,7 +46,8 @@ impl<G: Gpu> Location<G> {
     pub fn of(tensor: Tensor) -> Option<Self> {
         let buffer = Buffer::of(tensor)?;
         let buffer = buffer.downcast::<GpuBuffer<G>>()?;
-        Some(Self { device: buffer.device, memory: buffer.memory.clone(), offset: buffer.offset_of(tensor) })
+        let (memory, offset) = buffer.find(tensor);
+        Some(Self { device: buffer.device, memory: memory.clone(), offset })
     }
 
     /// The start of `len` bytes of the tensor. It panics unless they lie in the memory.
@@ -56,36 +65,46 @@ fn checked_ptr<M: Memory>(memory: &M, offset: usize, len: usize) -> MemoryPtr<'_
 pub fn address_on<G: Gpu>(device: &OpenDevice<G>, tensor: Tensor) -> Option<u64> {
     let buffer = Buffer::of(tensor)?;
     let buffer = buffer.downcast::<GpuBuffer<G>>().filter(|buffer| ptr::eq(buffer.device, device))?;
-    Some(buffer.memory.address() + buffer.offset_of(tensor) as u64)
+    let (memory, offset) = buffer.find(tensor);
+    // The windows are as wide as the caller said that its tensors are, which may be wrong.
+    let fits = buffer.windows.len() == 1 || tensor.n_bytes() <= memory.size().saturating_sub(offset);
+    fits.then(|| memory.address() + offset as u64)
 }
 
 impl<G: Gpu> GpuBuffer<G> {
+    /// A buffer over the caller's memory, which is imported in these ranges.
+    ///
     /// # Safety
-    /// The memory stays valid while the buffer is in use.
-    pub unsafe fn wrap(device: &'static OpenDevice<G>, ty: BufferType, bytes: *mut [u8]) -> Option<Owned<Buffer>> {
-        // SAFETY: the caller keeps the memory valid while the buffer, which owns the import, is in use.
-        let memory = unsafe { device.gpu.import(bytes) };
-        let memory = memory
-            .inspect_err(|cause| warn!("{} cannot use host memory: {cause}", device.name.to_string_lossy()))
-            .ok()?;
-        let buffer = Self {
-            device,
-            origin: memory.host()?.addr(),
-            base: bytes.expose_provenance(),
-            size: bytes.len(),
-            memory: memory.into(),
-        };
-        device.note_pinned(&buffer.memory);
-        Some(Buffer::new(ty, bytes.len(), buffer))
+    /// The ranges lie in the memory, which stays valid while the buffer is in use.
+    pub unsafe fn wrap(
+        device: &'static OpenDevice<G>,
+        ty: BufferType,
+        bytes: *mut [u8],
+        ranges: &[Range<usize>],
+    ) -> Result<Owned<Buffer>> {
+        let mut windows = Vec::new();
+        for range in ranges {
+            let part = ptr::slice_from_raw_parts_mut(bytes.cast::<u8>().wrapping_add(range.start), range.len());
+            // SAFETY: the caller keeps the memory valid while the buffer, which owns the import, is in use.
+            let memory = Arc::new(unsafe { device.gpu.import(part) }?);
+            device.note_pinned(&memory);
+            let origin = memory.host().ok_or_else(|| Error::Other("the import has no host address".into()))?.addr();
+            windows.push(Window { memory, origin, start: part.addr() });
+        }
+        Ok(Buffer::new(ty, bytes.len(), Self { device, windows, base: bytes.expose_provenance(), size: bytes.len() }))
     }
 
-    fn offset_of(&self, tensor: Tensor) -> usize {
-        tensor.data().addr().wrapping_sub(self.origin)
+    /// A tensor's memory, and its offset there. A view is in its owner's window, so that the two are seen to overlap.
+    fn find(&self, tensor: Tensor) -> (&Arc<G::Memory>, usize) {
+        let index = self.windows[1..].partition_point(|window| window.start <= tensor.owner().data().addr());
+        let window = &self.windows[index];
+        (&window.memory, tensor.data().addr().wrapping_sub(window.origin))
     }
 
     /// The start of `len` bytes of a tensor. It panics unless they lie in the memory.
     fn ptr(&self, tensor: Tensor, offset: usize, len: usize) -> MemoryPtr<'_, G::Memory> {
-        checked_ptr(&self.memory, self.offset_of(tensor) + offset, len)
+        let (memory, start) = self.find(tensor);
+        checked_ptr(memory, start + offset, len)
     }
 }
 
@@ -96,7 +115,7 @@ impl<G: Gpu> BufferImpl for GpuBuffer<G> {
 
     fn write(&self, tensor: Tensor, offset: usize, bytes: &[u8]) {
         let to = self.ptr(tensor, offset, bytes.len());
-        match self.memory.host() {
+        match to.memory.host() {
             // SAFETY: `ptr` has checked that the range lies in the memory.
             Some(host) => unsafe { ptr::copy(bytes.as_ptr(), host.add(to.offset), bytes.len()) },
             None => {
@@ -109,7 +128,8 @@ impl<G: Gpu> BufferImpl for GpuBuffer<G> {
     fn read(&self, tensor: Tensor, offset: usize, bytes: &mut [u8]) {
         let from = self.ptr(tensor, offset, bytes.len());
         // Memory that the host shares outlives the device, but holds what its lost work has left.
-        if let Some(host) = self.memory.host()
+        if let Some(host) = from.memory.host()
+            && !from.memory.is_uncached()
             && !self.device.has_failed()
         {
             // SAFETY: `ptr` has checked that the range lies in the memory.
@@ -125,12 +145,13 @@ impl<G: Gpu> BufferImpl for GpuBuffer<G> {
     }
 
     fn clear(&self, value: u8) {
-        match self.memory.host() {
-            // SAFETY: the buffer lies in the memory.
-            Some(host) => unsafe { host.add(self.base - self.origin).write_bytes(value, self.size) },
+        let Window { memory, origin, .. } = &self.windows[0];
+        match memory.host() {
+            // SAFETY: the buffer lies in this memory, or in the caller's, of which this is the start.
+            Some(host) => unsafe { host.add(self.base - origin).write_bytes(value, self.size) },
             None => {
                 // SAFETY: dropping this buffer waits for the stream.
-                self.device.attempt(|| unsafe { lock(&self.device.transfers).queue().fill(&self.memory, value) });
+                self.device.attempt(|| unsafe { lock(&self.device.transfers).queue().fill(memory, value) });
             }
         }
     }
@@ -192,11 +213,9 @@ impl<A: Adapter> BufferTypeImpl for GpuBufferType<A> {
                 memory.host()?.expose_provenance()
             }
         };
-        Some(Buffer::new(
-            this,
-            size,
-            GpuBuffer { device, memory, origin, base: origin.next_multiple_of(ALIGNMENT), size },
-        ))
+        let base = origin.next_multiple_of(ALIGNMENT);
+        let windows = vec![Window { memory, origin, start: base }];
+        Some(Buffer::new(this, size, GpuBuffer { device, windows, base, size }))
     }
 
     fn alignment(&self) -> usize {
@@ -204,7 +223,7 @@ impl<A: Adapter> BufferTypeImpl for GpuBufferType<A> {
     }
 
     fn max_size(&self) -> usize {
-        if self.is_host() { usize::MAX } else { self.lazy.adapter.properties().max_allocation - 2 * ALIGNMENT }
+        self.lazy.adapter.properties().max_allocation - 2 * ALIGNMENT
     }
 
     fn is_host(&self) -> bool {

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ggml_abi::{Tensor, ggml_backend_dev_caps, ggml_backend_dev_type, ggml_guid, ggml_op};
 use ggml_backend::implement::{DeviceImpl, EventImpl, RegistrationImpl};
-use ggml_backend::{Backend, Buffer, BufferType, Device, Owned, Registration, error};
+use ggml_backend::{Backend, Buffer, BufferType, Device, Owned, Registration, error, warn};
 
 use super::backend::{GpuBackend, GpuEvent};
 use super::buffer::{GpuBuffer, GpuBufferType};
 use super::open_device::OpenDevice;
 use super::self_test;
 use super::tuner::{Tuner, preferred_variant};
-use crate::driver::{Adapter, Limits, MemoryKind, Result};
+use super::windows::windows;
+use crate::driver::{Adapter, Error, Limits, MemoryKind, Result};
 use crate::lower::Target;
 use crate::tuning::SHARED;
 
@@ -111,8 +112,10 @@ impl<A: Adapter> LazyDevice<A> {
         self.device.get_or_init(open).as_ref().map_err(Clone::clone)
     }
 
+    /// For a new backend or buffer, with which a program may be starting over after a failure.
     pub fn open_or_log(&self) -> Option<&OpenDevice<A::Gpu>> {
-        self.open().inspect_err(|cause| error!("cannot open {}: {cause}", self.name.to_string_lossy())).ok()
+        let device = self.open().inspect_err(|cause| error!("cannot open {}: {cause}", self.name.to_string_lossy()));
+        device.ok().inspect(|device| device.recover())
     }
 
     pub fn is_lost(&self) -> bool {
@@ -168,7 +171,7 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
         let buffer_from_host_ptr = self.lazy.adapter.properties().maps_files;
         ggml_backend_dev_caps {
             r#async: true,
-            host_buffer: true,
+            host_buffer: self.lazy.adapter.offers_pinned_memory(),
             buffer_from_host_ptr,
             events: true,
             mmap_support: true,
@@ -187,14 +190,21 @@ impl<A: Adapter> DeviceImpl for GpuDevice<A> {
     }
 
     fn host_buffer_type(&self, this: Device) -> Option<BufferType> {
-        Some(self.buffer_type_for(this, MemoryKind::Host, &self.host_name))
+        self.lazy.adapter.offers_pinned_memory().then(|| self.buffer_type_for(this, MemoryKind::Host, &self.host_name))
     }
 
-    unsafe fn wrap_host_memory(&self, memory: *mut [u8], _max_tensor_size: usize) -> Option<Owned<Buffer>> {
+    unsafe fn wrap_host_memory(&self, memory: *mut [u8], max_tensor_size: usize) -> Option<Owned<Buffer>> {
         let device = self.lazy.open_or_log()?;
         let buffer_type = *self.buffer_types[MemoryKind::Device as usize].get()?;
-        // SAFETY: the caller keeps the memory valid while the buffer is in use.
-        unsafe { GpuBuffer::wrap(device, buffer_type, memory) }
+        let max_allocation = self.lazy.adapter.properties().max_allocation;
+        let buffer = match windows(memory.len(), max_allocation, max_tensor_size) {
+            // SAFETY: the ranges lie in the memory, which the caller keeps valid while the buffer is in use.
+            Some(ranges) => unsafe { GpuBuffer::wrap(device, buffer_type, memory, &ranges) },
+            None => Err(Error::Other(format!(
+                "a tensor of {max_tensor_size} bytes is too large for buffers of {max_allocation}"
+            ))),
+        };
+        buffer.inspect_err(|cause| warn!("{} cannot use host memory: {cause}", self.name().to_string_lossy())).ok()
     }
 
     fn supports(&self, node: Tensor) -> bool {

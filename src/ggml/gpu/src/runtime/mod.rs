@@ -10,6 +10,7 @@ mod test_bench;
 #[cfg(test)]
 mod tests;
 mod tuner;
+mod windows;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 
-use ggml_backend::error;
+use ggml_backend::{error, warn};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lock;
@@ -25,6 +25,8 @@ pub struct OpenDevice<G: Gpu> {
     pinned: Mutex<Vec<Weak<G::Memory>>>,
     pipelines: Mutex<FxHashMap<Source, &'static G::Pipeline>>,
     has_failed: AtomicBool,
+    /// Whether any failure was more than [`Error::Interrupted`].
+    is_beyond_recovery: AtomicBool,
 }
 
 impl<G: Gpu> OpenDevice<G> {
@@ -43,6 +45,7 @@ impl<G: Gpu> OpenDevice<G> {
             pinned: Mutex::default(),
             pipelines: Mutex::default(),
             has_failed: false.into(),
+            is_beyond_recovery: false.into(),
         })
     }
 
@@ -55,17 +58,38 @@ impl<G: Gpu> OpenDevice<G> {
     }
 
     pub fn fail(&self, cause: &Error) {
-        if !self.has_failed.swap(true, Ordering::Relaxed) {
+        if !matches!(cause, Error::Interrupted(_)) {
+            self.is_beyond_recovery.store(true, Ordering::SeqCst);
+        }
+        if !self.has_failed.swap(true, Ordering::SeqCst) {
             error!("{} has failed: {cause}", self.name.to_string_lossy());
         }
     }
 
     pub fn fail_quietly(&self) {
-        self.has_failed.store(true, Ordering::Relaxed);
+        self.is_beyond_recovery.store(true, Ordering::SeqCst);
+        self.has_failed.store(true, Ordering::SeqCst);
+    }
+
+    /// Ends a failure by [`Error::Interrupted`], once no backend is left. Until then a context may hold a KV cache that
+    /// the lost work has spoiled. No write of a buffer's own may have been lost, since those may be of weights.
+    pub fn recover(&self) {
+        if !self.has_failed() {
+            return;
+        }
+        let streams = lock(&self.streams);
+        if streams.iter().all(|stream| stream.strong_count() == 0)
+            && !self.is_beyond_recovery.load(Ordering::SeqCst)
+            && lock(&self.transfers).synchronize().is_ok()
+            && self.has_failed.swap(false, Ordering::SeqCst)
+        {
+            drop(streams);
+            warn!("{} is used again, since the backends that had failed are gone", self.name.to_string_lossy());
+        }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.has_failed.load(Ordering::Relaxed)
+        self.has_failed.load(Ordering::SeqCst)
     }
 
     /// An error if it has failed.

@@ -101,7 +101,7 @@ fn verdict<A: Adapter>(lazy: &'static LazyDevice<A>, cached: &CacheFile) -> Verd
         Ok(()) if limits.tensor_cores.is_none() => Verdict::Passed,
         Ok(()) => match compare(lazy, limits, cases::for_tensor_cores) {
             Ok(()) => Verdict::Passed,
-            Err(failure @ Failure::Driver(Error::OutOfMemory)) => {
+            Err(failure @ Failure::Driver(Error::OutOfMemory | Error::Interrupted(_))) => {
                 return Verdict::TensorCoresFailed(failure.first_line());
             }
             Err(failure) => Verdict::TensorCoresFailed(failure.first_line()),

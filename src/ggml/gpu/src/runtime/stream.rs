@@ -14,7 +14,7 @@ pub type RecordingOf<G> = <<G as Gpu>::Queue as Queue<G>>::Recording;
 fn as_lost(cause: Error) -> Error {
     match cause {
         Error::OutOfMemory | Error::Other(_) => Error::Lost(cause.to_string()),
-        Error::Lost(_) | Error::Aborted => cause,
+        Error::Lost(_) | Error::Interrupted(_) | Error::Aborted => cause,
     }
 }
 

@@ -15,8 +15,14 @@ thread_local! {
     /// What it answers to starting queued work, and to waiting for it.
     static STARTING: Cell<fn() -> Result> = const { Cell::new(|| Ok(())) };
     static WAITING: Cell<fn() -> Result> = const { Cell::new(|| Ok(())) };
+    static COPIES: Cell<usize> = const { Cell::new(0) };
+    static OFFERS_PINNED_MEMORY: Cell<bool> = const { Cell::new(true) };
+    /// Whether the host can reach device memory, past its caches.
+    static IS_INTEGRATED: Cell<bool> = const { Cell::new(false) };
     static RECORDINGS: Cell<usize> = const { Cell::new(0) };
 }
+
+const MAX_ALLOCATION: usize = 16 << 20;
 
 /// A driver that computes nothing.
 struct Idle(Properties);
@@ -37,6 +43,10 @@ impl Adapter for Idle {
     fn open(&self) -> Result<Nothing> {
         Ok(Nothing)
     }
+
+    fn offers_pinned_memory(&self) -> bool {
+        OFFERS_PINNED_MEMORY.get()
+    }
 }
 
 /// Host memory that is never freed.
@@ -52,7 +62,12 @@ impl Memory for Pages {
     }
 
     fn host(&self) -> Option<*mut u8> {
-        (self.kind == MemoryKind::Host).then(|| std::ptr::with_exposed_provenance_mut(self.address))
+        (self.kind == MemoryKind::Host || IS_INTEGRATED.get())
+            .then(|| std::ptr::with_exposed_provenance_mut(self.address))
+    }
+
+    fn is_uncached(&self) -> bool {
+        self.kind == MemoryKind::Device
     }
 
     fn size(&self) -> usize {
@@ -67,11 +82,13 @@ impl Gpu for Nothing {
 
     fn allocate(&self, size: usize, kind: MemoryKind) -> Result<Pages> {
         ANSWER.get()()?;
+        assert!(size <= MAX_ALLOCATION);
         Ok(Pages { address: vec![0u128; size / 16].leak().as_mut_ptr().expose_provenance(), size, kind })
     }
 
-    unsafe fn import(&self, _: *mut [u8]) -> Result<Pages> {
-        Err(Error::OutOfMemory)
+    unsafe fn import(&self, bytes: *mut [u8]) -> Result<Pages> {
+        assert!(bytes.len() <= MAX_ALLOCATION);
+        Ok(Pages { address: bytes.expose_provenance(), size: bytes.len(), kind: MemoryKind::Host })
     }
 
     fn compile(&self, _: &Source) -> Result {
@@ -97,6 +114,7 @@ impl Queue<Nothing> for Nothing {
     }
 
     unsafe fn copy(&mut self, _: MemoryPtr<Pages>, _: MemoryPtr<Pages>, _: usize) -> Result {
+        COPIES.set(COPIES.get() + 1);
         Ok(())
     }
 
@@ -134,13 +152,13 @@ fn idle_adapters() -> Vec<Idle> {
         pci_address: None,
         is_integrated: false,
         maps_files: false,
-        max_allocation: 1 << 30,
+        max_allocation: MAX_ALLOCATION,
         limits: crate::lower::tests::LIMITS,
     })]
 }
 
 fn mul_mat() -> MulMat {
-    let device = super::device::untested_registration(idle_adapters).device(0).unwrap();
+    let device = idle_device();
     // SAFETY: each test keeps the `MulMat`, which owns it, for as long as it uses the tensors and the graph.
     let context = unsafe { Context::new(1 << 20, true).unwrap().aliased() };
     // SAFETY: the `MulMat` owns it together with the tensors in it.
@@ -254,4 +272,71 @@ fn shared_memory_of_a_lost_device_reads_as_nan() {
     let mut bytes = [0; 4];
     transfer::read(tensor, 0, &mut bytes);
     assert!(f32::from_ne_bytes(bytes).is_nan() && pinned.synchronize().is_err());
+}
+
+fn idle_device() -> ggml_backend::Device {
+    super::device::untested_registration(idle_adapters).device(0).unwrap()
+}
+
+#[test]
+fn an_interrupted_device_is_used_again_once_its_backends_are_gone() {
+    type Answer = fn() -> Result;
+    let failures: [(Answer, bool); 2] =
+        [(|| Err(Error::Interrupted("too slow".into())), true), (|| Err(Error::Lost("unplugged".into())), false)];
+    for (failure, recovers) in failures {
+        let MulMat { backend, graph, buffer, context: _context } = mul_mat();
+        let device = backend.device();
+        // SAFETY: each backend is used only while it is held.
+        let new_backend = || unsafe { device.init(None).unwrap().aliased() };
+        assert!(buffer.synchronize().is_ok());
+        backend.compute_async(graph).unwrap();
+        WAITING.set(failure);
+        backend.synchronize();
+        WAITING.set(|| Ok(()));
+        assert_eq!(new_backend().compute(graph), Err(ggml_status::FAILED));
+        drop(backend);
+        assert!(buffer.synchronize().is_err());
+        assert_eq!(new_backend().compute(graph).is_ok(), recovers);
+    }
+}
+
+#[test]
+fn uncached_memory_is_written_directly_and_read_by_a_copy() {
+    IS_INTEGRATED.set(true);
+    let mul_mat = mul_mat();
+    COPIES.set(0);
+    transfer::write(mul_mat.graph.nodes()[0], 0, &[0; 4]);
+    assert_eq!(COPIES.get(), 0);
+    transfer::read(mul_mat.graph.nodes()[0], 0, &mut [0; 4]);
+    assert_eq!(COPIES.get(), 1);
+}
+
+#[test]
+fn pinned_buffers_keep_to_the_allocation_limit() {
+    let pinned = idle_device().host_buffer_type().unwrap();
+    assert!(pinned.max_size() > MAX_ALLOCATION / 2 && pinned.alloc(pinned.max_size()).is_some());
+}
+
+#[test]
+fn a_driver_may_offer_no_pinned_memory() {
+    OFFERS_PINNED_MEMORY.set(false);
+    assert!(idle_device().host_buffer_type().is_none());
+}
+
+#[test]
+fn host_memory_may_be_larger_than_the_largest_buffer() {
+    const TENSOR_BYTES: usize = 3 << 20;
+    const N_TENSORS: usize = 14;
+    let mut memory = vec![0u8; N_TENSORS * TENSOR_BYTES];
+    let mul_mat = mul_mat();
+    // SAFETY: the buffer is dropped before the memory, and its tensors are not used after that.
+    let buffer =
+        unsafe { mul_mat.backend.device().wrap_host_memory(memory.as_mut_slice(), TENSOR_BYTES).unwrap().aliased() };
+    for index in 0..N_TENSORS {
+        let tensor = mul_mat.context.tensor(ggml_type::I8, [TENSOR_BYTES, 1, 1, 1]);
+        buffer.place(tensor, index * TENSOR_BYTES).unwrap();
+        transfer::write(tensor, TENSOR_BYTES - 1, &[index as u8 + 1]);
+    }
+    drop(buffer);
+    assert!(memory.chunks(TENSOR_BYTES).zip(1..).all(|(bytes, mark)| bytes.last() == Some(&mark)));
 }
