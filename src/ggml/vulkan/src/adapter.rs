@@ -6,6 +6,7 @@ use std::ffi::{CStr, CString};
 use ash::{ext, khr, nv, vk};
 use ggml_gpu::driver::{Adapter, Limits, Properties, Result};
 
+use crate::coopmat::Identity;
 use crate::device::Device;
 use crate::instance::Api;
 
@@ -96,12 +97,14 @@ impl PhysicalDevice {
         let has = |name: &CStr| extensions.iter().any(|found| found.as_c_str() == name);
 
         let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
+        let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
         let mut v13 = vk::PhysicalDeviceVulkan13Properties::default();
         let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
         let mut imports = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
         let mut cores = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
         let mut features = Features::default();
-        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v13);
+        let mut properties = vk::PhysicalDeviceProperties2::default();
+        properties = properties.push_next(&mut v11).push_next(&mut v12).push_next(&mut v13);
         let mut offered = vk::PhysicalDeviceFeatures2::default();
         offered = offered.push_next(&mut features.v11).push_next(&mut features.v12).push_next(&mut features.v13);
         if has(ext::pci_bus_info::NAME) {
@@ -135,9 +138,17 @@ impl PhysicalDevice {
             threads = threads.min(v13.max_compute_workgroup_subgroups.saturating_mul(subgroup));
         }
         let is_software = basics.device_type == vk::PhysicalDeviceType::CPU;
-        // A software driver only emulates tensor cores, which is slower than doing without.
+        let identity = Identity {
+            vendor: basics.vendor_id,
+            driver: v12.driver_id,
+            kind: basics.device_type,
+            min_subgroup: v13.min_subgroup_size,
+            has_mixed_dot: v13.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == vk::TRUE,
+            has_float8: has(c"VK_EXT_shader_float8"),
+            has_matrix_conversion: has(c"VK_QCOM_cooperative_matrix_conversion"),
+        };
         let has_coopmat = env::var_os("GGML_VK_DISABLE_COOPMAT").is_none()
-            && (!is_software || env::var_os("GUANACO_VK_EMULATED_COOPMAT").is_some())
+            && (identity.gains_from_coopmat() || env::var_os("GUANACO_VK_EMULATED_COOPMAT").is_some())
             && features.for_coopmat().iter().all(|is_offered| **is_offered == vk::TRUE);
         let limits = Limits {
             subgroup: subgroup as usize,

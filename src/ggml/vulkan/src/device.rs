@@ -4,8 +4,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ash::{ext, khr, vk};
-use ggml_gpu::Source;
-use ggml_gpu::driver::{Gpu, MemoryKind, Result};
+use ggml_gpu::driver::{Gpu, MemoryKind, Properties, Result};
+use ggml_gpu::{PartSize, Source};
 
 use crate::Checked;
 use crate::adapter::{Features, PhysicalDevice};
@@ -16,12 +16,20 @@ use crate::queue::CommandQueue;
 /// Parameters up to this size are pushed, if the device has the room. Larger ones are read from memory.
 const MAX_PUSHED_BYTES: usize = 256;
 
+/// amdgpu and Windows reset a GPU after 2 seconds in one submission. A part takes a third of a second at 50 GFLOP/s, or
+/// at 400 on a discrete GPU with tensor cores.
+fn part_size(properties: &Properties) -> PartSize {
+    let is_fast = !properties.is_integrated && properties.limits.tensor_cores.is_some();
+    PartSize { flops: if is_fast { 128_000_000_000 } else { 16_000_000_000 }, launches: 128 }
+}
+
 pub struct Device {
     pub raw: ash::Device,
     pub imports: Option<(ext::external_memory_host::Device, usize)>,
     pub memory_types: vk::PhysicalDeviceMemoryProperties,
     pub max_allocation: usize,
     pub is_integrated: bool,
+    pub part_size: PartSize,
     pub family: u32,
     pub layout: vk::PipelineLayout,
     pub pushed_bytes: usize,
@@ -77,6 +85,7 @@ impl Device {
                 memory_types: instance.get_physical_device_memory_properties(physical.handle),
                 max_allocation: physical.properties.max_allocation,
                 is_integrated: physical.properties.is_integrated,
+                part_size: part_size(&physical.properties),
                 family,
                 layout: raw.create_pipeline_layout(&layout, None).checked()?,
                 pushed_bytes,

@@ -4,6 +4,7 @@
 
 mod adapter;
 mod capi;
+mod coopmat;
 mod device;
 mod instance;
 mod memory;

@@ -19,6 +19,7 @@ pub struct Allocation {
     memory: vk::DeviceMemory,
     address: u64,
     host: Option<usize>,
+    is_uncached: bool,
     size: usize,
 }
 
@@ -29,7 +30,10 @@ impl Allocation {
             MemoryKind::Device if device.is_integrated => &[VISIBLE | Flags::DEVICE_LOCAL, VISIBLE],
             MemoryKind::Device => &[Flags::DEVICE_LOCAL],
         };
-        Self::with_preferences(device, size, preferences)
+        let mut this = Self::with_preferences(device, size, preferences)?;
+        // Where pinned memory is uncached, so is the staging memory that a copy would go to.
+        this.is_uncached &= kind == MemoryKind::Device;
+        Ok(this)
     }
 
     /// For what the host writes once and kernels read often.
@@ -44,7 +48,9 @@ impl Allocation {
         let needs = unsafe { device.raw.get_buffer_memory_requirements(this.buffer) };
         let mut types =
             preferences.iter().filter_map(|&wanted| device.first_type(needs.memory_type_bits, wanted, needs.size));
-        types.find(|&index| this.bind(needs.size, index, None).is_ok()).ok_or(Error::OutOfMemory)?;
+        let index = types.find(|&index| this.bind(needs.size, index, None).is_ok()).ok_or(Error::OutOfMemory)?;
+        this.is_uncached =
+            !device.memory_types.memory_types[index as usize].property_flags.contains(Flags::HOST_CACHED);
         if preferences.iter().all(|wanted| wanted.contains(VISIBLE)) {
             // SAFETY: the memory is visible to the host, and not yet mapped.
             let host = unsafe { device.raw.map_memory(this.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty()) };
@@ -89,7 +95,7 @@ impl Allocation {
         }
         // SAFETY: the size is within the device's limit.
         let buffer = unsafe { device.raw.create_buffer(&info, None) }.checked()?;
-        Ok(Self { device, buffer, memory: vk::DeviceMemory::null(), address: 0, host: None, size })
+        Ok(Self { device, buffer, memory: vk::DeviceMemory::null(), address: 0, host: None, is_uncached: false, size })
     }
 
     fn bind(&mut self, size: u64, index: u32, mut source: Option<vk::ImportMemoryHostPointerInfoEXT>) -> Result {
@@ -130,6 +136,10 @@ impl Memory for Allocation {
 
     fn host(&self) -> Option<*mut u8> {
         self.host.map(ptr::with_exposed_provenance_mut)
+    }
+
+    fn is_uncached(&self) -> bool {
+        self.is_uncached
     }
 
     fn size(&self) -> usize {

@@ -1,7 +1,9 @@
 //! A command queue. Several may share one `VkQueue`, so each counts its submissions with its own timeline semaphore.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{iter, slice};
 
 use ash::vk;
 use ggml_gpu::driver::{ConcurrentSet, Fence, MemoryPtr, Queue, Result};
@@ -44,6 +46,8 @@ impl Fence for TimelinePoint {
 struct Batch {
     transfers: Option<Commands>,
     awaited: Vec<TimelinePoint>,
+    /// The timeline's value when it is done.
+    end: u64,
 }
 
 pub struct CommandQueue {
@@ -51,7 +55,6 @@ pub struct CommandQueue {
     queue: &'static Mutex<vk::Queue>,
     last: TimelinePoint,
     open: Batch,
-    /// The last of them ends at `last`.
     submitted: VecDeque<Batch>,
     spare: Vec<Commands>,
 }
@@ -80,46 +83,59 @@ impl CommandQueue {
         Ok(commands.raw)
     }
 
-    /// Submits the open batch, and then these.
-    fn submit(&mut self, more: &[Commands]) -> Result {
+    /// Submits the open batch, and then the parts of a graph.
+    fn submit(&mut self, parts: &[Commands]) -> Result {
         let mut batch = std::mem::take(&mut self.open);
         if let Some(transfers) = &mut batch.transfers {
             transfers.end()?;
         }
-        let buffers: Vec<_> = batch.transfers.iter().chain(more).map(|commands| commands.raw).collect();
-        let (awaited, values): (Vec<_>, Vec<_>) =
-            batch.awaited.iter().map(|point| (point.timeline.raw, point.value)).unzip();
-        let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; awaited.len()];
-        let signalled = [self.last.timeline.raw];
-        let next = [self.last.value + 1];
-        let mut waits = vk::TimelineSemaphoreSubmitInfo::default().wait_semaphore_values(&values);
-        let mut signal = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&next);
-        let mut infos = vec![vk::SubmitInfo::default(); buffers.len().max(1)];
-        for (info, buffer) in infos.iter_mut().zip(&buffers) {
-            *info = info.command_buffers(std::slice::from_ref(buffer));
-        }
-        let last = infos.len() - 1;
-        infos[0] = infos[0].wait_semaphores(&awaited).wait_dst_stage_mask(&stages);
-        infos[last] = infos[last].signal_semaphores(&signalled);
-        if last == 0 {
-            signal = signal.wait_semaphore_values(&values);
-        } else {
-            infos[0] = infos[0].push_next(&mut waits);
-        }
-        infos[last] = infos[last].push_next(&mut signal);
-
-        // SAFETY: the lock keeps the queue to this thread, and the batch keeps what the submission uses.
-        let done = unsafe {
+        let buffers: Vec<_> = batch.transfers.iter().chain(parts).map(|commands| commands.raw).collect();
+        let awaited: Vec<_> = batch.awaited.iter().map(|point| (point.timeline.raw, point.value)).collect();
+        let timeline = self.last.timeline.raw;
+        let values = self.last.value + 1..=self.last.value + parts.len().max(1) as u64;
+        batch.end = *values.end();
+        with_submit_infos(&buffers, &awaited, timeline, values, |infos| {
             let queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
-            self.device.raw.queue_submit(*queue, &infos, vk::Fence::null()).checked()?;
-            self.last.value += 1;
-            self.submitted.push_back(batch);
-            self.device.raw.get_semaphore_counter_value(signalled[0]).checked()?
-        };
-        let finished = self.submitted.len().saturating_sub(self.last.value.saturating_sub(done) as usize);
+            // SAFETY: the lock keeps the queue to this thread, and the batch keeps what the submission uses.
+            unsafe { self.device.raw.queue_submit(*queue, infos, vk::Fence::null()) }.checked()
+        })?;
+        self.last.value = batch.end;
+        self.submitted.push_back(batch);
+
+        // SAFETY: the semaphore is a timeline of this device.
+        let done = unsafe { self.device.raw.get_semaphore_counter_value(timeline) }.checked()?;
+        let finished = self.submitted.partition_point(|batch| batch.end <= done);
         self.spare.extend(self.submitted.drain(..finished).filter_map(|batch| batch.transfers));
         Ok(())
     }
+}
+
+/// Gives `submit` one info for each value that the timeline is to take. Each but the first has one command buffer.
+///
+/// Mesa joins infos with no signal between them into one job, and the kernel's timeout is for a whole job.
+fn with_submit_infos<T>(
+    buffers: &[vk::CommandBuffer],
+    awaited: &[(vk::Semaphore, u64)],
+    timeline: vk::Semaphore,
+    values: RangeInclusive<u64>,
+    submit: impl FnOnce(&[vk::SubmitInfo]) -> T,
+) -> T {
+    let (awaited, awaited_values): (Vec<_>, Vec<_>) = awaited.iter().copied().unzip();
+    let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; awaited.len()];
+    let values: Vec<_> = values.collect();
+    let signal = |value| vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(slice::from_ref(value));
+    let mut signals: Vec<_> = values.iter().map(signal).collect();
+    signals[0] = signals[0].wait_semaphore_values(&awaited_values);
+
+    let (first, rest) = buffers.split_at(buffers.len() + 1 - values.len());
+    let mut infos = Vec::new();
+    for (buffers, signal) in iter::once(first).chain(rest.chunks(1)).zip(&mut signals) {
+        let info = vk::SubmitInfo::default().command_buffers(buffers).signal_semaphores(slice::from_ref(&timeline));
+        infos.push(info.push_next(signal));
+    }
+    // A wait holds back all that is submitted after it.
+    infos[0] = infos[0].wait_semaphores(&awaited).wait_dst_stage_mask(&stages);
+    submit(&infos)
 }
 
 impl Queue<Device> for CommandQueue {
@@ -169,5 +185,36 @@ impl Queue<Device> for CommandQueue {
             None => self.open.awaited.push(fence.clone()),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The waits, the command buffers and the signalled value of each info.
+    fn infos(n_buffers: usize, values: RangeInclusive<u64>) -> Vec<(u32, u32, u64)> {
+        let summary = |info: &vk::SubmitInfo| {
+            // SAFETY: each info is followed by its timeline values, which last as long as it does.
+            let values = unsafe { &*info.p_next.cast::<vk::TimelineSemaphoreSubmitInfo>() };
+            assert_eq!((info.signal_semaphore_count, values.signal_semaphore_value_count), (1, 1));
+            assert_eq!(info.wait_semaphore_count, values.wait_semaphore_value_count);
+            // SAFETY: it has one value.
+            (info.wait_semaphore_count, info.command_buffer_count, unsafe { *values.p_signal_semaphore_values })
+        };
+        let buffers = vec![vk::CommandBuffer::null(); n_buffers];
+        let semaphore = vk::Semaphore::null();
+        with_submit_infos(&buffers, &[(semaphore, 1)], semaphore, values, |infos| infos.iter().map(summary).collect())
+    }
+
+    #[test]
+    fn every_part_signals() {
+        assert_eq!(infos(3, 5..=7), [(1, 1, 5), (0, 1, 6), (0, 1, 7)]);
+    }
+
+    #[test]
+    fn transfers_go_with_the_first_part() {
+        assert_eq!(infos(3, 5..=6), [(1, 2, 5), (0, 1, 6)]);
+        assert_eq!(infos(0, 5..=5), [(1, 0, 5)]);
     }
 }

@@ -2,13 +2,11 @@
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Error, Memory, Result};
+use ggml_gpu::split_into_parts;
 
 use crate::Checked;
 use crate::device::Device;
 use crate::memory::Allocation;
-
-/// Drivers reset a device when one command buffer runs for seconds, so a graph has one for so many launches.
-const LAUNCHES_EACH: usize = 128;
 
 /// A command buffer in a pool of its own, so that it can be freed from any thread.
 pub struct Commands {
@@ -82,21 +80,16 @@ impl Recording {
         let spilled = (spilled_bytes > 0).then(|| Allocation::for_constants(device, spilled_bytes)).transpose()?;
         let mut parts = Vec::new();
         let mut offset = 0;
-        let mut rest = sets;
-        while !rest.is_empty() {
+        for part in split_into_parts(sets, device.part_size) {
             let mut commands = Commands::new(device)?;
             commands.begin(vk::CommandBufferUsageFlags::SIMULTANEOUS_USE)?;
             commands.follow_all();
-            let mut launches = 0;
-            while launches < LAUNCHES_EACH
-                && let Some(set) = rest.split_off_first()
-            {
-                if launches > 0 {
+            for (index, set) in part.into_iter().enumerate() {
+                if index > 0 {
                     let stage = Stage::COMPUTE_SHADER;
                     commands
                         .barrier((stage, Access::SHADER_WRITE), (stage, Access::SHADER_READ | Access::SHADER_WRITE));
                 }
-                launches += set.len();
                 for CompiledLaunch { launch, pipeline } in set {
                     let address;
                     let mut pushed = launch.parameters.as_slice();
