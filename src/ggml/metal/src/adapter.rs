@@ -18,6 +18,9 @@ pub struct PhysicalDevice {
 }
 
 pub fn adapters() -> Vec<PhysicalDevice> {
+    // Apple's driver reads this when it starts. Without it, it ends a kernel that keeps the display waiting.
+    // SAFETY: both are C strings, and macOS locks the environment. A value that the user has set stays.
+    unsafe { libc::setenv(c"AGX_RELAX_CDM_CTXSTORE_TIMEOUT".as_ptr(), c"1".as_ptr(), 0) };
     autoreleasepool(|_| MTLCopyAllDevices().into_iter().filter_map(PhysicalDevice::new).collect())
 }
 
@@ -58,5 +61,10 @@ impl Adapter for PhysicalDevice {
 
     fn open(&self) -> Result<Device> {
         Ok(Device { raw: self.raw.clone(), buffers: Default::default() })
+    }
+
+    /// Pinning gains nothing in unified memory.
+    fn offers_pinned_memory(&self) -> bool {
+        false
     }
 }

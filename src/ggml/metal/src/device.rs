@@ -22,6 +22,7 @@ impl Device {
     fn build(&self, source: &Source) -> std::result::Result<Pipeline, String> {
         let describe = |error: Retained<NSError>| error.localizedDescription().to_string();
         let options = MTLCompileOptions::new();
+        // The default follows the SDK that the program was linked with, and later versions take more names.
         options.setLanguageVersion(MTLLanguageVersion::Version3_0);
         // Masks hold infinities, which fast math assumes away. The setting that replaces this one needs macOS 15.
         #[allow(deprecated)]

@@ -7,9 +7,11 @@ mod adapter;
 mod capi;
 mod capture;
 mod device;
+mod failure;
 mod language;
 mod memory;
 mod queue;
+mod residency;
 
 use objc2::rc::Retained;
 use objc2::runtime::ProtocolObject;

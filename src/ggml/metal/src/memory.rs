@@ -9,6 +9,7 @@ use objc2_metal::{MTLBuffer, MTLDevice, MTLResourceOptions};
 
 use crate::Object;
 use crate::device::Device;
+use crate::residency::Residency;
 
 const SHARED: MTLResourceOptions = MTLResourceOptions::StorageModeShared;
 
@@ -44,6 +45,7 @@ impl Buffers {
 
 pub struct Allocation {
     device: &'static Device,
+    _residency: Option<Residency>,
     pub buffer: Buffer,
     address: u64,
     host: usize,
@@ -78,7 +80,7 @@ impl Allocation {
         let address = buffer.raw.gpuAddress();
         let host = buffer.raw.contents().as_ptr().expose_provenance();
         device.buffers.lock().insert(address, buffer.clone());
-        Ok(Self { device, buffer, address, host })
+        Ok(Self { device, _residency: Residency::request(&device.raw, &buffer.raw), buffer, address, host })
     }
 }
 

@@ -5,17 +5,21 @@ use std::ptr::NonNull;
 
 use ggml_abi::ggml_abort_callback;
 use ggml_gpu::driver::{CompiledLaunch, ConcurrentSet, Error, Fence, Memory, MemoryPtr, Queue, Result};
+use ggml_gpu::{PartSize, split_into_parts};
 use objc2::rc::autoreleasepool;
 use objc2::runtime::ProtocolObject;
 use objc2_foundation::NSRange;
 use objc2_metal::*;
 
 use crate::device::{Device, Pipeline};
+use crate::failure::is_interruption;
 use crate::memory::Allocation;
 use crate::{Object, capture};
 
 /// The GPU starts on this many concurrent sets while the host encodes the rest.
 const FIRST_SETS: usize = 16;
+/// For one command buffer, which macOS ends if it runs for too long. This takes a third of a second at 400 GFLOP/s.
+const PART_SIZE: PartSize = PartSize { flops: 128_000_000_000, launches: usize::MAX };
 
 type Commands = Object<dyn MTLCommandBuffer>;
 
@@ -28,7 +32,8 @@ struct Dispatch {
 
 /// A command buffer runs only once, so this is encoded anew each time.
 pub struct Recording {
-    sets: Vec<Vec<Dispatch>>,
+    /// The concurrent sets of each command buffer.
+    parts: Vec<Vec<Vec<Dispatch>>>,
     /// Of all operands, in order. Their buffers may be freed and others take their place.
     addresses: Vec<u64>,
 }
@@ -130,7 +135,7 @@ impl Queue<Device> for CommandQueue {
 
     fn record(&mut self, sets: &[ConcurrentSet<Pipeline>]) -> Result<Recording> {
         let size = |width: usize, height: usize| MTLSize { width, height, depth: 1 };
-        let dispatches = |set: &ConcurrentSet<Pipeline>| {
+        let dispatches = |set: &[CompiledLaunch<Pipeline>]| {
             let dispatches = set.iter().map(|&CompiledLaunch { launch, pipeline }| Dispatch {
                 pipeline,
                 grid: size(launch.grid[0] as usize, launch.grid[1] as usize),
@@ -142,7 +147,9 @@ impl Queue<Device> for CommandQueue {
         let mut addresses: Vec<_> = sets.iter().flatten().flat_map(|it| &it.launch.addresses).copied().collect();
         addresses.sort_unstable();
         addresses.dedup();
-        Ok(Recording { sets: sets.iter().map(dispatches).collect(), addresses })
+        let (first, rest) = sets.split_at(sets.len().min(FIRST_SETS));
+        let parts = [first, rest].into_iter().flat_map(|sets| split_into_parts(sets, PART_SIZE));
+        Ok(Recording { parts: parts.map(|part| part.into_iter().map(dispatches).collect()).collect(), addresses })
     }
 
     unsafe fn run(&mut self, recording: &Recording) -> Result {
@@ -156,9 +163,7 @@ impl Queue<Device> for CommandQueue {
             self.commit();
             capture = capture::start(&self.raw);
         }
-        let (first, rest) = recording.sets.split_at(recording.sets.len().min(FIRST_SETS));
-        let mut parts = [first, rest].into_iter().filter(|sets| !sets.is_empty());
-        let outcome = parts.try_for_each(|sets| self.dispatch(sets, &recording.addresses));
+        let outcome = recording.parts.iter().try_for_each(|sets| self.dispatch(sets, &recording.addresses));
         if let Some(manager) = capture {
             manager.stopCapture();
         }
@@ -219,10 +224,19 @@ unsafe impl Sync for EventFence {}
 impl Fence for EventFence {
     fn wait(&self) -> Result {
         autoreleasepool(|_| {
-            self.commands.iter().try_for_each(|commands| {
+            // Those behind a failed one may still use memory, and may fail in a worse way.
+            let mut outcome = Ok(());
+            for commands in &self.commands {
                 commands.waitUntilCompleted();
-                commands.error().map_or(Ok(()), |error| Err(Error::Lost(error.localizedDescription().to_string())))
-            })
+                if let Some(error) = commands.error()
+                    && !matches!(outcome, Err(Error::Lost(_)))
+                {
+                    let cause = error.localizedDescription().to_string();
+                    let is_harmless = is_interruption(error.code(), &cause);
+                    outcome = Err(if is_harmless { Error::Interrupted(cause) } else { Error::Lost(cause) });
+                }
+            }
+            outcome
         })
     }
 }
