@@ -1,7 +1,12 @@
 // What the stand-ins for CUDA and MSL share. This is the first thing that an emulated kernel includes.
 #include "thread.h"
 
+#if !defined(EMULATED_SUBGROUP)
+#define EMULATED_SUBGROUP 32
+#endif
+
 const Thread * this_thread;
+const unsigned subgroup_size = EMULATED_SUBGROUP;
 
 #define GROUP_VARIABLE static __attribute__((section("group_memory")))
 
@@ -10,7 +15,7 @@ void start_group() {
     __builtin_memset(start, 0xff, stop - start);
 }
 
-inline unsigned this_lane() { return this_thread->local.x % 32; }
+inline unsigned this_lane() { return this_thread->local.x % subgroup_size; }
 
 // A value of each thread of the subgroup.
 template <typename T> struct Gathered {
@@ -36,7 +41,7 @@ OF_FLOATS(floor) OF_FLOATS(ceil) OF_FLOATS(trunc) OF_FLOATS(sqrt) OF_FLOATS(exp)
 
 #if defined(METAL)
 #define ENTRY_CALL(p) entry(p, {this_thread->group.x, this_thread->group.y}, {this_thread->grid.x, this_thread->grid.y}, \
-                            this_thread->local.x / 32, this_lane())
+                            this_thread->local.x / subgroup_size, this_lane())
 #else
 #include "cuda.h"
 #define ENTRY_CALL(p) entry(p)

@@ -22,13 +22,14 @@ struct EmulatedKernel {
     std::string path, options;
     decltype(&run_thread) run;
     decltype(&start_group) start;
+    unsigned subgroup;
     bool is_optimized = false;
     Clock::duration spent{};
 };
 
 namespace {
 
-constexpr unsigned SUBGROUP = 32, MAX_THREADS = 1024;
+constexpr unsigned MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 128 << 10;
 // Most kernels run for less time than it takes to optimize them. The results are the same either way.
 constexpr auto WORTH_OPTIMIZING = std::chrono::milliseconds(150);
@@ -62,7 +63,7 @@ void stop(unsigned reason) {
 
 const LaneValues * exchange(const void * value, unsigned size) {
     LaneValues * all = &lane_values[n_exchanges % 2];
-    memcpy(all->of_lane[current.local.x % SUBGROUP], value, size);
+    memcpy(all->of_lane[current.local.x % running->subgroup], value, size);
     stop(size);
     return all;
 }
@@ -88,7 +89,7 @@ void live() {
 unsigned run_subgroup(unsigned first) {
     for (;; n_exchanges++) {
         const unsigned reason = resume(first);
-        for (unsigned lane = 1; lane < SUBGROUP; lane++) {
+        for (unsigned lane = 1; lane < running->subgroup; lane++) {
             if (resume(first + lane) != reason) fail("the threads of a subgroup diverge");
         }
         if (reason >= AT_THE_END) return reason;
@@ -96,11 +97,12 @@ unsigned run_subgroup(unsigned first) {
 }
 
 void run_group(unsigned threads, bool is_backwards) {
+    const unsigned subgroup = running->subgroup;
     running->start();
     for (unsigned waiting = 1; waiting > 0;) {
         waiting = 0;
-        for (unsigned first = 0; first < threads; first += SUBGROUP) {
-            waiting += SUBGROUP * (run_subgroup(is_backwards ? threads - SUBGROUP - first : first) == AT_A_BARRIER);
+        for (unsigned first = 0; first < threads; first += subgroup) {
+            waiting += subgroup * (run_subgroup(is_backwards ? threads - subgroup - first : first) == AT_A_BARRIER);
         }
         if (waiting % threads != 0) fail("some threads do not reach a barrier");
     }
@@ -129,6 +131,7 @@ bool load(EmulatedKernel & kernel, bool is_optimized) {
     *static_cast<const Thread **>(dlsym(code, "this_thread")) = &current;
     kernel.run = reinterpret_cast<decltype(kernel.run)>(dlsym(code, "run_thread"));
     kernel.start = reinterpret_cast<decltype(kernel.start)>(dlsym(code, "start_group"));
+    kernel.subgroup = *static_cast<const unsigned *>(dlsym(code, "subgroup_size"));
     kernel.is_optimized = is_optimized;
     return true;
 }
@@ -154,7 +157,7 @@ void emulator_launch(EmulatedKernel * kernel, const unsigned grid[2], unsigned t
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     running = kernel, arguments = parameters;
-    if (threads > MAX_THREADS || threads % SUBGROUP != 0 || grid[0] * grid[1] == 0) fail("no GPU takes this launch");
+    if (threads > MAX_THREADS || threads % running->subgroup != 0 || grid[0] * grid[1] == 0) fail("no GPU takes this launch");
     std::vector<unsigned char> dynamic_shared(dynamic_shared_bytes);
     current = {{grid[0], grid[1]}, {}, {}, [] { stop(AT_A_BARRIER); }, exchange, dynamic_shared.data()};
     for (unsigned group = 0; group < grid[0] * grid[1]; group++) {

@@ -7,7 +7,7 @@ struct Index {
 
 // What each thread of a subgroup has contributed to an exchange, such as a shuffle.
 struct LaneValues {
-    alignas(16) unsigned char of_lane[32][32];
+    alignas(16) unsigned char of_lane[64][32];
 };
 
 // The thread that runs now.
@@ -23,6 +23,7 @@ struct Thread {
 // Each kernel defines these.
 extern "C" {
 extern const Thread * this_thread;
+extern const unsigned subgroup_size;
 void run_thread(const void * parameters);
 // Fills shared memory with NaNs.
 void start_group();

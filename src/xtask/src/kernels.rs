@@ -126,7 +126,7 @@ impl Emulator {
         let shared = "GUANACO_GPU_VARIANT=shared";
         // No variant has this name, so each problem gets its first. The tuner's own search depends on the time.
         let first = "GUANACO_GPU_VARIANT=first";
-        let jobs = vec![
+        let mut jobs = vec![
             self.job(variants, Some(90), word, &[]),
             self.job(graphs, None, word, &[]),
             self.job(graphs, Some(90), word, &[shared]),
@@ -141,6 +141,10 @@ impl Emulator {
             // Turing has smaller instructions for its tensor cores.
             self.job(graphs, Some(75), word.or(Some("mul_mat")), &[]),
         ];
+        // Vulkan's widest subgroups, on the kernels that depend on their size.
+        let wide = ["tile", "flash_attn in", "fused", "vocabulary", "gated_delta_net"];
+        let wide = if word.is_some() { word.as_slice() } else { &wide };
+        jobs.extend(wide.iter().map(|word| self.job(graphs, None, Some(word), &["EMULATOR_SUBGROUP=64"])));
         jobs.into_iter().collect()
     }
 }

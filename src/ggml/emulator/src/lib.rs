@@ -1,5 +1,7 @@
 //! For tests only: a plug-in whose device, `Emulated0`, has Metal's limits and runs Metal's kernels in
 //! `kernels/emulator`. All work is done at once. CUDA needs no such thing, as its own driver runs on a mock.
+//!
+//! `EMULATOR_SUBGROUP=64` gives it the subgroups of AMD's GCN and of Adreno, which no software driver of Vulkan has.
 
 #[path = "../../metal/src/language.rs"]
 mod language;
@@ -35,8 +37,12 @@ fn properties() -> Properties {
         is_integrated: false,
         maps_files: true,
         max_allocation: BYTES,
-        limits: language::LIMITS,
+        limits: Limits { subgroup: subgroup(), ..language::LIMITS },
     }
+}
+
+fn subgroup() -> usize {
+    std::env::var("EMULATOR_SUBGROUP").map_or(language::LIMITS.subgroup, |size| size.parse().expect("it is 32 or 64"))
 }
 
 const BYTES: usize = 4 << 30;
@@ -60,6 +66,10 @@ impl Adapter for PhysicalDevice {
 
     fn open(&self) -> Result<Emulator> {
         Ok(Emulator)
+    }
+
+    fn offers_pinned_memory(&self) -> bool {
+        false
     }
 }
 
@@ -106,8 +116,9 @@ impl Gpu for Emulator {
 
     fn compile(&'static self, source: &Source) -> Result<usize> {
         let text = CString::new(language::text(source)).unwrap_or_default();
+        let options = CString::new(format!("-DMETAL -DEMULATED_SUBGROUP={}", subgroup())).unwrap_or_default();
         // SAFETY: both are C strings.
-        let kernel = unsafe { emulator_kernel(text.as_ptr(), c"-DMETAL".as_ptr()) }.expose_provenance();
+        let kernel = unsafe { emulator_kernel(text.as_ptr(), options.as_ptr()) }.expose_provenance();
         if kernel == 0 { Err(Error::Other(format!("{} does not compile", source.file))) } else { Ok(kernel) }
     }
 
