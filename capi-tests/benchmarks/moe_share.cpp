@@ -1,4 +1,4 @@
-// Times decode with fixed CPU shares of the MoE cache's misses, and with the measured one. See docs/moe-cache.md.
+// Times decode with fixed CPU shares of the MoE cache's misses, and with the measured one. See docs/testing.md.
 //
 // The contexts take turns token by token on one text, so that a busy machine slows them alike.
 #include <chrono>
