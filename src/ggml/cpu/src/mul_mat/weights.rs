@@ -14,9 +14,9 @@ use crate::convert;
 
 /// About how much of the L1 cache a tile takes.
 const TILE_BYTES: usize = 24 << 10;
-/// How far decode prefetches packed weights in each stream, past the block that it multiplies: enough to cover the
-/// latency of memory.
-const PREFETCH_DISTANCE: usize = 1536;
+/// How far ahead decode prefetches packed weights in each stream, unless a panel's block is longer: enough to cover the
+/// latency of memory. More only lengthens the start of each stream, which is not prefetched.
+const PREFETCH_DISTANCE: usize = 2048;
 
 /// The kernels for one type of weights.
 #[derive(Clone, Copy)]
@@ -213,7 +213,7 @@ impl<'a> Weights<'a> {
         let Format { kernels, codebook, .. } = self.format;
         let size = PANEL_ROWS * self.stride;
         let bytes = &self.bytes[first * size..];
-        let distance = PANEL_ROWS * kernels.layout.block_bytes + PREFETCH_DISTANCE;
+        let distance = PREFETCH_DISTANCE.max(PANEL_ROWS * kernels.layout.block_bytes);
         let panels = Panels {
             bytes,
             gap: gap * size,
